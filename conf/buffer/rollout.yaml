@@ -1,0 +1,4 @@
+_target_: rltrain.replay.rollout.RolloutBuffer
+gae_lambda: 0.95
+epochs: 10
+reward_clip: null

@@ -1,0 +1,73 @@
+defaults:
+  - _self_
+  - sampler: inline
+  - network: auto
+  - logger: tensorboard
+  - buffer: per
+  - agent: dqn
+  - env: cartpole
+  - optional tuned: ${agent}/${env}
+  - override hydra/help: rltrain
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+seed: 0
+device: auto
+
+env:
+  _target_: rltrain.envs.builders.GymEnvs
+  id: null
+  kwargs: {}
+  wrappers: []
+  max_episode_steps: null
+  frame_stack: 1
+  vectorized: false
+  action_bounds: null
+
+sampler:
+  _target_: rltrain.sampling.sampler.DirectSampler.from_settings
+  num_envs: 1
+  steps_per_collect: 1
+  num_workers: null
+  env_timeout_seconds: 300
+  max_restarts: 0
+  hook:
+    _target_: rltrain.sampling.hooks.StepsHook
+
+network:
+  _target_: rltrain.networks.encoders.Encoder
+  hidden: null
+  activation: null
+  layer_norm: null
+
+normalizer:
+  _target_: rltrain.networks.normalizer.Normalizer
+  observations: false
+  rewards: false
+  clip: 10.0
+
+trainer:
+  _target_: rltrain.training.TrainerSettings
+  # All lengths and periods are in env steps, summed over envs.
+  total_steps: 100_000
+  schedule_steps: null
+  learning_starts: 1000
+  updates_per_step: 1.0
+  batch_size: 256
+  eval_every: 10_000
+  eval_episodes: 10
+  eval_envs: 5
+  eval_max_steps: 10_000
+  stop_at_return: null
+  log_every: 1000
+  checkpoint_every: auto
+  init_from: null
+  threads: 1
+  compile: auto
+
+hydra:
+  output_subdir: null
+  run:
+    dir: outputs/${now:%Y-%m-%d_%H-%M-%S}_${hydra:runtime.choices.env}_${unique:}
+  sweep:
+    dir: outputs/${now:%Y-%m-%d_%H-%M-%S}_sweep_${unique:}

@@ -1,0 +1,3 @@
+# @package _global_
+env:
+  id: Pendulum-v1

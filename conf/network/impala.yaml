@@ -1,0 +1,3 @@
+kind: impala
+width: 1
+spectral_norm: false

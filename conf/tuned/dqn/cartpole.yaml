@@ -1,0 +1,18 @@
+# @package _global_
+sampler:
+  num_envs: 5
+network:
+  hidden: [64, 64]
+buffer:
+  capacity: 50_000
+  n_step: 10
+agent:
+  lr: 2.0e-3
+  target_every_updates: 50
+  exploration_fraction: 0.1
+trainer:
+  total_steps: 50_000
+  learning_starts: 500
+  updates_per_step: 0.2
+  batch_size: 128
+  eval_every: 2000

@@ -1,0 +1,12 @@
+"""One file for each algorithm. A user's agent subclasses one of these."""
+
+from rltrain.agents.base import Agent
+from rltrain.agents.crossq import CrossQ
+from rltrain.agents.dqn import DQN
+from rltrain.agents.iqn import IQN
+from rltrain.agents.ppo import PPO
+from rltrain.agents.rainbow import Rainbow
+from rltrain.agents.sac import SAC
+from rltrain.agents.td3 import TD3
+
+__all__ = ["DQN", "IQN", "PPO", "SAC", "TD3", "Agent", "CrossQ", "Rainbow"]

@@ -1,0 +1,69 @@
+"""What SAC, TD3 and CrossQ share: twin critics, and an actor that may learn less often than they do."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from gymnasium.spaces import flatdim
+from torch import Tensor
+
+from rltrain.agents.adam import initial_moments, minimize
+from rltrain.agents.base import Agent, Hyper, Metrics, State, Update, UpdateFunction
+from rltrain.agents.losses import td_loss, weighted_mean
+from rltrain.networks.control_heads import TwinCritics, linear_head
+from rltrain.networks.functional import Network, TrainableNetwork
+from rltrain.networks.noise import Noise
+from rltrain.replay.batch import TransitionBatch
+from rltrain.settings import Count
+
+
+@dataclass(kw_only=True, eq=False)
+class ActorCritic(Agent):
+    action_kinds = ("bounded",)
+    outputs_per_action: ClassVar[int]
+    renormalizes: ClassVar[bool] = False
+    adam_beta_1: ClassVar[float] = 0.9
+
+    critic_hidden: Sequence[Count] | None
+    actor_every_updates: Count
+    huber: bool
+
+    @abstractmethod
+    def values_and_targets(
+        self, critics: TrainableNetwork, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper
+    ) -> tuple[Tensor, Tensor]:
+        """Both critics' values, [B, 2], and their common target, [B, 1]."""
+
+    @abstractmethod
+    def update_actor(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> tuple[State, Metrics]:
+        """Importance weights correct the critics' targets, and so play no part here."""
+
+    def build(self) -> State:
+        space, actions = self.observation_space, flatdim(self.action_space)
+        self.actor = Network(linear_head(self.network, space, actions * self.outputs_per_action))
+        self.critics = Network(TwinCritics(self.network, space, actions, self.critic_hidden, self.renormalizes))
+        state = {"actor": self.actor.initial_weights(), "critics": self.critics.initial_weights()}
+        return state | {f"{name}_optimizer": initial_moments(weights["params"]) for name, weights in state.items()}
+
+    def update_cycle(self) -> Sequence[UpdateFunction]:
+        return [self.update_critics] * (self.actor_every_updates - 1) + [self.update]
+
+    def update(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> Update:
+        state, errors, metrics = self.update_critics(state, batch, noise, hyper)
+        state, actor_metrics = self.update_actor(state, batch, noise, hyper)
+        return state, errors, metrics | actor_metrics
+
+    def update_critics(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> Update:
+        critics = self.critics.trainable(state["critics"])
+        values, targets = self.values_and_targets(critics, state, batch, noise, hyper)
+        loss = 2 * weighted_mean(td_loss(values, targets, self.huber), batch.weights)
+        state, norm = self.step("critics", loss, critics, state, hyper)
+        metrics = {"loss/critic": loss, "agent/q_mean": values.mean(), "agent/grad_norm": norm}
+        return state, (targets - values).abs().amax(1, keepdim=True), metrics
+
+    def step(
+        self, name: str, loss: Tensor, network: TrainableNetwork, state: State, hyper: Hyper
+    ) -> tuple[State, Tensor]:
+        weights, moments, norm = minimize(loss, network, state[f"{name}_optimizer"], hyper, beta_1=self.adam_beta_1)
+        return state | {name: weights, f"{name}_optimizer": moments}, norm

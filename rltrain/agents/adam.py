@@ -1,0 +1,43 @@
+"""Adam (Kingma and Ba 2015) as a pure function of one flat vector."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import hardshrink
+
+from rltrain.agents.base import Hyper
+from rltrain.networks.functional import TrainableNetwork, Weights
+
+Moments = dict[str, Tensor]
+
+_BETA_2 = 0.999
+
+
+def initial_moments(params: Tensor) -> Moments:
+    return {"mean": torch.zeros_like(params), "square": torch.zeros_like(params), "steps": torch.zeros(())}
+
+
+def adam(
+    params: Tensor, gradient: Tensor, moments: Moments, lr: Tensor, beta_1: float = 0.9, epsilon: float = 1e-8
+) -> tuple[Tensor, Moments]:
+    # A dead unit's moments decay into denormal numbers, which would slow the rest of the run several times.
+    mean = hardshrink(moments["mean"].lerp(gradient, 1 - beta_1), 1e-25)
+    square = hardshrink(moments["square"].lerp(gradient * gradient, 1 - _BETA_2), 1e-30)
+    steps = moments["steps"] + 1
+    # The bias corrections are folded into two scalars, which saves two passes over the vector.
+    root = (-(steps * math.log(_BETA_2)).expm1()).sqrt()
+    size = lr * root / (steps * math.log(beta_1)).expm1()
+    params = torch.addcmul(params, mean / (square.sqrt() + epsilon * root), size)
+    return params, {"mean": mean, "square": square, "steps": steps}
+
+
+def minimize(
+    loss: Tensor, network: TrainableNetwork, moments: Moments, hyper: Hyper, **options: float
+) -> tuple[Weights, Moments, Tensor]:
+    """One step on a clipped gradient. Returns the new weights and moments, and the norm before clipping."""
+    gradient = network.gradient(loss)
+    norm = (gradient * gradient).sum().sqrt()
+    gradient = gradient * (hyper["max_grad_norm"] / (norm + 1e-6)).clamp(max=1)
+    params, moments = adam(network.params, gradient, moments, hyper["lr"], **options)
+    return {"params": params, "buffers": network.buffers}, moments, norm

@@ -1,0 +1,66 @@
+"""What every agent is: settings, an initial state, and pure functions to act and to update."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, TypeAlias
+
+from torch import Tensor
+
+from rltrain.envs.spaces import Space
+from rltrain.networks.encoders import EncoderFactory
+from rltrain.networks.noise import Noise
+from rltrain.settings import Fraction, Positive
+from rltrain.trees import Tree
+
+State: TypeAlias = dict[str, Any]
+"""Trees of tensors. Entries whose name ends in `optimizer` are left out of a saved policy."""
+Hyper: TypeAlias = dict[str, Tensor]
+Metrics: TypeAlias = dict[str, Tensor]
+Update: TypeAlias = tuple[State, Tensor, Metrics]
+"""The new state, each transition's TD error as [B, 1], and scalars to log."""
+UpdateFunction: TypeAlias = Callable[[State, Any, Noise, Hyper], Update]
+ActionKind: TypeAlias = Literal["discrete", "bounded", "unbounded"]
+
+
+@dataclass(kw_only=True, eq=False)
+class Agent(ABC):
+    """`act` and `update` are traced once and replayed. They take and return tensors of fixed shapes, change
+    none that they were given, call no `.item()`, and never branch on a tensor's value.
+    """
+
+    action_kinds: ClassVar[tuple[ActionKind, ...]]
+    is_on_policy: ClassVar[bool] = False
+
+    observation_space: Space
+    """As encoders see it: float32, with categories one-hot and images channels first."""
+    action_space: Space
+    """`Discrete(n)`, or a flat `Box` on which -1 and 1 are the env's bounds."""
+    network: EncoderFactory
+    gamma: Fraction
+    lr: Positive
+    final_lr_fraction: Fraction
+    max_grad_norm: Positive | None
+
+    @abstractmethod
+    def build(self) -> State:
+        """Makes the networks, and returns the initial state."""
+
+    def hyperparameters(self, progress: float, updates: int) -> dict[str, float]:
+        """The numbers that reach `act` and `update` as tensors, and so can change with no new compile.
+
+        `progress` goes from 0 to 1 over `trainer.schedule_steps`; `updates` is how many are done.
+        """
+        lr = self.lr * (1 - progress * (1 - self.final_lr_fraction))
+        return {"lr": lr, "max_grad_norm": self.max_grad_norm or 1e30}
+
+    @abstractmethod
+    def act(self, state: State, observations: Tree, masks: Tensor | None, noise: Noise | None, hyper: Hyper) -> Tensor:
+        """An action for each row: exploring if there is noise, else greedy."""
+
+    @abstractmethod
+    def update(self, state: State, batch: Any, noise: Noise, hyper: Hyper) -> Update: ...
+
+    def update_cycle(self) -> Sequence[UpdateFunction]:
+        """The updates to take in turn. This is how an agent does some work only every few steps."""
+        return [self.update]

@@ -1,0 +1,36 @@
+"""DQN (Mnih et al. 2015), with double Q and a dueling head as switches."""
+
+from dataclasses import dataclass
+
+from gymnasium.spaces import flatdim
+from torch import Tensor
+
+from rltrain.agents.base import Hyper, Metrics, State
+from rltrain.agents.losses import td_loss
+from rltrain.agents.q_learning import QLearning
+from rltrain.networks.functional import TrainableNetwork, Weights
+from rltrain.networks.noise import Noise
+from rltrain.networks.value_heads import QNetwork
+from rltrain.replay.batch import TransitionBatch
+from rltrain.trees import Tree
+
+
+@dataclass(kw_only=True, eq=False)
+class DQN(QLearning):
+    huber: bool
+
+    def q_network(self) -> QNetwork:
+        return QNetwork(self.network, self.observation_space, flatdim(self.action_space), dueling=self.dueling)
+
+    def q_values(self, weights: Weights, observations: Tree, masks: Tensor | None, noise: Noise | None) -> Tensor:
+        values: Tensor = self.q(weights, observations, masks, noise).squeeze(2)
+        return values
+
+    def losses(
+        self, online: TrainableNetwork, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper
+    ) -> tuple[Tensor, Tensor, Metrics]:
+        next_values = self.q_values(state["target"], batch.next_states, batch.next_masks, noise)
+        next_actions = self.next_actions(state, batch, next_values, noise)
+        targets = batch.rewards + batch.discounts * next_values.gather(1, next_actions)
+        values = online(batch.states, batch.masks, noise).squeeze(2).gather(1, batch.actions)
+        return td_loss(values, targets, self.huber), targets - values, {"agent/q_mean": values.mean()}

@@ -1,0 +1,81 @@
+"""Implicit quantile networks (Dabney et al. 2018), with Munchausen targets (Vieillard et al. 2020) as a switch."""
+
+from dataclasses import dataclass
+
+import torch
+from gymnasium.spaces import flatdim
+from torch import Tensor
+
+from rltrain.agents.base import Hyper, Metrics, State
+from rltrain.agents.losses import only_legal, pick, quantile_loss
+from rltrain.agents.q_learning import QLearning
+from rltrain.errors import SettingError
+from rltrain.networks.functional import TrainableNetwork, Weights
+from rltrain.networks.noise import Noise
+from rltrain.networks.value_heads import QNetwork
+from rltrain.replay.batch import TransitionBatch
+from rltrain.settings import Count, Fraction, Natural, Positive
+from rltrain.trees import Tree, leaves
+
+
+@dataclass(kw_only=True, eq=False)
+class IQN(QLearning):
+    quantiles: Count
+    noisy: bool
+    noisy_sigma: Positive
+    head_hidden: Natural
+    munchausen: bool
+    munchausen_scale: Fraction
+    munchausen_temperature: Positive
+
+    def q_network(self) -> QNetwork:
+        if self.munchausen and self.double:
+            raise SettingError("double", "has no effect on Munchausen targets, which pick no action. Turn one off.")
+        return QNetwork(
+            self.network,
+            self.observation_space,
+            flatdim(self.action_space),
+            dueling=self.dueling,
+            hidden=self.head_hidden,
+            sigma=self.noisy_sigma if self.noisy else 0.0,
+            implicit=True,
+        )
+
+    def hyperparameters(self, progress: float, updates: int) -> dict[str, float]:
+        extra = {"munchausen_scale": self.munchausen_scale, "temperature": self.munchausen_temperature}
+        return super().hyperparameters(progress, updates) | extra
+
+    def q_values(self, weights: Weights, observations: Tree, masks: Tensor | None, noise: Noise | None) -> Tensor:
+        # Evenly spaced quantiles, so that a greedy action repeats.
+        example = leaves(observations)[0]
+        quantiles = (torch.arange(self.quantiles, device=example.device) + 0.5) / self.quantiles
+        values: Tensor = self.q(weights, observations, masks, noise, quantiles[None]).mean(2)
+        return values
+
+    def losses(
+        self, online: TrainableNetwork, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper
+    ) -> tuple[Tensor, Tensor, Metrics]:
+        quantiles, next_quantiles = noise.uniform(2, len(batch.rewards), self.quantiles)
+        next_values = self.q(state["target"], batch.next_states, batch.next_masks, noise, next_quantiles)
+        if self.munchausen:
+            targets = self._munchausen_targets(state, batch, next_values, noise, hyper)
+        else:
+            next_actions = self.next_actions(state, batch, next_values.mean(2), noise)
+            targets = batch.rewards + batch.discounts * pick(next_values, next_actions)
+        values = pick(online(batch.states, batch.masks, noise, quantiles), batch.actions)
+        errors = targets.mean(1, keepdim=True) - values.mean(1, keepdim=True)
+        return quantile_loss(values, quantiles, targets), errors, {"agent/q_mean": values.mean()}
+
+    def _munchausen_targets(
+        self, state: State, batch: TransitionBatch, next_values: Tensor, noise: Noise, hyper: Hyper
+    ) -> Tensor:
+        temperature = hyper["temperature"]
+
+        def log_policy(values: Tensor, masks: Tensor | None) -> Tensor:
+            return only_legal(values / temperature, masks).log_softmax(1)
+
+        values = self.q_values(state["target"], batch.states, batch.masks, noise)
+        bonus = (temperature * log_policy(values, batch.masks).gather(1, batch.actions)).clamp(-1, 0)
+        next_log_policy = log_policy(next_values.mean(2), batch.next_masks)[..., None]
+        soft_values = (next_log_policy.exp() * (next_values - temperature * next_log_policy)).sum(1)
+        return batch.rewards + hyper["munchausen_scale"] * bonus + batch.discounts * soft_values

@@ -1,0 +1,77 @@
+"""An agent with its state, and the steps that take raw observations and rewards to it."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rltrain.agents.base import Agent, Hyper, State
+from rltrain.envs.spaces import EnvSpec
+from rltrain.networks.inputs import Inputs
+from rltrain.networks.noise import Noise
+from rltrain.networks.normalizer import Normalizer
+from rltrain.replay.batch import TransitionBatch
+from rltrain.trees import Tree, leaves, tree_map, walk
+
+Batch = TypeVar("Batch", bound=TransitionBatch)
+
+
+class Model:
+    """`state` keeps the same tensors for life, because compiled programs are bound to them."""
+
+    def __init__(
+        self,
+        spec: EnvSpec,
+        has_masks: bool,
+        build_agent: Callable[..., Agent],
+        normalizer: Normalizer,
+        device: torch.device,
+    ) -> None:
+        self.spec, self.has_masks, self.normalizer, self.device = spec, has_masks, normalizer, device
+        self._inputs = Inputs(spec.observation_space, device)
+        self.agent = build_agent(observation_space=self._inputs.space, action_space=spec.agent_action_space)
+        state = self.agent.build() | {"normalizer": normalizer.initial_state(spec.observation_space)}
+        self.state: State = tree_map(lambda tensor: tensor.to(device, copy=True), state)
+
+    def act(self, state: State, observations: Tree, masks: Tensor | None, noise: Noise | None, hyper: Hyper) -> Tensor:
+        return self.agent.act(state, self._prepare(state, observations), masks, noise, hyper)
+
+    def prepare_batch(self, state: State, batch: Batch) -> Batch:
+        return dataclasses.replace(
+            batch,
+            states=self._prepare(state, batch.states),
+            next_states=self._prepare(state, batch.next_states),
+            rewards=self.normalizer.scale_rewards(state["normalizer"], batch.rewards),
+        )
+
+    def arrays(self, optimizers: bool = True) -> dict[str, Any]:
+        chosen = {name: part for name, part in self.state.items() if optimizers or not name.endswith("optimizer")}
+        arrays: dict[str, Any] = tree_map(lambda tensor: tensor.numpy(force=True), chosen)
+        return arrays
+
+    def load(self, arrays: dict[str, Any]) -> None:
+        """Overwrites the entries that `arrays` has. Raises `ValueError` if they do not fit."""
+        own = {name: self.state.get(name) for name in arrays}
+        shapes = [{path: tuple(leaf.shape) for path, leaf in walk(tree)} for tree in (own, arrays)]
+        for path in shapes[0] | shapes[1]:
+            here, saved = (shape.get(path, "nothing") for shape in shapes)
+            if here != saved:
+                raise ValueError(f"{'.'.join(map(str, path))} was saved as {saved}, and is {here} here")
+        tree_map(lambda tensor, array: tensor.copy_(torch.from_numpy(np.array(array))), own, arrays)
+
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        for array in leaves(self.arrays(optimizers=False)):
+            digest.update(array.tobytes())
+        return digest.hexdigest()
+
+    def is_finite(self) -> bool:
+        # Buffers are left out: a user's may hold infinity on purpose, as an attention mask does.
+        return all(bool(tensor.isfinite().all()) for path, tensor in walk(self.state) if "buffers" not in path)
+
+    def _prepare(self, state: State, observations: Tree) -> Tree:
+        return self._inputs(self.normalizer.scale_observations(state["normalizer"], observations))

@@ -1,0 +1,32 @@
+"""The `rltrain` command. It imports little, so that help and refusals come quickly."""
+
+import sys
+from importlib import import_module
+
+import yaml
+
+from rltrain.cli.catalogue import CONF
+from rltrain.errors import RltrainError
+from rltrain.imports import search_current_folder
+from rltrain.runs.messages import show_messages
+
+_COMMANDS = {"resume": "resume", "eval": "evaluate"}
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    if arguments in (["--help"], ["-h"]):
+        # Hydra would print the same, after seconds of listing every config.
+        print(yaml.safe_load((CONF / "hydra/help/rltrain.yaml").read_text())["template"])
+        return
+    search_current_folder()
+    show_messages()
+    command = _COMMANDS[arguments.pop(0)] if arguments and arguments[0] in _COMMANDS else "train"
+    try:
+        status = import_module(f"rltrain.cli.{command}").main(arguments)
+    except (RltrainError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        status = 1
+    except KeyboardInterrupt:
+        status = 130
+    sys.exit(status)

@@ -1,0 +1,47 @@
+"""Puts a command line, as people type it, into the form that Hydra takes."""
+
+from pathlib import Path
+
+from rltrain.cli.catalogue import CONF
+from rltrain.errors import RltrainError, suggest
+
+_FOLDER_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
+_VALUE_FLAGS = ("--cfg", "-c", "--package", "-p", "--config-name", "-cn", "--experimental-rerun", *_FOLDER_FLAGS)
+_COMPLETION_FLAGS = ("-sc", "--shell-completion")
+
+
+def tidy(arguments: list[str]) -> list[str]:
+    if any(flag in arguments for flag in _COMPLETION_FLAGS):
+        return arguments
+    flags: list[str] = []
+    overrides: list[str] = []
+    for argument in arguments:
+        previous = flags[-1] if flags else ""
+        if argument.startswith("--"):
+            flags += argument.split("=", 1)
+        elif argument.startswith("-") or previous in _VALUE_FLAGS:
+            flags.append(argument)
+        elif "=" in argument or argument.startswith("~"):
+            overrides.append("tuned=none" if argument.lower() in ("tuned=null", "tuned=none") else argument)
+        elif previous in ("--info", "-i"):
+            flags.append(argument)
+        else:
+            hint = suggest(argument, ("resume", "eval")) or " Write key=value with no spaces, or see rltrain --help."
+            raise RltrainError(f"{argument!r} is neither a command nor an override.{hint}")
+    for position, flag in enumerate(flags[:-1]):
+        if flag in _FOLDER_FLAGS:
+            # `--config-path` would hide the built-in configs, and be read as relative to the package.
+            flags[position] = "--config-dir"
+            _check_not_shadowed(Path(flags[position + 1]))
+    keys = {override.partition("=")[0].lstrip("+") for override in overrides}
+    has_own_config = {"--config-name", "-cn"} & set(flags)
+    if "env.id" in keys and "env" not in keys and not has_own_config:
+        overrides.insert(0, "env=gym")
+    # Hydra rejects a flag between two overrides.
+    return [*overrides, *flags]
+
+
+def _check_not_shadowed(folder: Path) -> None:
+    for built_in in CONF.rglob("*.yaml"):
+        if (own := folder / built_in.relative_to(CONF)).exists() and not own.samefile(built_in):
+            raise RltrainError(f"{own} has the name of a built-in config, so Hydra would ignore it. Rename it.")

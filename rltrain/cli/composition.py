@@ -1,0 +1,50 @@
+"""Catches the mistakes that Hydra's composition lets pass."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from hydra.conf import HydraConf
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rltrain.cli.catalogue import CONF
+from rltrain.cli.hydra_errors import explain
+from rltrain.errors import SettingError, suggest
+
+
+def plain_config(composed: DictConfig) -> dict[str, Any]:
+    try:
+        config: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise explain(error, []) from None
+    # A key of the user's own is in use if another refers to it.
+    unresolved = str(OmegaConf.to_container(composed))
+    own = config.keys() - OmegaConf.load(CONF / "config.yaml").keys() - {path.name for path in CONF.iterdir()}
+    return {key: value for key, value in config.items() if not (key in own and f"${{{key}" in unresolved)}
+
+
+def tuned_name(context: HydraConf) -> str | None:
+    """The tuned settings that apply. Hydra records the name even where there is no such file."""
+    name = context.runtime.choices.get("tuned")
+    return name if name != "none" and name in _tuned_options(context) else None
+
+
+def check_choices(config: dict[str, Any], context: HydraConf, typed: Collection[str]) -> None:
+    choices, options = context.runtime.choices, _tuned_options(context)
+    if "tuned" in typed and choices.get("tuned") not in options:
+        name = choices.get("tuned", "")
+        raise SettingError("tuned", f"there is no option {name}.{suggest(name, options) or ' Use agent/env, or none.'}")
+    env = config.get("env")
+    if choices.get("env") == "cartpole" and "env" not in typed and isinstance(env, dict) and env["id"] != "CartPole-v1":
+        raise SettingError(
+            "env.id",
+            f"{env['id']} would train with CartPole's settings and early stop. Add env=gym, or "
+            "`- override /env: gym` to your file's defaults.",
+        )
+
+
+def _tuned_options(context: HydraConf) -> list[str]:
+    folders = [CONF, *(Path(source.path) for source in context.runtime.config_sources if source.schema == "file")]
+    files = [file.relative_to(folder / "tuned") for folder in folders for file in (folder / "tuned").rglob("*.yaml")]
+    return [str(file.with_suffix("")) for file in files]

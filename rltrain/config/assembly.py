@@ -1,0 +1,135 @@
+"""Builds a run's parts from its validated config, and restores them from its checkpoint."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rltrain.agents.model import Model
+from rltrain.analysis.evaluation import Evaluator
+from rltrain.analysis.policy import read_policy
+from rltrain.config.components import Node, factory
+from rltrain.config.derived import way_of
+from rltrain.config.models import build_model, describe_model, load_weights
+from rltrain.config.saved import config_text
+from rltrain.config.validation import check_agent_fits
+from rltrain.envs.spaces import EnvSpec
+from rltrain.errors import CheckpointError, SettingError
+from rltrain.execution.actor import Actor
+from rltrain.execution.executor import Executor
+from rltrain.replay.buffer import ReplayBuffer, load_kernels
+from rltrain.runs.folder import RunFolder
+from rltrain.sampling.core import DirectSamplerCore
+from rltrain.sampling.sampler import DirectSampler
+from rltrain.seeding import derive_seed, seed_globals
+from rltrain.trainer import Record, Trainer
+from rltrain.training import Training
+
+log = logging.getLogger(__name__)
+
+
+def build_sampler(config: Node, cleanup: contextlib.ExitStack, **changes: Any) -> DirectSampler:
+    settings = {name: value for name, value in config["sampler"].items() if name != "hook"}
+    hook = factory("sampler.hook", config["sampler"]["hook"])(steps_per_collect=settings["steps_per_collect"])
+    arguments = {"env": factory("env", config["env"])(), "seed": config["seed"], "hook": hook} | changes
+    sampler: DirectSampler = factory("sampler", settings)(**arguments)
+    cleanup.callback(sampler.core.close)
+    return sampler
+
+
+def build_evaluator(
+    config: Node, model: Model, executor: Executor, cleanup: contextlib.ExitStack, episodes: int, seed: int
+) -> Evaluator:
+    num_envs = min(episodes, config["trainer"]["eval_envs"])
+    core = build_sampler(config, cleanup, num_envs=num_envs, seed=seed, evaluation=True).core
+    check_layout(model.spec, core.spec, "The policy")
+    return Evaluator(core, Actor(model, num_envs, executor), episodes, config["trainer"]["eval_max_steps"])
+
+
+def check_layout(saved: EnvSpec, spec: EnvSpec, subject: str) -> None:
+    if saved.hash != spec.hash:
+        raise CheckpointError(f"The env's spec_hash has changed. {subject} {saved}, but the env now {spec}.")
+
+
+def build_trainer(
+    config: Node, folder: RunFolder, cleanup: contextlib.ExitStack, accept: Callable[[], None]
+) -> Trainer:
+    """`accept` is called once nothing is left to refuse, before the folder is touched or anything is compiled."""
+    seed, settings, device = config["seed"], factory("trainer", config["trainer"])(), torch.device(config["device"])
+    checkpoint = folder.checkpoints.load_latest() if folder.checkpoints.states() else None
+    torch.set_num_threads(settings.threads)
+    seed_globals(derive_seed(seed, "globals"))
+    torch.manual_seed(derive_seed(seed, "globals"))
+    sampler = build_sampler(config, cleanup)
+    core = sampler.core
+    check_agent_fits(config, core.spec)
+    buffer = _build_buffer(config, core)
+    core.reset_all_envs()
+    description = describe_model(config, core.spec, core.has_masks)
+    torch.manual_seed(derive_seed(seed, "weights"))
+    model = build_model(description, core.spec, device)
+    _load_policy(model, checkpoint, settings.init_from)
+    accept()
+
+    if isinstance(buffer, ReplayBuffer):
+        load_kernels()
+    executor = Executor(way_of(config), device)
+    training = Training(settings, sampler, buffer, model, executor, seed)
+    evaluator = build_evaluator(config, model, executor, cleanup, settings.eval_episodes, seed)
+    record = Record(execution=f"{'compiled' if executor.compiled_programs else 'uncompiled'} on {device.type}")
+    if checkpoint:
+        record = _restore(training, checkpoint, record.execution)
+    logger = factory("logger", config["logger"])(run_dir=folder.path, start_step=record.logged_step + 1)
+    if not hasattr(logger, "log"):
+        raise SettingError("logger._target_", f"{config['logger']['_target_']} has no log method.")
+    if hasattr(logger, "close"):
+        cleanup.callback(logger.close)
+    if hasattr(logger, "log_text"):
+        logger.log_text(record.logged_step + 1, "config", config_text(config))
+    return Trainer(training, evaluator, folder, [logger], record, description)
+
+
+def _build_buffer(config: Node, core: DirectSamplerCore) -> Any:
+    return factory("buffer", config["buffer"])(
+        observation_space=core.spec.observation_space,
+        action_space=core.spec.agent_action_space,
+        seed=derive_seed(config["seed"], "buffer"),
+        num_envs=core.num_envs,
+        gamma=config["agent"]["gamma"],
+        frame_stack=config["env"].get("frame_stack", 1),
+    )
+
+
+def _load_policy(model: Model, checkpoint: dict[str, Any] | None, init_from: str | None) -> None:
+    def load(policy: dict[str, Any]) -> None:
+        check_layout(EnvSpec.from_json(policy["spec"]), model.spec, "The saved run")
+        load_weights(model, policy)
+
+    if checkpoint:
+        if checkpoint["policy"]["has_masks"] != model.has_masks:
+            raise CheckpointError("The env has gained or lost its action masks since this run was saved.")
+        load(checkpoint["policy"])
+    elif init_from:
+        try:
+            load(read_policy(init_from, best=False))
+        except CheckpointError as error:
+            raise SettingError("trainer.init_from", str(error)) from None
+
+
+def _restore(training: Training, checkpoint: dict[str, Any], execution: str) -> Record:
+    record = Record(**checkpoint["record"])
+    lost = training.load_state_dict(checkpoint["training"])
+    log.info("Resuming from step %s.", f"{training.core.env_steps:,}")
+    if lost:
+        record.resume_exact = False
+        log.warning(
+            "The resume is not exact: the episode of env %s could not be restored from its seed and actions, "
+            "and was cut as a truncation.",
+            ", ".join(map(str, lost)),
+        )
+    if execution != record.execution:
+        log.warning("The resume is not exact: updates ran %s, and now run %s.", record.execution, execution)
+        record.resume_exact, record.execution = False, execution
+    return record

@@ -1,0 +1,115 @@
+"""Checks a `_target_` node against its constructor, and builds it."""
+
+import contextlib
+import enum
+import inspect
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, TypeAlias
+
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+
+from rltrain.errors import RltrainError, SettingError, describe, suggest
+from rltrain.imports import locate
+from rltrain.settings import check
+
+Node: TypeAlias = dict[str, Any]
+
+
+def target_of(key: str, node: Any) -> Any:
+    if not isinstance(node, dict) or not isinstance(node.get("_target_"), str):
+        raise SettingError(key, f"must be a section with a _target_, not {node!r}.")
+    # Hydra knows only the dotted form.
+    target = locate(f"{key}._target_", node["_target_"])
+    node["_target_"] = node["_target_"].replace(":", ".")
+    if not callable(target):
+        raise SettingError(f"{key}._target_", f"{node['_target_']} is not a class.")
+    return target
+
+
+def clean(
+    key: str, node: Node, supplied: Collection[str] = (), is_leftover: Callable[[str], bool] | None = None
+) -> None:
+    """Refuses unknown, missing and bad settings, and puts the others in their clean form.
+
+    `supplied` names the arguments that rltrain passes itself. `is_leftover` tells a setting of the built-in
+    class that a user's class replaced, which is dropped if that class does not take it.
+    """
+    target = target_of(key, node)
+    parameters, takes_any = _parameters(target)
+    is_ours = node["_target_"].startswith("rltrain.")
+    for name in [name for name in node if not (str(name).startswith("_") and name.endswith("_"))]:
+        full_key = f"{key}.{name}"
+        if not is_ours and is_leftover and is_leftover(name) and (name not in parameters or node[name] is None):
+            if name not in parameters or parameters[name].default is not inspect.Parameter.empty:
+                del node[name]
+        elif name in supplied:
+            raise SettingError(full_key, "is not a setting: rltrain supplies it.")
+        elif name in parameters:
+            node[name] = _clean_value(
+                full_key, node[name], parameters[name].annotation, is_ours or _extends_ours(target)
+            )
+        elif not takes_any:
+            known = [known for known in parameters if known not in supplied]
+            hint = suggest(str(name), known) or f" It takes: {', '.join(known) or 'nothing'}."
+            raise SettingError(full_key, f"{node['_target_']} has no such setting.{hint}")
+    for name, parameter in parameters.items():
+        if parameter.default is inspect.Parameter.empty and name not in node and name not in supplied:
+            raise SettingError(f"{key}.{name}", f"{node['_target_']} needs it. Add +{key}.{name}=VALUE.")
+
+
+def factory(key: str, node: Node) -> Callable[..., Any]:
+    """The node's constructor with its settings filled in. It passes on the keywords that the class takes."""
+    parameters, takes_any = _parameters(target_of(key, node))
+    with naming(key, node):
+        constructor = instantiate(node, _partial_=True, _convert_="all")
+
+    def construct(*positional: Any, **offered: Any) -> Any:
+        with naming(key, node):
+            taken = {name: value for name, value in offered.items() if takes_any or name in parameters}
+            return constructor(*positional, **taken)
+
+    return construct
+
+
+@contextlib.contextmanager
+def naming(key: str, node: Node) -> Iterator[None]:
+    """Makes a failure name the config key that led to it."""
+    try:
+        yield
+    except SettingError as error:
+        raise error if "." in error.key else SettingError(f"{key}.{error.key}", error.problem) from None
+    except (RltrainError, OSError):
+        raise
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, InstantiationException) and error.__cause__ else error
+        raise SettingError(f"{key}._target_", f"building {node['_target_']} failed: {describe(cause)}") from error
+
+
+def first_parameter(target: Any) -> list[str]:
+    return list(_parameters(target)[0])[:1]
+
+
+def _clean_value(key: str, value: Any, annotation: Any, is_strict: bool) -> Any:
+    if isinstance(value, dict) and "_target_" in value:
+        if not value.get("_partial_"):
+            clean(key, value)
+        return value
+    try:
+        cleaned = check(key, value, annotation)
+    except SettingError:
+        # A user's annotations may be looser than they look.
+        if is_strict:
+            raise
+        return value
+    return cleaned.value if isinstance(cleaned, enum.Enum) else cleaned
+
+
+def _extends_ours(target: Any) -> bool:
+    return any(base.__module__.startswith("rltrain.agents") for base in getattr(target, "__mro__", ()))
+
+
+def _parameters(target: Any) -> tuple[dict[str, inspect.Parameter], bool]:
+    everything = inspect.signature(target).parameters
+    named = {name: p for name, p in everything.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    return named, any(p.kind is p.VAR_KEYWORD for p in everything.values())

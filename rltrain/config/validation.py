@@ -1,0 +1,144 @@
+"""Refuses a config before anything is built, and leaves an accepted one in its clean form."""
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import torch
+
+from rltrain import agents
+from rltrain.config.components import Node, clean, first_parameter, target_of
+from rltrain.envs.spaces import EnvSpec
+from rltrain.errors import SettingError, suggest
+from rltrain.replay.rollout import RolloutBuffer
+from rltrain.settings import Natural, check
+
+_SECTIONS = ("seed", "device", "env", "sampler", "buffer", "agent", "network", "normalizer", "trainer", "logger")
+_AGENTS = {name.lower(): getattr(agents, name) for name in agents.__all__ if name != "Agent"}
+_ENCODER_KEYS = ("kind", "hidden", "activation", "layer_norm", "width", "spectral_norm")
+_SPACES = ("observation_space", "action_space")
+
+
+def validate(config: Node, typed_keys: Collection[str] = ()) -> None:
+    """`typed_keys` are those set on the command line, which may never be dropped as leftovers."""
+
+    def leftovers(section: str, names: Iterable[str]) -> Callable[[str], bool]:
+        return {name for name in names if f"{section}.{name}" not in typed_keys}.__contains__
+
+    for key in config.keys() - set(_SECTIONS):
+        raise SettingError(str(key), f"nothing uses this key.{suggest(str(key), _SECTIONS)}")
+    for key in (key for key in _SECTIONS if key not in config):
+        raise SettingError(key, "is missing. Begin your own config file with `defaults: [config, _self_]`.")
+    config["seed"] = check("seed", config["seed"], Natural)
+    config["device"] = _check_device(config["device"])
+    _validate_env(config["env"])
+    _validate_sampler(config["sampler"], typed_keys)
+    agent_keys = {field.name for agent in _AGENTS.values() for field in dataclasses.fields(agent)}
+    _derive_loss(config)
+    clean("agent", config["agent"], (*_SPACES, "network"), leftovers("agent", agent_keys))
+    network = target_of("network", config["network"])
+    clean("network", config["network"], first_parameter(network), leftovers("network", _ENCODER_KEYS))
+    clean("normalizer", config["normalizer"])
+    clean("trainer", config["trainer"])
+    clean("logger", config["logger"], ("run_dir", "start_step"))
+    _validate_buffer(config)
+
+
+def is_on_policy(config: Node) -> bool:
+    return bool(getattr(target_of("agent", config["agent"]), "is_on_policy", False))
+
+
+def check_agent_fits(config: Node, spec: EnvSpec) -> None:
+    actions: Any = spec.action_space
+    kind = "discrete" if spec.is_discrete else "bounded" if actions.is_bounded() else "unbounded"
+    agent = target_of("agent", config["agent"])
+    kinds = getattr(agent, "action_kinds", (kind,))
+    if kind == "unbounded" and "bounded" in kinds and kind not in kinds:
+        raise SettingError(
+            "agent",
+            f"{agent.__name__} needs bounded actions, not {actions}. Add env.action_bounds=[-1,1], or use agent=ppo.",
+        )
+    if kind not in kinds:
+        fitting = ", ".join(sorted(name for name, other in _AGENTS.items() if kind in other.action_kinds))
+        raise SettingError("agent", f"{agent.__name__} cannot act in {actions}. These can: {fitting}.")
+
+
+def _check_device(device: Any) -> str:
+    name = str(device).lower()
+    match = re.fullmatch(r"auto|cpu|(cuda)(?::(\d+))?", name)
+    if not match:
+        raise SettingError("device", f"must be auto, cpu, cuda or cuda:N, not {device!r}.")
+    if match[1] and int(match[2] or 0) >= torch.cuda.device_count():
+        raise SettingError(
+            "device", f"{name} is not there: torch sees {torch.cuda.device_count()} GPUs. Use device=cpu."
+        )
+    return name
+
+
+def _validate_env(env: Node) -> None:
+    target_of("env", env)
+    if "id" in env and env["id"] is None:
+        raise SettingError("env.id", "this family of envs needs one. Add env.id=NAME.")
+    wrappers = env.pop("wrappers", None) or []
+    clean("env", env)
+    nodes = [
+        {"_target_": w} if isinstance(w, str) else w for w in (wrappers if isinstance(wrappers, list) else [wrappers])
+    ]
+    for position, node in enumerate(nodes):
+        key = f"env.wrappers.{position}"
+        clean(key, node, first_parameter(target_of(key, node)))
+        node["_partial_"] = True
+    env["wrappers"] = nodes
+
+
+def _validate_sampler(sampler: Node, typed_keys: Collection[str]) -> None:
+    target_of("sampler", sampler)
+    hook = sampler.pop("hook", None)
+    clean("sampler", sampler, ("env", "seed", "hook", "evaluation"))
+    clean("sampler.hook", hook, ("steps_per_collect",))
+    sampler["hook"] = hook
+    hook_class = target_of("sampler.hook", hook)
+    if not hasattr(hook_class, "next_collect"):
+        raise SettingError("sampler.hook._target_", f"{hook['_target_']} has no next_collect method.")
+    if (
+        "sampler.steps_per_collect" in typed_keys
+        and "steps_per_collect" not in inspect.signature(hook_class).parameters
+    ):
+        raise SettingError("sampler.steps_per_collect", f"is unused, since {hook['_target_']} does not take it.")
+    if sampler.get("num_workers") and sampler.get("mode") == "inline":
+        raise SettingError(
+            "sampler.num_workers", "is unused with sampler=inline. Add sampler=processes or sampler=threads."
+        )
+
+
+def _validate_buffer(config: Node) -> None:
+    buffer, trainer = config["buffer"], config["trainer"]
+    is_rollout = target_of("buffer", buffer) is RolloutBuffer
+    if is_on_policy(config) != is_rollout:
+        use = "learns from replay. Use buffer=per, uniform or lap" if is_rollout else "uses no replay. Leave buffer out"
+        raise SettingError("buffer", f"this agent {use}.")
+    for name in ("learning_starts", "updates_per_step"):
+        if is_rollout and trainer[name] is not None:
+            raise SettingError(
+                f"trainer.{name}", "is a replay setting. PPO has sampler.steps_per_collect and buffer.epochs."
+            )
+        if not is_rollout and trainer[name] is None:
+            raise SettingError(f"trainer.{name}", "must be a number for an agent that learns from replay.")
+    per = buffer.get("per")
+    if per is not None and not (isinstance(per, dict) and "_target_" in per):
+        raise SettingError("buffer.per", "is unused with this buffer, or is not a section. Use buffer=per.")
+    is_derived = per is not None and per.get("n_opts_final", 1) is None
+    if is_derived:
+        per["n_opts_final"] = 1
+    clean("buffer", buffer, (*_SPACES, "seed", "num_envs", "gamma", "frame_stack"))
+    if is_derived:
+        buffer["per"]["n_opts_final"] = None
+
+
+def _derive_loss(config: Node) -> None:
+    """LAP's floor under priorities is unbiased only together with a Huber loss (Fujimoto et al. 2020)."""
+    agent, buffer = config["agent"], config["buffer"]
+    if isinstance(agent, dict) and isinstance(buffer, dict) and agent.get("huber", False) is None:
+        agent["huber"] = bool(buffer.get("min_priority"))

@@ -1,0 +1,61 @@
+"""Atari through ale-py's own vector env."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rltrain.envs.builders import GymEnvs, require_extra
+from rltrain.envs.engine import Engine
+from rltrain.envs.vector_engine import VectorEngine, VectorEnv
+from rltrain.errors import SettingError, suggest
+from rltrain.trees import Array, Tree
+
+_FIXED = {
+    # ale-py would clip them and keep no true score. Replay clips for learning instead.
+    "reward_clipping": False,
+    # Single frames let replay store each one once.
+    "stack_num": 1,
+    "autoreset_mode": "NextStep",
+}
+
+
+class AtariEnvs(GymEnvs):
+    """`id` is `ALE/Pong-v5` or `pong`, and `kwargs` go to `ale_py.AtariVectorEnv`."""
+
+    def _build_unstacked(self, count: int, timeout_seconds: float | None) -> Engine:
+        require_extra("atari", self.id)
+        return _AtariEngine(functools.partial(self._make_vector, count), timeout_seconds)
+
+    def _make_vector(self, count: int) -> VectorEnv:
+        from ale_py.vector_env import AtariVectorEnv
+
+        games = {name: spec.kwargs["game"] for name, spec in gym.registry.items() if name.startswith("ALE/")}
+        if self.id not in games and self.id not in games.values():
+            raise SettingError("env.id", f"there is no Atari game {self.id}.{suggest(self.id, games)}")
+        for key in self.kwargs.keys() & _FIXED.keys():
+            raise SettingError(f"env.kwargs.{key}", "is fixed. See env.frame_stack and buffer.reward_clip.")
+        if self.wrappers:
+            raise SettingError("env.wrappers", "ale-py's vector env takes none. Use env=gym env.id=ale_py:ALE/...")
+        kwargs: dict[str, Any] = self.kwargs | _FIXED
+        if self.max_episode_steps:
+            kwargs["max_num_frames_per_episode"] = self.max_episode_steps * kwargs.get("frameskip", 4)
+        return AtariVectorEnv(games.get(self.id, self.id), count, **kwargs)
+
+
+class _AtariEngine(VectorEngine):
+    """Drops ale-py's stack axis of length 1, and seeds each episode."""
+
+    def is_replayable(self) -> bool:
+        return True
+
+    def _observation_space(self) -> Any:
+        return gym.spaces.Box(0, 255, self._env.single_observation_space.shape[1:], np.uint8)
+
+    def _seeds_argument(self, chosen: Array, seeds: Sequence[int]) -> Any:
+        return np.array(seeds)
+
+    def _write_observations(self, observations: Tree, targets: Tree, rows: Any) -> None:
+        super()._write_observations(observations[:, 0], targets, rows)

@@ -1,0 +1,127 @@
+"""The `env` config group: builds engines from a Gymnasium id, a class or a factory."""
+
+import functools
+import importlib.util
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rltrain.envs.engine import Engine, EngineBuilder
+from rltrain.envs.gym_engine import Env, GymEngine
+from rltrain.envs.spaces import EnvSpec
+from rltrain.envs.stacking import StackedEngine
+from rltrain.envs.vector_engine import VectorEngine, VectorEnv
+from rltrain.errors import EnvError, RltrainError, SettingError, describe, suggest
+from rltrain.imports import import_module, locate
+from rltrain.settings import Count, checked
+
+_EXTRA_MODULES = {"atari": "ale_py", "box2d": "Box2D", "minatar": "minatar", "mujoco": "mujoco"}
+
+
+def require_extra(extra: str, env_id: str) -> None:
+    if importlib.util.find_spec(_EXTRA_MODULES[extra]) is None:
+        raise SettingError(
+            "env.id", f'{env_id} needs the {extra} extra. In rltrain\'s source folder, run: pip install ".[{extra}]"'
+        )
+
+
+class GymEnvs(EngineBuilder):
+    """`id` is a Gymnasium id, `module:Id-v0`, or `module:ClassOrFactory`."""
+
+    @checked
+    def __init__(
+        self,
+        id: str,
+        kwargs: Mapping[str, Any] | None = None,
+        wrappers: Sequence[Any] = (),
+        max_episode_steps: Count | None = None,
+        frame_stack: Count = 1,
+        vectorized: bool = False,
+        action_bounds: Sequence[float] | None = None,
+    ) -> None:
+        if action_bounds is not None and not (len(action_bounds) == 2 and action_bounds[0] < action_bounds[1]):
+            raise SettingError("action_bounds", f"must be [low,high] with low below high, not {action_bounds}.")
+        self.action_bounds = action_bounds
+        self.id = id
+        self.kwargs = dict(kwargs or {})
+        self.wrappers: Sequence[Callable[[Any], Any]] = wrappers
+        self.max_episode_steps = max_episode_steps
+        self.frame_stack = frame_stack
+        self.vectorized = vectorized
+
+    def build_engine(self, rows: range, timeout_seconds: float | None) -> Engine:
+        try:
+            engine = self._build_unstacked(len(rows), timeout_seconds)
+        except RltrainError:
+            raise
+        except (Exception, SystemExit) as error:
+            hint = " Check env.kwargs and env.wrappers." if isinstance(error, TypeError) else ""
+            raise EnvError(f"env.id: building {self.id} failed with {describe(error)}.{hint}") from error
+        if self.action_bounds:
+            engine.spec = _bounded(engine.spec, *self.action_bounds)
+        return StackedEngine(engine, self.frame_stack) if self.frame_stack > 1 else engine
+
+    def _build_unstacked(self, count: int, timeout_seconds: float | None) -> Engine:
+        if self.vectorized:
+            return VectorEngine(functools.partial(self._make_vector, count), timeout_seconds)
+        return GymEngine([self._make] * count, timeout_seconds)
+
+    def _make(self) -> Env:
+        source = self._find()
+        if isinstance(source, str):
+            # The engine checks what matters on every step, and names the env and the step.
+            env = gym.make(source, self.max_episode_steps, disable_env_checker=True, **self.kwargs)
+        else:
+            env = source(**self.kwargs)
+            if not isinstance(env, gym.Env):
+                hint = " Set env.vectorized=true." if isinstance(env, gym.vector.VectorEnv) else ""
+                raise SettingError("env.id", f"{self.id} gave a {type(env).__name__}, not a gymnasium.Env.{hint}")
+            if self.max_episode_steps:
+                env = gym.wrappers.TimeLimit(env, self.max_episode_steps)
+        wrapped: Env = self._wrap(env)
+        return wrapped
+
+    def _make_vector(self, count: int) -> VectorEnv:
+        source = self._find()
+        kwargs = self.kwargs | ({"max_episode_steps": self.max_episode_steps} if self.max_episode_steps else {})
+        make = functools.partial(gym.make_vec, source) if isinstance(source, str) else source
+        env = make(num_envs=count, **kwargs)
+        if getattr(env, "num_envs", None) != count:
+            raise SettingError("env.vectorized", f"{self.id}(num_envs={count}) must give a vector env of that size.")
+        return self._wrap(env)
+
+    def _wrap(self, env: Any) -> Any:
+        for wrapper in self.wrappers:
+            env = wrapper(env)
+        return env
+
+    def _find(self) -> str | Callable[..., Any]:
+        """A registered id, or the user's class or factory."""
+        module_name, _, name = self.id.rpartition(":")
+        module = import_module("env.id", module_name) if module_name else None
+        if module and name not in gym.registry and name.replace(".", "_").isidentifier():
+            factory: Callable[..., Any] = locate("env.id", self.id)
+            return factory
+        self._register(name)
+        if name not in gym.registry:
+            hint = suggest(name, gym.registry) or " For your own env, write module:ClassName."
+            raise SettingError("env.id", f"no env is registered as {name}.{hint}")
+        for extra in ("box2d", "mujoco"):
+            if str(gym.registry[name].entry_point).startswith(f"gymnasium.envs.{extra}"):
+                require_extra(extra, name)
+        return name
+
+    def _register(self, name: str) -> None:
+        for namespace, family in (("ALE/", "env=atari"), ("MinAtar/", "env=minatar")):
+            if name.startswith(namespace) and name not in gym.registry:
+                raise SettingError("env.id", f"{name} belongs to a family with settings of its own. Add {family}.")
+
+
+def _bounded(spec: EnvSpec, low: float, high: float) -> EnvSpec:
+    space: Any = spec.action_space
+    if spec.is_discrete or (space.low >= high).any() or (space.high <= low).any():
+        raise SettingError("env.action_bounds", f"does not fit the actions {space}.")
+    bounds = np.maximum(space.low, low), np.minimum(space.high, high)
+    return EnvSpec(spec.observation_space, gym.spaces.Box(bounds[0], bounds[1], dtype=space.dtype))

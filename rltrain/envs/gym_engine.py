@@ -1,0 +1,194 @@
+"""Runs ordinary Gymnasium envs, one after another."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import gymnasium as gym
+import numpy as np
+
+from rltrain.envs.buffers import BatchOutMinimalBuffers
+from rltrain.envs.engine import BadOutputError, Engine, EngineBuilder, Fault, InfoTotals
+from rltrain.envs.faults import ENV_FAILURES, fault_from
+from rltrain.envs.spaces import MASK_KEY, EnvSpec, has_mask_key, integer_bounds, leaf_name, space_tree
+from rltrain.envs.watchdog import Watchdog
+from rltrain.errors import EnvError
+from rltrain.trees import Array, descend, walk
+
+Env: TypeAlias = gym.Env[Any, Any]
+EnvBuilder: TypeAlias = Callable[[], Env]
+
+
+class GymEngine(Engine):
+    def __init__(self, builders: Sequence[EnvBuilder], timeout_seconds: float | None = None) -> None:
+        self.num_envs = len(builders)
+        self._builders = builders
+        self._envs = [build() for build in builders]
+        self.spec = agreed_spec([EnvSpec.without_mask(e.observation_space, e.action_space) for e in self._envs])
+        self._leaves = [
+            (path, leaf.shape, integer_bounds(leaf)) for path, leaf in walk(space_tree(self.spec.observation_space))
+        ]
+        self._discrete = self.spec.is_discrete
+        self._mask_source: str | None = None
+        self._decisions = [0] * self.num_envs
+        self._broken: set[int] = set()
+        self._info = InfoTotals()
+        self._abandoned = False
+        self._calls = itertools.count(1)
+        self._watchdog = Watchdog(timeout_seconds)
+
+    def step(self, actions: Array, out: BatchOutMinimalBuffers) -> Sequence[Fault]:
+        faults = []
+        watchdog = self._watchdog
+        for row, action in enumerate(actions.tolist() if self._discrete else actions):
+            try:
+                watchdog.call = next(self._calls)
+                result = self._envs[row].step(action)
+                watchdog.call = 0
+                if self._abandoned:
+                    break
+                self._write_step(row, result, out)
+            except ENV_FAILURES as error:
+                if self._abandoned:
+                    break
+                faults.append(self._fail(row, error, out))
+        return faults
+
+    def reset(self, rows: Sequence[int], seeds: Sequence[int], out: BatchOutMinimalBuffers) -> Sequence[Fault]:
+        faults = []
+        for row, seed in zip(rows, seeds, strict=True):
+            try:
+                self._watchdog.call = next(self._calls)
+                if row in self._broken:
+                    self._rebuild(row)
+                result = self._envs[row].reset(seed=seed)
+                self._watchdog.call = 0
+                if self._abandoned:
+                    break
+                self._write_reset(row, result, out)
+            except ENV_FAILURES as error:
+                if self._abandoned:
+                    break
+                faults.append(self._fail(row, error, out))
+        return faults
+
+    def has_masks(self) -> bool:
+        return self._mask_source is not None
+
+    def drain_info(self) -> InfoTotals:
+        totals, self._info = self._info, InfoTotals()
+        return totals
+
+    def mark_broken(self, row: int) -> None:
+        self._broken.add(row)
+
+    def abandon(self) -> None:
+        self._abandoned = True
+
+    def close(self) -> None:
+        for row in range(self.num_envs):
+            with contextlib.suppress(*ENV_FAILURES):
+                self._watchdog.call = next(self._calls)
+                self._envs[row].close()
+        self._watchdog.stop()
+
+    def _write_step(self, row: int, result: Any, out: BatchOutMinimalBuffers) -> None:
+        if len(result) != 5:
+            raise BadOutputError("step() must return (observation, reward, terminated, truncated, info).")
+        observation, reward, terminated, truncated, info = result
+        self._write_observation(row, observation, out)
+        try:
+            out.rewards[row] = reward if isinstance(reward, float | int) else float(np.asarray(reward).item())
+        except (TypeError, ValueError):
+            raise BadOutputError(f"its reward must be one number, not {reward!r}.") from None
+        out.terminated[row] = terminated
+        out.truncated[row] = truncated
+        if self._mask_source:
+            self._write_mask(row, observation, info, out, is_final=bool(terminated or truncated))
+        if info:
+            if self._discrete and MASK_KEY in info and not self._mask_source:
+                raise BadOutputError(f"step() gives info[{MASK_KEY!r}], so reset() must give it too.")
+            self._info.add_info("info", info)
+            if terminated or truncated:
+                self._info.add_info("final_info", info)
+        self._decisions[row] += 1
+        out.decision_id[row] = self._decisions[row]
+        out.engine_status[row] = 0
+
+    def _write_reset(self, row: int, result: Any, out: BatchOutMinimalBuffers) -> None:
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise BadOutputError("reset() must return (observation, info).")
+        observation, info = result
+        self._write_observation(row, observation, out)
+        self._mask_source = self._mask_source or self._find_mask(self._envs[row], info)
+        if self._mask_source:
+            self._write_mask(row, observation, info, out, is_final=False)
+        else:
+            out.masks[row] = 1
+        self._decisions[row] = out.decision_id[row] = out.engine_status[row] = 0
+        out.spec_hash[row] = self.spec.hash
+
+    def _write_observation(self, row: int, observation: Any, out: BatchOutMinimalBuffers) -> None:
+        for path, shape, bounds in self._leaves:
+            try:
+                value = np.asarray(descend(observation, path))
+            except (KeyError, IndexError, TypeError, ValueError):
+                raise BadOutputError(f"{leaf_name(path)} is missing or is no array.") from None
+            # NumPy would broadcast a scalar over the whole row in silence.
+            if value.shape != shape:
+                raise BadOutputError(f"{leaf_name(path)} has shape {value.shape}, but its space has {shape}.")
+            if bounds and not ((bounds[0] <= value) & (value < bounds[1])).all():
+                raise BadOutputError(f"{leaf_name(path)} is {value}, which is outside its space.")
+            descend(out.obs, path)[row] = value
+
+    def _find_mask(self, env: Env, info: dict[str, Any]) -> str | None:
+        if not self._discrete:
+            return None
+        if has_mask_key(env.observation_space, env.action_space):
+            return "observation"
+        if MASK_KEY in info:
+            return "info"
+        return "method" if env.has_wrapper_attr("action_masks") else None
+
+    def _write_mask(
+        self, row: int, observation: Any, info: dict[str, Any], out: BatchOutMinimalBuffers, is_final: bool
+    ) -> None:
+        if self._mask_source == "method":
+            mask = self._envs[row].get_wrapper_attr("action_masks")()
+        else:
+            mask = (info if self._mask_source == "info" else observation).get(MASK_KEY)
+        if mask is None and is_final:
+            mask = np.ones_like(out.masks[row])
+        if np.shape(mask) != out.masks.shape[1:]:
+            raise BadOutputError(f"its action mask must have shape {out.masks.shape[1:]}, not be {mask!r}.")
+        out.masks[row] = np.asarray(mask, np.bool_)
+
+    def _fail(self, row: int, error: BaseException, out: BatchOutMinimalBuffers) -> Fault:
+        self._watchdog.call = 0
+        self._broken.add(row)
+        fault = fault_from(row, error)
+        out.engine_status[row] = fault.status
+        return fault
+
+    def _rebuild(self, row: int) -> None:
+        with contextlib.suppress(Exception):
+            self._envs[row].close()
+        self._envs[row] = self._builders[row]()
+        self._broken.discard(row)
+
+
+@dataclass(frozen=True)
+class BuilderPerEnv(EngineBuilder):
+    builders: Sequence[EnvBuilder]
+
+    def build_engine(self, rows: range, timeout_seconds: float | None) -> Engine:
+        return GymEngine([self.builders[row] for row in rows], timeout_seconds)
+
+
+def agreed_spec(specs: Sequence[EnvSpec]) -> EnvSpec:
+    for spec in specs:
+        if spec.hash != specs[0].hash:
+            raise EnvError(f"The envs' spaces must agree (spec_hash), but one {specs[0]}, and another {spec}.")
+    return specs[0]

@@ -1,0 +1,61 @@
+"""Frame stacking for any engine."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from gymnasium.vector.utils import batch_space
+
+from rltrain.envs.buffers import BatchOutMinimalBuffers
+from rltrain.envs.engine import Engine, EngineStatus, Fault, InfoTotals
+from rltrain.envs.spaces import EnvSpec, allocate
+from rltrain.trees import Array, leaves
+
+
+class StackedEngine(Engine):
+    """Shows the last `frames` observations, oldest first. An episode's first fills its whole stack."""
+
+    def __init__(self, engine: Engine, frames: int) -> None:
+        self._engine = engine
+        self.num_envs = engine.num_envs
+        self.spec = EnvSpec(batch_space(engine.spec.observation_space, frames), engine.spec.action_space)
+        self._newest = allocate(engine.spec.observation_space, engine.num_envs)
+
+    def step(self, actions: Array, out: BatchOutMinimalBuffers) -> Sequence[Fault]:
+        faults = self._engine.step(actions, self._unstacked(out))
+        for stack, newest in zip(leaves(out.obs), leaves(self._newest), strict=True):
+            stack[:, :-1] = stack[:, 1:]
+            stack[:, -1] = newest
+        if out.engine_status.any():
+            self._fill(np.flatnonzero(out.engine_status == EngineStatus.STARTED).tolist(), out)
+        return faults
+
+    def reset(self, rows: Sequence[int], seeds: Sequence[int], out: BatchOutMinimalBuffers) -> Sequence[Fault]:
+        faults = self._engine.reset(rows, seeds, self._unstacked(out))
+        self._fill(list(rows), out)
+        out.spec_hash[:] = self.spec.hash
+        return faults
+
+    def has_masks(self) -> bool:
+        return self._engine.has_masks()
+
+    def is_replayable(self) -> bool:
+        return self._engine.is_replayable()
+
+    def drain_info(self) -> InfoTotals:
+        return self._engine.drain_info()
+
+    def mark_broken(self, row: int) -> None:
+        self._engine.mark_broken(row)
+
+    def abandon(self) -> None:
+        self._engine.abandon()
+
+    def close(self) -> None:
+        self._engine.close()
+
+    def _unstacked(self, out: BatchOutMinimalBuffers) -> BatchOutMinimalBuffers:
+        return BatchOutMinimalBuffers(**{**vars(out), "obs": self._newest})
+
+    def _fill(self, rows: list[int], out: BatchOutMinimalBuffers) -> None:
+        for stack, newest in zip(leaves(out.obs), leaves(self._newest), strict=True):
+            stack[rows] = newest[rows, None]

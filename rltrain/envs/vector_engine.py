@@ -1,0 +1,170 @@
+"""Runs a Gymnasium vector env, and hides its autoreset."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+from rltrain.envs.buffers import BatchOutMinimalBuffers
+from rltrain.envs.engine import BadOutputError, Engine, EngineStatus, Fault, InfoTotals
+from rltrain.envs.faults import ENV_FAILURES, fault_from
+from rltrain.envs.spaces import MASK_KEY, EnvSpec, allocate, has_mask_key, leaf_name
+from rltrain.envs.watchdog import Watchdog
+from rltrain.trees import Array, Tree, descend, tree_map, walk
+
+VectorEnv: TypeAlias = Any
+
+
+class VectorEngine(Engine):
+    def __init__(self, build: Callable[[], VectorEnv], timeout_seconds: float | None = None) -> None:
+        self._build = build
+        self._env = env = build()
+        self.num_envs = env.num_envs
+        self.spec = EnvSpec.without_mask(self._observation_space(), env.single_action_space)
+        # The attribute comes first because `metadata` is shared by every instance of a class.
+        mode = getattr(env, "autoreset_mode", None) or env.metadata.get("autoreset_mode", "NextStep")
+        self._mode = AutoresetMode(mode)
+        self._mask_in_observation = has_mask_key(env.single_observation_space, env.single_action_space)
+        self._has_masks = self._mask_in_observation
+        self._broken = False
+        self._ended = np.zeros(self.num_envs, np.bool_)
+        # What the env showed after resetting itself, kept until the sampler asks for it.
+        self._first_obs = allocate(self.spec.observation_space, self.num_envs)
+        self._first_masks = np.ones((self.num_envs, self.spec.action_size), np.uint8)
+        self._info = InfoTotals()
+        self._abandoned = False
+        self._calls = itertools.count(1)
+        self._watchdog = Watchdog(timeout_seconds)
+
+    def step(self, actions: Array, out: BatchOutMinimalBuffers) -> Sequence[Fault]:
+        return self._guard(lambda: self._env.step(actions), self._write_step, out)
+
+    def reset(self, rows: Sequence[int], seeds: Sequence[int], out: BatchOutMinimalBuffers) -> Sequence[Fault]:
+        chosen = np.isin(np.arange(self.num_envs), rows)
+        if self._broken or self.is_replayable() or not self._ended[chosen].all():
+            return self._guard(
+                lambda: self._reset_env(chosen, seeds), lambda *result: self._write_reset(chosen, *result), out
+            )
+        if self._mode is AutoresetMode.SAME_STEP:
+            tree_map(lambda target, first: np.copyto(target.T, first.T, where=chosen), out.obs, self._first_obs)
+            self._ended[chosen] = False
+        else:
+            # The next step brings the first observation. Until then the policy needs some legal action.
+            self._first_masks[chosen] = 1
+        if self._has_masks:
+            out.masks[chosen] = self._first_masks[chosen]
+        out.decision_id[chosen] = out.engine_status[chosen] = 0
+        return ()
+
+    def has_masks(self) -> bool:
+        return self._has_masks
+
+    def is_replayable(self) -> bool:
+        # Other vector envs may ignore `reset_mask` and restart every row.
+        return isinstance(self._env, SyncVectorEnv | AsyncVectorEnv) or self._mode is AutoresetMode.DISABLED
+
+    def drain_info(self) -> InfoTotals:
+        totals, self._info = self._info, InfoTotals()
+        return totals
+
+    def mark_broken(self, row: int) -> None:
+        """One row of a vector env cannot be rebuilt, so it is only reset."""
+
+    def abandon(self) -> None:
+        self._abandoned = True
+
+    def close(self) -> None:
+        self._guard_close()
+        self._watchdog.stop()
+
+    def _observation_space(self) -> Any:
+        return self._env.single_observation_space
+
+    def _seeds_argument(self, chosen: Array, seeds: Sequence[int]) -> Any:
+        if not isinstance(self._env, SyncVectorEnv | AsyncVectorEnv):
+            return seeds[0]
+        remaining = iter(seeds)
+        return [next(remaining) if is_chosen else None for is_chosen in chosen]
+
+    def _reset_env(self, chosen: Array, seeds: Sequence[int]) -> Any:
+        if self._broken:
+            self._guard_close()
+            self._env, self._broken = self._build(), False
+        if not (chosen.all() or self.is_replayable()):
+            raise BadOutputError("this vector env cannot restart one row in the middle of an episode.")
+        options = None if chosen.all() else {"reset_mask": chosen.copy()}
+        return self._env.reset(seed=self._seeds_argument(chosen, seeds), options=options)
+
+    def _write_reset(self, chosen: Array, result: Any, out: BatchOutMinimalBuffers) -> None:
+        observations, info = result
+        self._has_masks = self._has_masks or (self.spec.is_discrete and MASK_KEY in info)
+        self._write_observations(observations, out.obs, chosen)
+        out.masks[chosen] = self._masks(observations, info)[chosen] if self._has_masks else 1
+        out.decision_id[chosen] = out.engine_status[chosen] = self._ended[chosen] = 0
+        out.spec_hash[:] = self.spec.hash
+
+    def _write_step(self, result: Any, out: BatchOutMinimalBuffers) -> None:
+        observations, rewards, terminated, truncated, info = result
+        if np.shape(rewards) != out.rewards.shape:
+            raise BadOutputError(f"its rewards have shape {np.shape(rewards)}, not {out.rewards.shape}.")
+        out.rewards[:], out.terminated[:], out.truncated[:] = rewards, terminated, truncated
+        self._write_observations(observations, out.obs, slice(None))
+        if self._has_masks:
+            out.masks[:] = self._masks(observations, info)
+        out.decision_id[:] = np.where(self._ended, 0, out.decision_id + 1)
+        out.engine_status[:] = np.where(self._ended, EngineStatus.STARTED, EngineStatus.OK)
+        self._ended = out.terminated | out.truncated
+        if self._mode is AutoresetMode.SAME_STEP:
+            for row in np.flatnonzero(self._ended):
+                self._show_final(row, info, out)
+        for key, values in info.items():
+            if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "biuf" and key[0] != "_":
+                given = values[info.get(f"_{key}", slice(None))]
+                self._info.add(f"info/{key}", float(given.sum()), len(given))
+
+    def _show_final(self, row: Any, info: dict[str, Any], out: BatchOutMinimalBuffers) -> None:
+        final = info["final_obs"][row]
+        for path, shown in walk(out.obs):
+            descend(self._first_obs, path)[row] = shown[row]
+            shown[row] = descend(final, path)
+        if self._has_masks:
+            self._first_masks[row] = out.masks[row]
+            mask = final[MASK_KEY] if self._mask_in_observation else info["final_info"][MASK_KEY][row]
+            out.masks[row] = np.asarray(mask, np.bool_)
+
+    def _write_observations(self, observations: Tree, targets: Tree, rows: Any) -> None:
+        for path, target in walk(targets):
+            value = np.asarray(descend(observations, path))
+            if value.shape != target.shape:
+                raise BadOutputError(f"{leaf_name(path)} has shape {value.shape}, not {target.shape}.")
+            target[rows] = value[rows]
+
+    def _masks(self, observations: Tree, info: dict[str, Any]) -> Array:
+        return np.asarray((observations if self._mask_in_observation else info)[MASK_KEY], np.bool_)
+
+    def _guard(
+        self, call: Callable[[], Any], write: Callable[..., None], out: BatchOutMinimalBuffers
+    ) -> Sequence[Fault]:
+        try:
+            self._watchdog.call = next(self._calls)
+            result = call()
+            self._watchdog.call = 0
+            if not self._abandoned:
+                write(result, out)
+            return ()
+        except ENV_FAILURES as error:
+            self._watchdog.call = 0
+            self._broken = True
+            fault = fault_from(0, error)
+            if not self._abandoned:
+                out.engine_status[:] = EngineStatus.LOST
+                out.engine_status[0] = fault.status
+            return [Fault(0, fault.status, f"in the vector env that begins with this row, {fault.detail}")]
+
+    def _guard_close(self) -> None:
+        with contextlib.suppress(*ENV_FAILURES):
+            self._watchdog.call = next(self._calls)
+            self._env.close()

@@ -1,0 +1,47 @@
+"""Breaks the main thread out of an env call that takes too long."""
+
+import signal
+import threading
+from types import FrameType
+from typing import ClassVar
+
+# Ignored by default and claimed by no job scheduler, so a stray one does no harm.
+_SIGNAL = signal.SIGURG
+
+
+class EnvHung(BaseException):
+    """Raised inside the env's own code. An `except Exception` there cannot swallow it."""
+
+
+class Watchdog:
+    """Set `call` to a new number before each env call, and to 0 after it."""
+
+    _overdue: ClassVar["tuple[Watchdog, int] | None"] = None
+
+    def __init__(self, timeout_seconds: float | None) -> None:
+        self.call = 0
+        self._stopped = threading.Event()
+        if timeout_seconds and threading.current_thread() is threading.main_thread():
+            signal.signal(_SIGNAL, Watchdog._interrupt)
+            threading.Thread(target=self._watch, args=(timeout_seconds,), daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _watch(self, timeout_seconds: float) -> None:
+        # Counting wake-ups, not reading a clock, keeps a suspended process from looking hung.
+        pause = min(1.0, timeout_seconds / 4)
+        watched, waited = 0, 0.0
+        while not self._stopped.wait(pause):
+            call = self.call
+            waited = waited + pause if call and call == watched else 0.0
+            watched = call
+            if waited >= timeout_seconds:
+                Watchdog._overdue, waited = (self, call), 0.0
+                signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
+
+    @staticmethod
+    def _interrupt(_signal: int, _frame: FrameType | None) -> None:
+        overdue, Watchdog._overdue = Watchdog._overdue, None
+        if overdue and overdue[0].call == overdue[1]:
+            raise EnvHung

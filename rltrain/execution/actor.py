@@ -1,0 +1,72 @@
+"""Acting on NumPy batches of one size."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rltrain.agents.base import State
+from rltrain.agents.model import Model
+from rltrain.envs.spaces import EnvSpec, allocate
+from rltrain.execution.executor import Executor
+from rltrain.execution.feeds import HyperFeed, NoiseFeed
+from rltrain.networks.noise import Noise
+from rltrain.replay.batch import aligned_zeros
+from rltrain.trees import Array, Tree, assign, tree_map
+
+
+class Actor:
+    """Explores with `random`, and is greedy with none. It rewrites the array that it returns at each call.
+
+    Greedy acting is never compiled, so an evaluation gives the same bits wherever the policy is loaded.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        size: int,
+        executor: Executor,
+        random: np.random.Generator | None = None,
+        takes_masks: bool = False,
+    ) -> None:
+        spec = model.spec
+        self.hyper = HyperFeed(model.agent)
+        self._observations = allocate(spec.observation_space, size, zeros=aligned_zeros)
+        self._masks = np.ones((size, spec.action_size), np.bool_) if model.has_masks or takes_masks else None
+        self._actions: Array = allocate(spec.agent_action_space, size, zeros=aligned_zeros)
+
+        def act(noise: Noise, state: State, observations: Tree, masks: Tensor | None, hyper: Tensor) -> Tensor:
+            return model.act(state, observations, masks, noise if random else None, self.hyper.by_name(hyper))
+
+        def bound(noise: dict[str, Tensor], **others: Any) -> Tensor:
+            return act(Noise(noise), **others)
+
+        inputs = tree_map(torch.from_numpy, {"observations": self._observations, "masks": self._masks})
+        inputs |= {"state": model.state, "hyper": self.hyper.vector}
+        self._noise = NoiseFeed(
+            lambda noise: executor.call(functools.partial(act, noise), inputs),
+            model.device,
+            random or np.random.default_rng(0),
+        )
+        inputs["noise"] = self._noise.vectors
+        actions = torch.from_numpy(self._actions)
+        self._program = executor.bind("acting", bound, inputs, actions, may_compile=random is not None)
+
+    def __call__(self, observations: Tree, masks: Array | None) -> Array:
+        assign(self._observations, observations)
+        if self._masks is not None:
+            self._masks[:] = masks
+        self._noise.refresh()
+        self._program()
+        return self._actions
+
+
+def random_actions(spec: EnvSpec, size: int, masks: Array | None, random: np.random.Generator) -> Array:
+    """Uniform over the legal actions, on the scale that agents use."""
+    draws = random.random((size, spec.action_size), np.float32)
+    if not spec.is_discrete:
+        return 2 * draws - 1
+    actions: Array = (draws if masks is None else draws + masks).argmax(axis=1)
+    return actions

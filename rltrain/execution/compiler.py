@@ -1,0 +1,84 @@
+"""Compiles a trace to machine code with AOTInductor, and keeps the result on disk."""
+
+import fcntl
+import hashlib
+import logging
+import os
+import shutil
+import sys
+import tempfile
+import warnings
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from llvmlite import binding
+from torch import fx
+
+from rltrain.execution.tracing import Trace
+
+log = logging.getLogger(__name__)
+
+_OPTIONS = {
+    # Dropout then draws from torch's own generator, which checkpoints save.
+    "fallback_random": True,
+    "compile_threads": 1,
+    "aot_inductor.precompile_headers": True,
+}
+
+
+def has_compiler() -> bool:
+    return shutil.which(os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")) is not None
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rltrain"
+    return Path(os.environ.get("RLTRAIN_CACHE_DIR") or default)
+
+
+def cache_key(trace: Trace) -> str:
+    machine = (sys.platform, binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
+    parts = (trace.fingerprint(), torch.__version__, torch.get_num_threads(), machine, _OPTIONS)
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def compile_trace(name: str, trace: Trace) -> Callable[[], object]:
+    package = cache_folder() / f"{cache_key(trace)}.pt2"
+    package.parent.mkdir(parents=True, exist_ok=True)
+    # Jobs that need the same program wait here, and one of them builds it.
+    with package.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not _is_whole(package):
+            log.info("Compiling %s. This happens once, and is kept in %s", name, package.parent)
+            _build(trace, package)
+    run = torch._C._aoti.AOTIModelPackageLoader(str(package), "model", True, 1, -1).run
+    # A compiled program trusts its inputs. These are the very tensors whose layout is in its key.
+    tensors = [tensor.detach() for tensor in trace.tensors]
+
+    def call() -> None:
+        with torch._C._InferenceMode(True):
+            run(tensors)
+
+    return call
+
+
+def _is_whole(package: Path) -> bool:
+    try:
+        with zipfile.ZipFile(package) as archive:
+            return archive.testzip() is None
+    except (FileNotFoundError, zipfile.BadZipFile):
+        return False
+
+
+def _build(trace: Trace, package: Path) -> None:
+    from torch import _inductor
+
+    examples = tuple(torch.empty_strided(t.shape, t.stride(), dtype=t.dtype) for t in trace.tensors)
+    options = _OPTIONS | {"cpp.threads": torch.get_num_threads()}
+    with tempfile.TemporaryDirectory(dir=package.parent) as scratch, warnings.catch_warnings(action="ignore"):
+        program = torch.export.export(fx.GraphModule({}, trace.graph), examples)
+        built = _inductor.aoti_compile_and_package(
+            program, package_path=f"{scratch}/built.pt2", inductor_configs=options
+        )
+        os.replace(built, package)

@@ -1,0 +1,66 @@
+"""Replays a trace in TorchScript's C++ interpreter, which needs no compiler and gives eager's very bits."""
+
+import operator
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from rltrain.execution.tracing import Trace
+
+
+def interpret(trace: Trace) -> Callable[[], object]:
+    saved = [tensor.clone() for tensor in trace.tensors]
+    try:
+        # TorchScript's optimizer is slow to start, and its fusions would change the bits.
+        with warnings.catch_warnings(action="ignore"), torch.no_grad(), torch.jit.optimized_execution(False):
+            script = torch.jit.trace(_Replay(trace), (), check_trace=False)
+            script()
+    finally:
+        # Tracing ran the program, so what it wrote is taken back.
+        with torch.no_grad():
+            for tensor, before in zip(trace.tensors, saved, strict=True):
+                tensor.copy_(before)
+    return _Method(script)
+
+
+class _Method:
+    def __init__(self, script: Any) -> None:
+        self._script, self._forward = script, script.forward
+
+    def __call__(self) -> None:
+        with torch._C._InferenceMode(True):
+            self._forward()
+
+
+class _Replay(nn.Module):
+    """Inputs keep their memory for life, so every view of one is taken here, once."""
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        nodes = list(trace.graph.nodes)
+        fixed: dict[fx.Node, Any] = {node: t.detach() for node, t in zip(nodes, trace.tensors, strict=False)}
+        self._steps: list[Any] = []
+        for node in nodes[len(fixed) : -1]:
+            is_view = node.target is operator.getitem or node.target.is_view
+            if is_view and all(source in fixed for source in node.all_input_nodes):
+                fixed[node] = _run(node, fixed)
+            else:
+                self._steps.append(node)
+        self._names = {node: node.name + "_" for step in self._steps for node in step.all_input_nodes if node in fixed}
+        for node, name in self._names.items():
+            self.register_buffer(name, fixed[node].detach())
+
+    def forward(self) -> Tensor:
+        values = {node: getattr(self, name) for node, name in self._names.items()}
+        for node in self._steps:
+            values[node] = _run(node, values)
+        last: Tensor = values[self._steps[-1]]
+        return last
+
+
+def _run(node: Any, values: dict[fx.Node, Any]) -> Any:
+    args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+    return node.target(*args, **kwargs)

@@ -1,0 +1,45 @@
+"""Finds users' classes by name, and tells a missing module from one whose own import fails."""
+
+import importlib
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rltrain.errors import SettingError, describe, suggest
+
+
+def search_current_folder() -> None:
+    """Searched last, so that a stray `random.py` cannot shadow what rltrain itself imports."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+
+
+def import_module(key: str, name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            nearby = suggest(name, (file.stem for file in Path().glob("*.py")))
+            problem = f"there is no module {name} in the current folder or installed.{nearby}"
+        else:
+            problem = f"importing {name} failed: {describe(error)}"
+        raise SettingError(key, problem) from error
+
+
+def locate(key: str, name: str) -> Any:
+    """The object called `module.Name` or `module:Name`."""
+    parts = name.replace(":", ".").split(".")
+    if len(parts) < 2 or not all(parts):
+        raise SettingError(key, f"must have the form module.Name, not {name!r}.")
+    found: Any = import_module(key, parts[0])
+    for depth, part in enumerate(parts[1:], 1):
+        owner = ".".join(parts[:depth])
+        if hasattr(found, part):
+            found = getattr(found, part)
+        elif hasattr(found, "__path__") and depth + 1 < len(parts):
+            found = import_module(key, f"{owner}.{part}")
+        else:
+            raise SettingError(key, f"{owner} has no {part}.{suggest(part, dir(found))}")
+    return found

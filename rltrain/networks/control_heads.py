@@ -1,0 +1,74 @@
+"""Networks of actors and critics."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from rltrain.envs.spaces import Space, space_tree
+from rltrain.networks.encoders import Encoder, EncoderFactory, feature_size
+from rltrain.networks.inputs import ImageSpace
+from rltrain.networks.layers import BatchRenorm, dense
+from rltrain.trees import Tree, leaves
+
+
+def linear_head(encoder: EncoderFactory, observation_space: Space, outputs: int) -> nn.Module:
+    body = encoder(observation_space)
+    return nn.Sequential(body, nn.Linear(feature_size(body, observation_space), outputs))
+
+
+class TwinCritics(nn.Module):
+    """Two values of a continuous action, as [batch, 2]."""
+
+    def __init__(
+        self, encoder: EncoderFactory, space: Space, actions: int, hidden: Sequence[int] | None, renorm: bool
+    ) -> None:
+        super().__init__()
+        self.critics = nn.ModuleList(_Critic(encoder(space), space, actions, hidden, renorm) for _ in range(2))
+
+    def forward(self, observations: Tree, actions: Tensor, count: int = 2) -> Tensor:
+        critics = list(self.critics)[:count]
+        return torch.cat([critic(observations, actions) for critic in critics], dim=1)
+
+
+class _Critic(nn.Module):
+    """The action joins before the built-in encoder's dense layers, or after the whole of a user's encoder."""
+
+    def __init__(
+        self, encoder: nn.Module, space: Space, actions: int, hidden: Sequence[int] | None, renorm: bool
+    ) -> None:
+        super().__init__()
+        built_in = encoder if isinstance(encoder, Encoder) else None
+        self.body = built_in.body if built_in else encoder
+        widths = hidden or (built_in and built_in.hidden) or [256]
+        inputs = feature_size(self.body, space) + actions
+        norm = BatchRenorm if renorm else built_in and built_in.norm
+        layers = dense(inputs, widths, built_in.activation if built_in else "relu", norm)
+        self.layers = nn.Sequential(*([BatchRenorm(inputs)] if renorm else []), *layers, nn.Linear(widths[-1], 1))
+
+    def forward(self, observations: Tree, actions: Tensor) -> Tensor:
+        value: Tensor = self.layers(torch.cat([self.body(observations), actions], dim=1))
+        return value
+
+
+class PolicyAndValue(nn.Module):
+    """Gives logits or means, log standard deviations, and a value. Only images share their encoder."""
+
+    def __init__(self, encoder: EncoderFactory, space: Space, actions: int, initial_log_std: float | None) -> None:
+        super().__init__()
+        has_images = any(isinstance(leaf, ImageSpace) for leaf in leaves(space_tree(space)))
+        self.encoders = nn.ModuleList(encoder(space) for _ in range(1 if has_images else 2))
+        self.policy = nn.Linear(feature_size(self.encoders[0], space), actions)
+        self.value = nn.Linear(feature_size(self.encoders[-1], space), 1)
+        self.log_std = None if initial_log_std is None else nn.Parameter(torch.full((actions,), initial_log_std))
+        built_in = [layer for body in self.encoders if isinstance(body, Encoder) for layer in body.modules()]
+        gains = {layer: math.sqrt(2) for layer in built_in} | {self.policy: 0.01, self.value: 1.0}
+        for layer, gain in gains.items():
+            if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
+                nn.init.orthogonal_(layer.weight, gain)
+                nn.init.zeros_(layer.bias)
+
+    def forward(self, observations: Tree) -> tuple[Tensor, Tensor | None, Tensor]:
+        features = [encoder(observations) for encoder in self.encoders]
+        return self.policy(features[0]), self.log_std, self.value(features[-1])

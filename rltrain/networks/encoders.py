@@ -1,0 +1,115 @@
+"""The built-in encoder: a convolution for each image, then dense layers over everything."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from rltrain.envs.spaces import Space, space_tree
+from rltrain.errors import SettingError, describe
+from rltrain.networks.inputs import ImageSpace
+from rltrain.networks.layers import Activation, dense
+from rltrain.settings import Count
+from rltrain.trees import Tree, leaves, tree_map
+
+EncoderFactory: TypeAlias = Callable[[Space], nn.Module]
+Kind: TypeAlias = Literal["auto", "mlp", "minatar", "nature", "impala"]
+
+_SMALLEST_FOR_NATURE = 36
+_HIDDEN = {"mlp": [256, 256], "minatar": [128], "nature": [512], "impala": [512]}
+
+
+class Encoder(nn.Module):
+    def __init__(
+        self,
+        observation_space: Space,
+        kind: Kind = "auto",
+        hidden: Sequence[Count] | None = None,
+        activation: Activation | None = None,
+        layer_norm: bool | None = None,
+        width: Count = 1,
+        spectral_norm: bool = False,
+    ) -> None:
+        super().__init__()
+        parts = leaves(space_tree(observation_space))
+        kinds = [_pick(kind, part) for part in parts]
+        if kind not in ("auto", *kinds):
+            raise SettingError("kind", f"{kind} needs images of a size that this env lacks. Use network=auto.")
+        self.body = _Concatenate([_body(k, part, width, spectral_norm) for k, part in zip(kinds, parts, strict=True)])
+        self.hidden = _HIDDEN[kinds[0] if len(parts) == 1 else "mlp"] if hidden is None else hidden
+        self.activation: Activation = activation or "relu"
+        self.norm = nn.LayerNorm if layer_norm else None
+        self.dense = dense(feature_size(self.body, observation_space), self.hidden, self.activation, self.norm)
+
+    def forward(self, observations: Tree) -> Tensor:
+        features: Tensor = self.dense(self.body(observations))
+        return features
+
+
+def feature_size(encoder: nn.Module, observation_space: Space) -> int:
+    """Found by running the encoder, which also gives lazy modules their shapes."""
+    example = tree_map(lambda leaf: torch.zeros(2, *leaf.shape), space_tree(observation_space))
+    try:
+        with torch.no_grad():
+            features = encoder.eval()(example)
+    except Exception as error:
+        shapes = tree_map(lambda tensor: list(tensor.shape), example)
+        raise SettingError("network._target_", f"it failed on a batch of shape {shapes}: {describe(error)}") from error
+    encoder.train()
+    if not (isinstance(features, Tensor) and features.ndim == 2 and len(features) == 2):
+        raise SettingError("network._target_", "its forward must return one tensor of shape [batch, features].")
+    return features.shape[1]
+
+
+def _pick(kind: Kind, space: Space) -> str:
+    if not isinstance(space, ImageSpace):
+        return "mlp"
+    fits_nature = min(space.shape[1:]) >= _SMALLEST_FOR_NATURE
+    if kind in ("auto", "nature"):
+        return "nature" if fits_nature else "minatar"
+    return kind
+
+
+def _body(kind: str, space: Space, width: int, spectral_norm: bool) -> nn.Module:
+    channels = (space.shape or (1,))[0]
+    layers: list[nn.Module] = []
+    if kind == "minatar":
+        layers = [nn.Conv2d(channels, 16 * width, 3), nn.ReLU()]
+    elif kind == "nature":
+        for outputs, size, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
+            layers += [nn.Conv2d(channels, outputs * width, size, stride), nn.ReLU()]
+            channels = outputs * width
+    elif kind == "impala":
+        for outputs in (16 * width, 32 * width, 32 * width):
+            layers += [nn.Conv2d(channels, outputs, 3, padding=1), nn.MaxPool2d(3, 2, 1)]
+            layers += [_Residual(outputs, spectral_norm), _Residual(outputs, spectral_norm)]
+            channels = outputs
+        layers += [nn.ReLU(), nn.AdaptiveMaxPool2d(6)]
+    return nn.Sequential(*layers, nn.Flatten())
+
+
+class _Concatenate(nn.Module):
+    def __init__(self, bodies: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.bodies = nn.ModuleList(bodies)
+
+    def forward(self, observations: Tree) -> Tensor:
+        features: list[Tensor] = [body(part) for body, part in zip(self.bodies, leaves(observations), strict=True)]
+        return features[0] if len(features) == 1 else torch.cat(features, dim=1)
+
+
+class _Residual(nn.Module):
+    """The block of Espeholt et al. (2018)."""
+
+    def __init__(self, channels: int, spectral_norm: bool) -> None:
+        super().__init__()
+        self.layers = nn.Sequential()
+        for _ in range(2):
+            convolution = nn.Conv2d(channels, channels, 3, padding=1)
+            self.layers.append(nn.ReLU())
+            self.layers.append(nn.utils.parametrizations.spectral_norm(convolution) if spectral_norm else convolution)
+
+    def forward(self, images: Tensor) -> Tensor:
+        residual: Tensor = self.layers(images)
+        return images + residual

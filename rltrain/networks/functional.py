@@ -1,0 +1,67 @@
+"""Calls an ordinary `nn.Module` with weights that are passed in."""
+
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+Weights: TypeAlias = dict[str, Any]
+"""`params`: every trainable number in one flat vector, so that an optimizer step is a handful of
+operations. `buffers`: the module's other tensors, by name."""
+
+
+class Network:
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self._trainable = {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
+        self._sizes = [tensor.numel() for tensor in self._trainable.values()]
+
+    def initial_weights(self) -> Weights:
+        everything = dict(self.module.named_parameters()) | dict(self.module.named_buffers())
+        return {
+            "params": torch.cat([tensor.detach().reshape(-1) for tensor in self._trainable.values()]),
+            "buffers": {name: t.detach().clone() for name, t in everything.items() if name not in self._trainable},
+        }
+
+    def __call__(self, weights: Weights, *inputs: Any) -> Any:
+        """The output in evaluation mode. Gradients flow to the inputs only."""
+        return self.run(self.unflatten(weights["params"]) | weights["buffers"], inputs, training=False)
+
+    def trainable(self, weights: Weights) -> "TrainableNetwork":
+        return TrainableNetwork(self, weights)
+
+    def unflatten(self, params: Tensor) -> dict[str, Tensor]:
+        pieces = zip(self._trainable.items(), params.split(self._sizes), strict=True)
+        return {name: piece.view(tensor.shape) for (name, tensor), piece in pieces}
+
+    def run(self, tensors: dict[str, Tensor], inputs: tuple[Any, ...], training: bool) -> Any:
+        if self.module.training != training:
+            self.module.train(training)
+        return torch.func.functional_call(self.module, tensors, inputs)
+
+
+class TrainableNetwork:
+    """A network during one update: it runs in training mode, and the weights it was given stay as they are."""
+
+    def __init__(self, network: Network, weights: Weights) -> None:
+        self._network = network
+        self.params: Tensor = weights["params"]
+        self.buffers = {name: tensor.clone() for name, tensor in weights["buffers"].items()}
+        self._leaves = {name: t.detach().requires_grad_() for name, t in network.unflatten(self.params).items()}
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self._network.run(self._leaves | self.buffers, inputs, training=True)
+
+    def gradient(self, loss: Tensor) -> Tensor:
+        pieces = torch.autograd.grad(loss, list(self._leaves.values()), materialize_grads=True)
+        return torch.cat([piece.reshape(-1) for piece in pieces])
+
+
+def blend(target: Weights, online: Weights, rate: Tensor) -> Weights:
+    """Moves a target network towards the online one, buffers too. A rate of 1 copies it."""
+
+    def move(old: Tensor, new: Tensor) -> Tensor:
+        return old.lerp(new, rate) if old.is_floating_point() else torch.where(rate > 0, new, old)
+
+    buffers = {name: move(old, online["buffers"][name]) for name, old in target["buffers"].items()}
+    return {"params": move(target["params"], online["params"]), "buffers": buffers}

@@ -1,0 +1,97 @@
+"""Running statistics of observations and returns. Replay keeps raw values; these apply on the way in."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rltrain.envs.spaces import Space, space_tree
+from rltrain.networks.inputs import is_measurement
+from rltrain.sampling.trajectory import TrajectoryBlock
+from rltrain.settings import Positive
+from rltrain.trees import Tree, descend, tree_map, walk
+
+_LARGEST_SCALED_RETURN = 5.0
+
+
+@dataclass
+class Normalizer:
+    """Its statistics are tensors in the model's state, so they are saved with every policy."""
+
+    observations: bool
+    rewards: bool
+    clip: Positive
+
+    def __post_init__(self) -> None:
+        self.returns = np.zeros(0)
+        """Each env's discounted return so far."""
+
+    def initial_state(self, observation_space: Space) -> dict[str, Any]:
+        def moments(shape: tuple[int, ...]) -> dict[str, Tensor]:
+            sums = {name: torch.zeros(shape, dtype=torch.float64) for name in ("mean", "variance")}
+            totals = {name: torch.zeros((), dtype=torch.float64) for name in ("count", "largest")}
+            return sums | totals | {"shift": torch.zeros(shape), "scale": torch.ones(shape)}
+
+        leaves = [leaf for _, leaf in walk(space_tree(observation_space))] if self.observations else []
+        state = {f"observation{i}": moments(leaf.shape) for i, leaf in enumerate(leaves) if is_measurement(leaf)}
+        return state | ({"returns": moments(())} if self.rewards else {})
+
+    def scale_observations(self, state: dict[str, Any], observations: Tree) -> Tree:
+        positions = itertools.count()
+
+        def scale(batch: Tensor) -> Tensor:
+            if (moments := state.get(f"observation{next(positions)}")) is None:
+                return batch
+            return ((batch.float() - moments["shift"]) * moments["scale"]).clamp(-self.clip, self.clip)
+
+        return tree_map(scale, observations)
+
+    def scale_rewards(self, state: dict[str, Any], rewards: Tensor) -> Tensor:
+        return rewards * state["returns"]["scale"] if self.rewards else rewards
+
+    def observe(self, state: dict[str, Any], block: TrajectoryBlock, gamma: float) -> None:
+        """Updates `state` in place from a round of steps."""
+        kept = ~block.dropped[: block.length]
+        if not kept.any():
+            return
+        for position, (path, _) in enumerate(walk(block.states)):
+            if moments := state.get(f"observation{position}"):
+                mean, variance = _merge(moments, descend(block.states, path)[: block.length][kept])
+                _write(moments, shift=mean, scale=1 / np.sqrt(variance + 1e-8))
+        if self.rewards:
+            returns = self._discounted_returns(block, gamma)[kept]
+            moments = state["returns"]
+            mean, variance = _merge(moments, returns)
+            largest = max(moments["largest"].item(), np.abs(returns).max())
+            # The root mean square stays sound when rewards are constant, and the largest when they are rare.
+            size = max(np.sqrt(variance + mean**2), largest / _LARGEST_SCALED_RETURN)
+            _write(moments, largest=largest, scale=1 / size if size else 1.0)
+
+    def _discounted_returns(self, block: TrajectoryBlock, gamma: float) -> np.ndarray:
+        returns = np.zeros(block.rewards[: block.length].shape)
+        running = self.returns if len(self.returns) else np.zeros(returns.shape[1])
+        for step in range(block.length):
+            returns[step] = np.where(block.cut_before[step], 0, running) * gamma + block.rewards[step]
+            running = np.where(block.terminated[step] | block.truncated[step] | block.dropped[step], 0, returns[step])
+        self.returns = running
+        return returns
+
+
+def _merge(moments: dict[str, Tensor], values: np.ndarray) -> tuple[Any, Any]:
+    """Adds a batch to a running mean and variance (Chan et al. 1979)."""
+    count, mean, variance = (moments[name].numpy(force=True) for name in ("count", "mean", "variance"))
+    share = len(values) / (count + len(values))
+    deviations = values - mean
+    shift = deviations.mean(axis=0) * share
+    variance = (1 - share) * variance + share * (deviations**2).mean(axis=0) - shift**2
+    mean, variance = mean + shift, np.maximum(variance, 0)
+    _write(moments, count=count + len(values), mean=mean, variance=variance)
+    return mean, variance
+
+
+def _write(moments: dict[str, Tensor], **values: Any) -> None:
+    for name, value in values.items():
+        moments[name].copy_(torch.from_numpy(np.asarray(value)))

@@ -1,0 +1,1 @@
+"""Replay: columns, the ring, n-step windows and priorities; and the on-policy rollout."""

@@ -1,0 +1,89 @@
+"""What a buffer hands to an agent."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, from_numpy
+
+from rltrain.envs.spaces import Space, space_tree
+from rltrain.replay.columns import as_bytes
+from rltrain.trees import Array, Tree, tree_map
+
+
+@dataclass(slots=True)
+class BatchArrays:
+    """A batch's own memory, in the form that the replay fills."""
+
+    frame_bytes: list[Array]
+    """For each leaf of the observation and then any masks: the states, followed by the next states."""
+    action_bytes: Array
+    rewards: Array
+    dones: Array
+    discounts: Array
+    weights: Array
+    indices: Array
+
+
+@dataclass(eq=False)
+class TransitionBatch:
+    """B transitions. The target of each is `rewards + discounts * value(next_states)`."""
+
+    states: Tree
+    next_states: Tree
+    actions: Tensor
+    """int64 [B, 1] for discrete actions, else [B, *shape]."""
+    rewards: Tensor
+    """[B, 1]: the discounted sum over the n-step window."""
+    dones: Tensor
+    """[B, 1]: 1 if the window ends in a termination. A truncation gives 0."""
+    discounts: Tensor
+    """[B, 1]: gamma ** k for k steps, 0 after a termination, negative if the opponent moves next."""
+    weights: Tensor
+    """[B, 1]: importance weights."""
+    indices: Tensor
+    """[B]: names transitions, not slots, so a late priority for an overwritten one is dropped."""
+    masks: Tensor | None = None
+    next_masks: Tensor | None = None
+    arrays: BatchArrays = field(init=False, repr=False)
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Array:
+    """Memory from torch, whose fixed alignment keeps BLAS results the same from run to run."""
+    array: Array = torch.from_numpy(np.zeros(shape, dtype)).clone().numpy()
+    return array
+
+
+class BatchLayout:
+    def __init__(self, observation_space: Space, action_space: Space) -> None:
+        self._observations = space_tree(observation_space)
+        is_discrete = isinstance(action_space, spaces.Discrete)
+        self._action = ((1,), np.int64) if is_discrete else (action_space.shape or (), action_space.dtype)
+
+    def allocate(self, size: int, mask_size: int, new: Callable[..., Array] = np.empty) -> TransitionBatch:
+        frame_bytes = []
+
+        def pair(shape: tuple[int, ...], dtype: Any) -> Array:
+            both = new((2, size, *shape), dtype)
+            frame_bytes.append(as_bytes(both))
+            return both
+
+        frames = tree_map(lambda leaf: pair(leaf.shape, leaf.dtype), self._observations)
+        actions, indices = new((size, *self._action[0]), self._action[1]), new((size,), np.int64)
+        scalars = [new((size, 1), np.float32) for _ in range(4)]
+        batch = TransitionBatch(
+            tree_map(lambda both: from_numpy(both[0]), frames),
+            tree_map(lambda both: from_numpy(both[1]), frames),
+            *map(from_numpy, (actions, *scalars, indices)),
+        )
+        if mask_size:
+            batch.masks, batch.next_masks = map(from_numpy, pair((mask_size,), np.bool_))
+        batch.arrays = BatchArrays(frame_bytes, as_bytes(actions), *scalars, indices)  # type: ignore[call-arg]
+        return batch
+
+
+def fields_of(batch: TransitionBatch) -> dict[str, Tree]:
+    return {entry.name: getattr(batch, entry.name) for entry in fields(batch) if entry.init}

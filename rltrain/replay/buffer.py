@@ -1,0 +1,289 @@
+"""The replay buffer: a ring of one-step rows, from which n-step windows are gathered when sampling."""
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from rltrain.envs.spaces import Space
+from rltrain.errors import DivergedError, SettingError
+from rltrain.replay import kernels
+from rltrain.replay.batch import BatchLayout, TransitionBatch, aligned_zeros
+from rltrain.replay.columns import ActBatch
+from rltrain.replay.frames import FrameStore
+from rltrain.replay.memory import check_fits
+from rltrain.replay.per import PerConfig, WeightNormalizer
+from rltrain.replay.tree import PriorityTree
+from rltrain.sampling.trajectory import TrajectoryBlock
+from rltrain.settings import Count, Fraction, Natural, NonNegative, Positive, checked
+from rltrain.trees import Array, Tree, tree_map
+
+_NO_REWARDS, _NO_FLAGS = np.zeros(0, np.float32), np.zeros(0, np.bool_)
+
+
+class ReplayBuffer:
+    """Prioritized replay, or uniform with `per=None`. Each env gets an equal share of `capacity`.
+
+    A transition can be drawn once its n-step window is complete. With `frame_stack=k`, observations are
+    stacks of k frames on their first axis, oldest first, and each frame is stored once. `reward_clip`
+    bounds each step's reward as it is sampled. `min_priority` is a floor under priorities, as in LAP.
+    """
+
+    @checked
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        capacity: Count = 1_000_000,
+        per: PerConfig | None = None,
+        seed: Natural | None = 0,
+        num_envs: Count = 1,
+        n_step: Count = 1,
+        gamma: Fraction = 0.99,
+        frame_stack: Count = 1,
+        reward_clip: Positive | None = None,
+        min_priority: NonNegative = 0.0,
+    ) -> None:
+        if capacity < num_envs * n_step:
+            raise SettingError("capacity", f"must be at least num_envs * n_step = {num_envs * n_step}, not {capacity}.")
+        if not isinstance(per, PerConfig | None):
+            raise SettingError("per", f"must be a PerConfig or None, not {per!r}.")
+        self.observation_space, self.action_space = observation_space, action_space
+        self.capacity = capacity - capacity % num_envs
+        self.per, self.num_envs, self.n_step, self.gamma = per, num_envs, n_step, gamma
+        self._stack, self._reward_clip, self._min_priority = frame_stack, reward_clip or math.inf, min_priority
+        # The extra rows hold the newest step's next frame, and the frames before the oldest step.
+        self._size = self.capacity + num_envs * frame_stack
+        check_fits(observation_space, action_space, self._size, frame_stack)
+        self._steps = np.zeros(self._size, kernels.STEP)
+        self._actions = ActBatch(self._size, action_space)
+        self._frames = FrameStore(observation_space, self._steps, num_envs, frame_stack)
+        self._tree = PriorityTree(self._size)
+        self._random = np.random.default_rng(seed)
+        self._all_envs = np.arange(num_envs)
+        self._heads = np.arange(num_envs)
+        """The index that each env's next transition will have."""
+        self._waiting = np.zeros(num_envs, np.int64)
+        """How many of each env's newest transitions still have an open window."""
+        self._in_lockstep = True
+        self._largest_leaf = 1.0
+        self._priority_updates = 0
+        self._touched = np.zeros(num_envs * (n_step + 1), np.int64)
+        self._scratch: dict[int, tuple[Array, Array, Array, Array]] = {}
+        self._layout = BatchLayout(observation_space, action_space)
+        self._weigh_in_batch = per is not None and per.normalize is WeightNormalizer.BATCH
+        self._last_indices: tuple[object, Array] = (object(), self._all_envs)
+
+    def __len__(self) -> int:
+        return int(np.minimum(self._heads // self.num_envs, self.capacity // self.num_envs).sum())
+
+    @property
+    def can_sample(self) -> bool:
+        return self._tree.total > 0
+
+    @property
+    def beta(self) -> float:
+        return self.per.beta(self._priority_updates) if self.per else 0.0
+
+    def add(
+        self,
+        states: Tree,
+        actions: Any,
+        rewards: Any,
+        next_states: Tree,
+        terminated: Any,
+        truncated: Any,
+        *,
+        env_ids: Any = None,
+        masks: Any = None,
+        next_masks: Any = None,
+        same_seat: Any = None,
+    ) -> None:
+        """Stores one step of every env, or of `env_ids`. Input that is refused changes nothing.
+
+        `same_seat` is false where the next state is the opponent's to move. A state that is not its env's
+        last next state starts a new episode, and the old one counts as truncated.
+        """
+        envs = self._all_envs if env_ids is None else self._checked_envs(env_ids)
+        count, frames = len(envs), self._frames
+        is_empty = self._heads.item(0) == 0 and not len(self)
+        if masks is not None and is_empty and not frames.mask_size:
+            frames.add_masks(spaces.flatdim(self.action_space))
+        before = frames.checked("states", states, masks, count)
+        after = frames.checked("next_states", next_states, next_masks, count)
+        actions = self._actions.checked(actions, count)
+        rewards = _column("rewards", rewards, np.float32, count)
+        terminated = _column("terminated", terminated, np.bool_, count)
+        truncated = _column("truncated", truncated, np.bool_, count)
+        same_seat = _NO_FLAGS if same_seat is None else _column("same_seat", same_seat, np.bool_, count)
+        if not math.isfinite(sum(rewards.tolist())):
+            raise ValueError(f"rewards must be finite, not {rewards}.")
+        if self._stack > 1:
+            frames.check_stacks(before, after)
+        if not count:
+            return
+
+        # While all envs step together their rows are adjacent, and slices are much quicker than index arrays.
+        self._in_lockstep = self._in_lockstep and env_ids is None
+        rows: Any = slice(None) if self._in_lockstep else envs
+        starts = frames.jumps(rows, before)
+        if is_empty or not self._in_lockstep:
+            starts = (self._heads[envs] < self.num_envs) | (False if starts is None else starts)
+        if starts is not None and starts.any():
+            self._append(envs[starts], _NO_REWARDS, _NO_FLAGS, _NO_FLAGS, _NO_FLAGS)
+            frames.start(self._heads[envs[starts]], [array[starts] for array in before])
+        heads = self._heads.item(0) if self._in_lockstep else self._heads[envs]
+        self._actions.push(heads % self._size, actions)
+        frames.advance(rows, (heads + self.num_envs) % self._size, after)
+        self._append(envs, rewards, terminated, truncated, same_seat)
+
+    def add_block(self, block: TrajectoryBlock) -> None:
+        """Stores a sampler's round, less any steps that are no transitions."""
+        for step in range(block.length):
+            envs, rows = None, step
+            if not block.is_regular:
+                self.cut(np.flatnonzero(block.cut_before[step]))
+                if block.dropped[step].any():
+                    envs = np.flatnonzero(~block.dropped[step])
+                    rows = (step, envs)  # type: ignore[assignment]
+            take = operator.itemgetter(rows)
+            self.add(
+                tree_map(take, block.states), block.actions[rows], block.rewards[rows],
+                tree_map(take, block.next_states), block.terminated[rows], block.truncated[rows], env_ids=envs,
+                masks=tree_map(take, block.masks), next_masks=tree_map(take, block.next_masks),
+                same_seat=block.same_seat[rows],
+            )  # fmt: skip
+
+    def cut(self, env_ids: Any) -> None:
+        """Ends these envs' episodes as truncations."""
+        self._append(self._checked_envs(env_ids), _NO_REWARDS, _NO_FLAGS, _NO_FLAGS, _NO_FLAGS)
+
+    def sample(self, n: int, out: TransitionBatch | None = None) -> TransitionBatch:
+        """Draws `n` transitions with replacement, into `out` if it is given."""
+        if not self.can_sample:
+            raise ValueError("There is nothing to sample yet: no transition has a complete n-step window.")
+        if out is None:
+            out = self._layout.allocate(n, self._frames.mask_size)
+        arrays = out.arrays
+        if len(arrays.indices) != n:
+            raise ValueError(f"out holds {len(arrays.indices)} transitions, not {n}.")
+        uniform, slots, _, frames = self._scratch_for(n)
+        self._tree.draw(self._random.random(out=uniform), slots, self.beta, self._weigh_in_batch, arrays.weights)
+        kernels.read_windows(
+            self._steps, frames, self.num_envs, self.n_step, self.gamma, self._reward_clip,
+            arrays.indices, arrays.rewards, arrays.dones, arrays.discounts,
+        )  # fmt: skip
+        self._frames.read(frames, arrays.frame_bytes)
+        self._actions.sample_into(slots, arrays.action_bytes)
+        self._last_indices = (out.indices, arrays.indices)
+        return out
+
+    def empty_batch(self, n: int, has_masks: bool = False) -> TransitionBatch:
+        """A batch for `sample(n, out=...)` to fill, which can be made before the first `add`."""
+        return self._layout.allocate(n, spaces.flatdim(self.action_space) if has_masks else 0, aligned_zeros)
+
+    def update_priorities(self, indices: Any, td_errors: Any) -> None:
+        """Sets priorities from TD errors of any sign, given as NumPy arrays or torch tensors."""
+        # Asking torch for a NumPy view takes as long as the rest of a small update.
+        indices = self._last_indices[1] if indices is self._last_indices[0] else _flat(indices)
+        td_errors = _flat(td_errors)
+        if len(indices) != len(td_errors) or indices.dtype.kind not in "iu":
+            raise ValueError(f"There must be one integer index for each of the {len(td_errors)} TD errors.")
+        errors, slots, named, _ = self._scratch_for(len(indices))
+        errors[:], named[:] = td_errors, indices
+        alpha, epsilon = (self.per.alpha, self.per.epsilon) if self.per else (0.0, 1.0)
+        count, largest = kernels.reprioritize(
+            self._steps, self._tree.leaves, named, errors, alpha, epsilon, self._min_priority, slots
+        )
+        if count < 0:
+            raise DivergedError("A TD error is NaN or infinite.")
+        if alpha:
+            self._tree.repair(slots, count)
+        self._largest_leaf = max(self._largest_leaf, largest)
+        self._priority_updates += 1
+
+    def statistics(self, batch: TransitionBatch | None = None) -> dict[str, float]:
+        """The buffer's state, and the spread of a batch that was drawn from it."""
+        scalars = {"size": len(self), "beta": self.beta}
+        if batch is None:
+            return scalars
+        indices, weights = batch.arrays.indices, batch.arrays.weights
+        scalars["sample_age"] = np.mean(self._heads[indices % self.num_envs] - indices)
+        if self.per and self.per.alpha:
+            leaves = self._tree.leaves[indices % self._size]
+            priorities = leaves[leaves > 0] ** (1 / self.per.alpha)
+            for name, values in (("priority", priorities), ("weight", weights)):
+                if values.size:
+                    scalars |= {f"{name}_min": values.min(), f"{name}_mean": values.mean(), f"{name}_max": values.max()}
+        return {name: float(value) for name, value in scalars.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Views of the filled part of the buffer, with no copy."""
+        filled = int(self._heads.max()) + self.num_envs
+        return {
+            "steps": self._steps[:filled],
+            "actions": self._actions.buf[:filled],
+            "frames": self._frames.state_dict(filled),
+            "leaves": self._tree.leaves[:filled],
+            "heads": self._heads,
+            "waiting": self._waiting,
+            "in_lockstep": self._in_lockstep,
+            "largest_leaf": self._largest_leaf,
+            "priority_updates": self._priority_updates,
+            "random": self._random.bit_generator.state,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Fills a new buffer that has the same arguments."""
+        filled = len(state["steps"])
+        self._steps[:filled], self._actions.buf[:filled] = state["steps"], state["actions"]
+        self._frames.load_state_dict(state["frames"])
+        self._tree.leaves[:filled] = state["leaves"]
+        self._tree.rebuild()
+        self._heads[:], self._waiting[:] = state["heads"], state["waiting"]
+        self._in_lockstep, self._largest_leaf = state["in_lockstep"], state["largest_leaf"]
+        self._priority_updates = state["priority_updates"]
+        self._random.bit_generator.state = state["random"]
+
+    def _append(self, envs: Array, rewards: Array, terminated: Array, truncated: Array, same_seat: Array) -> None:
+        count = kernels.append(
+            self._steps, self._heads, self._waiting, self._tree.leaves, envs, rewards, terminated, truncated,
+            same_seat, self.capacity, self.n_step, self._largest_leaf, self._touched,
+        )  # fmt: skip
+        self._tree.repair(self._touched, count)
+
+    def _checked_envs(self, env_ids: Any) -> Array:
+        envs = _flat(env_ids)
+        valid = not envs.size or (envs.dtype.kind in "iu" and envs.min() >= 0 and envs.max() < self.num_envs)
+        if not valid or len(set(envs.tolist())) != len(envs):
+            raise ValueError(f"env_ids must be different whole numbers from 0 to {self.num_envs - 1}, not {envs}.")
+        return envs.astype(np.int64)
+
+    def _scratch_for(self, n: int) -> tuple[Array, Array, Array, Array]:
+        """n floats, then the two halves of 2n integers, then all of those."""
+        if n not in self._scratch:
+            integers = np.zeros(2 * n, np.int64)
+            self._scratch = {n: (np.zeros(n), integers[:n], integers[n:], integers)}
+        return self._scratch[n]
+
+
+def load_kernels() -> None:
+    """Compiles the kernels, or loads them from Numba's cache, so that the first steps need not."""
+    buffer = ReplayBuffer(spaces.Discrete(1), spaces.Discrete(1), 1, PerConfig())
+    buffer.add([0], [0], [0], [0], [False], [False])
+    buffer.update_priorities(buffer.sample(1).indices, [0])
+
+
+def _column(name: str, values: Any, dtype: Any, count: int) -> Array:
+    column: Array = np.ascontiguousarray(values, dtype)
+    if column.size != count:
+        raise ValueError(f"{name} must have one value for each of the {count} envs, not shape {column.shape}.")
+    return column if column.ndim == 1 else column.reshape(-1)
+
+
+def _flat(values: Any) -> Array:
+    array: Array = values.numpy(force=True) if isinstance(values, torch.Tensor) else np.asarray(values)
+    return array if array.ndim == 1 else array.reshape(-1)

@@ -1,0 +1,123 @@
+"""The columns of the replay ring. Each owns the bytes that the kernels read."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rltrain.envs.spaces import Space
+from rltrain.replay import kernels
+from rltrain.trees import Array
+
+
+class BatchBase:
+    """`n` rows of one shape and dtype, held as `m` bytes each in `buf`.
+
+    Rows from `n` on live in `spare`, a side pool that can grow without the ring being copied.
+    """
+
+    def __init__(self, capacity: int, shape: Sequence[int] = (), dtype: Any = np.float32) -> None:
+        self._rows = np.zeros((capacity, *shape), dtype)
+        self.n, self.m = capacity, self._rows[0:1].nbytes
+        self.buf = as_bytes(self._rows).reshape(self.n, self.m)
+        self.spare = np.zeros((0, self.m), np.uint8)
+
+    def push(self, i: int | Array, data: Any) -> None:
+        """Writes the rows of `data` from row `i` on, wrapping at the end; or at each of the rows `i`."""
+        if isinstance(i, np.ndarray):
+            self._rows[i] = data
+        elif i + len(data) <= self.n:
+            self._rows[i : i + len(data)] = data
+        else:
+            self._rows[np.arange(i, i + len(data)) % self.n] = data
+
+    def sample(self, indices: Any) -> Array:
+        """The rows at `indices`."""
+        indices = np.ascontiguousarray(indices, np.int64).reshape(-1)
+        out = self.empty(len(indices))
+        self.sample_into(indices, as_bytes(out))
+        return out
+
+    def sample_into(self, indices: Array, out: Array) -> None:
+        """As `sample`, from int64 indices into the flat bytes of an array like `empty`'s."""
+        kernels.gather(self.buf, self.spare, indices, out)
+
+    def empty(self, count: int) -> Array:
+        return np.empty((count, *self._rows.shape[1:]), self._rows.dtype)
+
+    def grow_spare(self, size: int) -> None:
+        spare = np.zeros((size, self.m), np.uint8)
+        spare[: len(self.spare)] = self.spare
+        self.spare = spare
+
+    def set_aside(self, rows: Array, spare_rows: Array) -> None:
+        """Copies rows of the ring into the side pool."""
+        self.spare[spare_rows - self.n] = self.buf[rows]
+
+
+class ActBatch(BatchBase):
+    """Actions. A discrete one takes the fewest bytes that hold it: one for up to 256 actions."""
+
+    def __init__(self, capacity: int, action_space: Space) -> None:
+        self._start: int | None = None
+        if isinstance(action_space, spaces.Discrete):
+            self._start, self._count = int(action_space.start), int(action_space.n)
+            super().__init__(capacity, (), np.min_scalar_type(self._count - 1))
+        elif isinstance(action_space, spaces.Box | spaces.MultiDiscrete | spaces.MultiBinary):
+            super().__init__(capacity, action_space.shape, action_space.dtype)
+        else:
+            raise ValueError(f"Actions from a {type(action_space).__name__} space cannot be stored.")
+
+    def checked(self, actions: Any, count: int) -> Array:
+        """`count` actions in the shape that `push` takes. Raises if they do not fit the space."""
+        array: Array = np.asarray(actions)
+        shape = (count, *self._rows.shape[1:])
+        if array.shape != shape:
+            if self._start is None or array.shape != (count, 1):
+                raise ValueError(f"actions must have shape {shape}, not {array.shape}.")
+            array = array[:, 0]
+        if self._start is not None:
+            allowed = range(self._start, self._start + self._count)
+            for action in array.tolist():
+                if action not in allowed:
+                    raise ValueError(f"The action {action} is not one of {allowed.start} to {allowed.stop - 1}.")
+        return array
+
+    def push(self, i: int | Array, data: Any) -> None:
+        super().push(i, np.asarray(data) - self._start if self._start else data)
+
+    def sample_into(self, indices: Array, out: Array) -> None:
+        if self._start is None:
+            kernels.gather(self.buf, self.spare, indices, out)
+            return
+        actions = out.view(np.int64)
+        actions[:] = self._rows[indices]
+        if self._start:
+            actions += self._start
+
+    def empty(self, count: int) -> Array:
+        return super().empty(count) if self._start is None else np.empty((count, 1), np.int64)
+
+
+class MaskBatch(BatchBase):
+    """Legal-action masks, one bit for each action."""
+
+    def __init__(self, capacity: int, size: int) -> None:
+        self.size = size
+        super().__init__(capacity, ((size + 7) // 8,), np.uint8)
+
+    def push(self, i: int | Array, data: Any) -> None:
+        super().push(i, np.packbits(data, axis=1))
+
+    def sample_into(self, indices: Array, out: Array) -> None:
+        packed = super().empty(len(indices))
+        super().sample_into(indices, as_bytes(packed))
+        out[:] = np.unpackbits(packed, axis=1, count=self.size).reshape(-1)
+
+    def empty(self, count: int) -> Array:
+        return np.empty((count, self.size), np.bool_)
+
+
+def as_bytes(contiguous: Array) -> Array:
+    return np.frombuffer(contiguous, np.uint8)

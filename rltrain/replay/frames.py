@@ -1,0 +1,165 @@
+"""Observations in replay, each stored once.
+
+A step's next frame is written one row ahead in the ring, where it becomes the following step's state. When
+the following step starts somewhere else, as after a reset, that frame moves to a side pool. With stacks,
+each frame also links to the one before it. An address below the ring's size is a slot of the ring, and any
+other is a row of the pool.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from rltrain.envs.spaces import Space, leaf_name, space_tree
+from rltrain.replay.columns import BatchBase, MaskBatch
+from rltrain.trees import Array, Tree, descend, walk
+
+
+class FrameStore:
+    """Takes and gives observations as lists of arrays: one for each leaf of the space, then any masks."""
+
+    def __init__(self, space: Space, steps: Array, num_envs: int, stack: int) -> None:
+        self._leaves = [(path, leaf.shape, leaf.dtype) for path, leaf in walk(space_tree(space))]
+        if stack > 1 and any(shape[:1] != (stack,) for _, shape, _ in self._leaves):
+            raise ValueError(f"With frame_stack={stack}, observations must be stacks of {stack} on their first axis.")
+        self._size, self._num_envs, self._stack = len(steps), num_envs, stack
+        self._next_frames = steps["next_frame"]
+        self._columns = [BatchBase(self._size, shape[stack > 1 :], dtype) for _, shape, dtype in self._leaves]
+        self._expected = [np.zeros((num_envs, *shape), dtype) for _, shape, dtype in self._leaves]
+        self._previous = np.zeros(self._size if stack > 1 else 0, np.int32)
+        self._free: list[int] = []
+        self.mask_size = 0
+
+    def add_masks(self, size: int) -> None:
+        self.mask_size = size
+        self._columns.append(MaskBatch(self._size, size))
+        self._expected.append(np.zeros((self._num_envs, size), np.bool_))
+
+    def checked(self, name: str, observations: Tree, masks: Any, count: int) -> list[Array]:
+        arrays = []
+        for path, shape, dtype in self._leaves:
+            array = np.asarray(descend(observations, path), dtype)
+            if array.shape != (count, *shape):
+                place = leaf_name(path).replace("observation", name, 1)
+                raise ValueError(f"{place} must have shape {(count, *shape)}, a row for each env, not {array.shape}.")
+            arrays.append(array)
+        if masks is not None or self.mask_size:
+            if np.shape(masks) != (count, self.mask_size) or not self.mask_size:
+                raise ValueError("masks and next_masks need a row for each env, in every call or in none.")
+            arrays.append(np.asarray(masks, np.bool_))
+        return arrays
+
+    def check_stacks(self, states: list[Array], next_states: list[Array]) -> None:
+        for before, after, _ in zip(states, next_states, self._leaves, strict=False):
+            if before[:, 1:].tobytes() != after[:, :-1].tobytes():
+                raise ValueError("Each next stack must be its state less the oldest frame, plus a new one.")
+
+    def jumps(self, envs: Array | slice, states: list[Array]) -> Array | None:
+        """Which of these states are not where their env's last step led, or `None` if all are."""
+        jumped = None
+        for expected, actual in zip(self._expected, states, strict=True):
+            if expected[envs].tobytes() != actual.tobytes():
+                rows = [np.frombuffer(a.tobytes(), np.uint8).reshape(len(actual), -1) for a in (expected[envs], actual)]
+                differs = (rows[0] != rows[1]).any(axis=1)
+                jumped = differs if jumped is None else jumped | differs
+        return jumped
+
+    def start(self, heads: Array, states: list[Array]) -> None:
+        """Writes states that follow from no stored step, at the indices `heads`."""
+        # Reserved at once, because collecting garbage half-way would free rows that nothing links to yet.
+        self._reserve(len(heads) * self._stack)
+        self._set_aside(heads[heads >= self._num_envs] % self._size, link_from_step=True)
+        slots = heads % self._size
+        if self._stack == 1:
+            self._push(slots, states)
+            return
+        for row, slot in enumerate(slots):
+            frames = [array[row] for array in states[: len(self._leaves)]]
+            # Frames that pad the start of an episode repeat, so one that links to itself serves for all.
+            oldest = 0
+            while oldest + 1 < self._stack and all(f[oldest + 1].tobytes() == f[0].tobytes() for f in frames):
+                oldest += 1
+            self._previous[slot] = slot
+            for age in range(oldest, self._stack - 1):
+                for column, frame in zip(self._columns, frames, strict=False):
+                    column.push(slots[row : row + 1], frame[age])
+                (address,) = self._set_aside(slots[row : row + 1], link_from_step=False)
+                if age == oldest:
+                    self._previous[address] = address
+                self._previous[slot] = address
+        self._push(slots, states)
+
+    def advance(self, envs: Array | slice, slots: Array | int, next_states: list[Array]) -> None:
+        """Writes the frames that the newest steps led to, at `slots`."""
+        self._push(slots, next_states)
+        for expected, actual in zip(self._expected, next_states, strict=True):
+            expected[envs] = actual
+        if self._stack > 1:
+            rows = slots if isinstance(slots, np.ndarray) else np.arange(slots, slots + self._num_envs)
+            self._previous[rows] = (rows - self._num_envs) % self._size
+
+    def read(self, addresses: Array, out: list[Array]) -> None:
+        """Fills the flat bytes of one array for each column."""
+        stacks = addresses
+        if self._stack > 1:
+            chain = [addresses]
+            for _ in range(self._stack - 1):
+                chain.insert(0, self._previous[chain[0]])
+            stacks = np.stack(chain, axis=1).reshape(-1)
+        for position, column in enumerate(self._columns):
+            column.sample_into(stacks if position < len(self._leaves) else addresses, out[position])
+
+    def state_dict(self, filled: int) -> dict[str, Any]:
+        return {
+            "mask_size": self.mask_size,
+            "ring": [column.buf[:filled] for column in self._columns],
+            "pool": [column.spare for column in self._columns],
+            "expected": self._expected,
+            "previous": [self._previous[: min(filled, self._size)], self._previous[self._size :]],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["mask_size"] and not self.mask_size:
+            self.add_masks(state["mask_size"])
+        for column, ring, pool in zip(self._columns, state["ring"], state["pool"], strict=True):
+            column.buf[: len(ring)], column.spare = ring, np.array(pool)
+        self._expected = [np.array(array) for array in state["expected"]]
+        if self._stack > 1:
+            in_ring, in_pool = state["previous"]
+            self._previous = np.concatenate([in_ring, np.zeros(self._size - len(in_ring), np.int32), in_pool])
+        self._free = []
+
+    def _push(self, slots: Array | int, arrays: list[Array]) -> None:
+        for position, (column, array) in enumerate(zip(self._columns, arrays, strict=True)):
+            column.push(slots, array[:, -1] if self._stack > 1 and position < len(self._leaves) else array)
+
+    def _set_aside(self, slots: Array, link_from_step: bool) -> Array:
+        addresses = np.array([self._free.pop() for _ in slots], np.int64)
+        for column in self._columns:
+            column.set_aside(slots, addresses)
+        if self._stack > 1:
+            self._previous[addresses] = self._previous[slots]
+        if link_from_step:
+            self._next_frames[slots - self._num_envs] = addresses
+        return addresses
+
+    def _reserve(self, count: int) -> None:
+        """Frees the pool rows that nothing links to, and grows the pool if that leaves too few."""
+        if len(self._free) >= count:
+            return
+        pool_size = len(self._columns[0].spare)
+        used = np.zeros(pool_size, np.bool_)
+        for links in (self._next_frames, self._previous[: self._size]):
+            for _ in range(self._stack):
+                links = links[links >= self._size]
+                used[links - self._size] = True
+                links = self._previous[links] if self._stack > 1 else links
+        # Room to spare makes this scan of the ring rare.
+        wanted = int(used.sum() * 1.125) + count + self._size // 512
+        if wanted > pool_size:
+            for column in self._columns:
+                column.grow_spare(wanted)
+            if self._stack > 1:
+                self._previous = np.concatenate([self._previous, np.zeros(wanted - pool_size, np.int32)])
+            used = np.concatenate([used, np.zeros(wanted - pool_size, np.bool_)])
+        self._free = (np.flatnonzero(~used)[::-1] + self._size).tolist()

@@ -1,0 +1,200 @@
+"""The replay's hot loops. Numba's cache watches this file alone, so touch it after changing `intrinsics`.
+
+A transition's index is `count * num_envs + env`, and its slot in the ring is that modulo the ring's size.
+
+The priority tree is 16 wide and lies in one array, root first; `levels[d]` is where depth d begins. Each
+parent is recomputed from its children in float64, so sums cannot drift. A leaf of 0 is never drawn.
+
+The kernels use plain loops alone, since each array expression adds tenths of a second to a cold start.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+
+from rltrain.replay.intrinsics import WIDTH, copy_bytes, node_minimum, node_search, node_sum, prefetch
+from rltrain.trees import Array
+
+STEP = np.dtype([("index", np.int64), ("reward", np.float32), ("next_frame", np.int32), ("flags", np.uint8)])
+"""A ring row's scalars, side by side so that one cache line serves a whole step."""
+
+TERMINATED, WINDOW_END, SEAT_CHANGES = 1, 2, 4
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _kernel(function: F) -> F:
+    options = {"cache": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+    return cast(F, numba.njit(**options)(function))
+
+
+@_kernel
+def gather(ring: Array, spare: Array, rows: Array, out: Array) -> None:
+    size, width = ring.shape
+    if len(out) != len(rows) * width:
+        raise ValueError("The output does not have the size of the rows asked for.")
+    for i in range(len(rows)):
+        if not 0 <= rows[i] < size + len(spare):
+            raise IndexError("A row is outside the column.")
+        prefetch(ring, rows[i] * width)
+        prefetch(ring, rows[i] * width + width - 1)
+    for i in range(len(rows)):
+        if rows[i] < size:
+            copy_bytes(out, i * width, ring, rows[i] * width, width)
+        else:
+            copy_bytes(out, i * width, spare, (rows[i] - size) * width, width)
+
+
+@_kernel
+def repair(sums: Array, minima: Array, levels: Array, slots: Array, count: int) -> None:
+    """Recomputes the ancestors of the leaves `slots[:count]`, one level at a time."""
+    leaf_depth = len(levels) - 2
+    for height in range(1, leaf_depth + 1):
+        parents, children = levels[leaf_depth - height], levels[leaf_depth - height + 1]
+        # Near the root, redoing the whole level is less work than visiting each leaf's ancestor.
+        width = (levels[leaf_depth - height + 2] - children) // WIDTH
+        for i in range(width if width < count else count):
+            node = i if width < count else slots[i] >> 4 * height
+            sums[parents + node] = node_sum(sums, children + node * WIDTH)
+            minima[parents + node] = node_minimum(sums if height == 1 else minima, children + node * WIDTH)
+
+
+@_kernel
+def append(
+    steps: Array,
+    heads: Array,
+    waiting: Array,
+    leaves: Array,
+    envs: Array,
+    rewards: Array,
+    terminated: Array,
+    truncated: Array,
+    same_seat: Array,
+    capacity: int,
+    n_step: int,
+    priority: float,
+    touched: Array,
+) -> int:
+    """Writes one step for each of `envs`, and lets the transitions whose window it completes be drawn.
+
+    With no `rewards` it ends those envs' windows where they stand. Returns how many leaves it changed.
+    """
+    size, num_envs, count = len(steps), len(heads), 0
+    for i in range(len(envs)):
+        env, keep = envs[i], 0
+        if len(rewards):
+            index = heads[env]
+            heads[env] = index + num_envs
+            waiting[env] += 1
+            step = steps[index % size]
+            step["index"], step["reward"], step["next_frame"] = index, rewards[i], heads[env] % size
+            step["flags"] = TERMINATED | WINDOW_END if terminated[i] else WINDOW_END if truncated[i] else 0
+            if len(same_seat) and not same_seat[i]:
+                step["flags"] |= SEAT_CHANGES
+            if not step["flags"] & WINDOW_END:
+                keep = n_step - 1
+            if index >= capacity:
+                touched[count] = (index - capacity) % size
+                leaves[touched[count]] = 0.0
+                count += 1
+        elif waiting[env]:
+            steps[(heads[env] - num_envs) % size]["flags"] |= WINDOW_END
+        while waiting[env] > keep:
+            touched[count] = (heads[env] - waiting[env] * num_envs) % size
+            leaves[touched[count]] = priority
+            count += 1
+            waiting[env] -= 1
+    return count
+
+
+@_kernel
+def draw(
+    sums: Array, levels: Array, targets: Array, slots: Array, smallest: float, beta: float, weights: Array
+) -> None:
+    """Turns uniform `targets` into leaves, one level at a time so that the batch's cache misses overlap.
+
+    Weights are relative to the leaf `smallest`, or to the batch's smallest if that is infinity.
+    """
+    for i in range(len(targets)):
+        targets[i] *= sums[0]
+        slots[i] = 0
+    for depth in range(1, len(levels) - 1):
+        for i in range(len(targets)):
+            child, passed = node_search(sums, levels[depth] + slots[i] * WIDTH, targets[i])
+            targets[i] -= passed
+            slots[i] = slots[i] * WIDTH + child
+            prefetch(sums, levels[depth + 1] + slots[i] * WIDTH)
+            prefetch(sums, levels[depth + 1] + slots[i] * WIDTH + 8)
+    for i in range(len(targets)):
+        targets[i] = sums[levels[-2] + slots[i]]
+        smallest = targets[i] if targets[i] < smallest else smallest
+    for i in range(len(targets)):
+        weights[i, 0] = (smallest / targets[i]) ** beta
+
+
+@_kernel
+def read_windows(
+    steps: Array,
+    frames: Array,
+    num_envs: int,
+    n_step: int,
+    gamma: float,
+    clip: float,
+    indices: Array,
+    rewards: Array,
+    dones: Array,
+    discounts: Array,
+) -> None:
+    """The first half of `frames` holds slots. The second gets the frame that each window ends on."""
+    count = len(indices)
+    for i in range(count):
+        prefetch(steps, frames[i])
+    for i in range(count):
+        slot, total, discount = frames[i], 0.0, 1.0
+        indices[i] = steps[slot]["index"]
+        for _ in range(n_step):
+            step = steps[slot]
+            reward, flags = step["reward"], step["flags"]
+            total += discount * (clip if reward > clip else -clip if reward < -clip else reward)
+            discount *= -gamma if flags & SEAT_CHANGES else gamma
+            frames[count + i] = step["next_frame"]
+            dones[i, 0] = flags & TERMINATED
+            if flags & WINDOW_END:
+                break
+            slot += num_envs if slot + num_envs < len(steps) else num_envs - len(steps)
+        rewards[i, 0] = total
+        discounts[i, 0] = 0.0 if dones[i, 0] else discount
+
+
+@_kernel
+def reprioritize(
+    steps: Array,
+    leaves: Array,
+    indices: Array,
+    errors: Array,
+    alpha: float,
+    epsilon: float,
+    floor: float,
+    slots: Array,
+) -> tuple[int, float]:
+    """Returns how many leaves changed and the largest of them; or -1, with none changed, for a bad error."""
+    for i in range(len(errors)):
+        if not abs(errors[i]) < 1e300:
+            return -1, 0.0
+    count, largest = 0, 0.0
+    for i in range(len(indices)):
+        slot = indices[i] % len(steps)
+        if steps[slot]["index"] == indices[i] and leaves[slot] > 0.0:
+            priority = abs(errors[i]) + epsilon
+            slots[count] = slot
+            errors[count] = (priority if priority > floor else floor) ** alpha
+            count += 1
+    for i in range(count):
+        leaves[slots[i]] = 0.0
+    # Where a batch names a transition twice, the larger priority wins.
+    for i in range(count):
+        leaves[slots[i]] = errors[i] if errors[i] > leaves[slots[i]] else leaves[slots[i]]
+        largest = errors[i] if errors[i] > largest else largest
+    return count, largest

@@ -1,0 +1,36 @@
+"""Refuses a replay that cannot fit, before hours of training fill it."""
+
+import math
+import os
+from pathlib import Path
+
+from rltrain.envs.spaces import Space, space_tree
+from rltrain.errors import SettingError
+from rltrain.replay.kernels import STEP
+from rltrain.trees import leaves
+
+_TREE_BYTES = 10
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def check_fits(observation_space: Space, action_space: Space, rows: int, frame_stack: int) -> None:
+    row_bytes = _bytes(observation_space) // frame_stack + _bytes(action_space) + STEP.itemsize + _TREE_BYTES
+    limit = memory_limit()
+    if rows * row_bytes > limit:
+        raise SettingError(
+            "capacity",
+            f"this replay needs {rows * row_bytes / 1e9:,.1f} GB of memory, and the machine has {limit / 1e9:.1f} GB. "
+            f"Lower it to {float(f'{0.7 * limit / row_bytes:.1g}'):.0f} or less.",
+        )
+    if rows > 2**30:
+        raise SettingError("capacity", f"must be below {2**30:,}, since frames are linked by 32-bit addresses.")
+
+
+def memory_limit() -> int:
+    limits = [Path(file).read_text().strip() for file in _CONTAINER_LIMITS if os.access(file, os.R_OK)]
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def _bytes(space: Space) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves(space_tree(space)))

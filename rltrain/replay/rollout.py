@@ -1,0 +1,129 @@
+"""The on-policy buffer: one round of steps, with generalised advantage estimates (Schulman et al. 2016)."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rltrain.envs.spaces import Space
+from rltrain.errors import DivergedError
+from rltrain.replay.batch import BatchLayout, TransitionBatch, aligned_zeros, fields_of
+from rltrain.sampling.trajectory import TrajectoryBlock
+from rltrain.settings import Count, Fraction, Positive
+from rltrain.trees import Array, tree_map
+
+
+@dataclass(eq=False, kw_only=True)
+class RolloutBatch(TransitionBatch):
+    log_chances: Tensor
+    advantages: Tensor
+    returns: Tensor
+
+
+def advantages_from(errors: Array, traces: Array) -> Array:
+    """Sums TD errors backwards through [step, env]. A trace is discount times lambda, or 0 at an episode's end."""
+    advantages = np.array(errors)
+    for step in range(len(errors) - 2, -1, -1):
+        advantages[step] += traces[step] * advantages[step + 1]
+    return advantages
+
+
+class RolloutBuffer:
+    """Hands out each round `epochs` times, in shuffled batches."""
+
+    assess: Callable[[], dict[str, Array]]
+    """Set by the trainer: the policy's log chances, values and TD errors for what is now in the batch."""
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        seed: int,
+        gamma: float,
+        gae_lambda: Fraction,
+        epochs: Count,
+        reward_clip: Positive | None,
+    ) -> None:
+        self._layout, self._actions = BatchLayout(observation_space, action_space), action_space
+        self._gamma, self._lambda, self._epochs, self._clip = gamma, gae_lambda, epochs, reward_clip or math.inf
+        self._random = np.random.default_rng(seed)
+        self._rows: dict[str, Any] = {}
+        self._plan = np.zeros((0, 0), np.int64)
+        """The rows of each batch still to come. Negative ones only fill up an epoch's last batch."""
+
+    def empty_batch(self, n: int, has_masks: bool = False) -> RolloutBatch:
+        plain = self._layout.allocate(n, getattr(self._actions, "n", 0) if has_masks else 0, aligned_zeros)
+        extra = {name: torch.zeros(n, 1) for name in ("log_chances", "advantages", "returns")}
+        batch = RolloutBatch(**fields_of(plain), **extra)
+        self._batch, self._size = tree_map(Tensor.numpy, fields_of(batch)), n
+        return batch
+
+    @property
+    def batches_left(self) -> int:
+        return len(self._plan)
+
+    def add_block(self, block: TrajectoryBlock) -> None:
+        steps = block.state_dict()
+        signs = np.where(steps["same_seat"], self._gamma, -self._gamma)
+        steps["discounts"] = np.where(steps["terminated"], 0, signs).astype(np.float32)
+        steps["rewards"] = steps["rewards"].clip(-self._clip, self._clip)
+        kept = ~steps["dropped"]
+        names = ("states", "next_states", "actions", "rewards", "discounts", "masks")
+        self._rows = {name: tree_map(lambda array: array[kept], steps[name]) for name in names}
+        if not (count := int(kept.sum())):
+            return
+        assessed = self._assess_all(count)
+        errors = np.zeros(kept.shape, np.float32)
+        errors[kept] = assessed["errors"]
+        goes_on = kept & ~steps["truncated"]
+        goes_on[:-1] &= ~steps["cut_before"][1:]
+        advantages = advantages_from(errors, goes_on * steps["discounts"] * self._lambda)[kept]
+        del self._rows["next_states"]
+        self._rows |= {"advantages": advantages, "returns": advantages + assessed["values"]}
+        self._rows["log_chances"] = assessed["log_chances"]
+        epochs = [self._in_batches(self._random.permutation(count)) for _ in range(self._epochs)]
+        self._plan = np.concatenate(epochs)
+
+    def sample(self, n: int, out: TransitionBatch) -> TransitionBatch:
+        """Fills the batch that `empty_batch` made."""
+        self._fill(self._plan[0])
+        self._plan = self._plan[1:]
+        return out
+
+    def update_priorities(self, indices: Tensor, td_errors: Array) -> None:
+        """A rollout has none, but like replay it refuses errors that show a diverged run."""
+        if not np.isfinite(td_errors).all():
+            raise DivergedError("A TD error is NaN or infinite.")
+
+    def statistics(self, batch: TransitionBatch | None = None) -> dict[str, float]:
+        return {"size": float(len(self._rows.get("rewards", ())))}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rows": self._rows, "plan": self._plan, "random": self._random.bit_generator.state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._rows, self._plan = tree_map(np.array, state["rows"]), np.array(state["plan"])
+        self._random.bit_generator.state = state["random"]
+
+    def _assess_all(self, count: int) -> dict[str, Array]:
+        pieces = []
+        for rows in self._in_batches(np.arange(count)):
+            self._fill(rows)
+            pieces.append(tree_map(np.copy, self.assess()))
+        return {name: np.concatenate([piece[name] for piece in pieces])[:count, 0] for name in pieces[0]}
+
+    def _in_batches(self, order: Array) -> Array:
+        padded = np.resize(order, math.ceil(len(order) / self._size) * self._size)
+        padded[len(order) :] -= len(order)
+        return padded.reshape(-1, self._size)
+
+    def _fill(self, rows: Array) -> None:
+        def copy(source: Array, target: Array) -> None:
+            target[:] = source[rows].reshape(target.shape)
+
+        tree_map(copy, self._rows, self._batch)
+        self._batch["weights"][:, 0] = rows >= 0

@@ -1,0 +1,1 @@
+"""The run folder: checkpoints, curves, the summary, and what the terminal shows."""

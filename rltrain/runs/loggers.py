@@ -1,0 +1,76 @@
+"""Where scalars go. A logger needs only `log`; `log_text` and `close` are optional."""
+
+import json
+import os
+import textwrap
+import time
+from pathlib import Path
+from typing import Any, Protocol
+
+
+class Logger(Protocol):
+    def log(self, step: int, scalars: dict[str, float]) -> None: ...
+
+
+class NoLogger:
+    def log(self, step: int, scalars: dict[str, float]) -> None:
+        pass
+
+
+class JsonLinesLogger:
+    """`metrics.jsonl`, which every run writes. It first drops what was logged from `start_step` on."""
+
+    def __init__(self, run_dir: Path, start_step: int) -> None:
+        self._file = (run_dir / "metrics.jsonl").open("ab+", buffering=0)
+        kept = 0
+        for line in (run_dir / "metrics.jsonl").read_bytes().splitlines(keepends=True):
+            try:
+                if not line.endswith(b"\n") or json.loads(line)["step"] >= start_step:
+                    break
+            except ValueError:
+                break
+            kept += len(line)
+        self._file.truncate(kept)
+
+    def log(self, step: int, scalars: dict[str, float]) -> None:
+        self._file.write(json.dumps({"step": step} | scalars).encode() + b"\n")
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class TensorBoardLogger:
+    """Writes events itself: torch's writer takes a second to import, and buffers what a kill then loses."""
+
+    def __init__(self, run_dir: Path, start_step: int) -> None:
+        from tensorboard.compat.proto import event_pb2, summary_pb2
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        self._event, self._summary = event_pb2.Event, summary_pb2.Summary
+        # TensorBoard reads files in the order of their names, which a serial number keeps where clocks differ.
+        serials = [path.suffix[1:] for path in run_dir.glob("events.out.tfevents.rltrain.*")]
+        serial = 1 + max((int(serial) for serial in serials if serial.isdigit()), default=0)
+        self._writer = RecordWriter((run_dir / f"events.out.tfevents.rltrain.{serial:06d}").open("wb"))
+        self._write(0, file_version="brain.Event:2")
+        # This makes TensorBoard forget steps from here on. It ignores the first such mark, so every file has one.
+        self._write(start_step, session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START))
+
+    def log(self, step: int, scalars: dict[str, float]) -> None:
+        values = [{"tag": tag, "simple_value": value} for tag, value in scalars.items()]
+        self._write(step, summary=self._summary(value=values))
+
+    def log_text(self, step: int, tag: str, text: str) -> None:
+        # Indented, so that Markdown shows it as it is.
+        tensor = {"dtype": "DT_STRING", "string_val": [textwrap.indent(text, "    ").encode()]}
+        value = {"tag": tag, "metadata": {"plugin_data": {"plugin_name": "text"}}, "tensor": tensor}
+        self._write(step, summary=self._summary(value=[value]))
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _write(self, step: int, **content: Any) -> None:
+        self._writer.write(self._event(wall_time=time.time(), step=step, **content).SerializeToString())
+        self._writer.flush()

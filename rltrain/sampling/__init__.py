@@ -1,0 +1,1 @@
+"""The direct sampler: its core, hooks, trajectory buffers and execution modes."""

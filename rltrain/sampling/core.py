@@ -1,0 +1,221 @@
+"""The sampler's mutable state: the envs, what they last showed, and their episodes."""
+
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from rltrain.envs.buffers import BatchOutMinimalBuffers
+from rltrain.envs.engine import Engine, EngineBuilder, EngineStatus, Fault, InfoTotals
+from rltrain.envs.gym_engine import BuilderPerEnv, EnvBuilder
+from rltrain.errors import EnvError, SettingError
+from rltrain.sampling.checks import OutputCheck
+from rltrain.sampling.episodes import Episode, EpisodeLedger
+from rltrain.sampling.modes import SamplerExecutionMode
+from rltrain.sampling.pool import EnginePool
+from rltrain.sampling.restore import replay_episodes
+from rltrain.sampling.trajectory import TrajectoryBlock, TrajectoryBuffer
+from rltrain.sampling.workers import ProcessWorker, ThreadWorker
+from rltrain.settings import Count, check
+from rltrain.trees import Array
+
+log = logging.getLogger(__name__)
+
+
+class DirectSamplerCore:
+    """Steps an engine, records the steps, and owns resets, episode statistics and faults."""
+
+    def __init__(
+        self, engine: Engine, out: BatchOutMinimalBuffers, seed: int, max_restarts: int, evaluation: bool
+    ) -> None:
+        self.spec, self.num_envs, self.out = engine.spec, engine.num_envs, out
+        self.episodes = EpisodeLedger(self.num_envs, seed, evaluation)
+        self.block = TrajectoryBlock(self.spec, self.num_envs, has_masks=False)
+        self.has_masks = False
+        self.is_started = False
+        self.restarts = 0
+        self._engine, self._max_restarts, self._evaluation = engine, max_restarts, evaluation
+        self._check = OutputCheck(out)
+        self._all_clear = bytes(self.num_envs)
+        self._cut_next: list[int] = []
+
+    @classmethod
+    def build(
+        cls,
+        env_builder: EnvBuilder | Sequence[EnvBuilder] | EngineBuilder,
+        execution_mode: SamplerExecutionMode | str = SamplerExecutionMode.INLINE,
+        num_envs: int | None = None,
+        *,
+        seed: int = 0,
+        num_workers: int | None = None,
+        env_timeout_seconds: float | None = None,
+        max_restarts: int = 0,
+        evaluation: bool = False,
+    ) -> Self:
+        """Takes one builder and `num_envs`, or a builder for each env.
+
+        An `evaluation` core draws from seeds that training never uses, and records no steps.
+        """
+        mode = check("execution_mode", execution_mode, SamplerExecutionMode)
+        count = check("num_envs", num_envs, Count | None) or 1
+        if not isinstance(env_builder, EngineBuilder):
+            builders = [env_builder] * count if callable(env_builder) else list(env_builder)
+            if not builders or num_envs not in (None, len(builders)):
+                raise SettingError("num_envs", f"is {count}, but there are {len(builders)} builders.")
+            env_builder, count = BuilderPerEnv(builders), len(builders)
+        if mode is SamplerExecutionMode.INLINE:
+            engine = env_builder.build_engine(range(count), env_timeout_seconds)
+            out = BatchOutMinimalBuffers.allocate(count, engine.spec.observation_space, engine.spec.action_space)
+            return cls(engine, out, seed, max_restarts, evaluation)
+        threaded = mode is SamplerExecutionMode.THREADS
+        workers = min(count, num_workers or (count if threaded else _usable_cores()))
+        worker_type = ThreadWorker if threaded else ProcessWorker
+        pool = EnginePool(env_builder, count, worker_type, workers, env_timeout_seconds)
+        return cls(pool, pool.out, seed, max_restarts, evaluation)
+
+    @property
+    def env_steps(self) -> int:
+        """Steps so far, summed over envs."""
+        return self.episodes.steps * self.num_envs
+
+    def buffers_mut(self) -> list[TrajectoryBuffer]:
+        return [TrajectoryBuffer(self.block, env) for env in range(self.num_envs)]
+
+    def reset_all_envs(self) -> None:
+        """Starts a new episode in every env, and forgets the steps and scores of the unfinished ones."""
+        self._reset(list(range(self.num_envs)))
+        if not self.is_started:
+            self.is_started, self.has_masks = True, self._engine.has_masks()
+            self.block = TrajectoryBlock(self.spec, self.num_envs, self.has_masks)
+            if self.has_masks:
+                self._reset(self._accept(self._check.legal_actions(np.ones(self.num_envs, np.bool_))))
+        self.block.clear()
+
+    def rewind(self) -> None:
+        """Goes back to each env's first episode."""
+        self.episodes = EpisodeLedger(self.num_envs, self.episodes.seed, self._evaluation)
+        self.reset_all_envs()
+
+    def step(self, actions: Array) -> None:
+        """Steps every env with an agent's actions, and resets those whose episode is over."""
+        out, episodes, block = self.out, self.episodes, self.block
+        if not self._evaluation:
+            block.begin_step(out, actions)
+            episodes.actions.append(actions.copy())
+        episodes.steps += 1
+        faults = self._engine.step(self.spec.env_actions(actions), out)
+        episodes.scores += out.rewards
+        if not self._evaluation:
+            block.end_step(out)
+        if self._cut_next:
+            block.cut(self._cut_next, drop=False)
+            self._cut_next = []
+        bad_output = self._check.numbers()
+        if self.has_masks:
+            bad_output += self._check.legal_actions(~(out.terminated | out.truncated))
+        clear = self._all_clear
+        if bad_output or out.engine_status.tobytes() != clear:
+            self._end_episodes(self._drop_steps(faults, bad_output))
+        elif out.terminated.tobytes() != clear or out.truncated.tobytes() != clear:
+            self._end_episodes([])
+
+    def cut_episodes(self, longest: int) -> None:
+        """Ends the episodes that have run for `longest` steps, and counts their scores so far."""
+        episodes = self.episodes
+        rows = [row for row, start in enumerate(episodes.started_at) if episodes.steps - start >= longest]
+        for row in rows:
+            episodes.finish(row, was_cut=True)
+        self._reset(rows)
+
+    def drain_episodes(self) -> list[Episode]:
+        return self.episodes.drain()
+
+    def drain_info(self) -> InfoTotals:
+        return self._engine.drain_info()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "episodes": self.episodes.state_dict(),
+            "block": self.block.state_dict(),
+            "shown": {"obs": self.out.obs, "masks": self.out.masks},
+            "restarts": self.restarts,
+            "cut_next": self._cut_next,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> list[int]:
+        """Returns the envs whose episode could not be restored, and was cut."""
+        self.episodes.load_state_dict(state["episodes"])
+        self.block.load_state_dict(state["block"])
+        self.restarts = state["restarts"]
+        lost = replay_episodes(self._engine, self.out, self.episodes, state["shown"])
+        self._engine.drain_info()
+        self._cut_next = sorted({*lost, *state["cut_next"]})
+        self._reset(lost)
+        return lost
+
+    def close(self) -> None:
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _drop_steps(self, faults: Sequence[Fault], bad_output: Sequence[Fault]) -> list[int]:
+        """Keeps steps that are no transitions out of the record. Returns the rows that need a reset."""
+        status = self.out.engine_status
+        for row in np.flatnonzero(status == EngineStatus.STARTED).tolist():
+            self.episodes.started_at[row], self.episodes.scores[row] = self.episodes.steps, 0
+        failed = self._accept(bad_output, faults)
+        if not self._evaluation:
+            self.block.cut(status != 0, drop=True)
+        return failed
+
+    def _end_episodes(self, failed: list[int]) -> None:
+        out = self.out
+        ended = np.flatnonzero((out.terminated | out.truncated) & (out.engine_status == 0)).tolist()
+        for row in ended:
+            self.episodes.finish(row)
+        self._reset(sorted(ended + failed))
+
+    def _reset(self, rows: list[int]) -> None:
+        while rows:
+            out = self.out
+            # What a failed step left here must not count against the new episode.
+            out.rewards[rows] = 0
+            faults = self._engine.reset(rows, self.episodes.begin(rows), out)
+            bad_output = self._check.numbers()
+            if self.has_masks:
+                bad_output += self._check.legal_actions(np.ones(self.num_envs, np.bool_))
+            if not (faults or bad_output):
+                return
+            failed = self._accept(bad_output, faults)
+            # A worker that died in one env's reset took its other envs' episodes with it.
+            self._cut_next += [] if self._evaluation else failed
+            rows = failed
+
+    def _accept(self, bad_output: Sequence[Fault], faults: Sequence[Fault] = ()) -> list[int]:
+        """Raises, or charges the faults to the restart budget and returns the rows to rebuild."""
+        status = self.out.engine_status
+        bad_output = [fault for fault in bad_output if status[fault.row] in (0, EngineStatus.STARTED)]
+        for fault in (*faults, *bad_output):
+            kind = "Evaluation env" if self._evaluation else "Env"
+            length = self.episodes.steps - self.episodes.started_at[fault.row]
+            moment = f"step {length} of its episode" if length else "in reset"
+            report = f"{kind} {fault.row} failed at step {self.env_steps} ({moment}): {fault.detail.rstrip()}"
+            if self.restarts >= self._max_restarts:
+                spent = f"\nAll {self._max_restarts} of sampler.max_restarts are used." if self._max_restarts else ""
+                raise EnvError(report + spent)
+            self.restarts += 1
+            log.warning("%s\nRebuilding it: restart %d of %d.", report, self.restarts, self._max_restarts)
+        for fault in bad_output:
+            status[fault.row] = fault.status
+            self._engine.mark_broken(fault.row)
+        return [int(row) for row in np.flatnonzero((status != 0) & (status != EngineStatus.STARTED))]
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,50 @@
+"""Trees: arrays or tensors nested in dicts and tuples. `None` is an empty branch."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+Tree: TypeAlias = Any
+TreePath: TypeAlias = tuple[Any, ...]
+
+
+def leaves(tree: Tree) -> list[Any]:
+    if isinstance(tree, dict):
+        return [leaf for branch in tree.values() for leaf in leaves(branch)]
+    if isinstance(tree, tuple):
+        return [leaf for branch in tree for leaf in leaves(branch)]
+    return [] if tree is None else [tree]
+
+
+def tree_map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+    """Applies `function` leaf by leaf. The first tree gives the structure and the order."""
+    if isinstance(tree, dict):
+        return {key: tree_map(function, tree[key], *(other[key] for other in others)) for key in tree}
+    if isinstance(tree, tuple):
+        return tuple(tree_map(function, *branches) for branches in zip(tree, *others, strict=True))
+    return None if tree is None else function(tree, *others)
+
+
+def walk(tree: Tree, path: TreePath = ()) -> Iterator[tuple[TreePath, Any]]:
+    """Each leaf with the keys that lead to it."""
+    if isinstance(tree, dict | tuple):
+        for key, branch in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from walk(branch, (*path, key))
+    elif tree is not None:
+        yield path, tree
+
+
+def descend(tree: Tree, path: TreePath) -> Any:
+    for key in path:
+        tree = tree[key]
+    return tree
+
+
+def assign(target: Tree, source: Tree) -> None:
+    """Copies the arrays of `source` into those of `target`."""
+    if isinstance(target, dict | tuple):
+        tree_map(assign, target, source)
+    elif target is not None:
+        target[...] = source
