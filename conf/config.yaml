@@ -6,6 +6,8 @@ defaults:
   - buffer: per
   - agent: dqn
   - env: cartpole
+  # An agent's own priority exponent. In the agent's file it would leak into the other buffers.
+  - optional priorities: ${buffer}_${agent}
   - optional tuned: ${agent}/${env}
   - override hydra/help: rltrain
   - override hydra/job_logging: none

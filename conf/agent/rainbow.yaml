@@ -1,7 +1,4 @@
 # @package _global_
-defaults:
-  - optional /priorities@_global_: ${buffer}_rainbow
-  - _self_
 agent:
   _target_: rltrain.agents.Rainbow
   categorical: true

@@ -1,13 +1,13 @@
 """The built-in config files, and the keys that they define."""
 
+from importlib import resources
 from pathlib import Path
 
 import yaml
 
-import rltrain.conf
 from rltrain.trees import walk
 
-CONF = Path(rltrain.conf.__file__).parent
+CONF = Path(str(resources.files("rltrain.conf")))
 
 
 def known_keys() -> dict[str, list[str]]:

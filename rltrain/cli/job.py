@@ -170,7 +170,8 @@ def _announce(config: dict[str, Any], tuned: str | None, path: str) -> None:
     log.info("Folder: %s", path)
     if (trainer["learning_starts"] or 0) >= trainer["total_steps"]:
         log.warning(
-            "trainer.total_steps (%d) does not pass trainer.learning_starts (%d), so the run ends in warm-up and learns nothing.",
+            "trainer.total_steps (%d) does not pass trainer.learning_starts (%d), "
+            "so the run ends in warm-up and learns nothing.",
             trainer["total_steps"], trainer["learning_starts"],
         )  # fmt: skip
 

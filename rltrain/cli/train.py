@@ -66,6 +66,6 @@ def _adjust_hydra() -> None:
     OmegaConf.register_new_resolver("unique", functools.cache(lambda: secrets.token_hex(3)), replace=True)
     # Behind a byte-order mark, Hydra would miss a file's `# @package` line.
     read_header = ConfigSource._get_header_dict
-    ConfigSource._get_header_dict = staticmethod(  # type: ignore[method-assign]
+    ConfigSource._get_header_dict = staticmethod(  # type: ignore[method-assign,assignment]
         lambda text: read_header(text.removeprefix("\ufeff"))
     )

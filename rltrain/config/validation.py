@@ -83,9 +83,8 @@ def _validate_env(env: Node) -> None:
         raise SettingError("env.id", "this family of envs needs one. Add env.id=NAME.")
     wrappers = env.pop("wrappers", None) or []
     clean("env", env)
-    nodes = [
-        {"_target_": w} if isinstance(w, str) else w for w in (wrappers if isinstance(wrappers, list) else [wrappers])
-    ]
+    listed = wrappers if isinstance(wrappers, list) else [wrappers]
+    nodes: list[Node] = [{"_target_": wrapper} if isinstance(wrapper, str) else wrapper for wrapper in listed]
     for position, node in enumerate(nodes):
         key = f"env.wrappers.{position}"
         clean(key, node, first_parameter(target_of(key, node)))
@@ -131,7 +130,7 @@ def _validate_buffer(config: Node) -> None:
         raise SettingError("buffer.per", "is unused with this buffer, or is not a section. Use buffer=per.")
     is_derived = per is not None and per.get("n_opts_final", 1) is None
     if is_derived:
-        per["n_opts_final"] = 1
+        buffer["per"]["n_opts_final"] = 1
     clean("buffer", buffer, (*_SPACES, "seed", "num_envs", "gamma", "frame_stack"))
     if is_derived:
         buffer["per"]["n_opts_final"] = None

@@ -86,7 +86,7 @@ class GymEnvs(EngineBuilder):
     def _make_vector(self, count: int) -> VectorEnv:
         source = self._find()
         kwargs = self.kwargs | ({"max_episode_steps": self.max_episode_steps} if self.max_episode_steps else {})
-        make = functools.partial(gym.make_vec, source) if isinstance(source, str) else source
+        make: Callable[..., Any] = functools.partial(gym.make_vec, source) if isinstance(source, str) else source
         env = make(num_envs=count, **kwargs)
         if getattr(env, "num_envs", None) != count:
             raise SettingError("env.vectorized", f"{self.id}(num_envs={count}) must give a vector env of that size.")

@@ -11,10 +11,11 @@ import warnings
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from llvmlite import binding
-from torch import fx
+from torch import Tensor, fx, nn
 
 from rltrain.execution.tracing import Trace
 
@@ -26,6 +27,7 @@ _OPTIONS = {
     "compile_threads": 1,
     "aot_inductor.precompile_headers": True,
 }
+_THIN = 4
 
 
 def has_compiler() -> bool:
@@ -39,7 +41,7 @@ def cache_folder() -> Path:
 
 def cache_key(trace: Trace) -> str:
     machine = (sys.platform, binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
-    parts = (trace.fingerprint(), torch.__version__, torch.get_num_threads(), machine, _OPTIONS)
+    parts = (trace.fingerprint(), torch.__version__, torch.get_num_threads(), machine, _OPTIONS, _THIN)
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
@@ -77,8 +79,29 @@ def _build(trace: Trace, package: Path) -> None:
     examples = tuple(torch.empty_strided(t.shape, t.stride(), dtype=t.dtype) for t in trace.tensors)
     options = _OPTIONS | {"cpp.threads": torch.get_num_threads()}
     with tempfile.TemporaryDirectory(dir=package.parent) as scratch, warnings.catch_warnings(action="ignore"):
-        program = torch.export.export(fx.GraphModule({}, trace.graph), examples)
+        program = torch.export.export(_Program(fx.GraphModule({}, trace.graph)), examples)
         built = _inductor.aoti_compile_and_package(
             program, package_path=f"{scratch}/built.pt2", inductor_configs=options
         )
         os.replace(built, package)
+
+
+class _Program(nn.Module):
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__()
+        self._replay = _FuseThinProducts(module)
+
+    def forward(self, *tensors: Tensor) -> Any:
+        return self._replay.run(*tensors)
+
+
+class _FuseThinProducts(fx.Interpreter):
+    """Calling BLAS costs more than a thin matrix product does. Written as a sum, it fuses with its neighbours."""
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) and not kwargs:
+            *bias, left, right = args
+            if min(*left.shape, *right.shape) <= _THIN:
+                product = (left[:, None, :] * right.t()).sum(2)
+                return product + bias[0] if bias else product
+        return super().call_function(target, args, kwargs)

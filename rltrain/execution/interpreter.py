@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.jit._fuser import optimized_execution
 
 from rltrain.execution.tracing import Trace
 
@@ -15,7 +16,7 @@ def interpret(trace: Trace) -> Callable[[], object]:
     saved = [tensor.clone() for tensor in trace.tensors]
     try:
         # TorchScript's optimizer is slow to start, and its fusions would change the bits.
-        with warnings.catch_warnings(action="ignore"), torch.no_grad(), torch.jit.optimized_execution(False):
+        with warnings.catch_warnings(action="ignore"), torch.no_grad(), optimized_execution(False):
             script = torch.jit.trace(_Replay(trace), (), check_trace=False)
             script()
     finally:

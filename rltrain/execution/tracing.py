@@ -80,7 +80,7 @@ def _has_effect(node: fx.Node) -> bool:
 
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.graph = fx.Graph()
         self.inputs: dict[fx.Node, Tensor] = {}
         # Holding each tensor keeps its id from being reused.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,6 +35,7 @@ def is_measurement(space: Space) -> bool:
 
 class _Leaf:
     prepare: Callable[[Tensor], Tensor]
+    space: spaces.Box[Any]
 
     def __init__(self, space: Space, device: torch.device) -> None:
         if bounds := integer_bounds(space):

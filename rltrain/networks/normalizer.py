@@ -12,7 +12,7 @@ from rltrain.envs.spaces import Space, space_tree
 from rltrain.networks.inputs import is_measurement
 from rltrain.sampling.trajectory import TrajectoryBlock
 from rltrain.settings import Positive
-from rltrain.trees import Tree, descend, tree_map, walk
+from rltrain.trees import Array, Tree, descend, tree_map, walk
 
 _LARGEST_SCALED_RETURN = 5.0
 
@@ -26,7 +26,7 @@ class Normalizer:
     clip: Positive
 
     def __post_init__(self) -> None:
-        self.returns = np.zeros(0)
+        self.returns: Array = np.zeros(0)
         """Each env's discounted return so far."""
 
     def initial_state(self, observation_space: Space) -> dict[str, Any]:
@@ -42,7 +42,7 @@ class Normalizer:
     def scale_observations(self, state: dict[str, Any], observations: Tree) -> Tree:
         positions = itertools.count()
 
-        def scale(batch: Tensor) -> Tensor:
+        def scale(batch: Tensor) -> Any:
             if (moments := state.get(f"observation{next(positions)}")) is None:
                 return batch
             return ((batch.float() - moments["shift"]) * moments["scale"]).clamp(-self.clip, self.clip)
@@ -70,9 +70,9 @@ class Normalizer:
             size = max(np.sqrt(variance + mean**2), largest / _LARGEST_SCALED_RETURN)
             _write(moments, largest=largest, scale=1 / size if size else 1.0)
 
-    def _discounted_returns(self, block: TrajectoryBlock, gamma: float) -> np.ndarray:
+    def _discounted_returns(self, block: TrajectoryBlock, gamma: float) -> Array:
         returns = np.zeros(block.rewards[: block.length].shape)
-        running = self.returns if len(self.returns) else np.zeros(returns.shape[1])
+        running = self.returns if len(self.returns) else np.zeros(len(returns[0]))
         for step in range(block.length):
             returns[step] = np.where(block.cut_before[step], 0, running) * gamma + block.rewards[step]
             running = np.where(block.terminated[step] | block.truncated[step] | block.dropped[step], 0, returns[step])
@@ -80,7 +80,7 @@ class Normalizer:
         return returns
 
 
-def _merge(moments: dict[str, Tensor], values: np.ndarray) -> tuple[Any, Any]:
+def _merge(moments: dict[str, Tensor], values: Array) -> tuple[Any, Any]:
     """Adds a batch to a running mean and variance (Chan et al. 1979)."""
     count, mean, variance = (moments[name].numpy(force=True) for name in ("count", "mean", "variance"))
     share = len(values) / (count + len(values))

@@ -1,7 +1,6 @@
 """The replay buffer: a ring of one-step rows, from which n-step windows are gathered when sampling."""
 
 import math
-import operator
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from rltrain.replay.per import PerConfig, WeightNormalizer
 from rltrain.replay.tree import PriorityTree
 from rltrain.sampling.trajectory import TrajectoryBlock
 from rltrain.settings import Count, Fraction, Natural, NonNegative, Positive, checked
-from rltrain.trees import Array, Tree, tree_map
+from rltrain.trees import Array, Tree, leaves
 
 _NO_REWARDS, _NO_FLAGS = np.zeros(0, np.float32), np.zeros(0, np.bool_)
 
@@ -109,11 +108,9 @@ class ReplayBuffer:
         """
         envs = self._all_envs if env_ids is None else self._checked_envs(env_ids)
         count, frames = len(envs), self._frames
-        is_empty = self._heads.item(0) == 0 and not len(self)
-        if masks is not None and is_empty and not frames.mask_size:
-            frames.add_masks(spaces.flatdim(self.action_space))
-        before = frames.checked("states", states, masks, count)
-        after = frames.checked("next_states", next_states, next_masks, count)
+        mask_size = frames.mask_size if masks is None or len(self) else spaces.flatdim(self.action_space)
+        before = frames.checked("states", states, masks, count, mask_size)
+        after = frames.checked("next_states", next_states, next_masks, count, mask_size)
         actions = self._actions.checked(actions, count)
         rewards = _column("rewards", rewards, np.float32, count)
         terminated = _column("terminated", terminated, np.bool_, count)
@@ -123,43 +120,27 @@ class ReplayBuffer:
             raise ValueError(f"rewards must be finite, not {rewards}.")
         if self._stack > 1:
             frames.check_stacks(before, after)
-        if not count:
-            return
-
-        # While all envs step together their rows are adjacent, and slices are much quicker than index arrays.
-        self._in_lockstep = self._in_lockstep and env_ids is None
-        rows: Any = slice(None) if self._in_lockstep else envs
-        starts = frames.jumps(rows, before)
-        if is_empty or not self._in_lockstep:
-            starts = (self._heads[envs] < self.num_envs) | (False if starts is None else starts)
-        if starts is not None and starts.any():
-            self._append(envs[starts], _NO_REWARDS, _NO_FLAGS, _NO_FLAGS, _NO_FLAGS)
-            frames.start(self._heads[envs[starts]], [array[starts] for array in before])
-        heads = self._heads.item(0) if self._in_lockstep else self._heads[envs]
-        self._actions.push(heads % self._size, actions)
-        frames.advance(rows, (heads + self.num_envs) % self._size, after)
-        self._append(envs, rewards, terminated, truncated, same_seat)
+        if count:
+            self._store(envs, before, after, actions, rewards, terminated, truncated, same_seat)
 
     def add_block(self, block: TrajectoryBlock) -> None:
-        """Stores a sampler's round, less any steps that are no transitions."""
+        """Stores a sampler's round, less any steps that are no transitions. The sampler has checked it."""
+        before, after = leaves((block.states, block.masks)), leaves((block.next_states, block.next_masks))
+        others = (block.actions, block.rewards, block.terminated, block.truncated, block.same_seat)
         for step in range(block.length):
-            envs, rows = None, step
+            envs = self._all_envs
+            rows: Any = step
             if not block.is_regular:
                 self.cut(np.flatnonzero(block.cut_before[step]))
                 if block.dropped[step].any():
                     envs = np.flatnonzero(~block.dropped[step])
-                    rows = (step, envs)  # type: ignore[assignment]
-            take = operator.itemgetter(rows)
-            self.add(
-                tree_map(take, block.states), block.actions[rows], block.rewards[rows],
-                tree_map(take, block.next_states), block.terminated[rows], block.truncated[rows], env_ids=envs,
-                masks=tree_map(take, block.masks), next_masks=tree_map(take, block.next_masks),
-                same_seat=block.same_seat[rows],
-            )  # fmt: skip
+                    rows = (step, envs)
+            if len(envs):
+                self._store(envs, [a[rows] for a in before], [a[rows] for a in after], *[a[rows] for a in others])
 
     def cut(self, env_ids: Any) -> None:
         """Ends these envs' episodes as truncations."""
-        self._append(self._checked_envs(env_ids), _NO_REWARDS, _NO_FLAGS, _NO_FLAGS, _NO_FLAGS)
+        self._append(self._checked_envs(env_ids))
 
     def sample(self, n: int, out: TransitionBatch | None = None) -> TransitionBatch:
         """Draws `n` transitions with replacement, into `out` if it is given."""
@@ -213,8 +194,8 @@ class ReplayBuffer:
         indices, weights = batch.arrays.indices, batch.arrays.weights
         scalars["sample_age"] = np.mean(self._heads[indices % self.num_envs] - indices)
         if self.per and self.per.alpha:
-            leaves = self._tree.leaves[indices % self._size]
-            priorities = leaves[leaves > 0] ** (1 / self.per.alpha)
+            powers = self._tree.leaves[indices % self._size]
+            priorities = powers[powers > 0] ** (1 / self.per.alpha)
             for name, values in (("priority", priorities), ("weight", weights)):
                 if values.size:
                     scalars |= {f"{name}_min": values.min(), f"{name}_mean": values.mean(), f"{name}_max": values.max()}
@@ -248,7 +229,31 @@ class ReplayBuffer:
         self._priority_updates = state["priority_updates"]
         self._random.bit_generator.state = state["random"]
 
-    def _append(self, envs: Array, rewards: Array, terminated: Array, truncated: Array, same_seat: Array) -> None:
+    def _store(self, envs: Array, before: list[Array], after: list[Array], actions: Array, *outcome: Array) -> None:
+        frames, head = self._frames, self._heads.item(0)
+        # While all envs step together their rows are adjacent, and slices are much quicker than index arrays.
+        in_lockstep = self._in_lockstep = self._in_lockstep and envs is self._all_envs
+        rows: Any = slice(None) if in_lockstep else envs
+        starts = frames.jumps(rows, before)
+        if not (head and in_lockstep):
+            starts = (self._heads[envs] < self.num_envs) | (False if starts is None else starts)
+        if starts is not None and starts.any():
+            self._append(envs[starts])
+            frames.start(self._heads[envs[starts]], [array[starts] for array in before])
+        heads = head if in_lockstep else self._heads[envs]
+        self._actions.push(heads % self._size, actions)
+        frames.advance(rows, (heads + self.num_envs) % self._size, after)
+        self._append(envs, *outcome)
+
+    def _append(
+        self,
+        envs: Array,
+        rewards: Array = _NO_REWARDS,
+        terminated: Array = _NO_FLAGS,
+        truncated: Array = _NO_FLAGS,
+        same_seat: Array = _NO_FLAGS,
+    ) -> None:
+        """With no rewards it only closes these envs' open windows."""
         count = kernels.append(
             self._steps, self._heads, self._waiting, self._tree.leaves, envs, rewards, terminated, truncated,
             same_seat, self.capacity, self.n_step, self._largest_leaf, self._touched,

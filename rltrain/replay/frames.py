@@ -30,12 +30,7 @@ class FrameStore:
         self._free: list[int] = []
         self.mask_size = 0
 
-    def add_masks(self, size: int) -> None:
-        self.mask_size = size
-        self._columns.append(MaskBatch(self._size, size))
-        self._expected.append(np.zeros((self._num_envs, size), np.bool_))
-
-    def checked(self, name: str, observations: Tree, masks: Any, count: int) -> list[Array]:
+    def checked(self, name: str, observations: Tree, masks: Any, count: int, mask_size: int) -> list[Array]:
         arrays = []
         for path, shape, dtype in self._leaves:
             array = np.asarray(descend(observations, path), dtype)
@@ -43,8 +38,8 @@ class FrameStore:
                 place = leaf_name(path).replace("observation", name, 1)
                 raise ValueError(f"{place} must have shape {(count, *shape)}, a row for each env, not {array.shape}.")
             arrays.append(array)
-        if masks is not None or self.mask_size:
-            if np.shape(masks) != (count, self.mask_size) or not self.mask_size:
+        if masks is not None or mask_size:
+            if np.shape(masks) != (count, mask_size) or not mask_size:
                 raise ValueError("masks and next_masks need a row for each env, in every call or in none.")
             arrays.append(np.asarray(masks, np.bool_))
         return arrays
@@ -56,6 +51,8 @@ class FrameStore:
 
     def jumps(self, envs: Array | slice, states: list[Array]) -> Array | None:
         """Which of these states are not where their env's last step led, or `None` if all are."""
+        if len(states) > len(self._columns):
+            self._add_masks(states[-1].shape[1])
         jumped = None
         for expected, actual in zip(self._expected, states, strict=True):
             if expected[envs].tobytes() != actual.tobytes():
@@ -120,7 +117,7 @@ class FrameStore:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["mask_size"] and not self.mask_size:
-            self.add_masks(state["mask_size"])
+            self._add_masks(state["mask_size"])
         for column, ring, pool in zip(self._columns, state["ring"], state["pool"], strict=True):
             column.buf[: len(ring)], column.spare = ring, np.array(pool)
         self._expected = [np.array(array) for array in state["expected"]]
@@ -128,6 +125,11 @@ class FrameStore:
             in_ring, in_pool = state["previous"]
             self._previous = np.concatenate([in_ring, np.zeros(self._size - len(in_ring), np.int32), in_pool])
         self._free = []
+
+    def _add_masks(self, size: int) -> None:
+        self.mask_size = size
+        self._columns.append(MaskBatch(self._size, size))
+        self._expected.append(np.zeros((self._num_envs, size), np.bool_))
 
     def _push(self, slots: Array | int, arrays: list[Array]) -> None:
         for position, (column, array) in enumerate(zip(self._columns, arrays, strict=True)):

@@ -22,7 +22,7 @@ def _address(context: Any, builder: Any, array_type: Any, array: Any, offset: An
 
 
 def _children(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    return builder.load(_address(context, builder, signature.args[0], *arguments[:2], _NODE), align=8)
+    return builder.load(_address(context, builder, signature.args[0], arguments[0], arguments[1], _NODE), align=8)
 
 
 def _shuffle(builder: Any, vector: Any, lanes: list[int]) -> Any:

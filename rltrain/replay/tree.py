@@ -23,7 +23,7 @@ class PriorityTree:
 
     @property
     def total(self) -> float:
-        return self._sums.item(0)
+        return float(self._sums.item(0))
 
     def repair(self, slots: Array, count: int) -> None:
         """Call after changing the leaves `slots[:count]`."""

@@ -7,7 +7,7 @@ import numpy as np
 from rltrain.envs.buffers import BatchOutMinimalBuffers
 from rltrain.envs.engine import EngineStatus, Fault
 from rltrain.envs.spaces import leaf_name
-from rltrain.trees import walk
+from rltrain.trees import Array, walk
 
 
 class OutputCheck:
@@ -24,7 +24,7 @@ class OutputCheck:
                 return self._find_numbers()
         return []
 
-    def legal_actions(self, live: np.ndarray) -> list[Fault]:
+    def legal_actions(self, live: Array) -> list[Fault]:
         stuck = np.flatnonzero(live & ~self._out.masks.any(axis=1))
         detail = "its action mask allows no action, though its episode goes on."
         return [Fault(int(row), EngineStatus.BAD_OUTPUT, detail) for row in stuck]

@@ -106,7 +106,7 @@ class DirectSamplerCore:
             episodes.actions.append(actions.copy())
         episodes.steps += 1
         faults = self._engine.step(self.spec.env_actions(actions), out)
-        episodes.scores += out.rewards
+        episodes.add_rewards(out.rewards)
         if not self._evaluation:
             block.end_step(out)
         if self._cut_next:

@@ -45,6 +45,10 @@ class EpisodeLedger:
             self.actions.popleft()
         return self.seeds(rows)
 
+    def add_rewards(self, rewards: Array) -> None:
+        # NumPy takes several times longer to add arrays of two dtypes than to convert one first.
+        self.scores += rewards.astype(np.float64)
+
     def seeds(self, rows: Sequence[int]) -> list[int]:
         return [episode_seed(self.seed, row, self.numbers[row], self._evaluation) for row in rows]
 

@@ -3,16 +3,20 @@ sampler:
   num_envs: 5
 network:
   hidden: [64, 64]
+normalizer:
+  observations: true
 buffer:
   capacity: 50_000
   n_step: 10
 agent:
   lr: 2.0e-3
+  final_lr_fraction: 0.0
   target_every_updates: 50
-  exploration_fraction: 0.1
+  exploration_fraction: 0.04
 trainer:
   total_steps: 50_000
   learning_starts: 500
   updates_per_step: 0.2
   batch_size: 128
-  eval_every: 2000
+  eval_every: 1000
+  eval_envs: 10

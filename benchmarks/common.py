@@ -1,0 +1,34 @@
+"""What the benchmarks share: running rltrain as a user does, on one thread."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+
+def timed(command, **environment):
+    """A whole process's standard output and seconds."""
+    started = time.perf_counter()
+    result = subprocess.run(command, env=os.environ | ONE_THREAD | environment, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(f"{command} failed:\n{result.stdout}{result.stderr}")
+    return result.stdout, time.perf_counter() - started
+
+
+def train(*overrides, folder=None, **environment):
+    """The run's summary, plus the whole process's `wall_seconds`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(folder or scratch)
+        command = [sys.executable, "-m", "rltrain", f'hydra.run.dir="{folder}"', *overrides]
+        _, seconds = timed(command, **environment)
+        return json.loads((folder / "summary.json").read_text()) | {"wall_seconds": seconds}
+
+
+def cold_caches(folder):
+    """Environment variables that point every cache at an empty folder."""
+    return {name: f"{folder}/{name}" for name in ("RLTRAIN_CACHE_DIR", "NUMBA_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}

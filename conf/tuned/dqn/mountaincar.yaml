@@ -1,0 +1,20 @@
+# @package _global_
+sampler:
+  num_envs: 4
+network:
+  hidden: [128, 128]
+normalizer:
+  observations: true
+buffer:
+  capacity: 120_000
+  n_step: 5
+agent:
+  lr: 2.0e-3
+  final_lr_fraction: 0.0
+  target_every_updates: 100
+  epsilon_final: 0.02
+  exploration_fraction: 0.1
+trainer:
+  total_steps: 120_000
+  updates_per_step: 0.25
+  batch_size: 128

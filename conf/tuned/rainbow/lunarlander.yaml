@@ -1,0 +1,18 @@
+# @package _global_
+sampler:
+  num_envs: 4
+network:
+  hidden: [128]
+normalizer:
+  observations: true
+buffer:
+  capacity: 100_000
+  n_step: 5
+agent:
+  lr: 2.0e-3
+  final_lr_fraction: 0.0
+  target_every_updates: 100
+trainer:
+  total_steps: 100_000
+  updates_per_step: 0.25
+  batch_size: 128
