@@ -26,6 +26,7 @@ _failed_jobs: list[str] = []
 def main(arguments: list[str]) -> int:
     arguments = tidy(arguments)
     _adjust_hydra()
+    _failed_jobs.clear()
     sys.argv = ["rltrain", *arguments]
     try:
         hydra.main("pkg://rltrain.conf", "config", version_base="1.3")(task)()

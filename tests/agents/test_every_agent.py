@@ -1,0 +1,111 @@
+import numpy as np
+import pytest
+import torch
+from support import AGENTS, CONTINUOUS, DISCRETE, learner_for, random_batch, small_model
+
+from rltrain import load_policy
+from rltrain.trees import leaves
+
+REPLAY = [name for name in AGENTS if name != "ppo"]
+KINDS = [(name, False) for name in DISCRETE] + [(name, True) for name in CONTINUOUS]
+QUICK = "network.hidden=[32] trainer.batch_size=32 trainer.eval_every=null trainer.log_every=200 agent.lr=1e-2"
+
+
+@pytest.mark.parametrize(("agent", "continuous"), KINDS)
+def test_learns_a_tiny_env(train, agent, continuous):
+    pace = (
+        "trainer.total_steps=1200 buffer.epochs=4"
+        if agent == "ppo"
+        else "trainer.total_steps=600 trainer.updates_per_step=1"
+    )
+    env = f"env.id=toys:Match +env.kwargs.continuous={continuous} trainer.eval_episodes=10 agent.gamma=0.5"
+    assert train(f"agent={agent} agent.final_lr_fraction=0", env, pace, QUICK).summary["eval_return"] > 4.4
+
+
+@pytest.mark.parametrize(
+    ("overrides", "tag"),
+    [
+        ("agent=dqn agent.target_every_updates=5", "q_mean"),
+        ("agent=rainbow agent.target_every_updates=5 agent.v_max=20", "q_mean"),
+        ("agent=iqn agent.target_every_updates=5", "q_mean"),
+        ("agent=td3 agent.target_rate=0.5 +env.kwargs.continuous=true", "q_mean"),
+        ("agent=ppo sampler.steps_per_collect=10 buffer.epochs=8 normalizer.observations=false", "value_mean"),
+    ],
+)
+def test_values_bootstrap_through_a_time_limit(train, overrides, tag):
+    env = "env.id=toys:Constant +env.kwargs.terminates=false agent.gamma=0.9 normalizer.rewards=false"
+    pace = "" if "ppo" in overrides else "trainer.updates_per_step=1"
+    run = train(overrides, env, pace, QUICK, "trainer.total_steps=800 agent.final_lr_fraction=0.1")
+    assert run.metrics[-1][f"agent/{tag}"] == pytest.approx(10, abs=0.4)
+
+
+@pytest.mark.parametrize(("agent", "continuous"), KINDS)
+def test_resumes_exactly(train, stopping_after, agent, continuous):
+    overrides = f"agent={agent} env={'pendulum' if continuous else 'cartpole'} env.max_episode_steps=17"
+    overrides += " normalizer.observations=true normalizer.rewards=true network._target_=parts.Regularised"
+    overrides += " network.hidden=null"
+    for looks in (70, 91):
+        with stopping_after(looks):
+            assert train(overrides, folder="stopped").summary["status"] == "interrupted"
+    resumed, unbroken = train(overrides, folder="stopped"), train(overrides)
+    assert resumed.weights == unbroken.weights
+    assert resumed.summary["resume_exact"]
+    # Dropout and batch statistics must be off when acting, for a batch of one too.
+    policy = load_policy(resumed.folder)
+    observation = policy.observation_space.sample()
+    assert np.array_equal(policy.act(observation), policy.act(observation))
+
+
+@pytest.mark.parametrize("agent", [name for name in REPLAY if name != "crossq"])
+def test_a_row_of_weight_zero_does_not_move_the_critic(agent):
+    def critic_after(reward, weight):
+        model = small_model(f"agent={agent}")
+        batch = random_batch(model)
+        batch.weights[0], batch.rewards[0] = weight, reward
+        learner = learner_for(model, batch)
+        errors = learner.update(0, 0)
+        return model.state.get("critics", model.state.get("online"))["params"], abs(errors[0])
+
+    (low, low_error), (high, high_error) = critic_after(-5, 0), critic_after(9, 0)
+    assert torch.equal(low, high)
+    assert low_error != high_error
+    weighted, weighted_error = critic_after(9, 0.25)
+    assert not torch.equal(weighted, high)
+    assert weighted_error == high_error
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "agent=dqn agent.dueling=true",
+        "agent=rainbow",
+        "agent=rainbow agent.categorical=false agent.noisy=false agent.dueling=false agent.double=false",
+        "agent=iqn agent.double=true",
+        "agent=iqn agent.munchausen=true agent.noisy=true",
+        "agent=ppo",
+    ],
+)
+def test_masks_and_negative_discounts_keep_the_loss_finite(overrides):
+    model = small_model(overrides, masks=True)
+    learner = learner_for(model, random_batch(model))
+    errors = [learner.update(0, step).copy() for step in range(3)]
+    assert np.abs(errors).max() < 100
+    assert model.is_finite()
+    assert np.isfinite(list(learner.drain_metrics().values())).all()
+
+
+@pytest.mark.parametrize("overrides", ["agent=dqn agent.target_every_updates=2", "agent=td3 agent.target_rate=1"])
+def test_the_target_network_gets_its_buffers_too(overrides):
+    model = small_model(f"{overrides} network._target_=parts.Regularised")
+    learner = learner_for(model, random_batch(model), "traced")
+    online, target = ("online", "target") if "dqn" in overrides else ("critics", "target_critics")
+
+    def equal():
+        return [
+            torch.equal(*pair) for pair in zip(leaves(model.state[online]), leaves(model.state[target]), strict=True)
+        ]
+
+    learner.update(0, 0)
+    assert not any(equal())
+    learner.update(0, 1)
+    assert all(equal())

@@ -1,0 +1,130 @@
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import yaml
+from support import composed, tiny
+
+from rltrain.cli.catalogue import CONF
+
+PROJECT = Path(__file__).parents[2]
+
+
+def options(group):
+    return sorted(str(path.relative_to(CONF / group).with_suffix("")) for path in (CONF / group).rglob("*.yaml"))
+
+
+def test_the_bare_command_solves_cartpole(rltrain):
+    result = rltrain()
+    (folder,) = Path("outputs").iterdir()
+    summary = json.loads((folder / "summary.json").read_text())
+    assert (result.status, result.err, summary["status"]) == (0, "", "finished")
+    assert summary["eval_return"] >= 475
+    assert "Tuned settings: dqn/cartpole" in result.out
+    assert f"tensorboard --logdir {folder}" in result.out
+
+
+def test_help_fits_a_screen_names_every_option_and_imports_no_torch():
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "rltrain", "--help"], capture_output=True, text=True
+    )
+    lines = result.stdout.splitlines()
+    assert len(lines) <= 24
+    assert max(map(len, lines)) <= 80
+    for group in ("env", "agent", "sampler", "network", "logger"):
+        assert set(options(group)) <= set(result.stdout.split() + result.stdout.replace(";", " ").split())
+    assert "torch" not in result.stderr
+
+
+@pytest.mark.parametrize("name", [name for name in options("tuned") if name != "none"])
+def test_tuned_settings_are_valid_with_any_buffer(name):
+    agent, env = name.split("/")
+    tuned = yaml.safe_load((CONF / f"tuned/{name}.yaml").read_text())
+    config = composed(f"agent={agent}", f"env={env}", *([] if agent == "ppo" else ["buffer=uniform"]))
+    assert tuned["trainer"].items() <= config["trainer"].items()
+
+
+def test_an_env_id_implies_general_settings(rltrain):
+    config = yaml.safe_load(rltrain("env.id=Acrobot-v1", "--cfg", "job", "seed=4").out)
+    assert (config["trainer"]["stop_at_return"], config["network"]["hidden"], config["seed"]) == (None, None, 4)
+
+
+def test_own_classes_are_one_override_away(train):
+    Path("local_env.py").write_text("from toys import Toy\nclass Short(Toy):\n    pay = lambda self, action: 2.0\n")
+    run = train(
+        "env.id=local_env:Short sampler=processes network._target_=parts.Scaled network.hidden=null",
+        "agent._target_=parts.Shy +agent.shyness=0.25 logger._target_=parts.Steps",
+    )
+    assert (run.summary["eval_return"], run.metrics[-1]["agent/epsilon"]) == (10, 0.25)
+    assert json.loads((run.folder / "steps.json").read_text()) == [40, 80, 120, 160, 200, 240]
+    assert train("env.id=toys:Toy-v0 logger=none").summary["eval_return"] == 5
+
+
+@pytest.mark.parametrize("envs", [1, 3, 8])
+def test_updates_per_step_holds_for_any_number_of_envs(train, envs):
+    summary = train(f"sampler.num_envs={envs} sampler.steps_per_collect=7 trainer.updates_per_step=0.1").summary
+    assert (summary["env_steps"], summary["updates"]) == (240, 20)
+
+
+def test_eval_json_holds_nothing_else(train, rltrain):
+    scores = json.loads(rltrain("eval", train("env.id=toys:Chatty").folder, "--episodes", 7, "--seed", 3, "--json").out)
+    assert (scores["episodes"], scores["return_mean"], scores["return_std"]) == (7, 5, 0)
+
+
+def test_a_config_as_people_save_it_gives_the_same_run(train, rltrain):
+    Path("mes réglages/experiment").mkdir(parents=True)
+    text = "\ufeff# @package _global_\n# 学习率, très bas\nagent:\n  lr: 3e-4\nbuffer:\n  per: {normalize: Batch, n_opts_final: 1e2}\n"
+    Path("mes réglages/experiment/low.yaml").write_bytes(text.replace("\n", "\r\n").encode())
+    overrides = tiny(["+experiment=low", "trainer.total_steps=2.4e2", 'hydra.run.dir="été 1"'])
+    assert rltrain("--config-path", "mes réglages", *overrides).status == 0
+    clean = train("agent.lr=0.0003 buffer.per.normalize=batch buffer.per.n_opts_final=1_00")
+    assert json.loads(Path("été 1/summary.json").read_text())["weights_sha256"] == clean.weights
+    assert Path("été 1/config.yaml").read_text() == (clean.folder / "config.yaml").read_text()
+
+
+def test_a_job_in_a_sweep_equals_the_same_job_alone(train, rltrain):
+    network = ["network._target_=parts.Regularised", "network.hidden=null"]
+    assert rltrain(*tiny(network), "-m", "seed=2,3", "hydra.sweep.dir=sweep").status == 0
+    assert json.loads(Path("sweep/1/summary.json").read_text())["weights_sha256"] == train("seed=3", *network).weights
+
+
+def test_failed_jobs_do_not_stop_the_others(rltrain):
+    result = rltrain("-m", *tiny(["agent.lr=1e30,0.001,-1,0.002"]), "hydra.sweep.dir=sweep")
+    statuses = [json.loads(Path(f"sweep/{job}/summary.json").read_text())["status"] for job in range(4)]
+    assert (result.status, statuses) == (1, ["failed", "finished", "failed", "finished"])
+    for job, cause in ((0, "diverged"), (2, "agent.lr: must be")):
+        assert cause in result.err
+        assert cause in Path(f"sweep/{job}/train.log").read_text()
+
+
+def test_a_sweeper_gets_each_score(rltrain):
+    Path("scores.py").write_text(
+        "from hydra.experimental.callback import Callback\n"
+        "class Print(Callback):\n"
+        "    def on_job_end(self, config, job_return, **_): print('score', job_return.return_value)\n"
+    )
+    result = rltrain(
+        "-m", *tiny(["env.id=toys:Toy", "+env.kwargs.length=3,4"]), "+hydra.callbacks.print._target_=scores.Print"
+    )
+    assert [line for line in result.out.splitlines() if line.startswith("score")] == ["score 3.0", "score 4.0"]
+
+
+def test_the_wheel_holds_everything_and_runs_outside_the_checkout(tmp_path):
+    subprocess.run(
+        ["cp", "-r", *(PROJECT / name for name in ("rltrain", "conf", "pyproject.toml", "README.md")), "."], check=True
+    )
+    subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "--no-build-isolation", "."], check=True)
+    with zipfile.ZipFile(next(Path().glob("*.whl"))) as wheel:
+        wheel.extractall("site")
+    wanted = [*Path().glob("rltrain/**/*.py"), *(Path("rltrain") / path for path in Path().glob("conf/**/*.yaml"))]
+    assert [path for path in wanted if not ("site" / path).exists()] == []
+    assert not Path("site/conf").exists()
+    Path("empty").mkdir()
+    program = f"import rltrain.cli, rltrain.conf; assert {str(tmp_path / 'site')!r} in rltrain.conf.__file__; rltrain.cli.main()"
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    subprocess.run([sys.executable, "-c", program, *tiny(["agent=ppo"])], cwd="empty", env=environment, check=True)
+    assert len(list(Path().glob("empty/outputs/*/checkpoints/best.npz"))) == 1

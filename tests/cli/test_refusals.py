@@ -1,0 +1,92 @@
+import importlib.util
+from pathlib import Path
+
+import pytest
+
+REFUSALS = {
+    "agent.gamma=1.5": "agent.gamma: must be a finite number of at least 0 and at most 1, not 1.5",
+    "agent.lr=nan": "agent.lr: must be a finite number",
+    "agent.lr=fast": "agent.lr: must be a finite number",
+    "agent.double=maybe": "agent.double: must be true or false",
+    "seed=-1": "seed: must be a whole number",
+    "trainer.total_steps=1.5": "trainer.total_steps: must be a whole number",
+    "trainer.compile=sometimes": "trainer.compile: must be",
+    "network.hidden=64": "network.hidden: must be a list",
+    "network.hidden=[64,0]": "network.hidden: must be a list with each item",
+    "network.hidden=64,64": "For a list, write 'network.hidden=[64,64]'",
+    "network=nature": "network.kind: nature needs images",
+    "buffer.per.alpha=-1": "buffer.per.alpha: must be",
+    "buffer.per.normalize=most": "buffer.per.normalize: must be one of all, batch",
+    "buffer.capacity=1e12": "buffer.capacity: this replay needs 51,000.0 GB of memory",
+    "buffer.capacity=3": "buffer.capacity: must be at least num_envs * n_step",
+    "agent.gama=0.9": "agent.gama: there is no such key. Did you mean agent.gamma?",
+    "lr=0.1": "Did you mean agent.lr?",
+    "+agent.gama=0.9": "agent.gama: rltrain.agents.DQN has no such setting. Did you mean gamma?",
+    "+sead=1": "sead: nothing uses this key. Did you mean seed?",
+    "+buffer.per.beta=1": "buffer.per.beta: rltrain.PerConfig has no such setting",
+    "+buffer.gamma=0.5": "buffer.gamma: is not a setting",
+    "buffer=uniform buffer.per.alpha=0.5": "It belongs to buffer=lap, buffer=per",
+    "buffer=uniform +buffer.per.alpha=0.5": "buffer.per: is unused",
+    "sampler.num_workers=2": "sampler.num_workers: is unused",
+    "agent=ppo buffer=per": "buffer: this agent uses no replay",
+    "agent=ppo buffer.n_step=3": "buffer.n_step: is unused by the options chosen",
+    "agent=ppo trainer.updates_per_step=1": "trainer.updates_per_step: is a replay setting",
+    "buffer=rollout env=gym env.id=CartPole-v1": "buffer: this agent learns from replay",
+    "agent=dqm": "agent: there is no option dqm. Did you mean dqn?",
+    "env=CartPole-v1": "write env.id=CartPole-v1",
+    "tuned=dqn/cartpol": "Did you mean dqn/cartpole?",
+    "env=gym": "env.id: this family of envs needs one",
+    "env.id=Cartpole-v1": "Did you mean CartPole-v1?",
+    "env.id=toys:Toi": "toys has no Toi. Did you mean Toy?",
+    "env.id=nowhere:Env": "there is no module nowhere",
+    "env.id=toys:Toy +env.kwargs.lenght=3": "unexpected keyword argument 'lenght'",
+    "env.kwargs.length=3": "Write: +env.kwargs.length=3",
+    "hydra.run.dir=résultats": """Write: 'hydra.run.dir="résultats"'""",
+    "agent=sac": "SAC cannot act in Discrete(2). These can: dqn, iqn, ppo, rainbow.",
+    "env=pendulum": "These can: crossq, ppo, sac, td3.",
+    "agent=td3 env.id=toys:Spaces +env.kwargs.actions=unbounded": "Add env.action_bounds=[-1,1]",
+    "env.id=toys:Spaces +env.kwargs.actions=multi_discrete": "The action space MultiDiscrete([2 2]) is not supported",
+    "env.id=toys:Spaces +env.kwargs.observations=text": "The observation space Text is not supported",
+    "device=cuda:99": "device: cuda:99 is not there",
+    "device=gpu": "device: must be auto, cpu, cuda or cuda:N",
+    "network._target_=parts.Scaled network.hidden=[8]": "network.hidden: parts.Scaled has no such setting",
+    "network._target_=parts.Steps": "network._target_: must be a subclass of torch",
+    "trainer.init_from=nowhere": "trainer.init_from: There is no checkpoint",
+    "resum": "Did you mean resume?",
+    "resume nowhere": "nowhere is not a run's folder",
+    "eval . --episodes 0": "--episodes: must be a whole number of at least 1",
+}
+
+
+@pytest.mark.parametrize(("arguments", "message"), REFUSALS.items(), ids=list(REFUSALS))
+def test_a_refusal_is_one_line_and_leaves_nothing(rltrain, arguments, message):
+    result = rltrain(*arguments.split())
+    assert message in result.err
+    assert (result.status, len(result.err.splitlines())) == (1, 1)
+    assert not list(Path().glob("outputs/*"))
+
+
+@pytest.mark.parametrize(
+    ("env", "extra"), [("lunarlander", "box2d"), ("mujoco", "mujoco"), ("atari", "atari"), ("minatar", "minatar")]
+)
+def test_a_missing_extra_gives_the_install_command(rltrain, monkeypatch, env, extra):
+    find_spec, hidden = importlib.util.find_spec, {"Box2D", "mujoco", "ale_py", "minatar"}
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name, *rest: None if name in hidden else find_spec(name, *rest)
+    )
+    assert f'pip install ".[{extra}]"' in rltrain(f"env={env}").err
+
+
+@pytest.mark.parametrize("override", ["env.id=broken:Env", "network._target_=broken.Net"])
+def test_a_module_whose_own_import_fails_is_shown_by_file_and_line(rltrain, override):
+    Path("broken.py").write_text("import os\nimport not_installed\n")
+    error = rltrain(override).err
+    assert "No module named 'not_installed'" in error
+    assert "broken.py, line 2" in error
+
+
+def test_a_folder_with_someone_elses_config_is_not_overwritten(rltrain):
+    Path("config.yaml").write_text("mine: true\n")
+    assert "is no run's" in rltrain("hydra.run.dir=.").err
+    assert "Hydra would ignore it" in rltrain("--config-dir", ".").err
+    assert Path("config.yaml").read_text() == "mine: true\n"

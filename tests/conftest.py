@@ -1,0 +1,116 @@
+"""Two ways to run the command: `rltrain` in this process, which is quick, and `launch` in a real one."""
+
+import contextlib
+import itertools
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from support import USER, tiny
+
+from rltrain import cli
+from rltrain.runs.signals import StopRequest
+
+# Compiled programs then refuse an input of the wrong dtype or stride.
+os.environ["AOTI_RUNTIME_CHECK_INPUTS"] = "1"
+torch.set_num_threads(1)
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+    folder: Path | None = None
+
+    @property
+    def summary(self):
+        return json.loads((self.folder / "summary.json").read_text())
+
+    @property
+    def metrics(self):
+        return [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
+
+    @property
+    def weights(self):
+        assert self.status == 0, self.err
+        return self.summary["weights_sha256"]
+
+
+@pytest.fixture(autouse=True)
+def _own_folders(tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("RLTRAIN_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "compiled"))
+
+
+@pytest.fixture
+def rltrain(capfd, monkeypatch):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["rltrain", *map(str, arguments)])
+        capfd.readouterr()
+        status = 0
+        try:
+            cli.main()
+        except SystemExit as stop:
+            status = stop.code
+        return Result(status, *capfd.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def train(rltrain, tmp_path):
+    """A tiny run. Each string may hold several overrides."""
+    serial = itertools.count()
+
+    def run(*overrides, folder=None):
+        path = tmp_path / (folder or f"run{next(serial)}")
+        words = [word for text in overrides for word in text.split()]
+        result = rltrain(*tiny(words), f"hydra.run.dir={path}")
+        result.folder = path
+        return result
+
+    return run
+
+
+@pytest.fixture
+def stopping_after(monkeypatch):
+    """Asks the run to stop at the n-th of the points where it looks for a signal."""
+
+    @contextlib.contextmanager
+    def context(looks):
+        counter = itertools.count()
+
+        def is_set(request):
+            if next(counter) == looks:
+                request.signal = 15
+            return request.signal != 0
+
+        with monkeypatch.context() as patch:
+            patch.setattr(StopRequest, "is_set", is_set)
+            yield
+
+    return context
+
+
+@pytest.fixture
+def launch():
+    started = []
+
+    def start(*arguments, **options):
+        environment = os.environ | {"PYTHONPATH": str(USER), "PYTHONDONTWRITEBYTECODE": ""}
+        command = [sys.executable, "-m", "rltrain", *map(str, arguments)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        started.append(subprocess.Popen(command, env=environment, start_new_session=True, **pipes | options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()

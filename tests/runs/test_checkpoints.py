@@ -1,0 +1,105 @@
+import json
+import shutil
+import tracemalloc
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from rltrain import RltrainError, load_policy
+from rltrain.runs import archive
+from rltrain.runs.archive import read_archive, write_archive
+from rltrain.runs.checkpoints import Checkpoints
+
+FORMAT_1 = Path(__file__).parent / "format_1"
+
+
+def damage(path, how):
+    content = bytearray(path.read_bytes())
+    with zipfile.ZipFile(path) as opened:
+        content[opened.getinfo("0.npy").header_offset + 250] ^= 1
+    path.write_bytes({"flip": content, "cut": content[:-30], "empty": b""}[how])
+
+
+def test_a_tree_comes_back_whole(tmp_path):
+    tree = {
+        "a": (1, [None, "é"], {3: 2**100, "@array": 0.1}),
+        "b": [np.zeros((0, 2)), np.float32([[1, 2]]).T, np.array(5)],
+    }
+    write_archive(tmp_path / "file", tree)
+    assert repr(read_archive(tmp_path / "file")) == repr(tree)
+    assert np.load(tmp_path / "file")["1"].tolist() == [[1], [2]]
+
+
+def test_a_large_array_is_never_held_twice(tmp_path):
+    large = np.arange(10_000_000)
+    tracemalloc.start()
+    write_archive(tmp_path / "file", {"large": large})
+    loaded = read_archive(tmp_path / "file")["large"]
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < large.nbytes / 10
+    assert (loaded == large).all()
+
+
+@pytest.mark.parametrize("how", ["flip", "cut", "empty"])
+def test_a_damaged_checkpoint_falls_back_on_the_one_before(train, how):
+    run = train("trainer.checkpoint_every=100")
+    weights, (_, latest) = run.weights, Checkpoints(run.folder).states()
+    damage(latest, how)
+    (run.folder / "summary.json").unlink()
+    resumed = train("trainer.checkpoint_every=100", folder=run.folder)
+    assert f"{latest.name} is damaged" in resumed.err
+    assert "Resuming from step 200" in resumed.out
+    assert resumed.weights == weights
+    assert [line["step"] for line in resumed.metrics] == [40, 80, 120, 160, 200, 240]
+
+
+def test_with_no_whole_checkpoint_nothing_starts_over(train):
+    run = train()
+    damage(Checkpoints(run.folder).states()[0], "flip")
+    assert "No whole checkpoint" in train("trainer.total_steps=300", folder=run.folder).err
+    assert len(run.metrics) == 6
+
+
+def test_a_full_disk_leaves_the_last_checkpoint(train):
+    run = train(folder="run")
+    (run.folder / "checkpoints/state-00000002.npz.partial").symlink_to("/dev/full")
+    failed = train("trainer.total_steps=300", folder="run")
+    assert (failed.status, failed.summary["status"]) == (1, "failed")
+    assert "No space left on device. state-00000001.npz is still whole" in failed.err
+    assert "Resuming from step 240" in train("trainer.total_steps=300", folder="run").out
+
+
+def test_a_newer_format_asks_for_an_upgrade(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(archive, "FORMAT", 2)
+        Checkpoints(tmp_path).save_state({"policy": {}})
+    with pytest.raises(RltrainError, match="has format 2"):
+        load_policy(tmp_path)
+
+
+@pytest.mark.parametrize("section", ["agent", "network", "nested"])
+def test_a_policy_cannot_name_just_any_function(train, tmp_path, section):
+    checkpoints = Checkpoints(train().folder)
+    policy, call = checkpoints.load_latest()["policy"], {"_target_": "os.mkdir", "_args_": ["made"]}
+    policy["config"] |= (
+        {"network": policy["config"]["network"] | {"hidden": [call]}} if section == "nested" else {section: call}
+    )
+    checkpoints.save_best(policy)
+    with pytest.raises(RltrainError, match="must be a subclass"):
+        load_policy(checkpoints.folder.parent, best=True)
+    assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize("name", ["dqn", "ppo"])
+def test_a_run_of_format_1_opens_and_goes_on(rltrain, tmp_path, name):
+    folder = shutil.copytree(FORMAT_1 / name, tmp_path / name)
+    saved = json.loads((folder / "summary.json").read_text())
+    assert load_policy(folder)._model.sha256() == saved["weights_sha256"]
+    assert json.loads(rltrain("eval", folder, "--best", "--json").out)["return_mean"] == saved["best_eval_return"]
+    assert rltrain("resume", folder).status == 0
+    summary = json.loads((folder / "summary.json").read_text())
+    assert (saved["status"], summary["status"], summary["env_steps"]) == ("interrupted", "finished", 240)
+    assert summary["updates"] > saved["updates"] > 0

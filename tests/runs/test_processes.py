@@ -1,0 +1,109 @@
+"""Signals, kills and locks, on real processes."""
+
+import json
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import pytest
+from support import tiny, wait_for
+
+from rltrain.runs.checkpoints import Checkpoints
+
+RUN = Path("run")
+
+
+def arguments(overrides):
+    return [*tiny(overrides.split()), f"hydra.run.dir={RUN}"]
+
+
+def summary():
+    return json.loads((RUN / "summary.json").read_text())
+
+
+def logged_lines():
+    return len((RUN / "metrics.jsonl").read_bytes().splitlines()) if (RUN / "metrics.jsonl").exists() else 0
+
+
+def workers_of(process):
+    children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+    assert children
+    return children
+
+
+def are_gone(workers):
+    def state(pid):
+        try:
+            return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+        except OSError:
+            return "Z"
+
+    return all(state(pid) == "Z" for pid in workers)
+
+
+def test_signals_save_and_exit_and_a_second_writer_is_refused(launch, train):
+    overrides = "env.id=toys:Slow sampler=processes trainer.total_steps=1200"
+    for number, status in ((signal.SIGINT, 130), (signal.SIGTERM, 143)):
+        lines, process = logged_lines(), launch(*arguments(overrides))
+        wait_for(lambda lines=lines: logged_lines() > lines)
+        workers = workers_of(process)
+        process.send_signal(signal.SIGSTOP)
+        assert "Another process is writing" in train(overrides, folder=RUN).err
+        # To the whole group, as a terminal sends it.
+        os.killpg(process.pid, number)
+        process.send_signal(signal.SIGCONT)
+        output, _ = process.communicate(timeout=20)
+        assert (process.returncode, summary()["status"]) == (status, "interrupted")
+        assert ("rltrain resume run" in output, "Traceback" in output, are_gone(workers)) == (True, False, True)
+    assert train(overrides, folder=RUN).weights == train("env.id=toys:Toy trainer.total_steps=1200").weights
+
+
+def test_a_second_ctrl_c_exits_at_once_and_takes_a_hung_worker_along(launch):
+    segments = set(os.listdir("/dev/shm"))
+    process = launch(
+        *arguments(
+            "env.id=toys:Faulty +env.kwargs.fault=spin sampler=processes trainer.total_steps=1e6 trainer.eval_every=null"
+        )
+    )
+    wait_for(logged_lines)
+    workers = workers_of(process)
+    Path("armed").touch()
+    wait_for(lambda: not Path("armed").exists())
+    process.send_signal(signal.SIGINT)
+    with pytest.raises(Exception, match="timed out"):
+        process.wait(1)
+    process.send_signal(signal.SIGINT)
+    assert process.wait(10) == 130
+    wait_for(lambda: are_gone(workers), 10)
+    assert set(os.listdir("/dev/shm")) <= segments
+
+
+def test_kills_at_random_moments_lose_nothing(launch, train):
+    # Saving at every round puts most kills in the middle of a save.
+    overrides = "buffer.n_step=3 trainer.total_steps=1500"
+    moments = random.Random(0)
+    for mode in ("inline", "processes", "threads"):
+        saved, process = (
+            Checkpoints(RUN).states(),
+            launch(*arguments(f"{overrides} trainer.checkpoint_every=2 sampler={mode}")),
+        )
+        wait_for(lambda saved=saved: Checkpoints(RUN).states()[-1:] > saved[-1:])
+        workers = workers_of(process) if mode == "processes" else []
+        time.sleep(moments.uniform(0.2, 1))
+        process.kill()
+        assert process.wait() == -signal.SIGKILL
+        wait_for(lambda workers=workers: are_gone(workers), 10)
+    resumed = train(overrides, folder=RUN)
+    assert "Resuming" in resumed.out
+    assert resumed.weights == train(overrides).weights
+    assert [line["step"] for line in resumed.metrics] == [*range(40, 1500, 40), 1500]
+
+
+def test_eight_launches_at_once_get_eight_folders(launch):
+    processes = [launch("--cfg", "hydra", "--package", "hydra.run", "--resolve") for _ in range(8)]
+    names = [process.communicate()[0].strip() for process in processes]
+    assert all("outputs/" in name for name in names)
+    # Without the time, which might tell them apart on a slow machine.
+    assert len({name.partition("cartpole")[2] for name in names}) == 8

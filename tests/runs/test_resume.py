@@ -1,0 +1,103 @@
+import json
+
+import pytest
+import toys
+import yaml
+from gymnasium import spaces
+
+BUSY = "buffer.n_step=3 sampler.steps_per_collect=7 trainer.updates_per_step=0.5"
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def curves(run):
+    return [
+        {tag: value for tag, value in line.items() if not tag.startswith(("time/", "replay/"))} for line in run.metrics
+    ]
+
+
+@pytest.mark.parametrize(
+    "extra", ["", "sampler=threads", "sampler=processes", "sampler.hook._target_=parts.WholeEpisodes"]
+)
+def test_five_stops_change_nothing(train, rltrain, stopping_after, extra):
+    overrides = (BUSY.replace("sampler.steps_per_collect=7", "") if "hook" in extra else BUSY, extra)
+    for looks in (0, 13, 41, 58, 44):
+        with stopping_after(looks):
+            stopped = train(*overrides, folder="stopped")
+        assert (stopped.status, stopped.summary["status"]) == (143, "interrupted")
+    assert rltrain("resume", stopped.folder, "sampler=inline").status == 0
+    stopped.status, unbroken = 0, train(*overrides)
+    assert stopped.weights == unbroken.weights
+    assert curves(stopped) == curves(unbroken)
+    assert stopped.summary["resume_exact"]
+
+
+def test_a_stop_during_evaluation_repeats_it(train, stopping_after):
+    overrides = "env.id=toys:Toy +env.kwargs.length=500 trainer.total_steps=60"
+    with stopping_after(300):
+        stopped = train(overrides, folder="run")
+    assert (stopped.summary["env_steps"], stopped.summary["eval_return"]) == (60, None)
+    assert train(overrides, folder="run").summary["eval_return"] == 500
+
+
+def test_a_finished_run_is_left_alone(train, rltrain):
+    before = files((run := train(folder="run")).folder)
+    assert "already finished" in train(folder="run").out
+    assert rltrain("resume", run.folder).status == 0
+    assert files(run.folder) == before
+
+
+def test_an_extension_keeps_the_schedules_that_the_run_began_with(train, rltrain):
+    run = train()
+    assert rltrain("resume", run.folder, "trainer.total_steps=4e2").status == 0
+    assert run.summary["env_steps"] == 400
+    assert run.weights == train("trainer.total_steps=400 trainer.schedule_steps=240").weights
+    config = yaml.safe_load((run.folder / "config.yaml").read_text())
+    assert (config["trainer"]["total_steps"], config["buffer"]["per"]["n_opts_final"]) == (400, 50)
+    assert train("trainer.total_steps=440", folder=run.folder).summary["env_steps"] == 440
+
+
+def test_init_from_starts_a_new_run_from_the_weights(train):
+    source = train()
+    copy = train(f"trainer.init_from={source.folder} trainer.total_steps=20 seed=5")
+    assert (copy.weights, copy.summary["updates"]) == (source.weights, 0)
+    assert "learns nothing" in copy.err
+    refused = train(f"trainer.init_from={source.folder} network.hidden=[8]")
+    assert refused.err.startswith("Error: trainer.init_from: The saved weights do not fit")
+
+
+def test_a_changed_setting_is_refused_with_a_diff(train, rltrain):
+    before = files((run := train(folder="run")).folder)
+    for refused in (
+        train("agent.lr=0.01 seed=2", folder="run"),
+        rltrain("resume", run.folder, "agent.lr=0.01", "seed=2"),
+    ):
+        assert refused.status == 1
+        assert refused.err.splitlines()[1:] == ["  seed: 0 -> 2", "  agent.lr: 0.0005 -> 0.01"]
+    assert files(run.folder) == before
+
+
+def test_a_changed_layout_is_refused(train, rltrain, monkeypatch):
+    before = files((run := train("env.id=toys:Toy")).folder)
+    monkeypatch.setattr(toys.Toy, "action_space", spaces.Discrete(2, start=1))
+    assert "spec_hash has changed" in rltrain("resume", run.folder, "trainer.total_steps=300").err
+    assert "spec_hash has changed" in rltrain("eval", run.folder).err
+    assert files(run.folder) == before
+
+
+@pytest.mark.parametrize("env", ["env.id=toys:Unrepeatable", "env.vectorized=true"])
+def test_an_episode_that_cannot_be_restored_is_cut(train, stopping_after, env):
+    with stopping_after(101):
+        train(env, folder="run")
+    resumed = train(env, folder="run")
+    assert (resumed.summary["status"], resumed.summary["resume_exact"]) == ("finished", False)
+    assert "cut as a truncation" in resumed.err
+
+
+def test_divergence_stops_the_run_before_it_saves(train, rltrain):
+    run = train("agent.lr=1e30 trainer.checkpoint_every=2")
+    assert (run.status, run.summary["status"]) == (1, "failed")
+    assert "diverged" in run.err
+    assert json.loads(rltrain("eval", run.folder, "--json").out)["env_steps"] == run.summary["checkpoint_step"]

@@ -1,0 +1,80 @@
+"""Networks, agents, hooks and loggers as a user would write them."""
+
+import json
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from rltrain import Collect, DirectSamplerHook
+from rltrain.agents import DQN
+
+
+class Regularised(nn.Sequential):
+    def __init__(self, observation_space, width=16, dropout=0.2):
+        super().__init__(
+            nn.Linear(observation_space.shape[0], width), nn.BatchNorm1d(width), nn.ReLU(), nn.Dropout(dropout)
+        )
+
+
+class Scaled(nn.Module):
+    """`power` and `table` appear in neither its repr nor its parameters."""
+
+    def __init__(self, space, power=1.0, offset=0.0):
+        super().__init__()
+        self.layer, self.power, self.table = nn.Linear(space.shape[0], 4), power, torch.full((4,), offset)
+
+    def forward(self, observations):
+        return self.layer(observations) * self.power + self.table
+
+
+class Branching(Scaled):
+    def forward(self, observations):
+        return self.layer(observations if observations.sum() > 0 else -observations)
+
+
+class ThroughNumpy(Scaled):
+    def forward(self, observations):
+        return self.layer(torch.from_numpy(observations.numpy() * 2))
+
+
+class Counting(Scaled):
+    def forward(self, observations):
+        self.power += 0.001
+        return super().forward(observations)
+
+
+@dataclass(kw_only=True, eq=False)
+class Shy(DQN):
+    shyness: float = 0.5
+
+    def hyperparameters(self, progress, updates):
+        return super().hyperparameters(progress, updates) | {"epsilon": self.shyness}
+
+
+class WholeEpisodes(DirectSamplerHook):
+    """Asks for one episode in each env, and then for as many steps as rounds have passed, up to three."""
+
+    def __init__(self):
+        self.asked = 0
+
+    def next_collect(self, core):
+        self.asked += 1
+        return [None, Collect(episodes=1), Collect(steps=1 + self.asked % 9 // 3)][self.asked % 3]
+
+    def state_dict(self):
+        return {"asked": self.asked}
+
+    def load_state_dict(self, state):
+        self.asked = state["asked"]
+
+
+class Steps:
+    def __init__(self, run_dir):
+        self.file, self.steps = run_dir / "steps.json", []
+
+    def log(self, step, scalars):
+        self.steps.append(step)
+
+    def close(self):
+        self.file.write_text(json.dumps(self.steps))
