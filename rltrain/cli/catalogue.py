@@ -13,7 +13,7 @@ CONF = Path(str(resources.files("rltrain.conf")))
 def known_keys() -> dict[str, list[str]]:
     """Each key, with the options that have it, such as `buffer=per`. Keys that are always there have none."""
     keys: dict[str, list[str]] = {}
-    for file in sorted([*CONF.glob("*.yaml"), *CONF.glob("*/*.yaml")], key=lambda file: file.parent != CONF):
+    for file in [CONF / "config.yaml", *sorted(CONF.glob("*/*.yaml"))]:
         text, group = file.read_text(), file.parent.name if file.parent != CONF else ""
         if group in ("hydra", "priorities"):
             continue

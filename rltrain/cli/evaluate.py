@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import ctypes
 import json
 import os
 import sys
@@ -65,8 +66,10 @@ def _output_to_stderr() -> Iterator[None]:
     original = os.dup(1)
     os.dup2(2, 1)
     try:
-        yield
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
     finally:
         sys.stdout.flush()
+        ctypes.CDLL(None).fflush(None)
         os.dup2(original, 1)
         os.close(original)

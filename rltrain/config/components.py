@@ -27,22 +27,19 @@ def target_of(key: str, node: Any) -> Any:
     return target
 
 
-def clean(
-    key: str, node: Node, supplied: Collection[str] = (), is_leftover: Callable[[str], bool] | None = None
-) -> None:
+def clean(key: str, node: Node, supplied: Collection[str] = (), leftovers: Collection[str] = ()) -> None:
     """Refuses unknown, missing and bad settings, and puts the others in their clean form.
 
-    `supplied` names the arguments that rltrain passes itself. `is_leftover` tells a setting of the built-in
-    class that a user's class replaced, which is dropped if that class does not take it.
+    `supplied` names the arguments that rltrain passes itself. `leftovers` are settings of the built-in
+    class that a user's class replaced, which are dropped if that class does without them.
     """
     target = target_of(key, node)
     parameters, takes_any = _parameters(target)
     is_ours = node["_target_"].startswith("rltrain.")
     for name in [name for name in node if not (str(name).startswith("_") and name.endswith("_"))]:
         full_key = f"{key}.{name}"
-        if not is_ours and is_leftover and is_leftover(name) and (name not in parameters or node[name] is None):
-            if name not in parameters or parameters[name].default is not inspect.Parameter.empty:
-                del node[name]
+        if not is_ours and name in leftovers and _does_without(parameters.get(name), node[name]):
+            del node[name]
         elif name in supplied:
             raise SettingError(full_key, "is not a setting: rltrain supplies it.")
         elif name in parameters:
@@ -103,6 +100,10 @@ def _clean_value(key: str, value: Any, annotation: Any, is_strict: bool) -> Any:
             raise
         return value
     return cleaned.value if isinstance(cleaned, enum.Enum) else cleaned
+
+
+def _does_without(parameter: inspect.Parameter | None, value: Any) -> bool:
+    return parameter is None or (value is None and parameter.default is not inspect.Parameter.empty)
 
 
 def _extends_ours(target: Any) -> bool:

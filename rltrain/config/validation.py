@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -24,8 +24,8 @@ _SPACES = ("observation_space", "action_space")
 def validate(config: Node, typed_keys: Collection[str] = ()) -> None:
     """`typed_keys` are those set on the command line, which may never be dropped as leftovers."""
 
-    def leftovers(section: str, names: Iterable[str]) -> Callable[[str], bool]:
-        return {name for name in names if f"{section}.{name}" not in typed_keys}.__contains__
+    def leftovers(section: str, names: Iterable[str]) -> list[str]:
+        return [name for name in names if f"{section}.{name}" not in typed_keys or config[section].get(name) is None]
 
     for key in config.keys() - set(_SECTIONS):
         raise SettingError(str(key), f"nothing uses this key.{suggest(str(key), _SECTIONS)}")

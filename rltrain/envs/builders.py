@@ -13,7 +13,7 @@ from rltrain.envs.gym_engine import Env, GymEngine
 from rltrain.envs.spaces import EnvSpec
 from rltrain.envs.stacking import StackedEngine
 from rltrain.envs.vector_engine import VectorEngine, VectorEnv
-from rltrain.errors import EnvError, RltrainError, SettingError, describe, suggest
+from rltrain.errors import RltrainError, SettingError, describe, suggest
 from rltrain.imports import import_module, locate
 from rltrain.settings import Count, checked
 
@@ -58,7 +58,7 @@ class GymEnvs(EngineBuilder):
             raise
         except (Exception, SystemExit) as error:
             hint = " Check env.kwargs and env.wrappers." if isinstance(error, TypeError) else ""
-            raise EnvError(f"env.id: building {self.id} failed with {describe(error)}.{hint}") from error
+            raise SettingError("env.id", f"building {self.id} failed with {describe(error)}.{hint}") from error
         if self.action_bounds:
             engine.spec = _bounded(engine.spec, *self.action_bounds)
         return StackedEngine(engine, self.frame_stack) if self.frame_stack > 1 else engine

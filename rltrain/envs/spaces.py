@@ -70,7 +70,7 @@ def space_to_json(space: Space) -> dict[str, Any]:
     if isinstance(space, spaces.MultiDiscrete):
         return {"MultiDiscrete": {"nvec": space.nvec.tolist(), "start": space.start.tolist(), "dtype": dtype}}
     if isinstance(space, spaces.MultiBinary):
-        return {"MultiBinary": {"n": list(space.shape)}}
+        return {"MultiBinary": {"n": space.shape[0] if len(space.shape) == 1 else list(space.shape)}}
     assert isinstance(space, spaces.Box)
     low, high = _compact(space.low), _compact(space.high)
     return {"Box": {"low": low, "high": high, "shape": list(space.shape), "dtype": dtype}}

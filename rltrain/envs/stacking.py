@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 import numpy as np
+from gymnasium.spaces import MultiDiscrete
 from gymnasium.vector.utils import batch_space
 
 from rltrain.envs.buffers import BatchOutMinimalBuffers
 from rltrain.envs.engine import Engine, EngineStatus, Fault, InfoTotals
-from rltrain.envs.spaces import EnvSpec, allocate
-from rltrain.trees import Array, leaves
+from rltrain.envs.spaces import EnvSpec, Space, allocate, space_tree, tree_space
+from rltrain.trees import Array, leaves, tree_map
 
 
 class StackedEngine(Engine):
@@ -17,7 +18,8 @@ class StackedEngine(Engine):
     def __init__(self, engine: Engine, frames: int) -> None:
         self._engine = engine
         self.num_envs = engine.num_envs
-        self.spec = EnvSpec(batch_space(engine.spec.observation_space, frames), engine.spec.action_space)
+        stacked = tree_map(lambda leaf: _stack_space(leaf, frames), space_tree(engine.spec.observation_space))
+        self.spec = EnvSpec(tree_space(stacked), engine.spec.action_space)
         self._newest = allocate(engine.spec.observation_space, engine.num_envs)
 
     def step(self, actions: Array, out: BatchOutMinimalBuffers) -> Sequence[Fault]:
@@ -59,3 +61,10 @@ class StackedEngine(Engine):
     def _fill(self, rows: list[int], out: BatchOutMinimalBuffers) -> None:
         for stack, newest in zip(leaves(out.obs), leaves(self._newest), strict=True):
             stack[rows] = newest[rows, None]
+
+
+def _stack_space(leaf: Space, frames: int) -> Space:
+    # Gymnasium would make this one a Box, and its categories would be taken for quantities.
+    if isinstance(leaf, MultiDiscrete):
+        return MultiDiscrete(np.stack([leaf.nvec] * frames), leaf.dtype.type, start=np.stack([leaf.start] * frames))
+    return batch_space(leaf, frames)

@@ -2,7 +2,7 @@
 
 import operator
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -64,4 +64,14 @@ class _Replay(nn.Module):
 
 def _run(node: Any, values: dict[fx.Node, Any]) -> Any:
     args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+    if any(isinstance(arg, list) and arg and isinstance(arg[0], bool) for arg in args):
+        return _run_scripted(node.target, args)
     return node.target(*args, **kwargs)
+
+
+def _run_scripted(operation: Any, args: Sequence[Any]) -> Any:
+    """The tracer rejects lists of booleans, which the backward passes of convolutions and norms take."""
+    tensors = {f"t{position}": arg for position, arg in enumerate(args) if isinstance(arg, Tensor)}
+    words = [f"t{position}" if isinstance(arg, Tensor) else repr(arg) for position, arg in enumerate(args)]
+    source = f"def run({', '.join(tensors)}): return torch.ops.{operation.overloadpacket}({', '.join(words)})"
+    return torch.jit.CompilationUnit(source + "\n").run(*tensors.values())

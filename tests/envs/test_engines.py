@@ -53,7 +53,7 @@ def test_atari_scores_are_the_games_own():
 )
 def test_each_extra_trains_and_resumes_exactly(train, stopping_after, overrides):
     overrides += " trainer.total_steps=100 trainer.eval_max_steps=30"
-    with stopping_after(150):
+    with stopping_after(90):
         assert train(overrides, folder="stopped").status == 143
     resumed = train(overrides, folder="stopped")
     assert resumed.weights == train(overrides).weights

@@ -25,6 +25,7 @@ VARIANTS = {
 def after_updates(agent, way):
     model = small_model(f"agent={agent} agent.lr=1e-3 {VARIANTS.get(agent, '')}", masks=agent in DISCRETE)
     learner = learner_for(model, random_batch(model), way)
+    assert not learner._executor._notices
     assert learner._executor.compiled_programs == (way == "compiled")
     errors = [learner.update(step / 5, step).copy() for step in range(5)]
     return np.array(errors), np.concatenate([np.ravel(array) for array in leaves(model.arrays(optimizers=False))])
@@ -84,7 +85,7 @@ def test_the_key_covers_whatever_changes_the_program(monkeypatch):
 
     keys = [key(), key("+network.power=2"), key("agent.dueling=true")]
     # A captured tensor is an input of the program, so its values need no new one.
-    assert key("+network.offset=3") == keys[0]
+    assert key("+network.offset=3.0") == keys[0]
     monkeypatch.setattr(torch, "__version__", "9.9")
     keys.append(key())
     monkeypatch.setattr(compiler.binding, "get_host_cpu_name", lambda: "another")

@@ -126,7 +126,7 @@ class Oracle:
             for step in window:
                 total += discount * step["rewards"]
                 discount *= 0.9 if step["same_seat"] else -0.9
-            terminated = window[-1]["terminated"]
+            terminated = int(window[-1]["terminated"])
             scalars = [float(field[row]) for field in (batch.rewards, batch.discounts, batch.dones, batch.actions)]
             assert scalars == pytest.approx(
                 [total, discount * (not terminated), terminated, window[0]["actions"]], abs=1e-5

@@ -36,6 +36,7 @@ def tiny(overrides):
         "trainer.eval_episodes": 2,
         "trainer.log_every": 40,
         "trainer.stop_at_return": "null",
+        "trainer.compile": "false",
         "sampler.num_envs": 2,
     }
     if "agent=ppo" in overrides:

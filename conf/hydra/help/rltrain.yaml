@@ -2,10 +2,10 @@ app_name: rltrain
 header: ""
 footer: ""
 template: |-
-  rltrain trains a reinforcement-learning agent. With no arguments, DQN solves CartPole.
+  Trains a reinforcement-learning agent. With no arguments, DQN solves CartPole.
 
     rltrain env=pendulum agent=sac                 pick presets
-    rltrain env.id=my_env:MyEnv agent.lr=3e-4      train on your own env; set any key
+    rltrain env.id=my_env:MyEnv agent.lr=3e-4      use your own env; set any key
     rltrain -m buffer.per.alpha=0,0.6 seed=0,1,2   sweep
     rltrain resume DIR [trainer.total_steps=2e6]   continue or extend a run
     rltrain eval DIR [--best] [--episodes N]       score a saved policy
@@ -16,7 +16,7 @@ template: |-
   agent    dqn rainbow iqn (discrete), sac td3 crossq (continuous), ppo (both)
   buffer   per uniform lap          sampler  inline threads processes
   network  auto mlp minatar nature impala     logger  tensorboard none
-  tuned    applied when they exist for the agent and env; tuned=none turns them off
+  tuned    settings for the agent and env, if any; tuned=none turns them off
 
   Often set: seed, trainer.total_steps, trainer.stop_at_return, sampler.num_envs,
   network.hidden=[64,64], buffer.n_step, hydra.run.dir. Your own class, from a file

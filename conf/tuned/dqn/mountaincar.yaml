@@ -7,13 +7,14 @@ normalizer:
   observations: true
 buffer:
   capacity: 120_000
-  n_step: 5
+  n_step: 3
 agent:
   lr: 2.0e-3
   final_lr_fraction: 0.0
-  target_every_updates: 100
+  target_every_updates: 200
+  huber: false
   epsilon_final: 0.02
-  exploration_fraction: 0.1
+  exploration_fraction: 0.01
 trainer:
   total_steps: 120_000
   updates_per_step: 0.25

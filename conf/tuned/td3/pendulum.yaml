@@ -5,7 +5,7 @@ buffer:
   capacity: 20_000
 agent:
   gamma: 0.98
-  lr: 2.0e-3
+  lr: 1.0e-3
   final_lr_fraction: 0.1
 trainer:
   total_steps: 20_000
