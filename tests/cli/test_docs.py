@@ -1,0 +1,34 @@
+"""The manual's examples, run as they are printed."""
+
+import re
+from pathlib import Path
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+
+
+def test_your_own_classes(train):
+    Path("mine.py").write_text("\n".join(blocks("extending.md", "python")))
+    run = train(blocks("extending.md", "sh")[0].removeprefix("rltrain"), "network.hidden=null")
+    assert (run.status, run.err) == (0, "")
+    assert "\n240 " in run.out
+
+
+def test_the_python_page(train, capfd):
+    train(folder="run")
+    names = {}
+    for block in blocks("python.md", "python"):
+        exec(block, names)
+    assert names["action"] in (0, 1)
+    assert names["batch"].rewards.tolist() == [[1]] * 32
+    assert capfd.readouterr().out.count("[1.]") == 4
+
+
+def test_an_experiment_file(rltrain):
+    Path("configs/experiment").mkdir(parents=True)
+    Path("configs/experiment/quick.yaml").write_text(blocks("configuration.md", "yaml")[0])
+    result = rltrain("--config-dir", "configs", "+experiment=quick", "trainer.total_steps=1", "trainer.eval_episodes=1")
+    assert (result.status, result.out.split()[:4]) == (0, ["Training", "PPO", "on", "Acrobot-v1"])
