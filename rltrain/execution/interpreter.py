@@ -64,7 +64,7 @@ class _Replay(nn.Module):
 
 def _run(node: Any, values: dict[fx.Node, Any]) -> Any:
     args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-    if any(isinstance(arg, list) and arg and isinstance(arg[0], bool) for arg in args):
+    if args and isinstance(args[-1], list) and args[-1] and isinstance(args[-1][0], bool):
         return _run_scripted(node.target, args)
     return node.target(*args, **kwargs)
 
@@ -73,5 +73,9 @@ def _run_scripted(operation: Any, args: Sequence[Any]) -> Any:
     """The tracer rejects lists of booleans, which the backward passes of convolutions and norms take."""
     tensors = {f"t{position}": arg for position, arg in enumerate(args) if isinstance(arg, Tensor)}
     words = [f"t{position}" if isinstance(arg, Tensor) else repr(arg) for position, arg in enumerate(args)]
-    source = f"def run({', '.join(tensors)}): return torch.ops.{operation.overloadpacket}({', '.join(words)})"
-    return torch.jit.CompilationUnit(source + "\n").run(*tensors.values())
+    call = f"torch.ops.{operation.overloadpacket}({', '.join(words)})"
+    # The last argument says which gradients are wanted. The tracer rejects the undefined others too.
+    wanted = [f"gradients[{position}]" for position, is_wanted in enumerate(args[-1]) if is_wanted]
+    source = f"def run({', '.join(tensors)}):\n  gradients = {call}\n  return ({', '.join(wanted)},)\n"
+    gradients = iter(torch.jit.CompilationUnit(source).run(*tensors.values()))
+    return [next(gradients) if is_wanted else None for is_wanted in args[-1]]
