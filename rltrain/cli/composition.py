@@ -30,6 +30,15 @@ def tuned_name(context: HydraConf) -> str | None:
     return name if name != "none" and name in _tuned_options(context) else None
 
 
+def drop_tuned_priorities(config: dict[str, Any], context: HydraConf, typed: Collection[str]) -> None:
+    """A tuned file's `buffer.per` keys would otherwise be all the `per` of a buffer that has none."""
+    name = tuned_name(context)
+    if name and not any(key.startswith("buffer.per") for key in typed):
+        tuned = OmegaConf.select(OmegaConf.load(_tuned_options(context)[name]), "buffer.per")
+        if tuned and tuned == config["buffer"].get("per"):
+            del config["buffer"]["per"]
+
+
 def check_choices(config: dict[str, Any], context: HydraConf, typed: Collection[str]) -> None:
     choices, options = context.runtime.choices, _tuned_options(context)
     if "tuned" in typed and choices.get("tuned") not in options:
@@ -44,7 +53,9 @@ def check_choices(config: dict[str, Any], context: HydraConf, typed: Collection[
         )
 
 
-def _tuned_options(context: HydraConf) -> list[str]:
-    folders = [CONF, *(Path(source.path) for source in context.runtime.config_sources if source.schema == "file")]
-    files = [file.relative_to(folder / "tuned") for folder in folders for file in (folder / "tuned").rglob("*.yaml")]
-    return [str(file.with_suffix("")) for file in files]
+def _tuned_options(context: HydraConf) -> dict[str, Path]:
+    sources = [CONF, *(Path(source.path) for source in context.runtime.config_sources if source.schema == "file")]
+    folders = [source / "tuned" for source in sources]
+    return {
+        str(file.relative_to(folder).with_suffix("")): file for folder in folders for file in folder.rglob("*.yaml")
+    }

@@ -15,7 +15,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from rltrain.cli.arguments import tidy
-from rltrain.cli.composition import check_choices, plain_config, tuned_name
+from rltrain.cli.composition import check_choices, drop_tuned_priorities, plain_config, tuned_name
 from rltrain.cli.hydra_errors import HYDRA_ERRORS, explain
 from rltrain.cli.job import JobFailedError, run_job
 from rltrain.errors import RltrainError
@@ -45,6 +45,7 @@ def task(composed: DictConfig) -> float:
     def read() -> dict[str, Any]:
         config = plain_config(composed)
         check_choices(config, context, typed)
+        drop_tuned_priorities(config, context, typed)
         return config
 
     in_sweep = context.mode is RunMode.MULTIRUN

@@ -1,5 +1,6 @@
 """Replays a trace in TorchScript's C++ interpreter, which needs no compiler and gives eager's very bits."""
 
+import functools
 import operator
 import warnings
 from collections.abc import Callable, Sequence
@@ -77,5 +78,11 @@ def _run_scripted(operation: Any, args: Sequence[Any]) -> Any:
     # The last argument says which gradients are wanted. The tracer rejects the undefined others too.
     wanted = [f"gradients[{position}]" for position, is_wanted in enumerate(args[-1]) if is_wanted]
     source = f"def run({', '.join(tensors)}):\n  gradients = {call}\n  return ({', '.join(wanted)},)\n"
-    gradients = iter(torch.jit.CompilationUnit(source).run(*tensors.values()))
+    gradients = iter(_script(source).run(*tensors.values()))
     return [next(gradients) if is_wanted else None for is_wanted in args[-1]]
+
+
+@functools.cache
+def _script(source: str) -> Any:
+    """Kept for good, because a traced program calls it without owning it."""
+    return torch.jit.CompilationUnit(source)

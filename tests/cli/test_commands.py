@@ -41,11 +41,17 @@ def test_help_fits_a_screen_names_every_option_and_imports_no_torch():
 
 
 @pytest.mark.parametrize("name", [name for name in options("tuned") if name != "none"])
-def test_tuned_settings_are_valid_with_any_buffer(name):
+def test_tuned_settings_are_valid(name):
     agent, env = name.split("/")
     tuned = yaml.safe_load((CONF / f"tuned/{name}.yaml").read_text())
-    config = composed(f"agent={agent}", f"env={env}", *([] if agent == "ppo" else ["buffer=uniform"]))
-    assert tuned["trainer"].items() <= config["trainer"].items()
+    assert tuned["trainer"].items() <= composed(f"agent={agent}", f"env={env}")["trainer"].items()
+    # It would reach LAP too.
+    assert tuned.get("buffer", {}).get("per", {}).keys() <= {"normalize"}
+
+
+def test_tuned_priorities_do_not_leak_into_uniform_replay(train):
+    run = train("env=mountaincar tuned=dqn/mountaincar buffer=uniform trainer.total_steps=44")
+    assert (run.status, run.metrics[-1]["replay/beta"]) == (0, 0)
 
 
 def test_an_env_id_implies_general_settings(rltrain):

@@ -37,6 +37,12 @@ def test_traced_updates_give_eagers_bits(agent):
         assert eager.tobytes() == traced.tobytes()
 
 
+def test_traced_convolutions_give_eagers_bits(train):
+    overrides = "env.id=toys:Spaces +env.kwargs.observations=nested network.layer_norm=true trainer.total_steps=60"
+    traced = train(overrides)
+    assert (traced.err, traced.weights) == ("", train(overrides, "trainer.compile=eager").weights)
+
+
 @needs_compiler
 @pytest.mark.parametrize("agent", AGENTS)
 def test_compiled_updates_agree_with_eager(agent):

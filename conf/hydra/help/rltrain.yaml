@@ -18,7 +18,7 @@ template: |-
   network  auto mlp minatar nature impala     logger  tensorboard none
   tuned    settings for the agent and env, if any; tuned=none turns them off
 
-  Often set: seed, trainer.total_steps, sampler.num_envs, network.hidden=[64,64],
+  Often set: seed, trainer.total_steps, sampler.num_envs, network.hidden=[64],
   buffer.n_step, hydra.run.dir. For a class of your own, from a file in this
   folder: network._target_=nets.MyEncoder (also agent, logger, sampler.hook).
 

@@ -8,6 +8,8 @@ normalizer:
 buffer:
   capacity: 120_000
   n_step: 3
+  per:
+    normalize: batch
 agent:
   lr: 2.0e-3
   final_lr_fraction: 0.0
