@@ -58,7 +58,7 @@ def measure(name, space, actions, capacity, stack, num_envs, episode):
 
     with tempfile.TemporaryDirectory() as scratch:
         started = time.perf_counter()
-        write_archive(Path(scratch) / "state.npz", buffer.state_dict())
+        write_archive(Path(scratch) / "state.npz", buffer.state_views())
         seconds = time.perf_counter() - started
     print(
         f"{name}: {ours:.0f} bytes a transition, {theirs / ours:.1f}x less than cpprb's {theirs:.0f}; saved in {seconds:.2f} s"

@@ -126,7 +126,7 @@ class Training:
             self.seconds["sample"] += clock() - updated + sampled - started
         # After the updates, so that an on-policy agent learns under the statistics that it acted with.
         if statistics := self.model.state["normalizer"]:
-            self.model.normalizer.observe(statistics, self.core.block, self.model.agent.gamma)
+            self.model.normalizer.observe(statistics, self.core.block, self.model.agent.gamma, buffer.reward_clip)
         self.phase = "between"
 
     def check_finite(self) -> None:
@@ -157,7 +157,7 @@ class Training:
             "running_returns": self.model.normalizer.returns,
             "learner": self._learner.state_dict(),
             "sampler": self.sampler.state_dict(),
-            "buffer": self.buffer.state_dict(),
+            "buffer": self.buffer.state_views(),
             "random": {name: random.bit_generator.state for name, random in self._random.items()},
             "global_random": globals_state() | {"torch": torch.get_rng_state().numpy()},
         }

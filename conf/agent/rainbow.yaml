@@ -22,7 +22,7 @@ agent:
   epsilon_final: 0.01
   exploration_fraction: 0.1
 normalizer:
-  # Scaled returns fit the support whatever the env pays.
+  # Scaling keeps returns within the support.
   rewards: true
 buffer:
   n_step: 3

@@ -60,7 +60,8 @@ class PPO(Agent):
             # Rows that only fill up an epoch's last batch have weight 0.
             return (values * batch.weights).sum() / batch.weights.sum()
 
-        network = self.model.trainable(state["model"])
+        # Dropout or batch statistics would move the ratios away from 1 before any step was taken.
+        network = self.model.trainable(state["model"], training_mode=False)
         output, log_std, values = network(batch.states)
         log_chances, entropies = _judge(output, log_std, batch)
         centred = batch.advantages - mean(batch.advantages)
@@ -74,6 +75,10 @@ class PPO(Agent):
         value_loss, entropy = mean(errors.square()), mean(entropies)
         loss = policy_loss + hyper["value_weight"] * value_loss - hyper["entropy_weight"] * entropy
         weights, moments, norm = minimize(loss, network, state["optimizer"], hyper, epsilon=1e-5)
+        if weights["buffers"]:
+            statistics = self.model.trainable(state["model"])
+            statistics(batch.states)
+            weights["buffers"] = statistics.buffers
         metrics = {
             "loss/policy": policy_loss,
             "loss/value": value_loss,

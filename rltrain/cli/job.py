@@ -147,7 +147,7 @@ class _Job:
     def _congratulate(self, config: dict[str, Any], summary: dict[str, Any]) -> None:
         early = " (trainer.stop_at_return reached)" if summary["env_steps"] < config["trainer"]["total_steps"] else ""
         log.info(
-            "Finished%s: score %.1f over %d episodes, after %s steps and %.1f s of training.",
+            "Finished%s: score %.1f (%d-episode evaluation), after %s steps and %.1f s of training.",
             early, summary["eval_return"], config["trainer"]["eval_episodes"], f"{summary['env_steps']:,}",
             summary["train_seconds"],
         )  # fmt: skip
@@ -166,6 +166,8 @@ def _announce(config: dict[str, Any], tuned: str | None, path: str) -> None:
     )  # fmt: skip
     way = {True: "compiled", False: "traced"}.get(trainer["compile"], "eager") if config["device"] == "cpu" else "eager"
     log.info("Envs: %d, %s. Updates: %s, on %s.", sampler["num_envs"], sampler["mode"], way, config["device"])
+    if trainer["stop_at_return"] is not None:
+        log.info("It stops early at an evaluation of %g (trainer.stop_at_return).", trainer["stop_at_return"])
     log.info("Tuned settings: %s.", tuned or "none")
     log.info("Folder: %s", path)
     if (trainer["learning_starts"] or 0) >= trainer["total_steps"]:

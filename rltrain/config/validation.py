@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import logging
 import re
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -19,6 +20,14 @@ _SECTIONS = ("seed", "device", "env", "sampler", "buffer", "agent", "network", "
 _AGENTS = {name.lower(): getattr(agents, name) for name in agents.__all__ if name != "Agent"}
 _ENCODER_KEYS = ("kind", "hidden", "activation", "layer_norm", "width", "spectral_norm")
 _SPACES = ("observation_space", "action_space")
+_IDLE_WHEN = {
+    ("noisy", False): ["noisy_sigma"],
+    ("munchausen", False): ["munchausen_scale", "munchausen_temperature"],
+    ("categorical", False): ["atoms", "v_min", "v_max"],
+    ("categorical", True): ["huber"],
+}
+
+log = logging.getLogger(__name__)
 
 
 def validate(config: Node, typed_keys: Collection[str] = ()) -> None:
@@ -44,6 +53,7 @@ def validate(config: Node, typed_keys: Collection[str] = ()) -> None:
     clean("trainer", config["trainer"])
     clean("logger", config["logger"], ("run_dir", "start_step"))
     _validate_buffer(config)
+    _warn_of_idle_keys(config["agent"], typed_keys)
 
 
 def is_on_policy(config: Node) -> bool:
@@ -134,6 +144,14 @@ def _validate_buffer(config: Node) -> None:
     clean("buffer", buffer, (*_SPACES, "seed", "num_envs", "gamma", "frame_stack"))
     if is_derived:
         buffer["per"]["n_opts_final"] = None
+
+
+def _warn_of_idle_keys(agent: Node, typed_keys: Collection[str]) -> None:
+    """Not refused, since a sweep over a switch has to set these for both sides."""
+    for (switch, position), names in _IDLE_WHEN.items():
+        for name in names:
+            if agent.get(switch) is position and f"agent.{name}" in typed_keys:
+                log.warning("agent.%s has no effect while agent.%s is %s.", name, switch, str(position).lower())
 
 
 def _derive_loss(config: Node) -> None:

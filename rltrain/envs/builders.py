@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from rltrain.envs.engine import Engine, EngineBuilder
-from rltrain.envs.gym_engine import Env, GymEngine
+from rltrain.envs.gym_engine import Env, GymEngine, ScoreKeeper
 from rltrain.envs.spaces import EnvSpec
 from rltrain.envs.stacking import StackedEngine
 from rltrain.envs.vector_engine import VectorEngine, VectorEnv
@@ -57,7 +57,8 @@ class GymEnvs(EngineBuilder):
         except RltrainError:
             raise
         except (Exception, SystemExit) as error:
-            hint = " Check env.kwargs and env.wrappers." if isinstance(error, TypeError) else ""
+            suspects = "env.vectorized, which passes num_envs, " * self.vectorized + "env.kwargs and env.wrappers"
+            hint = f" Check {suspects}." if isinstance(error, TypeError) else ""
             raise SettingError("env.id", f"building {self.id} failed with {describe(error)}.{hint}") from error
         if self.action_bounds:
             engine.spec = _bounded(engine.spec, *self.action_bounds)
@@ -80,7 +81,7 @@ class GymEnvs(EngineBuilder):
                 raise SettingError("env.id", f"{self.id} gave a {type(env).__name__}, not a gymnasium.Env.{hint}")
             if self.max_episode_steps:
                 env = gym.wrappers.TimeLimit(env, self.max_episode_steps)
-        wrapped: Env = self._wrap(env)
+        wrapped: Env = self._wrap(ScoreKeeper(env) if self.wrappers else env)
         return wrapped
 
     def _make_vector(self, count: int) -> VectorEnv:

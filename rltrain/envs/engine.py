@@ -62,6 +62,13 @@ class Engine(ABC):
         """Asked after the first reset."""
         return False
 
+    def wraps_rewards(self) -> bool:
+        """Whether an episode's score must be asked of `raw_score`, and is not the sum of its rewards."""
+        return False
+
+    def raw_score(self, row: int) -> float:
+        raise NotImplementedError
+
     def is_replayable(self) -> bool:
         """Whether any row can be reset to a seed at any time."""
         return True

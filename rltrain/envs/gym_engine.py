@@ -12,13 +12,33 @@ import numpy as np
 from rltrain.envs.buffers import BatchOutMinimalBuffers
 from rltrain.envs.engine import BadOutputError, Engine, EngineBuilder, Fault, InfoTotals
 from rltrain.envs.faults import ENV_FAILURES, fault_from
-from rltrain.envs.spaces import MASK_KEY, EnvSpec, has_mask_key, integer_bounds, leaf_name, space_tree
+from rltrain.envs.observations import LATE_MASK, ObservationWriter
+from rltrain.envs.spaces import MASK_KEY, EnvSpec, has_mask_key
 from rltrain.envs.watchdog import Watchdog
 from rltrain.errors import EnvError
-from rltrain.trees import Array, descend, walk
+from rltrain.trees import Array
 
 Env: TypeAlias = gym.Env[Any, Any]
 EnvBuilder: TypeAlias = Callable[[], Env]
+
+
+class ScoreKeeper(gym.Wrapper[Any, Any, Any, Any]):
+    """Sits beneath a user's wrappers, so that scores stay the env's own when those reshape rewards."""
+
+    ATTRIBUTE = "score_beneath_wrappers"
+
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        self.score_beneath_wrappers = 0.0
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        self.score_beneath_wrappers = 0.0
+        return super().reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> Any:
+        result = super().step(action)
+        self.score_beneath_wrappers += np.asarray(result[1]).sum(dtype=np.float64)
+        return result
 
 
 class GymEngine(Engine):
@@ -27,9 +47,7 @@ class GymEngine(Engine):
         self._builders = builders
         self._envs = [build() for build in builders]
         self.spec = agreed_spec([EnvSpec.without_mask(e.observation_space, e.action_space) for e in self._envs])
-        self._leaves = [
-            (path, leaf.shape, integer_bounds(leaf)) for path, leaf in walk(space_tree(self.spec.observation_space))
-        ]
+        self._observations = ObservationWriter(self.spec.observation_space)
         self._discrete = self.spec.is_discrete
         self._mask_source: str | None = None
         self._decisions = [0] * self.num_envs
@@ -77,6 +95,12 @@ class GymEngine(Engine):
     def has_masks(self) -> bool:
         return self._mask_source is not None
 
+    def raw_score(self, row: int) -> float:
+        return float(self._envs[row].get_wrapper_attr(ScoreKeeper.ATTRIBUTE))
+
+    def wraps_rewards(self) -> bool:
+        return self._envs[0].has_wrapper_attr(ScoreKeeper.ATTRIBUTE)
+
     def drain_info(self) -> InfoTotals:
         totals, self._info = self._info, InfoTotals()
         return totals
@@ -98,7 +122,7 @@ class GymEngine(Engine):
         if len(result) != 5:
             raise BadOutputError("step() must return (observation, reward, terminated, truncated, info).")
         observation, reward, terminated, truncated, info = result
-        self._write_observation(row, observation, out)
+        self._observations.write(observation, out.obs, row)
         try:
             out.rewards[row] = reward if isinstance(reward, float | int) else float(np.asarray(reward).item())
         except (TypeError, ValueError):
@@ -109,7 +133,7 @@ class GymEngine(Engine):
             self._write_mask(row, observation, info, out, is_final=bool(terminated or truncated))
         if info:
             if self._discrete and MASK_KEY in info and not self._mask_source:
-                raise BadOutputError(f"step() gives info[{MASK_KEY!r}], so reset() must give it too.")
+                raise BadOutputError(LATE_MASK)
             self._info.add_info("info", info)
             if terminated or truncated:
                 self._info.add_info("final_info", info)
@@ -121,7 +145,7 @@ class GymEngine(Engine):
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise BadOutputError("reset() must return (observation, info).")
         observation, info = result
-        self._write_observation(row, observation, out)
+        self._observations.write(observation, out.obs, row)
         self._mask_source = self._mask_source or self._find_mask(self._envs[row], info)
         if self._mask_source:
             self._write_mask(row, observation, info, out, is_final=False)
@@ -129,19 +153,6 @@ class GymEngine(Engine):
             out.masks[row] = 1
         self._decisions[row] = out.decision_id[row] = out.engine_status[row] = 0
         out.spec_hash[row] = self.spec.hash
-
-    def _write_observation(self, row: int, observation: Any, out: BatchOutMinimalBuffers) -> None:
-        for path, shape, bounds in self._leaves:
-            try:
-                value = np.asarray(descend(observation, path))
-            except (KeyError, IndexError, TypeError, ValueError):
-                raise BadOutputError(f"{leaf_name(path)} is missing or is no array.") from None
-            # NumPy would broadcast a scalar over the whole row in silence.
-            if value.shape != shape:
-                raise BadOutputError(f"{leaf_name(path)} has shape {value.shape}, but its space has {shape}.")
-            if bounds and not ((bounds[0] <= value) & (value < bounds[1])).all():
-                raise BadOutputError(f"{leaf_name(path)} is {value}, which is outside its space.")
-            descend(out.obs, path)[row] = value
 
     def _find_mask(self, env: Env, info: dict[str, Any]) -> str | None:
         if not self._discrete:

@@ -59,6 +59,10 @@ def integer_bounds(space: Space) -> tuple[Any, Any] | None:
     return None
 
 
+def loses_fractions(value: Array, dtype: Any) -> bool:
+    return value.dtype.kind == "f" and dtype.kind != "f" and bool((value != value.round()).any())
+
+
 def space_to_json(space: Space) -> dict[str, Any]:
     if isinstance(space, spaces.Dict):
         return {"Dict": [[key, space_to_json(branch)] for key, branch in space.spaces.items()]}

@@ -40,6 +40,12 @@ class StackedEngine(Engine):
     def has_masks(self) -> bool:
         return self._engine.has_masks()
 
+    def wraps_rewards(self) -> bool:
+        return self._engine.wraps_rewards()
+
+    def raw_score(self, row: int) -> float:
+        return self._engine.raw_score(row)
+
     def is_replayable(self) -> bool:
         return self._engine.is_replayable()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -11,8 +12,10 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from rltrain.envs.buffers import BatchOutMinimalBuffers
 from rltrain.envs.engine import BadOutputError, Engine, EngineStatus, Fault, InfoTotals
 from rltrain.envs.faults import ENV_FAILURES, fault_from
-from rltrain.envs.spaces import MASK_KEY, EnvSpec, allocate, has_mask_key, leaf_name
+from rltrain.envs.observations import LATE_MASK, ObservationWriter
+from rltrain.envs.spaces import MASK_KEY, EnvSpec, allocate, has_mask_key
 from rltrain.envs.watchdog import Watchdog
+from rltrain.errors import SettingError
 from rltrain.trees import Array, Tree, descend, tree_map, walk
 
 VectorEnv: TypeAlias = Any
@@ -28,7 +31,13 @@ class VectorEngine(Engine):
         mode = getattr(env, "autoreset_mode", None) or env.metadata.get("autoreset_mode", "NextStep")
         self._mode = AutoresetMode(mode)
         self._mask_in_observation = has_mask_key(env.single_observation_space, env.single_action_space)
-        self._has_masks = self._mask_in_observation
+        self._mask_method = _mask_method(env.unwrapped) if self.spec.is_discrete else None
+        self._has_masks = self._mask_in_observation or self._mask_method is not None
+        if self._mask_method and self._mode is AutoresetMode.SAME_STEP:
+            raise SettingError(
+                "env.vectorized", "same-step autoreset hides action_masks() of a final state. Use next-step."
+            )
+        self._observations = ObservationWriter(self.spec.observation_space, self.num_envs)
         self._broken = False
         self._ended = np.zeros(self.num_envs, np.bool_)
         # What the env showed after resetting itself, kept until the sampler asks for it.
@@ -114,6 +123,8 @@ class VectorEngine(Engine):
         self._write_observations(observations, out.obs, slice(None))
         if self._has_masks:
             out.masks[:] = self._masks(observations, info)
+        elif self.spec.is_discrete and MASK_KEY in info:
+            raise BadOutputError(LATE_MASK)
         out.decision_id[:] = np.where(self._ended, 0, out.decision_id + 1)
         out.engine_status[:] = np.where(self._ended, EngineStatus.STARTED, EngineStatus.OK)
         self._ended = out.terminated | out.truncated
@@ -136,13 +147,11 @@ class VectorEngine(Engine):
             out.masks[row] = np.asarray(mask, np.bool_)
 
     def _write_observations(self, observations: Tree, targets: Tree, rows: Any) -> None:
-        for path, target in walk(targets):
-            value = np.asarray(descend(observations, path))
-            if value.shape != target.shape:
-                raise BadOutputError(f"{leaf_name(path)} has shape {value.shape}, not {target.shape}.")
-            target[rows] = value[rows]
+        self._observations.write(observations, targets, rows)
 
     def _masks(self, observations: Tree, info: dict[str, Any]) -> Array:
+        if self._mask_method:
+            return np.asarray(self._mask_method(self._env.unwrapped), np.bool_)
         return np.asarray((observations if self._mask_in_observation else info)[MASK_KEY], np.bool_)
 
     def _guard(
@@ -168,3 +177,9 @@ class VectorEngine(Engine):
         with contextlib.suppress(*ENV_FAILURES):
             self._watchdog.call = next(self._calls)
             self._env.close()
+
+
+def _mask_method(env: VectorEnv) -> Callable[[VectorEnv], Any] | None:
+    if isinstance(env, SyncVectorEnv | AsyncVectorEnv) and all(env.call("has_wrapper_attr", "action_masks")):
+        return operator.methodcaller("call", "action_masks")
+    return operator.methodcaller("action_masks") if hasattr(env, "action_masks") else None

@@ -1,4 +1,4 @@
-"""Replays a trace in TorchScript's C++ interpreter, which needs no compiler and gives eager's very bits."""
+"""Replays a trace in TorchScript's C++ interpreter, which needs no compiler."""
 
 import functools
 import operator

@@ -27,8 +27,8 @@ class Network:
         """The output in evaluation mode. Gradients flow to the inputs only."""
         return self.run(self.unflatten(weights["params"]) | weights["buffers"], inputs, training=False)
 
-    def trainable(self, weights: Weights) -> "TrainableNetwork":
-        return TrainableNetwork(self, weights)
+    def trainable(self, weights: Weights, training_mode: bool = True) -> "TrainableNetwork":
+        return TrainableNetwork(self, weights, training_mode)
 
     def unflatten(self, params: Tensor) -> dict[str, Tensor]:
         pieces = zip(self._trainable.items(), params.split(self._sizes), strict=True)
@@ -41,16 +41,20 @@ class Network:
 
 
 class TrainableNetwork:
-    """A network during one update: it runs in training mode, and the weights it was given stay as they are."""
+    """A network during one update. The weights that it was given stay as they are."""
 
-    def __init__(self, network: Network, weights: Weights) -> None:
-        self._network = network
+    def __init__(self, network: Network, weights: Weights, training_mode: bool) -> None:
+        self._network, self._training_mode = network, training_mode
         self.params: Tensor = weights["params"]
         self.buffers = {name: tensor.clone() for name, tensor in weights["buffers"].items()}
         self._leaves = {name: t.detach().requires_grad_() for name, t in network.unflatten(self.params).items()}
 
     def __call__(self, *inputs: Any) -> Any:
-        return self._network.run(self._leaves | self.buffers, inputs, training=True)
+        tensors = self._leaves | self.buffers
+        output = self._network.run(tensors, inputs, self._training_mode)
+        # A module may also update a buffer by assigning to it, which torch writes back into this dict.
+        self.buffers = {name: tensors[name].detach() for name in self.buffers}
+        return output
 
     def gradient(self, loss: Tensor) -> Tensor:
         pieces = torch.autograd.grad(loss, list(self._leaves.values()), materialize_grads=True)
@@ -61,7 +65,9 @@ def blend(target: Weights, online: Weights, rate: Tensor) -> Weights:
     """Moves a target network towards the online one, buffers too. A rate of 1 copies it."""
 
     def move(old: Tensor, new: Tensor) -> Tensor:
-        return old.lerp(new, rate) if old.is_floating_point() else torch.where(rate > 0, new, old)
+        # A constant such as an attention mask may hold infinity, which interpolates to NaN.
+        moved = old.lerp(new, rate) if old.is_floating_point() else new
+        return torch.where((old == new) | (rate == 0), old, moved)
 
     buffers = {name: move(old, online["buffers"][name]) for name, old in target["buffers"].items()}
-    return {"params": move(target["params"], online["params"]), "buffers": buffers}
+    return {"params": target["params"].lerp(online["params"], rate), "buffers": buffers}

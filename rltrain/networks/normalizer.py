@@ -52,7 +52,7 @@ class Normalizer:
     def scale_rewards(self, state: dict[str, Any], rewards: Tensor) -> Tensor:
         return rewards * state["returns"]["scale"] if self.rewards else rewards
 
-    def observe(self, state: dict[str, Any], block: TrajectoryBlock, gamma: float) -> None:
+    def observe(self, state: dict[str, Any], block: TrajectoryBlock, gamma: float, reward_clip: float) -> None:
         """Updates `state` in place from a round of steps."""
         kept = ~block.dropped[: block.length]
         if not kept.any():
@@ -62,7 +62,7 @@ class Normalizer:
                 mean, variance = _merge(moments, descend(block.states, path)[: block.length][kept])
                 _write(moments, shift=mean, scale=1 / np.sqrt(variance + 1e-8))
         if self.rewards:
-            returns = self._discounted_returns(block, gamma)[kept]
+            returns = self._discounted_returns(block, gamma, reward_clip)[kept]
             moments = state["returns"]
             mean, variance = _merge(moments, returns)
             largest = max(moments["largest"].item(), np.abs(returns).max())
@@ -70,12 +70,13 @@ class Normalizer:
             size = max(np.sqrt(variance + mean**2), largest / _LARGEST_SCALED_RETURN)
             _write(moments, largest=largest, scale=1 / size if size else 1.0)
 
-    def _discounted_returns(self, block: TrajectoryBlock, gamma: float) -> Array:
-        returns = np.zeros(block.rewards[: block.length].shape)
+    def _discounted_returns(self, block: TrajectoryBlock, gamma: float, reward_clip: float) -> Array:
+        """Of the rewards as the agent gets them. They run on through time limits, as its values do."""
+        returns = block.rewards[: block.length].astype(np.float64).clip(-reward_clip, reward_clip)
         running = self.returns if len(self.returns) else np.zeros(len(returns[0]))
         for step in range(block.length):
-            returns[step] = np.where(block.cut_before[step], 0, running) * gamma + block.rewards[step]
-            running = np.where(block.terminated[step] | block.truncated[step] | block.dropped[step], 0, returns[step])
+            returns[step] += gamma * running
+            running = np.where(block.dropped[step], running, np.where(block.terminated[step], 0, returns[step]))
         self.returns = running
         return returns
 

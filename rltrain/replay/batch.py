@@ -26,6 +26,9 @@ class BatchArrays:
     discounts: Array
     weights: Array
     indices: Array
+    owner: int
+    """The id of the batch that these belong to, which tells it from a copy."""
+    tensors: dict[str, Tree]
 
 
 @dataclass(eq=False)
@@ -49,6 +52,14 @@ class TransitionBatch:
     masks: Tensor | None = None
     next_masks: Tensor | None = None
     arrays: BatchArrays = field(init=False, repr=False)
+
+    def reclaim(self) -> BatchArrays:
+        """The memory to refill. Any field that a user has since replaced points at it again."""
+        arrays: BatchArrays | None = getattr(self, "arrays", None)
+        if arrays is None or arrays.owner != id(self):
+            raise ValueError("out must be a batch that sample() returned, and not a copy of one.")
+        self.__dict__.update(arrays.tensors)
+        return arrays
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Array:
@@ -81,7 +92,7 @@ class BatchLayout:
         )
         if mask_size:
             batch.masks, batch.next_masks = map(from_numpy, pair((mask_size,), np.bool_))
-        batch.arrays = BatchArrays(frame_bytes, as_bytes(actions), *scalars, indices)  # type: ignore[call-arg]
+        batch.arrays = BatchArrays(frame_bytes, as_bytes(actions), *scalars, indices, id(batch), dict(vars(batch)))  # type: ignore[call-arg]
         return batch
 
 

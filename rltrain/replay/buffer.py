@@ -1,5 +1,6 @@
 """The replay buffer: a ring of one-step rows, from which n-step windows are gathered when sampling."""
 
+import copy
 import math
 from typing import Any
 
@@ -53,7 +54,7 @@ class ReplayBuffer:
         self.observation_space, self.action_space = observation_space, action_space
         self.capacity = capacity - capacity % num_envs
         self.per, self.num_envs, self.n_step, self.gamma = per, num_envs, n_step, gamma
-        self._stack, self._reward_clip, self._min_priority = frame_stack, reward_clip or math.inf, min_priority
+        self._stack, self.reward_clip, self._min_priority = frame_stack, reward_clip or math.inf, min_priority
         # The extra rows hold the newest step's next frame, and the frames before the oldest step.
         self._size = self.capacity + num_envs * frame_stack
         check_fits(observation_space, action_space, self._size, frame_stack)
@@ -148,13 +149,13 @@ class ReplayBuffer:
             raise ValueError("There is nothing to sample yet: no transition has a complete n-step window.")
         if out is None:
             out = self._layout.allocate(n, self._frames.mask_size)
-        arrays = out.arrays
+        arrays = out.reclaim()
         if len(arrays.indices) != n:
             raise ValueError(f"out holds {len(arrays.indices)} transitions, not {n}.")
         uniform, slots, _, frames = self._scratch_for(n)
         self._tree.draw(self._random.random(out=uniform), slots, self.beta, self._weigh_in_batch, arrays.weights)
         kernels.read_windows(
-            self._steps, frames, self.num_envs, self.n_step, self.gamma, self._reward_clip,
+            self._steps, frames, self.num_envs, self.n_step, self.gamma, self.reward_clip,
             arrays.indices, arrays.rewards, arrays.dones, arrays.discounts,
         )  # fmt: skip
         self._frames.read(frames, arrays.frame_bytes)
@@ -202,9 +203,13 @@ class ReplayBuffer:
         return {name: float(value) for name, value in scalars.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        """Views of the filled part of the buffer, with no copy."""
-        filled = int(self._heads.max()) + self.num_envs
+        return copy.deepcopy(self.state_views())
+
+    def state_views(self) -> dict[str, Any]:
+        """As `state_dict`, with no copy. It is valid only until the buffer next changes."""
+        filled = self._filled()
         return {
+            "layout": self._describe_layout(),
             "steps": self._steps[:filled],
             "actions": self._actions.buf[:filled],
             "frames": self._frames.state_dict(filled),
@@ -218,8 +223,10 @@ class ReplayBuffer:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Fills a new buffer that has the same arguments."""
+        if state["layout"] != self._describe_layout():
+            raise ValueError(f"This state is of a buffer with {state['layout']}, not {self._describe_layout()}.")
         filled = len(state["steps"])
+        self._steps[filled : self._filled()] = self._tree.leaves[filled : self._filled()] = 0
         self._steps[:filled], self._actions.buf[:filled] = state["steps"], state["actions"]
         self._frames.load_state_dict(state["frames"])
         self._tree.leaves[:filled] = state["leaves"]
@@ -228,6 +235,22 @@ class ReplayBuffer:
         self._in_lockstep, self._largest_leaf = state["in_lockstep"], state["largest_leaf"]
         self._priority_updates = state["priority_updates"]
         self._random.bit_generator.state = state["random"]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copying attribute by attribute would part the many views from their arrays."""
+        spaces = (self.observation_space, self.action_space)
+        clip = None if self.reward_clip == math.inf else self.reward_clip
+        settings = (self.num_envs, self.n_step, self.gamma, self._stack, clip, self._min_priority)
+        return type(self), (*spaces, self.capacity, self.per, 0, *settings), self.state_views()
+
+    __setstate__ = load_state_dict
+
+    def _filled(self) -> int:
+        return int(self._heads.max()) + self.num_envs
+
+    def _describe_layout(self) -> dict[str, Any]:
+        sizes = {"capacity": self.capacity, "num_envs": self.num_envs, "n_step": self.n_step}
+        return sizes | {"frame_stack": self._stack, "alpha": self.per.alpha if self.per else None}
 
     def _store(self, envs: Array, before: list[Array], after: list[Array], actions: Array, *outcome: Array) -> None:
         frames, head = self._frames, self._heads.item(0)
@@ -290,5 +313,7 @@ def _column(name: str, values: Any, dtype: Any, count: int) -> Array:
 
 
 def _flat(values: Any) -> Array:
-    array: Array = values.numpy(force=True) if isinstance(values, torch.Tensor) else np.asarray(values)
+    if isinstance(values, torch.Tensor):
+        values = (values.float() if values.dtype is torch.bfloat16 else values).numpy(force=True)
+    array: Array = np.asarray(values)
     return array if array.ndim == 1 else array.reshape(-1)

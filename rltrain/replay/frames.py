@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.envs.spaces import Space, leaf_name, space_tree
+from rltrain.envs.spaces import Space, leaf_name, loses_fractions, space_tree
 from rltrain.replay.columns import BatchBase, MaskBatch
 from rltrain.trees import Array, Tree, descend, walk
 
@@ -33,11 +33,13 @@ class FrameStore:
     def checked(self, name: str, observations: Tree, masks: Any, count: int, mask_size: int) -> list[Array]:
         arrays = []
         for path, shape, dtype in self._leaves:
-            array = np.asarray(descend(observations, path), dtype)
+            array = np.asarray(descend(observations, path))
+            if loses_fractions(array, dtype):
+                raise ValueError(f"{name} hold fractions, but their space has dtype {dtype}.")
             if array.shape != (count, *shape):
                 place = leaf_name(path).replace("observation", name, 1)
                 raise ValueError(f"{place} must have shape {(count, *shape)}, a row for each env, not {array.shape}.")
-            arrays.append(array)
+            arrays.append(array.astype(dtype, copy=False))
         if masks is not None or mask_size:
             if np.shape(masks) != (count, mask_size) or not mask_size:
                 raise ValueError("masks and next_masks need a row for each env, in every call or in none.")

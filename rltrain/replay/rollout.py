@@ -49,7 +49,7 @@ class RolloutBuffer:
         reward_clip: Positive | None,
     ) -> None:
         self._layout, self._actions = BatchLayout(observation_space, action_space), action_space
-        self._gamma, self._lambda, self._epochs, self._clip = gamma, gae_lambda, epochs, reward_clip or math.inf
+        self._gamma, self._lambda, self._epochs, self.reward_clip = gamma, gae_lambda, epochs, reward_clip or math.inf
         self._random = np.random.default_rng(seed)
         self._rows: dict[str, Any] = {}
         self._plan = np.zeros((0, 0), np.int64)
@@ -70,7 +70,7 @@ class RolloutBuffer:
         steps = block.state_dict()
         signs = np.where(steps["same_seat"], self._gamma, -self._gamma)
         steps["discounts"] = np.where(steps["terminated"], 0, signs).astype(np.float32)
-        steps["rewards"] = steps["rewards"].clip(-self._clip, self._clip)
+        steps["rewards"] = steps["rewards"].clip(-self.reward_clip, self.reward_clip)
         kept = ~steps["dropped"]
         names = ("states", "next_states", "actions", "rewards", "discounts", "masks")
         self._rows = {name: tree_map(lambda array: array[kept], steps[name]) for name in names}
@@ -102,7 +102,7 @@ class RolloutBuffer:
     def statistics(self, batch: TransitionBatch | None = None) -> dict[str, float]:
         return {"size": float(len(self._rows.get("rewards", ())))}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_views(self) -> dict[str, Any]:
         return {"rows": self._rows, "plan": self._plan, "random": self._random.bit_generator.state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -37,7 +37,7 @@ class DirectSamplerCore:
         self.is_started = False
         self.restarts = 0
         self._engine, self._max_restarts, self._evaluation = engine, max_restarts, evaluation
-        self._check = OutputCheck(out)
+        self._check, self._wraps_rewards = OutputCheck(out), engine.wraps_rewards()
         self._all_clear = bytes(self.num_envs)
         self._cut_next: list[int] = []
 
@@ -126,7 +126,7 @@ class DirectSamplerCore:
         episodes = self.episodes
         rows = [row for row, start in enumerate(episodes.started_at) if episodes.steps - start >= longest]
         for row in rows:
-            episodes.finish(row, was_cut=True)
+            self._finish(row, was_cut=True)
         self._reset(rows)
 
     def drain_episodes(self) -> list[Episode]:
@@ -178,8 +178,13 @@ class DirectSamplerCore:
         out = self.out
         ended = np.flatnonzero((out.terminated | out.truncated) & (out.engine_status == 0)).tolist()
         for row in ended:
-            self.episodes.finish(row)
+            self._finish(row)
         self._reset(sorted(ended + failed))
+
+    def _finish(self, row: int, was_cut: bool = False) -> None:
+        if self._wraps_rewards:
+            self.episodes.scores[row] = self._engine.raw_score(row)
+        self.episodes.finish(row, was_cut)
 
     def _reset(self, rows: list[int]) -> None:
         while rows:

@@ -76,6 +76,13 @@ class EnginePool(Engine):
     def has_masks(self) -> bool:
         return any(self._ask_all("has_masks"))
 
+    def wraps_rewards(self) -> bool:
+        return all(self._ask_all("wraps_rewards"))
+
+    def raw_score(self, row: int) -> float:
+        share = self._share_of(row)
+        return float(self._ask(share, "raw_score", row - share.start))
+
     def is_replayable(self) -> bool:
         return all(self._ask_all("is_replayable"))
 
@@ -89,7 +96,7 @@ class EnginePool(Engine):
         return totals
 
     def mark_broken(self, row: int) -> None:
-        share = next(share for share in self._shares if row in share)
+        share = self._share_of(row)
         if share in self._workers:
             self._ask(share, "mark_broken", row - share.start)
 
@@ -100,6 +107,9 @@ class EnginePool(Engine):
             worker.stop(grace_seconds=2)
         self._workers.clear()
         self._file.close()
+
+    def _share_of(self, row: int) -> range:
+        return next(share for share in self._shares if row in share)
 
     def _start(self, share: range) -> None:
         self._workers[share] = self._worker_type(self._file.fileno())

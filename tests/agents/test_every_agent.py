@@ -109,3 +109,21 @@ def test_the_target_network_gets_its_buffers_too(overrides):
     assert not any(equal())
     learner.update(0, 1)
     assert all(equal())
+
+
+def test_buffers_may_be_reassigned_or_infinite():
+    model = small_model("network._target_=parts.OwnStatistics agent.target_every_updates=2")
+    learner = learner_for(model, random_batch(model), "traced")
+    for step in range(3):
+        learner.update(0, step)
+    assert [[t.item() for t in leaves(model.state[name]["buffers"])] for name in ("online", "target")] == [
+        [3, -np.inf],
+        [2, -np.inf],
+    ]
+
+
+def test_ppo_ratios_are_one_until_something_changes(train):
+    run = train(
+        "agent=ppo agent.lr=1e-20 network._target_=parts.Regularised network.hidden=null buffer.epochs=1 trainer.batch_size=40"
+    )
+    assert max(abs(line["agent/kl"]) for line in run.metrics) < 1e-7

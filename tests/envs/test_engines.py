@@ -30,6 +30,11 @@ def test_masks_of_a_native_vector_env(train, mode, agent):
     assert run.metrics[-1]["train/length"] == 5
 
 
+def test_a_vector_env_gives_the_masks_of_its_envs_method(train):
+    run = train("env.id=toys:Masked-v0 env.vectorized=true +env.kwargs.way=method")
+    assert (run.status, run.metrics[-1]["train/length"]) == (0, 5)
+
+
 def test_gymnasiums_own_native_cartpole(train):
     last = train("env.vectorized=true").metrics[-1]
     assert last["eval/return"] == last["eval/length"] > 5

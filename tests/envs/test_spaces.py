@@ -85,6 +85,10 @@ def test_wrappers_come_from_config_and_returns_stay_raw(train):
     wrappers = (
         "env.wrappers=[gymnasium.wrappers.TimeAwareObservation,{_target_:gymnasium.wrappers.ClipReward,max_reward:0.5}]"
     )
-    run = train("env.id=toys:Toy env.max_episode_steps=4 normalizer.rewards=true buffer.reward_clip=0.1", wrappers)
-    assert run.metrics[-1]["train/return"] == run.summary["eval_return"] == 2
+    run = train(
+        "env.id=toys:Toy sampler=threads env.max_episode_steps=4 normalizer.rewards=true buffer.reward_clip=0.1",
+        wrappers,
+    )
+    assert run.metrics[-1]["train/return"] == run.summary["eval_return"] == 4
+    assert set(Checkpoints(run.folder).load_latest()["training"]["buffer"]["steps"]["reward"].tolist()) == {0.5}
     assert load_policy(run.folder).observation_space.shape == (3,)

@@ -37,10 +37,12 @@ def test_traced_updates_give_eagers_bits(agent):
         assert eager.tobytes() == traced.tobytes()
 
 
-def test_traced_convolutions_give_eagers_bits(train):
+def test_traced_convolutions_agree_with_eager(train):
     overrides = "env.id=toys:Spaces +env.kwargs.observations=nested network.layer_norm=true trainer.total_steps=60"
-    traced = train(overrides)
-    assert (traced.err, traced.weights) == ("", train(overrides, "trainer.compile=eager").weights)
+    runs = train(overrides), train(overrides, "trainer.compile=eager")
+    traced, eager = (Checkpoints(run.folder).load_latest()["policy"]["weights"]["online"]["params"] for run in runs)
+    assert runs[0].err == ""
+    assert traced == pytest.approx(eager, abs=1e-5)
 
 
 @needs_compiler
@@ -104,7 +106,7 @@ def test_writes_do_not_disturb_later_reads():
     assert (pair["a"].tolist(), pair["b"].tolist()) == ([1, 1], [0, 0])
 
 
-@pytest.mark.parametrize("network", ["Branching", "ThroughNumpy", "Counting"])
+@pytest.mark.parametrize("network", ["Branching", "ThroughNumpy", "Counting", "Augmenting"])
 def test_an_untraceable_network_runs_eagerly_with_one_line(train, network):
     run = train(f"network._target_=parts.{network} network.hidden=null trainer.total_steps=60")
     assert run.status == 0

@@ -15,11 +15,11 @@ def test_running_statistics_equal_those_of_all_the_data():
     with DirectSamplerCore.build(lambda: toys.Toy(2), num_envs=3) as core:
         for steps in (1, 4, 3):
             DirectSampler(core, StepsHook(steps)).collect(lambda *_: np.zeros(3, np.int64))
-            normalizer.observe(state, core.block, gamma=0.5)
+            normalizer.observe(state, core.block, gamma=0.5, reward_clip=0.1)
             seen += [buffer.states.copy() for buffer in core.buffers_mut()]
     assert state["observation0"]["shift"].numpy() == pytest.approx(np.concatenate(seen).mean(0), rel=1e-5)
     assert state["observation0"]["scale"].numpy() == pytest.approx(1 / np.concatenate(seen).std(0), rel=1e-5)
-    assert state["returns"]["scale"].item() == pytest.approx(((1**2 + 1.5**2) / 2) ** -0.5)
+    assert state["returns"]["scale"].item() == pytest.approx(((0.1**2 + 0.15**2) / 2) ** -0.5)
 
 
 def test_each_policy_reproduces_its_score_and_evaluation_changes_nothing(train, rltrain):

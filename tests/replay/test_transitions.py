@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -206,3 +209,34 @@ def test_episode_ends_do_not_grow_the_side_pool_for_ever():
     for t in range(2000):
         buffer.add([[t]], [0], [0], [[-t]], [True], [False])
     assert len(buffer.state_dict()["frames"]["pool"][0]) < 130
+
+
+def counting(buffer, steps):
+    for t in steps:
+        buffer.add([[t]], [0], [t], [[t + 1]], [False], [False])
+    return buffer
+
+
+def test_copies_and_saved_states_are_independent():
+    original = counting(ReplayBuffer(LINE, spaces.Discrete(2), 8, PerConfig()), range(4))
+    saved = original.state_dict()
+    for clone in (copy.deepcopy(original), pickle.loads(pickle.dumps(original))):
+        assert set(counting(clone, range(4, 12)).sample(500).states[:, 0].tolist()) == set(range(4, 12))
+    counting(original, range(4, 7)).load_state_dict(saved)
+    assert set(original.sample(500).next_states[:, 0].tolist()) == {1, 2, 3, 4}
+    with pytest.raises(ValueError, match="capacity"):
+        ReplayBuffer(LINE, spaces.Discrete(2), 16, PerConfig()).load_state_dict(saved)
+
+
+def test_a_refill_leaves_no_stale_field():
+    buffer = counting(ReplayBuffer(LINE, spaces.Discrete(2), 50), range(50))
+    batch = buffer.sample(8)
+    batch.rewards = batch.rewards * 2
+    assert buffer.sample(8, out=batch).rewards.tolist() == batch.states.tolist()
+    with pytest.raises(ValueError, match="not a copy"):
+        buffer.sample(8, out=copy.deepcopy(batch))
+
+
+def test_fractions_are_not_cut_down_to_an_integer_space():
+    with pytest.raises(ValueError, match="fractions"):
+        ReplayBuffer(spaces.Box(0, 255, (1,), np.uint8), spaces.Discrete(2), 8).add([[0.7]], [0], [0], [[1]], [0], [0])

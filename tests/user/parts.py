@@ -1,6 +1,7 @@
 """Networks, agents, hooks and loggers as a user would write them."""
 
 import json
+import random
 from dataclasses import dataclass
 
 import torch
@@ -40,8 +41,25 @@ class ThroughNumpy(Scaled):
 
 class Counting(Scaled):
     def forward(self, observations):
-        self.power += 0.001
-        return super().forward(observations)
+        self.power += 1
+        return self.layer(observations * (self.power > 99))
+
+
+class Augmenting(Scaled):
+    def forward(self, observations):
+        return self.layer(-observations if random.random() < 0.01 else observations)
+
+
+class OwnStatistics(Scaled):
+    def __init__(self, space):
+        super().__init__(space)
+        self.register_buffer("calls", torch.zeros(()))
+        self.register_buffer("floor", torch.tensor(-torch.inf))
+
+    def forward(self, observations):
+        if self.training:
+            self.calls = self.calls + 1
+        return self.layer(observations).maximum(self.floor)
 
 
 @dataclass(kw_only=True, eq=False)

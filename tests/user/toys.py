@@ -195,3 +195,4 @@ def vector(num_envs, mode, hidden=False, masked=False):
 
 
 gym.register("Toy-v0", Toy)
+gym.register("Masked-v0", Masked)

@@ -7,8 +7,11 @@ normalizer:
   observations: true
 buffer:
   capacity: 100_000
-  n_step: 5
+  n_step: 3
+  per:
+    normalize: batch
 agent:
+  huber: false
   lr: 1.0e-3
   final_lr_fraction: 0.0
   target_every_updates: 100
@@ -16,5 +19,5 @@ agent:
   exploration_fraction: 0.1
 trainer:
   total_steps: 100_000
-  updates_per_step: 0.25
+  updates_per_step: 0.4
   batch_size: 128

@@ -8,11 +8,14 @@ normalizer:
 buffer:
   capacity: 100_000
   n_step: 5
+  per:
+    normalize: batch
 agent:
   lr: 2.0e-3
   final_lr_fraction: 0.0
   target_every_updates: 100
 trainer:
   total_steps: 100_000
-  updates_per_step: 0.25
+  updates_per_step: 0.4
   batch_size: 128
+  eval_every: 20_000
