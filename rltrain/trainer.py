@@ -1,6 +1,7 @@
 """The loop: collect and learn, then evaluate, log and save when each is due."""
 
 import contextlib
+import dataclasses
 import math
 import time
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rltrain.analysis.evaluation import Evaluator
+from rltrain.errors import CheckpointError, DivergedError
 from rltrain.runs.display import Display
 from rltrain.runs.folder import RunFolder
 from rltrain.runs.loggers import JsonLinesLogger, Logger
@@ -24,7 +26,7 @@ class Record:
     """What a run has reported so far. It is saved in each checkpoint."""
 
     execution: str
-    """Compiled or not, and on what. A change alters the last bits of the weights."""
+    """Compiled or not, with which torch, and on what. A change alters the last bits of the weights."""
     logged_step: int = 0
     evaluated_step: int = 0
     train_return: float | None = None
@@ -42,8 +44,10 @@ class Trainer:
         loggers: Sequence[Logger],
         record: Record,
         description: dict[str, Any],
+        config: dict[str, Any],
     ) -> None:
-        """`description` is what a saved policy needs besides its weights."""
+        """`description` is what a saved policy needs besides its weights. `config` goes into each checkpoint."""
+        self._config = config
         self.training, self.record = training, record
         self.best_return = folder.checkpoints.best_score()
         self._settings, self._core = training.settings, training.core
@@ -63,7 +67,7 @@ class Trainer:
         with self._display, contextlib.closing(self._curves):
             while not (self.is_finished or pause()):
                 if training.phase == "between" and self._core.env_steps >= report_step:
-                    self._report(stop)
+                    self._report_or_save(stop)
                     report_step = self._next_report_step()
                     continue
                 self._save_and_show_if_due()
@@ -100,6 +104,19 @@ class Trainer:
 
     def _next_evaluation_step(self) -> float:
         return min(_next_multiple(self.record.evaluated_step, self._settings.eval_every), self._settings.total_steps)
+
+    def _report_or_save(self, stop: StopRequest) -> None:
+        """A failing evaluation env or logger leaves training intact, so it must cost none."""
+        before = dataclasses.replace(self.record)
+        try:
+            self._report(stop)
+        except (CheckpointError, DivergedError):
+            raise
+        except Exception:
+            self.record = before
+            if not stop.is_set():
+                self._save()
+                raise
 
     def _report(self, stop: StopRequest) -> None:
         step, record, scalars = self._core.env_steps, self.record, {}
@@ -145,7 +162,7 @@ class Trainer:
         # Curves reach the disk first, so that a checkpoint never claims more than they hold.
         self._curves.sync()
         state = {"policy": self._policy(), "record": vars(self.record), "training": self.training.state_dict()}
-        self._folder.checkpoints.save_state(state)
+        self._folder.checkpoints.save_state(state | {"config": self._config})
         self._saved_step = self._core.env_steps
         self._folder.write_summary("running", **self.summary(), checkpoint_step=self._saved_step)
         self._other_seconds["checkpoint"] += self._clock - started

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from rltrain.replay.buffer import ReplayBuffer
 from rltrain.replay.rollout import RolloutBuffer
 from rltrain.sampling.sampler import DirectSampler
 from rltrain.seeding import derive_seed, globals_state, restore_globals
-from rltrain.settings import Count, Natural, Positive
+from rltrain.settings import Count, Natural, Positive, Range
 from rltrain.trees import Array, Tree
 
 
@@ -29,7 +29,7 @@ class TrainerSettings:
     schedule_steps: Count | None
     learning_starts: Natural | None
     updates_per_step: Positive | None
-    batch_size: Count
+    batch_size: Annotated[int, Range(1, 1e7)]
     eval_every: Count | None
     eval_episodes: Count
     eval_envs: Count
@@ -38,7 +38,7 @@ class TrainerSettings:
     log_every: Count
     checkpoint_every: Count | Literal["auto"]
     init_from: str | None
-    threads: Count
+    threads: Annotated[int, Range(1, 1024)]
     compile: bool | Literal["auto", "eager"]
 
     def replay_updates_by(self, env_steps: int) -> int:
@@ -162,20 +162,20 @@ class Training:
             "global_random": globals_state() | {"torch": torch.get_rng_state().numpy()},
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> list[int]:
-        """Returns the envs whose episode could not be restored. The model's weights are loaded apart."""
+    def load_state_dict(self, state: dict[str, Any]) -> list[str]:
+        """Returns any reasons why the resume is not exact. The model's weights are loaded apart."""
         self.updates = self._reported_updates = state["updates"]
         self.phase = state["phase"]
         self.model.load(state["optimizers"])
         self.model.normalizer.returns = np.array(state["running_returns"])
         self._learner.load_state_dict(state["learner"])
         self.buffer.load_state_dict(state["buffer"])
-        lost = self.sampler.load_state_dict(state["sampler"])
+        reasons = self.sampler.load_state_dict(state["sampler"])
         for name, random in self._random.items():
             random.bit_generator.state = state["random"][name]
         restore_globals(state["global_random"])
         torch.set_rng_state(torch.from_numpy(np.array(state["global_random"]["torch"])))
-        return lost
+        return reasons
 
     def _act(self, observations: Tree, masks: Array | None) -> Array:
         if self.core.env_steps < self._random_until:

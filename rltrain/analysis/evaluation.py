@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 
 import numpy as np
+import torch
 
 from rltrain.sampling.core import DirectSamplerCore
 from rltrain.sampling.hooks import Collect, DirectSamplerHook
@@ -36,14 +37,17 @@ class Evaluator:
 
     def evaluate(self, pause: Callable[[], bool] | None = None) -> dict[str, float] | None:
         """The scores, or `None` if `pause` cut the evaluation short."""
-        core, training_state = self._core, globals_state()
+        core, training_state, torch_state = self._core, globals_state(), torch.get_rng_state()
         try:
-            seed_globals(derive_seed(core.episodes.seed, "evaluation"))
+            seed = derive_seed(core.episodes.seed, "evaluation")
+            seed_globals(seed)
+            torch.default_generator.manual_seed(seed)
             core.rewind()
             if not DirectSampler(core, self._hook).collect(self._policy, pause):
                 return None
         finally:
             restore_globals(training_state)
+            torch.set_rng_state(torch_state)
         episodes = [e for e in core.drain_episodes() if e.number < self._hook.quotas[e.env]]
         scores, cut = [e.score for e in episodes], sum(e.was_cut for e in episodes)
         if cut and not self._has_warned:

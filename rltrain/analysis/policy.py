@@ -83,6 +83,8 @@ class Policy:
 
 
 def read_policy(run_dir: str | Path, best: bool) -> dict[str, Any]:
+    if Path(run_dir).is_file():
+        raise CheckpointError(f"{run_dir} is a file. Give the run's folder.")
     checkpoints = Checkpoints(Path(run_dir).expanduser())
     if best and not checkpoints.best.exists():
         raise CheckpointError(f"There is no best policy in {checkpoints.folder}: no evaluation has finished.")

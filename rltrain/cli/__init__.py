@@ -9,6 +9,7 @@ from rltrain.cli.catalogue import CONF
 from rltrain.errors import RltrainError
 from rltrain.imports import search_current_folder
 from rltrain.runs.messages import show_messages
+from rltrain.runs.signals import Stopped
 
 _COMMANDS = {"resume": "resume", "eval": "evaluate"}
 
@@ -27,6 +28,8 @@ def main() -> None:
     except (RltrainError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         status = 1
+    except Stopped as stop:
+        status = stop.status
     except KeyboardInterrupt:
         status = 130
     sys.exit(status)

@@ -1,9 +1,10 @@
 """Puts a command line, as people type it, into the form that Hydra takes."""
 
+import os
 from pathlib import Path
 
 from rltrain.cli.catalogue import CONF
-from rltrain.errors import RltrainError, suggest
+from rltrain.errors import RltrainError, SettingError, suggest
 
 _FOLDER_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
 _VALUE_FLAGS = ("--cfg", "-c", "--package", "-p", "--config-name", "-cn", "--experimental-rerun", *_FOLDER_FLAGS)
@@ -33,6 +34,9 @@ def tidy(arguments: list[str]) -> list[str]:
             # `--config-path` would hide the built-in configs, and be read as relative to the package.
             flags[position] = "--config-dir"
             _check_not_shadowed(Path(flags[position + 1]))
+    for key, _, value in (override.partition("=") for override in overrides):
+        if key in ("hydra.run.dir", "hydra.sweep.dir") and os.path.isfile(value):
+            raise SettingError(key, f"{value} is a file. Name a folder.")
     keys = {override.partition("=")[0].lstrip("+") for override in overrides}
     has_own_config = {"--config-name", "-cn"} & set(flags)
     if "env.id" in keys and "env" not in keys and not has_own_config:

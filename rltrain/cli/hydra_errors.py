@@ -2,6 +2,8 @@
 
 import re
 import shlex
+from itertools import pairwise
+from pathlib import Path
 
 import yaml
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -34,6 +36,8 @@ def explain(error: Exception, arguments: list[str]) -> RltrainError:
         return _unknown_key(match[1], arguments)
     if match := re.match(r"Ambiguous value for argument '(.*)' 1\.", text):
         key, _, value = match[1].partition("=")
+        if re.fullmatch(r"\d{1,3}(,\d{3})*,000", value):
+            return SettingError(key, f"commas separate the values of a sweep. Write: {key}={value.replace(',', '_')}")
         return SettingError(key, f"to sweep over {value}, add -m. For a list, write {shlex.quote(f'{key}=[{value}]')}")
     if isinstance(error, UnicodeError):
         return RltrainError(f"A config file is not UTF-8 text. Save it as UTF-8. ({text})")
@@ -45,7 +49,7 @@ def explain(error: Exception, arguments: list[str]) -> RltrainError:
 
 def _needs_quotes(override: str) -> RltrainError:
     key, _, value = override.partition("=")
-    if not re.fullmatch(r"[+~]{0,2}[\w./@]+", key, re.ASCII):
+    if not value or not re.fullmatch(r"[+~]{0,2}[\w./@]+", key, re.ASCII):
         return RltrainError(f"{override!r} is not an override. Write key=value, with no spaces around the =.")
     if value.startswith(("[", "{")):
         return SettingError(key, f"{value} cannot be read. Close each bracket, and put text in quotes: '{key}=[1,2]'")
@@ -57,7 +61,8 @@ def _unknown_key(key: str, arguments: list[str]) -> RltrainError:
     typed = next((argument for argument in arguments if argument.startswith(f"{key}=")), f"{key}=VALUE")
     section = key.rpartition(".")[0]
     has_own_class = any(argument.lstrip("+").startswith(f"{section}._target_=") for argument in arguments)
-    if key.startswith("env.kwargs.") or has_own_class:
+    is_own_group = any(Path(folder, key).is_dir() for flag, folder in pairwise(arguments) if flag == "--config-dir")
+    if key.startswith("env.kwargs.") or has_own_class or is_own_group:
         return SettingError(key, f"a new key needs a plus. Write: {shlex.quote('+' + typed)}")
     keys = known_keys()
     if keys.get(key):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rltrain.cli.announcements import announce, conclude
 from rltrain.errors import CheckpointError, EnvError, RltrainError, describe
 from rltrain.imports import search_current_folder
 from rltrain.runs.files import write_text
@@ -65,42 +66,43 @@ class _Job:
         # These import torch, which takes seconds that a stop must be able to cut short.
         from rltrain.config.assembly import build_trainer
         from rltrain.config.derived import derive
-        from rltrain.config.saved import check_same_run, config_text
+        from rltrain.config.saved import config_text
         from rltrain.config.validation import validate
 
         validate(config, typed)
-        saved, summary = self._saved_config(), self.folder.summary()
+        saved, checkpoint = self._saved_run()
         derive(config, saved)
-        if saved:
-            check_same_run(saved, config, self.folder.path)
-            same_goal = all(
-                saved["trainer"][key] == config["trainer"][key] for key in ("total_steps", "stop_at_return")
-            )
-            if summary.get("status") == "finished" and same_goal:
-                log.info("%s has already finished, with a score of %.1f.", self._shown_path, summary["eval_return"])
-                return float(summary["eval_return"])
-            if not self.folder.checkpoints.states():
-                raise CheckpointError(f"The checkpoints of {self.folder.path} are gone, so the run cannot go on.")
+        if saved and (score := self._finished_score(saved, config, checkpoint)) is not None:
+            return score
 
-        def accept() -> None:
+        def commit() -> None:
             self._is_accepted = True
-            held.enter_context(also_to_file(self.folder.log_file))
-            if not saved:
-                for leftover in (self.folder.checkpoints.best, self.folder.summary_file):
-                    leftover.unlink(missing_ok=True)
             self.folder.write_summary("running")
             write_text(self.folder.config_file, config_text(config))
-            _announce(config, tuned, self._shown_path)
+
+        def accept() -> None:
+            held.enter_context(also_to_file(self.folder.log_file))
+            announce(config, tuned, self._shown_path)
+            if not saved:
+                self.folder.checkpoints.best.unlink(missing_ok=True)
+                self.folder.write_summary("running", afresh=True)
+                commit()
 
         with contextlib.ExitStack() as cleanup:
-            self._trainer = trainer = build_trainer(config, self.folder, cleanup, accept)
+            self._trainer = trainer = build_trainer(config, self.folder, checkpoint, cleanup, accept)
+            # Its maps would keep the file on the disk long after it is replaced.
+            del checkpoint
             self.stop.is_deferred = True
+            # Code that swallowed the signal's exception may have left the restored state incomplete.
+            if self.stop.is_set():
+                raise Stopped(self.stop.signal)
+            commit()
             trainer.train(self.stop)
             if not trainer.is_finished:
                 raise Stopped(self.stop.signal)
             summary = trainer.summary()
             self.folder.write_summary("finished", **summary)
-        self._congratulate(config, summary)
+        conclude(config, summary, self._shown_path)
         if self.stop.is_set() and self._sweep_name:
             self._is_accepted = False
             raise Stopped(self.stop.signal)
@@ -119,7 +121,11 @@ class _Job:
 
     def end_failed(self, error: Exception, held: contextlib.ExitStack) -> None:
         is_explained = isinstance(error, RltrainError | OSError)
-        message = str(error) if is_explained else "".join(traceback.format_exception(error)).rstrip()
+        message = (
+            (str(error) if isinstance(error, RltrainError) else describe(error))
+            if is_explained
+            else "".join(traceback.format_exception(error)).rstrip()
+        )
         # A refusal leaves a folder as it found it, but a sweep must be able to tell what became of each job.
         is_fresh = self.holds_folder and not (self._is_accepted or self.folder.config_file.exists())
         records = is_fresh and bool(self._sweep_name or isinstance(error, EnvError))
@@ -133,49 +139,38 @@ class _Job:
             elif is_fresh:
                 self.folder.remove_if_unused()
 
-    def _saved_config(self) -> dict[str, Any] | None:
-        """The settings that this folder is bound to. It is bound to none until it has a checkpoint."""
+    def _saved_run(self) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
+        """The settings that this folder is bound to, and its checkpoint. With no checkpoint yet it is bound to none."""
         from rltrain.config.saved import read_config
 
-        folder = self.folder
-        if folder.checkpoints.states() or folder.summary().get("checkpoint_step") is not None:
-            return read_config(folder.config_file)
-        if folder.config_file.exists() and not folder.summary_file.exists():
-            raise RltrainError(f"{folder.path} holds a config.yaml that is no run's. Choose another hydra.run.dir.")
+        folder, summary = self.folder, self.folder.summary()
+        if folder.checkpoints.states():
+            # Its own copy of the config, since config.yaml may have been edited.
+            checkpoint = folder.checkpoints.load_latest()
+            return checkpoint["config"], checkpoint
+        if summary.get("checkpoint_step") is not None:
+            return read_config(folder.config_file), None
+        for file in (folder.config_file, folder.summary_file, folder.path / "metrics.jsonl"):
+            if file.exists() and "weights_sha256" not in summary:
+                raise RltrainError(f"{folder.path} holds a {file.name} that is no run's. Choose another hydra.run.dir.")
+        return None, None
+
+    def _finished_score(
+        self, saved: dict[str, Any], config: dict[str, Any], checkpoint: dict[str, Any] | None
+    ) -> float | None:
+        """The score of a run that has nothing left to do. Raises if the run cannot go on with `config`."""
+        from rltrain.config.saved import check_same_run
+
+        summary = self.folder.summary()
+        env_steps = checkpoint["policy"]["env_steps"] if checkpoint else summary["env_steps"]
+        check_same_run(saved, config, env_steps, self.folder.path)
+        same_goal = all(saved["trainer"][key] == config["trainer"][key] for key in ("total_steps", "stop_at_return"))
+        if summary.get("status") == "finished" and summary["env_steps"] == env_steps and same_goal:
+            log.info("%s has already finished, with a score of %.1f.", self._shown_path, summary["eval_return"])
+            return float(summary["eval_return"])
+        if not checkpoint:
+            raise CheckpointError(f"The checkpoints of {self.folder.path} are gone, so the run cannot go on.")
         return None
-
-    def _congratulate(self, config: dict[str, Any], summary: dict[str, Any]) -> None:
-        early = " (trainer.stop_at_return reached)" if summary["env_steps"] < config["trainer"]["total_steps"] else ""
-        log.info(
-            "Finished%s: score %.1f (%d-episode evaluation), after %s steps and %.1f s of training.",
-            early, summary["eval_return"], config["trainer"]["eval_episodes"], f"{summary['env_steps']:,}",
-            summary["train_seconds"],
-        )  # fmt: skip
-        log.info("Folder: %s", self._shown_path)
-        if config["logger"]["_target_"].endswith(".TensorBoardLogger"):
-            log.info("Curves: tensorboard --logdir %s", self._shown_path)
-
-
-def _announce(config: dict[str, Any], tuned: str | None, path: str) -> None:
-    trainer, sampler, buffer = config["trainer"], config["sampler"], config["buffer"]
-    replay = "LAP" if buffer.get("min_priority") else "prioritized" if buffer.get("per") else "uniform"
-    log.info(
-        "Training %s on %s for %s steps, from %s, with seed %d.",
-        config["agent"]["_target_"].rpartition(".")[2], config["env"].get("id", config["env"]["_target_"]),
-        f"{trainer['total_steps']:,}", "rollouts" if "epochs" in buffer else f"{replay} replay", config["seed"],
-    )  # fmt: skip
-    way = {True: "compiled", False: "traced"}.get(trainer["compile"], "eager") if config["device"] == "cpu" else "eager"
-    log.info("Envs: %d, %s. Updates: %s, on %s.", sampler["num_envs"], sampler["mode"], way, config["device"])
-    if trainer["stop_at_return"] is not None:
-        log.info("It stops early at an evaluation of %g (trainer.stop_at_return).", trainer["stop_at_return"])
-    log.info("Tuned settings: %s.", tuned or "none")
-    log.info("Folder: %s", path)
-    if (trainer["learning_starts"] or 0) >= trainer["total_steps"]:
-        log.warning(
-            "trainer.total_steps (%d) does not pass trainer.learning_starts (%d), "
-            "so the run ends in warm-up and learns nothing.",
-            trainer["total_steps"], trainer["learning_starts"],
-        )  # fmt: skip
 
 
 def _shorten(path: Path) -> Path:

@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import re
 import secrets
 import sys
 from pathlib import Path
@@ -66,8 +67,11 @@ def _adjust_hydra() -> None:
     # Hydra then raises its errors for us to explain.
     os.environ["HYDRA_FULL_ERROR"] = "1"
     OmegaConf.register_new_resolver("unique", functools.cache(lambda: secrets.token_hex(3)), replace=True)
-    # Behind a byte-order mark, Hydra would miss a file's `# @package` line.
     read_header = ConfigSource._get_header_dict
-    ConfigSource._get_header_dict = staticmethod(  # type: ignore[method-assign,assignment]
-        lambda text: read_header(text.removeprefix("\ufeff"))
-    )
+
+    def read_header_leniently(text: str) -> dict[str, str | None]:
+        # Hydra would miss a `# @package` line behind a byte-order mark or another comment.
+        lines = text.removeprefix("\ufeff").splitlines()
+        return read_header("\n".join(line for line in lines if not re.match(r"\s*#(?!\s*@package)", line)))
+
+    ConfigSource._get_header_dict = staticmethod(read_header_leniently)  # type: ignore[method-assign,assignment]

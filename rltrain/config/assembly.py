@@ -54,11 +54,14 @@ def check_layout(saved: EnvSpec, spec: EnvSpec, subject: str) -> None:
 
 
 def build_trainer(
-    config: Node, folder: RunFolder, cleanup: contextlib.ExitStack, accept: Callable[[], None]
+    config: Node,
+    folder: RunFolder,
+    checkpoint: dict[str, Any] | None,
+    cleanup: contextlib.ExitStack,
+    accept: Callable[[], None],
 ) -> Trainer:
-    """`accept` is called once nothing is left to refuse, before the folder is touched or anything is compiled."""
+    """`accept` is called once no setting is left to refuse, before the folder is touched or anything is compiled."""
     seed, settings, device = config["seed"], factory("trainer", config["trainer"])(), torch.device(config["device"])
-    checkpoint = folder.checkpoints.load_latest() if folder.checkpoints.states() else None
     torch.set_num_threads(settings.threads)
     seed_globals(derive_seed(seed, "globals"))
     torch.manual_seed(derive_seed(seed, "globals"))
@@ -78,17 +81,17 @@ def build_trainer(
     executor = Executor(way_of(config), device)
     training = Training(settings, sampler, buffer, model, executor, seed)
     evaluator = build_evaluator(config, model, executor, cleanup, settings.eval_episodes, seed)
-    record = Record(execution=f"{'compiled' if executor.compiled_programs else 'uncompiled'} on {device.type}")
+    hardware = torch.backends.cpu.get_cpu_capability() if device.type == "cpu" else device.type
+    way = "compiled" if executor.compiled_programs else "uncompiled"
+    record = Record(execution=f"{way} by torch {torch.__version__} on {hardware}")
     if checkpoint:
         record = _restore(training, checkpoint, record.execution)
     logger = factory("logger", config["logger"])(run_dir=folder.path, start_step=record.logged_step + 1)
-    if not hasattr(logger, "log"):
-        raise SettingError("logger._target_", f"{config['logger']['_target_']} has no log method.")
     if hasattr(logger, "close"):
         cleanup.callback(logger.close)
     if hasattr(logger, "log_text"):
         logger.log_text(record.logged_step + 1, "config", config_text(config))
-    return Trainer(training, evaluator, folder, [logger], record, description)
+    return Trainer(training, evaluator, folder, [logger], record, description, config)
 
 
 def _build_buffer(config: Node, core: DirectSamplerCore) -> Any:
@@ -120,16 +123,11 @@ def _load_policy(model: Model, checkpoint: dict[str, Any] | None, init_from: str
 
 def _restore(training: Training, checkpoint: dict[str, Any], execution: str) -> Record:
     record = Record(**checkpoint["record"])
-    lost = training.load_state_dict(checkpoint["training"])
+    reasons = training.load_state_dict(checkpoint["training"])
     log.info("Resuming from step %s.", f"{training.core.env_steps:,}")
-    if lost:
-        record.resume_exact = False
-        log.warning(
-            "The resume is not exact: the episode of env %s could not be restored from its seed and actions, "
-            "and was cut as a truncation.",
-            ", ".join(map(str, lost)),
-        )
     if execution != record.execution:
-        log.warning("The resume is not exact: updates ran %s, and now run %s.", record.execution, execution)
+        reasons.append(f"updates ran {record.execution}, and now run {execution}")
+    if reasons:
+        log.warning("The resume is not exact: %s.", "; ".join(reasons))
         record.resume_exact, record.execution = False, execution
     return record

@@ -18,7 +18,9 @@ Node: TypeAlias = dict[str, Any]
 
 def target_of(key: str, node: Any) -> Any:
     if not isinstance(node, dict) or not isinstance(node.get("_target_"), str):
-        raise SettingError(key, f"must be a section with a _target_, not {node!r}.")
+        hint = f" To pick an option in a file, add `- override /{key}: {node}` to its defaults."
+        is_option = isinstance(node, str) and "." not in key
+        raise SettingError(key, f"must be a section with a _target_, not {node!r}.{hint * is_option}")
     # Hydra knows only the dotted form.
     target = locate(f"{key}._target_", node["_target_"])
     node["_target_"] = node["_target_"].replace(":", ".")

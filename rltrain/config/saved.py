@@ -12,10 +12,18 @@ from rltrain.trees import walk
 
 # None of these changes what is learned from a given step.
 _FREE = {
-    "trainer": ("total_steps", "stop_at_return", "eval_every", "eval_episodes", "eval_envs", "eval_max_steps"),
+    "trainer": (
+        "total_steps",
+        "stop_at_return",
+        "eval_every",
+        "eval_episodes",
+        "eval_envs",
+        "eval_max_steps",
+        "log_every",
+        "checkpoint_every",
+    ),
     "sampler": ("mode", "num_workers", "env_timeout_seconds", "max_restarts"),
 }
-_FREE["trainer"] += ("log_every", "checkpoint_every")
 _ABSENT = "(not set)"
 
 
@@ -33,16 +41,17 @@ def read_config(path: Path) -> Node:
     return config
 
 
-def check_same_run(saved: Node, config: Node, folder: Path) -> None:
-    before, after = dict(walk(saved)), dict(walk(config))
+def check_same_run(saved: Node, config: Node, env_steps: int, folder: Path) -> None:
+    before, after = _flat(saved), _flat(config)
     changes = [
-        f"{'.'.join(map(str, path))}: {before.get(path, _ABSENT)} -> {after.get(path, _ABSENT)}"
-        for path in before | after
-        if before.get(path) != after.get(path) and not _is_free(path)
+        f"{key}: {before.get(key, _ABSENT)} -> {after.get(key, _ABSENT)}"
+        for key in before | after
+        if before.get(key) != after.get(key) and not _is_free(key)
     ]
     was, now = saved["trainer"]["total_steps"], config["trainer"]["total_steps"]
-    if now < was:
-        changes.append(f"trainer.total_steps: {was} -> {now} (it may only rise)")
+    # An extension may be taken back, as far as it has not been trained yet.
+    if now < (least := min(was, max(env_steps, saved["trainer"]["schedule_steps"]))):
+        changes.append(f"trainer.total_steps: {was} -> {now} (it must be at least {least})")
     if changes:
         raise RltrainError(
             f"{folder} holds a run with other settings. Undo these changes, or train in a new folder, "
@@ -50,5 +59,14 @@ def check_same_run(saved: Node, config: Node, folder: Path) -> None:
         )
 
 
-def _is_free(path: tuple[Any, ...]) -> bool:
-    return path[0] in ("logger", "device") or (len(path) == 2 and path[1] in _FREE.get(path[0], ()))
+def _flat(config: Node) -> dict[str, Any]:
+    """NaN becomes text, so that it equals itself. Null counts as not set, except to an env."""
+    flat = {".".join(map(str, path)): "nan" if value != value else value for path, value in walk(config)}
+    return flat | {
+        f"env.kwargs.{key}": "null" for key, value in (config["env"].get("kwargs") or {}).items() if value is None
+    }
+
+
+def _is_free(key: str) -> bool:
+    section, _, name = key.partition(".")
+    return section in ("logger", "device") or name in _FREE.get(section, ())

@@ -37,7 +37,8 @@ def validate(config: Node, typed_keys: Collection[str] = ()) -> None:
         return [name for name in names if f"{section}.{name}" not in typed_keys or config[section].get(name) is None]
 
     for key in config.keys() - set(_SECTIONS):
-        raise SettingError(str(key), f"nothing uses this key.{suggest(str(key), _SECTIONS)}")
+        hint = " If it is a file of yours, begin it with `# @package _global_`." * isinstance(config[key], dict)
+        raise SettingError(str(key), f"nothing uses this key.{suggest(str(key), _SECTIONS) or hint}")
     for key in (key for key in _SECTIONS if key not in config):
         raise SettingError(key, "is missing. Begin your own config file with `defaults: [config, _self_]`.")
     config["seed"] = check("seed", config["seed"], Natural)
@@ -52,6 +53,8 @@ def validate(config: Node, typed_keys: Collection[str] = ()) -> None:
     clean("normalizer", config["normalizer"])
     clean("trainer", config["trainer"])
     clean("logger", config["logger"], ("run_dir", "start_step"))
+    if not hasattr(target_of("logger", config["logger"]), "log"):
+        raise SettingError("logger._target_", f"{config['logger']['_target_']} is no class with a log method.")
     _validate_buffer(config)
     _warn_of_idle_keys(config["agent"], typed_keys)
 

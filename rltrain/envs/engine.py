@@ -69,6 +69,10 @@ class Engine(ABC):
     def raw_score(self, row: int) -> float:
         raise NotImplementedError
 
+    def has_unsaved_randomness(self) -> bool:
+        """Whether envs have drawn from a global generator in a way that a checkpoint cannot repeat."""
+        return False
+
     def is_replayable(self) -> bool:
         """Whether any row can be reset to a seed at any time."""
         return True

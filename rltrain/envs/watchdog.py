@@ -7,6 +7,7 @@ from typing import ClassVar
 
 # Ignored by default and claimed by no job scheduler, so a stray one does no harm.
 _SIGNAL = signal.SIGURG
+_HURRIED_SECONDS = 8.0
 
 
 class EnvHung(BaseException):
@@ -16,6 +17,8 @@ class EnvHung(BaseException):
 class Watchdog:
     """Set `call` to a new number before each env call, and to 0 after it."""
 
+    is_hurried: ClassVar[bool] = False
+    """The run is waiting to save and exit, so a hang gets less time."""
     _overdue: ClassVar["tuple[Watchdog, int] | None"] = None
 
     def __init__(self, timeout_seconds: float | None) -> None:
@@ -24,6 +27,10 @@ class Watchdog:
         if timeout_seconds and threading.current_thread() is threading.main_thread():
             signal.signal(_SIGNAL, Watchdog._interrupt)
             threading.Thread(target=self._watch, args=(timeout_seconds,), daemon=True).start()
+
+    @classmethod
+    def limit(cls, timeout_seconds: float) -> float:
+        return min(timeout_seconds, _HURRIED_SECONDS) if cls.is_hurried else timeout_seconds
 
     def stop(self) -> None:
         self._stopped.set()
@@ -36,7 +43,7 @@ class Watchdog:
             call = self.call
             waited = waited + pause if call and call == watched else 0.0
             watched = call
-            if waited >= timeout_seconds:
+            if waited >= self.limit(timeout_seconds):
                 Watchdog._overdue, waited = (self, call), 0.0
                 signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
 

@@ -92,7 +92,10 @@ class BatchLayout:
         )
         if mask_size:
             batch.masks, batch.next_masks = map(from_numpy, pair((mask_size,), np.bool_))
-        batch.arrays = BatchArrays(frame_bytes, as_bytes(actions), *scalars, indices, id(batch), dict(vars(batch)))  # type: ignore[call-arg]
+        rewards, dones, discounts, weights = scalars
+        batch.arrays = BatchArrays(
+            frame_bytes, as_bytes(actions), rewards, dones, discounts, weights, indices, id(batch), dict(vars(batch))
+        )
         return batch
 
 

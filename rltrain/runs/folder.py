@@ -17,7 +17,7 @@ class RunFolder:
     """As a context manager it holds the folder's lock, which the kernel frees however the process ends."""
 
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+        self.path = Path(path).expanduser().absolute()
         self.config_file = self.path / "config.yaml"
         self.summary_file = self.path / "summary.json"
         self.log_file = self.path / "train.log"
@@ -54,19 +54,20 @@ class RunFolder:
         except (FileNotFoundError, ValueError):
             return {}
 
-    def write_summary(self, status: str, **fields: Any) -> None:
-        """Fields that are not given keep their values."""
+    def write_summary(self, status: str, afresh: bool = False, **fields: Any) -> None:
+        """Fields that are not given keep their values, unless the run starts `afresh`."""
         counters = {"env_steps": 0, "updates": 0, "train_seconds": 0.0, "resume_exact": True}
         blank = counters | dict.fromkeys(("eval_return", "best_eval_return", "weights_sha256", "checkpoint_step"))
         if not hasattr(self, "_versions"):
             self._versions = {name: metadata.version(name) for name in _PACKAGES}
-        summary = {"status": status} | blank | self.summary() | {"status": status, "error": None} | fields
+        summary = (
+            {"status": status} | blank | ({} if afresh else self.summary()) | {"status": status, "error": None} | fields
+        )
         write_text(self.summary_file, json.dumps(summary | {"versions": self._versions}, indent=2) + "\n")
 
     def remove_if_unused(self) -> None:
         """Leaves nothing behind of a run that was refused."""
-        if set(self.path.iterdir()) <= {self.lock_file, self.log_file}:
-            for path in self.path.iterdir():
-                path.unlink()
+        if list(self.path.iterdir()) == [self.lock_file]:
+            self.lock_file.unlink()
             if self.path.resolve() != Path.cwd():
                 self.path.rmdir()

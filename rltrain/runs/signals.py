@@ -9,16 +9,19 @@ import time
 from collections.abc import Iterator
 from types import FrameType
 
+from rltrain.envs.watchdog import Watchdog
+
 # A wrapper such as `uv run` passes on a Ctrl-C that the terminal has already delivered.
 _ECHO_SECONDS = 0.02
 _SHOW_CURSOR = b"\x1b[?25h\n"
 
 
-class Stopped(SystemExit):
-    """Exits with the shell's status for a signal. As a `SystemExit`, it also ends a sweep."""
+class Stopped(BaseException):
+    """A signal ended the job, and ends a sweep too. No handler of an env's failures catches it."""
 
     def __init__(self, number: int) -> None:
-        super().__init__(128 + number)
+        super().__init__(number)
+        self.status = 128 + number
 
 
 class StopRequest:
@@ -39,6 +42,7 @@ class StopRequest:
         try:
             yield
         finally:
+            Watchdog.is_hurried = False
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
@@ -47,6 +51,7 @@ class StopRequest:
             self.signal, self._received_at = number, time.monotonic()
             if not self.is_deferred:
                 raise Stopped(number)
+            Watchdog.is_hurried = True
             with contextlib.suppress(OSError):
                 os.write(2, b"\nSaving, then stopping. Press Ctrl-C again to exit at once.\n")
         elif number == signal.SIGINT and time.monotonic() - self._received_at > _ECHO_SECONDS:

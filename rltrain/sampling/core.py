@@ -10,6 +10,7 @@ import numpy as np
 from rltrain.envs.buffers import BatchOutMinimalBuffers
 from rltrain.envs.engine import Engine, EngineBuilder, EngineStatus, Fault, InfoTotals
 from rltrain.envs.gym_engine import BuilderPerEnv, EnvBuilder
+from rltrain.envs.watchdog import Watchdog
 from rltrain.errors import EnvError, SettingError
 from rltrain.sampling.checks import OutputCheck
 from rltrain.sampling.episodes import Episode, EpisodeLedger
@@ -40,6 +41,7 @@ class DirectSamplerCore:
         self._check, self._wraps_rewards = OutputCheck(out), engine.wraps_rewards()
         self._all_clear = bytes(self.num_envs)
         self._cut_next: list[int] = []
+        self._left_broken: list[int] = []
 
     @classmethod
     def build(
@@ -142,18 +144,24 @@ class DirectSamplerCore:
             "shown": {"obs": self.out.obs, "masks": self.out.masks},
             "restarts": self.restarts,
             "cut_next": self._cut_next,
+            "left_broken": self._left_broken,
+            "has_unsaved_randomness": self._engine.has_unsaved_randomness(),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> list[int]:
-        """Returns the envs whose episode could not be restored, and was cut."""
+    def load_state_dict(self, state: dict[str, Any]) -> list[str]:
+        """Returns the reasons, if any, why collection will not go on exactly as it would have."""
         self.episodes.load_state_dict(state["episodes"])
         self.block.load_state_dict(state["block"])
         self.restarts = state["restarts"]
-        lost = replay_episodes(self._engine, self.out, self.episodes, state["shown"])
+        lost = sorted({*replay_episodes(self._engine, self.out, self.episodes, state["shown"]), *state["left_broken"]})
         self._engine.drain_info()
         self._cut_next = sorted({*lost, *state["cut_next"]})
         self._reset(lost)
-        return lost
+        reasons = ["an env in a worker draws from a global random generator"] * state["has_unsaved_randomness"]
+        if lost:
+            envs = ", ".join(map(str, lost))
+            reasons.append(f"the episode of env {envs} could not be restored, and was cut as a truncation")
+        return reasons
 
     def close(self) -> None:
         self._engine.close()
@@ -211,6 +219,10 @@ class DirectSamplerCore:
             length = self.episodes.steps - self.episodes.started_at[fault.row]
             moment = f"step {length} of its episode" if length else "in reset"
             report = f"{kind} {fault.row} failed at step {self.env_steps} ({moment}): {fault.detail.rstrip()}"
+            if Watchdog.is_hurried and not self._evaluation:
+                # The signal that is stopping the run may have ended this env's simulator too.
+                log.warning("%s\nSaving without its episode.", report)
+                continue
             if self.restarts >= self._max_restarts:
                 spent = f"\nAll {self._max_restarts} of sampler.max_restarts are used." if self._max_restarts else ""
                 raise EnvError(report + spent)
@@ -219,7 +231,11 @@ class DirectSamplerCore:
         for fault in bad_output:
             status[fault.row] = fault.status
             self._engine.mark_broken(fault.row)
-        return [int(row) for row in np.flatnonzero((status != 0) & (status != EngineStatus.STARTED))]
+        failed = [int(row) for row in np.flatnonzero((status != 0) & (status != EngineStatus.STARTED))]
+        if Watchdog.is_hurried and not self._evaluation:
+            self._left_broken += failed
+            return []
+        return failed
 
 
 def _usable_cores() -> int:

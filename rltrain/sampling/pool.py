@@ -15,6 +15,7 @@ from rltrain.envs.buffers import Arena, BatchOutMinimalBuffers
 from rltrain.envs.engine import Engine, EngineBuilder, EngineStatus, Fault, InfoTotals
 from rltrain.envs.faults import hang_fault
 from rltrain.envs.gym_engine import agreed_spec
+from rltrain.envs.watchdog import Watchdog
 from rltrain.errors import EnvError
 from rltrain.sampling.shard import shared_arrays
 from rltrain.sampling.workers import Worker, WorkerDiedError
@@ -83,6 +84,11 @@ class EnginePool(Engine):
         share = self._share_of(row)
         return float(self._ask(share, "raw_score", row - share.start))
 
+    def has_unsaved_randomness(self) -> bool:
+        with contextlib.suppress(EnvError):
+            return any(self._ask_all("has_unsaved_randomness"))
+        return False
+
     def is_replayable(self) -> bool:
         return all(self._ask_all("is_replayable"))
 
@@ -140,7 +146,7 @@ class EnginePool(Engine):
             except TimeoutError:
                 row = self._busy_row(share)
                 stuck_in, waited = row, waited + _POLL_SECONDS if row == stuck_in else 0.0
-                if self._timeout and waited >= self._timeout + worker.watchdog_seconds:
+                if self._timeout and waited >= Watchdog.limit(self._timeout + worker.watchdog_seconds):
                     return self._lose(share, hang_fault(row, worker.stack()))
 
     def _busy_row(self, share: range) -> int:

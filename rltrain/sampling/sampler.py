@@ -19,6 +19,7 @@ class DirectSampler:
     def __init__(self, core: DirectSamplerCore, hook: DirectSamplerHook | None = None) -> None:
         self.core = core
         self.hook = hook or StepsHook()
+        self._hook_at_first = self._describe_hook()
         self._in_round = False
         self._steps_left = 0
         self._episode_goals: list[int] = []
@@ -82,14 +83,21 @@ class DirectSampler:
             "core": self.core.state_dict(),
             "round": [self._in_round, self._steps_left, self._episode_goals],
             "hook": self.hook.state_dict() if hasattr(self.hook, "state_dict") else None,
+            "hook_has_changed": self._describe_hook() != self._hook_at_first,
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> list[int]:
-        """Returns the envs whose episode could not be restored."""
+    def load_state_dict(self, state: dict[str, Any]) -> list[str]:
+        """Returns the reasons, if any, why collection will not go on exactly as it would have."""
         self._in_round, self._steps_left, self._episode_goals = state["round"]
+        reasons = self.core.load_state_dict(state["core"])
         if hasattr(self.hook, "load_state_dict"):
             self.hook.load_state_dict(state["hook"])
-        return self.core.load_state_dict(state["core"])
+        elif state["hook_has_changed"]:
+            reasons.append("the hook keeps state, but has no state_dict and load_state_dict")
+        return reasons
+
+    def _describe_hook(self) -> str:
+        return repr(getattr(self.hook, "__dict__", None))
 
     def _lacks_episodes(self) -> bool:
         if self._episode_goals and (self.core.episodes.completed >= self._episode_goals).all():

@@ -9,6 +9,7 @@ import numpy as np
 from rltrain.envs.buffers import Arena, BatchOutMinimalBuffers
 from rltrain.envs.engine import Engine, EngineBuilder, Fault
 from rltrain.envs.spaces import EnvSpec, allocate
+from rltrain.seeding import globals_state
 from rltrain.trees import Array
 
 
@@ -27,6 +28,7 @@ class Shard:
 
     def __init__(self, memory_descriptor: int) -> None:
         self._descriptor = memory_descriptor
+        self._first_globals = ""
 
     def run(self, command: str, arguments: Sequence[Any]) -> Any:
         """Runs one of the methods below or of the engine's. An exception becomes the answer."""
@@ -40,11 +42,16 @@ class Shard:
         self.engine = self._engine = builder.build_engine(rows, timeout_seconds)
         return self._engine.spec
 
+    def has_unsaved_randomness(self) -> bool:
+        return self._first_globals not in ("", repr(globals_state()))
+
     def attach(self, num_envs: int) -> None:
         out, actions = shared_arrays(Arena(mmap.mmap(self._descriptor, 0)), self._engine.spec, num_envs)
         self._out, self._actions = out.view_mut(self._rows), actions[self._rows.start : self._rows.stop]
 
     def step(self) -> Sequence[Fault]:
+        # Not taken earlier, since a thread shares these generators with the run's set-up.
+        self._first_globals = self._first_globals or repr(globals_state())
         # A copy, since an env may keep its last action.
         return self._engine.step(self._actions.copy(), self._out)
 

@@ -1,7 +1,6 @@
 """The pool's handle on one thread or one process."""
 
 import contextlib
-import os
 import queue
 import signal
 import subprocess
@@ -102,6 +101,10 @@ class ProcessWorker(Worker):
             start_new_session=True,
         )
         theirs.close()
+        # Once its input closes, as it does however this process ends, the guard kills the worker's whole
+        # group: a worker stuck inside an env, and any simulator that an env started.
+        guard = f'trap "" INT TERM; read _; kill -s KILL -- -{self._process.pid} 2>/dev/null'
+        self._guard = subprocess.Popen(["sh", "-c", guard], stdin=subprocess.PIPE, start_new_session=True)
         self._connection.send((sys.path, np.random.randint(2**31)))
 
     def send(self, command: str, *arguments: Any) -> None:
@@ -116,9 +119,7 @@ class ProcessWorker(Worker):
     def stop(self, grace_seconds: float) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(grace_seconds)
-        # The whole group, for any simulator that an env started.
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        self._guard.communicate(b"\n")
         self._process.wait()
         self._connection.close()
         self._last_words.close()

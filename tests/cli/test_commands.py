@@ -83,7 +83,7 @@ def test_eval_json_holds_nothing_else(train, rltrain):
 
 def test_a_config_as_people_save_it_gives_the_same_run(train, rltrain):
     Path("mes réglages/experiment").mkdir(parents=True)
-    text = "\ufeff# @package _global_\n# 学习率, très bas\nagent:\n  lr: 3e-4\nbuffer:\n  per: {normalize: Batch, n_opts_final: 1e2}\n"
+    text = "\ufeff# 学习率, très bas\n# @package _global_\nagent:\n  lr: 3e-4\nbuffer:\n  per: {normalize: Batch, n_opts_final: 1e2}\n"
     Path("mes réglages/experiment/low.yaml").write_bytes(text.replace("\n", "\r\n").encode())
     overrides = tiny(["+experiment=low", "trainer.total_steps=2.4e2", 'hydra.run.dir="été 1"'])
     assert rltrain("--config-path", "mes réglages", *overrides).status == 0

@@ -52,6 +52,8 @@ REFUSALS = {
     "network._target_=parts.Scaled network.hidden=[8]": "network.hidden: parts.Scaled has no such setting",
     "network._target_=parts.Steps": "network._target_: must be a subclass of torch",
     "trainer.init_from=nowhere": "trainer.init_from: There is no checkpoint",
+    "trainer.total_steps=1,000": "Write: trainer.total_steps=1_000",
+    "logger._target_=toys.Toy": "logger._target_: toys.Toy is no class with a log method",
     "resum": "Did you mean resume?",
     "resume nowhere": "nowhere is not a run's folder",
     "eval . --episodes 0": "--episodes: must be a whole number of at least 1",

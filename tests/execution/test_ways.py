@@ -13,6 +13,13 @@ from rltrain.trees import leaves
 
 needs_compiler = pytest.mark.skipif(not compiler.has_compiler(), reason="there is no C++ compiler")
 
+
+@pytest.fixture(autouse=True)
+def _quick_builds(monkeypatch):
+    """The kernels are still optimised. Only the glue between them is not."""
+    monkeypatch.setitem(compiler._OPTIONS, "aot_inductor.compile_wrapper_opt_level", "O0")
+
+
 VARIANTS = {
     "dqn": "agent.dueling=true agent.target_every_updates=2 network._target_=parts.Regularised",
     "rainbow": "agent.head_hidden=0 network.layer_norm=true normalizer.observations=true",
@@ -64,7 +71,7 @@ def test_a_compiled_run_shares_its_cache_and_resumes_exactly(train, stopping_aft
         stopped = train("trainer.compile=true", folder="stopped")
     assert "Compiling" not in stopped.out + train("trainer.compile=true seed=1 agent.lr=0.1 agent.gamma=0.5").out
     assert train("trainer.compile=true", folder="stopped").weights == unbroken.weights
-    assert Checkpoints(unbroken.folder).load_latest()["record"]["execution"] == "compiled on cpu"
+    assert Checkpoints(unbroken.folder).load_latest()["record"]["execution"].startswith("compiled")
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert not train("trainer.compile=true trainer.total_steps=260", folder="stopped").summary["resume_exact"]
 

@@ -48,7 +48,6 @@ def test_a_damaged_checkpoint_falls_back_on_the_one_before(train, how):
     run = train("trainer.checkpoint_every=100")
     weights, (_, latest) = run.weights, Checkpoints(run.folder).states()
     damage(latest, how)
-    (run.folder / "summary.json").unlink()
     resumed = train("trainer.checkpoint_every=100", folder=run.folder)
     assert f"{latest.name} is damaged" in resumed.err
     assert "Resuming from step 200" in resumed.out

@@ -107,3 +107,12 @@ def test_eight_launches_at_once_get_eight_folders(launch):
     assert all("outputs/" in name for name in names)
     # Without the time, which might tell them apart on a slow machine.
     assert len({name.partition("cartpole")[2] for name in names}) == 8
+
+
+def test_a_kill_takes_the_envs_own_simulators_along(launch):
+    process = launch(*arguments("env.id=toys:WithSimulator sampler=processes trainer.total_steps=1e6"))
+    wait_for(logged_lines)
+    simulators = Path("simulators").read_text().split()
+    assert not are_gone(simulators)
+    process.kill()
+    wait_for(lambda: are_gone(simulators), 10)

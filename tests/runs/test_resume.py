@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import toys
@@ -101,3 +102,50 @@ def test_divergence_stops_the_run_before_it_saves(train, rltrain):
     assert (run.status, run.summary["status"]) == (1, "failed")
     assert "diverged" in run.err
     assert json.loads(rltrain("eval", run.folder, "--json").out)["env_steps"] == run.summary["checkpoint_step"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "reason"),
+    [
+        ("env.id=toys:GloballyRandom sampler=processes", "global random generator"),
+        ("sampler.hook._target_=parts.Forgetful", "no state_dict"),
+    ],
+)
+def test_state_that_was_not_saved_makes_the_resume_inexact(train, stopping_after, overrides, reason):
+    with stopping_after(101):
+        train(overrides, folder="run")
+    resumed = train(overrides, folder="run")
+    assert (reason in resumed.err, resumed.summary["resume_exact"]) == (True, False)
+
+
+def test_a_signal_while_episodes_are_replayed_changes_nothing(train, stopping_after):
+    overrides = "env.id=toys:Signalling +env.kwargs.length=500 trainer.eval_max_steps=5"
+    with stopping_after(101):
+        train(overrides, folder="run")
+    Path("armed").touch()
+    assert train(overrides, folder="run").status == 143
+    resumed = train(overrides, folder="run")
+    assert (resumed.weights, resumed.summary["resume_exact"]) == (train(overrides).weights, True)
+
+
+def test_an_env_that_dies_of_the_signal_does_not_prevent_the_save(train):
+    Path("armed").touch()
+    Path("dies").touch()
+    stopped = train("env.id=toys:Signalling", folder="run")
+    assert (stopped.status, stopped.summary["checkpoint_step"]) == (143, 2)
+    resumed = train("env.id=toys:Signalling", folder="run")
+    assert (resumed.summary["status"], resumed.summary["resume_exact"]) == ("finished", False)
+
+
+def test_an_edited_config_file_is_a_changed_setting(train, rltrain):
+    file = train("env.id=toys:Toy +env.kwargs.terminates=nan").folder / "config.yaml"
+    file.write_text(file.read_text().replace("lr: 0.0005", "lr: 0.05"))
+    assert rltrain("resume", file.parent).err.splitlines()[1:] == ["  agent.lr: 0.0005 -> 0.05"]
+
+
+def test_a_failing_logger_costs_no_training(train, rltrain):
+    failed = train("logger._target_=parts.Unreachable trainer.log_every=100")
+    assert (failed.status, failed.summary["checkpoint_step"]) == (1, 100)
+    assert "parts.py, line" in failed.err
+    failed.status = rltrain("resume", failed.folder, "logger=none").status
+    assert failed.weights == train().weights

@@ -96,3 +96,14 @@ class Steps:
 
     def close(self):
         self.file.write_text(json.dumps(self.steps))
+
+
+class Forgetful(DirectSamplerHook):
+    def next_collect(self, core):
+        self.asked = getattr(self, "asked", 0) + 1
+        return Collect(steps=1) if self.asked % 2 else None
+
+
+class Unreachable:
+    def log(self, step, scalars):
+        raise ConnectionError("the tracker is down")

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -196,3 +197,27 @@ def vector(num_envs, mode, hidden=False, masked=False):
 
 gym.register("Toy-v0", Toy)
 gym.register("Masked-v0", Masked)
+
+
+class Signalling(Toy):
+    """Once the file `armed` exists, its next step sends SIGTERM, and then dies as a simulator would if `dies` does."""
+
+    def pay(self, action):
+        if Path("armed").exists():
+            Path("armed").unlink()
+            signal.raise_signal(signal.SIGTERM)
+            if Path("dies").exists():
+                raise BrokenPipeError
+        return 1.0
+
+
+class GloballyRandom(Toy):
+    def pay(self, action):
+        return np.random.rand() * (self.t == self.length - 1)
+
+
+class WithSimulator(Toy):
+    def __init__(self):
+        super().__init__()
+        with Path("simulators").open("a") as file:
+            print(subprocess.Popen(["sleep", "100"]).pid, file=file)

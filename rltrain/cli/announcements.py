@@ -1,0 +1,47 @@
+"""The lines that a job prints before and after training."""
+
+import logging
+from typing import Any
+
+log = logging.getLogger(__name__)
+
+
+def announce(config: dict[str, Any], tuned: str | None, path: str) -> None:
+    trainer, sampler, buffer = config["trainer"], config["sampler"], config["buffer"]
+    replay = "LAP" if buffer.get("min_priority") else "prioritized" if buffer.get("per") else "uniform"
+    log.info(
+        "Training %s on %s for %s steps, from %s, with seed %d.",
+        config["agent"]["_target_"].rpartition(".")[2], config["env"].get("id", config["env"]["_target_"]),
+        f"{trainer['total_steps']:,}", "rollouts" if "epochs" in buffer else f"{replay} replay", config["seed"],
+    )  # fmt: skip
+    way = {True: "compiled", False: "traced"}.get(trainer["compile"], "eager") if config["device"] == "cpu" else "eager"
+    log.info("Envs: %d, %s. Updates: %s, on %s.", sampler["num_envs"], sampler["mode"], way, config["device"])
+    if trainer["stop_at_return"] is not None:
+        log.info("It stops early at an evaluation of %g (trainer.stop_at_return).", trainer["stop_at_return"])
+    log.info("Tuned settings: %s.", tuned or "none")
+    log.info("Folder: %s", path)
+    if (
+        trainer["updates_per_step"]
+        and (trainer["total_steps"] - trainer["learning_starts"]) * trainer["updates_per_step"] < 1
+    ):
+        log.warning(
+            "trainer.total_steps (%d) leaves no update after trainer.learning_starts (%d), "
+            "so the run ends in warm-up and learns nothing.",
+            trainer["total_steps"], trainer["learning_starts"],
+        )  # fmt: skip
+
+
+def conclude(config: dict[str, Any], summary: dict[str, Any], path: str) -> None:
+    early = (
+        " early (trainer.stop_at_return=null would go on)"
+        if summary["env_steps"] < config["trainer"]["total_steps"]
+        else ""
+    )
+    log.info(
+        "Finished%s: score %.1f (%d-episode evaluation), after %s steps and %.1f s of training.",
+        early, summary["eval_return"], config["trainer"]["eval_episodes"], f"{summary['env_steps']:,}",
+        summary["train_seconds"],
+    )  # fmt: skip
+    log.info("Folder: %s", path)
+    if config["logger"]["_target_"].endswith(".TensorBoardLogger"):
+        log.info("Curves: tensorboard --logdir %s", path)
