@@ -29,6 +29,11 @@ def train(*overrides, folder=None, **environment):
         return json.loads((folder / "summary.json").read_text()) | {"wall_seconds": seconds}
 
 
+def evaluate(folder, episodes, *options):
+    command = [sys.executable, "-m", "rltrain", "eval", str(folder), "--episodes", str(episodes), "--json", *options]
+    return json.loads(timed(command)[0])
+
+
 def cold_caches(folder):
     """Environment variables that point every cache at an empty folder."""
     return {name: f"{folder}/{name}" for name in ("RLTRAIN_CACHE_DIR", "NUMBA_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}

@@ -9,7 +9,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from common import timed, train
+from common import evaluate, train
 
 
 def main():
@@ -19,8 +19,7 @@ def main():
         for seed in seeds.split(","):
             folder = Path("outputs/scores", re.sub(r"\W+", "_", overrides), seed)
             run = train("trainer.stop_at_return=null", *overrides.split(), f"seed={seed}", folder=folder)
-            command = [sys.executable, "-m", "rltrain", "eval", str(folder), "--episodes", "100", "--json"]
-            scores.append(json.loads(timed(command)[0])["return_mean"])
+            scores.append(evaluate(folder, 100)["return_mean"])
             seconds.append(run["train_seconds"])
             lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
             areas.append(statistics.mean(line["eval/return"] for line in lines if "eval/return" in line))

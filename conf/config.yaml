@@ -33,6 +33,7 @@ sampler:
   num_workers: null
   env_timeout_seconds: 300
   max_restarts: 0
+  max_fault_rate: 0.05
   hook:
     _target_: rltrain.sampling.hooks.StepsHook
 
@@ -45,6 +46,7 @@ network:
 normalizer:
   _target_: rltrain.networks.normalizer.Normalizer
   observations: false
+  signed_log: false
   rewards: false
   clip: 10.0
 
@@ -60,6 +62,10 @@ trainer:
   eval_episodes: 10
   eval_envs: 5
   eval_max_steps: 10_000
+  # These three are for two-player games.
+  opponent: self
+  eval_opponent: random
+  timeout_reward: -1.0
   stop_at_return: null
   log_every: 1000
   checkpoint_every: auto

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rltrain.analysis.policy import load_policy
+    from rltrain.envs.batched import BatchEngine
     from rltrain.envs.buffers import BatchOutMinimalBuffers
     from rltrain.errors import RltrainError
     from rltrain.replay.batch import TransitionBatch
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 __all__ = [
     "ActBatch",
     "BatchBase",
+    "BatchEngine",
     "BatchOutMinimalBuffers",
     "Collect",
     "DirectSampler",
@@ -39,6 +41,7 @@ __all__ = [
 _MODULES = {
     "ActBatch": "replay.columns",
     "BatchBase": "replay.columns",
+    "BatchEngine": "envs.batched",
     "BatchOutMinimalBuffers": "envs.buffers",
     "Collect": "sampling.hooks",
     "DirectSampler": "sampling.sampler",

@@ -1,6 +1,7 @@
 """Finds users' classes by name, and tells a missing module from one whose own import fails."""
 
 import importlib
+import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -8,6 +9,22 @@ from types import ModuleType
 from typing import Any
 
 from rltrain.errors import SettingError, describe, suggest
+
+_EXTRA_MODULES = {
+    "atari": ["ale_py"],
+    "box2d": ["Box2D"],
+    "minatar": ["minatar"],
+    "mujoco": ["mujoco"],
+    "pettingzoo": ["pettingzoo"],
+    "weiss": ["weiss_sim"],
+}
+
+
+def require_extra(extra: str, key: str, subject: str) -> None:
+    if not all(map(importlib.util.find_spec, _EXTRA_MODULES[extra])):
+        raise SettingError(
+            key, f'{subject} needs the {extra} extra. In rltrain\'s source folder, run: pip install ".[{extra}]"'
+        )
 
 
 def search_current_folder() -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from rltrain.analysis.evaluation import Evaluator
 from rltrain.errors import CheckpointError, DivergedError
+from rltrain.games.outcomes import rates_among
 from rltrain.runs.display import Display
 from rltrain.runs.folder import RunFolder
 from rltrain.runs.loggers import JsonLinesLogger, Logger
@@ -31,6 +32,8 @@ class Record:
     evaluated_step: int = 0
     train_return: float | None = None
     eval_return: float | None = None
+    eval_rates: dict[str, float] = dataclasses.field(default_factory=dict)
+    """Of a game's outcomes."""
     train_seconds: float = 0.0
     resume_exact: bool = True
 
@@ -95,8 +98,9 @@ class Trainer:
             "train_seconds": round(self.record.train_seconds, 3),
             "weights_sha256": self.training.model.sha256(),
             "resume_exact": self.record.resume_exact,
-            "env_restarts": self._core.restarts,
-        }
+            "env_restarts": self._core.budget.restarts,
+            "engine_faults": self._core.budget.engine_faults,
+        } | self.record.eval_rates
 
     def _next_report_step(self) -> float:
         due = min(_next_multiple(self.record.logged_step, self._settings.log_every), self._next_evaluation_step())
@@ -125,6 +129,7 @@ class Trainer:
                 return
             scalars = {"eval/return": scores["return_mean"], "eval/return_std": scores["return_std"]}
             scalars["eval/length"] = scores["length_mean"]
+            scalars |= {f"eval/{name}": rate for name, rate in record.eval_rates.items()}
         scalars |= self.training.drain_scalars() | self._drain_times()
         finite = {tag: value for tag, value in scalars.items() if math.isfinite(value)}
         for logger in self._loggers:
@@ -140,6 +145,7 @@ class Trainer:
         scores = self._evaluator.evaluate(stop.is_set)
         if scores:
             self.record.evaluated_step, self.record.eval_return = self._core.env_steps, scores["return_mean"]
+            self.record.eval_rates = rates_among(scores)
             if self.best_return is None or scores["return_mean"] >= self.best_return:
                 self._folder.checkpoints.save_best(self._policy())
                 self.best_return = scores["return_mean"]

@@ -10,11 +10,13 @@ import torch
 
 from rltrain.agents.model import Model
 from rltrain.errors import DivergedError, EnvError, RltrainError
-from rltrain.execution.actor import Actor, random_actions
+from rltrain.execution.actor import Actor
 from rltrain.execution.executor import Executor
 from rltrain.execution.learner import Learner
+from rltrain.games.outcomes import outcome_rates
 from rltrain.replay.buffer import ReplayBuffer
 from rltrain.replay.rollout import RolloutBuffer
+from rltrain.sampling.random_play import random_actions
 from rltrain.sampling.sampler import DirectSampler
 from rltrain.seeding import derive_seed, globals_state, restore_globals
 from rltrain.settings import Count, Natural, Positive, Range
@@ -34,6 +36,9 @@ class TrainerSettings:
     eval_episodes: Count
     eval_envs: Count
     eval_max_steps: Count
+    opponent: str
+    eval_opponent: str
+    timeout_reward: Annotated[float, Range(-1e30, 0)]
     stop_at_return: float | None
     log_every: Count
     checkpoint_every: Count | Literal["auto"]
@@ -139,10 +144,15 @@ class Training:
         if episodes := self.core.drain_episodes():
             scalars["train/return"] = sum(episode.score for episode in episodes) / len(episodes)
             scalars["train/length"] = sum(episode.length for episode in episodes) / len(episodes)
+            if self.core.match:
+                scalars |= {f"train/{name}": rate for name, rate in outcome_rates(episodes).items()}
         scalars["train/episodes"] = int(self.core.episodes.completed.sum())
         scalars["train/updates"] = self.updates
-        if self.core.restarts:
-            scalars["train/env_restarts"] = self.core.restarts
+        budget = self.core.budget
+        if budget.restarts:
+            scalars["train/env_restarts"] = budget.restarts
+        if budget.engine_faults or self.core.match:
+            scalars["train/engine_faults"] = budget.engine_faults
         # The batch describes the buffer only if it was drawn since the last call, in this process.
         batch = self._learner.batch if self.updates > self._reported_updates else None
         self._reported_updates = self.updates

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from rltrain.games.outcomes import outcome_rates
 from rltrain.sampling.core import DirectSamplerCore
 from rltrain.sampling.hooks import Collect, DirectSamplerHook
 from rltrain.sampling.sampler import BatchPolicy, DirectSampler
@@ -59,4 +60,4 @@ class Evaluator:
             "return_std": float(np.std(scores)),
             "length_mean": float(np.mean([e.length for e in episodes])),
             "episodes_cut": cut,
-        }
+        } | (outcome_rates(episodes) if core.match else {})

@@ -3,6 +3,8 @@
 import logging
 from typing import Any
 
+from rltrain.games.outcomes import describe_rates, rates_among
+
 log = logging.getLogger(__name__)
 
 
@@ -16,6 +18,8 @@ def announce(config: dict[str, Any], tuned: str | None, path: str) -> None:
     )  # fmt: skip
     way = {True: "compiled", False: "traced"}.get(trainer["compile"], "eager") if config["device"] == "cpu" else "eager"
     log.info("Envs: %d, %s. Updates: %s, on %s.", sampler["num_envs"], sampler["mode"], way, config["device"])
+    if trainer["opponent"] != "self":
+        log.info("Opponent: %s.", trainer["opponent"])
     if trainer["stop_at_return"] is not None:
         log.info("It stops early at an evaluation of %g (trainer.stop_at_return).", trainer["stop_at_return"])
     log.info("Tuned settings: %s.", tuned or "none")
@@ -42,6 +46,8 @@ def conclude(config: dict[str, Any], summary: dict[str, Any], path: str) -> None
         early, summary["eval_return"], config["trainer"]["eval_episodes"], f"{summary['env_steps']:,}",
         summary["train_seconds"],
     )  # fmt: skip
+    if rates := rates_among(summary):
+        log.info("%s", describe_rates(rates, config["trainer"]["eval_opponent"]))
     log.info("Folder: %s", path)
     if config["logger"]["_target_"].endswith(".TensorBoardLogger"):
         log.info("Curves: tensorboard --logdir %s", path)

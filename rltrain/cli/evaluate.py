@@ -9,6 +9,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from rltrain.errors import SettingError
+from rltrain.games.outcomes import describe_rates
 from rltrain.runs.folder import RunFolder
 from rltrain.settings import Count, Natural, check
 
@@ -19,12 +21,15 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--episodes", metavar="N", help="default: the run's trainer.eval_episodes")
     parser.add_argument("--seed", metavar="S", help="default: the run's, which reproduces its own evaluation")
     parser.add_argument("--best", action="store_true", help="the policy with the best evaluation, not the last")
+    parser.add_argument(
+        "--opponent", metavar="NAME_OR_RUN", help="in a game: random, heuristic, minimax, or a run's folder"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
     options = parser.parse_args(arguments)
     episodes, seed = check("--episodes", options.episodes, Count | None), check("--seed", options.seed, Natural | None)
     folder = RunFolder.of_run(options.run)
     with _output_to_stderr():
-        scores = evaluate(folder, episodes, seed, options.best)
+        scores = evaluate(folder, episodes, seed, options.best, options.opponent)
     if options.json:
         print(json.dumps(scores))
     else:
@@ -32,15 +37,20 @@ def main(arguments: list[str]) -> int:
             f"The policy from step {scores['env_steps']:,} scores {scores['return_mean']:.1f} "
             f"(standard deviation {scores['return_std']:.1f}) over {scores['episodes']} episodes."
         )
+        if "opponent" in scores:
+            print(describe_rates(scores, scores["opponent"]))
     return 0
 
 
-def evaluate(folder: RunFolder, episodes: int | None, seed: int | None, best: bool) -> dict[str, Any]:
+def evaluate(
+    folder: RunFolder, episodes: int | None, seed: int | None, best: bool, opponent: str | None
+) -> dict[str, Any]:
     import torch
 
     from rltrain.analysis.policy import read_policy
     from rltrain.config.assembly import build_evaluator
     from rltrain.config.models import restore_model
+    from rltrain.config.opponents import settled_name
     from rltrain.config.saved import read_config
     from rltrain.execution.executor import Executor
 
@@ -48,16 +58,16 @@ def evaluate(folder: RunFolder, episodes: int | None, seed: int | None, best: bo
     torch.set_num_threads(config["trainer"]["threads"])
     # The hook steers training alone, so its module need not be at hand.
     config["sampler"]["hook"] = {"_target_": "rltrain.sampling.hooks.StepsHook"}
+    model, trainer = restore_model(policy), config["trainer"]
+    if opponent and not model.spec.is_game:
+        raise SettingError("--opponent", "is unused, since this run's env is no two-player game.")
+    trainer["eval_opponent"] = settled_name(opponent or trainer["eval_opponent"])
     with contextlib.ExitStack() as cleanup:
-        evaluator = build_evaluator(
-            config,
-            restore_model(policy),
-            Executor("traced", torch.device("cpu")),
-            cleanup,
-            episodes or config["trainer"]["eval_episodes"],
-            config["seed"] if seed is None else seed,
-        )
-        return (evaluator.evaluate() or {}) | {"env_steps": policy["env_steps"]}
+        executor, seed = Executor("traced", torch.device("cpu")), config["seed"] if seed is None else seed
+        key = "--opponent" if opponent else "trainer.eval_opponent"
+        evaluator = build_evaluator(config, model, executor, cleanup, episodes or trainer["eval_episodes"], seed, key)
+        scores: dict[str, Any] = (evaluator.evaluate() or {}) | {"env_steps": policy["env_steps"]}
+    return scores | ({"opponent": trainer["eval_opponent"]} if model.spec.is_game else {})
 
 
 @contextlib.contextmanager

@@ -12,9 +12,10 @@ from rltrain.analysis.evaluation import Evaluator
 from rltrain.analysis.policy import read_policy
 from rltrain.config.components import Node, factory
 from rltrain.config.derived import way_of
-from rltrain.config.models import build_model, describe_model, load_weights
+from rltrain.config.models import build_model, check_layout, describe_model, load_weights
+from rltrain.config.opponents import build_opponent
 from rltrain.config.saved import config_text
-from rltrain.config.validation import check_agent_fits
+from rltrain.config.validation import check_fits_env
 from rltrain.envs.spaces import EnvSpec
 from rltrain.errors import CheckpointError, SettingError
 from rltrain.execution.actor import Actor
@@ -40,17 +41,22 @@ def build_sampler(config: Node, cleanup: contextlib.ExitStack, **changes: Any) -
 
 
 def build_evaluator(
-    config: Node, model: Model, executor: Executor, cleanup: contextlib.ExitStack, episodes: int, seed: int
+    config: Node,
+    model: Model,
+    executor: Executor,
+    cleanup: contextlib.ExitStack,
+    episodes: int,
+    seed: int,
+    opponent_key: str = "trainer.eval_opponent",
 ) -> Evaluator:
     num_envs = min(episodes, config["trainer"]["eval_envs"])
     core = build_sampler(config, cleanup, num_envs=num_envs, seed=seed, evaluation=True).core
     check_layout(model.spec, core.spec, "The policy")
+    if core.spec.is_game:
+        core.reset_all_envs()
+        opponent = build_opponent(opponent_key, config["trainer"]["eval_opponent"], core)
+        core.play_against(opponent, config["trainer"]["timeout_reward"])
     return Evaluator(core, Actor(model, num_envs, executor), episodes, config["trainer"]["eval_max_steps"])
-
-
-def check_layout(saved: EnvSpec, spec: EnvSpec, subject: str) -> None:
-    if saved.hash != spec.hash:
-        raise CheckpointError(f"The env's spec_hash has changed. {subject} {saved}, but the env now {spec}.")
 
 
 def build_trainer(
@@ -67,9 +73,14 @@ def build_trainer(
     torch.manual_seed(derive_seed(seed, "globals"))
     sampler = build_sampler(config, cleanup)
     core = sampler.core
-    check_agent_fits(config, core.spec)
+    check_fits_env(config, core.spec)
     buffer = _build_buffer(config, core)
     core.reset_all_envs()
+    if core.spec.is_game:
+        # Built here too, so that a wrong one is refused before the folder is touched.
+        build_opponent("trainer.eval_opponent", settings.eval_opponent, core)
+        opponent = None if settings.opponent == "self" else build_opponent("trainer.opponent", settings.opponent, core)
+        core.play_against(opponent, settings.timeout_reward)
     description = describe_model(config, core.spec, core.has_masks)
     torch.manual_seed(derive_seed(seed, "weights"))
     model = build_model(description, core.spec, device)

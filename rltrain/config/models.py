@@ -45,6 +45,11 @@ def load_weights(model: Model, policy: dict[str, Any]) -> None:
         raise CheckpointError(f"The saved weights do not fit this agent and network: {error}.") from None
 
 
+def check_layout(saved: EnvSpec, spec: EnvSpec, subject: str) -> None:
+    if saved.hash != spec.hash:
+        raise CheckpointError(f"The env's spec_hash has changed. {subject} {saved}, but the env now {spec}.")
+
+
 def _check_classes(key: str, value: Any, base: type) -> None:
     """A policy file names these classes, so it must not be able to call just any function."""
     if isinstance(value, dict) and "_target_" in value:

@@ -22,7 +22,7 @@ _FREE = {
         "log_every",
         "checkpoint_every",
     ),
-    "sampler": ("mode", "num_workers", "env_timeout_seconds", "max_restarts"),
+    "sampler": ("mode", "num_workers", "env_timeout_seconds", "max_restarts", "max_fault_rate"),
 }
 _ABSENT = "(not set)"
 

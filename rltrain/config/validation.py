@@ -11,6 +11,7 @@ import torch
 
 from rltrain import agents
 from rltrain.config.components import Node, clean, first_parameter, target_of
+from rltrain.config.opponents import settled_name
 from rltrain.envs.spaces import EnvSpec
 from rltrain.errors import SettingError, suggest
 from rltrain.replay.rollout import RolloutBuffer
@@ -20,6 +21,7 @@ _SECTIONS = ("seed", "device", "env", "sampler", "buffer", "agent", "network", "
 _AGENTS = {name.lower(): getattr(agents, name) for name in agents.__all__ if name != "Agent"}
 _ENCODER_KEYS = ("kind", "hidden", "activation", "layer_norm", "width", "spectral_norm")
 _SPACES = ("observation_space", "action_space")
+_GAME_DEFAULTS = {"opponent": "self", "eval_opponent": "random", "timeout_reward": -1.0}
 _IDLE_WHEN = {
     ("noisy", False): ["noisy_sigma"],
     ("munchausen", False): ["munchausen_scale", "munchausen_temperature"],
@@ -52,6 +54,8 @@ def validate(config: Node, typed_keys: Collection[str] = ()) -> None:
     clean("network", config["network"], first_parameter(network), leftovers("network", _ENCODER_KEYS))
     clean("normalizer", config["normalizer"])
     clean("trainer", config["trainer"])
+    for name in ("opponent", "eval_opponent"):
+        config["trainer"][name] = settled_name(config["trainer"][name])
     clean("logger", config["logger"], ("run_dir", "start_step"))
     if not hasattr(target_of("logger", config["logger"]), "log"):
         raise SettingError("logger._target_", f"{config['logger']['_target_']} is no class with a log method.")
@@ -63,7 +67,17 @@ def is_on_policy(config: Node) -> bool:
     return bool(getattr(target_of("agent", config["agent"]), "is_on_policy", False))
 
 
-def check_agent_fits(config: Node, spec: EnvSpec) -> None:
+def check_fits_env(config: Node, spec: EnvSpec) -> None:
+    _check_actions(config, spec)
+    trainer, agent = config["trainer"], config["agent"]
+    if not spec.is_game:
+        for name in (name for name, idle in _GAME_DEFAULTS.items() if trainer[name] != idle):
+            raise SettingError(f"trainer.{name}", "is unused, since this env is no two-player game.")
+    elif trainer["opponent"] == "self" and agent.get("categorical") and agent["v_min"] != -agent["v_max"]:
+        raise SettingError("agent.v_min", f"must be {-agent['v_max']} in self-play, where values change sign.")
+
+
+def _check_actions(config: Node, spec: EnvSpec) -> None:
     actions: Any = spec.action_space
     kind = "discrete" if spec.is_discrete else "bounded" if actions.is_bounded() else "unbounded"
     agent = target_of("agent", config["agent"])

@@ -7,10 +7,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from rltrain.envs.builders import GymEnvs, require_extra
+from rltrain.envs.builders import GymEnvs
 from rltrain.envs.engine import Engine
 from rltrain.envs.vector_engine import VectorEngine, VectorEnv
 from rltrain.errors import SettingError, suggest
+from rltrain.imports import require_extra
 from rltrain.trees import Array, Tree
 
 _FIXED = {
@@ -26,7 +27,7 @@ class AtariEnvs(GymEnvs):
     """`id` is `ALE/Pong-v5` or `pong`, and `kwargs` go to `ale_py.AtariVectorEnv`."""
 
     def _build_unstacked(self, count: int, timeout_seconds: float | None) -> Engine:
-        require_extra("atari", self.id)
+        require_extra("atari", "env.id", self.id)
         return _AtariEngine(functools.partial(self._make_vector, count), timeout_seconds)
 
     def _make_vector(self, count: int) -> VectorEnv:
@@ -51,6 +52,10 @@ class _AtariEngine(VectorEngine):
     def is_replayable(self) -> bool:
         return True
 
+    def render(self) -> Any:
+        """ale-py's vector env draws nothing but what the agent sees."""
+        return self._frames[0]
+
     def _observation_space(self) -> Any:
         return gym.spaces.Box(0, 255, self._env.single_observation_space.shape[1:], np.uint8)
 
@@ -58,4 +63,5 @@ class _AtariEngine(VectorEngine):
         return np.array(seeds)
 
     def _write_observations(self, observations: Tree, targets: Tree, rows: Any) -> None:
-        super()._write_observations(observations[:, 0], targets, rows)
+        self._frames = observations[:, 0]
+        super()._write_observations(self._frames, targets, rows)

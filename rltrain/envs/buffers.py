@@ -25,7 +25,7 @@ class BatchOutMinimalBuffers:
     terminated: Array
     truncated: Array
     actor: Array
-    """int8: the seat to move next, which is 0 in a single-agent env."""
+    """int8: the seat to move next, which is 0 in a single-agent env, and -1 once a game is over."""
     decision_id: Array
     """uint32: how many decisions this episode has had."""
     engine_status: Array

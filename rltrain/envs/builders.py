@@ -1,34 +1,26 @@
 """The `env` config group: builds engines from a Gymnasium id, a class or a factory."""
 
 import functools
-import importlib.util
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from rltrain.envs.batched import BatchAdapter, BatchEngine
 from rltrain.envs.engine import Engine, EngineBuilder
 from rltrain.envs.gym_engine import Env, GymEngine, ScoreKeeper
 from rltrain.envs.spaces import EnvSpec
 from rltrain.envs.stacking import StackedEngine
 from rltrain.envs.vector_engine import VectorEngine, VectorEnv
 from rltrain.errors import RltrainError, SettingError, describe, suggest
-from rltrain.imports import import_module, locate
+from rltrain.imports import import_module, locate, require_extra
 from rltrain.settings import Count, checked
-
-_EXTRA_MODULES = {"atari": "ale_py", "box2d": "Box2D", "minatar": "minatar", "mujoco": "mujoco"}
-
-
-def require_extra(extra: str, env_id: str) -> None:
-    if importlib.util.find_spec(_EXTRA_MODULES[extra]) is None:
-        raise SettingError(
-            "env.id", f'{env_id} needs the {extra} extra. In rltrain\'s source folder, run: pip install ".[{extra}]"'
-        )
 
 
 class GymEnvs(EngineBuilder):
-    """`id` is a Gymnasium id, `module:Id-v0`, or `module:ClassOrFactory`."""
+    """`id` is a Gymnasium id, `module:Id-v0`, or `module:ClassOrFactory`, which may be a `BatchEngine`."""
 
     @checked
     def __init__(
@@ -60,11 +52,20 @@ class GymEnvs(EngineBuilder):
             suspects = "env.vectorized, which passes num_envs, " * self.vectorized + "env.kwargs and env.wrappers"
             hint = f" Check {suspects}." if isinstance(error, TypeError) else ""
             raise SettingError("env.id", f"building {self.id} failed with {describe(error)}.{hint}") from error
+        if self.frame_stack > 1 and engine.spec.is_game:
+            raise SettingError("env.frame_stack", "would show a player what the other one saw. Leave it at 1.")
         if self.action_bounds:
             engine.spec = _bounded(engine.spec, *self.action_bounds)
         return StackedEngine(engine, self.frame_stack) if self.frame_stack > 1 else engine
 
     def _build_unstacked(self, count: int, timeout_seconds: float | None) -> Engine:
+        source = self._find()
+        if isinstance(source, type) and issubclass(source, BatchEngine):
+            if self.wrappers or self.vectorized:
+                raise SettingError("env.wrappers" if self.wrappers else "env.vectorized", f"is unused by {self.id}.")
+            engine_class: Callable[..., BatchEngine] = source
+            build = functools.partial(engine_class, num_envs=count, **self.kwargs)
+            return BatchAdapter(build, count, self.max_episode_steps, timeout_seconds)
         if self.vectorized:
             return VectorEngine(functools.partial(self._make_vector, count), timeout_seconds)
         return GymEngine([self._make] * count, timeout_seconds)
@@ -78,6 +79,7 @@ class GymEnvs(EngineBuilder):
             env = source(**self.kwargs)
             if not isinstance(env, gym.Env):
                 hint = " Set env.vectorized=true." if isinstance(env, gym.vector.VectorEnv) else ""
+                hint += " Add env=pettingzoo." if hasattr(env, "possible_agents") else ""
                 raise SettingError("env.id", f"{self.id} gave a {type(env).__name__}, not a gymnasium.Env.{hint}")
             if self.max_episode_steps:
                 env = gym.wrappers.TimeLimit(env, self.max_episode_steps)
@@ -111,7 +113,7 @@ class GymEnvs(EngineBuilder):
             raise SettingError("env.id", f"no env is registered as {name}.{hint}")
         for extra in ("box2d", "mujoco"):
             if str(gym.registry[name].entry_point).startswith(f"gymnasium.envs.{extra}"):
-                require_extra(extra, name)
+                require_extra(extra, "env.id", name)
         return name
 
     def _register(self, name: str) -> None:
@@ -125,4 +127,4 @@ def _bounded(spec: EnvSpec, low: float, high: float) -> EnvSpec:
     if spec.is_discrete or (space.low >= high).any() or (space.high <= low).any():
         raise SettingError("env.action_bounds", f"does not fit the actions {space}.")
     bounds = np.maximum(space.low, low), np.minimum(space.high, high)
-    return EnvSpec(spec.observation_space, gym.spaces.Box(bounds[0], bounds[1], dtype=space.dtype))
+    return replace(spec, action_space=gym.spaces.Box(bounds[0], bounds[1], dtype=space.dtype))

@@ -81,6 +81,14 @@ class Engine(ABC):
         """The numbers that envs have put in `info` since the last call."""
         return InfoTotals()
 
+    def heuristic_actions(self) -> Array | None:
+        """The moves of a game engine's own player, if it has one."""
+        return None
+
+    def render(self) -> Any:
+        """A picture of the first env, if it can draw one."""
+        return None
+
     @abstractmethod
     def mark_broken(self, row: int) -> None:
         """The sampler found this env's output unusable, so its next reset must rebuild it."""

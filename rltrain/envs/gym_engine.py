@@ -105,6 +105,9 @@ class GymEngine(Engine):
         totals, self._info = self._info, InfoTotals()
         return totals
 
+    def render(self) -> Any:
+        return self._envs[0].render()
+
     def mark_broken(self, row: int) -> None:
         self._broken.add(row)
 

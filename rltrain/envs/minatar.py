@@ -4,13 +4,14 @@ from typing import Any
 
 import gymnasium as gym
 
-from rltrain.envs.builders import GymEnvs, require_extra
+from rltrain.envs.builders import GymEnvs
 from rltrain.envs.gym_engine import Env
+from rltrain.imports import require_extra
 
 
 class MinAtarEnvs(GymEnvs):
     def _register(self, name: str) -> None:
-        require_extra("minatar", name)
+        require_extra("minatar", "env.id", name)
         if "MinAtar/Breakout-v0" not in gym.registry:
             from minatar.gym import register_envs
 

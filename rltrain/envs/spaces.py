@@ -110,6 +110,10 @@ class EnvSpec:
 
     observation_space: Space
     action_space: Space
+    seats: int = 1
+    """2 for a two-player game."""
+    layout: int = 0
+    """An engine's own name for what its observations and actions mean."""
 
     def __post_init__(self) -> None:
         space_tree(self.observation_space)
@@ -120,6 +124,14 @@ class EnvSpec:
                 f"The action space {actions} is not supported. Use env.wrappers to turn it into Discrete "
                 "or a Box of floats."
             )
+        if self.seats not in (1, 2):
+            raise RltrainError(f"A game of {self.seats} players is not supported: it must have two.")
+        if self.is_game and not self.is_discrete:
+            raise RltrainError(f"A game with the actions {actions} is not supported: they must be Discrete.")
+
+    @property
+    def is_game(self) -> bool:
+        return self.seats == 2
 
     @property
     def is_discrete(self) -> bool:
@@ -143,7 +155,7 @@ class EnvSpec:
             [path, space_to_json(leaf) if not isinstance(leaf, spaces.Box) else [leaf.shape, str(leaf.dtype)]]
             for path, leaf in walk(space_tree(self.observation_space))
         ]
-        text = json.dumps([layout, space_to_json(self.action_space)])
+        text = json.dumps([layout, space_to_json(self.action_space), self.seats, self.layout])
         return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
     def env_actions(self, actions: Array) -> Array:
@@ -166,11 +178,14 @@ class EnvSpec:
         return (high + low) / 2, (high - low) / 2
 
     def to_json(self) -> dict[str, Any]:
-        return {"observations": space_to_json(self.observation_space), "actions": space_to_json(self.action_space)}
+        both = {"observations": space_to_json(self.observation_space), "actions": space_to_json(self.action_space)}
+        return both | {"seats": self.seats, "layout": self.layout}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "EnvSpec":
-        return cls(space_from_json(saved["observations"]), space_from_json(saved["actions"]))
+        return cls(
+            space_from_json(saved["observations"]), space_from_json(saved["actions"]), saved["seats"], saved["layout"]
+        )
 
     @classmethod
     def without_mask(cls, observation_space: Space, action_space: Space) -> "EnvSpec":
@@ -185,7 +200,8 @@ class EnvSpec:
             f"{'.'.join(map(str, path))} {_brief(leaf)}".strip()
             for path, leaf in walk(space_tree(self.observation_space))
         )
-        return f"observes {observations}; acts in {self.action_space}"
+        layout = f"; has the engine's layout {self.layout}" * bool(self.layout)
+        return f"observes {observations}; acts in {self.action_space}{'; has two players' * self.is_game}{layout}"
 
 
 def has_mask_key(observation_space: Space, action_space: Space) -> bool:

@@ -1,6 +1,8 @@
 """Frame stacking for any engine."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from gymnasium.spaces import MultiDiscrete
@@ -8,7 +10,7 @@ from gymnasium.vector.utils import batch_space
 
 from rltrain.envs.buffers import BatchOutMinimalBuffers
 from rltrain.envs.engine import Engine, EngineStatus, Fault, InfoTotals
-from rltrain.envs.spaces import EnvSpec, Space, allocate, space_tree, tree_space
+from rltrain.envs.spaces import Space, allocate, space_tree, tree_space
 from rltrain.trees import Array, leaves, tree_map
 
 
@@ -19,7 +21,7 @@ class StackedEngine(Engine):
         self._engine = engine
         self.num_envs = engine.num_envs
         stacked = tree_map(lambda leaf: _stack_space(leaf, frames), space_tree(engine.spec.observation_space))
-        self.spec = EnvSpec(tree_space(stacked), engine.spec.action_space)
+        self.spec = replace(engine.spec, observation_space=tree_space(stacked))
         self._newest = allocate(engine.spec.observation_space, engine.num_envs)
 
     def step(self, actions: Array, out: BatchOutMinimalBuffers) -> Sequence[Fault]:
@@ -51,6 +53,9 @@ class StackedEngine(Engine):
 
     def drain_info(self) -> InfoTotals:
         return self._engine.drain_info()
+
+    def render(self) -> Any:
+        return self._engine.render()
 
     def mark_broken(self, row: int) -> None:
         self._engine.mark_broken(row)

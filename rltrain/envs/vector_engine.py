@@ -1,7 +1,5 @@
 """Runs a Gymnasium vector env, and hides its autoreset."""
 
-import contextlib
-import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -10,21 +8,20 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from rltrain.envs.buffers import BatchOutMinimalBuffers
-from rltrain.envs.engine import BadOutputError, Engine, EngineStatus, Fault, InfoTotals
-from rltrain.envs.faults import ENV_FAILURES, fault_from
+from rltrain.envs.engine import BadOutputError, EngineStatus, Fault, InfoTotals
+from rltrain.envs.guarded import GuardedEngine
 from rltrain.envs.observations import LATE_MASK, ObservationWriter
 from rltrain.envs.spaces import MASK_KEY, EnvSpec, allocate, has_mask_key
-from rltrain.envs.watchdog import Watchdog
 from rltrain.errors import SettingError
 from rltrain.trees import Array, Tree, descend, tree_map, walk
 
 VectorEnv: TypeAlias = Any
 
 
-class VectorEngine(Engine):
+class VectorEngine(GuardedEngine):
     def __init__(self, build: Callable[[], VectorEnv], timeout_seconds: float | None = None) -> None:
-        self._build = build
-        self._env = env = build()
+        super().__init__(build, timeout_seconds)
+        env = self._env
         self.num_envs = env.num_envs
         self.spec = EnvSpec.without_mask(self._observation_space(), env.single_action_space)
         # The attribute comes first because `metadata` is shared by every instance of a class.
@@ -38,15 +35,11 @@ class VectorEngine(Engine):
                 "env.vectorized", "same-step autoreset hides action_masks() of a final state. Use next-step."
             )
         self._observations = ObservationWriter(self.spec.observation_space, self.num_envs)
-        self._broken = False
         self._ended = np.zeros(self.num_envs, np.bool_)
         # What the env showed after resetting itself, kept until the sampler asks for it.
         self._first_obs = allocate(self.spec.observation_space, self.num_envs)
         self._first_masks = np.ones((self.num_envs, self.spec.action_size), np.uint8)
         self._info = InfoTotals()
-        self._abandoned = False
-        self._calls = itertools.count(1)
-        self._watchdog = Watchdog(timeout_seconds)
 
     def step(self, actions: Array, out: BatchOutMinimalBuffers) -> Sequence[Fault]:
         return self._guard(lambda: self._env.step(actions), self._write_step, out)
@@ -79,15 +72,8 @@ class VectorEngine(Engine):
         totals, self._info = self._info, InfoTotals()
         return totals
 
-    def mark_broken(self, row: int) -> None:
-        """One row of a vector env cannot be rebuilt, so it is only reset."""
-
-    def abandon(self) -> None:
-        self._abandoned = True
-
-    def close(self) -> None:
-        self._guard_close()
-        self._watchdog.stop()
+    def render(self) -> Any:
+        return self._env.render()[0]
 
     def _observation_space(self) -> Any:
         return self._env.single_observation_space
@@ -99,9 +85,7 @@ class VectorEngine(Engine):
         return [next(remaining) if is_chosen else None for is_chosen in chosen]
 
     def _reset_env(self, chosen: Array, seeds: Sequence[int]) -> Any:
-        if self._broken:
-            self._guard_close()
-            self._env, self._broken = self._build(), False
+        self._rebuild_if_broken()
         if not (chosen.all() or self.is_replayable()):
             raise BadOutputError("this vector env cannot restart one row in the middle of an episode.")
         options = None if chosen.all() else {"reset_mask": chosen.copy()}
@@ -153,30 +137,6 @@ class VectorEngine(Engine):
         if self._mask_method:
             return np.asarray(self._mask_method(self._env.unwrapped), np.bool_)
         return np.asarray((observations if self._mask_in_observation else info)[MASK_KEY], np.bool_)
-
-    def _guard(
-        self, call: Callable[[], Any], write: Callable[..., None], out: BatchOutMinimalBuffers
-    ) -> Sequence[Fault]:
-        try:
-            self._watchdog.call = next(self._calls)
-            result = call()
-            self._watchdog.call = 0
-            if not self._abandoned:
-                write(result, out)
-            return ()
-        except ENV_FAILURES as error:
-            self._watchdog.call = 0
-            self._broken = True
-            fault = fault_from(0, error)
-            if not self._abandoned:
-                out.engine_status[:] = EngineStatus.LOST
-                out.engine_status[0] = fault.status
-            return [Fault(0, fault.status, f"in the vector env that begins with this row, {fault.detail}")]
-
-    def _guard_close(self) -> None:
-        with contextlib.suppress(*ENV_FAILURES):
-            self._watchdog.call = next(self._calls)
-            self._env.close()
 
 
 def _mask_method(env: VectorEnv) -> Callable[[VectorEnv], Any] | None:

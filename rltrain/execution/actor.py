@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rltrain.agents.base import State
 from rltrain.agents.model import Model
-from rltrain.envs.spaces import EnvSpec, allocate
+from rltrain.envs.spaces import allocate
 from rltrain.execution.executor import Executor
 from rltrain.execution.feeds import HyperFeed, NoiseFeed
 from rltrain.networks.noise import Noise
@@ -61,12 +61,3 @@ class Actor:
         self._noise.refresh()
         self._program()
         return self._actions
-
-
-def random_actions(spec: EnvSpec, size: int, masks: Array | None, random: np.random.Generator) -> Array:
-    """Uniform over the legal actions, on the scale that agents use."""
-    draws = random.random((size, spec.action_size), np.float32)
-    if not spec.is_discrete:
-        return 2 * draws - 1
-    actions: Array = (draws if masks is None else draws + masks).argmax(axis=1)
-    return actions

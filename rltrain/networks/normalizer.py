@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rltrain.envs.spaces import Space, space_tree
+from rltrain.errors import SettingError
 from rltrain.networks.inputs import is_measurement
 from rltrain.sampling.trajectory import TrajectoryBlock
 from rltrain.settings import Positive
@@ -22,10 +23,13 @@ class Normalizer:
     """Its statistics are tensors in the model's state, so they are saved with every policy."""
 
     observations: bool
+    signed_log: bool
     rewards: bool
     clip: Positive
 
     def __post_init__(self) -> None:
+        if self.signed_log and not self.observations:
+            raise SettingError("signed_log", "is unused without normalizer.observations=true.")
         self.returns: Array = np.zeros(0)
         """Each env's discounted return so far."""
 
@@ -45,7 +49,10 @@ class Normalizer:
         def scale(batch: Tensor) -> Any:
             if (moments := state.get(f"observation{next(positions)}")) is None:
                 return batch
-            return ((batch.float() - moments["shift"]) * moments["scale"]).clamp(-self.clip, self.clip)
+            batch = batch.float()
+            if self.signed_log:
+                batch = batch.sign() * (batch.abs() + 1).log()
+            return ((batch - moments["shift"]) * moments["scale"]).clamp(-self.clip, self.clip)
 
         return tree_map(scale, observations)
 
@@ -59,7 +66,10 @@ class Normalizer:
             return
         for position, (path, _) in enumerate(walk(block.states)):
             if moments := state.get(f"observation{position}"):
-                mean, variance = _merge(moments, descend(block.states, path)[: block.length][kept])
+                values = descend(block.states, path)[: block.length][kept]
+                if self.signed_log:
+                    values = np.copysign(np.log(np.abs(values, dtype=np.float32) + 1), values)
+                mean, variance = _merge(moments, values)
                 _write(moments, shift=mean, scale=1 / np.sqrt(variance + 1e-8))
         if self.rewards:
             returns = self._discounted_returns(block, gamma, reward_clip)[kept]

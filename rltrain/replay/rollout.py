@@ -79,9 +79,10 @@ class RolloutBuffer:
         assessed = self._assess_all(count)
         errors = np.zeros(kept.shape, np.float32)
         errors[kept] = assessed["errors"]
-        goes_on = kept & ~steps["truncated"]
-        goes_on[:-1] &= ~steps["cut_before"][1:]
-        advantages = advantages_from(errors, goes_on * steps["discounts"] * self._lambda)[kept]
+        # A trace passes unchanged through a step that is no transition, as an opponent's move is.
+        traces = np.where(kept, ~steps["truncated"] * steps["discounts"] * self._lambda, 1)
+        traces[:-1] *= ~steps["cut_before"][1:]
+        advantages = advantages_from(errors, traces)[kept]
         del self._rows["next_states"]
         self._rows |= {"advantages": advantages, "returns": advantages + assessed["values"]}
         self._rows["log_chances"] = assessed["log_chances"]

@@ -11,7 +11,9 @@ from rltrain.envs.buffers import BatchOutMinimalBuffers
 from rltrain.envs.engine import Engine, EngineBuilder, EngineStatus, Fault, InfoTotals
 from rltrain.envs.gym_engine import BuilderPerEnv, EnvBuilder
 from rltrain.envs.watchdog import Watchdog
-from rltrain.errors import EnvError, SettingError
+from rltrain.errors import SettingError
+from rltrain.games.match import Match, Opponent
+from rltrain.sampling.budget import FaultBudget
 from rltrain.sampling.checks import OutputCheck
 from rltrain.sampling.episodes import Episode, EpisodeLedger
 from rltrain.sampling.modes import SamplerExecutionMode
@@ -29,19 +31,20 @@ class DirectSamplerCore:
     """Steps an engine, records the steps, and owns resets, episode statistics and faults."""
 
     def __init__(
-        self, engine: Engine, out: BatchOutMinimalBuffers, seed: int, max_restarts: int, evaluation: bool
+        self, engine: Engine, out: BatchOutMinimalBuffers, seed: int, budget: FaultBudget, evaluation: bool
     ) -> None:
         self.spec, self.num_envs, self.out = engine.spec, engine.num_envs, out
         self.episodes = EpisodeLedger(self.num_envs, seed, evaluation)
         self.block = TrajectoryBlock(self.spec, self.num_envs, has_masks=False)
         self.has_masks = False
         self.is_started = False
-        self.restarts = 0
-        self._engine, self._max_restarts, self._evaluation = engine, max_restarts, evaluation
-        self._check, self._wraps_rewards = OutputCheck(out), engine.wraps_rewards()
+        self.match = Match(self.spec, self.num_envs) if self.spec.is_game else None
+        self.budget, self._engine, self._evaluation = budget, engine, evaluation
+        self._check, self._wraps_rewards = OutputCheck(out, self.spec), engine.wraps_rewards()
         self._all_clear = bytes(self.num_envs)
         self._cut_next: list[int] = []
         self._left_broken: list[int] = []
+        self._episodes_before = 0
 
     @classmethod
     def build(
@@ -54,6 +57,7 @@ class DirectSamplerCore:
         num_workers: int | None = None,
         env_timeout_seconds: float | None = None,
         max_restarts: int = 0,
+        max_fault_rate: float = 0.05,
         evaluation: bool = False,
     ) -> Self:
         """Takes one builder and `num_envs`, or a builder for each env.
@@ -67,15 +71,16 @@ class DirectSamplerCore:
             if not builders or num_envs not in (None, len(builders)):
                 raise SettingError("num_envs", f"is {count}, but there are {len(builders)} builders.")
             env_builder, count = BuilderPerEnv(builders), len(builders)
+        budget = FaultBudget(max_restarts, max_fault_rate)
         if mode is SamplerExecutionMode.INLINE:
             engine = env_builder.build_engine(range(count), env_timeout_seconds)
             out = BatchOutMinimalBuffers.allocate(count, engine.spec.observation_space, engine.spec.action_space)
-            return cls(engine, out, seed, max_restarts, evaluation)
+            return cls(engine, out, seed, budget, evaluation)
         threaded = mode is SamplerExecutionMode.THREADS
         workers = min(count, num_workers or (count if threaded else _usable_cores()))
         worker_type = ThreadWorker if threaded else ProcessWorker
         pool = EnginePool(env_builder, count, worker_type, workers, env_timeout_seconds)
-        return cls(pool, pool.out, seed, max_restarts, evaluation)
+        return cls(pool, pool.out, seed, budget, evaluation)
 
     @property
     def env_steps(self) -> int:
@@ -85,38 +90,56 @@ class DirectSamplerCore:
     def buffers_mut(self) -> list[TrajectoryBuffer]:
         return [TrajectoryBuffer(self.block, env) for env in range(self.num_envs)]
 
+    def play_against(self, opponent: Opponent | None, timeout_reward: float) -> None:
+        """Call before a game's first step. With no opponent, the policy plays both seats."""
+        self.match = Match(self.spec, self.num_envs, opponent, timeout_reward)
+        self.match.seed(self.episodes)
+
+    def heuristic_actions(self) -> Array | None:
+        actions = self._engine.heuristic_actions()
+        return None if actions is None else np.asarray(actions, np.int64) - getattr(self.spec.action_space, "start", 0)
+
+    def render(self) -> Any:
+        return self._engine.render()
+
     def reset_all_envs(self) -> None:
         """Starts a new episode in every env, and forgets the steps and scores of the unfinished ones."""
         self._reset(list(range(self.num_envs)))
         if not self.is_started:
             self.is_started, self.has_masks = True, self._engine.has_masks()
             self.block = TrajectoryBlock(self.spec, self.num_envs, self.has_masks)
-            if self.has_masks:
-                self._reset(self._accept(self._check.legal_actions(np.ones(self.num_envs, np.bool_))))
+            self._check.has_masks = self.has_masks
+            self._reset(self._accept(self._check.after_reset()))
         self.block.clear()
 
     def rewind(self) -> None:
         """Goes back to each env's first episode."""
+        self._episodes_before += int(self.episodes.completed.sum())
         self.episodes = EpisodeLedger(self.num_envs, self.episodes.seed, self._evaluation)
+        if self.match:
+            self.match.seed(self.episodes)
         self.reset_all_envs()
 
     def step(self, actions: Array) -> None:
         """Steps every env with an agent's actions, and resets those whose episode is over."""
-        out, episodes, block = self.out, self.episodes, self.block
+        out, episodes, block, match = self.out, self.episodes, self.block, self.match
+        if match:
+            actions = match.choose(actions, out, episodes)
         if not self._evaluation:
             block.begin_step(out, actions)
             episodes.actions.append(actions.copy())
         episodes.steps += 1
-        faults = self._engine.step(self.spec.env_actions(actions), out)
-        episodes.add_rewards(out.rewards)
+        env_actions = self.spec.env_actions(actions)
+        faults = self._engine.step(env_actions, out)
+        episodes.add_rewards(match.own_rewards(out.rewards) if match else out.rewards)
         if not self._evaluation:
             block.end_step(out)
+            if match:
+                match.record(block, out)
         if self._cut_next:
-            block.cut(self._cut_next, drop=False)
+            block.cut(self._cut_next)
             self._cut_next = []
-        bad_output = self._check.numbers()
-        if self.has_masks:
-            bad_output += self._check.legal_actions(~(out.terminated | out.truncated))
+        bad_output = self._check.after_step(env_actions)
         clear = self._all_clear
         if bad_output or out.engine_status.tobytes() != clear:
             self._end_episodes(self._drop_steps(faults, bad_output))
@@ -142,7 +165,8 @@ class DirectSamplerCore:
             "episodes": self.episodes.state_dict(),
             "block": self.block.state_dict(),
             "shown": {"obs": self.out.obs, "masks": self.out.masks},
-            "restarts": self.restarts,
+            "faults": [self.budget.restarts, self.budget.engine_faults],
+            "match": self.match and self.match.state_dict(),
             "cut_next": self._cut_next,
             "left_broken": self._left_broken,
             "has_unsaved_randomness": self._engine.has_unsaved_randomness(),
@@ -152,12 +176,16 @@ class DirectSamplerCore:
         """Returns the reasons, if any, why collection will not go on exactly as it would have."""
         self.episodes.load_state_dict(state["episodes"])
         self.block.load_state_dict(state["block"])
-        self.restarts = state["restarts"]
-        lost = sorted({*replay_episodes(self._engine, self.out, self.episodes, state["shown"]), *state["left_broken"]})
+        self.budget.restarts, self.budget.engine_faults = state["faults"]
+        reasons = self.match.load_state_dict(state["match"]) if self.match else []
+        own_seats = self.match.own_seats(self.episodes) if self.match else 0
+        strayed = replay_episodes(self._engine, self.out, self.episodes, state["shown"], own_seats)
+        lost = sorted({*strayed, *state["left_broken"]})
+        self._check.after_reset()
         self._engine.drain_info()
         self._cut_next = sorted({*lost, *state["cut_next"]})
         self._reset(lost)
-        reasons = ["an env in a worker draws from a global random generator"] * state["has_unsaved_randomness"]
+        reasons += ["an env in a worker draws from a global random generator"] * state["has_unsaved_randomness"]
         if lost:
             envs = ", ".join(map(str, lost))
             reasons.append(f"the episode of env {envs} could not be restored, and was cut as a truncation")
@@ -179,7 +207,8 @@ class DirectSamplerCore:
             self.episodes.started_at[row], self.episodes.scores[row] = self.episodes.steps, 0
         failed = self._accept(bad_output, faults)
         if not self._evaluation:
-            self.block.cut(status != 0, drop=True)
+            self.block.cut(status != 0)
+            self.block.drop(status != 0)
         return failed
 
     def _end_episodes(self, failed: list[int]) -> None:
@@ -192,18 +221,21 @@ class DirectSamplerCore:
     def _finish(self, row: int, was_cut: bool = False) -> None:
         if self._wraps_rewards:
             self.episodes.scores[row] = self._engine.raw_score(row)
-        self.episodes.finish(row, was_cut)
+        timed_out = self.match is not None and (was_cut or not self.out.terminated[row])
+        if self.match and timed_out and self.match.was_own_move[row]:
+            self.episodes.scores[row] += self.match.timeout_reward
+        self.episodes.finish(row, was_cut, timed_out)
 
     def _reset(self, rows: list[int]) -> None:
         while rows:
             out = self.out
             # What a failed step left here must not count against the new episode.
             out.rewards[rows] = 0
+            if self.match:
+                self.match.forget(rows)
             faults = self._engine.reset(rows, self.episodes.begin(rows), out)
-            bad_output = self._check.numbers()
-            if self.has_masks:
-                bad_output += self._check.legal_actions(np.ones(self.num_envs, np.bool_))
-            if not (faults or bad_output):
+            bad_output = self._check.after_reset()
+            if not (faults or bad_output or out.engine_status[rows].any()):
                 return
             failed = self._accept(bad_output, faults)
             # A worker that died in one env's reset took its other envs' episodes with it.
@@ -215,27 +247,29 @@ class DirectSamplerCore:
         status = self.out.engine_status
         bad_output = [fault for fault in bad_output if status[fault.row] in (0, EngineStatus.STARTED)]
         for fault in (*faults, *bad_output):
-            kind = "Evaluation env" if self._evaluation else "Env"
-            length = self.episodes.steps - self.episodes.started_at[fault.row]
-            moment = f"step {length} of its episode" if length else "in reset"
-            report = f"{kind} {fault.row} failed at step {self.env_steps} ({moment}): {fault.detail.rstrip()}"
             if Watchdog.is_hurried and not self._evaluation:
                 # The signal that is stopping the run may have ended this env's simulator too.
-                log.warning("%s\nSaving without its episode.", report)
-                continue
-            if self.restarts >= self._max_restarts:
-                spent = f"\nAll {self._max_restarts} of sampler.max_restarts are used." if self._max_restarts else ""
-                raise EnvError(report + spent)
-            self.restarts += 1
-            log.warning("%s\nRebuilding it: restart %d of %d.", report, self.restarts, self._max_restarts)
+                log.warning("%s\nSaving without its episode.", self._report(fault.row, fault.detail))
+            else:
+                self.budget.charge_restart(self._report(fault.row, fault.detail))
+        own_codes = np.flatnonzero((status != 0) & (status < EngineStatus.RAISED)).tolist()
+        for row in own_codes:
+            report = self._report(row, f"its engine_status is {status[row]}.")
+            self.budget.charge_engine_fault(report, self._episodes_before + int(self.episodes.completed.sum()))
         for fault in bad_output:
             status[fault.row] = fault.status
             self._engine.mark_broken(fault.row)
         failed = [int(row) for row in np.flatnonzero((status != 0) & (status != EngineStatus.STARTED))]
-        if Watchdog.is_hurried and not self._evaluation:
+        if Watchdog.is_hurried and not self._evaluation and failed != own_codes:
             self._left_broken += failed
             return []
         return failed
+
+    def _report(self, row: int, detail: str) -> str:
+        length = self.episodes.steps - self.episodes.started_at[row]
+        moment = f"step {length} of its episode" if length else "in reset"
+        kind = "Evaluation env" if self._evaluation else "Env"
+        return f"{kind} {row} failed at step {self.env_steps} ({moment}): {detail.rstrip()}"
 
 
 def _usable_cores() -> int:

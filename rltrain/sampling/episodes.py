@@ -20,11 +20,13 @@ class Episode(NamedTuple):
     score: float
     length: int
     was_cut: bool
+    timed_out: bool
+    """It is a game, and a limit ended it."""
 
 
 class EpisodeLedger:
     def __init__(self, num_envs: int, seed: int, evaluation: bool) -> None:
-        self.seed, self._evaluation = seed, evaluation
+        self.seed, self.is_evaluation = seed, evaluation
         self.steps = 0
         """Lockstep steps so far."""
         self.numbers = [-1] * num_envs
@@ -50,11 +52,13 @@ class EpisodeLedger:
         self.scores += rewards.astype(np.float64)
 
     def seeds(self, rows: Sequence[int]) -> list[int]:
-        return [episode_seed(self.seed, row, self.numbers[row], self._evaluation) for row in rows]
+        return [episode_seed(self.seed, row, self.numbers[row], self.is_evaluation) for row in rows]
 
-    def finish(self, row: int, was_cut: bool = False) -> None:
+    def finish(self, row: int, was_cut: bool, timed_out: bool) -> None:
         length = self.steps - self.started_at[row]
-        self.finished.append(Episode(row, int(self.completed[row]), float(self.scores[row]), length, was_cut))
+        self.finished.append(
+            Episode(row, int(self.completed[row]), float(self.scores[row]), length, was_cut, timed_out)
+        )
         self.completed[row] += 1
 
     def drain(self) -> list[Episode]:

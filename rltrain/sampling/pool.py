@@ -101,6 +101,10 @@ class EnginePool(Engine):
                     totals.add(tag, total, count)
         return totals
 
+    def heuristic_actions(self) -> Array | None:
+        shares = [self._ask(share, "heuristic_actions") for share in self._shares]
+        return None if shares[0] is None else np.concatenate(shares)
+
     def mark_broken(self, row: int) -> None:
         share = self._share_of(row)
         if share in self._workers:

@@ -7,10 +7,12 @@ import numpy as np
 from rltrain.envs.buffers import BatchOutMinimalBuffers
 from rltrain.envs.engine import Engine
 from rltrain.sampling.episodes import EpisodeLedger
-from rltrain.trees import leaves
+from rltrain.trees import Array, leaves
 
 
-def replay_episodes(engine: Engine, out: BatchOutMinimalBuffers, ledger: EpisodeLedger, shown: Any) -> list[int]:
+def replay_episodes(
+    engine: Engine, out: BatchOutMinimalBuffers, ledger: EpisodeLedger, shown: Any, own_seats: Array | int
+) -> list[int]:
     """Replays each episode from its seed and actions. Returns the rows that did not arrive at `shown`.
 
     Engines step in lockstep, so each episode starts when it has to in order for all to arrive together.
@@ -32,12 +34,13 @@ def replay_episodes(engine: Engine, out: BatchOutMinimalBuffers, ledger: Episode
         if step == len(ledger.actions):
             break
         actions, idle = ledger.actions[step].copy(), lost | (starts > step)
+        own = out.actor == own_seats if engine.spec.is_game else True
         if engine.spec.is_discrete:
-            # A replay that has strayed must not hand the env an illegal action.
-            lost |= ~idle & (out.masks[everyone, actions] == 0)
+            # A replay that has strayed must not hand the env an illegal action. A heuristic knows no masks.
+            lost |= ~idle & own & (out.masks[everyone, actions] == 0)
             actions[idle | lost] = out.masks[idle | lost].argmax(axis=1)
         engine.step(engine.spec.env_actions(actions), out)
-        scores += out.rewards
+        scores += np.where(own, out.rewards, -out.rewards)
         due = out.terminated | out.truncated | (out.engine_status != 0)
         lost |= due & ~idle
     lost |= scores != ledger.scores

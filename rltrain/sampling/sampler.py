@@ -8,7 +8,7 @@ from rltrain.errors import RltrainError
 from rltrain.sampling.core import DirectSamplerCore
 from rltrain.sampling.hooks import Collect, DirectSamplerHook, StepsHook
 from rltrain.sampling.modes import SamplerExecutionMode
-from rltrain.settings import Count, Natural, Positive
+from rltrain.settings import Count, Fraction, Natural, Positive
 from rltrain.trees import Array, Tree
 
 BatchPolicy: TypeAlias = Callable[[Tree, Array | None], Array]
@@ -36,6 +36,7 @@ class DirectSampler:
         num_workers: Count | None,
         env_timeout_seconds: Positive | None,
         max_restarts: Natural,
+        max_fault_rate: Fraction,
         evaluation: bool = False,
     ) -> Self:
         """The `sampler` config group. `steps_per_collect` reaches the sampler through its hook."""
@@ -47,6 +48,7 @@ class DirectSampler:
             num_workers=num_workers,
             env_timeout_seconds=env_timeout_seconds,
             max_restarts=max_restarts,
+            max_fault_rate=max_fault_rate,
             evaluation=evaluation,
         )
         return cls(core, hook)

@@ -23,7 +23,7 @@ class TrajectoryBlock:
     masks: Array | None
     next_masks: Array | None
     dropped: Array
-    """The step is no transition, because the env failed or was resetting."""
+    """The step is no transition, because the env failed or was resetting, or an opponent is yet to answer."""
     cut_before: Array
     """The episode that was running before this step ended with no final transition."""
 
@@ -59,10 +59,14 @@ class TrajectoryBlock:
             self.next_masks[step] = out.masks
         self.length = step + 1
 
-    def cut(self, rows: Any, drop: bool) -> None:
-        """Marks the last step of these envs as following a cut, and perhaps as no transition."""
+    def cut(self, rows: Any) -> None:
+        """Marks the last step of these envs as following a cut."""
         self.cut_before[self.length - 1, rows] = True
-        self.dropped[self.length - 1, rows] |= drop
+        self.is_regular = False
+
+    def drop(self, rows: Any) -> None:
+        """Marks the last step of these envs as no transition."""
+        self.dropped[self.length - 1, rows] = True
         self.is_regular = False
 
     def state_dict(self) -> dict[str, Any]:
@@ -73,7 +77,7 @@ class TrajectoryBlock:
         self.length = len(state["rewards"])
         self._allocate(max(1, self.length))
         assign(self.state_dict(), state)
-        self.is_regular = not self.cut_before.any()
+        self.is_regular = not (self.cut_before | self.dropped).any()
 
     def _grow(self, capacity: int) -> None:
         filled = self.state_dict()
@@ -122,6 +126,7 @@ class TrajectoryBuffer:
     rewards = property(lambda self: self._view(self._block.rewards))
     terminated = property(lambda self: self._view(self._block.terminated))
     truncated = property(lambda self: self._view(self._block.truncated))
+    same_seat = property(lambda self: self._view(self._block.same_seat))
     masks = property(lambda self: self._view(self._block.masks))
     next_masks = property(lambda self: self._view(self._block.next_masks))
     dropped = property(lambda self: self._view(self._block.dropped))

@@ -1,0 +1,25 @@
+# @package _global_
+sampler:
+  num_envs: 64
+network:
+  hidden: [128, 128]
+  layer_norm: true
+buffer:
+  capacity: 300_000
+  n_step: 10
+agent:
+  gamma: 0.995
+  dueling: true
+  lr: 1.0e-3
+  final_lr_fraction: 0.0
+  target_every_updates: 100
+  epsilon_final: 0.1
+  exploration_fraction: 0.05
+trainer:
+  total_steps: 1_500_000
+  learning_starts: 20_000
+  updates_per_step: 0.0078125
+  batch_size: 256
+  eval_every: 250_000
+  log_every: 20_000
+  compile: true

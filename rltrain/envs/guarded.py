@@ -1,0 +1,58 @@
+"""What engines share whose envs all step in one call, and so fail together."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rltrain.envs.buffers import BatchOutMinimalBuffers
+from rltrain.envs.engine import Engine, EngineStatus, Fault
+from rltrain.envs.faults import ENV_FAILURES, fault_from
+from rltrain.envs.watchdog import Watchdog
+
+
+class GuardedEngine(Engine):
+    def __init__(self, build: Callable[[], Any], timeout_seconds: float | None) -> None:
+        self._build, self._env = build, build()
+        self._broken = self._abandoned = False
+        self._calls = itertools.count(1)
+        self._watchdog = Watchdog(timeout_seconds)
+
+    def mark_broken(self, row: int) -> None:
+        """One row cannot be rebuilt, so it is only reset."""
+
+    def abandon(self) -> None:
+        self._abandoned = True
+
+    def close(self) -> None:
+        self._close_env()
+        self._watchdog.stop()
+
+    def _guard(
+        self, call: Callable[[], Any], write: Callable[..., None], out: BatchOutMinimalBuffers
+    ) -> Sequence[Fault]:
+        try:
+            self._watchdog.call = next(self._calls)
+            result = call()
+            self._watchdog.call = 0
+            if not self._abandoned:
+                write(result, out)
+            return ()
+        except ENV_FAILURES as error:
+            self._watchdog.call = 0
+            self._broken = True
+            fault = fault_from(0, error)
+            if not self._abandoned:
+                out.engine_status[:] = EngineStatus.LOST
+                out.engine_status[0] = fault.status
+            return [Fault(0, fault.status, f"in the batch of envs that begins with this one, {fault.detail}")]
+
+    def _rebuild_if_broken(self) -> None:
+        if self._broken:
+            self._close_env()
+            self._env, self._broken = self._build(), False
+
+    def _close_env(self) -> None:
+        with contextlib.suppress(*ENV_FAILURES):
+            self._watchdog.call = next(self._calls)
+            self._env.close()

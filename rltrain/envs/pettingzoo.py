@@ -1,0 +1,102 @@
+"""PettingZoo's two-player, turn-based, zero-sum games."""
+
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import gymnasium as gym
+
+from rltrain.envs.buffers import BatchOutMinimalBuffers
+from rltrain.envs.builders import GymEnvs
+from rltrain.envs.engine import BadOutputError, Engine
+from rltrain.envs.gym_engine import Env, GymEngine
+from rltrain.errors import SettingError
+from rltrain.imports import locate, require_extra
+
+
+class PettingZooEnvs(GymEnvs):
+    """`id` is `module:factory`. Wrappers are PettingZoo's, and go around the game itself."""
+
+    def _build_unstacked(self, count: int, timeout_seconds: float | None) -> Engine:
+        require_extra("pettingzoo", "env.id", self.id)
+        if self.vectorized:
+            raise SettingError("env.vectorized", "PettingZoo's games have no vector form. Use sampler=processes.")
+        engine = _GameEngine([self._make] * count, timeout_seconds)
+        engine.spec = replace(engine.spec, seats=2)
+        return engine
+
+    def _make(self) -> Env:
+        factory = locate("env.id", self.id)
+        if not callable(factory):
+            raise SettingError("env.id", f"must be module:factory, such as {self.id}:env.")
+        game = self._wrap(factory(**self.kwargs))
+        self._check_kind(game)
+        env = _Turns(game)
+        return gym.wrappers.TimeLimit(env, self.max_episode_steps) if self.max_episode_steps else env
+
+    def _check_kind(self, game: Any) -> None:
+        from pettingzoo import AECEnv, ParallelEnv
+
+        def refuse(reason: str) -> NoReturn:
+            raise SettingError("env.id", f"{self.id} {reason}. Only two-player, turn-based, zero-sum games work.")
+
+        if isinstance(game, ParallelEnv):
+            refuse("is a ParallelEnv, whose players move at once")
+        if not isinstance(game, AECEnv):
+            refuse(f"gave a {type(game).__name__}, not a pettingzoo.AECEnv")
+        if len(players := game.possible_agents) != 2:
+            refuse(f"has {len(players)} players")
+        if getattr(game, "metadata", {}).get("is_parallelizable"):
+            refuse("is a game of simultaneous moves, by its metadata['is_parallelizable']")
+        if any(space(players[0]) != space(players[1]) for space in (game.observation_space, game.action_space)):
+            refuse("gives its players different spaces, so one network cannot play both")
+
+
+class _Turns(gym.Env[Any, Any]):
+    """Shows what the player to move sees, and pays the one who just moved."""
+
+    def __init__(self, game: Any) -> None:
+        self._game, self._players = game, list(game.possible_agents)
+        self.observation_space = game.observation_space(self._players[0])
+        self.action_space = game.action_space(self._players[0])
+
+    @property
+    def seat(self) -> int:
+        return self._players.index(self._game.agent_selection)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        self._game.reset(seed=seed)
+        return self._view()
+
+    def step(self, action: Any) -> Any:
+        game, mover = self._game, self._game.agent_selection
+        game.step(action)
+        first, second = (game.rewards.get(player, 0) for player in self._players)
+        if abs(first + second) > 1e-6 * abs(first):
+            raise BadOutputError(f"it paid its players {first} and {second}. Only zero-sum games work.")
+        observation, info = self._view()
+        terminated = any(game.terminations.values())
+        return observation, game.rewards.get(mover, 0), terminated, any(game.truncations.values()), info
+
+    def render(self) -> Any:
+        return self._game.render()
+
+    def close(self) -> None:
+        self._game.close()
+
+    def _view(self) -> tuple[Any, dict[str, Any]]:
+        player = self._game.agent_selection
+        return self._game.observe(player), self._game.infos.get(player, {})
+
+
+class _GameEngine(GymEngine):
+    def _write_step(self, row: int, result: Any, out: BatchOutMinimalBuffers) -> None:
+        super()._write_step(row, result, out)
+        out.actor[row] = -1 if out.terminated[row] or out.truncated[row] else self._seat(row)
+
+    def _write_reset(self, row: int, result: Any, out: BatchOutMinimalBuffers) -> None:
+        super()._write_reset(row, result, out)
+        out.actor[row] = self._seat(row)
+
+    def _seat(self, row: int) -> int:
+        turns: Any = self._envs[row].unwrapped
+        return int(turns.seat)

@@ -1,0 +1,1 @@
+"""Two-player, turn-based, zero-sum games: whose move a step was, opponents, and outcomes."""
