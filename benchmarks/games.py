@@ -50,7 +50,9 @@ def tictactoe(folder):
 def against(*opponents, games):
     def score(folder):
         results = (evaluate(folder, games, "--opponent", opponent) for opponent in opponents)
-        return "; ".join(f"{r['opponent']}: {r['win_rate']:.1%} wins, {r['timeout_rate']:.1%} timeouts" for r in results)
+        return "; ".join(
+            f"{r['opponent']}: {r['win_rate']:.1%} wins, {r['timeout_rate']:.1%} timeouts" for r in results
+        )
 
     return score
 

@@ -62,6 +62,7 @@ trainer:
   eval_episodes: 10
   eval_envs: 5
   eval_max_steps: 10_000
+  eval_video: false
   # These three are for two-player games.
   opponent: self
   eval_opponent: random

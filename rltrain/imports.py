@@ -13,9 +13,14 @@ from rltrain.errors import SettingError, describe, suggest
 _EXTRA_MODULES = {
     "atari": ["ale_py"],
     "box2d": ["Box2D"],
+    "joblib": ["joblib", "hydra_plugins", "hydra_plugins.hydra_joblib_launcher"],
     "minatar": ["minatar"],
     "mujoco": ["mujoco"],
+    "onnx": ["onnx", "onnxscript", "onnxruntime"],
+    "optuna": ["optuna"],
     "pettingzoo": ["pettingzoo"],
+    "submitit": ["submitit", "hydra_plugins", "hydra_plugins.hydra_submitit_launcher"],
+    "video": ["pygame"],
     "weiss": ["weiss_sim"],
 }
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rltrain.analysis.evaluation import Evaluator
+from rltrain.analysis.video import Camera
 from rltrain.errors import CheckpointError, DivergedError
 from rltrain.games.outcomes import rates_among
 from rltrain.runs.display import Display
@@ -48,9 +49,10 @@ class Trainer:
         record: Record,
         description: dict[str, Any],
         config: dict[str, Any],
+        camera: Camera | None = None,
     ) -> None:
         """`description` is what a saved policy needs besides its weights. `config` goes into each checkpoint."""
-        self._config = config
+        self._config, self._camera = config, camera
         self.training, self.record = training, record
         self.best_return = folder.checkpoints.best_score()
         self._settings, self._core = training.settings, training.core
@@ -149,6 +151,10 @@ class Trainer:
             if self.best_return is None or scores["return_mean"] >= self.best_return:
                 self._folder.checkpoints.save_best(self._policy())
                 self.best_return = scores["return_mean"]
+        if scores and self._camera:
+            gif = self._camera.film(stop.is_set)
+            for log_gif in filter(None, (getattr(logger, "log_gif", None) for logger in self._loggers)):
+                log_gif(self._core.env_steps, "eval/video", gif)
         started, self._clock = self._clock, time.perf_counter()
         self._other_seconds["evaluate"] += self._clock - started
         return scores

@@ -36,6 +36,7 @@ class TrainerSettings:
     eval_episodes: Count
     eval_envs: Count
     eval_max_steps: Count
+    eval_video: bool
     opponent: str
     eval_opponent: str
     timeout_reward: Annotated[float, Range(-1e30, 0)]

@@ -1,7 +1,8 @@
 """Scores a greedy policy on envs and seeds of its own."""
 
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -13,6 +14,19 @@ from rltrain.sampling.sampler import BatchPolicy, DirectSampler
 from rltrain.seeding import derive_seed, globals_state, restore_globals, seed_globals
 
 log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def own_randomness(seed: int) -> Iterator[None]:
+    """Whatever draws from the global generators here leaves training's draws as they were."""
+    training_state, torch_state = globals_state(), torch.get_rng_state()
+    seed_globals(derive_seed(seed, "evaluation"))
+    torch.default_generator.manual_seed(derive_seed(seed, "evaluation"))
+    try:
+        yield
+    finally:
+        restore_globals(training_state)
+        torch.set_rng_state(torch_state)
 
 
 class QuotaHook(DirectSamplerHook):
@@ -38,17 +52,11 @@ class Evaluator:
 
     def evaluate(self, pause: Callable[[], bool] | None = None) -> dict[str, float] | None:
         """The scores, or `None` if `pause` cut the evaluation short."""
-        core, training_state, torch_state = self._core, globals_state(), torch.get_rng_state()
-        try:
-            seed = derive_seed(core.episodes.seed, "evaluation")
-            seed_globals(seed)
-            torch.default_generator.manual_seed(seed)
+        core = self._core
+        with own_randomness(core.episodes.seed):
             core.rewind()
             if not DirectSampler(core, self._hook).collect(self._policy, pause):
                 return None
-        finally:
-            restore_globals(training_state)
-            torch.set_rng_state(torch_state)
         episodes = [e for e in core.drain_episodes() if e.number < self._hook.quotas[e.env]]
         scores, cut = [e.score for e in episodes], sum(e.was_cut for e in episodes)
         if cut and not self._has_warned:

@@ -11,7 +11,7 @@ from rltrain.imports import search_current_folder
 from rltrain.runs.messages import show_messages
 from rltrain.runs.signals import Stopped
 
-_COMMANDS = {"resume": "resume", "eval": "evaluate"}
+_COMMANDS = {"resume": "resume", "eval": "evaluate", "report": "report", "export": "export"}
 
 
 def main() -> None:

@@ -3,27 +3,30 @@
 import logging
 from typing import Any
 
+from rltrain.analysis.parameters import buffer_option
 from rltrain.games.outcomes import describe_rates, rates_among
 
 log = logging.getLogger(__name__)
 
+_SOURCES = {"per": "prioritized replay", "lap": "LAP replay", "uniform": "uniform replay", "rollout": "rollouts"}
+
 
 def announce(config: dict[str, Any], tuned: str | None, path: str) -> None:
-    trainer, sampler, buffer = config["trainer"], config["sampler"], config["buffer"]
-    replay = "LAP" if buffer.get("min_priority") else "prioritized" if buffer.get("per") else "uniform"
+    trainer, sampler = config["trainer"], config["sampler"]
+    source = _SOURCES[buffer_option(config)]
     log.info(
         "Training %s on %s for %s steps, from %s, with seed %d.",
         config["agent"]["_target_"].rpartition(".")[2], config["env"].get("id", config["env"]["_target_"]),
-        f"{trainer['total_steps']:,}", "rollouts" if "epochs" in buffer else f"{replay} replay", config["seed"],
+        f"{trainer['total_steps']:,}", source, config["seed"],
     )  # fmt: skip
     way = {True: "compiled", False: "traced"}.get(trainer["compile"], "eager") if config["device"] == "cpu" else "eager"
-    log.info("Envs: %d, %s. Updates: %s, on %s.", sampler["num_envs"], sampler["mode"], way, config["device"])
+    log.debug("Envs: %d, %s. Updates: %s, on %s.", sampler["num_envs"], sampler["mode"], way, config["device"])
     if trainer["opponent"] != "self":
-        log.info("Opponent: %s.", trainer["opponent"])
+        log.debug("Opponent: %s.", trainer["opponent"])
     if trainer["stop_at_return"] is not None:
-        log.info("It stops early at an evaluation of %g (trainer.stop_at_return).", trainer["stop_at_return"])
-    log.info("Tuned settings: %s.", tuned or "none")
-    log.info("Folder: %s", path)
+        log.debug("It stops early at an evaluation of %g (trainer.stop_at_return).", trainer["stop_at_return"])
+    log.debug("Tuned settings: %s.", tuned or "none")
+    log.debug("Folder: %s", path)
     if (
         trainer["updates_per_step"]
         and (trainer["total_steps"] - trainer["learning_starts"]) * trainer["updates_per_step"] < 1
@@ -48,6 +51,6 @@ def conclude(config: dict[str, Any], summary: dict[str, Any], path: str) -> None
     )  # fmt: skip
     if rates := rates_among(summary):
         log.info("%s", describe_rates(rates, config["trainer"]["eval_opponent"]))
-    log.info("Folder: %s", path)
+    log.debug("Folder: %s", path)
     if config["logger"]["_target_"].endswith(".TensorBoardLogger"):
-        log.info("Curves: tensorboard --logdir %s", path)
+        log.debug("Curves: tensorboard --logdir %s", path)

@@ -1,10 +1,12 @@
 """Puts a command line, as people type it, into the form that Hydra takes."""
 
+import itertools
 import os
 from pathlib import Path
 
 from rltrain.cli.catalogue import CONF
 from rltrain.errors import RltrainError, SettingError, suggest
+from rltrain.imports import require_extra
 
 _FOLDER_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
 _VALUE_FLAGS = ("--cfg", "-c", "--package", "-p", "--config-name", "-cn", "--experimental-rerun", *_FOLDER_FLAGS)
@@ -27,7 +29,10 @@ def tidy(arguments: list[str]) -> list[str]:
         elif previous in ("--info", "-i"):
             flags.append(argument)
         else:
-            hint = suggest(argument, ("resume", "eval")) or " Write key=value with no spaces, or see rltrain --help."
+            hint = (
+                suggest(argument, ("resume", "eval", "report", "export"))
+                or " Write key=value with no spaces, or see rltrain --help."
+            )
             raise RltrainError(f"{argument!r} is neither a command nor an override.{hint}")
     for position, flag in enumerate(flags[:-1]):
         if flag in _FOLDER_FLAGS:
@@ -37,12 +42,28 @@ def tidy(arguments: list[str]) -> list[str]:
     for key, _, value in (override.partition("=") for override in overrides):
         if key in ("hydra.run.dir", "hydra.sweep.dir") and os.path.isfile(value):
             raise SettingError(key, f"{value} is a file. Name a folder.")
+        if key == "hydra/launcher" and value.partition("_")[0] in ("joblib", "submitit"):
+            require_extra(value.partition("_")[0], key, value)
     keys = {override.partition("=")[0].lstrip("+") for override in overrides}
     has_own_config = {"--config-name", "-cn"} & set(flags)
     if "env.id" in keys and "env" not in keys and not has_own_config:
         overrides.insert(0, "env=gym")
     # Hydra rejects a flag between two overrides.
     return [*overrides, *flags]
+
+
+def config_flags(tidied: list[str]) -> list[str]:
+    """The flags that say where the config comes from."""
+    pairs = (pair for pair in itertools.pairwise(tidied) if pair[0] in ("--config-dir", "--config-name", "-cn"))
+    return [word for pair in pairs for word in pair]
+
+
+def checked_output(flag: str, path: Path, suffixes: list[str]) -> Path:
+    path = path.expanduser()
+    if path.suffix.lower() not in suffixes or path.is_dir():
+        raise SettingError(flag, f"must be a file that ends in {' or '.join(suffixes)}, not {path}.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
 
 
 def _check_not_shadowed(folder: Path) -> None:

@@ -24,13 +24,20 @@ def plain_config(composed: DictConfig) -> dict[str, Any]:
     return {key: value for key, value in config.items() if not (key in own and f"${{{key}" in unresolved)}
 
 
+def checked_config(composed: DictConfig, context: HydraConf, typed: Collection[str]) -> dict[str, Any]:
+    config = plain_config(composed)
+    _check_choices(config, context, typed)
+    _drop_tuned_priorities(config, context, typed)
+    return config
+
+
 def tuned_name(context: HydraConf) -> str | None:
     """The tuned settings that apply. Hydra records the name even where there is no such file."""
     name = context.runtime.choices.get("tuned")
     return name if name != "none" and name in _tuned_options(context) else None
 
 
-def drop_tuned_priorities(config: dict[str, Any], context: HydraConf, typed: Collection[str]) -> None:
+def _drop_tuned_priorities(config: dict[str, Any], context: HydraConf, typed: Collection[str]) -> None:
     """A tuned file's `buffer.per` keys would otherwise be all the `per` of a buffer that has none."""
     name = tuned_name(context)
     if name and not any(key.startswith("buffer.per") for key in typed):
@@ -39,7 +46,7 @@ def drop_tuned_priorities(config: dict[str, Any], context: HydraConf, typed: Col
             del config["buffer"]["per"]
 
 
-def check_choices(config: dict[str, Any], context: HydraConf, typed: Collection[str]) -> None:
+def _check_choices(config: dict[str, Any], context: HydraConf, typed: Collection[str]) -> None:
     choices, options = context.runtime.choices, _tuned_options(context)
     if "tuned" in typed and choices.get("tuned") not in options:
         name = choices.get("tuned", "")

@@ -7,10 +7,13 @@ import json
 import os
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+from rltrain.cli.arguments import checked_output
 from rltrain.errors import SettingError
 from rltrain.games.outcomes import describe_rates
+from rltrain.runs.files import replacing
 from rltrain.runs.folder import RunFolder
 from rltrain.settings import Count, Natural, check
 
@@ -24,12 +27,19 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "--opponent", metavar="NAME_OR_RUN", help="in a game: random, heuristic, minimax, or a run's folder"
     )
+    parser.add_argument("--video", metavar="F.gif", type=Path, help="also film one episode")
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
     options = parser.parse_args(arguments)
     episodes, seed = check("--episodes", options.episodes, Count | None), check("--seed", options.seed, Natural | None)
     folder = RunFolder.of_run(options.run)
-    with _output_to_stderr():
-        scores = evaluate(folder, episodes, seed, options.best, options.opponent)
+    if options.video:
+        options.video = checked_output("--video", options.video, [".gif"])
+    try:
+        with _output_to_stderr():
+            scores = evaluate(folder, episodes, seed, options.best, options.opponent, options.video)
+    except SettingError as error:
+        is_typed = options.opponent and error.key == "trainer.eval_opponent"
+        raise SettingError("--opponent" if is_typed else error.key, error.problem) from None
     if options.json:
         print(json.dumps(scores))
     else:
@@ -39,18 +49,20 @@ def main(arguments: list[str]) -> int:
         )
         if "opponent" in scores:
             print(describe_rates(scores, scores["opponent"]))
+        if options.video:
+            print(f"Video: {options.video}")
     return 0
 
 
 def evaluate(
-    folder: RunFolder, episodes: int | None, seed: int | None, best: bool, opponent: str | None
+    folder: RunFolder, episodes: int | None, seed: int | None, best: bool, opponent: str | None, video: Path | None
 ) -> dict[str, Any]:
     import torch
 
     from rltrain.analysis.policy import read_policy
-    from rltrain.config.assembly import build_evaluator
     from rltrain.config.models import restore_model
     from rltrain.config.opponents import settled_name
+    from rltrain.config.samplers import build_camera, build_evaluator
     from rltrain.config.saved import read_config
     from rltrain.execution.executor import Executor
 
@@ -64,8 +76,11 @@ def evaluate(
     trainer["eval_opponent"] = settled_name(opponent or trainer["eval_opponent"])
     with contextlib.ExitStack() as cleanup:
         executor, seed = Executor("traced", torch.device("cpu")), config["seed"] if seed is None else seed
-        key = "--opponent" if opponent else "trainer.eval_opponent"
-        evaluator = build_evaluator(config, model, executor, cleanup, episodes or trainer["eval_episodes"], seed, key)
+        if video:
+            gif = build_camera(config, model, executor, cleanup, seed, "--video").film()
+            with replacing(video) as file:
+                file.write(gif)
+        evaluator = build_evaluator(config, model, executor, cleanup, episodes or trainer["eval_episodes"], seed)
         scores: dict[str, Any] = (evaluator.evaluate() or {}) | {"env_steps": policy["env_steps"]}
     return scores | ({"opponent": trainer["eval_opponent"]} if model.spec.is_game else {})
 

@@ -19,6 +19,10 @@ _GROUPS = ("env", "agent", "buffer", "sampler", "network", "logger", "tuned")
 
 def explain(error: Exception, arguments: list[str]) -> RltrainError:
     text = " ".join(str(error).split())
+    if isinstance(error.__cause__, RltrainError):
+        return error.__cause__
+    if "BasicSweeper does not support sweep type" in text:
+        return RltrainError("A grid cannot sweep over an interval. List the values, or add hydra/sweeper=optuna.")
     if isinstance(error, OverrideParseException):
         return _needs_quotes(error.override)
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
@@ -27,7 +31,7 @@ def explain(error: Exception, arguments: list[str]) -> RltrainError:
         )
         if not name:
             group, _, name = group.rpartition("/")
-        options = [option for option in error.options if not option.startswith("_")]
+        options = [option for option in error.options if option != "saved"]
         by_id = f" For a Gymnasium id, write env.id={name}." if group == "env" and re.search(r"-v\d|:", name) else ""
         return SettingError(
             group, f"there is no option {name}.{by_id or suggest(name, options)} Options: {', '.join(options)}."

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import shlex
 import traceback
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -12,7 +11,7 @@ from rltrain.cli.announcements import announce, conclude
 from rltrain.errors import CheckpointError, EnvError, RltrainError, describe
 from rltrain.imports import search_current_folder
 from rltrain.runs.files import write_text
-from rltrain.runs.folder import RunFolder
+from rltrain.runs.folder import RunFolder, goal_of, shown_path
 from rltrain.runs.messages import also_to_file, show_messages
 from rltrain.runs.signals import Stopped, StopRequest
 
@@ -31,19 +30,20 @@ def run_job(
     read_config: Callable[[], dict[str, Any]],
     typed_keys: Collection[str] = (),
     tuned: str | None = None,
-    sweep_name: str | None = None,
+    sweep_values: dict[str, str] | None = None,
 ) -> float:
-    """Trains in `path` and returns the final score. Raises `Stopped` or `JobFailedError` otherwise."""
+    """Trains in `path` and returns the final score. Raises `Stopped` or `JobFailedError` otherwise.
+
+    A sweep's job has `sweep_values`: what its command line set.
+    """
     # A launcher may run this in a process of its own.
     search_current_folder()
     show_messages()
-    job = _Job(RunFolder(path), sweep_name)
+    job = _Job(RunFolder(path), sweep_values)
     with job.stop.listening(), contextlib.ExitStack() as held:
         try:
             held.enter_context(job.folder)
             job.holds_folder = True
-            if sweep_name:
-                log.info("%s", sweep_name)
             return job.run(read_config(), typed_keys, tuned, held)
         except Stopped:
             job.end_stopped()
@@ -54,11 +54,11 @@ def run_job(
 
 
 class _Job:
-    def __init__(self, folder: RunFolder, sweep_name: str | None) -> None:
+    def __init__(self, folder: RunFolder, sweep_values: dict[str, str] | None) -> None:
         self.folder, self.stop, self.holds_folder = folder, StopRequest(), False
-        self._sweep_name, self._is_accepted = sweep_name, False
+        self._sweep_values, self._in_sweep, self._is_accepted = sweep_values or {}, sweep_values is not None, False
         self._trainer: Trainer | None = None
-        self._shown_path = shlex.quote(str(_shorten(folder.path)))
+        self._shown_path = shown_path(folder.path)
 
     def run(
         self, config: dict[str, Any], typed: Collection[str], tuned: str | None, held: contextlib.ExitStack
@@ -89,7 +89,9 @@ class _Job:
                 commit()
 
         with contextlib.ExitStack() as cleanup:
-            self._trainer = trainer = build_trainer(config, self.folder, checkpoint, cleanup, accept)
+            self._trainer = trainer = build_trainer(
+                config, self.folder, checkpoint, cleanup, accept, self._sweep_values
+            )
             # Its maps would keep the file on the disk long after it is replaced.
             del checkpoint
             self.stop.is_deferred = True
@@ -101,9 +103,9 @@ class _Job:
             if not trainer.is_finished:
                 raise Stopped(self.stop.signal)
             summary = trainer.summary()
-            self.folder.write_summary("finished", **summary)
+            self.folder.write_summary("finished", **summary, **goal_of(config))
         conclude(config, summary, self._shown_path)
-        if self.stop.is_set() and self._sweep_name:
+        if self.stop.is_set() and self._in_sweep:
             self._is_accepted = False
             raise Stopped(self.stop.signal)
         return float(summary["eval_return"])
@@ -111,11 +113,8 @@ class _Job:
     def end_stopped(self) -> None:
         if self._is_accepted:
             self.folder.write_summary("interrupted")
-            log.info(
-                "Stopped at step %s. To go on: rltrain resume %s",
-                f"{self.folder.summary()['env_steps']:,}",
-                self._shown_path,
-            )
+            advice = f" To go on: rltrain resume {self._shown_path}" * (not self._in_sweep)
+            log.info("Stopped at step %s.%s", f"{self.folder.summary()['env_steps']:,}", advice)
         elif self.holds_folder:
             self.folder.remove_if_unused()
 
@@ -128,10 +127,10 @@ class _Job:
         )
         # A refusal leaves a folder as it found it, but a sweep must be able to tell what became of each job.
         is_fresh = self.holds_folder and not (self._is_accepted or self.folder.config_file.exists())
-        records = is_fresh and bool(self._sweep_name or isinstance(error, EnvError))
+        records = is_fresh and (self._in_sweep or isinstance(error, EnvError))
         if records:
             held.enter_context(also_to_file(self.folder.log_file))
-        log.error("%s%s", f"{self._sweep_name} failed: " if self._sweep_name else "", message)
+        log.error("%s", message)
         with contextlib.suppress(OSError):
             if records or self._is_accepted:
                 progress = self._trainer.summary() if self._trainer else {}
@@ -164,14 +163,9 @@ class _Job:
         summary = self.folder.summary()
         env_steps = checkpoint["policy"]["env_steps"] if checkpoint else summary["env_steps"]
         check_same_run(saved, config, env_steps, self.folder.path)
-        same_goal = all(saved["trainer"][key] == config["trainer"][key] for key in ("total_steps", "stop_at_return"))
-        if summary.get("status") == "finished" and summary["env_steps"] == env_steps and same_goal:
+        if self.folder.has_finished(config) and summary["env_steps"] == env_steps:
             log.info("%s has already finished, with a score of %.1f.", self._shown_path, summary["eval_return"])
             return float(summary["eval_return"])
         if not checkpoint:
             raise CheckpointError(f"The checkpoints of {self.folder.path} are gone, so the run cannot go on.")
         return None
-
-
-def _shorten(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -1,65 +1,61 @@
 """`rltrain [overrides]` and `rltrain -m [overrides]`: Hydra composes the config, and runs a job for each."""
 
 import functools
-import math
 import os
 import re
 import secrets
 import sys
 from pathlib import Path
-from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.plugins.config_source import ConfigSource
-from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from rltrain.cli.arguments import tidy
-from rltrain.cli.composition import check_choices, drop_tuned_priorities, plain_config, tuned_name
+from rltrain.cli.composition import checked_config, tuned_name
 from rltrain.cli.hydra_errors import HYDRA_ERRORS, explain
 from rltrain.cli.job import JobFailedError, run_job
-from rltrain.errors import RltrainError
-
-_failed_jobs: list[str] = []
+from rltrain.errors import RltrainError, SettingError
+from rltrain.runs.folder import RunFolder
+from rltrain.sweeps.hydra_plugins import supervising
+from rltrain.sweeps.names import typed_values
 
 
 def main(arguments: list[str]) -> int:
     arguments = tidy(arguments)
     _adjust_hydra()
-    _failed_jobs.clear()
     sys.argv = ["rltrain", *arguments]
-    try:
-        hydra.main("pkg://rltrain.conf", "config", version_base="1.3")(task)()
-    except HYDRA_ERRORS as error:
-        raise explain(error, arguments) from None
-    if _failed_jobs:
-        raise RltrainError(f"These jobs failed, each with the cause in its train.log: {', '.join(_failed_jobs)}")
+    with supervising() as sweeps:
+        try:
+            hydra.main("pkg://rltrain.conf", "config", version_base="1.3")(task)()
+        except HYDRA_ERRORS as error:
+            raise explain(error, arguments) from None
+        finally:
+            unfinished = sum(sweep.conclude() for sweep in sweeps)
+    if unfinished:
+        raise RltrainError(f"{unfinished} of the jobs did not finish. Each has the cause in its train.log.")
     return 0
 
 
 def task(composed: DictConfig) -> float:
-    """Returns the final policy's score, which is what a sweeper maximises; or NaN if a sweep's job failed."""
+    """A single run. A sweep's jobs go through `sweeps.task`."""
     context = HydraConfig.get()
-    typed = {override.partition("=")[0].lstrip("+~") for override in context.overrides.task}
-
-    def read() -> dict[str, Any]:
-        config = plain_config(composed)
-        check_choices(config, context, typed)
-        drop_tuned_priorities(config, context, typed)
-        return config
-
-    in_sweep = context.mode is RunMode.MULTIRUN
-    name = f"Job {context.job.num} ({' '.join(context.overrides.task)})" if in_sweep else None
+    typed = typed_values(context.overrides.task)
+    for group in ("launcher", "sweeper"):
+        if f"hydra/{group}" in typed_values(context.overrides.hydra):
+            RunFolder(context.runtime.output_dir).remove_if_unused()
+            raise SettingError(f"hydra/{group}", "is unused in a single run. Add -m.")
     tuned = tuned_name(context)
-    folder = Path(context.runtime.output_dir)
     try:
-        return run_job(folder, read, typed, tuned and f"{tuned} (tuned=none turns them off)", name)
+        return run_job(
+            Path(context.runtime.output_dir),
+            lambda: checked_config(composed, context, typed),
+            typed,
+            tuned and f"{tuned} (tuned=none turns them off)",
+        )
     except JobFailedError:
-        if not in_sweep:
-            raise SystemExit(1) from None
-        _failed_jobs.append(str(folder))
-        return math.nan
+        raise SystemExit(1) from None
 
 
 @functools.cache

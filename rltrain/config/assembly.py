@@ -8,17 +8,19 @@ from typing import Any
 import torch
 
 from rltrain.agents.model import Model
-from rltrain.analysis.evaluation import Evaluator
+from rltrain.analysis.evaluation import own_randomness
+from rltrain.analysis.parameters import settings_of
 from rltrain.analysis.policy import read_policy
-from rltrain.config.components import Node, factory
+from rltrain.analysis.video import draw
+from rltrain.config.components import Node, factory, target_of
 from rltrain.config.derived import way_of
 from rltrain.config.models import build_model, check_layout, describe_model, load_weights
 from rltrain.config.opponents import build_opponent
+from rltrain.config.samplers import build_camera, build_evaluator, build_filmed_core, build_sampler
 from rltrain.config.saved import config_text
 from rltrain.config.validation import check_fits_env
 from rltrain.envs.spaces import EnvSpec
-from rltrain.errors import CheckpointError, SettingError
-from rltrain.execution.actor import Actor
+from rltrain.errors import CheckpointError, EnvError, SettingError
 from rltrain.execution.executor import Executor
 from rltrain.replay.buffer import ReplayBuffer, load_kernels
 from rltrain.runs.folder import RunFolder
@@ -31,44 +33,23 @@ from rltrain.training import Training
 log = logging.getLogger(__name__)
 
 
-def build_sampler(config: Node, cleanup: contextlib.ExitStack, **changes: Any) -> DirectSampler:
-    settings = {name: value for name, value in config["sampler"].items() if name != "hook"}
-    hook = factory("sampler.hook", config["sampler"]["hook"])(steps_per_collect=settings["steps_per_collect"])
-    arguments = {"env": factory("env", config["env"])(), "seed": config["seed"], "hook": hook} | changes
-    sampler: DirectSampler = factory("sampler", settings)(**arguments)
-    cleanup.callback(sampler.core.close)
-    return sampler
+def rehearse(config: Node) -> None:
+    """Raises what would refuse this run. An env's own failure is left for the run to meet and to log."""
+    try:
+        with contextlib.ExitStack() as cleanup:
+            _build_parts(config, None, cleanup)
+    except (EnvError, SettingError) as error:
+        is_the_envs_own = getattr(error, "key", "") == "env.id" and isinstance(error.__cause__, Exception | SystemExit)
+        is_mistyped = isinstance(error.__cause__, TypeError | ImportError | SyntaxError)
+        if isinstance(error, SettingError) and (is_mistyped or not is_the_envs_own):
+            raise
 
 
-def build_evaluator(
-    config: Node,
-    model: Model,
-    executor: Executor,
-    cleanup: contextlib.ExitStack,
-    episodes: int,
-    seed: int,
-    opponent_key: str = "trainer.eval_opponent",
-) -> Evaluator:
-    num_envs = min(episodes, config["trainer"]["eval_envs"])
-    core = build_sampler(config, cleanup, num_envs=num_envs, seed=seed, evaluation=True).core
-    check_layout(model.spec, core.spec, "The policy")
-    if core.spec.is_game:
-        core.reset_all_envs()
-        opponent = build_opponent(opponent_key, config["trainer"]["eval_opponent"], core)
-        core.play_against(opponent, config["trainer"]["timeout_reward"])
-    return Evaluator(core, Actor(model, num_envs, executor), episodes, config["trainer"]["eval_max_steps"])
-
-
-def build_trainer(
-    config: Node,
-    folder: RunFolder,
-    checkpoint: dict[str, Any] | None,
-    cleanup: contextlib.ExitStack,
-    accept: Callable[[], None],
-) -> Trainer:
-    """`accept` is called once no setting is left to refuse, before the folder is touched or anything is compiled."""
-    seed, settings, device = config["seed"], factory("trainer", config["trainer"])(), torch.device(config["device"])
-    torch.set_num_threads(settings.threads)
+def _build_parts(
+    config: Node, checkpoint: dict[str, Any] | None, cleanup: contextlib.ExitStack
+) -> tuple[DirectSampler, Any, Model]:
+    seed, trainer = config["seed"], config["trainer"]
+    torch.set_num_threads(trainer["threads"])
     seed_globals(derive_seed(seed, "globals"))
     torch.manual_seed(derive_seed(seed, "globals"))
     sampler = build_sampler(config, cleanup)
@@ -78,13 +59,32 @@ def build_trainer(
     core.reset_all_envs()
     if core.spec.is_game:
         # Built here too, so that a wrong one is refused before the folder is touched.
-        build_opponent("trainer.eval_opponent", settings.eval_opponent, core)
-        opponent = None if settings.opponent == "self" else build_opponent("trainer.opponent", settings.opponent, core)
-        core.play_against(opponent, settings.timeout_reward)
-    description = describe_model(config, core.spec, core.has_masks)
+        build_opponent("trainer.eval_opponent", trainer["eval_opponent"], core)
+        name = trainer["opponent"]
+        opponent = None if name == "self" else build_opponent("trainer.opponent", name, core)
+        core.play_against(opponent, trainer["timeout_reward"])
+    if trainer["eval_video"]:
+        if not hasattr(target_of("logger", config["logger"]), "log_gif"):
+            raise SettingError("trainer.eval_video", "is unused, since the logger has no log_gif method.")
+        with contextlib.ExitStack() as trial, own_randomness(seed):
+            draw(build_filmed_core(config, trial, seed, "trainer.eval_video"), "trainer.eval_video")
     torch.manual_seed(derive_seed(seed, "weights"))
-    model = build_model(description, core.spec, device)
-    _load_policy(model, checkpoint, settings.init_from)
+    model = build_model(describe_model(config, core.spec, core.has_masks), core.spec, torch.device(config["device"]))
+    _load_policy(model, checkpoint, trainer["init_from"])
+    return sampler, buffer, model
+
+
+def build_trainer(
+    config: Node,
+    folder: RunFolder,
+    checkpoint: dict[str, Any] | None,
+    cleanup: contextlib.ExitStack,
+    accept: Callable[[], None],
+    sweep_values: dict[str, str],
+) -> Trainer:
+    """`accept` is called once no setting is left to refuse, before the folder is touched or anything is compiled."""
+    seed, settings, device = config["seed"], factory("trainer", config["trainer"])(), torch.device(config["device"])
+    sampler, buffer, model = _build_parts(config, checkpoint, cleanup)
     accept()
 
     if isinstance(buffer, ReplayBuffer):
@@ -102,7 +102,14 @@ def build_trainer(
         cleanup.callback(logger.close)
     if hasattr(logger, "log_text"):
         logger.log_text(record.logged_step + 1, "config", config_text(config))
-    return Trainer(training, evaluator, folder, [logger], record, description, config)
+    if hasattr(logger, "log_settings") and not record.logged_step:
+        logger.log_settings(sweep_values | settings_of(config))
+    camera = None
+    if settings.eval_video:
+        with own_randomness(seed):
+            camera = build_camera(config, model, executor, cleanup, seed, "trainer.eval_video")
+    description = describe_model(config, model.spec, model.has_masks)
+    return Trainer(training, evaluator, folder, [logger], record, description, config, camera)
 
 
 def _build_buffer(config: Node, core: DirectSamplerCore) -> Any:

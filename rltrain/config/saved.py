@@ -19,6 +19,7 @@ _FREE = {
         "eval_episodes",
         "eval_envs",
         "eval_max_steps",
+        "eval_video",
         "log_every",
         "checkpoint_every",
     ),
@@ -42,15 +43,15 @@ def read_config(path: Path) -> Node:
 
 
 def check_same_run(saved: Node, config: Node, env_steps: int, folder: Path) -> None:
-    before, after = _flat(saved), _flat(config)
+    before, after = flat_settings(saved), flat_settings(config)
     changes = [
         f"{key}: {before.get(key, _ABSENT)} -> {after.get(key, _ABSENT)}"
         for key in before | after
-        if before.get(key) != after.get(key) and not _is_free(key)
+        if before.get(key) != after.get(key) and not is_free(key)
     ]
     was, now = saved["trainer"]["total_steps"], config["trainer"]["total_steps"]
     # An extension may be taken back, as far as it has not been trained yet.
-    if now < (least := min(was, max(env_steps, saved["trainer"]["schedule_steps"]))):
+    if now < (least := min(was, max(env_steps, saved["trainer"]["schedule_steps"] or was))):
         changes.append(f"trainer.total_steps: {was} -> {now} (it must be at least {least})")
     if changes:
         raise RltrainError(
@@ -59,7 +60,7 @@ def check_same_run(saved: Node, config: Node, env_steps: int, folder: Path) -> N
         )
 
 
-def _flat(config: Node) -> dict[str, Any]:
+def flat_settings(config: Node) -> dict[str, Any]:
     """NaN becomes text, so that it equals itself. Null counts as not set, except to an env."""
     flat = {".".join(map(str, path)): "nan" if value != value else value for path, value in walk(config)}
     return flat | {
@@ -67,6 +68,6 @@ def _flat(config: Node) -> dict[str, Any]:
     }
 
 
-def _is_free(key: str) -> bool:
+def is_free(key: str) -> bool:
     section, _, name = key.partition(".")
     return section in ("logger", "device") or name in _FREE.get(section, ())

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
@@ -25,6 +25,9 @@ _FIXED = {
 
 class AtariEnvs(GymEnvs):
     """`id` is `ALE/Pong-v5` or `pong`, and `kwargs` go to `ale_py.AtariVectorEnv`."""
+
+    def for_video(self) -> Self:
+        return self
 
     def _build_unstacked(self, count: int, timeout_seconds: float | None) -> Engine:
         require_extra("atari", "env.id", self.id)

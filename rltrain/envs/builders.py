@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
@@ -57,6 +57,13 @@ class GymEnvs(EngineBuilder):
         if self.action_bounds:
             engine.spec = _bounded(engine.spec, *self.action_bounds)
         return StackedEngine(engine, self.frame_stack) if self.frame_stack > 1 else engine
+
+    def for_video(self) -> Self:
+        """Asks its envs for pictures."""
+        source = self._find()
+        if not (isinstance(source, type) and issubclass(source, BatchEngine)):
+            self.kwargs["render_mode"] = "rgb_array"
+        return self
 
     def _build_unstacked(self, count: int, timeout_seconds: float | None) -> Engine:
         source = self._find()

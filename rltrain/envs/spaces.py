@@ -164,13 +164,14 @@ class EnvSpec:
         if isinstance(space, spaces.Discrete):
             return actions + space.start if space.start else actions.copy()
         assert isinstance(space, spaces.Box)
-        centre, radius = self._scale
+        centre, radius = self.action_scale
         scaled = (centre + radius * actions.reshape(-1, *space.shape)).astype(space.dtype)
         clipped: Array = np.minimum(np.maximum(scaled, space.low), space.high)
         return clipped
 
     @cached_property
-    def _scale(self) -> tuple[Array, Array]:
+    def action_scale(self) -> tuple[Array, Array]:
+        """The centre and the radius of a `Box` of actions."""
         assert isinstance(self.action_space, spaces.Box)
         low, high = self.action_space.low.astype(np.float64), self.action_space.high.astype(np.float64)
         bounded = np.isfinite(low) & np.isfinite(high)

@@ -1,4 +1,7 @@
-"""Turns raw observations into what encoders take: float32, one-hot for categories, images channels first."""
+"""Turns raw observations into what encoders take: float32, one-hot for categories, images channels first.
+
+Nothing on the way to an action asks for `len(batch)`, which would fix an exported file's batch size.
+"""
 
 import math
 from collections.abc import Callable
@@ -52,13 +55,13 @@ class _Leaf:
         self.space = ImageSpace(-np.inf, np.inf, image[0]) if image else spaces.Box(-np.inf, np.inf, self._shape)
 
     def _one_hot(self, batch: Tensor) -> Tensor:
-        flat = batch.reshape(len(batch), -1).long()
+        flat = batch.reshape(batch.shape[0], -1).long()
         return ((flat if flat.shape[1] == 1 else flat[:, self._owners]) == self._values).float()
 
     def _floats(self, batch: Tensor) -> Tensor:
         if self._channels_last:
             batch = batch.movedim(-1, -3)
-        batch = batch.reshape(len(batch), *self.space.shape).float()
+        batch = batch.reshape(batch.shape[0], *self.space.shape).float()
         return batch * (1 / 255) if self._is_bytes else batch
 
 

@@ -46,7 +46,7 @@ class QNetwork(nn.Module):
             features = features[:, None] * self.embedding((quantiles[..., None] * frequencies).cos()).relu()
 
         def by_action(output: Tensor, actions: int) -> Tensor:
-            return output.mT if output.ndim == 3 else output.view(len(output), actions, -1)
+            return output.mT if output.ndim == 3 else output.view(output.shape[0], actions, -1)
 
         advantages = by_action(self.advantage(features, noise), self._actions)
         if self.value is None:

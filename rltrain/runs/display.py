@@ -8,6 +8,8 @@ from typing import Self
 
 from rich.progress import BarColumn, Progress, TextColumn
 
+from rltrain.runs.messages import voice
+
 log = logging.getLogger(__name__)
 
 _LINE_SECONDS = 10
@@ -18,7 +20,7 @@ class Display:
         self._total, self._start_step, self._started = total_steps, start_step, time.monotonic()
         self._last_line = self._started
         self._bar: Progress | None = None
-        if sys.stdout.isatty():
+        if sys.stdout.isatty() and voice.is_in_front:
             columns = (BarColumn(bar_width=12), TextColumn("{task.description}", markup=False))
             self._bar = Progress(*columns, auto_refresh=False, transient=True)
             self._task = self._bar.add_task("", total=total_steps, completed=start_step)
@@ -43,6 +45,8 @@ class Display:
             parts += [f"{speed:,.0f} steps/s", f"{left} left"]
         if self._bar:
             self._bar.update(self._task, completed=step, description="  ".join(parts), refresh=True)
-        elif is_news or now - self._last_line >= _LINE_SECONDS:
+        elif now - self._last_line >= _LINE_SECONDS:
             self._last_line = now
             log.info("%s", "  ".join(parts))
+        elif is_news:
+            log.debug("%s", "  ".join(parts))

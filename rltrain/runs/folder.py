@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import shlex
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Self
@@ -33,7 +34,7 @@ class RunFolder:
         except (BlockingIOError, PermissionError):
             self._lock.close()
             raise RltrainError(
-                f"Another process is writing to {self.path}. Wait for it, or choose another hydra.run.dir."
+                f"Another process is writing to {self.path}. Wait for it, or choose another folder."
             ) from None
         return self
 
@@ -44,7 +45,9 @@ class RunFolder:
     def of_run(cls, path: str | Path) -> Self:
         folder = cls(path)
         if not folder.config_file.is_file():
-            raise RltrainError(f"{path} is not a run's folder: it has no config.yaml.")
+            runs = sorted(file.parent for file in folder.path.glob("*/config.yaml"))
+            hint = f" Name one of the runs inside it, such as {shown_path(runs[0])}." if runs else ""
+            raise RltrainError(f"{path} is not a run's folder: it has no config.yaml.{hint}")
         return folder
 
     def summary(self) -> dict[str, Any]:
@@ -53,6 +56,26 @@ class RunFolder:
             return dict(json.loads(self.summary_file.read_bytes()))
         except (FileNotFoundError, ValueError):
             return {}
+
+    def has_finished(self, config: dict[str, Any]) -> bool:
+        """With the goal that `config` sets."""
+        return (goal_of(config) | {"status": "finished"}).items() <= self.summary().items()
+
+    def is_in_use(self) -> bool:
+        """By another process. Asking takes the lock for a moment."""
+        if not self.lock_file.exists():
+            return False
+        try:
+            with self:
+                return False
+        except RltrainError:
+            return True
+
+    def record_failure(self, problem: str) -> None:
+        """For a run that could not do so itself."""
+        with self, self.log_file.open("a") as log:
+            print(problem, file=log)
+            self.write_summary("failed", error=problem)
 
     def write_summary(self, status: str, afresh: bool = False, **fields: Any) -> None:
         """Fields that are not given keep their values, unless the run starts `afresh`."""
@@ -67,7 +90,16 @@ class RunFolder:
 
     def remove_if_unused(self) -> None:
         """Leaves nothing behind of a run that was refused."""
-        if list(self.path.iterdir()) == [self.lock_file]:
-            self.lock_file.unlink()
+        if set(self.path.iterdir()) <= {self.lock_file}:
+            self.lock_file.unlink(missing_ok=True)
             if self.path.resolve() != Path.cwd():
                 self.path.rmdir()
+
+
+def goal_of(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: config["trainer"][key] for key in ("total_steps", "stop_at_return")}
+
+
+def shown_path(path: Path) -> str:
+    """As it can be pasted into a shell."""
+    return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))

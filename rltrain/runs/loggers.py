@@ -1,7 +1,8 @@
-"""Where scalars go. A logger needs only `log`; `log_text` and `close` are optional."""
+"""Where scalars go. A logger needs only `log`; its other methods are optional."""
 
 import json
 import os
+import struct
 import textwrap
 import time
 from pathlib import Path
@@ -67,6 +68,25 @@ class TensorBoardLogger:
         tensor = {"dtype": "DT_STRING", "string_val": [textwrap.indent(text, "    ").encode()]}
         value = {"tag": tag, "metadata": {"plugin_data": {"plugin_name": "text"}}, "tensor": tensor}
         self._write(step, summary=self._summary(value=[value]))
+
+    def log_gif(self, step: int, tag: str, gif: bytes) -> None:
+        width, height = struct.unpack_from("<HH", gif, 6)
+        image = {"width": width, "height": height, "colorspace": 3, "encoded_image_string": gif}
+        self._write(step, summary=self._summary(value=[{"tag": tag, "image": image}]))
+
+    def log_settings(self, settings: dict[str, Any]) -> None:
+        """One row of the HParams tab. With no experiment declared, TensorBoard takes its metrics from the curves."""
+        from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
+
+        kinds = {bool: "bool_value", int: "number_value", float: "number_value", str: "string_value"}
+        plain = {key: value if type(value) in kinds else json.dumps(value) for key, value in settings.items()}
+        data = HParamsPluginData()
+        for key, value in plain.items():
+            setattr(data.session_start_info.hparams[key], kinds[type(value)], value)
+        metadata = {"plugin_data": {"plugin_name": "hparams", "content": data.SerializeToString()}}
+        nothing = {"dtype": "DT_FLOAT", "tensor_shape": {"dim": [{"size": 0}]}}
+        row = {"tag": "_hparams_/session_start_info", "metadata": metadata, "tensor": nothing}
+        self._write(0, summary=self._summary(value=[row]))
 
     def close(self) -> None:
         self._writer.close()

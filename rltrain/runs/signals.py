@@ -6,10 +6,11 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 from rltrain.envs.watchdog import Watchdog
+from rltrain.runs.messages import voice
 
 # A wrapper such as `uv run` passes on a Ctrl-C that the terminal has already delivered.
 _ECHO_SECONDS = 0.02
@@ -25,8 +26,9 @@ class Stopped(BaseException):
 
 
 class StopRequest:
-    def __init__(self) -> None:
-        self.signal = 0
+    def __init__(self, first: Callable[[], None] | None = None) -> None:
+        """`first` runs before `Stopped` is raised."""
+        self.signal, self._first = 0, first
         self.is_deferred = False
         """While false there is nothing to save, and a signal raises `Stopped` at once."""
         self._received_at = 0.0
@@ -49,12 +51,15 @@ class StopRequest:
     def _receive(self, number: int, _frame: FrameType | None) -> None:
         if not self.signal:
             self.signal, self._received_at = number, time.monotonic()
+            if (self.is_deferred or self._first) and voice.is_in_front:
+                with contextlib.suppress(OSError):
+                    os.write(2, b"\nSaving, then stopping. Press Ctrl-C again to exit at once.\n")
+            if self._first:
+                self._first()
             if not self.is_deferred:
                 raise Stopped(number)
             Watchdog.is_hurried = True
-            with contextlib.suppress(OSError):
-                os.write(2, b"\nSaving, then stopping. Press Ctrl-C again to exit at once.\n")
-        elif number == signal.SIGINT and time.monotonic() - self._received_at > _ECHO_SECONDS:
+        elif number == signal.SIGINT and voice.is_in_front and time.monotonic() - self._received_at > _ECHO_SECONDS:
             if sys.stdout.isatty():
                 os.write(1, _SHOW_CURSOR)
             os._exit(128 + number)

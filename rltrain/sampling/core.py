@@ -1,12 +1,12 @@
 """The sampler's mutable state: the envs, what they last showed, and their episodes."""
 
 import logging
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
 
+from rltrain.cores import usable_cores
 from rltrain.envs.buffers import BatchOutMinimalBuffers
 from rltrain.envs.engine import Engine, EngineBuilder, EngineStatus, Fault, InfoTotals
 from rltrain.envs.gym_engine import BuilderPerEnv, EnvBuilder
@@ -38,6 +38,8 @@ class DirectSamplerCore:
         self.block = TrajectoryBlock(self.spec, self.num_envs, has_masks=False)
         self.has_masks = False
         self.is_started = False
+        self.before_reset: Callable[[], object] = object
+        """Called while the envs whose episode has ended still show its last state."""
         self.match = Match(self.spec, self.num_envs) if self.spec.is_game else None
         self.budget, self._engine, self._evaluation = budget, engine, evaluation
         self._check, self._wraps_rewards = OutputCheck(out, self.spec), engine.wraps_rewards()
@@ -77,7 +79,7 @@ class DirectSamplerCore:
             out = BatchOutMinimalBuffers.allocate(count, engine.spec.observation_space, engine.spec.action_space)
             return cls(engine, out, seed, budget, evaluation)
         threaded = mode is SamplerExecutionMode.THREADS
-        workers = min(count, num_workers or (count if threaded else _usable_cores()))
+        workers = min(count, num_workers or (count if threaded else usable_cores()))
         worker_type = ThreadWorker if threaded else ProcessWorker
         pool = EnginePool(env_builder, count, worker_type, workers, env_timeout_seconds)
         return cls(pool, pool.out, seed, budget, evaluation)
@@ -216,6 +218,8 @@ class DirectSamplerCore:
         ended = np.flatnonzero((out.terminated | out.truncated) & (out.engine_status == 0)).tolist()
         for row in ended:
             self._finish(row)
+        if ended:
+            self.before_reset()
         self._reset(sorted(ended + failed))
 
     def _finish(self, row: int, was_cut: bool = False) -> None:
@@ -270,7 +274,3 @@ class DirectSamplerCore:
         moment = f"step {length} of its episode" if length else "in reset"
         kind = "Evaluation env" if self._evaluation else "Env"
         return f"{kind} {row} failed at step {self.env_steps} ({moment}): {detail.rstrip()}"
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

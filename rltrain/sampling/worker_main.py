@@ -13,7 +13,7 @@ from rltrain.seeding import seed_globals
 
 def serve(connection_descriptor: int, memory_descriptor: int, crash_descriptor: int) -> None:
     # Schedulers signal every process of a job, and the run still needs its envs in order to stop cleanly.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)
     faulthandler.enable(crash_descriptor, all_threads=False)
     # A simulator that inherited the pipe would hide this process's death.

@@ -103,7 +103,7 @@ class ProcessWorker(Worker):
         theirs.close()
         # Once its input closes, as it does however this process ends, the guard kills the worker's whole
         # group: a worker stuck inside an env, and any simulator that an env started.
-        guard = f'trap "" INT TERM; read _; kill -s KILL -- -{self._process.pid} 2>/dev/null'
+        guard = f'trap "" INT TERM USR1 USR2; read _; kill -s KILL -- -{self._process.pid} 2>/dev/null'
         self._guard = subprocess.Popen(["sh", "-c", guard], stdin=subprocess.PIPE, start_new_session=True)
         self._connection.send((sys.path, np.random.randint(2**31)))
 

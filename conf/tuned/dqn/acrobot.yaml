@@ -15,8 +15,8 @@ agent:
   lr: 2.0e-3
   final_lr_fraction: 0.0
   target_every_updates: 100
-  epsilon_final: 0.1
-  exploration_fraction: 0.3
+  epsilon_final: 0.02
+  exploration_fraction: 0.1
 trainer:
   total_steps: 100_000
   updates_per_step: 0.4

@@ -1,0 +1,7 @@
+agent.lr: tag(log,interval(1e-4,3e-3))
+agent.gamma: choice(0.95,0.98,0.99,0.995)
+buffer.n_step: choice(1,3)
+trainer.batch_size: choice(64,128,256)
+network.hidden: choice([64,64],[128,128],[256,256])
+agent.entropy_per_action: interval(-1.5,0)
+agent.actor_every_updates: range(1,4)

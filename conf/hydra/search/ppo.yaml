@@ -1,0 +1,8 @@
+agent.lr: tag(log,interval(1e-4,3e-3))
+agent.gamma: choice(0.95,0.98,0.99,0.995)
+agent.clip_range: interval(0.1,0.3)
+agent.entropy_weight: tag(log,interval(1e-4,0.03))
+buffer.gae_lambda: interval(0.8,0.99)
+buffer.epochs: choice(4,10,20)
+sampler.steps_per_collect: choice(32,125,500)
+network.hidden: choice([64,64],[128,128],[256,256])

@@ -1,0 +1,7 @@
+agent.lr: tag(log,interval(1e-4,3e-3))
+agent.gamma: choice(0.95,0.98,0.99,0.995)
+buffer.n_step: choice(1,3)
+trainer.batch_size: choice(64,128,256)
+network.hidden: choice([64,64],[128,128],[256,256])
+agent.target_rate: tag(log,interval(0.002,0.05))
+agent.exploration_noise: interval(0.05,0.4)

@@ -1,0 +1,29 @@
+"""`rltrain export RUN --output FILE`."""
+
+import argparse
+from pathlib import Path
+
+from rltrain.cli.arguments import checked_output
+from rltrain.imports import require_extra
+from rltrain.runs.folder import RunFolder
+
+
+def main(arguments: list[str]) -> int:
+    description = "Writes the greedy policy as one file, from raw observation to env action."
+    parser = argparse.ArgumentParser("rltrain export", description=description)
+    parser.add_argument("run", metavar="RUN", help="a run's folder")
+    parser.add_argument("--output", metavar="FILE", type=Path, required=True, help="F.onnx, or F.pt2 for torch.export")
+    parser.add_argument("--best", action="store_true", help="the policy with the best evaluation, not the last")
+    options = parser.parse_args(arguments)
+    folder = RunFolder.of_run(options.run)
+    output = checked_output("--output", options.output, [".onnx", ".pt2"])
+    if output.suffix.lower() == ".onnx":
+        require_extra("onnx", "--output", "ONNX")
+
+    from rltrain.analysis.export import export_policy
+    from rltrain.analysis.policy import read_policy
+
+    saved = read_policy(folder.path, options.best)
+    signature = export_policy(saved, output)
+    print(f"Wrote {output}, and checked it against the policy from step {saved['env_steps']:,}.\n{signature}")
+    return 0

@@ -1,0 +1,82 @@
+"""Which runs are seeds of one setting, which settings can be ranked together, and what to call each."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from rltrain.report.runs import Run
+
+T = TypeVar("T")
+
+# These leave the scores as they are, to rounding, so they part runs only where a sweep compares them.
+_INCIDENTAL = (
+    "device", "logger.", "sampler.mode", "sampler.num_workers", "sampler.env_timeout_seconds", "sampler.max_",
+    "trainer.log_every", "trainer.checkpoint_every", "trainer.eval_every", "trainer.eval_video", "trainer.compile",
+    "trainer.threads",
+)  # fmt: skip
+# Scores mean the same only where these agree.
+_TASK = (
+    "env.id", "env._target_", "env.kwargs.", "env.wrappers", "env.max_episode_steps", "trainer.total_steps",
+    "trainer.stop_at_return", "trainer.eval_opponent", "trainer.eval_max_steps",
+)  # fmt: skip
+# Each of these brings keys and defaults of its own.
+_FAMILY = ("env.id", "agent", "buffer", "network._target_")
+
+
+@dataclass
+class Group:
+    params: dict[str, Any]
+    """What sets it apart from the report's other groups."""
+    runs: list[Run]
+
+
+def group_runs(runs: Sequence[Run], swept: Collection[str]) -> list[list[Group]]:
+    """A list of groups for each task and budget."""
+    by_setting = _split(runs, lambda run: _telling(run.settings, swept))
+    settings = [_telling(members[0].settings, swept) for members in by_setting]
+    keys = [key for key in _varying(settings) if key in _FAMILY or key in swept or key.startswith(_TASK)]
+    if "env.id" in keys:
+        # An env's preset brings its own budget and limits, and each table's title shows them.
+        keys = [key for key in keys if key in _FAMILY or key in swept]
+    for family in _split(settings, lambda setting: [setting.get(key) for key in _FAMILY]):
+        keys += _varying(family)
+    groups = [
+        Group({key: setting.get(key) for key in keys}, members)
+        for setting, members in zip(settings, by_setting, strict=True)
+    ]
+    return _split(groups, lambda group: task_of(group.runs[0]))
+
+
+def task_of(run: Run) -> dict[str, Any]:
+    task = {key: value for key, value in run.settings.items() if key.startswith(_TASK)}
+    return task | {"is_pretrained": "trainer.init_from" in run.settings}
+
+
+def _telling(settings: dict[str, Any], swept: Collection[str]) -> dict[str, Any]:
+    """Leaves out the seed, what is incidental, and what merely follows from other settings."""
+
+    def matters(key: str) -> bool:
+        return key in swept or (key == "sampler.mode" and "sampler" in swept) or not key.startswith(_INCIDENTAL)
+
+    kept = {key: value for key, value in settings.items() if key != "seed" and matters(key)}
+    schedule = kept.get("trainer.schedule_steps", 0)
+    updates = (schedule - kept.get("trainer.learning_starts", 0)) * kept.get("trainer.updates_per_step", 0)
+    derived = {
+        "trainer.schedule_steps": kept.get("trainer.total_steps"),
+        "buffer.per.n_opts_final": max(1, int(updates + 1e-9)),
+    }
+    return {key: value for key, value in kept.items() if key in swept or derived.get(key, ...) != value}
+
+
+def _varying(settings: Sequence[dict[str, Any]]) -> list[str]:
+    keys = dict.fromkeys(key for setting in settings for key in setting)
+    return [key for key in keys if any(setting.get(key) != settings[0].get(key) for setting in settings)]
+
+
+def _split(items: Iterable[T], by: Callable[[T], Any]) -> list[list[T]]:
+    parts = defaultdict(list)
+    for item in items:
+        parts[json.dumps(by(item), sort_keys=True, default=str)].append(item)
+    return list(parts.values())

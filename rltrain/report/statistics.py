@@ -1,0 +1,35 @@
+"""Statistics for a handful of seeds, after Agarwal et al. (2021). Resampling is seeded, so a report repeats."""
+
+import numpy as np
+
+from rltrain.trees import Array
+
+_RESAMPLES = 2000
+
+
+def interquartile_mean(values: Array) -> Array:
+    """Of the last axis, with the lowest and the highest quarter left out."""
+    count = values.shape[-1]
+    means: Array = np.sort(values)[..., count // 4 : count - count // 4].mean(axis=-1)
+    return means
+
+
+def bootstrap_interval(scores: Array) -> tuple[float, float]:
+    """95%, by percentiles, of the interquartile mean."""
+    resamples = np.random.default_rng(0).choice(np.sort(scores), (_RESAMPLES, len(scores)))
+    low, high = np.percentile(interquartile_mean(resamples), [2.5, 97.5])
+    return float(low), float(high)
+
+
+def chance_to_beat(first: Array, second: Array) -> float:
+    """That one run of `first` scores above one of `second`. A tie counts as a half."""
+    return float(np.sign(first[:, None] - second).mean() + 1) / 2
+
+
+def differs_clearly(first: Array, second: Array) -> bool:
+    """A two-sided permutation test of ranks at 5%. Unlike a bootstrap, it holds its level with few seeds."""
+    both = np.concatenate([np.sort(first), np.sort(second)])
+    centred_ranks = np.sign(both[:, None] - both).sum(axis=1)
+    shuffled = np.random.default_rng(0).permuted(np.tile(centred_ranks, (_RESAMPLES, 1)), axis=1)
+    observed = abs(centred_ranks[: len(first)].sum())
+    return bool((np.abs(shuffled[:, : len(first)].sum(axis=1)) >= observed).mean() < 0.05)

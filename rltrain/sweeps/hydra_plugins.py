@@ -1,0 +1,43 @@
+"""Puts the supervisor around whichever launcher Hydra builds, and lets Hydra build rltrain's own sweepers."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from hydra.core.plugins import Plugins
+from hydra.utils import instantiate
+from omegaconf import DictConfig
+
+from rltrain.errors import SettingError
+from rltrain.sweeps.supervisor import Supervisor
+
+
+@contextlib.contextmanager
+def supervising() -> Iterator[list[Supervisor]]:
+    """The list gets the supervisor, if the command turns out to be a sweep."""
+    plugins: Any = Plugins.instance()
+    supervisors: list[Supervisor] = []
+
+    def build(node: DictConfig) -> Any:
+        # Hydra itself takes plugins only from a package called `hydra_plugins`.
+        if node._target_.startswith("rltrain."):
+            return instantiate(node, _recursive_=False)
+        plugin = Plugins._instantiate(plugins, node)
+        # The supervisor composes every job anyway, and composing is slow.
+        plugin.__dict__.update({"validate_batch_is_legal": len} if hasattr(plugin, "sweep") else {})
+        return plugin
+
+    def supervise(hydra_context: Any, task_function: Any, config: DictConfig) -> Supervisor:
+        if config.hydra.sweep._get_node("subdir")._value() != "${hydra.job.num}":
+            raise SettingError("hydra.sweep.subdir", "is unused: each job's folder is named for what varies.")
+        supervisor = Supervisor(lambda task: Plugins.instantiate_launcher(plugins, hydra_context, task, config), held)
+        supervisor.setup(hydra_context=hydra_context, task_function=task_function, config=config)
+        supervisors.append(supervisor)
+        return supervisor
+
+    with contextlib.ExitStack() as held:
+        plugins._instantiate, plugins.instantiate_launcher = build, supervise
+        try:
+            yield supervisors
+        finally:
+            del plugins._instantiate, plugins.instantiate_launcher

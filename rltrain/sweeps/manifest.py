@@ -1,0 +1,50 @@
+"""`sweep.json`: every job that a sweep's folder has been given, and how they were launched."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rltrain.errors import RltrainError
+from rltrain.runs.files import write_text
+from rltrain.runs.folder import RunFolder
+from rltrain.sweeps.names import typed_values, varying_keys
+
+FILE_NAME, FORMAT = "sweep.json", 1
+
+
+@dataclass
+class Job:
+    name: str
+    overrides: list[str]
+    config: dict[str, Any]
+    """Validated, with `auto` and `null` not yet filled in."""
+    tuned: str | None
+
+
+class Manifest:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.file = folder, folder / FILE_NAME
+        try:
+            saved = json.loads(self.file.read_bytes()) if self.file.exists() else {"format": FORMAT, "jobs": []}
+            if saved["format"] != FORMAT:
+                raise RltrainError(f"{self.file} has format {saved['format']}. Upgrade rltrain.")
+            self.jobs = {job["name"]: Job(**job) for job in saved["jobs"]}
+        except (ValueError, KeyError, TypeError) as error:
+            raise RltrainError(
+                f"{self.file} is damaged ({error}). Delete it, and run the sweep's command again."
+            ) from None
+        self.launcher: dict[str, Any] = saved.get("launcher", {})
+        self.search: list[str] | None = saved.get("search")
+        """The arguments of an Optuna search, whose jobs are not known beforehand."""
+
+    def save(self) -> None:
+        jobs = [vars(job) for job in self.jobs.values()]
+        saved = {"format": FORMAT, "launcher": self.launcher, "search": self.search, "jobs": jobs}
+        write_text(self.file, json.dumps(saved) + "\n")
+
+    def folder_of(self, job: Job) -> RunFolder:
+        return RunFolder(self.folder / job.name)
+
+    def swept_keys(self) -> list[str]:
+        return varying_keys([typed_values(job.overrides) for job in self.jobs.values()])

@@ -1,0 +1,90 @@
+"""Validates a batch of jobs, and finds each one's folder by its config."""
+
+import copy
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import HydraContext
+from omegaconf import DictConfig, open_dict, read_write
+
+from rltrain.cli.composition import checked_config, tuned_name
+from rltrain.config.assembly import rehearse
+from rltrain.config.components import Node
+from rltrain.config.derived import derive
+from rltrain.config.saved import flat_settings, is_free
+from rltrain.config.validation import validate
+from rltrain.errors import RltrainError
+from rltrain.sweeps.manifest import Job, Manifest
+from rltrain.sweeps.names import name_for, typed_values, varying_keys
+
+
+class Planner:
+    def __init__(self, manifest: Manifest, context: HydraContext, sweep_config: DictConfig) -> None:
+        self._manifest, self._loader, self._sweep_config = manifest, context.config_loader, sweep_config
+        self._rehearsed = {_identity(job.config | {"seed": 0}) for job in manifest.jobs.values()}
+
+    def draft(self, overrides: Sequence[str]) -> Job:
+        """A job with no folder yet. Raises what would have refused it."""
+        composed = self._loader.load_sweep_config(self._sweep_config, list(overrides))
+        # A config may refer to Hydra's own keys.
+        HydraConfig.instance().set_config(composed)
+        context, typed = HydraConfig.get(), typed_values(overrides)
+        with read_write(composed), open_dict(composed):
+            del composed["hydra"]
+        config = checked_config(composed, context, typed)
+        validate(config, typed)
+        if (identity := _identity(config | {"seed": 0})) not in self._rehearsed:
+            trial = copy.deepcopy(config)
+            derive(trial, None)
+            rehearse(trial)
+            self._rehearsed.add(identity)
+        return Job("", list(overrides), config, tuned_name(context))
+
+    def plan(self, batch: Sequence[Sequence[str]]) -> list[Job]:
+        """Records nothing unless every job is sound."""
+        swept, drafts = varying_keys([typed_values(overrides) for overrides in batch]), []
+        for overrides in batch:
+            try:
+                drafts.append(self.draft(overrides))
+            except RltrainError as error:
+                which = " ".join(f"{key}={value}" for key, value in typed_values(overrides).items() if key in swept)
+                raise RltrainError(f"{error}\nNo job was started.{f' This one is: {which}' * bool(which)}") from None
+        return self.place(drafts)
+
+    def place(self, drafts: Sequence[Job], stem: str = "") -> list[Job]:
+        """Gives each job the folder that has its config, or one that it can extend, or a new one."""
+        manifest, typed = self._manifest, [typed_values(draft.overrides) for draft in drafts]
+        swept = varying_keys(typed)
+        keys = swept if stem else varying_keys([typed_values(job.overrides) for job in manifest.jobs.values()] + typed)
+        names = {_identity(job.config): job.name for job in manifest.jobs.values()}
+        claimed = {names.get(_identity(draft.config)) for draft in drafts}
+        spare = defaultdict(list)
+        for job in (job for job in manifest.jobs.values() if job.name not in claimed):
+            spare[_identity(job.config, loose_but_for=swept)].append(job)
+        for draft, values in zip(drafts, typed, strict=True):
+            if (identity := _identity(draft.config)) not in names:
+                alike = spare[_identity(draft.config, loose_but_for=swept)]
+                if shorter := [job for job in alike if _budget(job) <= _budget(draft)]:
+                    alike.remove(longest := max(shorter, key=_budget))
+                    names[identity] = longest.name
+                else:
+                    names[identity] = name_for({"trial": stem} | values, ["trial"] * bool(stem) + keys, manifest.jobs)
+            draft.name = names[identity]
+            manifest.jobs[draft.name] = draft
+        manifest.save()
+        return list(drafts)
+
+
+def _identity(config: Node, loose_but_for: Sequence[str] | None = None) -> str:
+    """A loose identity leaves out what may change on resume, unless the sweep is comparing it."""
+    settings = flat_settings(config)
+    if loose_but_for is not None:
+        compared = tuple(loose_but_for)
+        settings = {key: value for key, value in settings.items() if not is_free(key) or key.startswith(compared)}
+    return json.dumps(settings, sort_keys=True)
+
+
+def _budget(job: Job) -> int:
+    return int(job.config["trainer"]["total_steps"])

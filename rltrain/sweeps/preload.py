@@ -1,0 +1,13 @@
+"""Imported by the fork server alone. Every worker starts as a copy of what this leaves."""
+
+import importlib
+import signal
+
+from rltrain.sweeps.parallel import worker_must_stop
+
+# Between jobs a signal is only noted: a worker that died of it would take the others along before they had saved.
+for number in (signal.SIGINT, signal.SIGTERM):
+    signal.signal(number, lambda *_: worker_must_stop.set())
+
+importlib.import_module("rltrain.config.assembly").load_kernels()
+importlib.import_module("rltrain.sweeps.task")

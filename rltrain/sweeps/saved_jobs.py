@@ -1,0 +1,48 @@
+"""The sweeper behind `rltrain resume SWEEP`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra.core.plugins import Plugins
+from hydra.plugins.sweeper import Sweeper
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig, OmegaConf, flag_override
+
+from rltrain.cli.resume import overridden
+from rltrain.errors import SettingError
+from rltrain.sweeps.manifest import Manifest
+
+
+class SavedJobs(Sweeper):
+    """Goes on with every job in `sweep.json`. `overrides` apply to each, or to the saved launcher."""
+
+    def __init__(self, overrides: Sequence[str], keeps_launcher: bool) -> None:
+        self._for_launcher = [override for override in overrides if override.startswith("hydra.launcher.")]
+        self._for_jobs = [override for override in overrides if override not in self._for_launcher]
+        self._keeps_launcher = keeps_launcher
+
+    def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
+        with flag_override(config.hydra, ["readonly", "struct"], False):
+            if self._keeps_launcher:
+                config.hydra.launcher = Manifest(Path(config.hydra.sweep.dir)).launcher
+            for override in self._for_launcher:
+                if (key := override.partition("=")[0]).split(".")[2] not in config.hydra.launcher:
+                    raise SettingError(key, "this sweep's launcher has no such setting.")
+            config.hydra = OmegaConf.merge(config.hydra, OmegaConf.from_dotlist(self._for_launcher).get("hydra", {}))
+        self._supervisor: Any = Plugins.instance().instantiate_launcher(hydra_context, task_function, config)
+
+    def sweep(self, arguments: list[str]) -> None:
+        from rltrain.config.saved import check_same_run
+        from rltrain.config.validation import validate
+
+        manifest = self._supervisor.manifest
+        jobs = list(manifest.jobs.values())
+        for job in jobs if self._for_jobs else ():
+            config, folder = overridden(job.config, self._for_jobs), manifest.folder_of(job)
+            validate(config)
+            check_same_run(job.config, config, folder.summary().get("env_steps", 0), folder.path)
+            job.config = config
+        manifest.save()
+        self._supervisor.announce(jobs)
+        self._supervisor.run(jobs, has_overrides=False)

@@ -1,0 +1,65 @@
+"""Reads Hydra's sweep syntax as Optuna's distributions."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
+from omegaconf import DictConfig, OmegaConf
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+
+from rltrain.cli.catalogue import CONF
+from rltrain.errors import SettingError
+
+
+@dataclass
+class SearchSpace:
+    fixed: list[str] = field(default_factory=list)
+    seeds: list[str] = field(default_factory=list)
+    """A sweep over `seed` is never searched: each trial runs them all."""
+    distributions: dict[str, BaseDistribution] = field(default_factory=dict)
+
+    def ends(self) -> list[dict[str, Any]]:
+        spans: dict[str, Any] = self.distributions
+        values = {key: getattr(span, "choices", None) or (span.low, span.high) for key, span in spans.items()}
+        return [{key: listed[end] for key, listed in values.items()} for end in (0, -1)]
+
+
+def read_space(arguments: list[str], config: DictConfig, loader: Any) -> SearchSpace:
+    """What the arguments sweep over; or, if that is nothing but seeds, the agent's own space."""
+    space, parse = SearchSpace(), OverridesParser.create(loader).parse_overrides
+    overrides = {override.key_or_group: override for override in parse(arguments)}
+    if not any(override.is_sweep_override() for key, override in overrides.items() if key != "seed"):
+        file = CONF / "hydra/search" / f"{config.hydra.runtime.choices['agent']}.yaml"
+        own = yaml.safe_load(file.read_text()) if file.exists() else {}
+        has_own_network = not config.network._target_.startswith("rltrain.")
+        for key, text in own.items():
+            is_used = OmegaConf.select(config, key, default=...) is not ...
+            if is_used and key not in overrides and not (has_own_network and key.startswith("network.")):
+                overrides[key] = parse([f"{key}={text}"])[0]
+    for key, override in overrides.items():
+        if not override.is_sweep_override():
+            space.fixed.append(str(override.input_line))
+        elif key == "seed" and override.is_discrete_sweep():
+            space.seeds = [f"seed={seed}" for seed in override.sweep_string_iterator()]
+        else:
+            space.distributions[override.get_key_element()] = _distribution(override)
+    if not space.distributions:
+        raise SettingError("hydra/sweeper", "there is nothing to search. Add a range: 'agent.lr=interval(1e-4,1e-2)'")
+    return space
+
+
+def _distribution(override: Override) -> BaseDistribution:
+    sweep = override.value()
+    try:
+        if isinstance(sweep, IntervalSweep):
+            kind: Any = IntDistribution if isinstance(sweep.start, int) else FloatDistribution
+            distribution: BaseDistribution = kind(sweep.start, sweep.end, log="log" in sweep.tags)
+            return distribution
+        if isinstance(sweep, RangeSweep) and all(isinstance(end, int) for end in (sweep.start, sweep.stop, sweep.step)):
+            values = sorted(sweep.range())
+            return IntDistribution(int(values[0]), int(values[-1]), step=abs(int(sweep.step)))
+        return CategoricalDistribution(list(override.sweep_string_iterator()))
+    except (ValueError, IndexError) as error:
+        raise SettingError(override.key_or_group, f"cannot be searched: {error}") from None

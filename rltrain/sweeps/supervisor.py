@@ -1,0 +1,165 @@
+"""Stands between any Hydra sweeper and any launcher."""
+
+import contextlib
+import functools
+import logging
+import math
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.plugins.launcher import Launcher
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig, OmegaConf
+
+from rltrain.cores import usable_cores
+from rltrain.errors import RltrainError, describe
+from rltrain.runs.folder import RunFolder, shown_path
+from rltrain.sweeps import parallel
+from rltrain.sweeps.manifest import Job, Manifest
+from rltrain.sweeps.task import SweepTask
+
+if TYPE_CHECKING:
+    from rltrain.sweeps.planning import Planner
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 2.0
+
+
+class Supervisor(Launcher):
+    """Validates every job first, launches those that have work left, and reads the results from their folders."""
+
+    def __init__(self, build_launcher: Callable[[TaskFunction], Any], held: contextlib.ExitStack) -> None:
+        """`held` keeps the folder's lock until the sweep is over."""
+        self._build_launcher, self._held = build_launcher, held
+        self.jobs: dict[str, Job] = {}
+        """Those of this command."""
+
+    def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
+        self._context, self._config = hydra_context, config
+        folder = RunFolder(config.hydra.sweep.dir)
+        if folder.summary_file.exists():
+            raise RltrainError(f"{folder.path} is a single run's folder. Choose another hydra.sweep.dir.")
+        self._held.enter_context(folder)
+        self._held.callback(_remove_if_refused, folder)
+        self.manifest = Manifest(folder.path)
+        launcher: Any = OmegaConf.to_container(config.hydra.launcher)
+        self.manifest.launcher, self.manifest.search = launcher, None
+        self.kind = launcher["_target_"].rpartition(".")[2]
+        self._task = SweepTask(folder.path, os.getpid())
+        self._launcher = self._build_launcher(self._task)
+        if self.kind == "JoblibLauncher":
+            parallel.start_fork_server()
+
+    @functools.cached_property
+    def planner(self) -> "Planner":
+        # It imports torch, which by now the fork server is doing too.
+        from rltrain.sweeps.planning import Planner
+
+        return Planner(self.manifest, self._context, self._config)
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
+        jobs = self.planner.plan(job_overrides)
+        self.announce(jobs)
+        scores = zip(jobs, self.run(jobs), strict=True)
+        return [JobReturn(job.overrides, status=JobStatus.COMPLETED, _return_value=score) for job, score in scores]
+
+    def announce(self, jobs: Sequence[Job]) -> None:
+        unique = {job.name: job for job in jobs}.values()
+        finished = sum(map(self._is_done, unique))
+        log.info("Jobs: %d%s.", len(unique), f", of which {finished} have finished already" * bool(finished))
+        log.info("Tuned settings: %s.", ", ".join(sorted({job.tuned for job in jobs if job.tuned})) or "none")
+        log.info("Folder: %s", shown_path(self.manifest.folder))
+
+    def run(self, jobs: Sequence[Job], has_overrides: bool = True) -> list[float]:
+        """Each job's score, or NaN. With no overrides, the launcher needs none of the user's config files."""
+
+        def launch(batch: Sequence[Job]) -> None:
+            listed = [[*job.overrides * has_overrides, f"hydra.sweep.subdir='{job.name}'"] for job in batch]
+            for job, result in zip(batch, self._launcher.launch(listed, initial_job_idx=0), strict=True):
+                if isinstance(result._return_value, Exception):
+                    log.error("[%s] %s", job.name, describe(result._return_value))
+
+        unique = {job.name: job for job in jobs}
+        self.jobs |= unique
+        if waiting := [job for job in unique.values() if not self._is_done(job)]:
+            if self.kind == "JoblibLauncher" and self._share_cores(waiting) > 1:
+                parallel.launch_side_by_side(launch, self.manifest, waiting)
+            elif self.kind in ("BasicLauncher", "JoblibLauncher"):
+                launch(waiting)
+            else:
+                with self._watching(waiting):
+                    launch(waiting)
+        return [
+            self.manifest.folder_of(job).summary()["eval_return"] if self._is_done(job) else math.nan for job in jobs
+        ]
+
+    def conclude(self, offers_resume: bool = True) -> int:
+        """Lists every job, and returns how many have not finished."""
+        if not self.jobs:
+            return 0
+        width, folder = max(map(len, self.jobs)), shown_path(self.manifest.folder)
+        log.info("\n%s", "\n".join(f"{name:{width}}  {self._status(job)}" for name, job in self.jobs.items()))
+        unfinished = sum(not self._is_done(job) for job in self.jobs.values())
+        if unfinished and offers_resume:
+            log.info("To go on: rltrain resume %s", folder)
+        if unfinished < len(self.jobs):
+            log.info("To compare: rltrain report %s\nCurves: tensorboard --logdir %s", folder, folder)
+        return unfinished
+
+    def _is_done(self, job: Job) -> bool:
+        return self.manifest.folder_of(job).has_finished(job.config)
+
+    def _status(self, job: Job) -> str:
+        summary = self.manifest.folder_of(job).summary()
+        if self._is_done(job):
+            return f"finished     score {summary['eval_return']:.5g} after {summary['env_steps']:,} steps"
+        if summary.get("status") == "failed":
+            lines = summary["error"].splitlines()
+            return f"failed       {lines[0]} {lines[-1].strip() * (len(lines) > 1)}".rstrip()
+        if not summary:
+            return "not started"
+        return f"{'interrupted' if summary['status'] == 'interrupted' else 'unfinished':11}  at step {summary['env_steps']:,}"
+
+    def _share_cores(self, jobs: Sequence[Job]) -> int:
+        cores, asked = usable_cores(), self._config.hydra.launcher.n_jobs
+        threads = max(job.config["trainer"]["threads"] for job in jobs)
+        at_once = max(1, min(cores // threads, asked if asked > 0 else cores + 1 + asked))
+        if asked > at_once and not self._task.cores:
+            log.warning(
+                "hydra.launcher.n_jobs is cut to %d, for %d cores and trainer.threads=%d.", at_once, cores, threads
+            )
+        self._launcher.joblib["n_jobs"], self._task.cores = at_once, max(1, cores // at_once)
+        return int(at_once)
+
+    @contextlib.contextmanager
+    def _watching(self, jobs: Sequence[Job]) -> Iterator[None]:
+        """Jobs on a cluster write to logs of their own, so their ends are read from their folders."""
+
+        def watch() -> None:
+            while not is_over.wait(_POLL_SECONDS):
+                for job in jobs:
+                    if (status := self._status(job)) != seen[job.name] and not status.startswith("unfinished"):
+                        log.info("[%s] %s", job.name, " ".join(status.split()))
+                    seen[job.name] = status
+
+        seen, is_over = {job.name: self._status(job) for job in jobs}, threading.Event()
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield
+        except Exception as error:
+            raise RltrainError(
+                f"The launcher failed, and other jobs may still be running: {describe(error)}"
+            ) from error
+        finally:
+            is_over.set()
+
+
+def _remove_if_refused(folder: RunFolder) -> None:
+    if not Manifest(folder.path).jobs:
+        Path(folder.path, "multirun.yaml").unlink(missing_ok=True)
+        folder.remove_if_unused()
