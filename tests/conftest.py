@@ -114,3 +114,13 @@ def launch():
     for process in started:
         process.kill()
         process.wait()
+
+
+@pytest.fixture
+def sweep(rltrain):
+    """A sweep of tiny runs, into the folder `sweep`."""
+
+    def run(*overrides):
+        return rltrain("-m", *tiny([word for text in overrides for word in text.split()]), "hydra.sweep.dir=sweep")
+
+    return run

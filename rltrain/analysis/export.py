@@ -35,7 +35,8 @@ def export_policy(saved: dict[str, Any], path: Path) -> str:
     model = restore_model(saved)
     module, is_onnx = _Greedy(model, saved["progress"]).eval(), path.suffix.lower() == ".onnx"
     example = _sample(model, 2)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for chatty in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(chatty).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         try:
             content = _serialize(module, example, is_onnx)

@@ -6,13 +6,15 @@ import re
 import secrets
 import sys
 from pathlib import Path
+from typing import Any
 
 import hydra
+from hydra._internal.hydra import Hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.plugins.config_source import ConfigSource
 from omegaconf import DictConfig, OmegaConf
 
-from rltrain.cli.arguments import tidy
+from rltrain.cli.arguments import config_flags, tidy
 from rltrain.cli.composition import checked_config, tuned_name
 from rltrain.cli.hydra_errors import HYDRA_ERRORS, explain
 from rltrain.cli.job import JobFailedError, run_job
@@ -63,6 +65,14 @@ def _adjust_hydra() -> None:
     # Hydra then raises its errors for us to explain.
     os.environ["HYDRA_FULL_ERROR"] = "1"
     OmegaConf.register_new_resolver("unique", functools.cache(lambda: secrets.token_hex(3)), replace=True)
+    read_mode = Hydra.get_mode
+
+    def read_mode_if_set(self: Hydra, config_name: str | None, overrides: list[str]) -> Any:
+        # Hydra composes the whole config once more to find it, though no built-in file sets it.
+        may_be_set = config_flags(sys.argv) or {"hydra.mode", "hydra.searchpath"} & typed_values(overrides).keys()
+        return read_mode(self, config_name, overrides) if may_be_set else None
+
+    Hydra.get_mode = read_mode_if_set  # type: ignore[method-assign]
     read_header = ConfigSource._get_header_dict
 
     def read_header_leniently(text: str) -> dict[str, str | None]:

@@ -1,6 +1,7 @@
 """The `env` config group: builds engines from a Gymnasium id, a class or a factory."""
 
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -63,6 +64,9 @@ class GymEnvs(EngineBuilder):
         source = self._find()
         if not (isinstance(source, type) and issubclass(source, BatchEngine)):
             self.kwargs["render_mode"] = "rgb_array"
+        # pygame would look for a screen and a sound card, and complain.
+        for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
+            os.environ.setdefault(driver, "dummy")
         return self
 
     def _build_unstacked(self, count: int, timeout_seconds: float | None) -> Engine:

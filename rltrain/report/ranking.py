@@ -116,13 +116,15 @@ def _label(group: Group, groups: list[Group]) -> str:
 
 
 def _verdicts(rows: list[Row]) -> list[str]:
+    def name(row: Row) -> str:
+        return row.label if len(row.label) <= 40 else f"#{row.figures['rank']}"
+
     verdicts, (leader, *others) = [], rows
-    level = [row.label for row in others if not row.figures["is_clearly_behind"]]
-    if level:
-        named = "; ".join(level) if len(level) <= 3 else f"{len(level)} of the other settings"
-        verdicts.append(f"No clear difference between {leader.label} and {named}.")
+    if level := [name(row) for row in others if not row.figures["is_clearly_behind"]]:
+        named = " or ".join(level) if len(level) <= 3 else f"{len(level)} of the other settings"
+        verdicts.append(f"No clear difference between the leader, {name(leader)}, and {named}.")
     elif others:
-        verdicts.append(f"{leader.label} is clearly ahead of every other setting.")
+        verdicts.append(f"The leader, {name(leader)}, is clearly ahead of every other setting.")
     if (fewest := min(row.figures["n"] for row in rows)) < ENOUGH_SEEDS:
         verdicts.append(
             f"Too few seeds: a setting has only {fewest}. Intervals are too narrow with under {ENOUGH_SEEDS}."

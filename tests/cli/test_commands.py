@@ -1,8 +1,6 @@
 import json
-import os
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -92,21 +90,6 @@ def test_a_config_as_people_save_it_gives_the_same_run(train, rltrain):
     assert Path("été 1/config.yaml").read_text() == (clean.folder / "config.yaml").read_text()
 
 
-def test_a_job_in_a_sweep_equals_the_same_job_alone(train, rltrain):
-    network = ["network._target_=parts.Regularised", "network.hidden=null"]
-    assert rltrain(*tiny(network), "-m", "seed=2,3", "hydra.sweep.dir=sweep").status == 0
-    assert json.loads(Path("sweep/1/summary.json").read_text())["weights_sha256"] == train("seed=3", *network).weights
-
-
-def test_failed_jobs_do_not_stop_the_others(rltrain):
-    result = rltrain("-m", *tiny(["agent.lr=1e30,0.001,-1,0.002"]), "hydra.sweep.dir=sweep")
-    statuses = [json.loads(Path(f"sweep/{job}/summary.json").read_text())["status"] for job in range(4)]
-    assert (result.status, statuses) == (1, ["failed", "finished", "failed", "finished"])
-    for job, cause in ((0, "diverged"), (2, "agent.lr: must be")):
-        assert cause in result.err
-        assert cause in Path(f"sweep/{job}/train.log").read_text()
-
-
 def test_a_sweeper_gets_each_score(rltrain):
     Path("scores.py").write_text(
         "from hydra.experimental.callback import Callback\n"
@@ -117,20 +100,3 @@ def test_a_sweeper_gets_each_score(rltrain):
         "-m", *tiny(["env.id=toys:Toy", "+env.kwargs.length=3,4"]), "+hydra.callbacks.print._target_=scores.Print"
     )
     assert [line for line in result.out.splitlines() if line.startswith("score")] == ["score 3.0", "score 4.0"]
-
-
-def test_the_wheel_holds_everything_and_runs_outside_the_checkout(tmp_path):
-    subprocess.run(
-        ["cp", "-r", *(PROJECT / name for name in ("rltrain", "conf", "pyproject.toml", "README.md")), "."], check=True
-    )
-    subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "--no-build-isolation", "."], check=True)
-    with zipfile.ZipFile(next(Path().glob("*.whl"))) as wheel:
-        wheel.extractall("site")
-    wanted = [*Path().glob("rltrain/**/*.py"), *(Path("rltrain") / path for path in Path().glob("conf/**/*.yaml"))]
-    assert [path for path in wanted if not ("site" / path).exists()] == []
-    assert not Path("site/conf").exists()
-    Path("empty").mkdir()
-    program = f"import rltrain.cli, rltrain.conf; assert {str(tmp_path / 'site')!r} in rltrain.conf.__file__; rltrain.cli.main()"
-    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    subprocess.run([sys.executable, "-c", program, *tiny(["agent=ppo"])], cwd="empty", env=environment, check=True)
-    assert len(list(Path().glob("empty/outputs/*/checkpoints/best.npz"))) == 1

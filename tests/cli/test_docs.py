@@ -1,13 +1,8 @@
 """The manual's examples, run as they are printed."""
 
-import re
 from pathlib import Path
 
-DOCS = Path(__file__).parents[2] / "docs"
-
-
-def blocks(page, language):
-    return re.findall(f"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+from support import blocks
 
 
 def test_your_own_classes(train):
@@ -32,3 +27,10 @@ def test_an_experiment_file(rltrain):
     Path("configs/experiment/quick.yaml").write_text(blocks("configuration.md", "yaml")[0])
     result = rltrain("--config-dir", "configs", "+experiment=quick", "trainer.total_steps=1", "trainer.eval_episodes=1")
     assert (result.status, result.out.split()[:4]) == (0, ["Training", "PPO", "on", "Acrobot-v1"])
+
+
+def test_your_own_batched_engine_plays_perfectly(rltrain):
+    Path("nim.py").write_text(blocks("games.md", "python")[0])
+    result = rltrain(*blocks("games.md", "sh")[1].split()[1:])
+    # The first seat wins with best play, so this is the most that can be had against it.
+    assert "Against heuristic: 50.0% wins" in result.out

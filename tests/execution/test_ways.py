@@ -53,7 +53,9 @@ def test_traced_convolutions_agree_with_eager(train):
 
 
 @needs_compiler
-@pytest.mark.parametrize("agent", AGENTS)
+@pytest.mark.parametrize(
+    "agent", [pytest.param(name, marks=[pytest.mark.slow] * (name not in ("dqn", "td3"))) for name in AGENTS]
+)
 def test_compiled_updates_agree_with_eager(agent):
     (errors, weights), (compiled_errors, compiled_weights) = (
         after_updates(agent, way) for way in ("eager", "compiled")

@@ -92,7 +92,7 @@ def test_a_policy_cannot_name_just_any_function(train, tmp_path, section):
     assert not (tmp_path / "made").exists()
 
 
-@pytest.mark.parametrize("name", ["dqn", "ppo"])
+@pytest.mark.parametrize("name", ["dqn", "ppo", "game"])
 def test_a_run_of_format_1_opens_and_goes_on(rltrain, tmp_path, name):
     folder = shutil.copytree(FORMAT_1 / name, tmp_path / name)
     saved = json.loads((folder / "summary.json").read_text())
@@ -102,3 +102,9 @@ def test_a_run_of_format_1_opens_and_goes_on(rltrain, tmp_path, name):
     summary = json.loads((folder / "summary.json").read_text())
     assert (saved["status"], summary["status"], summary["env_steps"]) == ("interrupted", "finished", 240)
     assert summary["updates"] > saved["updates"] > 0
+
+
+def test_a_sweep_of_format_1_goes_on(rltrain):
+    shutil.copytree(FORMAT_1 / "sweep", "sweep")
+    assert "[seed-0] Resuming" in rltrain("resume", "sweep").out
+    assert json.loads(rltrain("report", "sweep", "--json").out)["groups"][0]["n"] == 2

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import tiny, wait_for
+from support import are_gone, tiny, wait_for
 
 from rltrain.runs.checkpoints import Checkpoints
 
@@ -31,16 +31,6 @@ def workers_of(process):
     children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
     assert children
     return children
-
-
-def are_gone(workers):
-    def state(pid):
-        try:
-            return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
-        except OSError:
-            return "Z"
-
-    return all(state(pid) == "Z" for pid in workers)
 
 
 def test_signals_save_and_exit_and_a_second_writer_is_refused(launch, train):

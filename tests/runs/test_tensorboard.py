@@ -6,7 +6,7 @@ import urllib.parse
 import urllib.request
 
 import pytest
-from support import wait_for
+from support import field, wait_for
 
 from rltrain.runs.checkpoints import Checkpoints
 
@@ -16,11 +16,12 @@ info/parts/speed final_info/is_success"""
 
 
 @pytest.mark.parametrize("load_fast", ["false", "true"])
-def test_a_real_server_shows_curves_that_never_double_back(train, load_fast):
+def test_a_real_server_shows_curves_that_never_double_back_and_a_row_for_each_job(train, sweep, load_fast):
     overrides = "env.id=toys:Informative trainer.checkpoint_every=100 trainer.log_every=10"
-    run = train(overrides, "trainer.total_steps=150", folder="run")
+    run = train(overrides, "trainer.total_steps=150", folder="sweep/run")
     Checkpoints(run.folder).states()[-1].unlink()
-    assert "Resuming from step 100" in train(overrides, folder="run").out
+    assert "Resuming from step 100" in train(overrides, folder="sweep/run").out
+    assert sweep("agent=dqn,iqn network.hidden=[8,4] trainer.total_steps=60").status == 0
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
 
@@ -30,19 +31,28 @@ def test_a_real_server_shows_curves_that_never_double_back(train, load_fast):
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=10) as response:
                 return json.load(response)
         except OSError:
-            return []
+            return {}
 
-    def steps(tag):
-        return [step for _, step, _ in ask("scalars/scalars", run=".", tag=tag)]
+    def steps(tag, run="run"):
+        return [step for _, step, _ in ask("scalars/scalars", run=run, tag=tag)]
 
-    options = [f"--logdir={run.folder}", "--host=127.0.0.1", f"--port={port}", f"--load_fast={load_fast}"]
+    options = ["--logdir=sweep", "--host=127.0.0.1", f"--port={port}", f"--load_fast={load_fast}"]
     with subprocess.Popen([sys.executable, "-m", "tensorboard.main", *options], stderr=subprocess.DEVNULL) as server:
         try:
             wait_for(lambda: 240 in steps("final_info/is_success") and 240 in steps("eval/return"))
+            wait_for(lambda: steps("eval/return", "agent-dqn") and steps("eval/return", "agent-iqn"))
             assert steps("replay/size") == [line["step"] for line in run.metrics] == list(range(10, 241, 10))
             assert steps("eval/return") == [120, 240]
-            assert set(TAGS.split()) <= ask("scalars/tags")["."].keys()
-            assert "toys:Informative" in ask("text/text", run=".", tag="config")[-1]["text"]
+            assert set(TAGS.split()) <= ask("scalars/tags")["run"].keys()
+            assert "toys:Informative" in ask("text/text", run="run", tag="config")[-1]["text"]
+            request = json.dumps({"sliceSize": 9, "allowedStatuses": ["STATUS_UNKNOWN"]})
+            rows = {row["name"]: row for row in ask("hparams/session_groups", request=request)["sessionGroups"]}
         finally:
             server.terminate()
     assert (run.metrics[-1]["info/height"], run.metrics[-1]["final_info/is_success"]) == (2.5, 1)
+    assert sorted(rows) == ["agent-dqn", "agent-iqn", "run"]
+    for agent in ("dqn", "iqn"):
+        row = rows[f"agent-{agent}"]
+        assert (row["hparams"]["agent"], row["hparams"]["network.hidden"]) == (agent, "[8, 4]")
+        metrics = {metric["name"]["tag"]: metric["value"] for metric in row["metricValues"]}
+        assert metrics["eval/return"] == field("eval_return")[f"agent-{agent}"]

@@ -1,5 +1,7 @@
 """Helpers that several test files use."""
 
+import json
+import re
 import time
 from pathlib import Path
 
@@ -95,3 +97,26 @@ def wait_for(condition, seconds=90):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
     return value
+
+
+def blocks(page, language):
+    """The manual's examples."""
+    return re.findall(f"```{language}\n(.*?)```", (USER.parents[1] / "docs" / page).read_text(), re.DOTALL)
+
+
+def are_gone(pids):
+    def state(pid):
+        try:
+            return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+        except OSError:
+            return "Z"
+
+    return all(state(pid) == "Z" for pid in pids)
+
+
+def summaries(sweep):
+    return {file.parent.name: json.loads(file.read_text()) for file in sorted(Path(sweep).glob("*/summary.json"))}
+
+
+def field(name, sweep="sweep"):
+    return {job: summary[name] for job, summary in summaries(sweep).items()}

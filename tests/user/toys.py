@@ -221,3 +221,24 @@ class WithSimulator(Toy):
         super().__init__()
         with Path("simulators").open("a") as file:
             print(subprocess.Popen(["sleep", "100"]).pid, file=file)
+
+
+class Fragile(Toy):
+    """Fails at its 30th step if `way` says so. The file `hold` slows it down, and names its process."""
+
+    def __init__(self, way="sound", render_mode=None):
+        super().__init__()
+        self.way, self.steps = way, 0
+
+    def pay(self, action):
+        self.steps += 1
+        if self.steps == 30 and self.way == "crash":
+            os.kill(os.getpid(), signal.SIGKILL)
+        assert self.steps != 30 or not self.way.endswith("raise"), f"told to {self.way}"
+        if self.steps > 30 and Path("hold").exists():
+            Path(f"held-{os.getpid()}").touch()
+            time.sleep(0.5)
+        return float(action)
+
+    def render(self):
+        return np.full((20, 40, 3), 50 * self.t, np.uint8)

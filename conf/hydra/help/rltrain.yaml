@@ -7,20 +7,21 @@ template: |-
     rltrain env=pendulum agent=sac                 pick presets
     rltrain env.id=my_env:MyEnv agent.lr=3e-4      use your own env; set any key
     rltrain -m buffer.per.alpha=0,0.6 seed=0,1,2   sweep
-    rltrain resume DIR [trainer.total_steps=2e6]   continue or extend a run
-    rltrain eval DIR [--best] [--episodes N]       score a saved policy
+    rltrain resume DIR [trainer.total_steps=2e6]   go on with a run or a sweep
+    rltrain report DIR                             rank settings over seeds
+    rltrain eval RUN [--best] [--video F.gif]      score a saved policy
+    rltrain export RUN --output F.onnx             one file that acts
     rltrain --cfg job                              list every key and its value
 
   env      cartpole acrobot mountaincar lunarlander taxi pendulum
-           lunarlander_continuous; with env.id=...: gym mujoco minatar atari
+           lunarlander_continuous tictactoe connect_four weiss;
+           with env.id=...: gym mujoco minatar atari pettingzoo
   agent    dqn rainbow iqn (discrete), sac td3 crossq (continuous), ppo (both)
   buffer   per uniform lap          sampler  inline threads processes
   network  auto mlp minatar nature impala     logger  tensorboard none
   tuned    settings for the agent and env, if any; tuned=none turns them off
+  With -m: hydra/launcher=joblib or submitit_slurm, hydra/sweeper=optuna
 
-  Often set: seed, trainer.total_steps, sampler.num_envs, network.hidden=[64],
-  buffer.n_step, hydra.run.dir. For a class of your own, from a file in this
-  folder: network._target_=nets.MyEncoder (also agent, logger, sampler.hook).
-
-  Runs go to outputs/. See them with: tensorboard --logdir outputs
-  Hydra's own flags: rltrain --hydra-help
+  Often set: seed, trainer.total_steps, sampler.num_envs, network.hidden=[64].
+  Your class, from this folder: network._target_=nets.Mine (or agent, logger).
+  Curves: tensorboard --logdir outputs       Hydra's flags: --hydra-help

@@ -15,9 +15,9 @@ agent:
   target_every_updates: 100
   epsilon_final: 0.2
 trainer:
-  total_steps: 400_000
+  total_steps: 700_000
   updates_per_step: 0.03125
   batch_size: 256
-  eval_every: 50_000
+  eval_every: 100_000
   eval_envs: 20
   log_every: 5000

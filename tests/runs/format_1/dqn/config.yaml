@@ -16,6 +16,7 @@ sampler:
   num_workers: null
   env_timeout_seconds: 300.0
   max_restarts: 0
+  max_fault_rate: 0.05
   mode: inline
   hook:
     _target_: rltrain.sampling.hooks.StepsHook
@@ -28,6 +29,7 @@ network:
 normalizer:
   _target_: rltrain.networks.normalizer.Normalizer
   observations: false
+  signed_log: false
   rewards: false
   clip: 10.0
 trainer:
@@ -41,6 +43,10 @@ trainer:
   eval_episodes: 2
   eval_envs: 5
   eval_max_steps: 10000
+  eval_video: false
+  opponent: self
+  eval_opponent: random
+  timeout_reward: -1.0
   stop_at_return: null
   log_every: 40
   checkpoint_every: auto

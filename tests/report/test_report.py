@@ -1,0 +1,128 @@
+import csv
+import json
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from support import composed
+
+from rltrain.config.derived import derive
+from rltrain.report.statistics import bootstrap_interval, differs_clearly
+
+
+@pytest.fixture(scope="module")
+def config_of():
+    def build(overrides):
+        config = composed("env=acrobot", "tuned=none", *overrides)
+        derive(config, None)
+        return config
+
+    return build
+
+
+@pytest.fixture
+def save(config_of):
+    """Run folders with these final scores. Each run climbs from 0, to a best that is 100 above its end."""
+
+    def write(scores, *overrides, status="finished"):
+        config = config_of(overrides)
+        for seed, score in enumerate(scores):
+            folder = Path("runs", str(len(list(Path().glob("runs/*")))))
+            folder.mkdir(parents=True)
+            (folder / "config.yaml").write_text(yaml.safe_dump(config | {"seed": seed}))
+            summary = {"status": status, "env_steps": 30, "train_seconds": 3.0, "weights_sha256": str(seed)}
+            summary |= {"eval_return": score, "best_eval_return": score + 100, "error": "<b>no</b>"}
+            (folder / "summary.json").write_text(json.dumps(summary))
+            points = zip((10, 20, 30), (0, score + 100, score), strict=True)
+            lines = ({"step": step, "time/train_seconds": step / 10, "eval/return": y} for step, y in points)
+            (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+    return write
+
+
+def test_figures_worked_out_by_hand(rltrain, save):
+    save([1, 2, 3, 4, 1000], "buffer.per.alpha=0")
+    save([3, 5, 6, 7, 8], "buffer.per.alpha=0.7")
+    save([9], "buffer.per.alpha=0.7", status="failed")
+    save([9], "buffer.per.alpha=0.7", status="interrupted")
+    report = json.loads(rltrain("report", "runs", "runs/1", "--json", "--threshold", 104).out)
+    names = (
+        "params",
+        "n",
+        "mean",
+        "iqm",
+        "best_mean",
+        "reached",
+        "steps_to_threshold",
+        "seconds_to_threshold",
+        "leader_beats",
+    )
+    assert [[group[name] for name in names] for group in report["groups"]] == [
+        [{"buffer.per.alpha": 0.7}, 5, 5.8, 6, 105.8, 4, 20, 2, None],
+        [{"buffer.per.alpha": 0.0}, 5, 202, 3, 302, 2, None, None, pytest.approx(18.5 / 25)],
+    ]
+    assert 3 <= report["groups"][0]["ci_low"] < 6 < report["groups"][0]["ci_high"] <= 8
+    assert (report["failed"], report["unfinished"]) == (["runs/10"], ["runs/11"])
+    assert "No clear difference" in rltrain("report", "runs").out
+
+
+@pytest.mark.parametrize(("seeds", "words"), [(3, ["No clear difference", "Too few seeds"]), (5, ["is clearly ahead"])])
+def test_a_difference_is_clear_only_with_enough_seeds(rltrain, save, seeds, words):
+    save(range(seeds), "buffer=uniform")
+    save(range(10, 10 + seeds))
+    text = rltrain("report", "runs").out
+    assert [w for w in ("No clear difference", "Too few seeds", "is clearly ahead") if w in text] == words
+    assert "the leader, buffer=per" in text.replace("The", "the")
+
+
+def test_envs_and_budgets_are_ranked_apart_and_only_real_differences_count(rltrain, save):
+    save([1])
+    save([1, 2], "sampler=threads", "trainer.log_every=7")
+    save([5], "agent=ppo")
+    save([9], "trainer.total_steps=200")
+    save([7], "env=mountaincar")
+    groups = json.loads(rltrain("report", "runs", "--json").out)["groups"]
+    assert [(group["task"], group["rank"], group["params"]["agent"], group["n"]) for group in groups] == [
+        ("Acrobot-v1, 100,000 steps", 1, "ppo", 1),
+        ("Acrobot-v1, 100,000 steps", 2, "dqn", 2),
+        ("Acrobot-v1, 200 steps", 1, "dqn", 1),
+        ("MountainCar-v0, 100,000 steps", 1, "dqn", 1),
+    ]
+    assert set(groups[0]["params"]) == {"agent", "buffer", "env.id", "trainer.total_steps"}
+
+
+def test_users_strings_stay_text(rltrain, save):
+    words = ['<script src="//x">', "=1+1", '[bold]é,"']
+    for word in words:
+        save([-1], f"+env.kwargs.word='{word}'")
+    save([0], status="failed")
+    Path("runs/3").rename("runs/<img src=x>")
+    printed, tags, texts = rltrain("report", "runs").out, set(), []
+    parser = HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append
+    parser.feed(Path("runs/report.html").read_text())
+    assert "svg" in tags
+    assert not {"script", "img", "b", "link"} & tags
+    assert all(word in "".join(texts) and word in printed for word in words)
+    rows = list(csv.DictReader(Path("runs/report.csv").open(newline="")))
+    assert [(row["env.kwargs.word"], row["mean"]) for row in rows] == [
+        (w, "-1.0") for w in (words[0], "'=1+1", words[2])
+    ]
+
+
+def test_a_damaged_run_is_listed_and_an_empty_folder_refused(rltrain, save):
+    save([1, 2])
+    Path("runs/0/summary.json").write_text("{")
+    report = json.loads(rltrain("report", "runs", "--json").out)
+    assert (report["failed"], report["groups"][0]["n"]) == (["runs/0"], 1)
+    Path("empty").mkdir()
+    assert rltrain("report", "empty").err == "Error: There is no run in empty.\n"
+
+
+def test_the_interval_and_the_test_hold_their_levels():
+    random = np.random.default_rng(0)
+    intervals = np.array([bootstrap_interval(random.normal(size=12)) for _ in range(200)])
+    assert 0.88 <= ((intervals[:, 0] < 0) & (intervals[:, 1] > 0)).mean() < 0.99
+    assert np.mean([differs_clearly(*random.normal(size=(2, 5))) for _ in range(200)]) <= 0.07

@@ -1,0 +1,60 @@
+"""Hydra's joblib and submitit launchers, on real processes."""
+
+import os
+import signal
+from pathlib import Path
+
+from support import are_gone, field, tiny, wait_for
+
+FRAGILE = ["env.id=toys:Fragile", "hydra.sweep.dir=sweep"]
+
+
+def held(count):
+    wait_for(lambda: len(list(Path().glob("held-*"))) == count)
+    return [int(file.name.removeprefix("held-")) for file in Path().glob("held-*")]
+
+
+def test_joblib_stops_cleanly_and_survives_a_dead_worker(launch, train):
+    Path("hold").touch()
+    grid = ["+env.kwargs.way=sound,fine,crash", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
+    process = launch("-m", *tiny([*FRAGILE, *grid]))
+    workers = held(2)
+    os.killpg(process.pid, signal.SIGINT)
+    output = process.communicate(timeout=60)[0]
+    assert (process.returncode, "Traceback" in output, output.count("Saving, then stopping")) == (130, False, 1)
+    assert field("status") == {"way-fine": "interrupted", "way-sound": "interrupted"}
+    wait_for(lambda: are_gone(workers))
+
+    Path("hold").unlink()
+    process = launch("resume", "sweep")
+    assert "[way-crash] Its process died" in process.communicate(timeout=90)[0]
+    assert (process.returncode, list(field("status").values())) == (1, ["failed", "finished", "finished"])
+    assert field("weights_sha256")["way-sound"] == train(FRAGILE[0]).weights
+
+
+def test_a_preempted_job_saves_requeues_and_resumes(launch, train):
+    Path("hold").touch()
+    process = launch("-m", *tiny([*FRAGILE, "hydra/launcher=submitit_local"]))
+    (job,) = held(1)
+    # As Slurm does it.
+    os.kill(job, signal.SIGTERM)
+    wait_for(lambda: "Resuming" in Path("sweep/job/train.log").read_text())
+    os.kill(job, signal.SIGUSR2)
+    wait_for(lambda: are_gone([job]))
+    Path("hold").unlink()
+    assert process.wait(90) == 0
+    assert Path("sweep/job/train.log").read_text().count("Stopped at step") == 2
+    assert field("weights_sha256")["job"] == train(FRAGILE[0]).weights
+
+
+def test_the_slurm_config_is_one_that_submitit_takes(sweep, monkeypatch):
+    # A stand-in for the cluster's own command, which keeps the script and refuses it.
+    Path("sbatch").write_text('#!/bin/sh\ncp "$1" script\nexit 1\n')
+    Path("srun").touch()
+    for command in ("sbatch", "srun"):
+        Path(command).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path.cwd()}:{os.environ['PATH']}")
+    result = sweep("hydra/launcher=submitit_slurm hydra.launcher.partition=short seed=0,1")
+    assert (result.status, "The launcher failed" in result.err) == (1, True)
+    wanted = ("--partition=short", "--signal=USR2@120", "--array=0-1", "--time=240")
+    assert [option for option in wanted if option not in Path("script").read_text()] == []

@@ -1,0 +1,50 @@
+import shlex
+from pathlib import Path
+
+import optuna
+import pytest
+from hydra import compose, initialize_config_module
+from optuna.storages import JournalStorage, journal
+from support import AGENTS, composed, field
+
+from rltrain.sweeps.search import as_overrides
+from rltrain.sweeps.search_space import read_space
+
+
+def trials():
+    storage = JournalStorage(journal.JournalFileBackend("sweep/optuna.log"))
+    return optuna.load_study(study_name="rltrain", storage=storage).trials
+
+
+def test_a_search_averages_seeds_survives_failures_resumes_and_names_the_best(sweep, rltrain, stopping_after):
+    space = "+env.kwargs.way=sound,raise agent.lr=tag(log,interval(1e-4,1e-1)) seed=0,1 hydra.sweeper.n_trials=4"
+    command = f"hydra/sweeper=optuna env.id=toys:Fragile trainer.total_steps=70 {space}"
+    with stopping_after(130):
+        assert sweep(command).status == 143
+    result = rltrain("resume", "sweep")
+    assert (result.status, "Resuming from step" in result.out) == (0, True)
+    states = {(trial.params["+env.kwargs.way"], trial.state.name) for trial in trials()}
+    assert (len(trials()), states) == (4, {("sound", "COMPLETE"), ("raise", "FAIL")})
+    best, scores = (
+        max((trial for trial in trials() if trial.values), key=lambda trial: trial.value),
+        field("eval_return"),
+    )
+    assert best.value == sum(scores[f"trial-{best.number:03d}_seed-{seed}"] for seed in (0, 1)) / 2
+    assert rltrain(*shlex.split(result.out.splitlines()[-1])[1:], "hydra.run.dir=alone/best").status == 0
+    assert field("weights_sha256", "alone")["best"] == field("weights_sha256")[f"trial-{best.number:03d}_seed-0"]
+    assert "would not compare" in sweep(command, "agent.gamma=0.5").err
+
+
+def test_a_search_that_could_only_fail_is_refused(sweep):
+    assert "Did you mean agent.lr?" in sweep("hydra/sweeper=optuna agent.lrr=interval(0.1,1)").err
+    assert not Path("sweep").exists()
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+def test_each_agent_has_a_space_that_leaves_set_keys_alone(agent):
+    fixed = [f"agent={agent}", "agent.gamma=0.5", *["buffer=uniform"] * (agent == "dqn")]
+    with initialize_config_module("rltrain.conf", version_base="1.3"):
+        space = read_space(fixed, compose("config", fixed, return_hydra_config=True), None)
+    assert len(space.distributions) >= 5
+    for end in space.ends():
+        assert composed(*fixed, *as_overrides(end))["agent"]["gamma"] == 0.5
