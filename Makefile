@@ -15,13 +15,13 @@ lint: .venv/dev
 	$(BIN)/mypy
 
 benchmarks-setup: .venv/dev
-	$(BIN)/pip install -q -c constraints.txt -r benchmarks/requirements.txt
+	$(BIN)/pip install -q --no-compile -c constraints.txt -r benchmarks/requirements.txt
 
 .venv/core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt -e .
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e .
 	touch $@
 
 .venv/dev: .venv/core
-	$(BIN)/pip install -q -c constraints.txt -e ".[all,dev]"
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e ".[all,dev]"
 	touch $@
