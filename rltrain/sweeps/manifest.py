@@ -26,7 +26,7 @@ class Manifest:
     def __init__(self, folder: Path) -> None:
         self.folder, self.file = folder, folder / FILE_NAME
         try:
-            saved = json.loads(self.file.read_bytes()) if self.file.exists() else {"format": FORMAT, "jobs": []}
+            saved: Any = json.loads(self.file.read_bytes()) if self.file.exists() else {"format": FORMAT, "jobs": []}
             if saved["format"] != FORMAT:
                 raise RltrainError(f"{self.file} has format {saved['format']}. Upgrade rltrain.")
             self.jobs = {job["name"]: Job(**job) for job in saved["jobs"]}

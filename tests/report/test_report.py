@@ -106,7 +106,8 @@ def test_users_strings_stay_text(rltrain, save):
     assert "svg" in tags
     assert not {"script", "img", "b", "link"} & tags
     assert all(word in "".join(texts) and word in printed for word in words)
-    rows = list(csv.DictReader(Path("runs/report.csv").open(newline="")))
+    with Path("runs/report.csv").open(newline="") as table:
+        rows = list(csv.DictReader(table))
     assert [(row["env.kwargs.word"], row["mean"]) for row in rows] == [
         (w, "-1.0") for w in (words[0], "'=1+1", words[2])
     ]
