@@ -66,12 +66,10 @@ def test_a_torch_file_names_its_inputs_after_the_keys():
     space = spaces.Dict({"mask": spaces.Box(-1, 1, (2,)), "my key": spaces.Discrete(3)})
     saved, policy = saved_policy("agent=ppo", space, ACTIONS["discrete"], masks=True)
     export.export_policy(saved, Path("policy.pt2"))
-    module, inputs = (
-        torch.export.load("policy.pt2").module(),
-        (torch.ones(1, 2), torch.tensor([2]), torch.tensor([[True, False, True]])),
-    )
-    by_name = module(observation_mask=inputs[0], my_key=inputs[1], mask=inputs[2])
-    assert by_name.item() == module(*inputs).item() == policy.act({"mask": [1, 1], "my key": 2}, [1, 0, 1])
+    program = torch.export.load("policy.pt2")
+    assert program.graph_signature.user_inputs == ("observation_mask", "my_key", "mask")
+    action = program.module()(torch.ones(1, 2), torch.tensor([2]), torch.tensor([[True, False, True]]))
+    assert action.item() == policy.act({"mask": [1, 1], "my key": 2}, [1, 0, 1])
 
 
 def test_a_file_that_would_act_differently_is_not_written(monkeypatch):
