@@ -61,10 +61,16 @@ def task(composed: DictConfig) -> float:
 
 
 @functools.cache
+def _unique() -> str:
+    return secrets.token_hex(3)
+
+
+@functools.cache
 def _adjust_hydra() -> None:
     # Hydra then raises its errors for us to explain.
     os.environ["HYDRA_FULL_ERROR"] = "1"
-    OmegaConf.register_new_resolver("unique", functools.cache(lambda: secrets.token_hex(3)), replace=True)
+    # A launcher pickles the resolver, and Hydra hands its cached value on to each job.
+    OmegaConf.register_new_resolver("unique", _unique, replace=True, use_cache=True)
     read_mode = Hydra.get_mode
 
     def read_mode_if_set(self: Hydra, config_name: str | None, overrides: list[str]) -> Any:

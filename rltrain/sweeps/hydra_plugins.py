@@ -1,6 +1,7 @@
 """Puts the supervisor around whichever launcher Hydra builds, and lets Hydra build rltrain's own sweepers."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,11 +13,17 @@ from rltrain.errors import SettingError
 from rltrain.sweeps.supervisor import Supervisor
 
 
+def allow_own_launcher_configs() -> None:
+    """Ours bear the plugins' names, so that they are there to give advice when a plugin is not installed."""
+    warnings.filterwarnings("ignore", r"\s*'hydra/launcher/\w+' is validated against ConfigStore schema")
+
+
 @contextlib.contextmanager
 def supervising() -> Iterator[list[Supervisor]]:
     """The list gets the supervisor, if the command turns out to be a sweep."""
     plugins: Any = Plugins.instance()
     supervisors: list[Supervisor] = []
+    allow_own_launcher_configs()
 
     def build(node: DictConfig) -> Any:
         # Hydra itself takes plugins only from a package called `hydra_plugins`.

@@ -10,4 +10,4 @@ for number in (signal.SIGINT, signal.SIGTERM):
     signal.signal(number, lambda *_: worker_must_stop.set())
 
 importlib.import_module("rltrain.config.assembly").load_kernels()
-importlib.import_module("rltrain.sweeps.task")
+importlib.import_module("rltrain.sweeps.hydra_plugins").allow_own_launcher_configs()
