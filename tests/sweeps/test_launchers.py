@@ -39,6 +39,8 @@ def test_a_preempted_job_saves_requeues_and_resumes(launch, train):
     # As Slurm does it.
     os.kill(job, signal.SIGTERM)
     wait_for(lambda: "Resuming" in Path("sweep/job/train.log").read_text())
+    Path(f"held-{job}").unlink()
+    assert held(1) == [job]
     os.kill(job, signal.SIGUSR2)
     wait_for(lambda: are_gone([job]))
     Path("hold").unlink()
