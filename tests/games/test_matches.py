@@ -93,7 +93,8 @@ def test_self_play_learns_nim(train, agent):
     pace = (
         "trainer.total_steps=1600"
         if agent == "ppo"
-        else "trainer.total_steps=500 trainer.updates_per_step=0.5 agent.target_every_updates=10 buffer.n_step=1"
+        else "trainer.total_steps=1000 trainer.updates_per_step=0.5 agent.target_every_updates=10 buffer.n_step=1 "
+        "buffer.capacity=1000 agent.epsilon_final=0.5"
     )
     run = train(f"env=pettingzoo env.id=boards:Nim agent={agent} agent.lr=1e-2 trainer.eval_every=null", pace)
     policy = load_policy(run.folder)

@@ -10,7 +10,7 @@ from rltrain.sampling.hooks import StepsHook
 
 
 def test_running_statistics_equal_those_of_all_the_data():
-    normalizer, seen = Normalizer(observations=True, rewards=True, clip=10), []
+    normalizer, seen = Normalizer(observations=True, signed_log=False, rewards=True, clip=10), []
     state = normalizer.initial_state(toys.Toy.observation_space)
     with DirectSamplerCore.build(lambda: toys.Toy(2), num_envs=3) as core:
         for steps in (1, 4, 3):

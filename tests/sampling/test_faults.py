@@ -53,7 +53,7 @@ def test_a_restart_keeps_the_broken_step_out_of_replay(fault, mode):
     batch = buffer.sample(2000)
     spans = batch.next_states[:, 0] - batch.states[:, 0]
     # A lost worker takes its other env's step with it.
-    assert (core.restarts, len(buffer)) == (1, 47 if mode == "inline" else 46)
+    assert (core.budget.restarts, len(buffer)) == (1, 47 if mode == "inline" else 46)
     assert (batch.rewards[:, 0] == 2 - 0.5 ** (spans - 1)).all()
     assert (batch.discounts[:, 0] == 0.5**spans * (batch.next_states[:, 0] < 5)).all()
     assert (batch.next_states[batch.indices == 3, 0] == 2).all()
