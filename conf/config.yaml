@@ -73,6 +73,11 @@ trainer:
   init_from: null
   threads: 1
   compile: auto
+  bf16: false
+  # These three are for a GPU.
+  tf32: false
+  overlap: true
+  replay_on: auto
 
 hydra:
   output_subdir: null

@@ -13,6 +13,7 @@ from rltrain.errors import SettingError, describe, suggest
 _EXTRA_MODULES = {
     "atari": ["ale_py"],
     "box2d": ["Box2D"],
+    "fused": ["greenlet"],
     "joblib": ["joblib", "hydra_plugins", "hydra_plugins.hydra_joblib_launcher"],
     "minatar": ["minatar"],
     "mujoco": ["mujoco"],

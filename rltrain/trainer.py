@@ -59,7 +59,7 @@ class Trainer:
         self._evaluator, self._folder, self._description = evaluator, folder, description
         self._curves = JsonLinesLogger(folder.path, record.logged_step + 1)
         self._loggers = [self._curves, *loggers]
-        self._display = Display(self._settings.total_steps, self._core.env_steps)
+        self._display = Display(self._settings.total_steps, self._core.env_steps, training.executor.jobs == 1)
         self._saved_step = self._timed_step = self._core.env_steps
         self._other_seconds = {"evaluate": 0.0, "checkpoint": 0.0}
         self._clock = self._timed_at = self._show_at = time.perf_counter()
@@ -126,6 +126,8 @@ class Trainer:
 
     def _report(self, stop: StopRequest) -> None:
         step, record, scalars = self._core.env_steps, self.record, {}
+        if self.training.executor.is_asynchronous:
+            self.training.check_finite()
         if step >= self._next_evaluation_step():
             if (scores := self._evaluate(stop)) is None:
                 return
@@ -178,7 +180,9 @@ class Trainer:
         self._saved_step = self._core.env_steps
         self._folder.write_summary("running", **self.summary(), checkpoint_step=self._saved_step)
         self._other_seconds["checkpoint"] += self._clock - started
-        self._save_at = self._clock + max(_SAVE_SECONDS, _SAVE_RATIO * (self._clock - started))
+        # Jobs that share a process wait for each other's saves.
+        ratio = _SAVE_RATIO * self.training.executor.jobs
+        self._save_at = self._clock + max(_SAVE_SECONDS, ratio * (self._clock - started))
 
     def _policy(self) -> dict[str, Any]:
         is_scored = self.record.evaluated_step == self._core.env_steps

@@ -15,6 +15,7 @@ from rltrain.execution.executor import Executor
 from rltrain.execution.learner import Learner
 from rltrain.games.outcomes import outcome_rates
 from rltrain.replay.buffer import ReplayBuffer
+from rltrain.replay.device import DeviceReplay
 from rltrain.replay.rollout import RolloutBuffer
 from rltrain.sampling.random_play import random_actions
 from rltrain.sampling.sampler import DirectSampler
@@ -46,6 +47,10 @@ class TrainerSettings:
     init_from: str | None
     threads: Annotated[int, Range(1, 1024)]
     compile: bool | Literal["auto", "eager"]
+    bf16: bool
+    tf32: bool
+    overlap: bool
+    replay_on: Literal["auto", "device", "host"]
 
     def replay_updates_by(self, env_steps: int) -> int:
         # The nudge keeps 0.1 times 30 from rounding down to 2.
@@ -68,6 +73,7 @@ class Training:
         seed: int,
     ) -> None:
         self.settings, self.sampler, self.buffer, self.model = settings, sampler, buffer, model
+        self.executor = executor
         self.core = core = sampler.core
         self.updates = 0
         self.phase: Literal["between", "collecting", "learning"] = "between"
@@ -75,7 +81,8 @@ class Training:
         self._random = {name: np.random.default_rng(derive_seed(seed, name)) for name in ("acting", "learning")}
         self._actor = Actor(model, core.num_envs, executor, self._random["acting"])
         batch = buffer.empty_batch(settings.batch_size, core.has_masks)
-        self._learner = Learner(model, batch, executor, self._random["learning"])
+        on_device = buffer if isinstance(buffer, DeviceReplay) else None
+        self._learner = Learner(model, batch, executor, self._random["learning"], on_device, settings.bf16)
         if isinstance(buffer, RolloutBuffer):
             buffer.assess = self._learner.bind_assessment()
         self._random_until = 0 if settings.init_from else settings.learning_starts or 0
@@ -115,6 +122,7 @@ class Training:
         if self.phase != "learning":
             return
         buffer, batch, progress, clock = self.buffer, self._learner.batch, self.progress, time.perf_counter
+        self._actor.publish()
         for _ in range(self._updates_due()):
             if pause():
                 return
@@ -124,7 +132,7 @@ class Training:
             errors = self._learner.update(progress, self.updates)
             updated = clock()
             try:
-                buffer.update_priorities(batch.indices, errors)
+                buffer.update_priorities(self._learner.indices, errors)
             except DivergedError:
                 raise self._diverged() from None
             self.updates += 1
@@ -136,7 +144,7 @@ class Training:
         self.phase = "between"
 
     def check_finite(self) -> None:
-        if not self.model.is_finite():
+        if not self.model.is_finite() or getattr(self.buffer, "has_diverged", False):
             raise self._diverged()
 
     def drain_scalars(self) -> dict[str, float]:

@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rltrain.agents.base import Agent, Hyper, State
-from rltrain.envs.spaces import EnvSpec
+from rltrain.envs.spaces import EnvSpec, Space
+from rltrain.networks.encoders import EncoderFactory
 from rltrain.networks.inputs import Inputs
 from rltrain.networks.noise import Noise
 from rltrain.networks.normalizer import Normalizer
@@ -21,21 +22,32 @@ Batch = TypeVar("Batch", bound=TransitionBatch)
 
 
 class Model:
-    """`state` keeps the same tensors for life, because compiled programs are bound to them."""
+    """`state` keeps the same tensors for life, because compiled programs are bound to them.
+
+    Updates change its `learned` part, which is on the device. The host keeps the normaliser's statistics.
+    """
 
     def __init__(
         self,
         spec: EnvSpec,
         has_masks: bool,
         build_agent: Callable[..., Agent],
+        network: EncoderFactory,
         normalizer: Normalizer,
         device: torch.device,
     ) -> None:
         self.spec, self.has_masks, self.normalizer, self.device = spec, has_masks, normalizer, device
         self._inputs = Inputs(spec.observation_space, device)
-        self.agent = build_agent(observation_space=self._inputs.space, action_space=spec.agent_action_space)
-        state = self.agent.build() | {"normalizer": normalizer.initial_state(spec.observation_space)}
-        self.state: State = tree_map(lambda tensor: tensor.to(device, copy=True), state)
+        self.encoders: list[nn.Module] = []
+
+        def encoder(space: Space) -> nn.Module:
+            self.encoders.append(network(space))
+            return self.encoders[-1]
+
+        spaces = {"observation_space": self._inputs.space, "action_space": spec.agent_action_space}
+        self.agent = build_agent(network=encoder, **spaces)
+        self.learned: State = tree_map(lambda tensor: tensor.to(device, copy=True), self.agent.build())
+        self.state: State = self.learned | {"normalizer": normalizer.initial_state(spec.observation_space)}
 
     def act(self, state: State, observations: Tree, masks: Tensor | None, noise: Noise | None, hyper: Hyper) -> Tensor:
         return self.agent.act(state, self._prepare(state, observations), masks, noise, hyper)
@@ -49,7 +61,7 @@ class Model:
         )
 
     def arrays(self, optimizers: bool = True) -> dict[str, Any]:
-        chosen = {name: part for name, part in self.state.items() if optimizers or not name.endswith("optimizer")}
+        chosen = self.state if optimizers else without_optimizers(self.state)
         arrays: dict[str, Any] = tree_map(lambda tensor: tensor.numpy(force=True), chosen)
         return arrays
 
@@ -75,3 +87,7 @@ class Model:
 
     def _prepare(self, state: State, observations: Tree) -> Tree:
         return self._inputs(self.normalizer.scale_observations(state["normalizer"], observations))
+
+
+def without_optimizers(state: State) -> State:
+    return {name: part for name, part in state.items() if not name.endswith("optimizer")}

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from rltrain.agents.model import Model
 from rltrain.config.models import restore_model
@@ -75,7 +74,7 @@ class Policy:
         if (size, stochastic) not in self._actors:
             if len(self._actors) == _KEPT_ACTORS:
                 del self._actors[next(iter(self._actors))]
-            executor, random = Executor("traced", torch.device("cpu")), self._random if stochastic else None
+            executor, random = Executor("traced"), self._random if stochastic else None
             actor = Actor(self._model, size, executor, random, takes_masks=self._model.spec.is_discrete)
             actor.hyper.refresh(self._progress, 0)
             self._actors[size, stochastic] = actor

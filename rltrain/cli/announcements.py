@@ -19,7 +19,7 @@ def announce(config: dict[str, Any], tuned: str | None, path: str) -> None:
         config["agent"]["_target_"].rpartition(".")[2], config["env"].get("id", config["env"]["_target_"]),
         f"{trainer['total_steps']:,}", source, config["seed"],
     )  # fmt: skip
-    way = {True: "compiled", False: "traced"}.get(trainer["compile"], "eager") if config["device"] == "cpu" else "eager"
+    way = {True: "compiled", False: "traced"}.get(trainer["compile"], "eager")
     log.debug("Envs: %d, %s. Updates: %s, on %s.", sampler["num_envs"], sampler["mode"], way, config["device"])
     if trainer["opponent"] != "self":
         log.debug("Opponent: %s.", trainer["opponent"])

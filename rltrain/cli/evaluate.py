@@ -75,7 +75,7 @@ def evaluate(
         raise SettingError("--opponent", "is unused, since this run's env is no two-player game.")
     trainer["eval_opponent"] = settled_name(opponent or trainer["eval_opponent"])
     with contextlib.ExitStack() as cleanup:
-        executor, seed = Executor("traced", torch.device("cpu")), config["seed"] if seed is None else seed
+        executor, seed = Executor("traced"), config["seed"] if seed is None else seed
         if video:
             gif = build_camera(config, model, executor, cleanup, seed, "--video").film()
             with replacing(video) as file:

@@ -16,6 +16,7 @@ from rltrain.runs.messages import also_to_file, show_messages
 from rltrain.runs.signals import Stopped, StopRequest
 
 if TYPE_CHECKING:
+    from rltrain.execution.lockstep import Seat
     from rltrain.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -31,16 +32,17 @@ def run_job(
     typed_keys: Collection[str] = (),
     tuned: str | None = None,
     sweep_values: dict[str, str] | None = None,
+    seat: "Seat | None" = None,
 ) -> float:
     """Trains in `path` and returns the final score. Raises `Stopped` or `JobFailedError` otherwise.
 
-    A sweep's job has `sweep_values`: what its command line set.
+    A sweep's job has `sweep_values`: what its command line set. A fused one has a `seat` too.
     """
     # A launcher may run this in a process of its own.
     search_current_folder()
     show_messages()
-    job = _Job(RunFolder(path), sweep_values)
-    with job.stop.listening(), contextlib.ExitStack() as held:
+    job = _Job(RunFolder(path), sweep_values, seat)
+    with contextlib.nullcontext() if seat else job.stop.listening(), contextlib.ExitStack() as held:
         try:
             held.enter_context(job.folder)
             job.holds_folder = True
@@ -54,8 +56,9 @@ def run_job(
 
 
 class _Job:
-    def __init__(self, folder: RunFolder, sweep_values: dict[str, str] | None) -> None:
-        self.folder, self.stop, self.holds_folder = folder, StopRequest(), False
+    def __init__(self, folder: RunFolder, sweep_values: dict[str, str] | None, seat: "Seat | None") -> None:
+        self.folder, self.holds_folder = folder, False
+        self.stop, self._seat = seat.stop if seat else StopRequest(), seat
         self._sweep_values, self._in_sweep, self._is_accepted = sweep_values or {}, sweep_values is not None, False
         self._trainer: Trainer | None = None
         self._shown_path = shown_path(folder.path)
@@ -71,7 +74,7 @@ class _Job:
 
         validate(config, typed)
         saved, checkpoint = self._saved_run()
-        derive(config, saved)
+        derive(config, saved, self._seat.jobs if self._seat else 1)
         if saved and (score := self._finished_score(saved, config, checkpoint)) is not None:
             return score
 
@@ -90,7 +93,7 @@ class _Job:
 
         with contextlib.ExitStack() as cleanup:
             self._trainer = trainer = build_trainer(
-                config, self.folder, checkpoint, cleanup, accept, self._sweep_values
+                config, self.folder, checkpoint, cleanup, accept, self._sweep_values, self._seat
             )
             # Its maps would keep the file on the disk long after it is replaced.
             del checkpoint

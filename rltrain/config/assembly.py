@@ -1,9 +1,10 @@
 """Builds a run's parts from its validated config, and restores them from its checkpoint."""
 
 import contextlib
+import copy
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -13,40 +14,51 @@ from rltrain.analysis.parameters import settings_of
 from rltrain.analysis.policy import read_policy
 from rltrain.analysis.video import draw
 from rltrain.config.components import Node, factory, target_of
-from rltrain.config.derived import way_of
+from rltrain.config.derived import derive
 from rltrain.config.models import build_model, check_layout, describe_model, load_weights
 from rltrain.config.opponents import build_opponent
+from rltrain.config.placement import build_buffer, build_executor, replay_bytes
 from rltrain.config.samplers import build_camera, build_evaluator, build_filmed_core, build_sampler
 from rltrain.config.saved import config_text
 from rltrain.config.validation import check_fits_env
 from rltrain.envs.spaces import EnvSpec
 from rltrain.errors import CheckpointError, EnvError, SettingError
-from rltrain.execution.executor import Executor
 from rltrain.replay.buffer import ReplayBuffer, load_kernels
 from rltrain.runs.folder import RunFolder
-from rltrain.sampling.core import DirectSamplerCore
 from rltrain.sampling.sampler import DirectSampler
 from rltrain.seeding import derive_seed, seed_globals
 from rltrain.trainer import Record, Trainer
 from rltrain.training import Training
+from rltrain.trees import leaves
+
+if TYPE_CHECKING:
+    from rltrain.execution.lockstep import Seat
 
 log = logging.getLogger(__name__)
 
 
-def rehearse(config: Node) -> None:
-    """Raises what would refuse this run. An env's own failure is left for the run to meet and to log."""
+def rehearse(config: Node) -> int:
+    """Raises what would refuse this run, and returns about how many bytes it needs.
+
+    An env's own failure is left for the run to meet and to log.
+    """
+    config = copy.deepcopy(config)
+    derive(config, None)
     try:
         with contextlib.ExitStack() as cleanup:
-            _build_parts(config, None, cleanup)
+            sampler, _, model = _build_parts(config, None, cleanup, may_use_device=False)
+            # Gradients and the update's other temporaries are a few times the state.
+            return replay_bytes(config, sampler.core) + 4 * sum(tensor.nbytes for tensor in leaves(model.state))
     except (EnvError, SettingError) as error:
         is_the_envs_own = getattr(error, "key", "") == "env.id" and isinstance(error.__cause__, Exception | SystemExit)
         is_mistyped = isinstance(error.__cause__, TypeError | ImportError | SyntaxError)
         if isinstance(error, SettingError) and (is_mistyped or not is_the_envs_own):
             raise
+    return 0
 
 
 def _build_parts(
-    config: Node, checkpoint: dict[str, Any] | None, cleanup: contextlib.ExitStack
+    config: Node, checkpoint: dict[str, Any] | None, cleanup: contextlib.ExitStack, may_use_device: bool
 ) -> tuple[DirectSampler, Any, Model]:
     seed, trainer = config["seed"], config["trainer"]
     torch.set_num_threads(trainer["threads"])
@@ -55,7 +67,7 @@ def _build_parts(
     sampler = build_sampler(config, cleanup)
     core = sampler.core
     check_fits_env(config, core.spec)
-    buffer = _build_buffer(config, core)
+    buffer = build_buffer(config, core, may_use_device)
     core.reset_all_envs()
     if core.spec.is_game:
         # Built here too, so that a wrong one is refused before the folder is touched.
@@ -81,20 +93,19 @@ def build_trainer(
     cleanup: contextlib.ExitStack,
     accept: Callable[[], None],
     sweep_values: dict[str, str],
+    seat: "Seat | None",
 ) -> Trainer:
     """`accept` is called once no setting is left to refuse, before the folder is touched or anything is compiled."""
-    seed, settings, device = config["seed"], factory("trainer", config["trainer"])(), torch.device(config["device"])
-    sampler, buffer, model = _build_parts(config, checkpoint, cleanup)
+    seed, settings = config["seed"], factory("trainer", config["trainer"])()
+    sampler, buffer, model = _build_parts(config, checkpoint, cleanup, may_use_device=not seat)
     accept()
 
     if isinstance(buffer, ReplayBuffer):
         load_kernels()
-    executor = Executor(way_of(config), device)
+    executor = seat.take(build_executor(config)) if seat else build_executor(config)
     training = Training(settings, sampler, buffer, model, executor, seed)
     evaluator = build_evaluator(config, model, executor, cleanup, settings.eval_episodes, seed)
-    hardware = torch.backends.cpu.get_cpu_capability() if device.type == "cpu" else device.type
-    way = "compiled" if executor.compiled_programs else "uncompiled"
-    record = Record(execution=f"{way} by torch {torch.__version__} on {hardware}")
+    record = Record(execution=executor.ready())
     if checkpoint:
         record = _restore(training, checkpoint, record.execution)
     logger = factory("logger", config["logger"])(run_dir=folder.path, start_step=record.logged_step + 1)
@@ -110,17 +121,6 @@ def build_trainer(
             camera = build_camera(config, model, executor, cleanup, seed, "trainer.eval_video")
     description = describe_model(config, model.spec, model.has_masks)
     return Trainer(training, evaluator, folder, [logger], record, description, config, camera)
-
-
-def _build_buffer(config: Node, core: DirectSamplerCore) -> Any:
-    return factory("buffer", config["buffer"])(
-        observation_space=core.spec.observation_space,
-        action_space=core.spec.agent_action_space,
-        seed=derive_seed(config["seed"], "buffer"),
-        num_envs=core.num_envs,
-        gamma=config["agent"]["gamma"],
-        frame_stack=config["env"].get("frame_stack", 1),
-    )
 
 
 def _load_policy(model: Model, checkpoint: dict[str, Any] | None, init_from: str | None) -> None:
@@ -145,6 +145,8 @@ def _restore(training: Training, checkpoint: dict[str, Any], execution: str) -> 
     log.info("Resuming from step %s.", f"{training.core.env_steps:,}")
     if execution != record.execution:
         reasons.append(f"updates ran {record.execution}, and now run {execution}")
+    elif training.executor.is_asynchronous:
+        reasons.append("on a GPU, a checkpoint leaves out the lagging weights, late priorities and CUDA's generator")
     if reasons:
         log.warning("The resume is not exact: %s.", "; ".join(reasons))
         record.resume_exact, record.execution = False, execution

@@ -13,8 +13,8 @@ log = logging.getLogger(__name__)
 _UPDATES_WORTH_COMPILING = 50_000
 
 
-def derive(config: Node, saved: Node | None) -> None:
-    """Fills in each `auto` and `null`: from the saved config if there is one."""
+def derive(config: Node, saved: Node | None, jobs: int = 1) -> None:
+    """Fills in each `auto` and `null`: from the saved config if there is one. `jobs` share one compile."""
     trainer, per = config["trainer"], config["buffer"].get("per")
     earlier = saved["trainer"] if saved else {}
     if trainer["schedule_steps"] is None:
@@ -28,7 +28,7 @@ def derive(config: Node, saved: Node | None) -> None:
     if trainer["compile"] == "auto":
         rollout_updates = settings.total_steps * config["buffer"].get("epochs", 0) // settings.batch_size
         updates = rollout_updates or settings.replay_updates_by(settings.total_steps)
-        trainer["compile"] = earlier.get("compile", updates >= _UPDATES_WORTH_COMPILING and has_compiler())
+        trainer["compile"] = earlier.get("compile", jobs * updates >= _UPDATES_WORTH_COMPILING and has_compiler())
     if config["device"] == "auto":
         config["device"] = "cpu"
 

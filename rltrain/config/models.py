@@ -25,9 +25,7 @@ def build_model(description: dict[str, Any], spec: EnvSpec, device: torch.device
     for name, base in _BASES.items():
         _check_classes(name, sections[name], base)
     agent, network, normalizer = (factory(name, sections[name]) for name in _BASES)
-    return Model(
-        spec, description["has_masks"], lambda **spaces: agent(network=network, **spaces), normalizer(), device
-    )
+    return Model(spec, description["has_masks"], agent, network, normalizer(), device)
 
 
 def restore_model(policy: dict[str, Any]) -> Model:

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from rltrain.analysis.policy import read_policy
 from rltrain.config.models import check_layout, restore_model
@@ -47,7 +46,7 @@ def build_opponent(key: str, name: str, core: DirectSamplerCore) -> Opponent:
         check_layout(model.spec, core.spec, "The opponent")
     except CheckpointError as error:
         raise SettingError(key, str(error)) from None
-    return SavedOpponent(Actor(model, core.num_envs, Executor("traced", torch.device("cpu"))), model.sha256())
+    return SavedOpponent(Actor(model, core.num_envs, Executor("traced")), model.sha256())
 
 
 class SavedOpponent:

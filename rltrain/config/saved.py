@@ -25,6 +25,8 @@ _FREE = {
     ),
     "sampler": ("mode", "num_workers", "env_timeout_seconds", "max_restarts", "max_fault_rate"),
 }
+DEVICE_KEYS = ("device", "trainer.tf32", "trainer.overlap", "trainer.replay_on")
+"""These may change too. No resume is exact that involves a GPU."""
 _ABSENT = "(not set)"
 
 
@@ -70,4 +72,4 @@ def flat_settings(config: Node) -> dict[str, Any]:
 
 def is_free(key: str) -> bool:
     section, _, name = key.partition(".")
-    return section in ("logger", "device") or name in _FREE.get(section, ())
+    return section == "logger" or key in DEVICE_KEYS or name in _FREE.get(section, ())

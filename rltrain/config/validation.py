@@ -12,6 +12,7 @@ import torch
 from rltrain import agents
 from rltrain.config.components import Node, clean, first_parameter, target_of
 from rltrain.config.opponents import settled_name
+from rltrain.config.saved import DEVICE_KEYS
 from rltrain.envs.spaces import EnvSpec
 from rltrain.errors import SettingError, suggest
 from rltrain.replay.rollout import RolloutBuffer
@@ -60,7 +61,7 @@ def validate(config: Node, typed_keys: Collection[str] = ()) -> None:
     if not hasattr(target_of("logger", config["logger"]), "log"):
         raise SettingError("logger._target_", f"{config['logger']['_target_']} is no class with a log method.")
     _validate_buffer(config)
-    _warn_of_idle_keys(config["agent"], typed_keys)
+    _warn_of_idle_keys(config, typed_keys)
 
 
 def is_on_policy(config: Node) -> bool:
@@ -163,8 +164,12 @@ def _validate_buffer(config: Node) -> None:
         buffer["per"]["n_opts_final"] = None
 
 
-def _warn_of_idle_keys(agent: Node, typed_keys: Collection[str]) -> None:
+def _warn_of_idle_keys(config: Node, typed_keys: Collection[str]) -> None:
     """Not refused, since a sweep over a switch has to set these for both sides."""
+    agent = config["agent"]
+    for key in DEVICE_KEYS[1:] if config["device"] in ("auto", "cpu") else ():
+        if key in typed_keys:
+            log.warning("%s has no effect on the CPU.", key)
     for (switch, position), names in _IDLE_WHEN.items():
         for name in names:
             if agent.get(switch) is position and f"agent.{name}" in typed_keys:

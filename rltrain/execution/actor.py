@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from rltrain.agents.base import State
-from rltrain.agents.model import Model
+from rltrain.agents.model import Model, without_optimizers
 from rltrain.envs.spaces import allocate
 from rltrain.execution.executor import Executor
 from rltrain.execution.feeds import HyperFeed, NoiseFeed
+from rltrain.execution.steps import Program, Step
 from rltrain.networks.noise import Noise
 from rltrain.replay.batch import aligned_zeros
 from rltrain.trees import Array, Tree, assign, tree_map
@@ -44,15 +45,22 @@ class Actor:
             return act(Noise(noise), **others)
 
         inputs = tree_map(torch.from_numpy, {"observations": self._observations, "masks": self._masks})
-        inputs |= {"state": model.state, "hyper": self.hyper.vector}
+        weights = without_optimizers(model.learned)
+        self.publish: Program = object
+        """Hands the newest weights to an actor that runs beside learning."""
+        if random and executor.overlaps:
+            newest, weights = weights, tree_map(torch.clone, weights)
+            copying = Step("publishing", lambda newest: newest, {"newest": newest}, weights, (newest, weights))
+            self.publish = executor.bind("publishing", copying)
+        inputs |= {"state": model.state | weights, "hyper": self.hyper.vector}
         self._noise = NoiseFeed(
             lambda noise: executor.call(functools.partial(act, noise), inputs),
             model.device,
             random or np.random.default_rng(0),
         )
         inputs["noise"] = self._noise.vectors
-        actions = torch.from_numpy(self._actions)
-        self._program = executor.bind("acting", bound, inputs, actions, may_compile=random is not None)
+        step = Step("acting", bound, inputs, torch.from_numpy(self._actions), kept=(model.learned, weights))
+        self._program = executor.bind("acting" if random else "scoring", step)
 
     def __call__(self, observations: Tree, masks: Array | None) -> Array:
         assign(self._observations, observations)

@@ -28,6 +28,7 @@ _OPTIONS = {
     "aot_inductor.precompile_headers": True,
 }
 _THIN = 4
+_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
 
 
 def has_compiler() -> bool:
@@ -99,9 +100,9 @@ class _FuseThinProducts(fx.Interpreter):
     """Calling BLAS costs more than a thin matrix product does. Written as a sum, it fuses with its neighbours."""
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) and not kwargs:
+        if target in _PRODUCTS and not kwargs:
             *bias, left, right = args
-            if min(*left.shape, *right.shape) <= _THIN:
-                product = (left[:, None, :] * right.t()).sum(2)
+            if min(*left.shape[-2:], right.shape[-1]) <= _THIN:
+                product = (left.unsqueeze(-2) * right.mT.unsqueeze(-3)).sum(-1)
                 return product + bias[0] if bias else product
         return super().call_function(target, args, kwargs)

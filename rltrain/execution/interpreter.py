@@ -14,17 +14,10 @@ from rltrain.execution.tracing import Trace
 
 
 def interpret(trace: Trace) -> Callable[[], object]:
-    saved = [tensor.clone() for tensor in trace.tensors]
-    try:
-        # TorchScript's optimizer is slow to start, and its fusions would change the bits.
-        with warnings.catch_warnings(action="ignore"), torch.no_grad(), optimized_execution(False):
-            script = torch.jit.trace(_Replay(trace), (), check_trace=False)
-            script()
-    finally:
-        # Tracing ran the program, so what it wrote is taken back.
-        with torch.no_grad():
-            for tensor, before in zip(trace.tensors, saved, strict=True):
-                tensor.copy_(before)
+    # TorchScript's optimizer is slow to start, and its fusions would change the bits.
+    with trace.undone(), warnings.catch_warnings(action="ignore"), torch.no_grad(), optimized_execution(False):
+        script = torch.jit.trace(_Replay(trace), (), check_trace=False)
+        script()
     return _Method(script)
 
 

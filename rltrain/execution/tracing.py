@@ -31,6 +31,24 @@ class Trace:
 
     graph: fx.Graph
     tensors: list[Tensor]
+    writes: int
+    """How many of the graph's last operations are those writes."""
+
+    @property
+    def is_random(self) -> bool:
+        return any(map(_is_random, self.graph.nodes))
+
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        """Takes back what running the graph writes."""
+        nodes = list(self.graph.nodes)
+        written = [self.tensors[nodes.index(node.args[0])].detach() for node in nodes[-1 - self.writes : -1]]
+        saved = [tensor.clone() for tensor in written]
+        try:
+            yield
+        finally:
+            for tensor, before in zip(written, saved, strict=True):
+                tensor.copy_(before)
 
     def fingerprint(self) -> str:
         """Captured tensors are inputs too, so their values need no place here."""
@@ -69,7 +87,7 @@ def _record(function: Callable[[], Sequence[tuple[Tensor, Tensor]]]) -> Trace:
     for node in reversed(graph.nodes):
         if not node.users and not _has_effect(node):
             graph.erase_node(node)
-    return Trace(graph, [recorder.inputs[node] for node in graph.nodes if node.op == "placeholder"])
+    return Trace(graph, [recorder.inputs[node] for node in graph.nodes if node.op == "placeholder"], len(writes))
 
 
 @contextlib.contextmanager
@@ -98,8 +116,11 @@ def _has_effect(node: fx.Node) -> bool:
         return node.op == "output"
     # Batch norm updates its running statistics without declaring it.
     updates_statistics = node.target is aten.native_batch_norm.default and bool(node.args[5])
-    is_random = torch.Tag.nondeterministic_seeded in node.target.tags
-    return bool(node.target._schema.is_mutable) or updates_statistics or is_random
+    return bool(node.target._schema.is_mutable) or updates_statistics or _is_random(node)
+
+
+def _is_random(node: fx.Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 class _Recorder(TorchDispatchMode):

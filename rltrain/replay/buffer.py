@@ -75,6 +75,7 @@ class ReplayBuffer:
         self._scratch: dict[int, tuple[Array, Array, Array, Array]] = {}
         self._layout = BatchLayout(observation_space, action_space)
         self._weigh_in_batch = per is not None and per.normalize is WeightNormalizer.BATCH
+        self._exponent_and_epsilon = (per.alpha, per.epsilon) if per else (0.0, 1.0)
         self._last_indices: tuple[object, Array] = (object(), self._all_envs)
 
     def __len__(self) -> int:
@@ -176,7 +177,7 @@ class ReplayBuffer:
             raise ValueError(f"There must be one integer index for each of the {len(td_errors)} TD errors.")
         errors, slots, named, _ = self._scratch_for(len(indices))
         errors[:], named[:] = td_errors, indices
-        alpha, epsilon = (self.per.alpha, self.per.epsilon) if self.per else (0.0, 1.0)
+        alpha, epsilon = self._exponent_and_epsilon
         count, largest = kernels.reprioritize(
             self._steps, self._tree.leaves, named, errors, alpha, epsilon, self._min_priority, slots
         )
@@ -192,7 +193,7 @@ class ReplayBuffer:
         scalars = {"size": len(self), "beta": self.beta}
         if batch is None:
             return scalars
-        indices, weights = batch.arrays.indices, batch.arrays.weights
+        indices, weights = _flat(batch.indices), _flat(batch.weights)
         scalars["sample_age"] = np.mean(self._heads[indices % self.num_envs] - indices)
         if self.per and self.per.alpha:
             powers = self._tree.leaves[indices % self._size]

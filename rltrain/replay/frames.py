@@ -24,9 +24,9 @@ class FrameStore:
             raise ValueError(f"With frame_stack={stack}, observations must be stacks of {stack} on their first axis.")
         self._size, self._num_envs, self._stack = len(steps), num_envs, stack
         self._next_frames = steps["next_frame"]
-        self._columns = [BatchBase(self._size, shape[stack > 1 :], dtype) for _, shape, dtype in self._leaves]
+        self.columns = [BatchBase(self._size, shape[stack > 1 :], dtype) for _, shape, dtype in self._leaves]
         self._expected = [np.zeros((num_envs, *shape), dtype) for _, shape, dtype in self._leaves]
-        self._previous = np.zeros(self._size if stack > 1 else 0, np.int32)
+        self.previous = np.zeros(self._size if stack > 1 else 0, np.int32)
         self._free: list[int] = []
         self.mask_size = 0
 
@@ -53,8 +53,8 @@ class FrameStore:
 
     def jumps(self, envs: Array | slice, states: list[Array]) -> Array | None:
         """Which of these states are not where their env's last step led, or `None` if all are."""
-        if len(states) > len(self._columns):
-            self._add_masks(states[-1].shape[1])
+        if len(states) > len(self.columns):
+            self.add_masks(states[-1].shape[1])
         jumped = None
         for expected, actual in zip(self._expected, states, strict=True):
             if expected[envs].tobytes() != actual.tobytes():
@@ -78,14 +78,14 @@ class FrameStore:
             oldest = 0
             while oldest + 1 < self._stack and all(f[oldest + 1].tobytes() == f[0].tobytes() for f in frames):
                 oldest += 1
-            self._previous[slot] = slot
+            self.previous[slot] = slot
             for age in range(oldest, self._stack - 1):
-                for column, frame in zip(self._columns, frames, strict=False):
+                for column, frame in zip(self.columns, frames, strict=False):
                     column.push(slots[row : row + 1], frame[age])
                 (address,) = self._set_aside(slots[row : row + 1], link_from_step=False)
                 if age == oldest:
-                    self._previous[address] = address
-                self._previous[slot] = address
+                    self.previous[address] = address
+                self.previous[slot] = address
         self._push(slots, states)
 
     def advance(self, envs: Array | slice, slots: Array | int, next_states: list[Array]) -> None:
@@ -95,7 +95,7 @@ class FrameStore:
             expected[envs] = actual
         if self._stack > 1:
             rows = slots if isinstance(slots, np.ndarray) else np.arange(slots, slots + self._num_envs)
-            self._previous[rows] = (rows - self._num_envs) % self._size
+            self.previous[rows] = (rows - self._num_envs) % self._size
 
     def read(self, addresses: Array, out: list[Array]) -> None:
         """Fills the flat bytes of one array for each column."""
@@ -103,67 +103,75 @@ class FrameStore:
         if self._stack > 1:
             chain = [addresses]
             for _ in range(self._stack - 1):
-                chain.insert(0, self._previous[chain[0]])
+                chain.insert(0, self.previous[chain[0]])
             stacks = np.stack(chain, axis=1).reshape(-1)
-        for position, column in enumerate(self._columns):
+        for position, column in enumerate(self.columns):
             column.sample_into(stacks if position < len(self._leaves) else addresses, out[position])
+
+    def pool_rows_behind(self, slots: Array) -> Array:
+        """The addresses in the pool that these slots lead to, by their next frames or their stacks."""
+        return self._follow(self._next_frames[slots], self.previous[slots] if self._stack > 1 else slots[:0])
 
     def state_dict(self, filled: int) -> dict[str, Any]:
         return {
             "mask_size": self.mask_size,
-            "ring": [column.buf[:filled] for column in self._columns],
-            "pool": [column.spare for column in self._columns],
+            "ring": [column.buf[:filled] for column in self.columns],
+            "pool": [column.spare for column in self.columns],
             "expected": self._expected,
-            "previous": [self._previous[: min(filled, self._size)], self._previous[self._size :]],
+            "previous": [self.previous[: min(filled, self._size)], self.previous[self._size :]],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["mask_size"] and not self.mask_size:
-            self._add_masks(state["mask_size"])
-        for column, ring, pool in zip(self._columns, state["ring"], state["pool"], strict=True):
+            self.add_masks(state["mask_size"])
+        for column, ring, pool in zip(self.columns, state["ring"], state["pool"], strict=True):
             column.buf[: len(ring)], column.spare = ring, np.array(pool)
         self._expected = [np.array(array) for array in state["expected"]]
         if self._stack > 1:
             in_ring, in_pool = state["previous"]
-            self._previous = np.concatenate([in_ring, np.zeros(self._size - len(in_ring), np.int32), in_pool])
+            self.previous = np.concatenate([in_ring, np.zeros(self._size - len(in_ring), np.int32), in_pool])
         self._free = []
 
-    def _add_masks(self, size: int) -> None:
+    def add_masks(self, size: int) -> None:
         self.mask_size = size
-        self._columns.append(MaskBatch(self._size, size))
+        self.columns.append(MaskBatch(self._size, size))
         self._expected.append(np.zeros((self._num_envs, size), np.bool_))
 
     def _push(self, slots: Array | int, arrays: list[Array]) -> None:
-        for position, (column, array) in enumerate(zip(self._columns, arrays, strict=True)):
+        for position, (column, array) in enumerate(zip(self.columns, arrays, strict=True)):
             column.push(slots, array[:, -1] if self._stack > 1 and position < len(self._leaves) else array)
 
     def _set_aside(self, slots: Array, link_from_step: bool) -> Array:
         addresses = np.array([self._free.pop() for _ in slots], np.int64)
-        for column in self._columns:
+        for column in self.columns:
             column.set_aside(slots, addresses)
         if self._stack > 1:
-            self._previous[addresses] = self._previous[slots]
+            self.previous[addresses] = self.previous[slots]
         if link_from_step:
             self._next_frames[slots - self._num_envs] = addresses
         return addresses
+
+    def _follow(self, *starts: Array) -> Array:
+        reached = []
+        for links in starts:
+            for _ in range(self._stack):
+                reached.append(links := links[links >= self._size])
+                links = self.previous[links] if self._stack > 1 else links
+        return np.concatenate(reached, dtype=np.int64)
 
     def _reserve(self, count: int) -> None:
         """Frees the pool rows that nothing links to, and grows the pool if that leaves too few."""
         if len(self._free) >= count:
             return
-        pool_size = len(self._columns[0].spare)
+        pool_size = len(self.columns[0].spare)
         used = np.zeros(pool_size, np.bool_)
-        for links in (self._next_frames, self._previous[: self._size]):
-            for _ in range(self._stack):
-                links = links[links >= self._size]
-                used[links - self._size] = True
-                links = self._previous[links] if self._stack > 1 else links
+        used[self._follow(self._next_frames, self.previous[: self._size]) - self._size] = True
         # Room to spare makes this scan of the ring rare.
         wanted = int(used.sum() * 1.125) + count + self._size // 512
         if wanted > pool_size:
-            for column in self._columns:
+            for column in self.columns:
                 column.grow_spare(wanted)
             if self._stack > 1:
-                self._previous = np.concatenate([self._previous, np.zeros(wanted - pool_size, np.int32)])
+                self.previous = np.concatenate([self.previous, np.zeros(wanted - pool_size, np.int32)])
             used = np.concatenate([used, np.zeros(wanted - pool_size, np.bool_)])
         self._free = (np.flatnonzero(~used)[::-1] + self._size).tolist()

@@ -13,9 +13,12 @@ _TREE_BYTES = 10
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
+def bytes_per_row(observation_space: Space, action_space: Space, frame_stack: int) -> int:
+    return _bytes(observation_space) // frame_stack + _bytes(action_space) + STEP.itemsize + _TREE_BYTES
+
+
 def check_fits(observation_space: Space, action_space: Space, rows: int, frame_stack: int) -> None:
-    row_bytes = _bytes(observation_space) // frame_stack + _bytes(action_space) + STEP.itemsize + _TREE_BYTES
-    limit = memory_limit()
+    row_bytes, limit = bytes_per_row(observation_space, action_space, frame_stack), memory_limit()
     if rows * row_bytes > limit:
         raise SettingError(
             "capacity",

@@ -16,11 +16,11 @@ _LINE_SECONDS = 10
 
 
 class Display:
-    def __init__(self, total_steps: int, start_step: int) -> None:
+    def __init__(self, total_steps: int, start_step: int, is_alone: bool) -> None:
         self._total, self._start_step, self._started = total_steps, start_step, time.monotonic()
         self._last_line = self._started
         self._bar: Progress | None = None
-        if sys.stdout.isatty() and voice.is_in_front:
+        if sys.stdout.isatty() and voice.is_in_front and is_alone:
             columns = (BarColumn(bar_width=12), TextColumn("{task.description}", markup=False))
             self._bar = Progress(*columns, auto_refresh=False, transient=True)
             self._task = self._bar.add_task("", total=total_steps, completed=start_step)

@@ -58,6 +58,9 @@ def show_messages() -> None:
 def also_to_file(path: Path) -> Iterator[None]:
     handler = _File(path, encoding="utf-8", delay=True)
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    job = voice.job
+    # Fused jobs have their files open at the same time.
+    handler.addFilter(lambda _: voice.job == job)
     _PACKAGE.addHandler(handler)
     try:
         yield

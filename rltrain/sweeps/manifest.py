@@ -37,10 +37,18 @@ class Manifest:
         self.launcher: dict[str, Any] = saved.get("launcher", {})
         self.search: list[str] | None = saved.get("search")
         """The arguments of an Optuna search, whose jobs are not known beforehand."""
+        self.stacks: list[list[str]] = saved.get("stacks", [])
+        """The names of jobs that were fused, in the order of their seats."""
 
     def save(self) -> None:
         jobs = [vars(job) for job in self.jobs.values()]
-        saved = {"format": FORMAT, "launcher": self.launcher, "search": self.search, "jobs": jobs}
+        saved = {
+            "format": FORMAT,
+            "launcher": self.launcher,
+            "search": self.search,
+            "stacks": self.stacks,
+            "jobs": jobs,
+        }
         write_text(self.file, json.dumps(saved) + "\n")
 
     def folder_of(self, job: Job) -> RunFolder:

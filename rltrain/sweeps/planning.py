@@ -1,6 +1,5 @@
 """Validates a batch of jobs, and finds each one's folder by its config."""
 
-import copy
 import json
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,7 +11,6 @@ from omegaconf import DictConfig, open_dict, read_write
 from rltrain.cli.composition import checked_config, tuned_name
 from rltrain.config.assembly import rehearse
 from rltrain.config.components import Node
-from rltrain.config.derived import derive
 from rltrain.config.saved import flat_settings, is_free
 from rltrain.config.validation import validate
 from rltrain.errors import RltrainError
@@ -36,9 +34,7 @@ class Planner:
         config = checked_config(composed, context, typed)
         validate(config, typed)
         if (identity := _identity(config | {"seed": 0})) not in self._rehearsed:
-            trial = copy.deepcopy(config)
-            derive(trial, None)
-            rehearse(trial)
+            rehearse(config)
             self._rehearsed.add(identity)
         return Job("", list(overrides), config, tuned_name(context))
 

@@ -60,8 +60,8 @@ class OptunaSearch(Sweeper):
         supervisor.manifest.search = sys.argv[1:]
         log.info("Searching %s, in %d trials.", ", ".join(space.distributions), self._trials)
         log.info("Folder: %s", shown_path(supervisor.manifest.folder))
-        cores = 1 if supervisor.kind == "BasicLauncher" else usable_cores()
-        at_once = self._at_once or math.ceil(cores / (len(space.seeds) or 1))
+        jobs = {"BasicLauncher": 1, "FusedLauncher": 8}.get(supervisor.kind, usable_cores())
+        at_once = self._at_once or math.ceil(jobs / (len(space.seeds) or 1))
         # Trials that a stop cut short go on from their checkpoints.
         stopped = [trial for trial in study.trials if not trial.state.is_finished() and self._is_whole(trial.params)]
         trials = {trial.number: trial.params for trial in stopped}

@@ -19,6 +19,7 @@ from rltrain.cores import usable_cores
 from rltrain.errors import RltrainError, describe
 from rltrain.runs.folder import RunFolder, shown_path
 from rltrain.sweeps import parallel
+from rltrain.sweeps.fused import FusedLauncher
 from rltrain.sweeps.manifest import Job, Manifest
 from rltrain.sweeps.task import SweepTask
 
@@ -51,7 +52,8 @@ class Supervisor(Launcher):
         self.manifest.launcher, self.manifest.search = launcher, None
         self.kind = launcher["_target_"].rpartition(".")[2]
         self._task = SweepTask(folder.path, os.getpid())
-        self._launcher = self._build_launcher(self._task)
+        is_fused = self.kind == "FusedLauncher"
+        self._launcher: Any = FusedLauncher(launcher["max_jobs"]) if is_fused else self._build_launcher(self._task)
         if self.kind == "JoblibLauncher":
             parallel.start_fork_server()
 
@@ -87,7 +89,9 @@ class Supervisor(Launcher):
         unique = {job.name: job for job in jobs}
         self.jobs |= unique
         if waiting := [job for job in unique.values() if not self._is_done(job)]:
-            if self.kind == "JoblibLauncher" and self._share_cores(waiting) > 1:
+            if self.kind == "FusedLauncher":
+                self._launcher.train(self.manifest, waiting)
+            elif self.kind == "JoblibLauncher" and self._share_cores(waiting) > 1:
                 parallel.launch_side_by_side(launch, self.manifest, waiting)
             elif self.kind in ("BasicLauncher", "JoblibLauncher"):
                 launch(waiting)

@@ -1,10 +1,12 @@
 """What a launcher runs for each job, in this process or in another."""
 
+import copy
 import math
 import os
 import signal
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
@@ -15,6 +17,19 @@ from rltrain.runs.signals import Stopped
 from rltrain.sweeps import parallel
 from rltrain.sweeps.manifest import Manifest
 from rltrain.sweeps.names import typed_values
+
+if TYPE_CHECKING:
+    from rltrain.execution.lockstep import Seat
+
+
+def train_job(manifest: Manifest, name: str, seat: "Seat | None" = None) -> float:
+    """The final policy's score, or NaN."""
+    job = manifest.jobs[name]
+    try:
+        config, values = copy.deepcopy(job.config), typed_values(job.overrides)
+        return run_job(manifest.folder / name, lambda: config, (), job.tuned, values, seat)
+    except JobFailedError:
+        return math.nan
 
 
 @dataclass
@@ -27,7 +42,6 @@ class SweepTask:
     """Each job's share, where several run on one machine."""
 
     def __call__(self, _composed: DictConfig) -> float:
-        """The final policy's score, or NaN."""
         name = str(HydraConfig.get().sweep.subdir)
         if os.getpid() == self.supervisor_pid:
             return self._train(name)
@@ -40,15 +54,11 @@ class SweepTask:
 
     def _train(self, name: str) -> float:
         manifest = Manifest(self.folder)
-        job = manifest.jobs[name]
-        sampler = job.config["sampler"]
+        sampler = manifest.jobs[name].config["sampler"]
         if self.cores and sampler.get("mode") == "processes":
             sampler["num_workers"] = sampler["num_workers"] or self.cores
-        try:
-            with speaking_for(name, is_in_front=os.getpid() == self.supervisor_pid):
-                return run_job(self.folder / name, lambda: job.config, (), job.tuned, typed_values(job.overrides))
-        except JobFailedError:
-            return math.nan
+        with speaking_for(name, is_in_front=os.getpid() == self.supervisor_pid):
+            return train_job(manifest, name)
 
     def _train_until_requeued(self, name: str) -> float:
         """Saves before submitit's own handler requeues the job, since that one exits on the spot."""

@@ -3,10 +3,11 @@ import threading
 import numpy as np
 import pytest
 import torch
-from support import AGENTS, CPU, DISCRETE, learner_for, random_batch, small_model
+from support import AGENTS, DISCRETE, learner_for, random_batch, small_model
 
 from rltrain.execution import compiler
 from rltrain.execution.executor import Executor
+from rltrain.execution.steps import Step
 from rltrain.execution.tracing import trace
 from rltrain.runs.checkpoints import Checkpoints
 from rltrain.trees import leaves
@@ -111,7 +112,7 @@ def test_the_key_covers_whatever_changes_the_program(monkeypatch):
 
 def test_writes_do_not_disturb_later_reads():
     pair = {"a": torch.zeros(2), "b": torch.ones(2)}
-    Executor("traced", CPU).bind("swapping", lambda a, b: {"a": b, "b": a}, pair, pair)()
+    Executor("traced").bind("learning", Step("swapping", lambda a, b: {"a": b, "b": a}, pair, pair))()
     assert (pair["a"].tolist(), pair["b"].tolist()) == ([1, 1], [0, 0])
 
 

@@ -6,9 +6,11 @@ import torch
 import yaml
 from gymnasium import spaces
 
+import rltrain
 from benchmarks.cliffwalk import PROPORTIONAL, updates_to_learn
 from rltrain import PerConfig, ReplayBuffer, WeightNormalizer
 from rltrain.errors import DivergedError
+from rltrain.replay import device_ops
 
 
 def add(buffer, count):
@@ -28,33 +30,37 @@ def frequencies(buffer):
     return np.bincount(buffer.sample(200_000).indices) / 200_000
 
 
+def total(buffer):
+    return buffer._tree.total if type(buffer) is rltrain.ReplayBuffer else buffer.state_views()["leaves"].sum()
+
+
 def weights(buffer):
     batch = buffer.sample(5000)
     return [batch.weights[batch.indices == index][0].item() for index in batch.indices.unique()]
 
 
-def test_probabilities_and_weights():
+def test_probabilities_and_weights(every_replay):
     buffer = holding([1, -2, 3, 4], capacity=8, alpha=0.6)
     assert frequencies(buffer) == pytest.approx([0.1482, 0.2247, 0.2866, 0.3405], abs=0.004)
     assert weights(buffer) == pytest.approx([1, 0.8467, 0.7682, 0.7170], abs=1e-4)
 
 
-def test_a_capacity_that_is_no_power_of_two():
+def test_a_capacity_that_is_no_power_of_two(every_replay):
     assert frequencies(holding([1, 2, 7])) == pytest.approx([0.1, 0.2, 0.7], abs=0.004)
 
 
 @pytest.mark.parametrize("capacity", [1, 5, 15, 16, 17, 256, 1000])
-def test_the_last_slot_is_drawn_like_any_other(capacity):
+def test_the_last_slot_is_drawn_like_any_other(every_replay, capacity):
     assert frequencies(holding([1] * capacity)) == pytest.approx([1 / capacity] * capacity, rel=0.35)
 
 
-def test_sums_do_not_drift():
+def test_sums_do_not_drift(every_replay):
     buffer, random = holding([1] * 600, capacity=1000), np.random.default_rng(0)
     for _ in range(1000):
         buffer.update_priorities(random.integers(600, size=100), 10 ** random.uniform(-6, 6, 100))
     buffer.update_priorities(np.arange(600), np.ones(600))
     batch = buffer.sample(50_000)
-    assert buffer._tree.total == pytest.approx(600, rel=1e-11)
+    assert total(buffer) == pytest.approx(600, rel=1e-11)
     assert batch.indices.max() == 599
     assert (batch.weights == 1).all()
 
@@ -64,50 +70,52 @@ def test_extreme_draws_never_land_on_an_empty_slot():
     slots = np.zeros(3, np.int64)
     tree.draw(np.array([0, np.nextafter(1, 0), 1]), slots, 1.0, False, np.zeros((3, 1), np.float32))
     assert (tree.leaves[slots] > 0).all()
+    leaves = torch.from_numpy(tree.leaves[:4900].reshape(70, 70))
+    assert (leaves.view(-1)[device_ops.draw(leaves, torch.tensor([0, np.nextafter(1, 0), 1]))] > 0).all()
 
 
 @pytest.mark.parametrize("errors", [[5, 2], [2, 5]])
-def test_the_larger_of_two_updates_wins(errors):
+def test_the_larger_of_two_updates_wins(every_replay, errors):
     buffer = holding([1, 1, 1, 1])
     buffer.update_priorities([2, 2], errors)
-    assert buffer._tree.total == pytest.approx(8)
+    assert total(buffer) == pytest.approx(8)
 
 
-def test_a_late_priority_for_an_overwritten_transition_is_dropped():
+def test_a_late_priority_for_an_overwritten_transition_is_dropped(every_replay):
     buffer = holding([1, 1, 1, 1])
     old = buffer.sample(32).indices
     add(buffer, 4)
     buffer.update_priorities(old, torch.full((32, 1), 100.0, requires_grad=True))
     add(buffer, 1)
-    assert buffer._tree.total == pytest.approx(4)
+    assert total(buffer) == pytest.approx(4)
 
 
-def test_a_new_transition_gets_the_largest_priority_with_alpha_applied_once():
+def test_a_new_transition_gets_the_largest_priority_with_alpha_applied_once(every_replay):
     buffer = holding([9], capacity=4, alpha=0.5)
     add(buffer, 1)
     assert frequencies(buffer) == pytest.approx([0.5, 0.5], abs=0.005)
 
 
-def test_alpha_zero_is_uniform():
+def test_alpha_zero_is_uniform(every_replay):
     buffer = holding([0, 2, 700], capacity=10, alpha=0)
     assert frequencies(buffer) == pytest.approx([1 / 3] * 3, abs=0.005)
     assert weights(buffer) == [1, 1, 1]
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
-def test_a_bad_error_is_refused_and_changes_nothing(bad):
+def test_a_bad_error_is_refused_and_changes_nothing(every_replay, bad):
     buffer = holding([1, 2, 3])
     with pytest.raises(DivergedError, match="NaN or infinite"):
         buffer.update_priorities([0, 1], [50, bad])
-    assert buffer._tree.leaves[:3] == pytest.approx([1, 2, 3])
+    assert buffer.state_views()["leaves"][:3] == pytest.approx([1, 2, 3])
 
 
-def test_the_two_normalizers():
+def test_the_two_normalizers(every_replay):
     assert weights(holding([1e-9, 1, 4], beta_0=1, beta_final=1, normalize="batch")) == pytest.approx([1, 0.25])
     assert weights(holding([1e-9, 1, 4], beta_0=1, beta_final=1)) == pytest.approx([1e-9, 0.25e-9], rel=0.01)
 
 
-def test_beta_follows_priority_updates():
+def test_beta_follows_priority_updates(every_replay):
     buffer, betas = holding([1], beta_final=1, n_opts_final=3), []
     for _ in range(4):
         betas.append(buffer.beta)
@@ -115,7 +123,7 @@ def test_beta_follows_priority_updates():
     assert betas == pytest.approx([0.6, 0.8, 1, 1])
 
 
-def test_lap_has_a_floor_and_no_weights():
+def test_lap_has_a_floor_and_no_weights(every_replay):
     per = PerConfig(alpha=0.4, beta_0=0, beta_final=0)
     buffer = ReplayBuffer(spaces.Box(0, 1, (1,)), spaces.Discrete(2), 3, per, min_priority=1)
     add(buffer, 3)

@@ -22,18 +22,18 @@ def first_target(steps, final_value, gamma=0.5, n_step=3, position=0, **settings
     return (batch.rewards + batch.discounts * final_value)[batch.indices == position][0].item()
 
 
-def test_targets_at_episode_ends():
+def test_targets_at_episode_ends(every_replay):
     after = [(1000, 0, 0, 1)] * 3
     assert first_target([(1, 0, 0, 1), (2, 0, 1, 1), *after], 16) == 6
     assert first_target([(1, 0, 0, 1), (2, 1, 0, 1), *after], 16) == 2
     assert first_target([(1, 0, 0, 1), (2, 0, 0, 1), (4, 0, 0, 1), *after], 16) == 5
 
 
-def test_rewards_are_clipped_step_by_step():
+def test_rewards_are_clipped_step_by_step(every_replay):
     assert first_target([(7, 0, 0, 1), (-9, 0, 0, 1), (0.5, 1, 0, 1)], 0, reward_clip=1) == 0.625
 
 
-def test_values_change_sign_only_when_the_seat_changes():
+def test_values_change_sign_only_when_the_seat_changes(every_replay):
     game = [(0, 0, 0, True), (0, 0, 0, False), (-1, 1, 0, True)]
     assert [first_target(game, 0, gamma=1, position=t) for t in range(3)] == [1, 1, -1]
     assert [first_target(game, v, gamma=1, n_step=1, position=t) for t, v in enumerate([1, -1, 0])] == [1, 1, -1]
@@ -142,7 +142,7 @@ class Oracle:
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_against_a_naive_oracle(seed, tmp_path):
+def test_against_a_naive_oracle(every_replay, seed, tmp_path):
     oracle = Oracle(random := np.random.default_rng(seed))
     for t in range(120):
         envs = list(range(oracle.num_envs))

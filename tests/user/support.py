@@ -88,7 +88,7 @@ def random_batch(model, size=8):
 
 
 def learner_for(model, batch, way="eager"):
-    return Learner(model, batch, Executor(way, CPU), np.random.default_rng(0))
+    return Learner(model, batch, Executor(way), np.random.default_rng(0))
 
 
 def wait_for(condition, seconds=90):

@@ -53,6 +53,10 @@ trainer:
   init_from: null
   threads: 1
   compile: false
+  bf16: false
+  tf32: false
+  overlap: true
+  replay_on: auto
 logger:
   _target_: rltrain.runs.loggers.TensorBoardLogger
 buffer:
