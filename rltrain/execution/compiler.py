@@ -27,8 +27,6 @@ _OPTIONS = {
     "compile_threads": 1,
     "aot_inductor.precompile_headers": True,
 }
-_THIN = 4
-_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
 
 
 def has_compiler() -> bool:
@@ -42,7 +40,9 @@ def cache_folder() -> Path:
 
 def cache_key(trace: Trace) -> str:
     machine = (sys.platform, binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
-    parts = (trace.fingerprint(), torch.__version__, torch.get_num_threads(), machine, _OPTIONS, _THIN)
+    # Read and not imported, since that would load Inductor.
+    rewrites = Path(__file__).with_name("rewrites.py").read_bytes()
+    parts = (trace.fingerprint(), torch.__version__, torch.get_num_threads(), machine, _OPTIONS, rewrites)
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
@@ -89,20 +89,10 @@ def _build(trace: Trace, package: Path) -> None:
 
 class _Program(nn.Module):
     def __init__(self, module: fx.GraphModule) -> None:
+        from rltrain.execution.rewrites import Rewriter
+
         super().__init__()
-        self._replay = _FuseThinProducts(module)
+        self._replay = Rewriter(module)
 
     def forward(self, *tensors: Tensor) -> Any:
         return self._replay.run(*tensors)
-
-
-class _FuseThinProducts(fx.Interpreter):
-    """Calling BLAS costs more than a thin matrix product does. Written as a sum, it fuses with its neighbours."""
-
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target in _PRODUCTS and not kwargs:
-            *bias, left, right = args
-            if min(*left.shape[-2:], right.shape[-1]) <= _THIN:
-                product = (left.unsqueeze(-2) * right.mT.unsqueeze(-3)).sum(-1)
-                return product + bias[0] if bias else product
-        return super().call_function(target, args, kwargs)

@@ -7,8 +7,13 @@ normalizer:
   observations: true
 buffer:
   capacity: 50_000
-  n_step: 10
+  n_step: 20
+  per:
+    normalize: batch
 agent:
+  gamma: 0.995
+  dueling: true
+  huber: false
   lr: 2.0e-3
   final_lr_fraction: 0.0
   target_every_updates: 50
