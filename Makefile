@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint benchmarks-setup
+.PHONY: run test lint benchmarks-setup gpu
 
 run: .venv/core
 	$(BIN)/rltrain $(ARGS)
@@ -16,6 +16,11 @@ lint: .venv/dev
 
 benchmarks-setup: .venv/dev
 	$(BIN)/pip install -q --no-compile -c constraints.txt -r benchmarks/requirements.txt
+
+gpu: benchmarks-setup
+	$(BIN)/python -c "import torch; torch.cuda.init()"
+	$(BIN)/pytest -m gpu
+	$(BIN)/python benchmarks/gpu_speed.py $(ARGS)
 
 .venv/core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,5 +1,7 @@
 """Finds users' classes by name, and tells a missing module from one whose own import fails."""
 
+import functools
+import gc
 import importlib
 import importlib.util
 import os
@@ -31,6 +33,17 @@ def require_extra(extra: str, key: str, subject: str) -> None:
         raise SettingError(
             key, f'{subject} needs the {extra} extra. In rltrain\'s source folder, run: pip install ".[{extra}]"'
         )
+
+
+@functools.cache
+def load_libraries() -> None:
+    """torch and Numba make a great many objects that live for good. Collecting among them costs a run a second."""
+    gc.disable()
+    try:
+        importlib.import_module("rltrain.config.assembly")
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 def search_current_folder() -> None:

@@ -13,6 +13,7 @@ from typing import Any
 from rltrain.cli.arguments import checked_output
 from rltrain.errors import SettingError
 from rltrain.games.outcomes import describe_rates
+from rltrain.imports import load_libraries
 from rltrain.runs.files import replacing
 from rltrain.runs.folder import RunFolder
 from rltrain.settings import Count, Natural, check
@@ -57,6 +58,7 @@ def main(arguments: list[str]) -> int:
 def evaluate(
     folder: RunFolder, episodes: int | None, seed: int | None, best: bool, opponent: str | None, video: Path | None
 ) -> dict[str, Any]:
+    load_libraries()
     import torch
 
     from rltrain.analysis.policy import read_policy

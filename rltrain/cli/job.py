@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from rltrain.cli.announcements import announce, conclude
 from rltrain.errors import CheckpointError, EnvError, RltrainError, describe
-from rltrain.imports import search_current_folder
+from rltrain.imports import load_libraries, search_current_folder
 from rltrain.runs.files import write_text
 from rltrain.runs.folder import RunFolder, goal_of, shown_path
 from rltrain.runs.messages import also_to_file, show_messages
@@ -66,7 +66,8 @@ class _Job:
     def run(
         self, config: dict[str, Any], typed: Collection[str], tuned: str | None, held: contextlib.ExitStack
     ) -> float:
-        # These import torch, which takes seconds that a stop must be able to cut short.
+        # This takes seconds that a stop must be able to cut short.
+        load_libraries()
         from rltrain.config.assembly import build_trainer
         from rltrain.config.derived import derive
         from rltrain.config.saved import config_text

@@ -1,25 +1,52 @@
 """Rewrites that help Inductor make quick CPU code of a trace."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._inductor import ir, lowering, mkldnn_ir
 from torch._inductor.test_operators import realize
 
 _THIN = 4
 _REUSES = 256
+_LARGE = 1_500_000
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
+_CPU = torch.cpu.get_capabilities()
+# MKL keeps to AVX2 on AMD's processors, where oneDNN is then twice as fast on large products.
+_PREFERS_ONEDNN = "AMD" in _CPU["cpu_name"] and _CPU.get("avx512_f", False)
 
 
 class Rewriter(fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target in _PRODUCTS and not kwargs:
             *bias, left, right = args
-            if min(*left.shape[-2:], right.shape[-1]) <= _THIN:
-                return _thin_product(left, right) + bias[0] if bias else _thin_product(left, right)
+            if (product := _quicker_product(left, right)) is not None:
+                return product + bias[0] if bias else product
         if torch.Tag.pointwise in getattr(target, "tags", ()):
             args = _with_small_operands_stored(args)
         return super().call_function(target, args, kwargs)
+
+
+def _quicker_product(left: Tensor, right: Tensor) -> Tensor | None:
+    sizes = (*left.shape[-2:], right.shape[-1])
+    if min(sizes) <= _THIN:
+        return _thin_product(left, right)
+    if _PREFERS_ONEDNN and math.prod(sizes) >= _LARGE and left.dtype == torch.float32:
+        return _linear(left, right.mT) if left.ndim == 2 else torch.stack(list(map(_linear, left, right.mT)))
+    return None
+
+
+@torch.library.custom_op("rltrain::linear", mutates_args=())
+def _linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    """An operator of our own, since Inductor lowers oneDNN's for constant weights alone."""
+    return inputs @ weight.mT
+
+
+_linear.register_fake(lambda inputs, weight: inputs.new_empty(len(inputs), len(weight)))
+lowering.register_lowering(torch.ops.rltrain.linear.default)(
+    lambda inputs, weight: ir.TensorBox.create(mkldnn_ir.LinearUnary.create(inputs, weight, None, "none", [], ""))
+)
 
 
 def _thin_product(left: Tensor, right: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from rltrain.cores import usable_cores
 from rltrain.errors import RltrainError, describe
+from rltrain.imports import load_libraries
 from rltrain.runs.folder import RunFolder, shown_path
 from rltrain.sweeps import parallel
 from rltrain.sweeps.fused import FusedLauncher
@@ -60,6 +61,7 @@ class Supervisor(Launcher):
     @functools.cached_property
     def planner(self) -> "Planner":
         # It imports torch, which by now the fork server is doing too.
+        load_libraries()
         from rltrain.sweeps.planning import Planner
 
         return Planner(self.manifest, self._context, self._config)
