@@ -1,5 +1,7 @@
 """Runs several jobs in one thread, each in a greenlet that waits whenever it needs a stacked program."""
 
+import _random
+import ctypes
 import functools
 import logging
 import random
@@ -21,6 +23,12 @@ from rltrain.runs.messages import voice
 from rltrain.runs.signals import Stopped, StopRequest
 
 log = logging.getLogger(__name__)
+
+_PYTHON: Any = random._inst
+# The twister's state, in place. `getstate` and `setstate` box its 625 words, which took a tenth of a fused sweep.
+_PYTHON_WORDS = (ctypes.c_char * (_random.Random.__basicsize__ - object.__basicsize__)).from_address(
+    id(_PYTHON) + object.__basicsize__
+)
 
 
 class Seat(Executor):
@@ -84,9 +92,9 @@ class Seat(Executor):
     def _wait(self, position: int) -> Any:
         """Users' envs may draw from the global generators, so each job has its own."""
         self.wants = position
-        python, numpy, tensors = random.getstate(), get_bit_generator(), torch.default_generator.get_state()
+        held = _PYTHON_WORDS.raw, _PYTHON.gauss_next, get_bit_generator(), torch.default_generator.get_state()
         answer = self._conductor.switch()
-        random.setstate(python)
+        _PYTHON_WORDS.raw, _PYTHON.gauss_next, numpy, tensors = held
         set_bit_generator(numpy)
         torch.default_generator.set_state(tensors)
         return answer

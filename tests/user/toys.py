@@ -1,6 +1,7 @@
 """Envs as a user would write them. Workers import this file, so it leaves torch alone."""
 
 import os
+import random
 import signal
 import subprocess
 import time
@@ -213,7 +214,7 @@ class Signalling(Toy):
 
 class GloballyRandom(Toy):
     def pay(self, action):
-        return np.random.rand() * (self.t == self.length - 1)
+        return (np.random.rand() + random.gauss()) * (self.t == self.length - 1)
 
 
 class WithSimulator(Toy):

@@ -7,16 +7,17 @@ normalizer:
   observations: true
 buffer:
   capacity: 50_000
-  n_step: 20
+  n_step: 12
   per:
     normalize: batch
 agent:
-  gamma: 0.995
   dueling: true
   huber: false
   lr: 2.0e-3
   final_lr_fraction: 0.0
-  target_every_updates: 50
+  target_every_updates: 20
+  # With little noise, many seeds settle for drifting off the track.
+  epsilon_final: 0.65
   exploration_fraction: 0.04
 trainer:
   total_steps: 50_000
