@@ -42,7 +42,7 @@ def test_a_search_that_could_only_fail_is_refused(sweep):
 
 @pytest.mark.parametrize("agent", AGENTS)
 def test_each_agent_has_a_space_that_leaves_set_keys_alone(agent):
-    fixed = [f"agent={agent}", "agent.gamma=0.5", *["buffer=uniform"] * (agent == "dqn")]
+    fixed = [f"agent={agent}", "tuned=none", "agent.gamma=0.5", *["buffer=uniform"] * (agent == "dqn")]
     with initialize_config_module("rltrain.conf", version_base="1.3"):
         space = read_space(fixed, compose("config", fixed, return_hydra_config=True), None)
     assert len(space.distributions) >= 5
