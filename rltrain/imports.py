@@ -22,6 +22,7 @@ _EXTRA_MODULES = {
     "onnx": ["onnx", "onnxscript", "onnxruntime"],
     "optuna": ["optuna"],
     "pettingzoo": ["pettingzoo"],
+    "ray": ["ray"],
     "submitit": ["submitit", "hydra_plugins", "hydra_plugins.hydra_submitit_launcher"],
     "video": ["pygame"],
     "weiss": ["weiss_sim"],

@@ -55,12 +55,12 @@ class Trainer:
         self._config, self._camera = config, camera
         self.training, self.record = training, record
         self.best_return = folder.checkpoints.best_score()
-        self._settings, self._core = training.settings, training.core
+        self._settings, self._collection = training.settings, training.collection
         self._evaluator, self._folder, self._description = evaluator, folder, description
         self._curves = JsonLinesLogger(folder.path, record.logged_step + 1)
         self._loggers = [self._curves, *loggers]
-        self._display = Display(self._settings.total_steps, self._core.env_steps, training.executor.jobs == 1)
-        self._saved_step = self._timed_step = self._core.env_steps
+        self._display = Display(self._settings.total_steps, self._collection.env_steps, training.executor.jobs == 1)
+        self._saved_step = self._timed_step = self._collection.env_steps
         self._other_seconds = {"evaluate": 0.0, "checkpoint": 0.0}
         self._clock = self._timed_at = self._show_at = time.perf_counter()
         self._save_at = self._clock + _SAVE_SECONDS
@@ -71,7 +71,7 @@ class Trainer:
         report_step = self._next_report_step()
         with self._display, contextlib.closing(self._curves):
             while not (self.is_finished or pause()):
-                if training.phase == "between" and self._core.env_steps >= report_step:
+                if training.phase == "between" and self._collection.env_steps >= report_step:
                     self._report_or_save(stop)
                     report_step = self._next_report_step()
                     continue
@@ -83,25 +83,25 @@ class Trainer:
     @property
     def is_finished(self) -> bool:
         """Every run ends on an evaluation."""
-        if self.record.evaluated_step != self._core.env_steps or self.record.eval_return is None:
+        if self.record.evaluated_step != self._collection.env_steps or self.record.eval_return is None:
             return False
         goal = self._settings.stop_at_return
-        return self._core.env_steps >= self._settings.total_steps or (
+        return self._collection.env_steps >= self._settings.total_steps or (
             goal is not None and self.record.eval_return >= goal
         )
 
     def summary(self) -> dict[str, Any]:
         self._count_time()
         return {
-            "env_steps": self._core.env_steps,
+            "env_steps": self._collection.env_steps,
             "updates": self.training.updates,
             "eval_return": self.record.eval_return,
             "best_eval_return": self.best_return,
             "train_seconds": round(self.record.train_seconds, 3),
             "weights_sha256": self.training.model.sha256(),
             "resume_exact": self.record.resume_exact,
-            "env_restarts": self._core.budget.restarts,
-            "engine_faults": self._core.budget.engine_faults,
+            "env_restarts": self._collection.counts()["env_restarts"],
+            "engine_faults": self._collection.counts()["engine_faults"],
         } | self.record.eval_rates
 
     def _next_report_step(self) -> float:
@@ -125,7 +125,7 @@ class Trainer:
                 raise
 
     def _report(self, stop: StopRequest) -> None:
-        step, record, scalars = self._core.env_steps, self.record, {}
+        step, record, scalars = self._collection.env_steps, self.record, {}
         if self.training.executor.is_asynchronous:
             self.training.check_finite()
         if step >= self._next_evaluation_step():
@@ -148,7 +148,7 @@ class Trainer:
         self._count_time()
         scores = self._evaluator.evaluate(stop.is_set)
         if scores:
-            self.record.evaluated_step, self.record.eval_return = self._core.env_steps, scores["return_mean"]
+            self.record.evaluated_step, self.record.eval_return = self._collection.env_steps, scores["return_mean"]
             self.record.eval_rates = rates_among(scores)
             if self.best_return is None or scores["return_mean"] >= self.best_return:
                 self._folder.checkpoints.save_best(self._policy())
@@ -156,18 +156,22 @@ class Trainer:
         if scores and self._camera:
             gif = self._camera.film(stop.is_set)
             for log_gif in filter(None, (getattr(logger, "log_gif", None) for logger in self._loggers)):
-                log_gif(self._core.env_steps, "eval/video", gif)
+                log_gif(self._collection.env_steps, "eval/video", gif)
         started, self._clock = self._clock, time.perf_counter()
         self._other_seconds["evaluate"] += self._clock - started
         return scores
 
     def _save_and_show_if_due(self) -> None:
         now, every = time.perf_counter(), self._settings.checkpoint_every
-        if now >= self._save_at if every == "auto" else self._core.env_steps >= _next_multiple(self._saved_step, every):
+        if (
+            now >= self._save_at
+            if every == "auto"
+            else self._collection.env_steps >= _next_multiple(self._saved_step, every)
+        ):
             self._save()
         if now >= self._show_at:
             self._show_at = now + _DISPLAY_SECONDS
-            self._display.show(self._core.env_steps, self.record.train_return, self.record.eval_return)
+            self._display.show(self._collection.env_steps, self.record.train_return, self.record.eval_return)
 
     def _save(self) -> None:
         self.training.check_finite()
@@ -177,7 +181,7 @@ class Trainer:
         self._curves.sync()
         state = {"policy": self._policy(), "record": vars(self.record), "training": self.training.state_dict()}
         self._folder.checkpoints.save_state(state | {"config": self._config})
-        self._saved_step = self._core.env_steps
+        self._saved_step = self._collection.env_steps
         self._folder.write_summary("running", **self.summary(), checkpoint_step=self._saved_step)
         self._other_seconds["checkpoint"] += self._clock - started
         # Jobs that share a process wait for each other's saves.
@@ -185,10 +189,10 @@ class Trainer:
         self._save_at = self._clock + max(_SAVE_SECONDS, ratio * (self._clock - started))
 
     def _policy(self) -> dict[str, Any]:
-        is_scored = self.record.evaluated_step == self._core.env_steps
+        is_scored = self.record.evaluated_step == self._collection.env_steps
         return self._description | {
             "weights": self.training.model.arrays(optimizers=False),
-            "env_steps": self._core.env_steps,
+            "env_steps": self._collection.env_steps,
             "progress": self.training.progress,
             "eval_return": self.record.eval_return if is_scored else None,
         }
@@ -199,13 +203,13 @@ class Trainer:
 
     def _drain_times(self) -> dict[str, float]:
         self._count_time()
-        elapsed, steps = self._clock - self._timed_at, self._core.env_steps - self._timed_step
+        elapsed, steps = self._clock - self._timed_at, self._collection.env_steps - self._timed_step
         scalars = {"time/steps_per_second": steps / (elapsed - self._other_seconds["evaluate"])}
         scalars["time/train_seconds"] = self.record.train_seconds
         for seconds in (self.training.seconds, self._other_seconds):
             scalars |= {f"time/share_{name}": spent / elapsed for name, spent in seconds.items()}
             seconds.update(dict.fromkeys(seconds, 0.0))
-        self._timed_at, self._timed_step = self._clock, self._core.env_steps
+        self._timed_at, self._timed_step = self._clock, self._collection.env_steps
         return scalars
 
 

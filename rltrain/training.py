@@ -9,19 +9,16 @@ import numpy as np
 import torch
 
 from rltrain.agents.model import Model
-from rltrain.errors import DivergedError, EnvError, RltrainError
-from rltrain.execution.actor import Actor
+from rltrain.collection import Collection
+from rltrain.errors import DivergedError, EnvError
 from rltrain.execution.executor import Executor
 from rltrain.execution.learner import Learner
 from rltrain.games.outcomes import outcome_rates
 from rltrain.replay.buffer import ReplayBuffer
 from rltrain.replay.device import DeviceReplay
 from rltrain.replay.rollout import RolloutBuffer
-from rltrain.sampling.random_play import random_actions
-from rltrain.sampling.sampler import DirectSampler
 from rltrain.seeding import derive_seed, globals_state, restore_globals
 from rltrain.settings import Count, Natural, Positive, Range
-from rltrain.trees import Array, Tree
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,42 +63,45 @@ class Training:
     def __init__(
         self,
         settings: TrainerSettings,
-        sampler: DirectSampler,
+        build_collection: Callable[[np.random.Generator], Collection],
         buffer: ReplayBuffer | RolloutBuffer,
         model: Model,
         executor: Executor,
         seed: int,
     ) -> None:
-        self.settings, self.sampler, self.buffer, self.model = settings, sampler, buffer, model
-        self.executor = executor
-        self.core = core = sampler.core
+        """`build_collection` takes the generator to act with."""
+        self.settings, self.buffer, self.model, self.executor = settings, buffer, model, executor
         self.updates = 0
         self.phase: Literal["between", "collecting", "learning"] = "between"
         self.seconds = dict.fromkeys(("collect", "store", "sample", "update"), 0.0)
         self._random = {name: np.random.default_rng(derive_seed(seed, name)) for name in ("acting", "learning")}
-        self._actor = Actor(model, core.num_envs, executor, self._random["acting"])
-        batch = buffer.empty_batch(settings.batch_size, core.has_masks)
+        self.collection = build_collection(self._random["acting"])
+        batch = buffer.empty_batch(settings.batch_size, model.has_masks)
         on_device = buffer if isinstance(buffer, DeviceReplay) else None
         self._learner = Learner(model, batch, executor, self._random["learning"], on_device, settings.bf16)
         if isinstance(buffer, RolloutBuffer):
             buffer.assess = self._learner.bind_assessment()
         self._random_until = 0 if settings.init_from else settings.learning_starts or 0
         # A rollout cut short would give a last update unlike all the others.
-        self._last_step = float("inf") if isinstance(buffer, RolloutBuffer) else settings.total_steps
+        self.last_step = float("inf") if isinstance(buffer, RolloutBuffer) else settings.total_steps
         self._schedule_steps = settings.schedule_steps or settings.total_steps
         self._reported_updates = 0
 
     @property
     def progress(self) -> float:
-        return min(1.0, self.core.env_steps / self._schedule_steps)
+        return min(1.0, self.collection.env_steps / self._schedule_steps)
+
+    def exploration(self) -> dict[str, float] | None:
+        if self.collection.env_steps < self._random_until:
+            return None
+        return self.model.agent.hyperparameters(self.progress, self.updates)
 
     def collect(self, pause: Callable[[], bool]) -> None:
         if self.phase == "learning":
             return
-        core, started = self.core, time.perf_counter()
-        self.phase = "collecting"
+        self.phase, started = "collecting", time.perf_counter()
         try:
-            is_complete = self.sampler.collect(self._act, lambda: core.env_steps >= self._last_step or pause())
+            is_complete = self.collection.collect(self, pause)
         except EnvError:
             # An env that chokes on a NaN action is not the one at fault.
             self.check_finite()
@@ -109,12 +109,8 @@ class Training:
         collected = time.perf_counter()
         self.seconds["collect"] += collected - started
         if not is_complete:
-            if core.env_steps < self._last_step:
-                return
-            self.sampler.end_round()
-        if not core.block.length:
-            raise RltrainError("sampler.hook ended a round with no step, so training could never finish.")
-        self.buffer.add_block(core.block)
+            return
+        self.buffer.add_block(self.collection.block)
         self.phase = "learning"
         self.seconds["store"] += time.perf_counter() - collected
 
@@ -122,7 +118,7 @@ class Training:
         if self.phase != "learning":
             return
         buffer, batch, progress, clock = self.buffer, self._learner.batch, self.progress, time.perf_counter
-        self._actor.publish()
+        self.collection.publish()
         for _ in range(self._updates_due()):
             if pause():
                 return
@@ -140,7 +136,7 @@ class Training:
             self.seconds["sample"] += clock() - updated + sampled - started
         # After the updates, so that an on-policy agent learns under the statistics that it acted with.
         if statistics := self.model.state["normalizer"]:
-            self.model.normalizer.observe(statistics, self.core.block, self.model.agent.gamma, buffer.reward_clip)
+            self.model.normalizer.observe(statistics, self.collection.block, self.model.agent.gamma, buffer.reward_clip)
         self.phase = "between"
 
     def check_finite(self) -> None:
@@ -149,19 +145,19 @@ class Training:
 
     def drain_scalars(self) -> dict[str, float]:
         """What has happened since the last call."""
-        scalars = {tag: total / count for tag, (total, count) in self.core.drain_info().items() if count}
-        if episodes := self.core.drain_episodes():
+        news, counts, is_game = self.collection.drain(), self.collection.counts(), self.model.spec.is_game
+        scalars = {tag: total / count for tag, (total, count) in news.info.items() if count} | news.scalars
+        if episodes := news.episodes:
             scalars["train/return"] = sum(episode.score for episode in episodes) / len(episodes)
             scalars["train/length"] = sum(episode.length for episode in episodes) / len(episodes)
-            if self.core.match:
+            if is_game:
                 scalars |= {f"train/{name}": rate for name, rate in outcome_rates(episodes).items()}
-        scalars["train/episodes"] = int(self.core.episodes.completed.sum())
+        scalars["train/episodes"] = counts["episodes"]
         scalars["train/updates"] = self.updates
-        budget = self.core.budget
-        if budget.restarts:
-            scalars["train/env_restarts"] = budget.restarts
-        if budget.engine_faults or self.core.match:
-            scalars["train/engine_faults"] = budget.engine_faults
+        if counts["env_restarts"]:
+            scalars["train/env_restarts"] = counts["env_restarts"]
+        if counts["engine_faults"] or is_game:
+            scalars["train/engine_faults"] = counts["engine_faults"]
         # The batch describes the buffer only if it was drawn since the last call, in this process.
         batch = self._learner.batch if self.updates > self._reported_updates else None
         self._reported_updates = self.updates
@@ -175,7 +171,7 @@ class Training:
             "optimizers": {name: part for name, part in self.model.arrays().items() if name.endswith("optimizer")},
             "running_returns": self.model.normalizer.returns,
             "learner": self._learner.state_dict(),
-            "sampler": self.sampler.state_dict(),
+            "sampler": self.collection.state_dict(),
             "buffer": self.buffer.state_views(),
             "random": {name: random.bit_generator.state for name, random in self._random.items()},
             "global_random": globals_state() | {"torch": torch.get_rng_state().numpy()},
@@ -189,26 +185,22 @@ class Training:
         self.model.normalizer.returns = np.array(state["running_returns"])
         self._learner.load_state_dict(state["learner"])
         self.buffer.load_state_dict(state["buffer"])
-        reasons = self.sampler.load_state_dict(state["sampler"])
+        reasons = self.collection.load_state_dict(state["sampler"])
         for name, random in self._random.items():
             random.bit_generator.state = state["random"][name]
         restore_globals(state["global_random"])
         torch.set_rng_state(torch.from_numpy(np.array(state["global_random"]["torch"])))
         return reasons
 
-    def _act(self, observations: Tree, masks: Array | None) -> Array:
-        if self.core.env_steps < self._random_until:
-            return random_actions(self.core.spec, self.core.num_envs, masks, self._random["acting"])
-        self._actor.hyper.refresh(self.progress, self.updates)
-        return self._actor(observations, masks)
-
     def _updates_due(self) -> int:
         if isinstance(self.buffer, RolloutBuffer):
             return self.buffer.batches_left
-        return self.settings.replay_updates_by(self.core.env_steps) - self.updates if self.buffer.can_sample else 0
+        return (
+            self.settings.replay_updates_by(self.collection.env_steps) - self.updates if self.buffer.can_sample else 0
+        )
 
     def _diverged(self) -> DivergedError:
         return DivergedError(
-            f"Training diverged at step {self.core.env_steps}: the loss or the weights are NaN or infinite. "
+            f"Training diverged at step {self.collection.env_steps}: the loss or the weights are NaN or infinite. "
             "No checkpoint was overwritten. Try a lower agent.lr, or normalizer.observations=true."
         )

@@ -76,6 +76,8 @@ def _switch_group(config: Any, group: str, option: str) -> None:
     options = [file.stem for file in (CONF / group).glob("[!_]*.yaml")]
     if option not in options:
         raise SettingError(group, f"there is no option {option}.{suggest(option, options)}")
+    if group == "sampler" and (option == "ray") != (config.sampler.mode == "ray"):
+        raise SettingError(group, "cannot change to or from ray. Start a new run with trainer.init_from.")
     if group == "sampler":
         config.sampler.mode, config.sampler.num_workers = option, None
     else:

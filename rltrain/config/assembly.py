@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from rltrain.agents.model import Model
@@ -13,20 +14,22 @@ from rltrain.analysis.evaluation import own_randomness
 from rltrain.analysis.parameters import settings_of
 from rltrain.analysis.policy import read_policy
 from rltrain.analysis.video import draw
+from rltrain.cluster.connection import connect
+from rltrain.cluster.settings import on_ray
+from rltrain.collection import Collection, LocalCollection
 from rltrain.config.components import Node, factory, target_of
 from rltrain.config.derived import derive
 from rltrain.config.models import build_model, check_layout, describe_model, load_weights
 from rltrain.config.opponents import build_opponent
 from rltrain.config.placement import build_buffer, build_executor, replay_bytes
-from rltrain.config.samplers import build_camera, build_evaluator, build_filmed_core, build_sampler
+from rltrain.config.samplers import build_camera, build_evaluator, build_filmed_core, start_sampler
 from rltrain.config.saved import config_text
-from rltrain.config.validation import check_fits_env
 from rltrain.envs.spaces import EnvSpec
 from rltrain.errors import CheckpointError, EnvError, SettingError
 from rltrain.replay.buffer import ReplayBuffer, load_kernels
 from rltrain.runs.folder import RunFolder
 from rltrain.sampling.sampler import DirectSampler
-from rltrain.seeding import derive_seed, seed_globals
+from rltrain.seeding import derive_seed
 from rltrain.trainer import Record, Trainer
 from rltrain.training import Training
 from rltrain.trees import leaves
@@ -62,19 +65,12 @@ def _build_parts(
 ) -> tuple[DirectSampler, Any, Model]:
     seed, trainer = config["seed"], config["trainer"]
     torch.set_num_threads(trainer["threads"])
-    seed_globals(derive_seed(seed, "globals"))
-    torch.manual_seed(derive_seed(seed, "globals"))
-    sampler = build_sampler(config, cleanup)
+    sampler = start_sampler(config, cleanup)
     core = sampler.core
-    check_fits_env(config, core.spec)
     buffer = build_buffer(config, core, may_use_device)
-    core.reset_all_envs()
     if core.spec.is_game:
         # Built here too, so that a wrong one is refused before the folder is touched.
         build_opponent("trainer.eval_opponent", trainer["eval_opponent"], core)
-        name = trainer["opponent"]
-        opponent = None if name == "self" else build_opponent("trainer.opponent", name, core)
-        core.play_against(opponent, trainer["timeout_reward"])
     if trainer["eval_video"]:
         if not hasattr(target_of("logger", config["logger"]), "log_gif"):
             raise SettingError("trainer.eval_video", "is unused, since the logger has no log_gif method.")
@@ -98,12 +94,22 @@ def build_trainer(
     """`accept` is called once no setting is left to refuse, before the folder is touched or anything is compiled."""
     seed, settings = config["seed"], factory("trainer", config["trainer"])()
     sampler, buffer, model = _build_parts(config, checkpoint, cleanup, may_use_device=not seat)
+    if on_ray(config):
+        connect("sampler.address", config["sampler"]["address"])
     accept()
+
+    def build_collection(random: np.random.Generator) -> Collection:
+        if not on_ray(config):
+            return LocalCollection(sampler, model, executor, random)
+        from rltrain.cluster.collection import RayCollection
+
+        section = {name: value for name, value in config["sampler"].items() if name != "hook"}
+        return cleanup.enter_context(contextlib.closing(RayCollection(config, factory("sampler", section)(), model)))
 
     if isinstance(buffer, ReplayBuffer):
         load_kernels()
     executor = seat.take(build_executor(config)) if seat else build_executor(config)
-    training = Training(settings, sampler, buffer, model, executor, seed)
+    training = Training(settings, build_collection, buffer, model, executor, seed)
     evaluator = build_evaluator(config, model, executor, cleanup, settings.eval_episodes, seed)
     record = Record(execution=executor.ready())
     if checkpoint:
@@ -142,7 +148,7 @@ def _load_policy(model: Model, checkpoint: dict[str, Any] | None, init_from: str
 def _restore(training: Training, checkpoint: dict[str, Any], execution: str) -> Record:
     record = Record(**checkpoint["record"])
     reasons = training.load_state_dict(checkpoint["training"])
-    log.info("Resuming from step %s.", f"{training.core.env_steps:,}")
+    log.info("Resuming from step %s.", f"{training.collection.env_steps:,}")
     if execution != record.execution:
         reasons.append(f"updates ran {record.execution}, and now run {execution}")
     elif training.executor.is_asynchronous:

@@ -4,6 +4,7 @@ import logging
 
 import torch
 
+from rltrain.cluster.settings import on_ray
 from rltrain.config.components import Node, factory, target_of
 from rltrain.config.derived import way_of
 from rltrain.config.validation import is_on_policy
@@ -44,7 +45,7 @@ def build_buffer(config: Node, core: DirectSamplerCore, may_use_device: bool) ->
         observation_space=core.spec.observation_space,
         action_space=core.spec.agent_action_space,
         seed=derive_seed(config["seed"], "buffer"),
-        num_envs=core.num_envs,
+        num_envs=config["sampler"]["num_envs"] if on_ray(config) else core.num_envs,
         gamma=config["agent"]["gamma"],
         frame_stack=config["env"].get("frame_stack", 1),
         **extra,

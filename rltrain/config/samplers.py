@@ -3,25 +3,47 @@
 import contextlib
 from typing import Any
 
+import torch
+
 from rltrain.agents.model import Model
 from rltrain.analysis.evaluation import Evaluator
 from rltrain.analysis.video import Camera
+from rltrain.cluster.settings import inline, on_ray
 from rltrain.config.components import Node, factory
 from rltrain.config.models import check_layout
 from rltrain.config.opponents import build_opponent
+from rltrain.config.validation import check_fits_env
 from rltrain.errors import SettingError
 from rltrain.execution.actor import Actor
 from rltrain.execution.executor import Executor
 from rltrain.sampling.core import DirectSamplerCore
 from rltrain.sampling.sampler import DirectSampler
+from rltrain.seeding import derive_seed, seed_globals
 
 
 def build_sampler(config: Node, cleanup: contextlib.ExitStack, **changes: Any) -> DirectSampler:
+    """For a run on Ray this is one env in this process, unless `changes` say otherwise."""
+    config = inline(config, 1) if on_ray(config) else config
     settings = {name: value for name, value in config["sampler"].items() if name != "hook"}
     hook = factory("sampler.hook", config["sampler"]["hook"])(steps_per_collect=settings["steps_per_collect"])
     arguments = {"env": factory("env", config["env"])(), "seed": config["seed"], "hook": hook} | changes
     sampler: DirectSampler = factory("sampler", settings)(**arguments)
     cleanup.callback(sampler.core.close)
+    return sampler
+
+
+def start_sampler(config: Node, cleanup: contextlib.ExitStack) -> DirectSampler:
+    """For training: the global generators are seeded, the envs reset, and a game's opponent is seated."""
+    seed_globals(derive_seed(config["seed"], "globals"))
+    torch.manual_seed(derive_seed(config["seed"], "globals"))
+    sampler, trainer = build_sampler(config, cleanup), config["trainer"]
+    core = sampler.core
+    check_fits_env(config, core.spec)
+    core.reset_all_envs()
+    if core.spec.is_game:
+        name = trainer["opponent"]
+        opponent = None if name == "self" else build_opponent("trainer.opponent", name, core)
+        core.play_against(opponent, trainer["timeout_reward"])
     return sampler
 
 

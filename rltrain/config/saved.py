@@ -23,7 +23,15 @@ _FREE = {
         "log_every",
         "checkpoint_every",
     ),
-    "sampler": ("mode", "num_workers", "env_timeout_seconds", "max_restarts", "max_fault_rate"),
+    "sampler": (
+        "mode",
+        "num_workers",
+        "env_timeout_seconds",
+        "max_restarts",
+        "max_fault_rate",
+        "address",
+        "cpus_per_actor",
+    ),
 }
 DEVICE_KEYS = ("device", "trainer.tf32", "trainer.overlap", "trainer.replay_on")
 """These may change too. No resume is exact that involves a GPU."""

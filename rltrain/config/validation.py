@@ -10,11 +10,13 @@ from typing import Any
 import torch
 
 from rltrain import agents
+from rltrain.cluster.settings import on_ray
 from rltrain.config.components import Node, clean, first_parameter, target_of
 from rltrain.config.opponents import settled_name
 from rltrain.config.saved import DEVICE_KEYS
 from rltrain.envs.spaces import EnvSpec
 from rltrain.errors import SettingError, suggest
+from rltrain.imports import require_extra
 from rltrain.replay.rollout import RolloutBuffer
 from rltrain.settings import Natural, check
 
@@ -61,6 +63,8 @@ def validate(config: Node, typed_keys: Collection[str] = ()) -> None:
     if not hasattr(target_of("logger", config["logger"]), "log"):
         raise SettingError("logger._target_", f"{config['logger']['_target_']} is no class with a log method.")
     _validate_buffer(config)
+    if on_ray(config):
+        _validate_ray(config)
     _warn_of_idle_keys(config, typed_keys)
 
 
@@ -138,6 +142,19 @@ def _validate_sampler(sampler: Node, typed_keys: Collection[str]) -> None:
         raise SettingError(
             "sampler.num_workers", "is unused with sampler=inline. Add sampler=processes or sampler=threads."
         )
+
+
+def _validate_ray(config: Node) -> None:
+    require_extra("ray", "sampler", "ray")
+    sampler, agent = config["sampler"], target_of("agent", config["agent"])
+    if is_on_policy(config):
+        raise SettingError(
+            "sampler", f"{agent.__name__} must act with its newest weights, and Ray actors lag. Use sampler=processes."
+        )
+    if (actors := sampler["num_workers"] or 1) > sampler["num_envs"]:
+        raise SettingError("sampler.num_workers", f"each actor needs an env. Add sampler.num_envs={actors}, or more.")
+    if sampler["exploration_spread"] and not config["agent"].keys() & {"epsilon_final", "exploration_noise"}:
+        raise SettingError("sampler.exploration_spread", f"is unused, since {agent.__name__} has no exploration rate.")
 
 
 def _validate_buffer(config: Node) -> None:

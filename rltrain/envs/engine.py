@@ -115,6 +115,10 @@ class InfoTotals(dict[str, list[float]]):
         entry[0] += total
         entry[1] += count
 
+    def add_totals(self, others: "InfoTotals") -> None:
+        for tag, (total, count) in others.items():
+            self.add(tag, total, count)
+
     def add_info(self, prefix: str, info: Mapping[Any, Any]) -> None:
         for key, value in info.items():
             if isinstance(value, float | int | np.bool_ | numbers.Real):

@@ -21,7 +21,9 @@ class HyperFeed:
         self.refresh(0.0, 0)
 
     def refresh(self, progress: float, updates: int) -> None:
-        values = self._agent.hyperparameters(progress, updates)
+        self.set(self._agent.hyperparameters(progress, updates))
+
+    def set(self, values: dict[str, float]) -> None:
         self._array[:] = [values[name] for name in self._names]
 
     def by_name(self, vector: Tensor) -> Hyper:

@@ -83,11 +83,12 @@ class Normalizer:
     def _discounted_returns(self, block: TrajectoryBlock, gamma: float, reward_clip: float) -> Array:
         """Of the rewards as the agent gets them. They run on through time limits, as its values do."""
         returns = block.rewards[: block.length].astype(np.float64).clip(-reward_clip, reward_clip)
-        running = self.returns if len(self.returns) else np.zeros(len(returns[0]))
+        if len(self.returns) < block.envs.stop:
+            self.returns = np.pad(self.returns, (0, block.envs.stop - len(self.returns)))
+        running = self.returns[block.envs.start : block.envs.stop]
         for step in range(block.length):
             returns[step] += gamma * running
-            running = np.where(block.dropped[step], running, np.where(block.terminated[step], 0, returns[step]))
-        self.returns = running
+            running[:] = np.where(block.dropped[step], running, np.where(block.terminated[step], 0, returns[step]))
         return returns
 
 

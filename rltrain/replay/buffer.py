@@ -129,14 +129,16 @@ class ReplayBuffer:
         """Stores a sampler's round, less any steps that are no transitions. The sampler has checked it."""
         before, after = leaves((block.states, block.masks)), leaves((block.next_states, block.next_masks))
         others = (block.actions, block.rewards, block.terminated, block.truncated, block.same_seat)
+        is_whole = len(block.envs) == self.num_envs
+        own_envs = self._all_envs if is_whole else self._all_envs[block.envs.start : block.envs.stop]
         for step in range(block.length):
-            envs = self._all_envs
+            envs = own_envs
             rows: Any = step
             if not block.is_regular:
-                self.cut(np.flatnonzero(block.cut_before[step]))
+                self.cut(own_envs[block.cut_before[step]])
                 if block.dropped[step].any():
-                    envs = np.flatnonzero(~block.dropped[step])
-                    rows = (step, envs)
+                    rows = (step, np.flatnonzero(~block.dropped[step]))
+                    envs = own_envs[rows[1]]
             if len(envs):
                 self._store(envs, [a[rows] for a in before], [a[rows] for a in after], *[a[rows] for a in others])
 

@@ -97,8 +97,7 @@ class EnginePool(Engine):
         for share in list(self._workers):
             # A worker that died while idle is reported, and replaced, at the next step.
             with contextlib.suppress(EnvError):
-                for tag, (total, count) in self._ask(share, "drain_info").items():
-                    totals.add(tag, total, count)
+                totals.add_totals(self._ask(share, "drain_info"))
         return totals
 
     def heuristic_actions(self) -> Array | None:

@@ -27,7 +27,9 @@ class TrajectoryBlock:
     cut_before: Array
     """The episode that was running before this step ended with no final transition."""
 
-    def __init__(self, spec: EnvSpec, num_envs: int, has_masks: bool) -> None:
+    def __init__(self, spec: EnvSpec, num_envs: int, has_masks: bool, first_env: int = 0) -> None:
+        self.envs = range(first_env, first_env + num_envs)
+        """Which of the run's envs these are."""
         self._spec, self._num_envs, self._has_masks = spec, num_envs, has_masks
         self.length = 0
         self.is_regular = True

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import logging
 import math
 import os
@@ -16,11 +17,10 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
 from rltrain.cores import usable_cores
-from rltrain.errors import RltrainError, describe
-from rltrain.imports import load_libraries
+from rltrain.errors import RltrainError, SettingError, describe
+from rltrain.imports import load_libraries, locate
 from rltrain.runs.folder import RunFolder, shown_path
 from rltrain.sweeps import parallel
-from rltrain.sweeps.fused import FusedLauncher
 from rltrain.sweeps.manifest import Job, Manifest
 from rltrain.sweeps.task import SweepTask
 
@@ -53,8 +53,8 @@ class Supervisor(Launcher):
         self.manifest.launcher, self.manifest.search = launcher, None
         self.kind = launcher["_target_"].rpartition(".")[2]
         self._task = SweepTask(folder.path, os.getpid())
-        is_fused = self.kind == "FusedLauncher"
-        self._launcher: Any = FusedLauncher(launcher["max_jobs"]) if is_fused else self._build_launcher(self._task)
+        is_ours = launcher["_target_"].startswith("rltrain.")
+        self._launcher: Any = _own_launcher(launcher) if is_ours else self._build_launcher(self._task)
         if self.kind == "JoblibLauncher":
             parallel.start_fork_server()
 
@@ -97,6 +97,9 @@ class Supervisor(Launcher):
                 parallel.launch_side_by_side(launch, self.manifest, waiting)
             elif self.kind in ("BasicLauncher", "JoblibLauncher"):
                 launch(waiting)
+            elif hasattr(self._launcher, "train"):
+                with self._watching(waiting):
+                    self._launcher.train(self.manifest, waiting)
             else:
                 with self._watching(waiting):
                     launch(waiting)
@@ -157,12 +160,22 @@ class Supervisor(Launcher):
         threading.Thread(target=watch, daemon=True).start()
         try:
             yield
+        except RltrainError:
+            raise
         except Exception as error:
             raise RltrainError(
                 f"The launcher failed, and other jobs may still be running: {describe(error)}"
             ) from error
         finally:
             is_over.set()
+
+
+def _own_launcher(node: dict[str, Any]) -> Any:
+    """These take jobs from the manifest, with no need of Hydra."""
+    launcher, settings = locate("hydra/launcher", node["_target_"]), {k: v for k, v in node.items() if k != "_target_"}
+    for name in settings.keys() - inspect.signature(launcher).parameters.keys():
+        raise SettingError(f"hydra.launcher.{name}", "this launcher has no such setting.")
+    return launcher(**settings)
 
 
 def _remove_if_refused(folder: RunFolder) -> None:

@@ -17,10 +17,10 @@ template: |-
            lunarlander_continuous tictactoe connect_four weiss;
            with env.id=...: gym mujoco minatar atari pettingzoo
   agent    dqn rainbow iqn (discrete), sac td3 crossq (continuous), ppo (both)
-  buffer   per uniform lap          sampler  inline threads processes
+  buffer   per uniform lap          sampler  inline threads processes ray
   network  auto mlp minatar nature impala     logger  tensorboard none
   tuned    settings for the agent and env, if any; tuned=none turns them off
-  With -m: hydra/launcher=joblib, fused or submitit_slurm; hydra/sweeper=optuna
+  With -m: hydra/launcher=joblib|fused|ray|submitit_slurm hydra/sweeper=optuna
 
   Often set: seed, trainer.total_steps, sampler.num_envs, network.hidden=[64].
   Your class, from this folder: network._target_=nets.Mine (or agent, logger).

@@ -1,0 +1,1 @@
+"""Collection and sweeps on Ray. Nothing here imports Ray until it is to run."""

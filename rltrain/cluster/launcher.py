@@ -1,0 +1,87 @@
+"""`hydra/launcher=ray`: each job is a Ray task, which writes into the sweep's folder."""
+
+import contextlib
+import logging
+import socket
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rltrain.cluster.connection import connect, enter_worker
+from rltrain.errors import SettingError
+from rltrain.imports import require_extra
+from rltrain.runs.messages import speaking_for
+from rltrain.runs.signals import Stopped, StopRequest
+from rltrain.settings import Natural, NonNegative, check
+from rltrain.sweeps.manifest import Job, Manifest
+from rltrain.sweeps.task import train_job
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.2
+
+
+@dataclass(kw_only=True)
+class RayLauncher:
+    address: str | None
+    num_cpus: NonNegative
+    num_gpus: NonNegative
+    memory_gb: NonNegative
+    resources: dict[str, float]
+    max_retries: Natural
+
+    def __post_init__(self) -> None:
+        require_extra("ray", "hydra/launcher", "ray")
+        for name, annotation in self.__annotations__.items():
+            setattr(self, name, check(f"hydra.launcher.{name}", getattr(self, name), annotation))
+
+    def train(self, manifest: Manifest, jobs: Sequence[Job]) -> None:
+        pending: dict[Any, Job] = {}
+
+        def stop_jobs() -> None:
+            for future in pending:
+                ray.cancel(future, recursive=False)
+            while any(manifest.folder_of(job).is_in_use() for job in pending.values()):
+                time.sleep(_POLL_SECONDS)
+
+        with StopRequest(first=stop_jobs).listening():
+            connect("hydra.launcher.address", self.address)
+            import ray
+
+            self._check_fits(ray.cluster_resources())
+            amounts = {"num_cpus": self.num_cpus, "num_gpus": self.num_gpus, "memory": int(self.memory_gb * 1e9)}
+            task: Any = ray.remote(_train).options(**amounts, resources=self.resources, max_retries=self.max_retries)
+            for job in jobs:
+                pending[task.remote(manifest.folder, job.name)] = job
+            while pending:
+                for future in ray.wait(list(pending), timeout=_POLL_SECONDS)[0]:
+                    try:
+                        problem = ray.get(future)
+                    except ray.exceptions.RayError as error:
+                        problem = f"Ray could not finish it: {str(error).strip().splitlines()[-1]}"
+                    job = pending.pop(future)
+                    if problem and not manifest.folder_of(job).is_in_use():
+                        manifest.folder_of(job).record_failure(problem)
+
+    def _check_fits(self, offered: dict[str, float]) -> None:
+        """Ray would wait for ever. A cluster may still grow, but this machine will not."""
+        asked = {"CPU": self.num_cpus, "GPU": self.num_gpus, "memory": self.memory_gb * 1e9} | self.resources
+        for name, amount in asked.items():
+            if amount > offered.get(name, 0):
+                problem = f"each job asks for {amount:g} of {name}, and Ray has {offered.get(name, 0):g}."
+                if not self.address:
+                    raise SettingError("hydra.launcher", problem)
+                log.warning("Waiting for the cluster to grow: %s", problem)
+
+
+def _train(folder: Path, name: str) -> str | None:
+    """Returns any problem that the job could not note in its own folder."""
+    enter_worker()
+    manifest = Manifest(folder)
+    if name not in manifest.jobs:
+        return f"The node {socket.gethostname()} does not see {folder}. Put hydra.sweep.dir on a shared file system."
+    with speaking_for(name, is_in_front=False), contextlib.suppress(Stopped):
+        train_job(manifest, name)
+    return None

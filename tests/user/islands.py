@@ -1,0 +1,67 @@
+"""Ray reaches out to the internet by default, so it runs only in a network namespace that has loopback alone."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+UNSHARE = ["unshare", "-n"] if os.getuid() == 0 else ["unshare", "-rn"]
+HEAD = "127.0.0.1:6379"
+
+
+class Island:
+    """Raises `OSError` where no namespace can be made."""
+
+    def __init__(self):
+        script = "ip link set lo up && echo up && exec cat"
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self._holder = subprocess.Popen([*UNSHARE, "sh", "-c", script], **pipes)
+        if self._holder.stdout.readline() != b"up\n":
+            raise OSError("no network namespace can be made here")
+        # Short, since Ray keeps sockets in it.
+        self._home = tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)
+        Path(self._home.name, "ray_bootstrap_config.yaml").write_text("{}")
+        self._name = os.readlink(f"/proc/{self._holder.pid}/ns/net")
+        assert self._name != os.readlink("/proc/self/ns/net")
+
+    def start(self, *command, **options):
+        environment = os.environ | {
+            "HOME": self._home.name,
+            "RAY_TMPDIR": self._home.name,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1",
+            "PYTHONDONTWRITEBYTECODE": "",
+        }
+        enter = ["nsenter", f"-t{self._holder.pid}", "-n", *["-U", "--preserve-credentials"] * (os.getuid() != 0)]
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options
+        return subprocess.Popen([*enter, *map(str, command)], env=environment, start_new_session=True, **options)
+
+    def rltrain(self, *arguments, **options):
+        return self.start(sys.executable, "-m", "rltrain", *arguments, **options)
+
+    def node(self, *options):
+        """Runs in an empty folder, so that it sees none of the user's modules."""
+        command = [Path(sys.executable).with_name("ray"), "start", "--block", "--object-store-memory=100000000"]
+        node = self.start(*command, "--node-ip-address=127.0.0.1", *options, cwd=self._home.name)
+        assert any("Ray runtime started" in line for line in node.stdout)
+        return node
+
+    def head(self, *options):
+        return self.node("--head", "--include-dashboard=false", *options)
+
+    def processes(self):
+        found = []
+        for link in Path("/proc").glob("[0-9]*/ns/net"):
+            with contextlib.suppress(OSError):
+                found += [int(link.parts[2])] * (os.readlink(link) == self._name)
+        return [pid for pid in found if pid != self._holder.pid]
+
+    def close(self):
+        for pid in self.processes():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        self._holder.communicate()
+        self._home.cleanup()
