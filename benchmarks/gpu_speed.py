@@ -110,6 +110,8 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--shrink", type=int, default=1)
     options = parser.parse_args()
+    # As in rltrain, unless it is asked for.
+    torch.backends.cudnn.allow_tf32 = False
     PLACE = f"device={options.device} trainer.compile={options.shrink == 1}"
     print(torch.cuda.get_device_name() if options.device == "cuda" else "CPU", f"with {os.cpu_count()} cores")
     for name in options.workloads:

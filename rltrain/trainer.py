@@ -133,6 +133,8 @@ class Trainer:
                 return
             scalars = {"eval/return": scores["return_mean"], "eval/return_std": scores["return_std"]}
             scalars["eval/length"] = scores["length_mean"]
+            if scores["engine_faults"]:
+                scalars["eval/engine_faults"] = scores["engine_faults"]
             scalars |= {f"eval/{name}": rate for name, rate in record.eval_rates.items()}
         scalars |= self.training.drain_scalars() | self._drain_times()
         finite = {tag: value for tag, value in scalars.items() if math.isfinite(value)}

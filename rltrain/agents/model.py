@@ -53,8 +53,11 @@ class Model:
         return self.agent.act(state, self._prepare(state, observations), masks, noise, hyper)
 
     def prepare_batch(self, state: State, batch: Batch) -> Batch:
+        # A time limit may leave a state with no legal action, and so with no value to bootstrap from.
+        discounts = batch.discounts if batch.next_masks is None else batch.discounts * batch.next_masks.any(1, True)
         return dataclasses.replace(
             batch,
+            discounts=discounts,
             states=self._prepare(state, batch.states),
             next_states=self._prepare(state, batch.next_states),
             rewards=self.normalizer.scale_rewards(state["normalizer"], batch.rewards),

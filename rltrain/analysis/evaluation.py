@@ -52,7 +52,7 @@ class Evaluator:
 
     def evaluate(self, pause: Callable[[], bool] | None = None) -> dict[str, float] | None:
         """The scores, or `None` if `pause` cut the evaluation short."""
-        core = self._core
+        core, faults_before = self._core, self._core.budget.engine_faults
         with own_randomness(core.episodes.seed):
             core.rewind()
             if not DirectSampler(core, self._hook).collect(self._policy, pause):
@@ -68,4 +68,5 @@ class Evaluator:
             "return_std": float(np.std(scores)),
             "length_mean": float(np.mean([e.length for e in episodes])),
             "episodes_cut": cut,
+            "engine_faults": core.budget.engine_faults - faults_before,
         } | (outcome_rates(episodes) if core.match else {})

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
+from rich.text import Text
 from torch import Tensor, nn
 
 from rltrain.agents.model import Model
@@ -43,9 +44,14 @@ def export_policy(saved: dict[str, Any], path: Path) -> str:
             act = _load(content, module.names, is_onnx)
             outputs = [(inputs, act(inputs)) for inputs in (_sample(model, size) for size in _CHECKED_SIZES)]
         except Exception as error:
+            cause: BaseException = error
+            while cause.__cause__:
+                cause = cause.__cause__
             raise RltrainError(
-                f"This network cannot be exported for every batch size: {describe(error).splitlines()[0]}\n"
-                "In its forward, write x.shape[0] for len(x), and branch on no value."
+                f"This network cannot be exported: {Text.from_ansi(describe(cause)).plain.splitlines()[0]}\n"
+                "For any batch size, its forward must have x.shape[0] for len(x), and branch on no value."
+                + " If ONNX lacks an operation, export to F.pt2."
+                * is_onnx
             ) from error
     policy = Policy(model, saved["env_steps"], saved["progress"], None)
     for inputs, actions in outputs:

@@ -27,6 +27,11 @@ def announce(config: dict[str, Any], tuned: str | None, path: str) -> None:
         log.debug("It stops early at an evaluation of %g (trainer.stop_at_return).", trainer["stop_at_return"])
     log.debug("Tuned settings: %s.", tuned or "none")
     log.debug("Folder: %s", path)
+    if trainer["total_steps"] > trainer["schedule_steps"] and config["agent"].get("final_lr_fraction", 1) < 0.1:
+        log.warning(
+            "After step %s the learning rate stays at %g of agent.lr. For new schedules, use trainer.init_from.",
+            f"{trainer['schedule_steps']:,}", config["agent"]["final_lr_fraction"],
+        )  # fmt: skip
     if (
         trainer["updates_per_step"]
         and (trainer["total_steps"] - trainer["learning_starts"]) * trainer["updates_per_step"] < 1

@@ -22,8 +22,15 @@ def main(arguments: list[str]) -> int:
 
     from rltrain.analysis.export import export_policy
     from rltrain.analysis.policy import read_policy
+    from rltrain.config.saved import read_config
 
     saved = read_policy(folder.path, options.best)
     signature = export_policy(saved, output)
     print(f"Wrote {output}, and checked it against the policy from step {saved['env_steps']:,}.\n{signature}")
+    env = read_config(folder.config_file)["env"]
+    steps = [wrapper["_target_"] for wrapper in env.get("wrappers") or []]
+    steps += ["Atari's preprocessing"] * env["_target_"].endswith("AtariEnvs")
+    steps += [f"stacking {env.get('frame_stack')} frames"] * (env.get("frame_stack", 1) > 1)
+    if steps:
+        print(f"Not in the file, so apply these to the env as in training: {', '.join(steps)}.")
     return 0

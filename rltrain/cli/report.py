@@ -33,7 +33,7 @@ def main(arguments: list[str]) -> int:
     threshold = check("--threshold", options.threshold, float | None)
     folders = [folder.expanduser() for folder in options.folders]
     found = find_runs(folders)
-    rankings = [rank(groups, threshold) for groups in group_runs(found.finished, found.swept_keys)]
+    rankings = [rank(groups, threshold) for groups in group_runs(found)]
     notes = ["These runs differ in env, budget or opponent, so each kind is ranked apart."] * (len(rankings) > 1)
     notes += ["Failed and unfinished runs count in no figure."] * bool(found.failed or found.unfinished)
     left_out = {"Failed runs": found.failed, "Unfinished runs": found.unfinished}

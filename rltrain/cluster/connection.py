@@ -25,6 +25,7 @@ def connect(key: str, address: str | None) -> None:
     if not address:
         # The second keeps a local Ray on loopback. Ray reads it when it is imported.
         os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "warning")
     import ray
 
     if ray.is_initialized():

@@ -38,32 +38,33 @@ class RayLauncher:
             setattr(self, name, check(f"hydra.launcher.{name}", getattr(self, name), annotation))
 
     def train(self, manifest: Manifest, jobs: Sequence[Job]) -> None:
-        pending: dict[Any, Job] = {}
-
-        def stop_jobs() -> None:
-            for future in pending:
-                ray.cancel(future, recursive=False)
-            while any(manifest.folder_of(job).is_in_use() for job in pending.values()):
-                time.sleep(_POLL_SECONDS)
-
-        with StopRequest(first=stop_jobs).listening():
+        stop = StopRequest()
+        with stop.listening():
             connect("hydra.launcher.address", self.address)
             import ray
 
+            # Ray's native calls cannot pass on a signal's exception.
+            stop.is_deferred = True
             self._check_fits(ray.cluster_resources())
             amounts = {"num_cpus": self.num_cpus, "num_gpus": self.num_gpus, "memory": int(self.memory_gb * 1e9)}
             task: Any = ray.remote(_train).options(**amounts, resources=self.resources, max_retries=self.max_retries)
-            for job in jobs:
-                pending[task.remote(manifest.folder, job.name)] = job
-            while pending:
+            pending = {task.remote(manifest.folder, job.name): manifest.folder_of(job) for job in jobs}
+            while pending and not stop.is_set():
                 for future in ray.wait(list(pending), timeout=_POLL_SECONDS)[0]:
                     try:
                         problem = ray.get(future)
                     except ray.exceptions.RayError as error:
                         problem = f"Ray could not finish it: {str(error).strip().splitlines()[-1]}"
-                    job = pending.pop(future)
-                    if problem and not manifest.folder_of(job).is_in_use():
-                        manifest.folder_of(job).record_failure(problem)
+                    folder = pending.pop(future)
+                    if problem and not folder.is_in_use():
+                        folder.record_failure(problem)
+            # A running job gets this as a SIGINT. Those that wait go first, or they would take its place.
+            for future in reversed(pending):
+                ray.cancel(future, recursive=False)
+            while any(folder.is_in_use() for folder in pending.values()):
+                time.sleep(_POLL_SECONDS)
+        if stop.is_set():
+            raise Stopped(stop.signal)
 
     def _check_fits(self, offered: dict[str, float]) -> None:
         """Ray would wait for ever. A cluster may still grow, but this machine will not."""

@@ -94,6 +94,8 @@ def build_trainer(
     """`accept` is called once no setting is left to refuse, before the folder is touched or anything is compiled."""
     seed, settings = config["seed"], factory("trainer", config["trainer"])()
     sampler, buffer, model = _build_parts(config, checkpoint, cleanup, may_use_device=not seat)
+    if seat and settings.replay_on == "device":
+        raise SettingError("trainer.replay_on", "cannot be device for fused jobs, whose replay stays on the host.")
     if on_ray(config):
         connect("sampler.address", config["sampler"]["address"])
     accept()

@@ -57,7 +57,9 @@ def check_same_run(saved: Node, config: Node, env_steps: int, folder: Path) -> N
     changes = [
         f"{key}: {before.get(key, _ABSENT)} -> {after.get(key, _ABSENT)}"
         for key in before | after
-        if before.get(key) != after.get(key) and not is_free(key)
+        if before.get(key) != after.get(key)
+        and not is_free(key)
+        and not _has_moved(key, before.get(key), after.get(key))
     ]
     was, now = saved["trainer"]["total_steps"], config["trainer"]["total_steps"]
     # An extension may be taken back, as far as it has not been trained yet.
@@ -68,6 +70,12 @@ def check_same_run(saved: Node, config: Node, env_steps: int, folder: Path) -> N
             f"{folder} holds a run with other settings. Undo these changes, or train in a new folder, "
             "from this run's weights if you like (trainer.init_from).\n  " + "\n  ".join(changes)
         )
+
+
+def _has_moved(key: str, before: Any, after: Any) -> bool:
+    """An opponent's folder. The checkpoint knows its weights, and tells if they are others now."""
+    are_folders = key.endswith("opponent") and all(Path(str(name)).is_absolute() for name in (before, after))
+    return are_folders and not Path(before).exists()
 
 
 def flat_settings(config: Node) -> dict[str, Any]:

@@ -10,8 +10,9 @@ import numpy as np
 from rltrain.envs.buffers import BatchOutMinimalBuffers
 from rltrain.envs.engine import BadOutputError, EngineStatus, Fault
 from rltrain.envs.guarded import GuardedEngine
-from rltrain.envs.spaces import EnvSpec, Space
-from rltrain.trees import Array
+from rltrain.envs.spaces import MASK_KEY, EnvSpec, Space, has_mask_key, integer_bounds, leaf_name, space_tree
+from rltrain.errors import EnvError, SettingError, describe
+from rltrain.trees import Array, descend, walk
 
 
 class BatchEngine(ABC):
@@ -55,6 +56,10 @@ class BatchAdapter(GuardedEngine):
         self.spec = EnvSpec(env.observation_space, env.action_space, int(env.seats), int(env.layout))
         self.num_envs, self._max_steps = num_envs, max_steps
         self._steps = np.zeros(num_envs, np.int64)
+        if has_mask_key(env.observation_space, env.action_space):
+            raise SettingError("env.id", f"a BatchEngine has no {MASK_KEY} key. Set has_masks, and write out.masks.")
+        parts = walk(space_tree(env.observation_space))
+        self._bounds = [(path, bounds) for path, part in parts if (bounds := integer_bounds(part))]
 
     def step(self, actions: Array, out: BatchOutMinimalBuffers) -> Sequence[Fault]:
         out.rewards[:] = out.terminated[:] = out.truncated[:] = out.engine_status[:] = 0
@@ -68,25 +73,36 @@ class BatchAdapter(GuardedEngine):
             self._env.reset(chosen, list(seeds), out)
 
         self._steps[chosen] = out.decision_id[chosen] = out.actor[chosen] = out.engine_status[chosen] = 0
-        out.masks[chosen], out.spec_hash[chosen] = 1, self.spec.hash
-        return self._guard(start, self._check_status, out)
+        out.masks[chosen], out.spec_hash[:] = 1, self.spec.hash
+        return self._guard(start, self._check_output, out)
 
     def has_masks(self) -> bool:
         return bool(self._env.has_masks)
 
     def heuristic_actions(self) -> Array | None:
-        actions: Array | None = self._env.heuristic_actions()
+        try:
+            actions: Array | None = self._env.heuristic_actions()
+        except Exception as error:
+            raise EnvError(f"The engine's heuristic_actions failed: {describe(error)}") from error
         return actions
 
     def render(self) -> Any:
         return self._env.render()
 
     def _end_step(self, result: None, out: BatchOutMinimalBuffers) -> None:
-        self._check_status(result, out)
+        self._check_output(result, out)
         if self._max_steps:
             self._steps += 1
             out.truncated[(self._steps >= self._max_steps) & ~out.terminated] = True
 
-    def _check_status(self, _: None, out: BatchOutMinimalBuffers) -> None:
+    def _check_output(self, _: None, out: BatchOutMinimalBuffers) -> None:
         if out.engine_status.max() >= EngineStatus.RAISED:
             raise BadOutputError(f"its engine_status codes must be below {EngineStatus.RAISED:d}.")
+        if (out.spec_hash != self.spec.hash).any():
+            raise BadOutputError("it wrote spec_hash, which rltrain does. Set the attribute `layout` instead.")
+        if not (self._env.has_masks or out.masks.all()):
+            raise BadOutputError("it wrote masks, which nothing would obey. Set has_masks = True.")
+        for path, (low, high) in self._bounds:
+            values = descend(out.obs, path)[out.engine_status == 0]
+            if not ((low <= values) & (values < high)).all():
+                raise BadOutputError(f"{leaf_name(path)} is outside its space in one of {values}.")

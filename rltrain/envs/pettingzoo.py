@@ -58,6 +58,8 @@ class _Turns(gym.Env[Any, Any]):
         self._game, self._players = game, list(game.possible_agents)
         self.observation_space = game.observation_space(self._players[0])
         self.action_space = game.action_space(self._players[0])
+        if hasattr(game, "action_masks"):
+            self.action_masks = game.action_masks
 
     @property
     def seat(self) -> int:

@@ -30,9 +30,11 @@ class Actor:
         size: int,
         executor: Executor,
         random: np.random.Generator | None = None,
-        takes_masks: bool = False,
+        takes_masks: bool | None = None,
     ) -> None:
         spec = model.spec
+        # A saved policy may meet an env that has gained masks since.
+        takes_masks = spec.is_discrete and not random if takes_masks is None else takes_masks
         self.hyper = HyperFeed(model.agent)
         self._observations = allocate(spec.observation_space, size, zeros=aligned_zeros)
         self._masks = np.ones((size, spec.action_size), np.bool_) if model.has_masks or takes_masks else None
@@ -65,7 +67,7 @@ class Actor:
     def __call__(self, observations: Tree, masks: Array | None) -> Array:
         assign(self._observations, observations)
         if self._masks is not None:
-            self._masks[:] = masks
+            self._masks[:] = True if masks is None else masks
         self._noise.refresh()
         self._program()
         return self._actions

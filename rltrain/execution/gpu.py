@@ -23,6 +23,13 @@ log = logging.getLogger(__name__)
 _WARM_UP_RUNS = 3
 
 
+@functools.cache
+def _streams(device: torch.device) -> tuple[Any, Any, Any]:
+    """Shared by fused jobs, whose acting must wait for each of them to publish."""
+    backend = torch.get_device_module(device)
+    return backend.current_stream(), backend.Stream(), backend.Stream()
+
+
 class GpuExecutor(Executor):
     is_asynchronous = True
 
@@ -33,8 +40,7 @@ class GpuExecutor(Executor):
         self._backend: Any = torch.get_device_module(device)
         self._backend.set_device(device.index or 0)
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
-        self._main, self._side = self._backend.current_stream(), self._backend.Stream()
-        self._rehearsing = self._backend.Stream()
+        self._main, self._side, self._rehearsing = _streams(device)
         self._compiled: dict[str, Callable[..., object]] = {}
 
     def bind(self, role: Role, *steps: Step) -> Program:
@@ -67,7 +73,10 @@ class GpuExecutor(Executor):
                 program()
 
         replays = [program for program in programs if isinstance(program, _Replay)]
-        if len(replays) < len(programs):
+        # A graph would freeze what was drawn on the host.
+        if len(replays) < len(programs) or (
+            self.device.type == "cuda" and any(r.recorded.draws_on_host for r in replays)
+        ):
             return run
         with contextlib.ExitStack() as trial:
             for replay in replays:
@@ -86,7 +95,8 @@ class GpuExecutor(Executor):
 
     def _capture(self, run: Program, stream: Any) -> Program:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=stream):
+        # A capture that fails does not put the current stream back by itself.
+        with self._backend.stream(self._main), torch.cuda.graph(graph, stream=stream):
             run()
         self.captured_programs += 1
 

@@ -1,10 +1,7 @@
 """Runs several jobs in one thread, each in a greenlet that waits whenever it needs a stacked program."""
 
-import _random
-import ctypes
 import functools
 import logging
-import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,10 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from greenlet import getcurrent, greenlet
-from numpy.random.mtrand import get_bit_generator, set_bit_generator
+from numpy.random.mtrand import set_bit_generator
 
 from rltrain.errors import RltrainError, describe
 from rltrain.execution.executor import Executor
+from rltrain.execution.generators import OwnGenerators
 from rltrain.execution.stack import Stack
 from rltrain.execution.steps import HOT_ROLES, Program, Role, Step
 from rltrain.execution.tracing import Trace, UntraceableError, trace
@@ -23,12 +21,6 @@ from rltrain.runs.messages import voice
 from rltrain.runs.signals import Stopped, StopRequest
 
 log = logging.getLogger(__name__)
-
-_PYTHON: Any = random._inst
-# The twister's state, in place. `getstate` and `setstate` box its 625 words, which took a tenth of a fused sweep.
-_PYTHON_WORDS = (ctypes.c_char * (_random.Random.__basicsize__ - object.__basicsize__)).from_address(
-    id(_PYTHON) + object.__basicsize__
-)
 
 
 class Seat(Executor):
@@ -43,7 +35,7 @@ class Seat(Executor):
         self.steps: list[tuple[Role, Step]] = []
         self.traces: list[Trace] = []
         self._programs: list[Program] = []
-        self._conductor = getcurrent()
+        self._conductor, self._generators = getcurrent(), OwnGenerators()
 
     def take(self, own: Executor) -> Executor:
         """`own` is what the job would use alone."""
@@ -90,13 +82,10 @@ class Seat(Executor):
         return None
 
     def _wait(self, position: int) -> Any:
-        """Users' envs may draw from the global generators, so each job has its own."""
         self.wants = position
-        held = _PYTHON_WORDS.raw, _PYTHON.gauss_next, get_bit_generator(), torch.default_generator.get_state()
+        self._generators.put_aside()
         answer = self._conductor.switch()
-        _PYTHON_WORDS.raw, _PYTHON.gauss_next, numpy, tensors = held
-        set_bit_generator(numpy)
-        torch.default_generator.set_state(tensors)
+        self._generators.take_up()
         return answer
 
 
@@ -143,9 +132,12 @@ def _train(members: Sequence[Seat]) -> None:
     first, size = members[0], members[0].jobs
     if size == 1 and first.traces:
         voice.job = first.name
-        log.info("Runs alone, since no other job has the same env, networks and pace of updates.")
+        log.info(
+            "Runs alone, since its stack has room for no other job, or none has the same env, pace and traced update."
+        )
     voice.job = ""
-    programs = _stacked(members, size) if size > 1 and first.traces else []
+    stack = Stack(first.own, [seat.number for seat in members], size)
+    programs = _stacked(members, stack) if size > 1 and first.traces else []
     for seat in members:
         seat.jobs = size if programs else 1
         seat.resume(programs and f"{first.own.ready()}, fused as job {seat.number + 1} of {size}")
@@ -154,16 +146,28 @@ def _train(members: Sequence[Seat]) -> None:
         served = [seat for seat in members if seat.wants == members[0].wants]
         try:
             programs[served[0].wants]([seat.number for seat in served])
-        except RuntimeError as error:
-            for seat in served:
-                seat.throw(error)
+        except (RuntimeError, IndexError) as error:
+            _evict(members, served, stack, error)
             continue
         for seat in served:
             seat.resume()
 
 
-def _stacked(members: Sequence[Seat], size: int) -> list[Callable[[Sequence[int]], None]]:
-    stack = Stack(members[0].own, [seat.number for seat in members], size)
+def _evict(members: Sequence[Seat], served: Sequence[Seat], stack: Stack, error: Exception) -> None:
+    """Fails the jobs whose own step raises too. The others then ask again, with those rows made harmless."""
+    position = served[0].wants
+    for seat in members:
+        step = seat.steps[position][1]
+        try:
+            seat.own.call(step.function, step.inputs)
+        except Exception as own_error:
+            seat.throw(own_error)
+    if not stack.keep_only([seat.number for seat in members if seat.thread]):
+        for seat in (seat for seat in served if seat.thread):
+            seat.throw(error)
+
+
+def _stacked(members: Sequence[Seat], stack: Stack) -> list[Callable[[Sequence[int]], None]]:
     log.info("Training %d jobs as one.", len(members))
     try:
         return [

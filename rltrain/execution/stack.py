@@ -22,6 +22,8 @@ class Stack:
     def __init__(self, executor: Executor, seats: Sequence[int], size: int) -> None:
         self.executor, self._seats, self._size = executor, seats, size
         self._blocks: dict[int, Tensor] = {}
+        self._feeds: list[list[Array]] = []
+        self._live = set(range(size))
 
     def bind(self, role: Role, step: Step, traces: Sequence[Trace]) -> Callable[[Sequence[int]], None]:
         """`traces` has each job's trace of its own step, and `step` is the first job's.
@@ -45,6 +47,7 @@ class Stack:
                 blocks.append(torch.stack(self._by_seat(tensors)))
                 arrays = [tensor.numpy().reshape(-1) for tensor in self._by_seat(tensors)]
                 (fetched if position in written else fed).append((blocks[-1].numpy().reshape(-1), arrays))
+        self._feeds += [arrays for _, arrays in fed]
         is_kept = [id(tensor) in kept or id(tensor) not in named for tensor in traces[0].tensors]
         replay = torch.vmap(torch.func.functionalize(_values_of(traces[0])), in_dims=tuple(axes))
 
@@ -75,6 +78,14 @@ class Stack:
                     arrays[seat][:] = block[seat]
 
         return serve
+
+    def keep_only(self, seats: Sequence[int]) -> bool:
+        """Makes every other row a copy of a live one, so that it cannot raise. Returns whether any was not yet."""
+        vacated, self._live = self._live - set(seats), set(seats)
+        for seat in set(range(self._size)) - self._live if seats else ():
+            for rows in (*self._blocks.values(), *self._feeds):
+                rows[seat] = rows[seats[0]]  # type: ignore[assignment]
+        return bool(vacated)
 
     def _by_seat(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """An empty seat repeats the first job."""

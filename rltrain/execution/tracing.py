@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from rltrain.seeding import globals_state
 
 aten = torch.ops.aten
+_BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
 
 
 class UntraceableError(Exception):
@@ -37,6 +38,10 @@ class Trace:
     @property
     def is_random(self) -> bool:
         return any(map(_is_random, self.graph.nodes))
+
+    @property
+    def draws_on_host(self) -> bool:
+        return any(_is_random(node) and node.kwargs.get("device") == torch.device("cpu") for node in self.graph.nodes)
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
@@ -115,11 +120,13 @@ def _has_effect(node: fx.Node) -> bool:
     if not isinstance(node.target, torch._ops.OpOverload):
         return node.op == "output"
     # Batch norm updates its running statistics without declaring it.
-    updates_statistics = node.target is aten.native_batch_norm.default and bool(node.args[5])
+    updates_statistics = node.target in _BATCH_NORMS and bool(node.args[5])
     return bool(node.target._schema.is_mutable) or updates_statistics or _is_random(node)
 
 
 def _is_random(node: fx.Node) -> bool:
+    if node.target is aten._scaled_dot_product_flash_attention_for_cpu.default:
+        return any(node.args[3:4])
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 

@@ -62,7 +62,7 @@ class Match:
         step = block.length - 1
         # Bootstrapping through a time limit would make stalling a way out of a lost game.
         timeouts = out.truncated & ~out.terminated
-        block.rewards[step, timeouts] += self.timeout_reward
+        block.rewards[step, timeouts] = self.timeout_reward
         block.terminated[step] |= timeouts
         block.truncated[step] = False
         if self.opponent is None:

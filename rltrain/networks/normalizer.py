@@ -88,7 +88,8 @@ class Normalizer:
         running = self.returns[block.envs.start : block.envs.stop]
         for step in range(block.length):
             returns[step] += gamma * running
-            running[:] = np.where(block.dropped[step], running, np.where(block.terminated[step], 0, returns[step]))
+            carried = np.where(block.terminated[step], 0, np.where(block.same_seat[step], 1, -1) * returns[step])
+            running[:] = np.where(block.dropped[step], running, carried)
         return returns
 
 

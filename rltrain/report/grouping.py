@@ -1,12 +1,12 @@
 """Which runs are seeds of one setting, which settings can be ranked together, and what to call each."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from rltrain.report.runs import Run
+from rltrain.report.runs import Found, Run
 
 T = TypeVar("T")
 
@@ -30,10 +30,14 @@ class Group:
     params: dict[str, Any]
     """What sets it apart from the report's other groups."""
     runs: list[Run]
+    left_out: int
+    """How many more have failed or are unfinished."""
 
 
-def group_runs(runs: Sequence[Run], swept: Collection[str]) -> list[list[Group]]:
+def group_runs(found: Found) -> list[list[Group]]:
     """A list of groups for each task and budget."""
+    runs, swept = found.finished, found.swept_keys
+    left_out = Counter(_canonical(_telling(settings, swept)) for settings in found.left_out_settings)
     by_setting = _split(runs, lambda run: _telling(run.settings, swept))
     settings = [_telling(members[0].settings, swept) for members in by_setting]
     keys = [key for key in _varying(settings) if key in _FAMILY or key in swept or key.startswith(_TASK)]
@@ -43,7 +47,7 @@ def group_runs(runs: Sequence[Run], swept: Collection[str]) -> list[list[Group]]
     for family in _split(settings, lambda setting: [setting.get(key) for key in _FAMILY]):
         keys += _varying(family)
     groups = [
-        Group({key: setting.get(key) for key in keys}, members)
+        Group({key: setting.get(key) for key in keys}, members, left_out[_canonical(setting)])
         for setting, members in zip(settings, by_setting, strict=True)
     ]
     return _split(groups, lambda group: task_of(group.runs[0]))
@@ -78,5 +82,9 @@ def _varying(settings: Sequence[dict[str, Any]]) -> list[str]:
 def _split(items: Iterable[T], by: Callable[[T], Any]) -> list[list[T]]:
     parts = defaultdict(list)
     for item in items:
-        parts[json.dumps(by(item), sort_keys=True, default=str)].append(item)
+        parts[_canonical(by(item))].append(item)
     return list(parts.values())
+
+
+def _canonical(value: Any) -> str:
+    return json.dumps(value, sort_keys=True, default=str)

@@ -13,6 +13,7 @@ from rltrain.report.statistics import bootstrap_interval, chance_to_beat, differ
 from rltrain.trees import Array
 
 ENOUGH_SEEDS = 5
+_USUAL_LIMIT = 10_000
 
 
 @dataclass
@@ -42,12 +43,12 @@ def rank(groups: list[Group], threshold: float | None) -> Ranking:
     for place, group in enumerate(groups, 1):
         scores = _scores(group)
         low, high = bootstrap_interval(scores) if len(scores) > 1 else (None, None)
-        figures = {"task": title, "rank": place, "params": group.params, "n": len(scores)}
+        figures = {"task": title, "rank": place, "params": group.params, "n": len(scores), "left_out": group.left_out}
         figures |= {"mean": scores.mean(), "iqm": float(interquartile_mean(scores)), "ci_low": low, "ci_high": high}
         figures["best_mean"] = float(_scores(group, "best_eval_return").mean())
         figures |= _time_to(threshold, group.runs)
         figures["leader_beats"] = chance_to_beat(leader, scores) if place > 1 else None
-        figures["is_clearly_behind"] = place > 1 and differs_clearly(leader, scores)
+        figures["is_clearly_behind"] = place > 1 and figures["leader_beats"] > 0.5 and differs_clearly(leader, scores)
         figures["runs"] = [str(run.folder) for run in group.runs]
         rows.append(Row(_label(group, groups), group.runs, figures))
     verdicts = _verdicts(rows)
@@ -98,6 +99,10 @@ def _title(task: dict[str, Any], run: Run) -> str:
     if "win_rate" in run.summary:
         parts.append(f"against {task['trainer.eval_opponent']}")
     parts.append(f"{task['trainer.total_steps']:,} steps" + " after pretraining" * task["is_pretrained"])
+    if "trainer.stop_at_return" in task:
+        parts.append(f"stopping at {task['trainer.stop_at_return']:g}")
+    if task.get("trainer.eval_max_steps", _USUAL_LIMIT) != _USUAL_LIMIT:
+        parts.append(f"evaluated for at most {task['trainer.eval_max_steps']:,}")
     return ", ".join(filter(None, parts))
 
 
@@ -125,6 +130,13 @@ def _verdicts(rows: list[Row]) -> list[str]:
         verdicts.append(f"No clear difference between the leader, {name(leader)}, and {named}.")
     elif others:
         verdicts.append(f"The leader, {name(leader)}, is clearly ahead of every other setting.")
+    if upsets := [name(row) for row in others if row.figures["leader_beats"] < 0.5]:
+        verdicts.append(f"The leader has the best IQM, yet one of its runs usually loses to one of {upsets[0]}.")
+    for row in [row for row in rows if row.figures["left_out"]][:3]:
+        lost, kept = row.figures["left_out"], row.figures["n"]
+        verdicts.append(
+            f"{lost} of the {lost + kept} runs of {name(row)} failed or are unfinished, which may flatter it."
+        )
     if (fewest := min(row.figures["n"] for row in rows)) < ENOUGH_SEEDS:
         verdicts.append(
             f"Too few seeds: a setting has only {fewest}. Intervals are too narrow with under {ENOUGH_SEEDS}."

@@ -30,6 +30,8 @@ class Found:
     finished: list[Run] = field(default_factory=list)
     failed: dict[Path, str] = field(default_factory=dict)
     unfinished: dict[Path, str] = field(default_factory=dict)
+    left_out_settings: list[dict[str, Any]] = field(default_factory=list)
+    """Of those failed and unfinished runs that have a config."""
     swept_keys: set[str] = field(default_factory=set)
 
 
@@ -67,10 +69,16 @@ def _read(folder: Path, found: Found) -> None:
         elif not np.isfinite(summary["eval_return"]):
             found.failed[folder] = "its score is not a finite number"
         else:
-            config = yaml.load((folder / "config.yaml").read_bytes(), yaml.CSafeLoader)
-            found.finished.append(Run(folder, settings_of(config), summary, _curve(folder, summary)))
+            found.finished.append(Run(folder, _settings(folder), summary, _curve(folder, summary)))
+            return
+        if (folder / "config.yaml").exists():
+            found.left_out_settings.append(_settings(folder))
     except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError) as error:
         found.failed[folder] = f"it cannot be read: {type(error).__name__}: {' '.join(str(error).split())}"
+
+
+def _settings(folder: Path) -> dict[str, Any]:
+    return settings_of(yaml.load((folder / "config.yaml").read_bytes(), yaml.CSafeLoader))
 
 
 def _ends(text: str) -> tuple[str, str]:

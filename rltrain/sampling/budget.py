@@ -34,4 +34,4 @@ class FaultBudget:
                 f"sampler.max_fault_rate ({self.max_fault_rate:g})."
             )
         if self.engine_faults == 1:
-            log.warning("%s\nResetting it. Further faults are counted in train/engine_faults.", report)
+            log.warning("%s\nResetting it. Further faults are counted in train/ or eval/engine_faults.", report)

@@ -226,8 +226,10 @@ class DirectSamplerCore:
         if self._wraps_rewards:
             self.episodes.scores[row] = self._engine.raw_score(row)
         timed_out = self.match is not None and (was_cut or not self.out.terminated[row])
-        if self.match and timed_out and self.match.was_own_move[row]:
-            self.episodes.scores[row] += self.match.timeout_reward
+        if self.match and timed_out:
+            # Whoever was moving, so that the best checkpoint is never one that stalls.
+            paid = 0 if was_cut else self.match.own_rewards(self.out.rewards)[row]
+            self.episodes.scores[row] += self.match.timeout_reward - paid
         self.episodes.finish(row, was_cut, timed_out)
 
     def _reset(self, rows: list[int]) -> None:

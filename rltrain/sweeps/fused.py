@@ -42,7 +42,7 @@ class FusedLauncher:
     def _groups(self, manifest: Manifest, jobs: Sequence[Job]) -> list[list[str]]:
         """A stopped job gets its old seat, among as many as before, since both can change its last bits."""
         stopped = {job.name for job in jobs if manifest.folder_of(job).checkpoints.states()}
-        groups = [names for names in manifest.stacks if stopped & set(names)]
+        groups = [names for names in manifest.stacks if stopped & set(names) and len(names) <= self._max_jobs]
         alike = defaultdict(list)
         for job in (job for job in jobs if not any(job.name in names for names in groups)):
             alike[_shape_of(job)].append(job)

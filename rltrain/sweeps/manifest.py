@@ -1,9 +1,12 @@
 """`sweep.json`: every job that a sweep's folder has been given, and how they were launched."""
 
 import json
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from rltrain.errors import RltrainError
 from rltrain.runs.files import write_text
@@ -55,4 +58,16 @@ class Manifest:
         return RunFolder(self.folder / job.name)
 
     def swept_keys(self) -> list[str]:
-        return varying_keys([typed_values(job.overrides) for job in self.jobs.values()])
+        """Those that vary at one seed. A key that was only typed along with some later seeds compares nothing."""
+        by_seed = defaultdict(list)
+        for job in self.jobs.values():
+            by_seed[job.config["seed"]].append(typed_values(job.overrides))
+        return list(dict.fromkeys(key for typed in by_seed.values() for key in varying_keys(typed)))
+
+    def least_budget(self, job: Job) -> int:
+        """An extension may be taken back as far as it has not been trained yet."""
+        folder, budget = self.folder_of(job), job.config["trainer"]["total_steps"]
+        if not folder.config_file.exists():
+            return int(job.config["trainer"]["schedule_steps"] or 1)
+        began_with = yaml.safe_load(folder.config_file.read_bytes())["trainer"]["schedule_steps"]
+        return int(min(budget, max(began_with, folder.summary().get("env_steps", 0))))

@@ -57,12 +57,14 @@ class Planner:
         names = {_identity(job.config): job.name for job in manifest.jobs.values()}
         claimed = {names.get(_identity(draft.config)) for draft in drafts}
         spare = defaultdict(list)
-        for job in (job for job in manifest.jobs.values() if job.name not in claimed):
+        # A trial may go on with its own folders alone.
+        prefix = f"trial-{stem}" * bool(stem)
+        for job in (job for job in manifest.jobs.values() if job.name not in claimed and job.name.startswith(prefix)):
             spare[_identity(job.config, loose_but_for=swept)].append(job)
         for draft, values in zip(drafts, typed, strict=True):
             if (identity := _identity(draft.config)) not in names:
                 alike = spare[_identity(draft.config, loose_but_for=swept)]
-                if shorter := [job for job in alike if _budget(job) <= _budget(draft)]:
+                if shorter := [job for job in alike if manifest.least_budget(job) <= _budget(draft)]:
                     alike.remove(longest := max(shorter, key=_budget))
                     names[identity] = longest.name
                 else:

@@ -1,5 +1,6 @@
 """The sweeper behind `rltrain resume SWEEP`."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,11 @@ from omegaconf import DictConfig, OmegaConf, flag_override
 
 from rltrain.cli.resume import overridden
 from rltrain.errors import SettingError
+from rltrain.runs.folder import goal_of
 from rltrain.sweeps.manifest import Manifest
+from rltrain.sweeps.names import typed_values
+
+log = logging.getLogger(__name__)
 
 
 class SavedJobs(Sweeper):
@@ -38,11 +43,21 @@ class SavedJobs(Sweeper):
 
         manifest = self._supervisor.manifest
         jobs = list(manifest.jobs.values())
+        for key in typed_values(self._for_jobs).keys() & {"seed", *manifest.swept_keys()}:
+            raise SettingError(key, "is what this sweep compares, so one value cannot serve every job.")
+        unchanged = 0
         for job in jobs if self._for_jobs else ():
             config, folder = overridden(job.config, self._for_jobs), manifest.folder_of(job)
             validate(config)
-            check_same_run(job.config, config, folder.summary().get("env_steps", 0), folder.path)
-            job.config = config
+            trained = job.config | {"trainer": job.config["trainer"] | {"total_steps": manifest.least_budget(job)}}
+            check_same_run(trained, config, folder.summary().get("env_steps", 0), folder.path)
+            if folder.has_finished(config):
+                unchanged += 1
+                job.config["trainer"] |= goal_of(config)
+            else:
+                job.config = config
+        if unchanged:
+            log.warning("%d of the jobs have finished, and keep their settings and scores.", unchanged)
         manifest.save()
         self._supervisor.announce(jobs)
         self._supervisor.run(jobs, has_overrides=False)

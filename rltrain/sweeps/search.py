@@ -2,12 +2,15 @@
 
 import logging
 import math
+import re
 import shlex
 import statistics
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal
 
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.plugins import Plugins
 from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext, TaskFunction
@@ -25,6 +28,11 @@ from rltrain.sweeps.manifest import Job
 from rltrain.sweeps.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
+
+_INCIDENTAL = (
+    "sampler=inline", "sampler=threads", "sampler=processes", "sampler.num_workers=", "sampler.max_restarts=",
+    "sampler.env_timeout_seconds=", "trainer.log_every=", "trainer.checkpoint_every=", "logger", "device=",
+)  # fmt: skip
 
 
 class OptunaSearch(Sweeper):
@@ -57,7 +65,9 @@ class OptunaSearch(Sweeper):
         self._space = space = read_space([*self._params, *arguments], self._config, self._loader)
         self._check_ends()
         self._study = study = self._open_study()
-        supervisor.manifest.search = sys.argv[1:]
+        supervisor.manifest.search = [_anchored(word) for word in sys.argv[1:]]
+        for key in space.distributions.keys() & {"env", "env.id", "trainer.total_steps", "trainer.eval_opponent"}:
+            log.warning("Searching %s ranks scores that do not compare.", key)
         log.info("Searching %s, in %d trials.", ", ".join(space.distributions), self._trials)
         log.info("Folder: %s", shown_path(supervisor.manifest.folder))
         jobs = {"BasicLauncher": 1, "FusedLauncher": 8}.get(supervisor.kind, usable_cores())
@@ -93,10 +103,13 @@ class OptunaSearch(Sweeper):
             )
         except Exception as error:
             raise SettingError("hydra.sweeper.storage", f"cannot be opened: {describe(error)}") from error
-        fixed = sorted([*self._space.fixed, *self._space.seeds])
-        if (saved := study.user_attrs.get("fixed", fixed)) != fixed:
+        if study.direction.name.lower() != self._direction:
+            raise SettingError("hydra.sweeper.direction", f"this study is to {study.direction.name.lower()}.")
+        fixed = sorted(word for word in (*self._space.fixed, *self._space.seeds) if not word.startswith(_INCIDENTAL))
+        saved = {word for word in study.user_attrs.get("fixed", fixed) if not word.startswith(_INCIDENTAL)}
+        if changes := saved ^ set(fixed):
             raise RltrainError(
-                f"This study's trials ran with `{' '.join(saved)}`, so scores with `{' '.join(fixed)}` would not "
+                f"This study's trials differ from this command in `{' '.join(sorted(changes))}`, so scores would not "
                 "compare. Choose another hydra.sweep.dir, or another hydra.sweeper.study_name."
             )
         study.set_user_attr("fixed", fixed)
@@ -152,6 +165,13 @@ class OptunaSearch(Sweeper):
             best.value,
         )
         log.info("%s", command)
+
+
+def _anchored(word: str) -> str:
+    """`rltrain resume` may run in another folder, where a relative path would open an empty study."""
+    if match := re.fullmatch(r"""(hydra\.sweeper\.storage)=['"]?sqlite:///(?!/)(.+?)['"]?""", word):
+        return f"{match[1]}={QuotedString(f'sqlite:///{Path(match[2]).absolute()}', Quote.single).with_quotes()}"
+    return word
 
 
 def as_overrides(params: dict[str, Any]) -> list[str]:

@@ -50,7 +50,7 @@ class Supervisor(Launcher):
         self._held.callback(_remove_if_refused, folder)
         self.manifest = Manifest(folder.path)
         launcher: Any = OmegaConf.to_container(config.hydra.launcher)
-        self.manifest.launcher, self.manifest.search = launcher, None
+        self.manifest.launcher = launcher
         self.kind = launcher["_target_"].rpartition(".")[2]
         self._task = SweepTask(folder.path, os.getpid())
         is_ours = launcher["_target_"].startswith("rltrain.")
@@ -67,6 +67,8 @@ class Supervisor(Launcher):
         return Planner(self.manifest, self._context, self._config)
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
+        if self.manifest.search:
+            raise RltrainError(f"{self.manifest.folder} holds an Optuna search. Choose another hydra.sweep.dir.")
         jobs = self.planner.plan(job_overrides)
         self.announce(jobs)
         scores = zip(jobs, self.run(jobs), strict=True)

@@ -109,6 +109,8 @@ def test_two_nodes_lose_an_actor_and_then_a_node(island, rltrain):
         assert run.poll() is None, run.communicate()[0]
 
     wait_for_steps_of(2)
+    # As on another machine, new actors can now import only what was shipped.
+    Path("tracer.py").unlink()
     (on_head,) = (pid for pid, node in actors() if node != second.pid)
     os.kill(on_head, signal.SIGKILL)
     wait_for_steps_of(3)
@@ -119,6 +121,7 @@ def test_two_nodes_lose_an_actor_and_then_a_node(island, rltrain):
     assert finished(run, 143).count("Replacing it") == 2
     assert (lines()[-1]["ray/actors_replaced"], lines()[-1]["info/was_shipped"]) == (2, 1)
 
+    Path("tracer.py").write_text(TRACER)
     goal = summary()["env_steps"] + 300
     assert "to or from ray" in rltrain("resume", "run", "sampler=inline").err
     run = island.rltrain("resume", "run", "sampler.num_workers=1")

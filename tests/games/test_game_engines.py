@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -94,3 +95,23 @@ def test_what_is_no_such_game_is_refused_by_name(train, overrides, words):
     run = train(overrides)
     assert (run.status, len(run.err.splitlines())) == (1, 1)
     assert words in run.err
+
+
+def test_a_pettingzoo_games_own_method_gives_masks(train):
+    assert train("env=pettingzoo env.id=boards:NimWithMethod").status == 0
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "words"),
+    [("masks", 0, "Set has_masks"), ("spec_hash", 1, "`layout`"), ("obs", 9, "outside its space")],
+)
+def test_what_an_engine_writes_in_vain_is_an_error(train, field, value, words):
+    assert words in train(f"env.id=boards:Careless +env.kwargs.field={field} +env.kwargs.value={value}").err
+
+
+def test_a_run_goes_on_after_its_opponent_has_moved(train, rltrain):
+    train("env=tictactoe trainer.total_steps=20", folder="first")
+    second = train("env=tictactoe trainer.opponent=first", folder="second")
+    Path("first").rename("moved")
+    assert rltrain("resume", "second", "trainer.opponent=moved", "trainer.total_steps=260").status == 0
+    assert (second.summary["env_steps"], second.summary["resume_exact"]) == (260, True)

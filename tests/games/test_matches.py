@@ -1,10 +1,13 @@
+import json
+
 import numpy as np
 import pytest
-from support import DISCRETE
+from support import DISCRETE, random_batch, small_model
 
 from rltrain import DirectSampler, DirectSamplerCore, ReplayBuffer, load_policy
 from rltrain.envs.builders import GymEnvs
 from rltrain.errors import EnvError
+from rltrain.networks.normalizer import Normalizer
 from rltrain.replay.rollout import RolloutBuffer
 from rltrain.sampling.hooks import StepsHook
 from rltrain.sampling.random_play import random_legal_actions
@@ -63,8 +66,8 @@ def test_a_fixed_opponent_is_part_of_the_env():
     ("overrides", "rates", "score"),
     [
         ("", [0.5, 0, 0.5, 0], 0),
-        ("+env.kwargs.times_out=true", [0, 0, 0, 1], -0.5),
-        ("trainer.eval_max_steps=2", [0, 0, 0, 1], -0.5),
+        ("+env.kwargs.times_out=true", [0, 0, 0, 1], -1),
+        ("trainer.eval_max_steps=2", [0, 0, 0, 1], -1),
     ],
 )
 def test_evaluation_alternates_seats_and_keeps_timeouts_apart(train, overrides, rates, score):
@@ -91,7 +94,7 @@ def test_a_decision_id_that_stands_still_names_the_action():
 @pytest.mark.parametrize("agent", DISCRETE)
 def test_self_play_learns_nim(train, agent):
     pace = (
-        "trainer.total_steps=1600"
+        "trainer.total_steps=2400"
         if agent == "ppo"
         else "trainer.total_steps=1000 trainer.updates_per_step=0.5 agent.target_every_updates=10 buffer.n_step=1 "
         "buffer.capacity=1000 agent.epsilon_final=0.5"
@@ -105,3 +108,34 @@ def test_random_play_is_uniform_over_legal_actions():
     masks = np.tile(np.uint8([[0, 1, 0, 1, 1], [1, 0, 0, 0, 0]]), (3000, 1))
     actions = random_legal_actions(masks, np.random.default_rng(0))
     assert np.bincount(actions) / 3000 == pytest.approx([1, 1 / 3, 0, 1 / 3, 1 / 3], abs=0.03)
+
+
+def test_a_timeout_replaces_what_the_game_pays_at_its_limit():
+    core = DirectSamplerCore.build(GymEnvs("boards:PaidAtTheLimit", {"times_out": True}))
+    DirectSampler(core, StepsHook(3)).collect(lambda *_: np.zeros(1, np.int64))
+    assert (core.block.rewards[:3, 0].tolist(), core.drain_episodes()[0].score) == ([0, 0, -1], -1)
+
+
+def test_reward_scaling_follows_the_seat():
+    block, normalizer = played(2, movers=(0, 1, 0)).block, Normalizer(False, False, True, 10)
+    block.rewards[:2, 0] = 1, -1
+    normalizer.observe(state := normalizer.initial_state(None), block, gamma=1, reward_clip=9)
+    assert state["returns"]["largest"] == 2
+
+
+def test_a_state_with_no_legal_action_is_worth_nothing():
+    model = small_model("agent=dqn", masks=True)
+    batch = random_batch(model)
+    batch.discounts[:] = 0.5
+    assert model.prepare_batch(model.state, batch).discounts[:2, 0].tolist() == [0, 0.5]
+
+
+def test_a_saved_policy_obeys_masks_that_its_env_has_gained_and_needs_none(train, rltrain):
+    def score(run, was, now):
+        config = run.folder / "config.yaml"
+        config.write_text(config.read_text().replace(was, now))
+        return json.loads(rltrain("eval", run.folder, "--json").out)["return_mean"]
+
+    learned = "agent.lr=1e-2 agent.gamma=0 trainer.total_steps=400"
+    assert score(train("env.id=toys:Wide +env.kwargs.way=open", learned), "way: open", "way: none") == 15
+    assert score(train("env.id=toys:Wide +env.kwargs.way=none", learned), "way: none", "way: narrow") == -5

@@ -65,7 +65,8 @@ def test_figures_worked_out_by_hand(rltrain, save):
     ]
     assert 3 <= report["groups"][0]["ci_low"] < 6 < report["groups"][0]["ci_high"] <= 8
     assert (report["failed"], report["unfinished"]) == (["runs/10"], ["runs/11"])
-    assert "No clear difference" in rltrain("report", "runs").out
+    assert [group["left_out"] for group in report["groups"]] == [2, 0]
+    assert all(words in rltrain("report", "runs").out for words in ("No clear difference", "2 of the 7 runs"))
 
 
 @pytest.mark.parametrize(("seeds", "words"), [(3, ["No clear difference", "Too few seeds"]), (5, ["is clearly ahead"])])
@@ -127,3 +128,10 @@ def test_the_interval_and_the_test_hold_their_levels():
     intervals = np.array([bootstrap_interval(random.normal(size=12)) for _ in range(200)])
     assert 0.88 <= ((intervals[:, 0] < 0) & (intervals[:, 1] > 0)).mean() < 0.99
     assert np.mean([differs_clearly(*random.normal(size=(2, 5))) for _ in range(200)]) <= 0.07
+
+
+def test_a_leader_whose_runs_mostly_lose_is_not_clearly_ahead(rltrain, save):
+    save([500] * 6 + [9 + n / 100 for n in range(14)], "agent.lr=0.01")
+    save(range(30, 50))
+    text = rltrain("report", "runs").out
+    assert ("clearly ahead" in text, "usually loses" in text) == (False, True)

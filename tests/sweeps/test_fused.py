@@ -28,6 +28,7 @@ def start_again(name):
 
 
 VARIANTS = {agent: f"agent={agent}" for agent in AGENTS} | {
+    "global generators": "env.id=toys:GloballyRandom +env.kwargs.length=1 sampler.num_envs=1 +env.kwargs.terminates=false",
     "masks and a game": "env=pettingzoo env.id=boards:Nim agent.dueling=true normalizer.rewards=true",
     "images": "env.id=toys:Spaces +env.kwargs.observations=nested network.layer_norm=true normalizer.observations=true",
 }
@@ -140,3 +141,13 @@ def test_ctrl_c_saves_every_job(launch):
     assert (process.returncode, "Traceback" in output, output.count("Saving, then stopping")) == (130, False, 1)
     assert field("checkpoint_step") == field("env_steps")
     assert set(field("status").values()) == {"interrupted"}
+
+
+def test_an_error_inside_the_stack_fails_its_own_job_alone(sweep):
+    network = "network._target_=parts.Binned network.hidden=null trainer.total_steps=80"
+    sweep(FUSED, network, "agent.lr=1e-3,1e3")
+    assert field("status") == {"lr-0.001": "finished", "lr-1000.0": "failed"}
+    beside_a_failure = field("weights_sha256")["lr-0.001"]
+    start_again("first")
+    sweep(FUSED, network, "agent.lr=1e-3,2e-3")
+    assert field("weights_sha256")["lr-0.001"] == beside_a_failure

@@ -82,3 +82,19 @@ def test_names_are_short_flat_and_free_of_what_an_override_cannot_hold():
         f"a.lr--1_b.lr-none_init_from-{'x' * 20}_seed-1",
     ]
     assert name_for({"id": "a"}, ["id"], ["id-A"]) == "id-a_2"
+
+
+def test_an_extension_can_be_taken_back_and_a_compared_key_is_kept(sweep, rltrain, stopping_after):
+    sweep(SHORT, "agent.lr=1e-3,2e-3 agent.final_lr_fraction=0")
+    with stopping_after(30):
+        assert "learning rate stays at 0" in rltrain("resume", "sweep", "trainer.total_steps=1e7").err
+    assert rltrain("resume", "sweep", "trainer.total_steps=200").status == 0
+    assert list(field("env_steps").values()) == [200, 200]
+    assert "is what this sweep compares" in rltrain("resume", "sweep", "agent.lr=1e-3").err
+    assert "keep their settings" in rltrain("resume", "sweep", "trainer.eval_episodes=9").err
+
+
+def test_a_key_typed_with_later_seeds_parts_no_group(sweep, rltrain):
+    sweep(SHORT, "seed=0")
+    sweep(SHORT, "seed=1 trainer.log_every=7")
+    assert [group["n"] for group in json.loads(rltrain("report", "sweep", "--json").out)["groups"]] == [2]

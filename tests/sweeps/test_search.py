@@ -48,3 +48,14 @@ def test_each_agent_has_a_space_that_leaves_set_keys_alone(agent):
     assert len(space.distributions) >= 5
     for end in space.ends():
         assert composed(*fixed, *as_overrides(end))["agent"]["gamma"] == 0.5
+
+
+def test_no_trial_takes_over_anothers_folder(sweep, rltrain, monkeypatch):
+    storage = "hydra.sweeper.storage=sqlite:///study.db"
+    result = sweep(f"hydra/sweeper=optuna trainer.total_steps=range(50,90) hydra.sweeper.n_trials=3 {storage}")
+    assert ("Resuming" in result.out, "do not compare" in result.err) == (False, True)
+    monkeypatch.chdir("sweep")
+    assert rltrain("resume", ".", "hydra.sweeper.n_trials=4", "sampler=threads").status == 0
+    assert list(field("status", ".")) == ["trial-000", "trial-001", "trial-002", "trial-003"]
+    monkeypatch.chdir("..")
+    assert "holds an Optuna search" in sweep("seed=0,1").err

@@ -66,5 +66,28 @@ class Nim(AECEnv):
             self.terminations = dict.fromkeys("ab", True)
 
 
+class NimWithMethod(Nim):
+    infos = property(lambda self: {})
+
+    def action_masks(self):
+        return [1, self.stones > 1]
+
+
+class PaidAtTheLimit(Script):
+    def step(self, actions, out):
+        super().step(actions, out)
+        out.rewards[:] = out.truncated
+
+
+class Careless(Script):
+    def __init__(self, num_envs, field, value):
+        super().__init__(num_envs)
+        self.field, self.value = field, value
+
+    def step(self, actions, out):
+        super().step(actions, out)
+        getattr(out, self.field)[:] = self.value
+
+
 class AtOnce(ParallelEnv):
     pass

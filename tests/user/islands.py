@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 UNSHARE = ["unshare", "-n"] if os.getuid() == 0 else ["unshare", "-rn"]
+RAY = Path(sys.executable).with_name("ray")
 HEAD = "127.0.0.1:6379"
 
 
@@ -44,12 +45,17 @@ class Island:
 
     def node(self, *options):
         """Runs in an empty folder, so that it sees none of the user's modules."""
-        command = [Path(sys.executable).with_name("ray"), "start", "--block", "--object-store-memory=100000000"]
+        command = [RAY, "start", "--block", "--object-store-memory=100000000"]
         node = self.start(*command, "--node-ip-address=127.0.0.1", *options, cwd=self._home.name)
-        assert any("Ray runtime started" in line for line in node.stdout)
+        said = ""
+        while "Ray runtime started" not in said:
+            line = node.stdout.readline()
+            assert line, said
+            said += line
         return node
 
     def head(self, *options):
+        self.start(RAY, "get-auth-token", "--generate").communicate()
         return self.node("--head", "--include-dashboard=false", *options)
 
     def processes(self):

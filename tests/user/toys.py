@@ -108,6 +108,17 @@ class Masked(Toy):
         return {"action_mask": self.mask} if self.way == "info" else {}
 
 
+class Wide(Masked):
+    """Allows every action, or the worst alone, or shows no mask."""
+
+    def observe(self):
+        self.mask = np.int8([1, *[self.way != "narrow"] * 4])
+        return Toy.observe(self)
+
+    def info(self):
+        return {} if self.way == "none" else {"action_mask": self.mask}
+
+
 SPACES = {
     "scalar": spaces.Box(-1, 1, (), np.float64),
     "matrix": spaces.Box(-9, 9, (2, 3), np.int16),
@@ -214,7 +225,7 @@ class Signalling(Toy):
 
 class GloballyRandom(Toy):
     def pay(self, action):
-        return (np.random.rand() + random.gauss()) * (self.t == self.length - 1)
+        return (np.random.normal() + random.gauss()) * (self.t == self.length - 1)
 
 
 class WithSimulator(Toy):

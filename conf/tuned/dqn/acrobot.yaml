@@ -13,7 +13,7 @@ buffer:
 agent:
   huber: false
   lr: 2.0e-3
-  final_lr_fraction: 0.0
+  final_lr_fraction: 0.02
   target_every_updates: 100
   epsilon_final: 0.02
   exploration_fraction: 0.1

@@ -14,7 +14,7 @@ agent:
   dueling: true
   huber: false
   lr: 2.0e-3
-  final_lr_fraction: 0.0
+  final_lr_fraction: 0.02
   target_every_updates: 20
   # With little noise, many seeds settle for drifting off the track.
   epsilon_final: 0.65

@@ -11,7 +11,7 @@ agent:
   gamma: 0.95
   dueling: true
   lr: 1.0e-3
-  final_lr_fraction: 0.0
+  final_lr_fraction: 0.02
   target_every_updates: 100
   epsilon_final: 0.2
 trainer:

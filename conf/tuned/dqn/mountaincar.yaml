@@ -12,7 +12,7 @@ buffer:
     normalize: batch
 agent:
   lr: 2.0e-3
-  final_lr_fraction: 0.0
+  final_lr_fraction: 0.02
   target_every_updates: 200
   huber: false
   epsilon_final: 0.02

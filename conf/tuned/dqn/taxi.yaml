@@ -13,7 +13,7 @@ agent:
   dueling: false
   huber: false
   lr: 0.1
-  final_lr_fraction: 0.0
+  final_lr_fraction: 0.02
   target_every_updates: 10
   epsilon_final: 0.3
   exploration_fraction: 0.3

@@ -9,7 +9,7 @@ agent:
   gamma: 0.95
   huber: false
   lr: 3.0e-3
-  final_lr_fraction: 0.0
+  final_lr_fraction: 0.02
   target_every_updates: 100
   # Every line of play must be learned, not just the best one.
   epsilon_final: 0.6

@@ -9,7 +9,7 @@ buffer:
 agent:
   gamma: 0.98
   lr: 1.0e-3
-  final_lr_fraction: 0.0
+  final_lr_fraction: 0.02
 trainer:
   total_steps: 100_000
   batch_size: 200

@@ -12,7 +12,7 @@ buffer:
     normalize: batch
 agent:
   lr: 2.0e-3
-  final_lr_fraction: 0.0
+  final_lr_fraction: 0.02
   target_every_updates: 100
 trainer:
   total_steps: 100_000
