@@ -67,7 +67,8 @@ class RayCollection(Collection):
         ]
         self._turns = deque(self._shares)
         self.block, self.env_steps = self._shares[0].block, 0
-        self._weights, self._weights_updates = None, 0
+        self._weights: Any = None
+        self._weights_updates = 0
         self._news, self._counts = News(), Counter[str]()
         self._lags: list[int] = []
         self._waited, self._warn_at, self._drained_at = 0.0, _PATIENCE_SECONDS, time.perf_counter()

@@ -82,9 +82,10 @@ class Stack:
     def keep_only(self, seats: Sequence[int]) -> bool:
         """Makes every other row a copy of a live one, so that it cannot raise. Returns whether any was not yet."""
         vacated, self._live = self._live - set(seats), set(seats)
+        tables: list[Any] = [*self._blocks.values(), *self._feeds]
         for seat in set(range(self._size)) - self._live if seats else ():
-            for rows in (*self._blocks.values(), *self._feeds):
-                rows[seat] = rows[seats[0]]  # type: ignore[assignment]
+            for rows in tables:
+                rows[seat] = rows[seats[0]]
         return bool(vacated)
 
     def _by_seat(self, tensors: Sequence[Tensor]) -> list[Tensor]:

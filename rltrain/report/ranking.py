@@ -47,8 +47,9 @@ def rank(groups: list[Group], threshold: float | None) -> Ranking:
         figures |= {"mean": scores.mean(), "iqm": float(interquartile_mean(scores)), "ci_low": low, "ci_high": high}
         figures["best_mean"] = float(_scores(group, "best_eval_return").mean())
         figures |= _time_to(threshold, group.runs)
-        figures["leader_beats"] = chance_to_beat(leader, scores) if place > 1 else None
-        figures["is_clearly_behind"] = place > 1 and figures["leader_beats"] > 0.5 and differs_clearly(leader, scores)
+        chance = chance_to_beat(leader, scores)
+        figures["leader_beats"] = chance if place > 1 else None
+        figures["is_clearly_behind"] = chance > 0.5 and differs_clearly(leader, scores)
         figures["runs"] = [str(run.folder) for run in group.runs]
         rows.append(Row(_label(group, groups), group.runs, figures))
     verdicts = _verdicts(rows)
