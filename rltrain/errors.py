@@ -26,6 +26,10 @@ class EnvError(RltrainError):
     """An env raised, died, hung or broke its contract."""
 
 
+class ActorError(EnvError):
+    """A Ray actor failed. The learner took none of its broken steps, so it can still save."""
+
+
 class DivergedError(RltrainError, ValueError):
     """Training produced NaN or infinity."""
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from rltrain.analysis.evaluation import Evaluator
 from rltrain.analysis.video import Camera
-from rltrain.errors import CheckpointError, DivergedError
+from rltrain.errors import ActorError, CheckpointError, DivergedError
 from rltrain.games.outcomes import rates_among
 from rltrain.runs.display import Display
 from rltrain.runs.folder import RunFolder
@@ -76,7 +76,11 @@ class Trainer:
                     report_step = self._next_report_step()
                     continue
                 self._save_and_show_if_due()
-                training.collect(pause)
+                try:
+                    training.collect(pause)
+                except ActorError:
+                    self._save()
+                    raise
                 training.learn(pause)
             self._save()
 

@@ -4,6 +4,13 @@ from typing import Any
 
 from rltrain.trees import walk
 
+INCIDENTAL = (
+    "device", "logger.", "sampler.mode", "sampler.num_workers", "sampler.env_timeout_seconds", "sampler.max_",
+    "sampler.address", "sampler.cpus_per_actor", "trainer.log_every", "trainer.checkpoint_every", "trainer.eval_every",
+    "trainer.eval_video", "trainer.compile", "trainer.threads",
+)  # fmt: skip
+"""How the keys begin that leave scores as they are, to rounding."""
+
 
 def settings_of(config: dict[str, Any]) -> dict[str, Any]:
     """Built-in classes give way to the names of their options, such as `agent: dqn`."""

@@ -25,6 +25,8 @@ def main() -> None:
     command = _COMMANDS[arguments.pop(0)] if arguments and arguments[0] in _COMMANDS else "train"
     try:
         status = import_module(f"rltrain.cli.{command}").main(arguments)
+    except BrokenPipeError:
+        status = 141
     except (RltrainError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         status = 1

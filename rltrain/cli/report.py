@@ -37,6 +37,11 @@ def main(arguments: list[str]) -> int:
     notes = ["These runs differ in env, budget or opponent, so each kind is ranked apart."] * (len(rankings) > 1)
     notes += ["Failed and unfinished runs count in no figure."] * bool(found.failed or found.unfinished)
     left_out = {"Failed runs": found.failed, "Unfinished runs": found.unfinished}
+    template = jinja2.Template(resources.files("rltrain.report").joinpath("page.html").read_text(), autoescape=True)
+    title = ", ".join(folder.resolve().name for folder in folders[:5])
+    page = template.render(title=title, notes=notes, rankings=rankings, left_out=left_out, tables=tables, charts=charts)
+    write_text(folders[0] / "report.html", page)
+    write_text(folders[0] / "report.csv", tables.csv_text(rankings))
     if options.json:
         groups = [row.figures for ranking in rankings for row in ranking.rows]
         verdicts = [verdict for ranking in rankings for verdict in ranking.verdicts]
@@ -44,11 +49,6 @@ def main(arguments: list[str]) -> int:
         print(json.dumps({"groups": groups, **listed, "notes": notes + verdicts}))
     else:
         _print(rankings, notes, left_out)
-    template = jinja2.Template(resources.files("rltrain.report").joinpath("page.html").read_text(), autoescape=True)
-    title = ", ".join(folder.resolve().name for folder in folders[:5])
-    page = template.render(title=title, notes=notes, rankings=rankings, left_out=left_out, tables=tables, charts=charts)
-    write_text(folders[0] / "report.html", page)
-    write_text(folders[0] / "report.csv", tables.csv_text(rankings))
     print(f"Page: {shown_path(folders[0] / 'report.html')}", file=sys.stderr if options.json else sys.stdout)
     return 0
 

@@ -2,9 +2,12 @@
 
 import contextlib
 import copy
+import logging
 import math
+import sys
 from collections import Counter
 from dataclasses import dataclass
+from logging.handlers import BufferingHandler
 from typing import Any
 
 import numpy as np
@@ -39,6 +42,7 @@ class Round:
     counts: Counter[str]
     """Of this round alone."""
     request: Request
+    warnings: list[str]
 
 
 class Collector:
@@ -48,6 +52,8 @@ class Collector:
         self._cleanup = contextlib.ExitStack()
         self._collection: LocalCollection | None = None
         self._counted: Counter[str] = Counter()
+        self._log = BufferingHandler(capacity=sys.maxsize)
+        logging.getLogger("rltrain").addHandler(self._log)
 
     def collect(self, request: Request, weights: dict[str, Any] | None) -> Round | str:
         """A failure comes back as its message, since the learner may not be able to unpickle a user's exception."""
@@ -61,7 +67,9 @@ class Collector:
         before, self._counted = self._counted, collection.counts()
         # A copy, since Ray may still be sending this round while the next one is collected.
         block = copy.deepcopy(collection.block.state_dict())
-        return Round(block, collection.drain(), self._counted - before, request)
+        warnings = [record.getMessage() for record in self._log.buffer]
+        self._log.flush()
+        return Round(block, collection.drain(), self._counted - before, request, warnings)
 
     def close(self) -> None:
         self._cleanup.close()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rltrain.cluster.connection import connect, enter_worker
+from rltrain.cluster.connection import connect, enter_worker, keep_local, last_line
 from rltrain.errors import SettingError
 from rltrain.imports import require_extra
 from rltrain.runs.messages import speaking_for
@@ -36,11 +36,13 @@ class RayLauncher:
         require_extra("ray", "hydra/launcher", "ray")
         for name, annotation in self.__annotations__.items():
             setattr(self, name, check(f"hydra.launcher.{name}", getattr(self, name), annotation))
+        if not self.address:
+            keep_local()
 
     def train(self, manifest: Manifest, jobs: Sequence[Job]) -> None:
         stop = StopRequest()
         with stop.listening():
-            connect("hydra.launcher.address", self.address)
+            connect("hydra.launcher.address", self.address, [job.config for job in jobs])
             import ray
 
             # Ray's native calls cannot pass on a signal's exception.
@@ -54,7 +56,7 @@ class RayLauncher:
                     try:
                         problem = ray.get(future)
                     except ray.exceptions.RayError as error:
-                        problem = f"Ray could not finish it: {str(error).strip().splitlines()[-1]}"
+                        problem = f"Ray could not finish it: {last_line(error)}"
                     folder = pending.pop(future)
                     if problem and not folder.is_in_use():
                         folder.record_failure(problem)

@@ -22,7 +22,7 @@ from rltrain.config.derived import derive
 from rltrain.config.models import build_model, check_layout, describe_model, load_weights
 from rltrain.config.opponents import build_opponent
 from rltrain.config.placement import build_buffer, build_executor, replay_bytes
-from rltrain.config.samplers import build_camera, build_evaluator, build_filmed_core, start_sampler
+from rltrain.config.samplers import build_camera, build_evaluator, build_filmed_core, start_sampler, without_hook
 from rltrain.config.saved import config_text
 from rltrain.envs.spaces import EnvSpec
 from rltrain.errors import CheckpointError, EnvError, SettingError
@@ -97,7 +97,7 @@ def build_trainer(
     if seat and settings.replay_on == "device":
         raise SettingError("trainer.replay_on", "cannot be device for fused jobs, whose replay stays on the host.")
     if on_ray(config):
-        connect("sampler.address", config["sampler"]["address"])
+        connect("sampler.address", config["sampler"]["address"], config)
     accept()
 
     def build_collection(random: np.random.Generator) -> Collection:
@@ -105,7 +105,7 @@ def build_trainer(
             return LocalCollection(sampler, model, executor, random)
         from rltrain.cluster.collection import RayCollection
 
-        section = {name: value for name, value in config["sampler"].items() if name != "hook"}
+        section = without_hook(config["sampler"])
         return cleanup.enter_context(contextlib.closing(RayCollection(config, factory("sampler", section)(), model)))
 
     if isinstance(buffer, ReplayBuffer):

@@ -1,7 +1,6 @@
 """Settings that follow from others. They are worked out once, saved, and reused on resume."""
 
 import logging
-from pathlib import Path
 
 from rltrain.config.components import Node, factory
 from rltrain.execution.compiler import has_compiler
@@ -19,8 +18,6 @@ def derive(config: Node, saved: Node | None, jobs: int = 1) -> None:
     earlier = saved["trainer"] if saved else {}
     if trainer["schedule_steps"] is None:
         trainer["schedule_steps"] = earlier.get("schedule_steps", trainer["total_steps"])
-    if trainer["init_from"]:
-        trainer["init_from"] = str(Path(trainer["init_from"]).expanduser().absolute())
     settings = factory("trainer", trainer)()
     if per and per.get("n_opts_final", 1) is None:
         saved_per = (saved and saved["buffer"].get("per")) or {}

@@ -24,12 +24,16 @@ from rltrain.seeding import derive_seed, seed_globals
 def build_sampler(config: Node, cleanup: contextlib.ExitStack, **changes: Any) -> DirectSampler:
     """For a run on Ray this is one env in this process, unless `changes` say otherwise."""
     config = inline(config, 1) if on_ray(config) else config
-    settings = {name: value for name, value in config["sampler"].items() if name != "hook"}
+    settings = without_hook(config["sampler"])
     hook = factory("sampler.hook", config["sampler"]["hook"])(steps_per_collect=settings["steps_per_collect"])
     arguments = {"env": factory("env", config["env"])(), "seed": config["seed"], "hook": hook} | changes
     sampler: DirectSampler = factory("sampler", settings)(**arguments)
     cleanup.callback(sampler.core.close)
     return sampler
+
+
+def without_hook(sampler: Node) -> Node:
+    return {name: value for name, value in sampler.items() if name != "hook"}
 
 
 def start_sampler(config: Node, cleanup: contextlib.ExitStack) -> DirectSampler:

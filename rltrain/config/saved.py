@@ -24,13 +24,8 @@ _FREE = {
         "checkpoint_every",
     ),
     "sampler": (
-        "mode",
-        "num_workers",
-        "env_timeout_seconds",
-        "max_restarts",
-        "max_fault_rate",
-        "address",
-        "cpus_per_actor",
+        *("mode", "num_workers", "env_timeout_seconds", "max_restarts", "max_fault_rate"),
+        *("address", "cpus_per_actor", "rounds_ahead", "weights_every_updates"),
     ),
 }
 DEVICE_KEYS = ("device", "trainer.tf32", "trainer.overlap", "trainer.replay_on")

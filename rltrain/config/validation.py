@@ -5,11 +5,13 @@ import inspect
 import logging
 import re
 from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from rltrain import agents
+from rltrain.cluster.connection import keep_local
 from rltrain.cluster.settings import on_ray
 from rltrain.config.components import Node, clean, first_parameter, target_of
 from rltrain.config.opponents import settled_name
@@ -46,6 +48,8 @@ def validate(config: Node, typed_keys: Collection[str] = ()) -> None:
         raise SettingError(str(key), f"nothing uses this key.{suggest(str(key), _SECTIONS) or hint}")
     for key in (key for key in _SECTIONS if key not in config):
         raise SettingError(key, "is missing. Begin your own config file with `defaults: [config, _self_]`.")
+    if isinstance(config["sampler"], dict) and on_ray(config) and not config["sampler"].get("address"):
+        keep_local()
     config["seed"] = check("seed", config["seed"], Natural)
     config["device"] = _check_device(config["device"])
     _validate_env(config["env"])
@@ -59,6 +63,8 @@ def validate(config: Node, typed_keys: Collection[str] = ()) -> None:
     clean("trainer", config["trainer"])
     for name in ("opponent", "eval_opponent"):
         config["trainer"][name] = settled_name(config["trainer"][name])
+    if start := config["trainer"]["init_from"]:
+        config["trainer"]["init_from"] = str(Path(start).expanduser().absolute())
     clean("logger", config["logger"], ("run_dir", "start_step"))
     if not hasattr(target_of("logger", config["logger"]), "log"):
         raise SettingError("logger._target_", f"{config['logger']['_target_']} is no class with a log method.")

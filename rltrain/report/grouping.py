@@ -6,16 +6,11 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from rltrain.analysis.parameters import INCIDENTAL
 from rltrain.report.runs import Found, Run
 
 T = TypeVar("T")
 
-# These leave the scores as they are, to rounding, so they part runs only where a sweep compares them.
-_INCIDENTAL = (
-    "device", "logger.", "sampler.mode", "sampler.num_workers", "sampler.env_timeout_seconds", "sampler.max_",
-    "trainer.log_every", "trainer.checkpoint_every", "trainer.eval_every", "trainer.eval_video", "trainer.compile",
-    "trainer.threads",
-)  # fmt: skip
 # Scores mean the same only where these agree.
 _TASK = (
     "env.id", "env._target_", "env.kwargs.", "env.wrappers", "env.max_episode_steps", "trainer.total_steps",
@@ -62,7 +57,7 @@ def _telling(settings: dict[str, Any], swept: Collection[str]) -> dict[str, Any]
     """Leaves out the seed, what is incidental, and what merely follows from other settings."""
 
     def matters(key: str) -> bool:
-        return key in swept or (key == "sampler.mode" and "sampler" in swept) or not key.startswith(_INCIDENTAL)
+        return key in swept or (key == "sampler.mode" and "sampler" in swept) or not key.startswith(INCIDENTAL)
 
     kept = {key: value for key, value in settings.items() if key != "seed" and matters(key)}
     schedule = kept.get("trainer.schedule_steps", 0)

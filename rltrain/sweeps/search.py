@@ -17,6 +17,7 @@ from hydra.types import HydraContext, TaskFunction
 from hydra.utils import instantiate
 from omegaconf import DictConfig
 
+from rltrain.analysis.parameters import INCIDENTAL
 from rltrain.cli.arguments import config_flags
 from rltrain.cores import usable_cores
 from rltrain.errors import RltrainError, SettingError, describe
@@ -29,10 +30,7 @@ from rltrain.sweeps.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
-_INCIDENTAL = (
-    "sampler=inline", "sampler=threads", "sampler=processes", "sampler.num_workers=", "sampler.max_restarts=",
-    "sampler.env_timeout_seconds=", "trainer.log_every=", "trainer.checkpoint_every=", "logger", "device=",
-)  # fmt: skip
+_INCIDENTAL = (*INCIDENTAL, "logger=", "sampler=inline", "sampler=threads", "sampler=processes")
 
 
 class OptunaSearch(Sweeper):

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 2.0
+_WITH_THE_TERMINAL = ("BasicLauncher", "JoblibLauncher", "FusedLauncher")
 
 
 class Supervisor(Launcher):
@@ -93,18 +94,12 @@ class Supervisor(Launcher):
         unique = {job.name: job for job in jobs}
         self.jobs |= unique
         if waiting := [job for job in unique.values() if not self._is_done(job)]:
-            if self.kind == "FusedLauncher":
-                self._launcher.train(self.manifest, waiting)
-            elif self.kind == "JoblibLauncher" and self._share_cores(waiting) > 1:
+            train = getattr(self._launcher, "train", None)
+            if self.kind == "JoblibLauncher" and self._share_cores(waiting) > 1:
                 parallel.launch_side_by_side(launch, self.manifest, waiting)
-            elif self.kind in ("BasicLauncher", "JoblibLauncher"):
-                launch(waiting)
-            elif hasattr(self._launcher, "train"):
-                with self._watching(waiting):
-                    self._launcher.train(self.manifest, waiting)
             else:
-                with self._watching(waiting):
-                    launch(waiting)
+                with contextlib.nullcontext() if self.kind in _WITH_THE_TERMINAL else self._watching(waiting):
+                    train(self.manifest, waiting) if train else launch(waiting)
         return [
             self.manifest.folder_of(job).summary()["eval_return"] if self._is_done(job) else math.nan for job in jobs
         ]

@@ -93,6 +93,7 @@ def test_two_nodes_lose_an_actor_and_then_a_node(island, rltrain):
     def actors():
         return {tuple(map(int, mark.name.split("-"))) for mark in marks.iterdir()}
 
+    Path("random.py").touch()
     island.head("--num-cpus=1")
     second = island.node(f"--address={HEAD}", "--num-cpus=1")
     overrides = (
@@ -178,3 +179,18 @@ def test_an_actors_failure_names_its_cause(island, overrides, message):
     run = island.rltrain(*tiny([*overrides.split(), "sampler=ray", "sampler.num_workers=1"]), "hydra.run.dir=run")
     assert message in finished(run, 1)
     assert summary()["status"] == "failed"
+
+
+@pytest.mark.slow
+def test_an_actors_restarts_are_shown_and_the_learner_saves_before_it_fails(island):
+    overrides = (
+        "env.id=toys:Fragile +env.kwargs.way=raise sampler=ray sampler.max_restarts=2 sampler.steps_per_collect=4"
+    )
+    output = finished(island.rltrain(*tiny(overrides.split()), "sampler.num_workers=1", "hydra.run.dir=run"), 1)
+    assert "restart 2 of 2" in output
+    assert summary()["checkpoint_step"] == summary()["env_steps"] > 60
+
+
+def test_a_wrong_address_is_refused(island):
+    output = finished(island.rltrain("sampler=ray", "sampler.address=127.0.0.1:6390", "hydra.run.dir=run"), 1)
+    assert ("sampler.address: Ray could not be reached" in output, Path("run").exists()) == (True, False)

@@ -57,7 +57,10 @@ def test_traced_convolutions_agree_with_eager(train):
 @pytest.mark.parametrize(
     "agent", [pytest.param(name, marks=[pytest.mark.slow] * (name not in ("dqn", "td3"))) for name in AGENTS]
 )
-def test_compiled_updates_agree_with_eager(agent):
+def test_compiled_updates_agree_with_eager(agent, monkeypatch):
+    if agent == "td3":
+        monkeypatch.setattr("rltrain.execution.rewrites._PREFERS_ONEDNN", True)
+        monkeypatch.setattr("rltrain.execution.rewrites._LARGE", 0)
     (errors, weights), (compiled_errors, compiled_weights) = (
         after_updates(agent, way) for way in ("eager", "compiled")
     )

@@ -41,7 +41,7 @@ class Island:
         return subprocess.Popen([*enter, *map(str, command)], env=environment, start_new_session=True, **options)
 
     def rltrain(self, *arguments, **options):
-        return self.start(sys.executable, "-m", "rltrain", *arguments, **options)
+        return self.start(RAY.with_name("rltrain"), *arguments, **options)
 
     def node(self, *options):
         """Runs in an empty folder, so that it sees none of the user's modules."""
