@@ -7,7 +7,7 @@ run: .venv/core
 	$(BIN)/rltrain $(ARGS)
 
 test: .venv/dev
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

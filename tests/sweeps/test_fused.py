@@ -51,6 +51,7 @@ def test_first_updates_match_the_same_job_alone(sweep, train, name):
 
 
 @pytest.mark.skipif(not compiler.has_compiler(), reason="there is no C++ compiler")
+@pytest.mark.slow
 def test_a_compiled_stack_agrees_too(sweep, train, monkeypatch):
     monkeypatch.setitem(compiler._OPTIONS, "aot_inductor.compile_wrapper_opt_level", "O0")
     result = sweep(FUSED, "trainer.total_steps=64 trainer.compile=true buffer.per.alpha=0.2,0.9")

@@ -36,6 +36,8 @@ class Island:
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1",
             "PYTHONDONTWRITEBYTECODE": "",
         }
+        # Validating a local Ray's config sets this in the tests' own process, and it forbids a second node.
+        environment.pop("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", None)
         enter = ["nsenter", f"-t{self._holder.pid}", "-n", *["-U", "--preserve-credentials"] * (os.getuid() != 0)]
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options
         return subprocess.Popen([*enter, *map(str, command)], env=environment, start_new_session=True, **options)
