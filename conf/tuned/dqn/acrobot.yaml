@@ -7,12 +7,10 @@ normalizer:
   observations: true
 buffer:
   capacity: 100_000
-  n_step: 8
+  n_step: 3
   per:
     normalize: batch
 agent:
-  gamma: 0.995
-  dueling: true
   huber: false
   lr: 2.0e-3
   final_lr_fraction: 0.02
