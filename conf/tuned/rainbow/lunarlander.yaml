@@ -3,6 +3,7 @@ sampler:
   num_envs: 4
 network:
   hidden: [128]
+  layer_norm: true
 normalizer:
   observations: true
   rewards: false
@@ -12,11 +13,13 @@ buffer:
   per:
     normalize: batch
 agent:
+  gamma: 0.993
   v_min: -150.0
   v_max: 150.0
   lr: 2.0e-3
   final_lr_fraction: 0.02
-  target_every_updates: 100
+  target_every_updates: 200
+  epsilon_final: 0.05
 trainer:
   total_steps: 100_000
   updates_per_step: 0.4
