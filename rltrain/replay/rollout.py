@@ -72,7 +72,7 @@ class RolloutBuffer:
         steps["discounts"] = np.where(steps["terminated"], 0, signs).astype(np.float32)
         steps["rewards"] = steps["rewards"].clip(-self.reward_clip, self.reward_clip)
         kept = ~steps["dropped"]
-        names = ("states", "next_states", "actions", "rewards", "discounts", "masks")
+        names = ("states", "next_states", "actions", "rewards", "discounts", "masks", "next_masks")
         self._rows = {name: tree_map(lambda array: array[kept], steps[name]) for name in names}
         if not (count := int(kept.sum())):
             return
@@ -83,7 +83,7 @@ class RolloutBuffer:
         traces = np.where(kept, ~steps["truncated"] * steps["discounts"] * self._lambda, 1)
         traces[:-1] *= ~steps["cut_before"][1:]
         advantages = advantages_from(errors, traces)[kept]
-        del self._rows["next_states"]
+        del self._rows["next_states"], self._rows["next_masks"]
         self._rows |= {"advantages": advantages, "returns": advantages + assessed["values"]}
         self._rows["log_chances"] = assessed["log_chances"]
         epochs = [self._in_batches(self._random.permutation(count)) for _ in range(self._epochs)]

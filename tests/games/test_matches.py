@@ -93,8 +93,9 @@ def test_a_decision_id_that_stands_still_names_the_action():
 
 @pytest.mark.parametrize("agent", DISCRETE)
 def test_self_play_learns_nim(train, agent):
+    # With a lambda of 0 and 1-step returns, all but the last move is learned by bootstrapping.
     pace = (
-        "trainer.total_steps=1600 agent.entropy_weight=0.2"
+        "trainer.total_steps=1600 agent.entropy_weight=0.2 buffer.gae_lambda=0"
         if agent == "ppo"
         else "trainer.total_steps=1000 trainer.updates_per_step=0.5 agent.target_every_updates=10 buffer.n_step=1 "
         "buffer.capacity=1000 agent.epsilon_final=0.5"
