@@ -110,7 +110,10 @@ class Training:
         self.seconds["collect"] += collected - started
         if not is_complete:
             return
-        self.buffer.add_block(self.collection.block)
+        model, block = self.model, self.collection.block
+        # Before the updates, or the first round's would fit values to unscaled rewards.
+        model.normalizer.observe_rewards(model.state["normalizer"], block, model.agent.gamma, self.buffer.reward_clip)
+        self.buffer.add_block(block)
         self.phase = "learning"
         self.seconds["store"] += time.perf_counter() - collected
 
@@ -135,8 +138,7 @@ class Training:
             self.seconds["update"] += updated - sampled
             self.seconds["sample"] += clock() - updated + sampled - started
         # After the updates, so that an on-policy agent learns under the statistics that it acted with.
-        if statistics := self.model.state["normalizer"]:
-            self.model.normalizer.observe(statistics, self.collection.block, self.model.agent.gamma, buffer.reward_clip)
+        self.model.normalizer.observe_states(self.model.state["normalizer"], self.collection.block)
         self.phase = "between"
 
     def check_finite(self) -> None:

@@ -59,11 +59,15 @@ class PolicyAndValue(nn.Module):
         super().__init__()
         has_images = any(isinstance(leaf, ImageSpace) for leaf in leaves(space_tree(space)))
         self.encoders = nn.ModuleList(encoder(space) for _ in range(1 if has_images else 2))
+        built_in = [body for body in self.encoders if isinstance(body, Encoder)]
+        for body in [] if has_images else built_in:
+            # While rewards are flat, the policy follows the values' errors, and with ReLU it often stops exploring.
+            body.default_to("tanh")
         self.policy = nn.Linear(feature_size(self.encoders[0], space), actions)
         self.value = nn.Linear(feature_size(self.encoders[-1], space), 1)
         self.log_std = None if initial_log_std is None else nn.Parameter(torch.full((actions,), initial_log_std))
-        built_in = [layer for body in self.encoders if isinstance(body, Encoder) for layer in body.modules()]
-        gains = {layer: math.sqrt(2) for layer in built_in} | {self.policy: 0.01, self.value: 1.0}
+        gains = {layer: math.sqrt(2) for body in built_in for layer in body.modules()}
+        gains |= {self.policy: 0.01, self.value: 1.0}
         for layer, gain in gains.items():
             if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
                 nn.init.orthogonal_(layer.weight, gain)

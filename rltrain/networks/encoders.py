@@ -40,7 +40,13 @@ class Encoder(nn.Module):
         self.hidden = _HIDDEN[kinds[0] if len(parts) == 1 else "mlp"] if hidden is None else hidden
         self.activation: Activation = activation or "relu"
         self.norm = nn.LayerNorm if layer_norm else None
-        self.dense = dense(feature_size(self.body, observation_space), self.hidden, self.activation, self.norm)
+        self._has_chosen_activation, self._inputs = bool(activation), feature_size(self.body, observation_space)
+        self.dense = dense(self._inputs, self.hidden, self.activation, self.norm)
+
+    def default_to(self, activation: Activation) -> None:
+        """Rebuilds the dense layers, unless the config names an activation."""
+        if not self._has_chosen_activation:
+            self.activation, self.dense = activation, dense(self._inputs, self.hidden, activation, self.norm)
 
     def forward(self, observations: Tree) -> Tensor:
         features: Tensor = self.dense(self.body(observations))

@@ -59,10 +59,9 @@ class Normalizer:
     def scale_rewards(self, state: dict[str, Any], rewards: Tensor) -> Tensor:
         return rewards * state["returns"]["scale"] if self.rewards else rewards
 
-    def observe(self, state: dict[str, Any], block: TrajectoryBlock, gamma: float, reward_clip: float) -> None:
+    def observe_states(self, state: dict[str, Any], block: TrajectoryBlock) -> None:
         """Updates `state` in place from a round of steps."""
-        kept = ~block.dropped[: block.length]
-        if not kept.any():
+        if not self.observations or not (kept := ~block.dropped[: block.length]).any():
             return
         for position, (path, _) in enumerate(walk(block.states)):
             if moments := state.get(f"observation{position}"):
@@ -71,14 +70,17 @@ class Normalizer:
                     values = np.copysign(np.log(np.abs(values, dtype=np.float32) + 1), values)
                 mean, variance = _merge(moments, values)
                 _write(moments, shift=mean, scale=1 / np.sqrt(variance + 1e-8))
-        if self.rewards:
-            returns = self._discounted_returns(block, gamma, reward_clip)[kept]
-            moments = state["returns"]
-            mean, variance = _merge(moments, returns)
-            largest = max(moments["largest"].item(), np.abs(returns).max())
-            # The root mean square stays sound when rewards are constant, and the largest when they are rare.
-            size = max(np.sqrt(variance + mean**2), largest / _LARGEST_SCALED_RETURN)
-            _write(moments, largest=largest, scale=1 / size if size else 1.0)
+
+    def observe_rewards(self, state: dict[str, Any], block: TrajectoryBlock, gamma: float, reward_clip: float) -> None:
+        if not self.rewards or not (kept := ~block.dropped[: block.length]).any():
+            return
+        returns = self._discounted_returns(block, gamma, reward_clip)[kept]
+        moments = state["returns"]
+        mean, variance = _merge(moments, returns)
+        largest = max(moments["largest"].item(), np.abs(returns).max())
+        # The root mean square stays sound when rewards are constant, and the largest when they are rare.
+        size = max(np.sqrt(variance + mean**2), largest / _LARGEST_SCALED_RETURN)
+        _write(moments, largest=largest, scale=1 / size if size else 1.0)
 
     def _discounted_returns(self, block: TrajectoryBlock, gamma: float, reward_clip: float) -> Array:
         """Of the rewards as the agent gets them. They run on through time limits, as its values do."""

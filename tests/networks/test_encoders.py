@@ -1,0 +1,20 @@
+import pytest
+import toys
+from torch import nn
+
+from rltrain.networks.control_heads import PolicyAndValue
+from rltrain.networks.encoders import Encoder
+from rltrain.networks.inputs import ImageSpace
+
+
+@pytest.mark.parametrize(
+    ("space", "chosen", "expected"),
+    [
+        (toys.Toy.observation_space, None, nn.Tanh),
+        (toys.Toy.observation_space, "relu", nn.ReLU),
+        (ImageSpace(0, 1, (3, 8, 8)), None, nn.ReLU),
+    ],
+)
+def test_ppo_takes_tanh_unless_it_has_images_or_is_told_otherwise(space, chosen, expected):
+    network = PolicyAndValue(lambda space: Encoder(space, hidden=[4], activation=chosen), space, 2, None)
+    assert {type(encoder.dense[-1]) for encoder in network.encoders} == {expected}
