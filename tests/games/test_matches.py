@@ -120,7 +120,7 @@ def test_a_timeout_replaces_what_the_game_pays_at_its_limit():
 def test_reward_scaling_follows_the_seat():
     block, normalizer = played(2, movers=(0, 1, 0)).block, Normalizer(False, False, True, 10)
     block.rewards[:2, 0] = 1, -1
-    normalizer.observe(state := normalizer.initial_state(None), block, gamma=1, reward_clip=9)
+    normalizer.observe_rewards(state := normalizer.initial_state(None), block, gamma=1, reward_clip=9)
     assert state["returns"]["largest"] == 2
 
 
