@@ -13,6 +13,7 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 benchmarks-setup: .venv/dev
 	$(BIN)/pip install -q --no-compile -c constraints.txt -r benchmarks/requirements.txt

@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from rltrain import PerConfig, ReplayBuffer
 from rltrain.replay.buffer import load_kernels
-from rltrain.runs.archive import write_archive
+from rltrain.storage.archive import write_archive
 
 
 def resident_bytes():

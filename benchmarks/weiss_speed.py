@@ -8,7 +8,7 @@ import weiss_sim
 
 from rltrain import DirectSampler, DirectSamplerCore
 from rltrain.envs.builders import GymEnvs
-from rltrain.sampling.random_play import random_legal_actions
+from rltrain.sampler.random_play import random_legal_actions
 
 ENVS, STEPS, ROUNDS, DECK = 256, 300, 7, "starter_deck_ws02_v1"
 

@@ -17,7 +17,7 @@ seed: 0
 device: auto
 
 env:
-  _target_: rltrain.envs.builders.GymEnvs
+  _target_: rltrain.GymEnvs
   id: null
   kwargs: {}
   wrappers: []
@@ -27,7 +27,7 @@ env:
   action_bounds: null
 
 sampler:
-  _target_: rltrain.sampling.sampler.DirectSampler.from_settings
+  _target_: rltrain.DirectSampler.from_settings
   num_envs: 1
   steps_per_collect: 1
   num_workers: null
@@ -35,23 +35,23 @@ sampler:
   max_restarts: 0
   max_fault_rate: 0.05
   hook:
-    _target_: rltrain.sampling.hooks.StepsHook
+    _target_: rltrain.StepsHook
 
 network:
-  _target_: rltrain.networks.encoders.Encoder
+  _target_: rltrain.Encoder
   hidden: null
   activation: null
   layer_norm: null
 
 normalizer:
-  _target_: rltrain.networks.normalizer.Normalizer
+  _target_: rltrain.Normalizer
   observations: false
   signed_log: false
   rewards: false
   clip: 10.0
 
 trainer:
-  _target_: rltrain.training.TrainerSettings
+  _target_: rltrain.TrainerSettings
   # All lengths and periods are in env steps, summed over envs.
   total_steps: 100_000
   schedule_steps: null

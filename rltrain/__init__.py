@@ -3,20 +3,22 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from rltrain.migrations.imports import keep_old_imports_working
+
 if TYPE_CHECKING:
-    from rltrain.analysis.policy import load_policy
+    from rltrain.base.errors import RltrainError
+    from rltrain.data.batch import TransitionBatch
+    from rltrain.data.env_output import BatchOutMinimalBuffers
+    from rltrain.data.trajectory import TrajectoryBuffer
     from rltrain.envs.batched import BatchEngine
-    from rltrain.envs.buffers import BatchOutMinimalBuffers
-    from rltrain.errors import RltrainError
-    from rltrain.replay.batch import TransitionBatch
+    from rltrain.policy.loading import load_policy
     from rltrain.replay.buffer import ReplayBuffer
     from rltrain.replay.columns import ActBatch, BatchBase
     from rltrain.replay.per import PerConfig, WeightNormalizer
-    from rltrain.sampling.core import DirectSamplerCore
-    from rltrain.sampling.hooks import Collect, DirectSamplerHook
-    from rltrain.sampling.modes import SamplerExecutionMode
-    from rltrain.sampling.sampler import DirectSampler
-    from rltrain.sampling.trajectory import TrajectoryBuffer
+    from rltrain.sampler.core import DirectSamplerCore
+    from rltrain.sampler.direct import DirectSampler
+    from rltrain.sampler.hooks import Collect, DirectSamplerHook
+    from rltrain.sampler.modes import SamplerExecutionMode
 
 __all__ = [
     "ActBatch",
@@ -38,24 +40,39 @@ __all__ = [
 ]
 
 # Imported on first use, so that `--help` and env workers never wait for torch.
-_MODULES = {
-    "ActBatch": "replay.columns",
-    "BatchBase": "replay.columns",
-    "BatchEngine": "envs.batched",
-    "BatchOutMinimalBuffers": "envs.buffers",
-    "Collect": "sampling.hooks",
-    "DirectSampler": "sampling.sampler",
-    "DirectSamplerCore": "sampling.core",
-    "DirectSamplerHook": "sampling.hooks",
-    "PerConfig": "replay.per",
-    "ReplayBuffer": "replay.buffer",
-    "RltrainError": "errors",
-    "SamplerExecutionMode": "sampling.modes",
-    "TrajectoryBuffer": "sampling.trajectory",
-    "TransitionBatch": "replay.batch",
-    "WeightNormalizer": "replay.per",
-    "load_policy": "analysis.policy",
+# The names beyond `__all__` are those that configs give as `_target_`, so their files are free to move.
+_NAMES_BY_MODULE = {
+    "base.errors": "RltrainError",
+    "data.batch": "TransitionBatch",
+    "data.env_output": "BatchOutMinimalBuffers",
+    "data.trajectory": "TrajectoryBuffer",
+    "distributed.settings": "RaySettings",
+    "envs.atari": "AtariEnvs",
+    "envs.batched": "BatchEngine",
+    "envs.builders": "GymEnvs",
+    "envs.minatar": "MinAtarEnvs",
+    "envs.pettingzoo": "PettingZooEnvs",
+    "envs.weiss": "Weiss",
+    "logs.loggers": "NoLogger TensorBoardLogger",
+    "networks.encoders": "Encoder",
+    "networks.normalizer": "Normalizer",
+    "policy.loading": "load_policy",
+    "replay.buffer": "ReplayBuffer",
+    "replay.columns": "ActBatch BatchBase",
+    "replay.per": "PerConfig WeightNormalizer",
+    "replay.rollout": "RolloutBuffer",
+    "sampler.core": "DirectSamplerCore",
+    "sampler.direct": "DirectSampler",
+    "sampler.hooks": "Collect DirectSamplerHook StepsHook",
+    "sampler.modes": "SamplerExecutionMode",
+    "sweeps.ray_tasks": "RayLauncher",
+    "sweeps.saved_jobs": "SavedJobs",
+    "sweeps.search": "OptunaSearch",
+    "training.settings": "TrainerSettings",
 }
+_MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
+
+keep_old_imports_working()
 
 
 def __getattr__(name: str) -> Any:

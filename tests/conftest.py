@@ -14,7 +14,7 @@ import torch
 from support import USER, tiny
 
 from rltrain import cli
-from rltrain.runs.signals import StopRequest
+from rltrain.system.signals import StopRequest
 
 # Compiled programs then refuse an input of the wrong dtype or stride.
 os.environ["AOTI_RUNTIME_CHECK_INPUTS"] = "1"

@@ -1,4 +1,4 @@
-_target_: rltrain.replay.rollout.RolloutBuffer
+_target_: rltrain.RolloutBuffer
 gae_lambda: 0.95
 epochs: 10
 reward_clip: null

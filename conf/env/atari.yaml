@@ -1,6 +1,6 @@
 # @package _global_
 env:
-  _target_: rltrain.envs.atari.AtariEnvs
+  _target_: rltrain.AtariEnvs
   id: ALE/Pong-v5
   frame_stack: 4
   kwargs:

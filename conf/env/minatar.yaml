@@ -1,6 +1,6 @@
 # @package _global_
 env:
-  _target_: rltrain.envs.minatar.MinAtarEnvs
+  _target_: rltrain.MinAtarEnvs
   id: MinAtar/Breakout-v1
 trainer:
   total_steps: 1_000_000

@@ -1,6 +1,6 @@
 # @package _global_
 env:
-  _target_: rltrain.envs.pettingzoo.PettingZooEnvs
+  _target_: rltrain.PettingZooEnvs
   id: null
 trainer:
   eval_episodes: 100

@@ -1,6 +1,6 @@
 # @package _global_
 env:
-  id: rltrain.envs.weiss:Weiss
+  id: rltrain:Weiss
   kwargs:
     decks: [starter_deck_ws02_v1, starter_deck_ws02_v1]
     # Mulligan toggles, stage moves and paging back are free, and a greedy policy would repeat them for ever.

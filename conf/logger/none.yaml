@@ -1,1 +1,1 @@
-_target_: rltrain.runs.loggers.NoLogger
+_target_: rltrain.NoLogger

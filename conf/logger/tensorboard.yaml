@@ -1,1 +1,1 @@
-_target_: rltrain.runs.loggers.TensorBoardLogger
+_target_: rltrain.TensorBoardLogger

@@ -1,4 +1,4 @@
-_target_: rltrain.cluster.settings.RaySettings
+_target_: rltrain.RaySettings
 mode: ray
 # Of each env, in one message to the learner.
 steps_per_collect: 32

@@ -11,11 +11,11 @@ from torch import Tensor
 from rltrain.agents.adam import initial_moments, minimize
 from rltrain.agents.base import Agent, Hyper, Metrics, State, Update, UpdateFunction
 from rltrain.agents.losses import td_loss, weighted_mean
+from rltrain.base.settings import Count
+from rltrain.data.batch import TransitionBatch
 from rltrain.networks.control_heads import TwinCritics, actor_network
 from rltrain.networks.functional import Network, TrainableNetwork
 from rltrain.networks.noise import Noise
-from rltrain.replay.batch import TransitionBatch
-from rltrain.settings import Count
 
 
 @dataclass(kw_only=True, eq=False)
@@ -50,9 +50,9 @@ class ActorCritic(Agent):
         return [self.update_critics] * (self.actor_every_updates - 1) + [self.update]
 
     def update(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> Update:
-        state, errors, metrics = self.update_critics(state, batch, noise, hyper)
+        state, td_errors, metrics = self.update_critics(state, batch, noise, hyper)
         state, actor_metrics = self.update_actor(state, batch, noise, hyper)
-        return state, errors, metrics | actor_metrics
+        return state, td_errors, metrics | actor_metrics
 
     def update_critics(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> Update:
         critics = self.critics.trainable(state["critics"])

@@ -1,17 +1,17 @@
 """What every agent is: settings, an initial state, and pure functions to act and to update."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from torch import Tensor
 
-from rltrain.envs.spaces import Space
+from rltrain.base.settings import Fraction, Positive
+from rltrain.base.trees import Tree
+from rltrain.data.spaces import Space
 from rltrain.networks.encoders import EncoderFactory
 from rltrain.networks.noise import Noise
-from rltrain.settings import Fraction, Positive
-from rltrain.trees import Tree
 
 State: TypeAlias = dict[str, Any]
 """Trees of tensors. Entries whose name ends in `optimizer` are left out of a saved policy."""
@@ -31,6 +31,8 @@ class Agent(ABC):
 
     action_kinds: ClassVar[tuple[ActionKind, ...]]
     is_on_policy: ClassVar[bool] = False
+    revision: ClassVar[int] = 1
+    """Goes up when the algorithm changes, so that a run saved before then does not claim an exact resume."""
 
     observation_space: Space
     """As encoders see it: float32, with categories one-hot and images channels first."""
@@ -41,6 +43,20 @@ class Agent(ABC):
     lr: Positive
     final_lr_fraction: Fraction
     max_grad_norm: Positive | None
+
+    @classmethod
+    def derived_settings(cls, settings: Mapping[str, Any], has_priority_floor: bool) -> dict[str, Any]:
+        """Values for those of the agent's settings that are null."""
+        # LAP's floor under priorities is unbiased only together with a Huber loss (Fujimoto et al. 2020).
+        return {"huber": has_priority_floor} if settings.get("huber", False) is None else {}
+
+    @classmethod
+    def idle_keys(cls, settings: Mapping[str, Any]) -> dict[str, str]:
+        """The config keys that have no effect under the agent's `settings`, each with the end of that sentence."""
+        return {}
+
+    def check_self_play(self) -> None:  # noqa: B027
+        """Raises `SettingError` if this agent cannot play both seats of a game."""
 
     @abstractmethod
     def build(self) -> State:
@@ -64,3 +80,10 @@ class Agent(ABC):
     def update_cycle(self) -> Sequence[UpdateFunction]:
         """The updates to take in turn. This is how an agent does some work only every few steps."""
         return [self.update]
+
+
+def idle_while(settings: Mapping[str, Any], switch: str, position: bool, *names: str) -> dict[str, str]:
+    """For `idle_keys`: the settings `names`, if `switch` is in that position."""
+    if settings.get(switch) is not position:
+        return {}
+    return {f"agent.{name}": f"while agent.{switch} is {str(position).lower()}" for name in names}

@@ -8,11 +8,11 @@ from torch import Tensor
 from rltrain.agents.base import Hyper, Metrics, State
 from rltrain.agents.losses import td_loss
 from rltrain.agents.q_learning import QLearning
+from rltrain.base.trees import Tree
+from rltrain.data.batch import TransitionBatch
 from rltrain.networks.functional import TrainableNetwork, Weights
 from rltrain.networks.noise import Noise
 from rltrain.networks.value_heads import QNetwork
-from rltrain.replay.batch import TransitionBatch
-from rltrain.trees import Tree
 
 
 @dataclass(kw_only=True, eq=False)

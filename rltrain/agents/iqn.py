@@ -1,21 +1,23 @@
 """Implicit quantile networks (Dabney et al. 2018), with Munchausen targets (Vieillard et al. 2020) as a switch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from gymnasium.spaces import flatdim
 from torch import Tensor
 
-from rltrain.agents.base import Hyper, Metrics, State
+from rltrain.agents.base import Hyper, Metrics, State, idle_while
 from rltrain.agents.losses import only_legal, pick, quantile_loss
 from rltrain.agents.q_learning import QLearning
-from rltrain.errors import SettingError
+from rltrain.base.errors import SettingError
+from rltrain.base.settings import Count, Fraction, Natural, Positive
+from rltrain.base.trees import Tree, leaves
+from rltrain.data.batch import TransitionBatch
 from rltrain.networks.functional import TrainableNetwork, Weights
 from rltrain.networks.noise import Noise
 from rltrain.networks.value_heads import QNetwork
-from rltrain.replay.batch import TransitionBatch
-from rltrain.settings import Count, Fraction, Natural, Positive
-from rltrain.trees import Tree, leaves
 
 
 @dataclass(kw_only=True, eq=False)
@@ -27,6 +29,11 @@ class IQN(QLearning):
     munchausen: bool
     munchausen_scale: Fraction
     munchausen_temperature: Positive
+
+    @classmethod
+    def idle_keys(cls, settings: Mapping[str, Any]) -> dict[str, str]:
+        munchausen = idle_while(settings, "munchausen", False, "munchausen_scale", "munchausen_temperature")
+        return munchausen | idle_while(settings, "noisy", False, "noisy_sigma")
 
     def q_network(self) -> QNetwork:
         if self.munchausen and self.double:
@@ -63,8 +70,8 @@ class IQN(QLearning):
             next_actions = self.next_actions(state, batch, next_values.mean(2), noise)
             targets = batch.rewards + batch.discounts * pick(next_values, next_actions)
         values = pick(online(batch.states, batch.masks, noise, quantiles), batch.actions)
-        errors = targets.mean(1, keepdim=True) - values.mean(1, keepdim=True)
-        return quantile_loss(values, quantiles, targets), errors, {"agent/q_mean": values.mean()}
+        td_errors = targets.mean(1, keepdim=True) - values.mean(1, keepdim=True)
+        return quantile_loss(values, quantiles, targets), td_errors, {"agent/q_mean": values.mean()}
 
     def _munchausen_targets(
         self, state: State, batch: TransitionBatch, next_values: Tensor, noise: Noise, hyper: Hyper

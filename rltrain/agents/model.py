@@ -5,18 +5,18 @@ import hashlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rltrain.agents.base import Agent, Hyper, State
-from rltrain.envs.spaces import EnvSpec, Space
+from rltrain.agents.layouts import Layouts, check_fits
+from rltrain.base.trees import Tree, assign, leaves, tree_map, walk
+from rltrain.data.batch import TransitionBatch
+from rltrain.data.spaces import EnvSpec, Space
 from rltrain.networks.encoders import EncoderFactory
 from rltrain.networks.inputs import Inputs
 from rltrain.networks.noise import Noise
 from rltrain.networks.normalizer import Normalizer
-from rltrain.replay.batch import TransitionBatch
-from rltrain.trees import Tree, leaves, tree_map, walk
 
 Batch = TypeVar("Batch", bound=TransitionBatch)
 
@@ -46,7 +46,9 @@ class Model:
 
         spaces = {"observation_space": self._inputs.space, "action_space": spec.agent_action_space}
         self.agent = build_agent(network=encoder, **spaces)
-        self.learned: State = tree_map(lambda tensor: tensor.to(device, copy=True), self.agent.build())
+        initial = self.agent.build()
+        self._layouts = Layouts(self.agent, initial)
+        self.learned: State = tree_map(lambda tensor: tensor.to(device, copy=True), initial)
         self.state: State = self.learned | {"normalizer": normalizer.initial_state(spec.observation_space)}
 
     def act(self, state: State, observations: Tree, masks: Tensor | None, noise: Noise | None, hyper: Hyper) -> Tensor:
@@ -64,19 +66,23 @@ class Model:
         )
 
     def arrays(self, optimizers: bool = True) -> dict[str, Any]:
+        """The state, with each layer's weights under its name."""
         chosen = self.state if optimizers else without_optimizers(self.state)
-        arrays: dict[str, Any] = tree_map(lambda tensor: tensor.numpy(force=True), chosen)
+        arrays: dict[str, Any] = self._layouts.named(tree_map(lambda tensor: tensor.numpy(force=True), chosen))
         return arrays
 
-    def load(self, arrays: dict[str, Any]) -> None:
-        """Overwrites the entries that `arrays` has. Raises `ValueError` if they do not fit."""
-        own = {name: self.state.get(name) for name in arrays}
-        shapes = [{path: tuple(leaf.shape) for path, leaf in walk(tree)} for tree in (own, arrays)]
-        for path in shapes[0] | shapes[1]:
-            here, saved = (shape.get(path, "nothing") for shape in shapes)
-            if here != saved:
-                raise ValueError(f"{'.'.join(map(str, path))} was saved as {saved}, and is {here} here")
-        tree_map(lambda tensor, array: tensor.copy_(torch.from_numpy(np.array(array))), own, arrays)
+    def load(self, arrays: dict[str, Any]) -> bool:
+        """Overwrites the entries that `arrays` has, by name. Raises `ValueError` if they do not fit.
+
+        Returns whether the layers were saved in the order that they have here.
+        """
+        tensors = {name: self.state.get(name) for name in arrays}
+        staged = tree_map(lambda tensor: tensor.numpy(force=True).copy(), tensors)
+        own, saved = self._layouts.named(staged), self._layouts.named(arrays)
+        check_fits(saved, own)
+        assign(own, saved)
+        tree_map(lambda tensor, array: tensor.copy_(torch.from_numpy(array)), tensors, staged)
+        return [path for path, _ in walk(own)] == [path for path, _ in walk(saved)]
 
     def sha256(self) -> str:
         digest = hashlib.sha256()

@@ -10,12 +10,13 @@ from torch import Tensor
 from rltrain.agents.adam import initial_moments, minimize
 from rltrain.agents.base import Agent, Hyper, State, Update
 from rltrain.agents.losses import gaussian_log_density, only_legal
+from rltrain.base.settings import NonNegative, Positive
+from rltrain.base.trees import Tree
+from rltrain.data.batch import RolloutBatch
+from rltrain.migrations.saved import Columns
 from rltrain.networks.control_heads import PolicyAndValue
 from rltrain.networks.functional import Network
 from rltrain.networks.noise import Noise
-from rltrain.replay.rollout import RolloutBatch
-from rltrain.settings import NonNegative, Positive
-from rltrain.trees import Tree
 
 
 @dataclass(kw_only=True, eq=False)
@@ -53,7 +54,8 @@ class PPO(Agent):
         """What the rollout needs to know of fresh transitions in order to compute advantages."""
         output, log_std, values = self.model(state["model"], batch.states)
         targets = batch.rewards + batch.discounts * self.model(state["model"], batch.next_states)[2]
-        return {"log_chances": _judge(output, log_std, batch)[0], "values": values, "errors": targets - values}
+        log_probs, _ = _log_prob_and_entropy(output, log_std, batch)
+        return Columns(log_probs=log_probs, values=values, td_errors=targets - values)
 
     def update(self, state: State, batch: RolloutBatch, noise: Noise, hyper: Hyper) -> Update:
         def mean(values: Tensor) -> Tensor:
@@ -63,16 +65,16 @@ class PPO(Agent):
         # Dropout or batch statistics would move the ratios away from 1 before any step was taken.
         network = self.model.trainable(state["model"], training_mode=False)
         output, log_std, values = network(batch.states)
-        log_chances, entropies = _judge(output, log_std, batch)
+        log_probs, entropies = _log_prob_and_entropy(output, log_std, batch)
         centred = batch.advantages - mean(batch.advantages)
         advantages = centred / (mean(centred.square()).sqrt() + 1e-8)
-        log_ratios = log_chances - batch.log_chances
+        log_ratios = log_probs - batch.log_probs
         ratios = log_ratios.exp()
         clipped = ratios.detach().clamp(1 - hyper["clip_range"], 1 + hyper["clip_range"])
         gains, clipped_gains = ratios * advantages, clipped * advantages
         policy_loss = -mean(torch.where(gains <= clipped_gains, gains, clipped_gains))
-        errors = batch.returns - values
-        value_loss, entropy = mean(errors.square()), mean(entropies)
+        td_errors = batch.returns - values
+        value_loss, entropy = mean(td_errors.square()), mean(entropies)
         loss = policy_loss + hyper["value_weight"] * value_loss - hyper["entropy_weight"] * entropy
         weights, moments, norm = minimize(loss, network, state["optimizer"], hyper, epsilon=1e-5)
         if weights["buffers"]:
@@ -88,11 +90,11 @@ class PPO(Agent):
             "agent/clipped_share": mean((clipped != ratios).float()),
             "agent/grad_norm": norm,
         }
-        return state | {"model": weights, "optimizer": moments}, errors, metrics
+        return state | {"model": weights, "optimizer": moments}, td_errors, metrics
 
 
-def _judge(output: Tensor, log_std: Tensor | None, batch: RolloutBatch) -> tuple[Tensor, Tensor]:
-    """The log chance of each action taken, and the policy's entropy."""
+def _log_prob_and_entropy(output: Tensor, log_std: Tensor | None, batch: RolloutBatch) -> tuple[Tensor, Tensor]:
+    """The log probability of each action taken, and the policy's entropy."""
     if log_std is None:
         log_policy = only_legal(output, batch.masks).log_softmax(1)
         finite = log_policy.clamp(min=-1e4)

@@ -9,12 +9,12 @@ from torch import Tensor
 from rltrain.agents.adam import initial_moments, minimize
 from rltrain.agents.base import Agent, Hyper, Metrics, State, Update
 from rltrain.agents.losses import only_legal, weighted_mean
+from rltrain.base.settings import Count, Fraction, Positive, Rate
+from rltrain.base.trees import Tree
+from rltrain.data.batch import TransitionBatch
 from rltrain.networks.functional import Network, TrainableNetwork, Weights, blend
 from rltrain.networks.noise import Noise
 from rltrain.networks.value_heads import QNetwork
-from rltrain.replay.batch import TransitionBatch
-from rltrain.settings import Count, Fraction, Positive, Rate
-from rltrain.trees import Tree
 
 
 @dataclass(kw_only=True, eq=False)

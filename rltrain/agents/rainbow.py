@@ -1,22 +1,23 @@
 """Rainbow (Hessel et al. 2018). Its n-step returns and priorities are settings of the buffer."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from gymnasium.spaces import flatdim
 from torch import Tensor
 
-from rltrain.agents.base import Hyper, Metrics, State
+from rltrain.agents.base import Hyper, Metrics, State, idle_while
 from rltrain.agents.dqn import DQN
 from rltrain.agents.losses import pick, project
-from rltrain.errors import SettingError
+from rltrain.base.errors import SettingError
+from rltrain.base.settings import Natural, Positive, Range
+from rltrain.base.trees import Tree
+from rltrain.data.batch import TransitionBatch
 from rltrain.networks.functional import TrainableNetwork, Weights
 from rltrain.networks.noise import Noise
 from rltrain.networks.value_heads import QNetwork
-from rltrain.replay.batch import TransitionBatch
-from rltrain.settings import Natural, Positive, Range
-from rltrain.trees import Tree
 
 
 @dataclass(kw_only=True, eq=False)
@@ -28,6 +29,18 @@ class Rainbow(DQN):
     noisy: bool
     noisy_sigma: Positive
     head_hidden: Natural
+
+    @classmethod
+    def idle_keys(cls, settings: Mapping[str, Any]) -> dict[str, str]:
+        return (
+            idle_while(settings, "noisy", False, "noisy_sigma")
+            | idle_while(settings, "categorical", False, "atoms", "v_min", "v_max")
+            | idle_while(settings, "categorical", True, "huber")
+        )
+
+    def check_self_play(self) -> None:
+        if self.categorical and self.v_min != -self.v_max:
+            raise SettingError("agent.v_min", f"must be {-self.v_max} in self-play, where values change sign.")
 
     def q_network(self) -> QNetwork:
         if self.v_min >= self.v_max:
@@ -52,21 +65,21 @@ class Rainbow(DQN):
     ) -> tuple[Tensor, Tensor, Metrics]:
         if not self.categorical:
             return super().losses(online, state, batch, noise, hyper)
-        next_chances = self.q(state["target"], batch.next_states, batch.next_masks, noise).softmax(2)
-        next_chances = pick(next_chances, self.next_actions(state, batch, self._mean(next_chances), noise))
-        moved_atoms = batch.rewards + batch.discounts * self._support(next_chances)
-        targets = project(next_chances, moved_atoms, self.v_min, self.v_max)
-        log_chances = pick(online(batch.states, batch.masks, noise), batch.actions).log_softmax(1)
-        divergence = (targets * (targets.clamp(min=1e-12).log() - log_chances)).sum(1, keepdim=True)
+        next_probs = self.q(state["target"], batch.next_states, batch.next_masks, noise).softmax(2)
+        next_probs = pick(next_probs, self.next_actions(state, batch, self._mean(next_probs), noise))
+        moved_atoms = batch.rewards + batch.discounts * self._support(next_probs)
+        targets = project(next_probs, moved_atoms, self.v_min, self.v_max)
+        log_probs = pick(online(batch.states, batch.masks, noise), batch.actions).log_softmax(1)
+        divergence = (targets * (targets.clamp(min=1e-12).log() - log_probs)).sum(1, keepdim=True)
         outside = (moved_atoms < self.v_min) | (moved_atoms > self.v_max)
         metrics = {
-            "agent/q_mean": self._mean(log_chances.exp()).mean(),
-            "agent/mass_outside_support": (next_chances * outside).sum(1).mean(),
+            "agent/q_mean": self._mean(log_probs.exp()).mean(),
+            "agent/mass_outside_support": (next_probs * outside).sum(1).mean(),
         }
         return divergence, divergence, metrics
 
     def _support(self, like: Tensor) -> Tensor:
         return torch.linspace(self.v_min, self.v_max, self.atoms, device=like.device)
 
-    def _mean(self, chances: Tensor) -> Tensor:
-        return (chances * self._support(chances)).sum(-1)
+    def _mean(self, probs: Tensor) -> Tensor:
+        return (probs * self._support(probs)).sum(-1)

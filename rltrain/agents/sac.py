@@ -6,10 +6,10 @@ from torch import Tensor
 
 from rltrain.agents.base import Hyper, State, Update
 from rltrain.agents.soft import SoftActorCritic
+from rltrain.base.settings import Rate
+from rltrain.data.batch import TransitionBatch
 from rltrain.networks.functional import TrainableNetwork, blend
 from rltrain.networks.noise import Noise
-from rltrain.replay.batch import TransitionBatch
-from rltrain.settings import Rate
 
 
 @dataclass(kw_only=True, eq=False)
@@ -30,6 +30,6 @@ class SAC(SoftActorCritic):
         return critics(batch.states, batch.actions), batch.rewards + batch.discounts * (next_values + bonus)
 
     def update_critics(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> Update:
-        state, errors, metrics = super().update_critics(state, batch, noise, hyper)
+        state, td_errors, metrics = super().update_critics(state, batch, noise, hyper)
         target = blend(state["target_critics"], state["critics"], hyper["target_rate"])
-        return state | {"target_critics": target}, errors, metrics
+        return state | {"target_critics": target}, td_errors, metrics

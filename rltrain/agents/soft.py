@@ -11,10 +11,10 @@ from rltrain.agents.actor_critic import ActorCritic
 from rltrain.agents.adam import adam, initial_moments
 from rltrain.agents.base import Hyper, Metrics, State
 from rltrain.agents.losses import squashed_gaussian
+from rltrain.base.settings import Positive
+from rltrain.base.trees import Tree
+from rltrain.data.batch import TransitionBatch
 from rltrain.networks.noise import Noise
-from rltrain.replay.batch import TransitionBatch
-from rltrain.settings import Positive
-from rltrain.trees import Tree
 
 
 @dataclass(kw_only=True, eq=False)

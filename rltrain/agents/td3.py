@@ -7,11 +7,11 @@ from torch import Tensor
 
 from rltrain.agents.actor_critic import ActorCritic
 from rltrain.agents.base import Hyper, Metrics, State
+from rltrain.base.settings import NonNegative, Rate
+from rltrain.base.trees import Tree
+from rltrain.data.batch import TransitionBatch
 from rltrain.networks.functional import TrainableNetwork, blend
 from rltrain.networks.noise import Noise
-from rltrain.replay.batch import TransitionBatch
-from rltrain.settings import NonNegative, Rate
-from rltrain.trees import Tree
 
 
 @dataclass(kw_only=True, eq=False)

@@ -5,11 +5,11 @@ from importlib import import_module
 
 import yaml
 
-from rltrain.composition.catalogue import CONF
-from rltrain.errors import RltrainError
-from rltrain.imports import search_current_folder
-from rltrain.runs.messages import show_messages
-from rltrain.runs.signals import Stopped
+from rltrain.base.errors import RltrainError
+from rltrain.base.imports import search_current_folder
+from rltrain.config.catalogue import CONF
+from rltrain.logs.messages import show_messages
+from rltrain.system.signals import Stopped
 
 _COMMANDS = {"resume": "resume", "eval": "evaluate", "report": "report", "export": "export"}
 

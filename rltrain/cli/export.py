@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from rltrain.composition.arguments import checked_output
-from rltrain.imports import require_extra
-from rltrain.runs.folder import RunFolder
+from rltrain.base.imports import require_extra
+from rltrain.config.arguments import checked_output
+from rltrain.storage.folder import RunFolder
 
 
 def main(arguments: list[str]) -> int:
@@ -20,17 +20,19 @@ def main(arguments: list[str]) -> int:
     if output.suffix.lower() == ".onnx":
         require_extra("onnx", "--output", "ONNX")
 
-    from rltrain.analysis.export import export_policy
-    from rltrain.analysis.policy import read_policy
     from rltrain.config.saved import read_config
+    from rltrain.policy.export import export_policy
+    from rltrain.policy.loading import read_policy
 
     saved = read_policy(folder.path, options.best)
     signature = export_policy(saved, output)
     print(f"Wrote {output}, and checked it against the policy from step {saved['env_steps']:,}.\n{signature}")
     env = read_config(folder.config_file)["env"]
     steps = [wrapper["_target_"] for wrapper in env.get("wrappers") or []]
-    steps += ["Atari's preprocessing"] * env["_target_"].endswith("AtariEnvs")
-    steps += [f"stacking {env.get('frame_stack')} frames"] * (env.get("frame_stack", 1) > 1)
+    if env["_target_"].endswith("AtariEnvs"):
+        steps.append("Atari's preprocessing")
+    if env.get("frame_stack", 1) > 1:
+        steps.append(f"stacking {env['frame_stack']} frames")
     if steps:
         print(f"Not in the file, so apply these to the env as in training: {', '.join(steps)}.")
     return 0

@@ -12,13 +12,13 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from rltrain.base.settings import check
 from rltrain.report import charts, tables
 from rltrain.report.grouping import group_runs
 from rltrain.report.ranking import Ranking, rank
 from rltrain.report.runs import find_runs
-from rltrain.runs.files import write_text
-from rltrain.runs.folder import shown_path
-from rltrain.settings import check
+from rltrain.storage.folder import shown_path
+from rltrain.system.files import write_text
 
 _MOST_ROWS = 30
 
@@ -34,8 +34,11 @@ def main(arguments: list[str]) -> int:
     folders = [folder.expanduser() for folder in options.folders]
     found = find_runs(folders)
     rankings = [rank(groups, threshold) for groups in group_runs(found)]
-    notes = ["These runs differ in env, budget or opponent, so each kind is ranked apart."] * (len(rankings) > 1)
-    notes += ["Failed and unfinished runs count in no figure."] * bool(found.failed or found.unfinished)
+    notes = []
+    if len(rankings) > 1:
+        notes.append("These runs differ in env, budget or opponent, so each kind is ranked apart.")
+    if found.failed or found.unfinished:
+        notes.append("Failed and unfinished runs count in no figure.")
     left_out = {"Failed runs": found.failed, "Unfinished runs": found.unfinished}
     template = jinja2.Template(resources.files("rltrain.report").joinpath("page.html").read_text(), autoescape=True)
     title = ", ".join(folder.resolve().name for folder in folders[:5])
@@ -64,7 +67,7 @@ def _print(rankings: Sequence[Ranking], notes: Sequence[str], left_out: dict[str
         table = Table(*columns, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), show_edge=False)
         for row in ranking.rows[:_MOST_ROWS]:
             table.add_row(*tables.cells(row))
-        more = [f"The page has all {len(ranking.rows)} settings."] * (len(ranking.rows) > _MOST_ROWS)
+        more = [f"The page has all {len(ranking.rows)} settings."] if len(ranking.rows) > _MOST_ROWS else []
         console.print(ranking.title, table, *more, tables.caption(ranking), *ranking.verdicts, "", sep="\n")
     for heading, runs in left_out.items():
         if runs:

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from rltrain.composition.resumed import overridden
+from rltrain.api.job import JobFailedError, run_job
+from rltrain.base.overrides import typed_values
+from rltrain.config.resumed import overridden
 from rltrain.config.saved import read_config
-from rltrain.job import JobFailedError, run_job
-from rltrain.runs.folder import RunFolder
-from rltrain.sweeps.manifest import Manifest
-from rltrain.sweeps.names import typed_values
+from rltrain.storage.folder import RunFolder
+from rltrain.storage.manifest import Manifest
 
 
 def main(arguments: list[str]) -> int:

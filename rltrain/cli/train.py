@@ -14,14 +14,14 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.plugins.config_source import ConfigSource
 from omegaconf import DictConfig, OmegaConf
 
-from rltrain.composition.arguments import config_flags, tidy
-from rltrain.composition.checks import checked_config, tuned_name
-from rltrain.composition.hydra_errors import HYDRA_ERRORS, explain
-from rltrain.errors import RltrainError, SettingError
-from rltrain.job import JobFailedError, run_job
-from rltrain.runs.folder import RunFolder
+from rltrain.api.job import JobFailedError, run_job
+from rltrain.base.errors import RltrainError, SettingError
+from rltrain.base.overrides import typed_values
+from rltrain.config.arguments import config_flags, tidy
+from rltrain.config.composed import checked_config, tuned_name
+from rltrain.config.hydra_errors import HYDRA_ERRORS, explain
+from rltrain.storage.folder import RunFolder
 from rltrain.sweeps.hydra_plugins import supervising
-from rltrain.sweeps.names import typed_values
 
 
 def main(arguments: list[str]) -> int:

@@ -1,1 +1,1 @@
-"""From a composed config to built objects. Only this package and `cli` know of Hydra."""
+"""Hydra: from a command line to a plain config, `_target_` nodes, and comparing configs."""

@@ -9,18 +9,19 @@ from typing import Any, TypeAlias
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
-from rltrain.errors import RltrainError, SettingError, describe, suggest
-from rltrain.imports import locate
-from rltrain.settings import check
+from rltrain.base.errors import RltrainError, SettingError, describe, suggest
+from rltrain.base.imports import locate
+from rltrain.base.settings import check
+from rltrain.migrations.saved import LATER_KEYS
 
 Node: TypeAlias = dict[str, Any]
 
 
 def target_of(key: str, node: Any) -> Any:
     if not isinstance(node, dict) or not isinstance(node.get("_target_"), str):
-        hint = f" To pick an option in a file, add `- override /{key}: {node}` to its defaults."
         is_option = isinstance(node, str) and "." not in key
-        raise SettingError(key, f"must be a section with a _target_, not {node!r}.{hint * is_option}")
+        hint = f" To pick an option in a file, add `- override /{key}: {node}` to its defaults." if is_option else ""
+        raise SettingError(key, f"must be a section with a _target_, not {node!r}.{hint}")
     # Hydra knows only the dotted form.
     target = locate(f"{key}._target_", node["_target_"])
     node["_target_"] = node["_target_"].replace(":", ".")
@@ -40,7 +41,8 @@ def clean(key: str, node: Node, supplied: Collection[str] = (), leftovers: Colle
     is_ours = node["_target_"].startswith("rltrain.")
     for name in [name for name in node if not (str(name).startswith("_") and name.endswith("_"))]:
         full_key = f"{key}.{name}"
-        if not is_ours and name in leftovers and _does_without(parameters.get(name), node[name]):
+        is_leftover = name in leftovers or LATER_KEYS.get(full_key, ...) == node[name]
+        if not is_ours and is_leftover and _does_without(parameters.get(name), node[name]):
             del node[name]
         elif name in supplied:
             raise SettingError(full_key, "is not a setting: rltrain supplies it.")

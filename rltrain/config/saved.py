@@ -6,9 +6,10 @@ from typing import Any
 import yaml
 from omegaconf import OmegaConf
 
+from rltrain.base.errors import RltrainError
+from rltrain.base.trees import walk
 from rltrain.config.components import Node
-from rltrain.errors import RltrainError
-from rltrain.trees import walk
+from rltrain.migrations.saved import migrate_config
 
 # None of these changes what is learned from a given step.
 _FREE = {
@@ -44,7 +45,7 @@ def read_config(path: Path) -> Node:
         raise RltrainError(f"{path} cannot be read: {' '.join(str(error).split())}") from None
     if not (isinstance(config, dict) and all(isinstance(config.get(name), dict) for name in ("trainer", "buffer"))):
         raise RltrainError(f"{path} is not the config of an rltrain run.")
-    return config
+    return migrate_config(config)
 
 
 def check_same_run(saved: Node, config: Node, env_steps: int, folder: Path) -> None:
@@ -84,3 +85,7 @@ def flat_settings(config: Node) -> dict[str, Any]:
 def is_free(key: str) -> bool:
     section, _, name = key.partition(".")
     return section == "logger" or key in DEVICE_KEYS or name in _FREE.get(section, ())
+
+
+def goal_of(config: Node) -> dict[str, Any]:
+    return {key: config["trainer"][key] for key in ("total_steps", "stop_at_return")}

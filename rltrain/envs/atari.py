@@ -7,12 +7,12 @@ from typing import Any, Self
 import gymnasium as gym
 import numpy as np
 
+from rltrain.base.errors import SettingError, suggest
+from rltrain.base.imports import require_extra
+from rltrain.base.trees import Array, Tree
 from rltrain.envs.builders import GymEnvs
 from rltrain.envs.engine import Engine
 from rltrain.envs.vector_engine import VectorEngine, VectorEnv
-from rltrain.errors import SettingError, suggest
-from rltrain.imports import require_extra
-from rltrain.trees import Array, Tree
 
 _FIXED = {
     # ale-py would clip them and keep no true score. Replay clips for learning instead.
@@ -39,8 +39,8 @@ class AtariEnvs(GymEnvs):
         games = {name: spec.kwargs["game"] for name, spec in gym.registry.items() if name.startswith("ALE/")}
         if self.id not in games and self.id not in games.values():
             raise SettingError("env.id", f"there is no Atari game {self.id}.{suggest(self.id, games)}")
-        for key in self.kwargs.keys() & _FIXED.keys():
-            raise SettingError(f"env.kwargs.{key}", "is fixed. See env.frame_stack and buffer.reward_clip.")
+        if fixed := [key for key in self.kwargs if key in _FIXED]:
+            raise SettingError(f"env.kwargs.{fixed[0]}", "is fixed. See env.frame_stack and buffer.reward_clip.")
         if self.wrappers:
             raise SettingError("env.wrappers", "ale-py's vector env takes none. Use env=gym env.id=ale_py:ALE/...")
         kwargs: dict[str, Any] = self.kwargs | _FIXED

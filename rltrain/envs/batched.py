@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.envs.buffers import BatchOutMinimalBuffers
+from rltrain.base.errors import EnvError, SettingError, describe
+from rltrain.base.trees import Array, descend, walk
+from rltrain.data.env_output import BatchOutMinimalBuffers
+from rltrain.data.spaces import MASK_KEY, EnvSpec, Space, has_mask_key, integer_bounds, leaf_name, space_tree
 from rltrain.envs.engine import BadOutputError, EngineStatus, Fault
 from rltrain.envs.guarded import GuardedEngine
-from rltrain.envs.spaces import MASK_KEY, EnvSpec, Space, has_mask_key, integer_bounds, leaf_name, space_tree
-from rltrain.errors import EnvError, SettingError, describe
-from rltrain.trees import Array, descend, walk
 
 
 class BatchEngine(ABC):

@@ -9,15 +9,15 @@ from typing import Any, Self
 import gymnasium as gym
 import numpy as np
 
+from rltrain.base.errors import RltrainError, SettingError, describe, suggest
+from rltrain.base.imports import import_module, locate, require_extra
+from rltrain.base.settings import Count, checked
+from rltrain.data.spaces import EnvSpec
 from rltrain.envs.batched import BatchAdapter, BatchEngine
 from rltrain.envs.engine import Engine, EngineBuilder
 from rltrain.envs.gym_engine import Env, GymEngine, ScoreKeeper
-from rltrain.envs.spaces import EnvSpec
 from rltrain.envs.stacking import StackedEngine
 from rltrain.envs.vector_engine import VectorEngine, VectorEnv
-from rltrain.errors import RltrainError, SettingError, describe, suggest
-from rltrain.imports import import_module, locate, require_extra
-from rltrain.settings import Count, checked
 
 
 class GymEnvs(EngineBuilder):
@@ -50,7 +50,9 @@ class GymEnvs(EngineBuilder):
         except RltrainError:
             raise
         except (Exception, SystemExit) as error:
-            suspects = "env.vectorized, which passes num_envs, " * self.vectorized + "env.kwargs and env.wrappers"
+            suspects = "env.kwargs and env.wrappers"
+            if self.vectorized:
+                suspects = f"env.vectorized, which passes num_envs, {suspects}"
             hint = f" Check {suspects}." if isinstance(error, TypeError) else ""
             raise SettingError("env.id", f"building {self.id} failed with {describe(error)}.{hint}") from error
         if self.frame_stack > 1 and engine.spec.is_game:

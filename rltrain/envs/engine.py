@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.envs.buffers import BatchOutMinimalBuffers
-from rltrain.envs.spaces import EnvSpec
-from rltrain.trees import Array
+from rltrain.base.trees import Array
+from rltrain.data.env_output import BatchOutMinimalBuffers
+from rltrain.data.spaces import EnvSpec
 
 
 class EngineStatus(enum.IntEnum):

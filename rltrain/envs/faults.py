@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rltrain.envs.engine import BadOutputError, EngineStatus, Fault
-from rltrain.envs.watchdog import EnvHung
+from rltrain.system.watchdog import EnvHung
 
 # `sys.exit()` inside an env is a failure of that env, and must not pass for a finished run.
 ENV_FAILURES = (Exception, SystemExit, EnvHung)

@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rltrain.envs.buffers import BatchOutMinimalBuffers
+from rltrain.data.env_output import BatchOutMinimalBuffers
 from rltrain.envs.engine import Engine, EngineStatus, Fault
 from rltrain.envs.faults import ENV_FAILURES, fault_from
-from rltrain.envs.watchdog import Watchdog
+from rltrain.system.watchdog import Watchdog
 
 
 class GuardedEngine(Engine):

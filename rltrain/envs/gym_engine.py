@@ -9,14 +9,14 @@ from typing import Any, TypeAlias
 import gymnasium as gym
 import numpy as np
 
-from rltrain.envs.buffers import BatchOutMinimalBuffers
+from rltrain.base.errors import EnvError
+from rltrain.base.trees import Array
+from rltrain.data.env_output import BatchOutMinimalBuffers
+from rltrain.data.spaces import MASK_KEY, EnvSpec, has_mask_key
 from rltrain.envs.engine import BadOutputError, Engine, EngineBuilder, Fault, InfoTotals
 from rltrain.envs.faults import ENV_FAILURES, fault_from
 from rltrain.envs.observations import LATE_MASK, ObservationWriter
-from rltrain.envs.spaces import MASK_KEY, EnvSpec, has_mask_key
-from rltrain.envs.watchdog import Watchdog
-from rltrain.errors import EnvError
-from rltrain.trees import Array
+from rltrain.system.watchdog import Watchdog
 
 Env: TypeAlias = gym.Env[Any, Any]
 EnvBuilder: TypeAlias = Callable[[], Env]

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from rltrain.base.trees import Tree, descend, walk
+from rltrain.data.spaces import MASK_KEY, Space, integer_bounds, leaf_name, loses_fractions, space_tree
 from rltrain.envs.engine import BadOutputError
-from rltrain.envs.spaces import MASK_KEY, Space, integer_bounds, leaf_name, loses_fractions, space_tree
-from rltrain.trees import Tree, descend, walk
 
 LATE_MASK = f"step() gives info[{MASK_KEY!r}], so reset() must give it too."
 

@@ -8,10 +8,10 @@ import numpy as np
 from gymnasium.spaces import MultiDiscrete
 from gymnasium.vector.utils import batch_space
 
-from rltrain.envs.buffers import BatchOutMinimalBuffers
+from rltrain.base.trees import Array, leaves, tree_map
+from rltrain.data.env_output import BatchOutMinimalBuffers
+from rltrain.data.spaces import Space, allocate, space_tree, tree_space
 from rltrain.envs.engine import Engine, EngineStatus, Fault, InfoTotals
-from rltrain.envs.spaces import Space, allocate, space_tree, tree_space
-from rltrain.trees import Array, leaves, tree_map
 
 
 class StackedEngine(Engine):

@@ -7,13 +7,13 @@ from typing import Any, TypeAlias
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from rltrain.envs.buffers import BatchOutMinimalBuffers
+from rltrain.base.errors import SettingError
+from rltrain.base.trees import Array, Tree, descend, tree_map, walk
+from rltrain.data.env_output import BatchOutMinimalBuffers
+from rltrain.data.spaces import MASK_KEY, EnvSpec, allocate, has_mask_key
 from rltrain.envs.engine import BadOutputError, EngineStatus, Fault, InfoTotals
 from rltrain.envs.guarded import GuardedEngine
 from rltrain.envs.observations import LATE_MASK, ObservationWriter
-from rltrain.envs.spaces import MASK_KEY, EnvSpec, allocate, has_mask_key
-from rltrain.errors import SettingError
-from rltrain.trees import Array, Tree, descend, tree_map, walk
 
 VectorEnv: TypeAlias = Any
 

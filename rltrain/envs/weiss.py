@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rltrain.base.errors import SettingError, suggest
+from rltrain.base.imports import require_extra
+from rltrain.base.settings import Natural, check
+from rltrain.base.trees import Array
+from rltrain.data.env_output import BatchOutMinimalBuffers
 from rltrain.envs.batched import BatchEngine
-from rltrain.envs.buffers import BatchOutMinimalBuffers
-from rltrain.errors import SettingError, suggest
-from rltrain.imports import require_extra
-from rltrain.settings import Natural, check
-from rltrain.trees import Array
 
 _FIELDS = ("obs", "rewards", "terminated", "truncated", "actor", "decision_id", "engine_status")
 
@@ -74,8 +74,8 @@ def _decks(names: Sequence[str]) -> list[list[int]]:
 
     if len(check("env.kwargs.decks", names, Sequence[str])) != 2:
         raise SettingError("env.kwargs.decks", "must name one deck for each of the two seats.")
-    for name in set(names) - set(known := cards.presets()):
-        raise SettingError(
-            "env.kwargs.decks", f"there is no deck {name}.{suggest(name, known)} Decks: {', '.join(known)}."
-        )
+    known = cards.presets()
+    if unknown := [name for name in names if name not in known]:
+        hint = suggest(unknown[0], known)
+        raise SettingError("env.kwargs.decks", f"there is no deck {unknown[0]}.{hint} Decks: {', '.join(known)}.")
     return [cards.builder(initial=name).build(rules_profile="approx", card_pool="all") for name in names]

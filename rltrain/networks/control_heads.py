@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from rltrain.envs.spaces import Space, space_tree
+from rltrain.base.trees import Tree, leaves
+from rltrain.data.spaces import Space, space_tree
 from rltrain.networks.encoders import Encoder, EncoderFactory, feature_size
 from rltrain.networks.inputs import ImageSpace
 from rltrain.networks.layers import dense, renormalized
-from rltrain.trees import Tree, leaves
 
 
 def actor_network(encoder: EncoderFactory, space: Space, outputs: int, renorm: bool) -> nn.Module:
@@ -66,9 +66,10 @@ class PolicyAndValue(nn.Module):
         has_images = any(isinstance(leaf, ImageSpace) for leaf in leaves(space_tree(space)))
         self.encoders = nn.ModuleList(encoder(space) for _ in range(1 if has_images else 2))
         built_in = [body for body in self.encoders if isinstance(body, Encoder)]
-        for body in [] if has_images else built_in:
-            # While rewards are flat, the policy follows the values' errors, and with ReLU it often stops exploring.
-            body.default_to("tanh")
+        if not has_images:
+            for body in built_in:
+                # While rewards are flat, the policy follows the values' errors, and with ReLU it often stops exploring.
+                body.default_to("tanh")
         self.policy = nn.Linear(feature_size(self.encoders[0], space), actions)
         self.value = nn.Linear(feature_size(self.encoders[-1], space), 1)
         self.log_std = None if initial_log_std is None else nn.Parameter(torch.full((actions,), initial_log_std))

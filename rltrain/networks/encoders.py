@@ -6,12 +6,12 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from rltrain.envs.spaces import Space, space_tree
-from rltrain.errors import SettingError, describe
+from rltrain.base.errors import SettingError, describe
+from rltrain.base.settings import Count
+from rltrain.base.trees import Tree, leaves, tree_map
+from rltrain.data.spaces import Space, space_tree
 from rltrain.networks.inputs import ImageSpace
 from rltrain.networks.layers import Activation, dense
-from rltrain.settings import Count
-from rltrain.trees import Tree, leaves, tree_map
 
 EncoderFactory: TypeAlias = Callable[[Space], nn.Module]
 Kind: TypeAlias = Literal["auto", "mlp", "minatar", "nature", "impala"]

@@ -14,6 +14,8 @@ class Network:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self._trainable = {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in self._trainable.items()}
+        """What the flat vector is made of, in order."""
         self._sizes = [tensor.numel() for tensor in self._trainable.values()]
 
     def initial_weights(self) -> Weights:

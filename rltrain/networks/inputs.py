@@ -12,8 +12,8 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from rltrain.envs.spaces import Space, integer_bounds, space_tree, tree_space
-from rltrain.trees import Tree, tree_map
+from rltrain.base.trees import Tree, tree_map
+from rltrain.data.spaces import Space, integer_bounds, space_tree, tree_space
 
 _SMALLEST_IMAGE = 6
 

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rltrain.envs.spaces import Space, space_tree
-from rltrain.errors import SettingError
+from rltrain.base.errors import SettingError
+from rltrain.base.settings import Positive
+from rltrain.base.trees import Array, Tree, descend, tree_map, walk
+from rltrain.data.spaces import Space, space_tree
+from rltrain.data.trajectory import TrajectoryBlock
 from rltrain.networks.inputs import is_measurement
-from rltrain.sampling.trajectory import TrajectoryBlock
-from rltrain.settings import Positive
-from rltrain.trees import Array, Tree, descend, tree_map, walk
 
 _LARGEST_SCALED_RETURN = 5.0
 

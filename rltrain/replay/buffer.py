@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from rltrain.envs.spaces import Space
-from rltrain.errors import DivergedError, SettingError
+from rltrain.base.errors import DivergedError, SettingError
+from rltrain.base.settings import Count, Fraction, Natural, NonNegative, Positive, checked
+from rltrain.base.trees import Array, Tree, leaves
+from rltrain.data.batch import BatchLayout, TransitionBatch, aligned_zeros
+from rltrain.data.spaces import Space
+from rltrain.data.trajectory import TrajectoryBlock
 from rltrain.replay import kernels
-from rltrain.replay.batch import BatchLayout, TransitionBatch, aligned_zeros
 from rltrain.replay.columns import ActBatch
 from rltrain.replay.frames import FrameStore
 from rltrain.replay.memory import check_fits
 from rltrain.replay.per import PerConfig, WeightNormalizer
 from rltrain.replay.tree import PriorityTree
-from rltrain.sampling.trajectory import TrajectoryBlock
-from rltrain.settings import Count, Fraction, Natural, NonNegative, Positive, checked
-from rltrain.trees import Array, Tree, leaves
 
 _NO_REWARDS, _NO_FLAGS = np.zeros(0, np.float32), np.zeros(0, np.bool_)
 
@@ -31,6 +31,8 @@ class ReplayBuffer:
     stacks of k frames on their first axis, oldest first, and each frame is stored once. `reward_clip`
     bounds each step's reward as it is sampled. `min_priority` is a floor under priorities, as in LAP.
     """
+
+    is_on_policy = False
 
     @checked
     def __init__(
@@ -53,7 +55,7 @@ class ReplayBuffer:
             raise SettingError("per", f"must be a PerConfig or None, not {per!r}.")
         self.observation_space, self.action_space = observation_space, action_space
         self.capacity = capacity - capacity % num_envs
-        self.per, self.num_envs, self.n_step, self.gamma = per, num_envs, n_step, gamma
+        self._per, self.num_envs, self.n_step, self.gamma = per, num_envs, n_step, gamma
         self._stack, self.reward_clip, self._min_priority = frame_stack, reward_clip or math.inf, min_priority
         # The extra rows hold the newest step's next frame, and the frames before the oldest step.
         self._size = self.capacity + num_envs * frame_stack
@@ -80,6 +82,14 @@ class ReplayBuffer:
 
     def __len__(self) -> int:
         return int(np.minimum(self._heads // self.num_envs, self.capacity // self.num_envs).sum())
+
+    @property
+    def per(self) -> PerConfig | None:
+        return self._per
+
+    @per.setter
+    def per(self, _: PerConfig | None) -> None:
+        raise AttributeError("per cannot change: the stored priorities hold its exponent. Build a new ReplayBuffer.")
 
     @property
     def can_sample(self) -> bool:

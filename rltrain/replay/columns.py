@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rltrain.envs.spaces import Space
+from rltrain.base.trees import Array
+from rltrain.data.batch import as_bytes
+from rltrain.data.spaces import Space
 from rltrain.replay import kernels
-from rltrain.trees import Array
 
 
 class BatchBase:
@@ -117,7 +118,3 @@ class MaskBatch(BatchBase):
 
     def empty(self, count: int) -> Array:
         return np.empty((count, self.size), np.bool_)
-
-
-def as_bytes(contiguous: Array) -> Array:
-    return np.frombuffer(contiguous, np.uint8)

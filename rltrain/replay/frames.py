@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.envs.spaces import Space, leaf_name, loses_fractions, space_tree
+from rltrain.base.trees import Array, Tree, descend, walk
+from rltrain.data.spaces import Space, leaf_name, loses_fractions, space_tree
 from rltrain.replay.columns import BatchBase, MaskBatch
-from rltrain.trees import Array, Tree, descend, walk
 
 
 class FrameStore:

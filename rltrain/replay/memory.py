@@ -1,16 +1,14 @@
 """Refuses a replay that cannot fit, before hours of training fill it."""
 
 import math
-import os
-from pathlib import Path
 
-from rltrain.envs.spaces import Space, space_tree
-from rltrain.errors import SettingError
+from rltrain.base.errors import SettingError
+from rltrain.base.trees import leaves
+from rltrain.data.spaces import Space, space_tree
 from rltrain.replay.kernels import STEP
-from rltrain.trees import leaves
+from rltrain.system.resources import memory_limit
 
 _TREE_BYTES = 10
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def bytes_per_row(observation_space: Space, action_space: Space, frame_stack: int) -> int:
@@ -27,12 +25,6 @@ def check_fits(observation_space: Space, action_space: Space, rows: int, frame_s
         )
     if rows > 2**30:
         raise SettingError("capacity", f"must be below {2**30:,}, since frames are linked by 32-bit addresses.")
-
-
-def memory_limit() -> int:
-    limits = [Path(file).read_text().strip() for file in _CONTAINER_LIMITS if os.access(file, os.R_OK)]
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def _bytes(space: Space) -> int:

@@ -2,32 +2,23 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rltrain.envs.spaces import Space
-from rltrain.errors import DivergedError
-from rltrain.replay.batch import BatchLayout, TransitionBatch, aligned_zeros, fields_of
-from rltrain.sampling.trajectory import TrajectoryBlock
-from rltrain.settings import Count, Fraction, Positive
-from rltrain.trees import Array, tree_map
+from rltrain.base.settings import Count, Fraction, Positive
+from rltrain.base.trees import Array, tree_map
+from rltrain.data.batch import BatchLayout, RolloutBatch, TransitionBatch, aligned_zeros, fields_of
+from rltrain.data.spaces import Space
+from rltrain.data.trajectory import TrajectoryBlock
 
 
-@dataclass(eq=False, kw_only=True)
-class RolloutBatch(TransitionBatch):
-    log_chances: Tensor
-    advantages: Tensor
-    returns: Tensor
-
-
-def advantages_from(errors: Array, traces: Array) -> Array:
+def advantages_from(td_errors: Array, traces: Array) -> Array:
     """Sums TD errors backwards through [step, env]. A trace is discount times lambda, or 0 at an episode's end."""
-    advantages = np.array(errors)
-    for step in range(len(errors) - 2, -1, -1):
+    advantages = np.array(td_errors)
+    for step in range(len(td_errors) - 2, -1, -1):
         advantages[step] += traces[step] * advantages[step + 1]
     return advantages
 
@@ -35,8 +26,7 @@ def advantages_from(errors: Array, traces: Array) -> Array:
 class RolloutBuffer:
     """Hands out each round `epochs` times, in shuffled batches."""
 
-    assess: Callable[[], dict[str, Array]]
-    """Set by the trainer: the policy's log chances, values and TD errors for what is now in the batch."""
+    is_on_policy = True
 
     def __init__(
         self,
@@ -57,7 +47,7 @@ class RolloutBuffer:
 
     def empty_batch(self, n: int, has_masks: bool = False) -> RolloutBatch:
         plain = self._layout.allocate(n, getattr(self._actions, "n", 0) if has_masks else 0, aligned_zeros)
-        extra = {name: torch.zeros(n, 1) for name in ("log_chances", "advantages", "returns")}
+        extra = {name: torch.zeros(n, 1) for name in ("log_probs", "advantages", "returns")}
         batch = RolloutBatch(**fields_of(plain), **extra)
         self._batch, self._size = tree_map(Tensor.numpy, fields_of(batch)), n
         return batch
@@ -66,7 +56,8 @@ class RolloutBuffer:
     def batches_left(self) -> int:
         return len(self._plan)
 
-    def add_block(self, block: TrajectoryBlock) -> None:
+    def add_rollout(self, block: TrajectoryBlock, assess: Callable[[], dict[str, Array]]) -> None:
+        """`assess` gives the policy's `log_probs`, `values` and `td_errors` for what is in `empty_batch`'s batch."""
         steps = block.state_dict()
         signs = np.where(steps["same_seat"], self._gamma, -self._gamma)
         steps["discounts"] = np.where(steps["terminated"], 0, signs).astype(np.float32)
@@ -76,16 +67,16 @@ class RolloutBuffer:
         self._rows = {name: tree_map(lambda array: array[kept], steps[name]) for name in names}
         if not (count := int(kept.sum())):
             return
-        assessed = self._assess_all(count)
-        errors = np.zeros(kept.shape, np.float32)
-        errors[kept] = assessed["errors"]
+        assessed = self._assess_all(count, assess)
+        td_errors = np.zeros(kept.shape, np.float32)
+        td_errors[kept] = assessed["td_errors"]
         # A trace passes unchanged through a step that is no transition, as an opponent's move is.
         traces = np.where(kept, ~steps["truncated"] * steps["discounts"] * self._lambda, 1)
         traces[:-1] *= ~steps["cut_before"][1:]
-        advantages = advantages_from(errors, traces)[kept]
+        advantages = advantages_from(td_errors, traces)[kept]
         del self._rows["next_states"], self._rows["next_masks"]
         self._rows |= {"advantages": advantages, "returns": advantages + assessed["values"]}
-        self._rows["log_chances"] = assessed["log_chances"]
+        self._rows["log_probs"] = assessed["log_probs"]
         epochs = [self._in_batches(self._random.permutation(count)) for _ in range(self._epochs)]
         self._plan = np.concatenate(epochs)
 
@@ -94,11 +85,6 @@ class RolloutBuffer:
         self._fill(self._plan[0])
         self._plan = self._plan[1:]
         return out
-
-    def update_priorities(self, indices: Tensor, td_errors: Array) -> None:
-        """A rollout has none, but like replay it refuses errors that show a diverged run."""
-        if not np.isfinite(td_errors).all():
-            raise DivergedError("A TD error is NaN or infinite.")
 
     def statistics(self, batch: TransitionBatch | None = None) -> dict[str, float]:
         return {"size": float(len(self._rows.get("rewards", ())))}
@@ -110,11 +96,11 @@ class RolloutBuffer:
         self._rows, self._plan = tree_map(np.array, state["rows"]), np.array(state["plan"])
         self._random.bit_generator.state = state["random"]
 
-    def _assess_all(self, count: int) -> dict[str, Array]:
+    def _assess_all(self, count: int, assess: Callable[[], dict[str, Array]]) -> dict[str, Array]:
         pieces = []
         for rows in self._in_batches(np.arange(count)):
             self._fill(rows)
-            pieces.append(tree_map(np.copy, self.assess()))
+            pieces.append(tree_map(np.copy, assess()))
         return {name: np.concatenate([piece[name] for piece in pieces])[:count, 0] for name in pieces[0]}
 
     def _in_batches(self, order: Array) -> Array:

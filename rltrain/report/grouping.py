@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from rltrain.analysis.parameters import INCIDENTAL
+from rltrain.config.flat import INCIDENTAL
 from rltrain.report.runs import Found, Run
 
 T = TypeVar("T")

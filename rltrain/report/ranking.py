@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from rltrain.base.trees import Array
 from rltrain.report.grouping import Group, task_of
 from rltrain.report.runs import Run
 from rltrain.report.statistics import bootstrap_interval, chance_to_beat, differs_clearly, interquartile_mean
-from rltrain.trees import Array
 
 ENOUGH_SEEDS = 5
 _USUAL_LIMIT = 10_000
@@ -99,7 +99,7 @@ def _title(task: dict[str, Any], run: Run) -> str:
     parts = [str(task.get("env.id", "")), *(f"{key[4:]}={as_text(value)}" for key, value in limits.items())]
     if "win_rate" in run.summary:
         parts.append(f"against {task['trainer.eval_opponent']}")
-    parts.append(f"{task['trainer.total_steps']:,} steps" + " after pretraining" * task["is_pretrained"])
+    parts.append(f"{task['trainer.total_steps']:,} steps" + (" after pretraining" if task["is_pretrained"] else ""))
     if "trainer.stop_at_return" in task:
         parts.append(f"stopping at {task['trainer.stop_at_return']:g}")
     if task.get("trainer.eval_max_steps", _USUAL_LIMIT) != _USUAL_LIMIT:

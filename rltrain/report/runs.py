@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import yaml
 
-from rltrain.analysis.parameters import settings_of
-from rltrain.errors import RltrainError
-from rltrain.sweeps.manifest import FILE_NAME, Manifest
-from rltrain.trees import Array
+from rltrain.base.errors import RltrainError
+from rltrain.base.trees import Array
+from rltrain.config.flat import settings_of
+from rltrain.migrations.saved import migrate_config
+from rltrain.storage.manifest import FILE_NAME, Manifest
 
 
 @dataclass
@@ -80,7 +81,7 @@ def _read(folder: Path, found: Found) -> None:
 
 
 def _settings(folder: Path) -> dict[str, Any]:
-    return settings_of(yaml.load((folder / "config.yaml").read_bytes(), yaml.CSafeLoader))
+    return settings_of(migrate_config(yaml.load((folder / "config.yaml").read_bytes(), yaml.CSafeLoader)))
 
 
 def _ends(text: str) -> tuple[str, str]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rltrain.trees import Array
+from rltrain.base.trees import Array
 
 _RESAMPLES = 2000
 

@@ -9,7 +9,7 @@ from hydra.core.plugins import Plugins
 from hydra.utils import instantiate
 from omegaconf import DictConfig
 
-from rltrain.errors import SettingError
+from rltrain.base.errors import SettingError
 from rltrain.sweeps.supervisor import Supervisor
 
 

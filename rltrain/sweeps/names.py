@@ -3,19 +3,9 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 _VALUE_LENGTH, _NAME_LENGTH = 20, 64
-
-
-def typed_values(overrides: Iterable[str]) -> dict[str, str]:
-    return {key.lstrip("+~"): value for key, _, value in (override.partition("=") for override in overrides)}
-
-
-def varying_keys(jobs: Sequence[Mapping[str, str]]) -> list[str]:
-    """The seed comes last, so that a list of folders keeps each setting's runs together."""
-    keys = dict.fromkeys(key for job in jobs for key in job)
-    return sorted((key for key in keys if len({job.get(key) for job in jobs}) > 1), key="seed".__eq__)
 
 
 def name_for(values: Mapping[str, str], keys: Sequence[str], taken: Collection[str]) -> str:

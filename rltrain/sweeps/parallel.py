@@ -11,8 +11,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing import forkserver
 
-from rltrain.runs.signals import Stopped, StopRequest
-from rltrain.sweeps.manifest import Job, Manifest
+from rltrain.storage.manifest import Job, Manifest
+from rltrain.system.signals import Stopped, StopRequest
 
 log = logging.getLogger(__name__)
 

@@ -8,20 +8,21 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import HydraContext
 from omegaconf import DictConfig, open_dict, read_write
 
-from rltrain.composition.checks import checked_config, tuned_name
-from rltrain.config.assembly import rehearse
+from rltrain.base.errors import RltrainError
+from rltrain.base.overrides import typed_values, varying_keys
+from rltrain.build.assembly import dry_run
+from rltrain.build.validation import prepare_imports, validated
 from rltrain.config.components import Node
+from rltrain.config.composed import checked_config, tuned_name
 from rltrain.config.saved import flat_settings, is_free
-from rltrain.config.validation import validate
-from rltrain.errors import RltrainError
-from rltrain.sweeps.manifest import Job, Manifest
-from rltrain.sweeps.names import name_for, typed_values, varying_keys
+from rltrain.storage.manifest import Job, Manifest
+from rltrain.sweeps.names import name_for
 
 
 class Planner:
     def __init__(self, manifest: Manifest, context: HydraContext, sweep_config: DictConfig) -> None:
         self._manifest, self._loader, self._sweep_config = manifest, context.config_loader, sweep_config
-        self._rehearsed = {_identity(job.config | {"seed": 0}) for job in manifest.jobs.values()}
+        self._checked = {_identity(job.config | {"seed": 0}) for job in manifest.jobs.values()}
 
     def draft(self, overrides: Sequence[str]) -> Job:
         """A job with no folder yet. Raises what would have refused it."""
@@ -32,10 +33,11 @@ class Planner:
         with read_write(composed), open_dict(composed):
             del composed["hydra"]
         config = checked_config(composed, context, typed)
-        validate(config, typed)
-        if (identity := _identity(config | {"seed": 0})) not in self._rehearsed:
-            rehearse(config)
-            self._rehearsed.add(identity)
+        prepare_imports(config)
+        config = validated(config, typed)
+        if (identity := _identity(config | {"seed": 0})) not in self._checked:
+            dry_run(config)
+            self._checked.add(identity)
         return Job("", list(overrides), config, tuned_name(context))
 
     def plan(self, batch: Sequence[Sequence[str]]) -> list[Job]:
@@ -46,19 +48,21 @@ class Planner:
                 drafts.append(self.draft(overrides))
             except RltrainError as error:
                 which = " ".join(f"{key}={value}" for key, value in typed_values(overrides).items() if key in swept)
-                raise RltrainError(f"{error}\nNo job was started.{f' This one is: {which}' * bool(which)}") from None
+                named = f" This one is: {which}" if which else ""
+                raise RltrainError(f"{error}\nNo job was started.{named}") from None
         return self.place(drafts)
 
     def place(self, drafts: Sequence[Job], stem: str = "") -> list[Job]:
         """Gives each job the folder that has its config, or one that it can extend, or a new one."""
         manifest, typed = self._manifest, [typed_values(draft.overrides) for draft in drafts]
         swept = varying_keys(typed)
-        keys = swept if stem else varying_keys([typed_values(job.overrides) for job in manifest.jobs.values()] + typed)
+        earlier = [typed_values(job.overrides) for job in manifest.jobs.values()]
+        keys = ["trial", *swept] if stem else varying_keys(earlier + typed)
         names = {_identity(job.config): job.name for job in manifest.jobs.values()}
         claimed = {names.get(_identity(draft.config)) for draft in drafts}
         spare = defaultdict(list)
         # A trial may go on with its own folders alone.
-        prefix = f"trial-{stem}" * bool(stem)
+        prefix = f"trial-{stem}" if stem else ""
         for job in (job for job in manifest.jobs.values() if job.name not in claimed and job.name.startswith(prefix)):
             spare[_identity(job.config, loose_but_for=swept)].append(job)
         for draft, values in zip(drafts, typed, strict=True):
@@ -68,7 +72,7 @@ class Planner:
                     alike.remove(longest := max(shorter, key=_budget))
                     names[identity] = longest.name
                 else:
-                    names[identity] = name_for({"trial": stem} | values, ["trial"] * bool(stem) + keys, manifest.jobs)
+                    names[identity] = name_for({"trial": stem} | values, keys, manifest.jobs)
             draft.name = names[identity]
             manifest.jobs[draft.name] = draft
         manifest.save()

@@ -3,7 +3,7 @@
 import importlib
 import signal
 
-from rltrain.imports import load_libraries
+from rltrain.base.imports import load_libraries
 from rltrain.sweeps.parallel import worker_must_stop
 
 # Between jobs a signal is only noted: a worker that died of it would take the others along before they had saved.
@@ -11,5 +11,6 @@ for number in (signal.SIGINT, signal.SIGTERM):
     signal.signal(number, lambda *_: worker_must_stop.set())
 
 load_libraries()
-importlib.import_module("rltrain.config.assembly").load_kernels()
+importlib.import_module("rltrain.build.assembly")
+importlib.import_module("rltrain.replay.buffer").load_kernels()
 importlib.import_module("rltrain.sweeps.hydra_plugins").allow_own_launcher_configs()

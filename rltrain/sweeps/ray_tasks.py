@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rltrain.cluster.connection import connect, keep_local
-from rltrain.cluster.worker import enter_worker, last_line
-from rltrain.errors import SettingError
-from rltrain.imports import require_extra
-from rltrain.runs.messages import speaking_for
-from rltrain.runs.signals import Stopped, StopRequest
-from rltrain.settings import Natural, NonNegative, check
-from rltrain.sweeps.manifest import Job, Manifest
+from rltrain.base.errors import SettingError
+from rltrain.base.imports import require_extra
+from rltrain.base.settings import Natural, NonNegative, check
+from rltrain.distributed.connection import connect, keep_local
+from rltrain.distributed.worker import enter_worker, last_line
+from rltrain.storage.manifest import Job, Manifest
 from rltrain.sweeps.task import train_job
+from rltrain.system.signals import Stopped, StopRequest
+from rltrain.system.terminal import writing_as
 
 log = logging.getLogger(__name__)
 
@@ -86,6 +86,6 @@ def _train(folder: Path, name: str) -> str | None:
     manifest = Manifest(folder)
     if name not in manifest.jobs:
         return f"The node {socket.gethostname()} does not see {folder}. Put hydra.sweep.dir on a shared file system."
-    with speaking_for(name, is_in_front=False), contextlib.suppress(Stopped):
+    with writing_as(name, is_foreground=False), contextlib.suppress(Stopped):
         train_job(manifest, name)
     return None

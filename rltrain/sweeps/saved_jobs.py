@@ -10,11 +10,11 @@ from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf, flag_override
 
-from rltrain.composition.resumed import overridden
-from rltrain.errors import SettingError
-from rltrain.runs.folder import goal_of
-from rltrain.sweeps.manifest import Manifest
-from rltrain.sweeps.names import typed_values
+from rltrain.base.errors import SettingError
+from rltrain.base.overrides import typed_values
+from rltrain.config.resumed import overridden
+from rltrain.config.saved import check_same_run, goal_of
+from rltrain.storage.manifest import Manifest
 
 log = logging.getLogger(__name__)
 
@@ -38,26 +38,30 @@ class SavedJobs(Sweeper):
         self._supervisor: Any = Plugins.instance().instantiate_launcher(hydra_context, task_function, config)
 
     def sweep(self, arguments: list[str]) -> None:
-        from rltrain.config.saved import check_same_run
-        from rltrain.config.validation import validate
-
         manifest = self._supervisor.manifest
+        if compared := sorted(typed_values(self._for_jobs).keys() & {"seed", *manifest.swept_keys()}):
+            raise SettingError(compared[0], "is what this sweep compares, so one value cannot serve every job.")
+        if self._for_jobs:
+            self._override_jobs(manifest)
+        manifest.save()
         jobs = list(manifest.jobs.values())
-        for key in typed_values(self._for_jobs).keys() & {"seed", *manifest.swept_keys()}:
-            raise SettingError(key, "is what this sweep compares, so one value cannot serve every job.")
+        self._supervisor.announce(jobs)
+        self._supervisor.run(jobs, has_overrides=False)
+
+    def _override_jobs(self, manifest: Manifest) -> None:
+        from rltrain.build.validation import prepare_imports, validated
+
         unchanged = 0
-        for job in jobs if self._for_jobs else ():
+        for job in manifest.jobs.values():
             config, folder = overridden(job.config, self._for_jobs), manifest.folder_of(job)
-            validate(config)
+            prepare_imports(config)
+            config = validated(config)
             trained = job.config | {"trainer": job.config["trainer"] | {"total_steps": manifest.least_budget(job)}}
             check_same_run(trained, config, folder.summary().get("env_steps", 0), folder.path)
-            if folder.has_finished(config):
+            if folder.has_finished(goal_of(config)):
                 unchanged += 1
                 job.config["trainer"] |= goal_of(config)
             else:
                 job.config = config
         if unchanged:
             log.warning("%d of the jobs have finished, and keep their settings and scores.", unchanged)
-        manifest.save()
-        self._supervisor.announce(jobs)
-        self._supervisor.run(jobs, has_overrides=False)

@@ -17,16 +17,16 @@ from hydra.types import HydraContext, TaskFunction
 from hydra.utils import instantiate
 from omegaconf import DictConfig
 
-from rltrain.analysis.parameters import INCIDENTAL
-from rltrain.composition.arguments import config_flags
-from rltrain.cores import usable_cores
-from rltrain.errors import RltrainError, SettingError, describe
-from rltrain.imports import require_extra
-from rltrain.runs.folder import shown_path
-from rltrain.seeding import derive_seed
-from rltrain.settings import Count, check
-from rltrain.sweeps.manifest import Job
+from rltrain.base.errors import RltrainError, SettingError, describe
+from rltrain.base.imports import require_extra
+from rltrain.base.seeding import derive_seed
+from rltrain.base.settings import Count, check
+from rltrain.config.arguments import config_flags
+from rltrain.config.flat import INCIDENTAL
+from rltrain.storage.folder import shown_path
+from rltrain.storage.manifest import Job
 from rltrain.sweeps.supervisor import Supervisor
+from rltrain.system.resources import usable_cores
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class OptunaSearch(Sweeper):
             log.warning("Searching %s ranks scores that do not compare.", key)
         log.info("Searching %s, in %d trials.", ", ".join(space.distributions), self._trials)
         log.info("Folder: %s", shown_path(supervisor.manifest.folder))
-        jobs = {"BasicLauncher": 1, "FusedLauncher": 8}.get(supervisor.kind, usable_cores())
+        jobs = 1 if supervisor.kind == "BasicLauncher" else usable_cores()
         at_once = self._at_once or math.ceil(jobs / (len(space.seeds) or 1))
         # Trials that a stop cut short go on from their checkpoints.
         stopped = [trial for trial in study.trials if not trial.state.is_finished() and self._is_whole(trial.params)]

@@ -9,8 +9,8 @@ from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from omegaconf import DictConfig, OmegaConf
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from rltrain.composition.catalogue import CONF
-from rltrain.errors import SettingError
+from rltrain.base.errors import SettingError
+from rltrain.config.catalogue import CONF
 
 
 @dataclass

@@ -15,15 +15,17 @@ from typing import TYPE_CHECKING, Any
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext, TaskFunction
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, flag_override
 
-from rltrain.cores import usable_cores
-from rltrain.errors import RltrainError, SettingError, describe
-from rltrain.imports import load_libraries, locate
-from rltrain.runs.folder import RunFolder, shown_path
+from rltrain.base.errors import RltrainError, SettingError, describe
+from rltrain.base.imports import load_libraries, locate
+from rltrain.config.saved import goal_of
+from rltrain.migrations.saved import migrate_launcher
+from rltrain.storage.folder import RunFolder, shown_path
+from rltrain.storage.manifest import Job, Manifest
 from rltrain.sweeps import parallel
-from rltrain.sweeps.manifest import Job, Manifest
 from rltrain.sweeps.task import SweepTask
+from rltrain.system.resources import usable_cores
 
 if TYPE_CHECKING:
     from rltrain.sweeps.planning import Planner
@@ -31,7 +33,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 5.0
-_WITH_THE_TERMINAL = ("BasicLauncher", "JoblibLauncher", "FusedLauncher")
+_WITH_THE_TERMINAL = ("BasicLauncher", "JoblibLauncher")
 
 
 class Supervisor(Launcher):
@@ -53,6 +55,9 @@ class Supervisor(Launcher):
         self.manifest = Manifest(folder.path)
         launcher: Any = OmegaConf.to_container(config.hydra.launcher)
         self.manifest.launcher = launcher
+        if (migrated := migrate_launcher(launcher)) is not launcher:
+            with flag_override(config.hydra, ["readonly", "struct"], False):
+                config.hydra.launcher = launcher = migrated
         self.kind = launcher["_target_"].rpartition(".")[2]
         self._task = SweepTask(folder.path, os.getpid())
         is_ours = launcher["_target_"].startswith("rltrain.")
@@ -79,7 +84,7 @@ class Supervisor(Launcher):
     def announce(self, jobs: Sequence[Job]) -> None:
         unique = {job.name: job for job in jobs}.values()
         finished = sum(map(self._is_done, unique))
-        log.info("Jobs: %d%s.", len(unique), f", of which {finished} have finished already" * bool(finished))
+        log.info("Jobs: %d%s.", len(unique), f", of which {finished} have finished already" if finished else "")
         log.info("Tuned settings: %s.", ", ".join(sorted({job.tuned for job in jobs if job.tuned})) or "none")
         log.info("Folder: %s", shown_path(self.manifest.folder))
 
@@ -87,7 +92,7 @@ class Supervisor(Launcher):
         """Each job's score, or NaN. With no overrides, the launcher needs none of the user's config files."""
 
         def launch(batch: Sequence[Job]) -> None:
-            listed = [[*job.overrides * has_overrides, f"hydra.sweep.subdir='{job.name}'"] for job in batch]
+            listed = [[*(job.overrides if has_overrides else ()), f"hydra.sweep.subdir='{job.name}'"] for job in batch]
             for job, result in zip(batch, self._launcher.launch(listed, initial_job_idx=0), strict=True):
                 if isinstance(result._return_value, Exception):
                     log.error("[%s] %s", job.name, describe(result._return_value))
@@ -119,15 +124,15 @@ class Supervisor(Launcher):
         return unfinished
 
     def _is_done(self, job: Job) -> bool:
-        return self.manifest.folder_of(job).has_finished(job.config)
+        return self.manifest.folder_of(job).has_finished(goal_of(job.config))
 
     def _status(self, job: Job) -> str:
         summary = self.manifest.folder_of(job).summary()
         if self._is_done(job):
             return f"finished     score {summary['eval_return']:.5g} after {summary['env_steps']:,} steps"
         if summary.get("status") == "failed":
-            lines = summary["error"].splitlines()
-            return f"failed       {lines[0]} {lines[-1].strip() * (len(lines) > 1)}".rstrip()
+            first, *others = summary["error"].splitlines()
+            return f"failed       {first} {others[-1].strip()}" if others else f"failed       {first}"
         if not summary:
             return "not started"
         return f"{'interrupted' if summary['status'] == 'interrupted' else 'unfinished':11}  at step {summary['env_steps']:,}"
@@ -171,8 +176,8 @@ class Supervisor(Launcher):
 def _own_launcher(node: dict[str, Any]) -> Any:
     """These take jobs from the manifest, with no need of Hydra."""
     launcher, settings = locate("hydra/launcher", node["_target_"]), {k: v for k, v in node.items() if k != "_target_"}
-    for name in settings.keys() - inspect.signature(launcher).parameters.keys():
-        raise SettingError(f"hydra.launcher.{name}", "this launcher has no such setting.")
+    if unknown := [name for name in settings if name not in inspect.signature(launcher).parameters]:
+        raise SettingError(f"hydra.launcher.{unknown[0]}", "this launcher has no such setting.")
     return launcher(**settings)
 
 

@@ -6,28 +6,24 @@ import os
 import signal
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from rltrain.job import JobFailedError, run_job
-from rltrain.runs.messages import speaking_for
-from rltrain.runs.signals import Stopped
+from rltrain.api.job import JobFailedError, run_job
+from rltrain.base.overrides import typed_values
+from rltrain.storage.manifest import Manifest
 from rltrain.sweeps import parallel
-from rltrain.sweeps.manifest import Manifest
-from rltrain.sweeps.names import typed_values
-
-if TYPE_CHECKING:
-    from rltrain.execution.lockstep import Seat
+from rltrain.system.signals import Stopped
+from rltrain.system.terminal import writing_as
 
 
-def train_job(manifest: Manifest, name: str, seat: "Seat | None" = None) -> float:
+def train_job(manifest: Manifest, name: str) -> float:
     """The final policy's score, or NaN."""
     job = manifest.jobs[name]
     try:
         config, values = copy.deepcopy(job.config), typed_values(job.overrides)
-        return run_job(manifest.folder / name, lambda: config, (), job.tuned, values, seat)
+        return run_job(manifest.folder / name, lambda: config, (), job.tuned, values)
     except JobFailedError:
         return math.nan
 
@@ -57,7 +53,7 @@ class SweepTask:
         sampler = manifest.jobs[name].config["sampler"]
         if self.cores and sampler.get("mode") == "processes":
             sampler["num_workers"] = sampler["num_workers"] or self.cores
-        with speaking_for(name, is_in_front=os.getpid() == self.supervisor_pid):
+        with writing_as(name, is_foreground=os.getpid() == self.supervisor_pid):
             return train_job(manifest, name)
 
     def _train_until_requeued(self, name: str) -> float:

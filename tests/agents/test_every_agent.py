@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 import torch
-from support import AGENTS, CONTINUOUS, DISCRETE, learner_for, random_batch, small_model
+from support import AGENTS, CONTINUOUS, DISCRETE, random_batch, small_model, updater_for
 
 from rltrain import load_policy
-from rltrain.trees import leaves
+from rltrain.base.trees import leaves
 
 REPLAY = [name for name in AGENTS if name != "ppo"]
 KINDS = [(name, False) for name in DISCRETE] + [(name, True) for name in CONTINUOUS]
@@ -62,8 +62,8 @@ def test_a_row_of_weight_zero_does_not_move_the_critic(agent):
         model = small_model(f"agent={agent}")
         batch = random_batch(model)
         batch.weights[0], batch.rewards[0] = weight, reward
-        learner = learner_for(model, batch)
-        errors = learner.update(0, 0)
+        updater = updater_for(model, batch)
+        errors = updater.update(0, 0)
         return model.state.get("critics", model.state.get("online"))["params"], abs(errors[0])
 
     (low, low_error), (high, high_error) = critic_after(-5, 0), critic_after(9, 0)
@@ -87,17 +87,17 @@ def test_a_row_of_weight_zero_does_not_move_the_critic(agent):
 )
 def test_masks_and_negative_discounts_keep_the_loss_finite(overrides):
     model = small_model(overrides, masks=True)
-    learner = learner_for(model, random_batch(model))
-    errors = [learner.update(0, step).copy() for step in range(3)]
+    updater = updater_for(model, random_batch(model))
+    errors = [updater.update(0, step).copy() for step in range(3)]
     assert np.abs(errors).max() < 100
     assert model.is_finite()
-    assert np.isfinite(list(learner.drain_metrics().values())).all()
+    assert np.isfinite(list(updater.drain_metrics().values())).all()
 
 
 @pytest.mark.parametrize("overrides", ["agent=dqn agent.target_every_updates=2", "agent=td3 agent.target_rate=1"])
 def test_the_target_network_gets_its_buffers_too(overrides):
     model = small_model(f"{overrides} network._target_=parts.Regularised")
-    learner = learner_for(model, random_batch(model), "traced")
+    updater = updater_for(model, random_batch(model), "traced")
     online, target = ("online", "target") if "dqn" in overrides else ("critics", "target_critics")
 
     def equal():
@@ -105,17 +105,17 @@ def test_the_target_network_gets_its_buffers_too(overrides):
             torch.equal(*pair) for pair in zip(leaves(model.state[online]), leaves(model.state[target]), strict=True)
         ]
 
-    learner.update(0, 0)
+    updater.update(0, 0)
     assert not any(equal())
-    learner.update(0, 1)
+    updater.update(0, 1)
     assert all(equal())
 
 
 def test_buffers_may_be_reassigned_or_infinite():
     model = small_model("network._target_=parts.OwnStatistics agent.target_every_updates=2")
-    learner = learner_for(model, random_batch(model), "traced")
+    updater = updater_for(model, random_batch(model), "traced")
     for step in range(3):
-        learner.update(0, step)
+        updater.update(0, step)
     assert [[t.item() for t in leaves(model.state[name]["buffers"])] for name in ("online", "target")] == [
         [3, -np.inf],
         [2, -np.inf],
@@ -133,7 +133,7 @@ def test_crossq_s_actor_learns_its_statistics_and_acts_on_them_alone():
     model = small_model("agent=crossq agent.actor_every_updates=1")
     batch = random_batch(model)
     before = [buffer.clone() for buffer in leaves(model.state["actor"]["buffers"])]
-    learner_for(model, batch).update(0, 0)
+    updater_for(model, batch).update(0, 0)
     assert before
     assert not any(map(torch.equal, before, leaves(model.state["actor"]["buffers"])))
     together, alone = (model.act(model.state, states, None, None, {}) for states in (batch.states, batch.states[:1]))

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import learner_for, random_batch, small_model
+from support import random_batch, small_model, updater_for
 from torch import distributions, nn, tensor
 
 from rltrain.agents.adam import initial_moments, minimize
@@ -21,7 +21,7 @@ def test_the_target_takes_the_best_legal_action(double):
     batch = random_batch(model, 2)
     batch.actions[:], batch.rewards[:, 0], batch.discounts[:, 0] = 0, tensor([0, 7.0]), tensor([0.5, 0])
     batch.next_masks[:] = tensor([[True, False, True], [False, False, False]])
-    assert (learner_for(model, batch).update(0, 0) + 1).tolist() == [1.5, 7]
+    assert (updater_for(model, batch).update(0, 0) + 1).tolist() == [1.5, 7]
 
 
 def test_double_q_values_the_online_networks_choice():
@@ -30,7 +30,7 @@ def test_double_q_values_the_online_networks_choice():
     model.state["target"]["params"].zero_()[-3:] = tensor([9.0, 2.0, 4.0])
     batch = random_batch(model, 1)
     batch.actions[:], batch.rewards[:], batch.discounts[:] = 0, 0, 1
-    assert learner_for(model, batch).update(0, 0).tolist() == [2]
+    assert updater_for(model, batch).update(0, 0).tolist() == [2]
 
 
 def test_projection():

@@ -8,7 +8,7 @@ import pytest
 import yaml
 from support import composed, tiny
 
-from rltrain.composition.catalogue import CONF
+from rltrain.config.catalogue import CONF
 
 PROJECT = Path(__file__).parents[2]
 

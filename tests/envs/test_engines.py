@@ -4,7 +4,7 @@ import pytest
 from rltrain import DirectSampler, DirectSamplerCore, load_policy
 from rltrain.envs.atari import AtariEnvs
 from rltrain.envs.builders import GymEnvs
-from rltrain.sampling.hooks import StepsHook
+from rltrain.sampler.hooks import StepsHook
 
 MODES = [(mode, hidden) for mode in ("NextStep", "SameStep", "Disabled") for hidden in (False, True)]
 

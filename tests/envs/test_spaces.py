@@ -7,10 +7,10 @@ import toys
 from support import CPU, DISCRETE
 
 from rltrain import load_policy
-from rltrain.envs.spaces import EnvSpec
+from rltrain.base.trees import tree_map
+from rltrain.data.spaces import EnvSpec
 from rltrain.networks.inputs import Inputs
-from rltrain.runs.checkpoints import Checkpoints
-from rltrain.trees import tree_map
+from rltrain.storage.checkpoints import Checkpoints
 
 OBSERVATIONS = [name for name in toys.SPACES if name != "text"]
 SHORT = "trainer.total_steps=80 env.id=toys:Spaces"

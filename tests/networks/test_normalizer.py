@@ -6,7 +6,7 @@ import toys
 
 from rltrain import DirectSampler, DirectSamplerCore
 from rltrain.networks.normalizer import Normalizer
-from rltrain.sampling.hooks import StepsHook
+from rltrain.sampler.hooks import StepsHook
 
 
 def test_running_statistics_equal_those_of_all_the_data():

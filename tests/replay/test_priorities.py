@@ -9,8 +9,8 @@ from gymnasium import spaces
 import rltrain
 from benchmarks.cliffwalk import PROPORTIONAL, updates_to_learn
 from rltrain import PerConfig, ReplayBuffer, WeightNormalizer
-from rltrain.errors import DivergedError
-from rltrain.replay import device_ops
+from rltrain.base.errors import DivergedError
+from rltrain.cuda import replay_ops
 
 
 def add(buffer, count):
@@ -71,7 +71,7 @@ def test_extreme_draws_never_land_on_an_empty_slot():
     tree.draw(np.array([0, np.nextafter(1, 0), 1]), slots, 1.0, False, np.zeros((3, 1), np.float32))
     assert (tree.leaves[slots] > 0).all()
     leaves = torch.from_numpy(tree.leaves[:4900].reshape(70, 70))
-    assert (leaves.view(-1)[device_ops.draw(leaves, torch.tensor([0, np.nextafter(1, 0), 1]))] > 0).all()
+    assert (leaves.view(-1)[replay_ops.draw(leaves, torch.tensor([0, np.nextafter(1, 0), 1]))] > 0).all()
 
 
 @pytest.mark.parametrize("errors", [[5, 2], [2, 5]])
@@ -156,3 +156,10 @@ def test_blind_cliffwalk_gains_grow_with_the_chain():
         return uniform / prioritized
 
     assert gain(8) > max(4, 1.5 * gain(3))
+
+
+def test_the_exponent_of_a_live_buffer_cannot_change():
+    buffer = ReplayBuffer(spaces.Discrete(2), spaces.Discrete(2), 4, PerConfig(alpha=0.5))
+    with pytest.raises(AttributeError, match="per cannot change"):
+        buffer.per = PerConfig(alpha=1)
+    assert buffer.per.alpha == 0.5

@@ -6,9 +6,9 @@ import pytest
 from gymnasium import spaces
 
 from rltrain import ActBatch, BatchBase, PerConfig, ReplayBuffer
+from rltrain.base.trees import leaves
 from rltrain.replay.rollout import advantages_from
-from rltrain.runs.archive import read_archive, write_archive
-from rltrain.trees import leaves
+from rltrain.storage.archive import read_archive, write_archive
 
 LINE = spaces.Box(-np.inf, np.inf, (1,))
 

@@ -9,7 +9,7 @@ import pytest
 import yaml
 from support import composed
 
-from rltrain.config.derived import derive
+from rltrain.build.derived import derive
 from rltrain.report.statistics import bootstrap_interval, differs_clearly
 
 

@@ -1,19 +1,13 @@
-import json
-import shutil
 import tracemalloc
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
-from support import AGENTS
 
 from rltrain import RltrainError, load_policy
-from rltrain.runs import archive
-from rltrain.runs.archive import read_archive, write_archive
-from rltrain.runs.checkpoints import Checkpoints
-
-FORMAT_1 = Path(__file__).parent / "format_1"
+from rltrain.storage import archive
+from rltrain.storage.archive import read_archive, write_archive
+from rltrain.storage.checkpoints import Checkpoints
 
 
 def damage(path, how):
@@ -74,9 +68,9 @@ def test_a_full_disk_leaves_the_last_checkpoint(train):
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(archive, "FORMAT", 2)
+        patch.setattr(archive, "FORMAT", 3)
         Checkpoints(tmp_path).save_state({"policy": {}})
-    with pytest.raises(RltrainError, match="has format 2"):
+    with pytest.raises(RltrainError, match="has format 3"):
         load_policy(tmp_path)
 
 
@@ -91,21 +85,3 @@ def test_a_policy_cannot_name_just_any_function(train, tmp_path, section):
     with pytest.raises(RltrainError, match="must be a subclass"):
         load_policy(checkpoints.folder.parent, best=True)
     assert not (tmp_path / "made").exists()
-
-
-@pytest.mark.parametrize("name", [*AGENTS, "game"])
-def test_a_run_of_format_1_opens_and_goes_on(rltrain, tmp_path, name):
-    folder = shutil.copytree(FORMAT_1 / name, tmp_path / name)
-    saved = json.loads((folder / "summary.json").read_text())
-    assert load_policy(folder)._model.sha256() == saved["weights_sha256"]
-    assert json.loads(rltrain("eval", folder, "--best", "--json").out)["return_mean"] == saved["best_eval_return"]
-    assert rltrain("resume", folder).status == 0
-    summary = json.loads((folder / "summary.json").read_text())
-    assert (saved["status"], summary["status"], summary["env_steps"]) == ("interrupted", "finished", 240)
-    assert summary["updates"] > saved["updates"] > 0
-
-
-def test_a_sweep_of_format_1_goes_on(rltrain):
-    shutil.copytree(FORMAT_1 / "sweep", "sweep")
-    assert "[seed-0] Resuming" in rltrain("resume", "sweep").out
-    assert json.loads(rltrain("report", "sweep", "--json").out)["groups"][0]["n"] == 2

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support import are_gone, tiny, wait_for
 
-from rltrain.runs.checkpoints import Checkpoints
+from rltrain.storage.checkpoints import Checkpoints
 
 RUN = Path("run")
 

@@ -8,7 +8,7 @@ import urllib.request
 import pytest
 from support import field, wait_for
 
-from rltrain.runs.checkpoints import Checkpoints
+from rltrain.storage.checkpoints import Checkpoints
 
 TAGS = """train/return train/length eval/return loss/q agent/q_mean agent/grad_norm agent/epsilon replay/size replay/beta
 replay/priority_max replay/weight_min replay/sample_age time/steps_per_second time/share_update info/height

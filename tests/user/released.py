@@ -3,6 +3,13 @@
 from dataclasses import dataclass, replace
 
 import torch
+from rltrain.envs.spaces import Space
+from rltrain.errors import SettingError
+from rltrain.replay.batch import TransitionBatch
+from rltrain.runs.loggers import NoLogger
+from rltrain.sampling.hooks import Collect, DirectSamplerHook
+from rltrain.settings import Fraction
+from rltrain.trees import tree_map
 from torch import nn
 
 from rltrain.agents.adam import initial_moments, minimize
@@ -10,15 +17,8 @@ from rltrain.agents.base import Agent
 from rltrain.agents.losses import td_loss, weighted_mean
 from rltrain.agents.ppo import PPO
 from rltrain.envs.builders import GymEnvs
-from rltrain.envs.spaces import Space
-from rltrain.errors import SettingError
 from rltrain.networks.encoders import feature_size
 from rltrain.networks.functional import Network
-from rltrain.replay.batch import TransitionBatch
-from rltrain.runs.loggers import NoLogger
-from rltrain.sampling.hooks import Collect, DirectSamplerHook
-from rltrain.settings import Fraction
-from rltrain.trees import tree_map
 
 
 class Envs(GymEnvs):

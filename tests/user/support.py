@@ -10,15 +10,14 @@ import torch
 from gymnasium import spaces
 from hydra import compose, initialize_config_module
 
-from rltrain.composition.checks import plain_config
-from rltrain.config.models import build_model, describe_model
-from rltrain.config.validation import validate
-from rltrain.envs.spaces import EnvSpec
-from rltrain.execution.executor import Executor
-from rltrain.execution.learner import Learner
-from rltrain.replay.batch import BatchLayout, aligned_zeros, fields_of
-from rltrain.replay.rollout import RolloutBatch
-from rltrain.trees import leaves
+from rltrain.base.trees import leaves
+from rltrain.build.validation import validated
+from rltrain.compile.executor import Executor
+from rltrain.config.composed import plain_config
+from rltrain.data.batch import BatchLayout, RolloutBatch, aligned_zeros, fields_of
+from rltrain.data.spaces import EnvSpec
+from rltrain.policy.models import build_model, describe_model
+from rltrain.training.updater import Updater
 
 USER = Path(__file__).parent
 CPU = torch.device("cpu")
@@ -52,8 +51,7 @@ def tiny(overrides):
 def composed(*overrides):
     with initialize_config_module("rltrain.conf", version_base="1.3"):
         config = plain_config(compose("config", list(overrides)))
-    validate(config)
-    return config
+    return validated(config)
 
 
 def small_model(overrides, masks=False, continuous=None):
@@ -61,7 +59,7 @@ def small_model(overrides, masks=False, continuous=None):
     if continuous is None:
         continuous = any(f"agent={name}" in overrides for name in ("sac", "td3", "crossq"))
     spec = EnvSpec(spaces.Box(-5, 5, (3,)), spaces.Box(-1, 1, (3,)) if continuous else spaces.Discrete(3))
-    hidden = [] if "network._target_" in overrides else ["network.hidden=[16,16]"]
+    hidden = [] if "network._target_" in overrides or "network.hidden" in overrides else ["network.hidden=[16,16]"]
     config = composed("tuned=none", *hidden, *overrides.split())
     torch.manual_seed(0)
     return build_model(describe_model(config, spec, masks), spec, CPU)
@@ -72,7 +70,7 @@ def random_batch(model, size=8):
     layout = BatchLayout(spec.observation_space, spec.agent_action_space)
     batch = layout.allocate(size, spec.action_size if model.has_masks else 0, aligned_zeros)
     if model.agent.is_on_policy:
-        extra = {name: torch.zeros(size, 1) for name in ("log_chances", "advantages", "returns")}
+        extra = {name: torch.zeros(size, 1) for name in ("log_probs", "advantages", "returns")}
         batch = RolloutBatch(**fields_of(batch), **extra)
     for tensor in leaves(fields_of(batch)):
         if tensor.is_floating_point():
@@ -87,8 +85,14 @@ def random_batch(model, size=8):
     return batch
 
 
-def learner_for(model, batch, way="eager"):
-    return Learner(model, batch, Executor(way), np.random.default_rng(0))
+def updater_for(model, batch, mode="eager"):
+    updater = Updater(model, batch, Executor(mode), np.random.default_rng(0))
+    updater.bind()
+    return updater
+
+
+def flat(arrays):
+    return np.concatenate([np.ravel(array) for array in leaves(arrays)])
 
 
 def wait_for(condition, seconds=90):

@@ -20,7 +20,7 @@ template: |-
   buffer   per uniform lap          sampler  inline threads processes ray
   network  auto mlp minatar nature impala     logger  tensorboard none
   tuned    settings for the agent and env, if any; tuned=none turns them off
-  With -m: hydra/launcher=joblib|fused|ray|submitit_slurm hydra/sweeper=optuna
+  With -m: hydra/launcher=joblib|ray|submitit_slurm hydra/sweeper=optuna
 
   Often set: seed, trainer.total_steps, sampler.num_envs, network.hidden=[64].
   Your class, from this folder: network._target_=nets.Mine (or agent, logger).

@@ -1,3 +1,3 @@
+# Retired. It runs as the basic launcher, and its key has no effect.
 _target_: rltrain.sweeps.fused.FusedLauncher
-# The most jobs in one stack.
 max_jobs: 32

@@ -1,4 +1,4 @@
-_target_: rltrain.sweeps.ray_tasks.RayLauncher
+_target_: rltrain.RayLauncher
 # null starts a Ray on this machine.
 address: null
 # What each job reserves.

@@ -1,4 +1,4 @@
-_target_: rltrain.sweeps.search.OptunaSearch
+_target_: rltrain.OptunaSearch
 n_trials: 20
 n_jobs: null
 direction: maximize

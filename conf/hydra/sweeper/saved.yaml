@@ -1,4 +1,4 @@
 # For `rltrain resume`.
-_target_: rltrain.sweeps.saved_jobs.SavedJobs
+_target_: rltrain.SavedJobs
 overrides: []
 keeps_launcher: true

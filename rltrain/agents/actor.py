@@ -1,0 +1,71 @@
+"""Acting on NumPy batches of one size."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rltrain.agents.base import State
+from rltrain.agents.feeds import HyperFeed, NoiseFeed
+from rltrain.agents.model import Model, without_optimizers
+from rltrain.base.trees import Array, Tree, assign, tree_map
+from rltrain.compile.executor import Executor
+from rltrain.compile.steps import Program, Step
+from rltrain.data.batch import aligned_zeros
+from rltrain.data.spaces import allocate
+from rltrain.networks.noise import Noise
+
+
+class Actor:
+    """Explores with `random`, and is greedy with none. It rewrites the array that it returns at each call.
+
+    Greedy acting is never compiled, so an evaluation gives the same bits wherever the policy is loaded.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        size: int,
+        executor: Executor,
+        random: np.random.Generator | None = None,
+        takes_masks: bool | None = None,
+    ) -> None:
+        spec = model.spec
+        # A saved policy may meet an env that has gained masks since.
+        takes_masks = spec.is_discrete and not random if takes_masks is None else takes_masks
+        self.hyper = HyperFeed(model.agent)
+        self._observations = allocate(spec.observation_space, size, zeros=aligned_zeros)
+        self._masks = np.ones((size, spec.action_size), np.bool_) if model.has_masks or takes_masks else None
+        self._actions: Array = allocate(spec.agent_action_space, size, zeros=aligned_zeros)
+
+        def act(noise: Noise, state: State, observations: Tree, masks: Tensor | None, hyper: Tensor) -> Tensor:
+            return model.act(state, observations, masks, noise if random else None, self.hyper.by_name(hyper))
+
+        def bound(noise: dict[str, Tensor], **others: Any) -> Tensor:
+            return act(Noise(noise), **others)
+
+        inputs = tree_map(torch.from_numpy, {"observations": self._observations, "masks": self._masks})
+        weights = without_optimizers(model.learned)
+        self.publish: Program = lambda: None
+        """Hands the newest weights to an actor that runs beside learning."""
+        if random:
+            weights, self.publish = executor.weights_for_acting(weights)
+        inputs |= {"state": model.state | weights, "hyper": self.hyper.vector}
+        self._noise = NoiseFeed(
+            lambda noise: executor.call(functools.partial(act, noise), inputs),
+            model.device,
+            random or np.random.default_rng(0),
+        )
+        inputs["noise"] = self._noise.vectors
+        step = Step("acting", bound, inputs, torch.from_numpy(self._actions), kept=(model.learned, weights))
+        self._program = executor.bind("acting" if random else "scoring", step)
+
+    def __call__(self, observations: Tree, masks: Array | None) -> Array:
+        assign(self._observations, observations)
+        if self._masks is not None:
+            self._masks[:] = True if masks is None else masks
+        self._noise.refresh()
+        self._program()
+        return self._actions

@@ -1,1 +1,0 @@
-"""Using what a run has learned: its policy, and evaluation."""

@@ -1,0 +1,1 @@
+"""One run from start to end, whichever command or launcher asked for it."""

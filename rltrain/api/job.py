@@ -1,0 +1,171 @@
+"""One job from start to end: new or continued, finished, stopped or failed."""
+
+import contextlib
+import logging
+import traceback
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rltrain.base.errors import CheckpointError, EnvError, RltrainError, describe
+from rltrain.base.imports import load_libraries, search_current_folder
+from rltrain.build.announcements import announce, conclude
+from rltrain.config.saved import check_same_run, config_text, goal_of, read_config
+from rltrain.logs.messages import also_to_file, show_messages
+from rltrain.storage.folder import RunFolder, shown_path
+from rltrain.system.files import write_text
+from rltrain.system.signals import Stopped, StopRequest
+
+if TYPE_CHECKING:
+    from rltrain.training.loop import Trainer
+
+log = logging.getLogger(__name__)
+
+
+class JobFailedError(Exception):
+    """The failure has been shown and logged already."""
+
+
+def run_job(
+    path: Path,
+    get_config: Callable[[], dict[str, Any]],
+    typed_keys: Collection[str] = (),
+    tuned: str | None = None,
+    sweep_values: dict[str, str] | None = None,
+) -> float:
+    """Trains in `path` and returns the final score. Raises `Stopped` or `JobFailedError` otherwise.
+
+    A sweep's job has `sweep_values`: what its command line set.
+    """
+    # A launcher may run this in a process of its own.
+    search_current_folder()
+    show_messages()
+    job = _Job(RunFolder(path), sweep_values)
+    with job.stop.listening(), contextlib.ExitStack() as held:
+        try:
+            held.enter_context(job.folder)
+            job.holds_folder = True
+            return job.run(get_config(), typed_keys, tuned, held)
+        except Stopped:
+            job.end_stopped()
+            raise
+        except Exception as error:
+            job.end_failed(error, held)
+            raise JobFailedError(str(error)) from None
+
+
+class _Job:
+    def __init__(self, folder: RunFolder, sweep_values: dict[str, str] | None) -> None:
+        self.folder, self.holds_folder = folder, False
+        self.stop = StopRequest()
+        self._sweep_values, self._in_sweep, self._is_accepted = sweep_values or {}, sweep_values is not None, False
+        self._trainer: Trainer | None = None
+        self._shown_path = shown_path(folder.path)
+
+    def run(
+        self, config: dict[str, Any], typed: Collection[str], tuned: str | None, held: contextlib.ExitStack
+    ) -> float:
+        # This takes seconds that a stop must be able to cut short.
+        load_libraries()
+        from rltrain.build.assembly import build_trainer
+        from rltrain.build.derived import derive
+        from rltrain.build.validation import prepare_imports, validated
+
+        prepare_imports(config)
+        config = validated(config, typed)
+        saved, checkpoint = self._saved_run()
+        derive(config, saved)
+        if saved and (score := self._finished_score(saved, config, checkpoint)) is not None:
+            return score
+
+        def commit() -> None:
+            self._is_accepted = True
+            self.folder.write_summary("running")
+            write_text(self.folder.config_file, config_text(config))
+
+        def accept() -> None:
+            held.enter_context(also_to_file(self.folder.log_file))
+            announce(config, tuned, self._shown_path)
+            if not saved:
+                self.folder.checkpoints.best.unlink(missing_ok=True)
+                self.folder.write_summary("running", afresh=True)
+                commit()
+
+        with contextlib.ExitStack() as cleanup:
+            self._trainer = trainer = build_trainer(
+                config, self.folder, checkpoint, cleanup, accept, self._sweep_values
+            )
+            # Its maps would keep the file on the disk long after it is replaced.
+            del checkpoint
+            self.stop.is_deferred = True
+            # Code that swallowed the signal's exception may have left the restored state incomplete.
+            if self.stop.is_set():
+                raise Stopped(self.stop.signal)
+            commit()
+            trainer.train(self.stop)
+            if not trainer.is_finished:
+                raise Stopped(self.stop.signal)
+            summary = trainer.summary()
+            self.folder.write_summary("finished", **summary, **goal_of(config))
+        conclude(config, summary, self._shown_path)
+        if self.stop.is_set() and self._in_sweep:
+            self._is_accepted = False
+            raise Stopped(self.stop.signal)
+        return float(summary["eval_return"])
+
+    def end_stopped(self) -> None:
+        if self._is_accepted:
+            self.folder.write_summary("interrupted")
+            advice = "" if self._in_sweep else f" To go on: rltrain resume {self._shown_path}"
+            log.info("Stopped at step %s.%s", f"{self.folder.summary()['env_steps']:,}", advice)
+        elif self.holds_folder:
+            self.folder.remove_if_unused()
+
+    def end_failed(self, error: Exception, held: contextlib.ExitStack) -> None:
+        is_explained = isinstance(error, RltrainError | OSError)
+        if isinstance(error, RltrainError):
+            message = str(error)
+        elif isinstance(error, OSError):
+            message = describe(error)
+        else:
+            message = "".join(traceback.format_exception(error)).rstrip()
+        # A refusal leaves a folder as it found it, but a sweep must be able to tell what became of each job.
+        is_fresh = self.holds_folder and not (self._is_accepted or self.folder.config_file.exists())
+        records = is_fresh and (self._in_sweep or isinstance(error, EnvError))
+        if records:
+            held.enter_context(also_to_file(self.folder.log_file))
+        log.error("%s", message)
+        with contextlib.suppress(OSError):
+            if records or self._is_accepted:
+                progress = self._trainer.summary() if self._trainer else {}
+                self.folder.write_summary("failed", **progress, error=message if is_explained else describe(error))
+            elif is_fresh:
+                self.folder.remove_if_unused()
+
+    def _saved_run(self) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
+        """The settings that this folder is bound to, and its checkpoint. With no checkpoint yet it is bound to none."""
+        folder, summary = self.folder, self.folder.summary()
+        if folder.checkpoints.states():
+            # Its own copy of the config, since config.yaml may have been edited.
+            checkpoint = folder.checkpoints.load_latest()
+            return checkpoint["config"], checkpoint
+        if summary.get("checkpoint_step") is not None:
+            return read_config(folder.config_file), None
+        for file in (folder.config_file, folder.summary_file, folder.path / "metrics.jsonl"):
+            if file.exists() and "weights_sha256" not in summary:
+                raise RltrainError(f"{folder.path} holds a {file.name} that is no run's. Choose another hydra.run.dir.")
+        return None, None
+
+    def _finished_score(
+        self, saved: dict[str, Any], config: dict[str, Any], checkpoint: dict[str, Any] | None
+    ) -> float | None:
+        """The score of a run that has nothing left to do. Raises if the run cannot go on with `config`."""
+        summary = self.folder.summary()
+        env_steps = checkpoint["policy"]["env_steps"] if checkpoint else summary["env_steps"]
+        check_same_run(saved, config, env_steps, self.folder.path)
+        if self.folder.has_finished(goal_of(config)) and summary["env_steps"] == env_steps:
+            log.info("%s has already finished, with a score of %.1f.", self._shown_path, summary["eval_return"])
+            return float(summary["eval_return"])
+        if not checkpoint:
+            raise CheckpointError(f"The checkpoints of {self.folder.path} are gone, so the run cannot go on.")
+        return None

@@ -1,0 +1,1 @@
+"""Errors, trees, seeds, value ranges and finding classes: what every other folder may use."""

@@ -1,0 +1,84 @@
+"""Finds users' classes by name, and tells a missing module from one whose own import fails."""
+
+import functools
+import gc
+import importlib
+import importlib.util
+import os
+import shlex
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rltrain.base.errors import SettingError, describe, suggest
+
+_EXTRA_MODULES = {
+    "atari": ["ale_py"],
+    "box2d": ["Box2D"],
+    "joblib": ["joblib", "hydra_plugins", "hydra_plugins.hydra_joblib_launcher"],
+    "minatar": ["minatar"],
+    "mujoco": ["mujoco"],
+    "onnx": ["onnx", "onnxscript", "onnxruntime"],
+    "optuna": ["optuna"],
+    "pettingzoo": ["pettingzoo"],
+    "ray": ["ray"],
+    "submitit": ["submitit", "hydra_plugins", "hydra_plugins.hydra_submitit_launcher"],
+    "video": ["pygame"],
+    "weiss": ["weiss_sim"],
+}
+
+
+def require_extra(extra: str, key: str, subject: str) -> None:
+    if not all(map(importlib.util.find_spec, _EXTRA_MODULES[extra])):
+        # This Python's own pip, which takes the extra's list from the rltrain that is installed.
+        command = shlex.join([sys.executable, "-m", "pip", "install", f"rltrain[{extra}]"])
+        limit = ", and Python 3.12 or older" if extra == "weiss" and sys.version_info >= (3, 13) else ""
+        raise SettingError(key, f"{subject} needs the {extra} extra{limit}. Run: {command}")
+
+
+@functools.cache
+def load_libraries() -> None:
+    """torch and Numba make a great many objects that live for good. Collecting among them costs a run a second."""
+    gc.disable()
+    try:
+        for name in ("torch", "numba", "gymnasium"):
+            importlib.import_module(name)
+        gc.freeze()
+    finally:
+        gc.enable()
+
+
+def search_current_folder() -> None:
+    """Searched last, so that a stray `random.py` cannot shadow what rltrain itself imports."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+
+
+def import_module(key: str, name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            nearby = suggest(name, (file.stem for file in Path().glob("*.py")))
+            problem = f"there is no module {name} in the current folder or installed.{nearby}"
+        else:
+            problem = f"importing {name} failed: {describe(error)}"
+        raise SettingError(key, problem) from error
+
+
+def locate(key: str, name: str) -> Any:
+    """The object called `module.Name` or `module:Name`."""
+    parts = name.replace(":", ".").split(".")
+    if len(parts) < 2 or not all(parts):
+        raise SettingError(key, f"must have the form module.Name, not {name!r}.")
+    found: Any = import_module(key, parts[0])
+    for depth, part in enumerate(parts[1:], 1):
+        owner = ".".join(parts[:depth])
+        if hasattr(found, part):
+            found = getattr(found, part)
+        elif hasattr(found, "__path__") and depth + 1 < len(parts):
+            found = import_module(key, f"{owner}.{part}")
+        else:
+            raise SettingError(key, f"{owner} has no {part}.{suggest(part, dir(found))}")
+    return found

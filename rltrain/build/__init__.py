@@ -1,0 +1,1 @@
+"""Checks a config, and builds a run's parts from it. No part sees the whole config."""

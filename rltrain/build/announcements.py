@@ -1,0 +1,63 @@
+"""The lines that a job prints before and after training."""
+
+import logging
+from typing import Any
+
+from rltrain.config.flat import buffer_option
+from rltrain.sampler.games.outcomes import describe_rates, rates_among
+
+log = logging.getLogger(__name__)
+
+_SOURCES = {"per": "prioritized replay", "lap": "LAP replay", "uniform": "uniform replay", "rollout": "rollouts"}
+
+
+def announce(config: dict[str, Any], tuned: str | None, path: str) -> None:
+    trainer, sampler = config["trainer"], config["sampler"]
+    source = _SOURCES[buffer_option(config)]
+    log.info(
+        "Training %s on %s for %s steps, from %s, with seed %d.",
+        config["agent"]["_target_"].rpartition(".")[2], config["env"].get("id", config["env"]["_target_"]),
+        f"{trainer['total_steps']:,}", source, config["seed"],
+    )  # fmt: skip
+    mode = {True: "compiled", False: "traced"}.get(trainer["compile"], "eager")
+    log.debug(
+        "Envs: %d, with sampler=%s. Updates: %s, on %s.", sampler["num_envs"], sampler["mode"], mode, config["device"]
+    )
+    if trainer["opponent"] != "self":
+        log.debug("Opponent: %s.", trainer["opponent"])
+    if trainer["stop_at_return"] is not None:
+        log.debug("It stops early at an evaluation of %g (trainer.stop_at_return).", trainer["stop_at_return"])
+    log.debug("Tuned settings: %s.", tuned or "none")
+    log.debug("Folder: %s", path)
+    if trainer["total_steps"] > trainer["schedule_steps"] and config["agent"].get("final_lr_fraction", 1) < 0.1:
+        log.warning(
+            "After step %s the learning rate stays at %g of agent.lr. For new schedules, use trainer.init_from.",
+            f"{trainer['schedule_steps']:,}", config["agent"]["final_lr_fraction"],
+        )  # fmt: skip
+    if (
+        trainer["updates_per_step"]
+        and (trainer["total_steps"] - trainer["learning_starts"]) * trainer["updates_per_step"] < 1
+    ):
+        log.warning(
+            "trainer.total_steps (%d) leaves no update after trainer.learning_starts (%d), "
+            "so the run ends in warm-up and learns nothing.",
+            trainer["total_steps"], trainer["learning_starts"],
+        )  # fmt: skip
+
+
+def conclude(config: dict[str, Any], summary: dict[str, Any], path: str) -> None:
+    early = (
+        " early (trainer.stop_at_return=null would go on)"
+        if summary["env_steps"] < config["trainer"]["total_steps"]
+        else ""
+    )
+    log.info(
+        "Finished%s: score %.1f (%d-episode evaluation), after %s steps and %.1f s of training.",
+        early, summary["eval_return"], config["trainer"]["eval_episodes"], f"{summary['env_steps']:,}",
+        summary["train_seconds"],
+    )  # fmt: skip
+    if rates := rates_among(summary):
+        log.info("%s", describe_rates(rates, config["trainer"]["eval_opponent"]))
+    log.debug("Folder: %s", path)
+    if config["logger"]["_target_"].endswith(".TensorBoardLogger"):
+        log.debug("Curves: tensorboard --logdir %s", path)

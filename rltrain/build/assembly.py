@@ -1,0 +1,156 @@
+"""Builds a run's parts from its validated config, and restores them from its checkpoint."""
+
+import contextlib
+import copy
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from rltrain.agents.model import Model
+from rltrain.base.errors import CheckpointError, EnvError, SettingError
+from rltrain.base.seeding import derive_seed
+from rltrain.build.derived import derive
+from rltrain.build.opponents import build_opponent
+from rltrain.build.placement import build_buffer, build_executor
+from rltrain.build.samplers import build_camera, build_evaluator, build_filmed_core, start_sampler
+from rltrain.build.sources import build_source, check_source, connect_source
+from rltrain.config.components import Node, factory, target_of
+from rltrain.config.flat import settings_of
+from rltrain.config.saved import config_text
+from rltrain.data.spaces import EnvSpec
+from rltrain.logs.loggers import Logger
+from rltrain.policy.loading import read_policy
+from rltrain.policy.models import build_model, check_layout, describe_model, load_weights, with_names
+from rltrain.sampler.direct import DirectSampler
+from rltrain.storage.checkpoints import CheckpointWriter
+from rltrain.storage.folder import RunFolder
+from rltrain.training.evaluation import own_randomness
+from rltrain.training.loop import Record, Trainer
+from rltrain.training.rounds import Rounds
+from rltrain.training.video import draw
+
+log = logging.getLogger(__name__)
+
+
+def dry_run(config: Node) -> None:
+    """Raises what would refuse this run. An env's own failure is left for the run to meet and to log."""
+    config = copy.deepcopy(config)
+    derive(config, None)
+    try:
+        with contextlib.ExitStack() as cleanup:
+            sampler, model = _build_sampler_and_model(config, cleanup)
+            build_buffer(config, sampler.core, may_use_device=False)
+            _load_initial_weights(model, config["trainer"]["init_from"])
+    except EnvError:
+        pass
+    except SettingError as error:
+        is_the_envs_own = error.key == "env.id" and isinstance(error.__cause__, Exception | SystemExit)
+        if not is_the_envs_own or isinstance(error.__cause__, TypeError | ImportError | SyntaxError):
+            raise
+
+
+def build_trainer(
+    config: Node,
+    folder: RunFolder,
+    checkpoint: dict[str, Any] | None,
+    cleanup: contextlib.ExitStack,
+    accept: Callable[[], None],
+    sweep_values: dict[str, str],
+) -> Trainer:
+    """`accept` is called once no setting is left to refuse, before the folder is touched or anything is compiled."""
+    seed, settings = config["seed"], factory("trainer", config["trainer"])()
+    sampler, model = _build_sampler_and_model(config, cleanup)
+    buffer, learner_class = build_buffer(config, sampler.core, may_use_device=True)
+    if checkpoint:
+        reasons = _load_saved_weights(model, checkpoint["policy"])
+    else:
+        _load_initial_weights(model, settings.init_from)
+    connect_source(config)
+    accept()
+
+    executor = build_executor(config)
+    generators = {name: np.random.default_rng(derive_seed(seed, name)) for name in ("acting", "learning")}
+    source = build_source(config, sampler, model, executor, generators["acting"], cleanup)
+    learner = learner_class(buffer, model, executor, generators["learning"], settings)
+    rounds = Rounds(settings, source, learner, model, generators)
+    evaluator = build_evaluator(config, model, executor, cleanup, settings.eval_episodes, seed)
+    record = Record(executor.ready(), model.agent.revision)
+    if checkpoint:
+        record = _restore(rounds, checkpoint, record, reasons)
+    logger = _build_logger(config, folder, record.logged_step, sweep_values, cleanup)
+    camera = None
+    if settings.eval_video:
+        with own_randomness(seed):
+            camera = build_camera(config, model, executor, cleanup, seed, "trainer.eval_video")
+    writer = CheckpointWriter(folder.checkpoints, config, describe_model(config, model.spec, model.has_masks))
+    return Trainer(rounds, evaluator, folder, [logger], record, writer, camera)
+
+
+def _build_sampler_and_model(config: Node, cleanup: contextlib.ExitStack) -> tuple[DirectSampler, Model]:
+    seed, trainer = config["seed"], config["trainer"]
+    torch.set_num_threads(trainer["threads"])
+    sampler = start_sampler(config, cleanup)
+    core = sampler.core
+    if core.spec.is_game:
+        # Built here too, so that a wrong one is refused before the folder is touched.
+        build_opponent("trainer.eval_opponent", trainer["eval_opponent"], core)
+    if trainer["eval_video"]:
+        if not hasattr(target_of("logger", config["logger"]), "log_gif"):
+            raise SettingError("trainer.eval_video", "is unused, since the logger has no log_gif method.")
+        with contextlib.ExitStack() as trial, own_randomness(seed):
+            draw(build_filmed_core(config, trial, seed, "trainer.eval_video"), "trainer.eval_video")
+    torch.manual_seed(derive_seed(seed, "weights"))
+    model = build_model(describe_model(config, core.spec, core.has_masks), core.spec, torch.device(config["device"]))
+    if core.spec.is_game and trainer["opponent"] == "self":
+        model.agent.check_self_play()
+    check_source(config, model)
+    return sampler, model
+
+
+def _build_logger(
+    config: Node, folder: RunFolder, logged_step: int, sweep_values: dict[str, str], cleanup: contextlib.ExitStack
+) -> Logger:
+    logger: Logger = factory("logger", config["logger"])(run_dir=folder.path, start_step=logged_step + 1)
+    if hasattr(logger, "close"):
+        cleanup.callback(logger.close)
+    if hasattr(logger, "log_text"):
+        logger.log_text(logged_step + 1, "config", config_text(config))
+    if hasattr(logger, "log_settings") and not logged_step:
+        logger.log_settings(sweep_values | settings_of(config))
+    return logger
+
+
+def _load_initial_weights(model: Model, init_from: str | None) -> None:
+    if not init_from:
+        return
+    try:
+        policy = read_policy(init_from, best=False)
+        check_layout(EnvSpec.from_json(policy["spec"]), model.spec, "The saved run")
+        load_weights(model, with_names(policy))
+    except CheckpointError as error:
+        raise SettingError("trainer.init_from", str(error)) from None
+
+
+def _load_saved_weights(model: Model, policy: dict[str, Any]) -> list[str]:
+    """Returns any reasons why the resume is not exact."""
+    if policy["has_masks"] != model.has_masks:
+        raise CheckpointError("The env has gained or lost its action masks since this run was saved.")
+    check_layout(EnvSpec.from_json(policy["spec"]), model.spec, "The saved run")
+    return [] if load_weights(model, policy) else ["the network's layers are in another order"]
+
+
+def _restore(rounds: Rounds, checkpoint: dict[str, Any], fresh: Record, reasons: list[str]) -> Record:
+    record = Record(**checkpoint["record"])
+    reasons = reasons + rounds.load_state_dict(checkpoint["training"])
+    log.info("Resuming from step %s.", f"{rounds.source.env_steps:,}")
+    if record.execution != fresh.execution:
+        reasons.append(f"updates ran {record.execution}, and now run {fresh.execution}")
+    if record.agent_revision != fresh.agent_revision:
+        reasons.append(f"{type(rounds.model.agent).__name__}'s update has changed since the run was saved")
+    if reasons:
+        log.warning("The resume is not exact: %s.", "; ".join(reasons))
+        record.resume_exact, record.execution, record.agent_revision = False, fresh.execution, fresh.agent_revision
+    return record

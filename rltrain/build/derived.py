@@ -1,0 +1,38 @@
+"""Settings that follow from others. They are worked out once, saved, and reused on resume."""
+
+import logging
+
+from rltrain.compile.aot import has_compiler
+from rltrain.compile.executor import CompileMode
+from rltrain.config.components import Node, factory
+
+log = logging.getLogger(__name__)
+
+# About where a cold compile pays for itself within one run.
+_UPDATES_WORTH_COMPILING = 50_000
+
+
+def derive(config: Node, saved: Node | None) -> None:
+    """Fills in each `auto` and `null`: from the saved config if there is one."""
+    trainer, per = config["trainer"], config["buffer"].get("per")
+    earlier = saved["trainer"] if saved else {}
+    if trainer["schedule_steps"] is None:
+        trainer["schedule_steps"] = earlier.get("schedule_steps", trainer["total_steps"])
+    settings = factory("trainer", trainer)()
+    if per and per.get("n_opts_final", 1) is None:
+        saved_per = (saved and saved["buffer"].get("per")) or {}
+        per["n_opts_final"] = saved_per.get("n_opts_final", max(1, settings.replay_updates_by(settings.schedule_steps)))
+    if trainer["compile"] == "auto":
+        rollout_updates = settings.total_steps * config["buffer"].get("epochs", 0) // settings.batch_size
+        updates = rollout_updates or settings.replay_updates_by(settings.total_steps)
+        trainer["compile"] = earlier.get("compile", updates >= _UPDATES_WORTH_COMPILING and has_compiler())
+    if config["device"] == "auto":
+        config["device"] = "cpu"
+
+
+def compile_mode(config: Node) -> CompileMode:
+    choice = config["trainer"]["compile"]
+    if choice is True and not has_compiler():
+        log.warning("There is no C++ compiler (g++, or $CXX), so updates run traced, which is slower.")
+        return "traced"
+    return "eager" if choice == "eager" else "compiled" if choice else "traced"

@@ -1,0 +1,85 @@
+"""Where a run's updates and its replay go."""
+
+import logging
+from typing import Any, TypeAlias
+
+import torch
+
+from rltrain.base.errors import SettingError
+from rltrain.base.seeding import derive_seed
+from rltrain.build.derived import compile_mode
+from rltrain.build.samplers import on_ray
+from rltrain.build.validation import is_on_policy
+from rltrain.compile.executor import Executor
+from rltrain.config.components import Node, factory, target_of
+from rltrain.cuda.executor import GpuExecutor
+from rltrain.cuda.learner import DeviceReplayLearner
+from rltrain.replay.buffer import ReplayBuffer, load_kernels
+from rltrain.replay.memory import bytes_per_row
+from rltrain.sampler.core import DirectSamplerCore
+from rltrain.training.learners import BufferLearner, ReplayLearner, RolloutLearner
+from rltrain.training.protocols import Buffer
+
+log = logging.getLogger(__name__)
+
+LearnerClass: TypeAlias = type[BufferLearner[Any]]
+
+# The rest is for the side pool of final frames, and for the update.
+_SHARE_OF_DEVICE = 0.6
+
+
+def uses_gpu(config: Node) -> bool:
+    return bool(config["device"] != "cpu")
+
+
+def build_executor(config: Node) -> Executor:
+    if not uses_gpu(config):
+        return Executor(compile_mode(config))
+    trainer = config["trainer"]
+    # An on-policy agent must act with the very weights that it then improves.
+    overlaps = trainer["overlap"] and not is_on_policy(config)
+    return GpuExecutor(compile_mode(config), torch.device(config["device"]), overlaps, trainer["tf32"])
+
+
+def build_buffer(config: Node, core: DirectSamplerCore, may_use_device: bool) -> tuple[Buffer, LearnerClass]:
+    """With the class that learns from it."""
+    node, extra = config["buffer"], {}
+    learner: LearnerClass = RolloutLearner if is_on_policy(config) else ReplayLearner
+    if may_use_device and _goes_on_device(config, core):
+        node = node | {"_target_": "rltrain.cuda.replay.DeviceReplay"}
+        extra, learner = {"device": torch.device(config["device"])}, DeviceReplayLearner
+    buffer: Buffer = factory("buffer", node)(
+        observation_space=core.spec.observation_space,
+        action_space=core.spec.agent_action_space,
+        seed=derive_seed(config["seed"], "buffer"),
+        num_envs=config["sampler"]["num_envs"] if on_ray(config) else core.num_envs,
+        gamma=config["agent"]["gamma"],
+        frame_stack=config["env"].get("frame_stack", 1),
+        **extra,
+    )
+    if learner is not RolloutLearner:
+        load_kernels()
+    return buffer, learner
+
+
+def replay_bytes(config: Node, core: DirectSamplerCore) -> int:
+    row = bytes_per_row(core.spec.observation_space, core.spec.agent_action_space, config["env"].get("frame_stack", 1))
+    return int(row * config["buffer"].get("capacity", 0))
+
+
+def free_bytes(device: str) -> int:
+    return torch.cuda.mem_get_info(torch.device(device).index or 0)[0]
+
+
+def _goes_on_device(config: Node, core: DirectSamplerCore) -> bool:
+    choice = config["trainer"]["replay_on"]
+    if not uses_gpu(config) or choice == "host" or target_of("buffer", config["buffer"]) is not ReplayBuffer:
+        return False
+    needed, free = replay_bytes(config, core), free_bytes(config["device"])
+    sizes = f"replay needs {needed / 1e9:.1f} GB, and {config['device']} has {free / 1e9:.1f} GB free"
+    if choice == "device" and needed > free:
+        raise SettingError("trainer.replay_on", f"{sizes}. Use host, or lower buffer.capacity.")
+    if choice == "auto" and needed > _SHARE_OF_DEVICE * free:
+        log.info("Replay stays in host memory: %s.", sizes)
+        return False
+    return True

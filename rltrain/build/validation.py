@@ -1,0 +1,171 @@
+"""Refuses a config before anything is built, and gives an accepted one in its clean form."""
+
+import copy
+import dataclasses
+import inspect
+import logging
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rltrain.agents.base import Agent
+from rltrain.base.errors import SettingError, suggest
+from rltrain.base.imports import require_extra
+from rltrain.base.settings import Natural, check
+from rltrain.build.env_fit import BUILT_IN_AGENTS
+from rltrain.build.opponents import settled_name
+from rltrain.build.samplers import on_ray
+from rltrain.config.components import Node, clean, first_parameter, target_of
+from rltrain.config.saved import DEVICE_KEYS
+from rltrain.distributed.connection import keep_local
+
+_SECTIONS = ("seed", "device", "env", "sampler", "buffer", "agent", "network", "normalizer", "trainer", "logger")
+_ENCODER_KEYS = ("kind", "hidden", "activation", "layer_norm", "width", "spectral_norm")
+_SPACES = ("observation_space", "action_space")
+
+log = logging.getLogger(__name__)
+
+
+def prepare_imports(config: Node) -> None:
+    """Call before `validated`, which imports the user's modules. One of them may import Ray."""
+    if isinstance(config.get("sampler"), dict) and on_ray(config) and not config["sampler"].get("address"):
+        keep_local()
+
+
+def validated(config: Node, typed_keys: Collection[str] = ()) -> Node:
+    """`typed_keys` are those set on the command line, which may never be dropped as leftovers."""
+    config = copy.deepcopy(config)
+
+    def leftovers(section: str, names: Iterable[str]) -> list[str]:
+        return [name for name in names if f"{section}.{name}" not in typed_keys or config[section].get(name) is None]
+
+    _check_sections(config)
+    config["seed"] = check("seed", config["seed"], Natural)
+    config["device"] = _check_device(config["device"])
+    _validate_env(config["env"])
+    _validate_sampler(config["sampler"], typed_keys)
+    has_priority_floor = isinstance(config["buffer"], dict) and bool(config["buffer"].get("min_priority"))
+    derived = _agent_class(config).derived_settings(config["agent"], has_priority_floor)
+    config["agent"] |= derived
+    agent_keys = {field.name for agent in BUILT_IN_AGENTS.values() for field in dataclasses.fields(agent)}
+    clean("agent", config["agent"], (*_SPACES, "network"), leftovers("agent", agent_keys))
+    network = target_of("network", config["network"])
+    clean("network", config["network"], first_parameter(network), leftovers("network", _ENCODER_KEYS))
+    clean("normalizer", config["normalizer"])
+    clean("trainer", config["trainer"])
+    for name in ("opponent", "eval_opponent"):
+        config["trainer"][name] = settled_name(config["trainer"][name])
+    if start := config["trainer"]["init_from"]:
+        config["trainer"]["init_from"] = str(Path(start).expanduser().absolute())
+    clean("logger", config["logger"], ("run_dir", "start_step"))
+    if not hasattr(target_of("logger", config["logger"]), "log"):
+        raise SettingError("logger._target_", f"{config['logger']['_target_']} is no class with a log method.")
+    _validate_buffer(config)
+    if on_ray(config):
+        require_extra("ray", "sampler", "ray")
+    _warn_of_idle_keys(config, typed_keys)
+    return config
+
+
+def is_on_policy(config: Node) -> bool:
+    return _agent_class(config).is_on_policy
+
+
+def _agent_class(config: Node) -> type[Agent]:
+    agent = target_of("agent", config["agent"])
+    if not (isinstance(agent, type) and issubclass(agent, Agent)):
+        raise SettingError("agent._target_", "must be a subclass of rltrain.agents.Agent.")
+    return agent
+
+
+def _check_sections(config: Node) -> None:
+    if unused := [key for key in config if key not in _SECTIONS]:
+        is_section = isinstance(config[unused[0]], dict)
+        hint = " If it is a file of yours, begin it with `# @package _global_`." if is_section else ""
+        raise SettingError(str(unused[0]), f"nothing uses this key.{suggest(str(unused[0]), _SECTIONS) or hint}")
+    if missing := [key for key in _SECTIONS if key not in config]:
+        raise SettingError(missing[0], "is missing. Begin your own config file with `defaults: [config, _self_]`.")
+
+
+def _check_device(device: Any) -> str:
+    name = str(device).lower()
+    match = re.fullmatch(r"auto|cpu|(cuda)(?::(\d+))?", name)
+    if not match:
+        raise SettingError("device", f"must be auto, cpu, cuda or cuda:N, not {device!r}.")
+    if match[1] and int(match[2] or 0) >= torch.cuda.device_count():
+        raise SettingError(
+            "device", f"{name} is not there: torch sees {torch.cuda.device_count()} GPUs. Use device=cpu."
+        )
+    return name
+
+
+def _validate_env(env: Node) -> None:
+    target_of("env", env)
+    if "id" in env and env["id"] is None:
+        raise SettingError("env.id", "this family of envs needs one. Add env.id=NAME.")
+    wrappers = env.pop("wrappers", None) or []
+    clean("env", env)
+    listed = wrappers if isinstance(wrappers, list) else [wrappers]
+    nodes: list[Node] = [{"_target_": wrapper} if isinstance(wrapper, str) else wrapper for wrapper in listed]
+    for position, node in enumerate(nodes):
+        key = f"env.wrappers.{position}"
+        clean(key, node, first_parameter(target_of(key, node)))
+        node["_partial_"] = True
+    env["wrappers"] = nodes
+
+
+def _validate_sampler(sampler: Node, typed_keys: Collection[str]) -> None:
+    target_of("sampler", sampler)
+    hook = sampler.pop("hook", None)
+    clean("sampler", sampler, ("env", "seed", "hook", "evaluation"))
+    clean("sampler.hook", hook, ("steps_per_collect",))
+    sampler["hook"] = hook
+    hook_class = target_of("sampler.hook", hook)
+    if not hasattr(hook_class, "next_collect"):
+        raise SettingError("sampler.hook._target_", f"{hook['_target_']} has no next_collect method.")
+    if (
+        "sampler.steps_per_collect" in typed_keys
+        and "steps_per_collect" not in inspect.signature(hook_class).parameters
+    ):
+        raise SettingError("sampler.steps_per_collect", f"is unused, since {hook['_target_']} does not take it.")
+    if sampler.get("num_workers") and sampler.get("mode") == "inline":
+        raise SettingError(
+            "sampler.num_workers", "is unused with sampler=inline. Add sampler=processes or sampler=threads."
+        )
+
+
+def _validate_buffer(config: Node) -> None:
+    buffer, trainer = config["buffer"], config["trainer"]
+    is_rollout = getattr(target_of("buffer", buffer), "is_on_policy", False)
+    if is_on_policy(config) != is_rollout:
+        use = "learns from replay. Use buffer=per, uniform or lap" if is_rollout else "uses no replay. Leave buffer out"
+        raise SettingError("buffer", f"this agent {use}.")
+    for name in ("learning_starts", "updates_per_step"):
+        if is_rollout and trainer[name] is not None:
+            raise SettingError(
+                f"trainer.{name}", "is a replay setting. PPO has sampler.steps_per_collect and buffer.epochs."
+            )
+        if not is_rollout and trainer[name] is None:
+            raise SettingError(f"trainer.{name}", "must be a number for an agent that learns from replay.")
+    per = buffer.get("per")
+    if per is not None and not (isinstance(per, dict) and "_target_" in per):
+        raise SettingError("buffer.per", "is unused with this buffer, or is not a section. Use buffer=per.")
+    is_derived = per is not None and per.get("n_opts_final", 1) is None
+    if is_derived:
+        buffer["per"]["n_opts_final"] = 1
+    clean("buffer", buffer, (*_SPACES, "seed", "num_envs", "gamma", "frame_stack"))
+    if is_derived:
+        buffer["per"]["n_opts_final"] = None
+
+
+def _warn_of_idle_keys(config: Node, typed_keys: Collection[str]) -> None:
+    """Not refused, since a sweep over a switch has to set these for both sides."""
+    idle = _agent_class(config).idle_keys(config["agent"])
+    if config["device"] in ("auto", "cpu"):
+        idle |= dict.fromkeys(DEVICE_KEYS[1:], "on the CPU")
+    for key, when in idle.items():
+        if key in typed_keys:
+            log.warning("%s has no effect %s.", key, when)

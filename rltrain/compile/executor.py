@@ -1,0 +1,86 @@
+"""Turns a step into a program, in the fastest way that works for it."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeAlias
+
+import torch
+from torch import Tensor
+
+from rltrain.base.errors import RltrainError, describe
+from rltrain.base.trees import Tree, tree_map
+from rltrain.compile.aot import compile_trace
+from rltrain.compile.interpreter import interpret
+from rltrain.compile.steps import HOT_ROLES, Program, Role, Step
+from rltrain.compile.tracing import Trace, UntraceableError, trace
+
+log = logging.getLogger(__name__)
+
+CompileMode: TypeAlias = Literal["eager", "traced", "compiled"]
+
+
+class Executor:
+    """For the CPU."""
+
+    unsaved_state: Sequence[str] = ()
+    """What a checkpoint leaves out, as reasons why a resume is not exact."""
+
+    def __init__(self, mode: CompileMode, device: torch.device | None = None) -> None:
+        self.mode, self.device = mode, device or torch.device("cpu")
+        self.compiled_programs = 0
+        self._notices: set[str] = set()
+
+    def call(self, function: Callable[..., Tree], inputs: Tree) -> Tree:
+        """Runs `function(**inputs)` once, eagerly."""
+        return function(**tree_map(lambda tensor: tensor.to(self.device), inputs))
+
+    def bind(self, role: Role, *steps: Step) -> Program:
+        (step,) = steps
+        return self._prepare(role, step)
+
+    def weights_for_acting(self, weights: Tree) -> tuple[Tree, Program]:
+        """The weights that exploration reads, and the program that brings them up to date."""
+        return weights, lambda: None
+
+    def output_for(self, indices: Tensor) -> Tensor:
+        """Where a learning program says which transitions its TD errors belong to."""
+        return indices
+
+    def ready(self) -> str:
+        """Call once every step is bound. Names all that sets the last bits of the results."""
+        hardware = torch.backends.cpu.get_cpu_capability() if self.device.type == "cpu" else self.device.type
+        return f"{'compiled' if self.compiled_programs else 'uncompiled'} by torch {torch.__version__} on {hardware}"
+
+    def _prepare(self, role: Role, step: Step) -> Program:
+        if self.mode == "eager":
+            return step.run_eagerly
+        # How a program was prepared must leave no mark on the run's random numbers.
+        with torch.random.fork_rng(devices=[]):
+            try:
+                recorded = trace(step.writes)
+                if self.mode == "compiled" and role in HOT_ROLES:
+                    try:
+                        program = self._compile(step.name, recorded)
+                        self.compiled_programs += 1
+                        return program
+                    except Exception as error:
+                        self._notice(f"Running {step.name} traced, since compiling failed: {describe(error)}")
+                return self._interpret(recorded)
+            except UntraceableError as reason:
+                self._notice(f"Running eagerly, which is slower. The network or agent cannot be traced: {reason}.")
+            except RltrainError:
+                raise
+            except Exception as error:
+                self._notice(f"Running eagerly, which is slower. Tracing failed: {describe(error)}")
+        return step.run_eagerly
+
+    def _compile(self, name: str, recorded: Trace) -> Program:
+        return compile_trace(name, recorded)
+
+    def _interpret(self, recorded: Trace) -> Program:
+        return interpret(recorded)
+
+    def _notice(self, message: str) -> None:
+        if message not in self._notices:
+            self._notices.add(message)
+            log.warning("%s", message.splitlines()[0])

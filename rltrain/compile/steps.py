@@ -1,0 +1,63 @@
+"""A pure function together with the tensors that it reads and writes for life."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
+
+from torch import Tensor
+
+from rltrain.base.errors import RltrainError
+from rltrain.base.trees import Tree, descend, leaves, tree_map, walk
+
+Program: TypeAlias = Callable[[], object]
+Role: TypeAlias = Literal["acting", "learning", "scoring", "publishing"]
+"""Scoring is greedy acting, or valuing a rollout. Publishing copies the weights that acting reads."""
+Twins: TypeAlias = dict[int, Tensor]
+"""For the id of a host tensor, its copy on the device."""
+
+HOT_ROLES: tuple[Role, ...] = ("acting", "learning")
+"""Only these are compiled."""
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """Writes `function(**inputs)` into `outputs`. The two may share tensors."""
+
+    name: str
+    function: Callable[..., Tree]
+    inputs: Tree
+    outputs: Tree
+    kept: Tree = None
+    """The tensors that live on the model's device. The host fills or reads the others through NumPy."""
+
+    def writes(self) -> list[tuple[Tensor, Tensor]]:
+        """Runs the function, and pairs each destination with its new value."""
+        results = self.function(**self.inputs)
+        overwritten = {tensor.untyped_storage().data_ptr() for tensor in leaves(self.outputs)}
+        pairs = []
+        for path, destination in walk(self.outputs):
+            value = descend(results, path)
+            if value is destination:
+                continue
+            if value.shape != destination.shape:
+                shapes = f"the shape {list(value.shape)}, not {list(destination.shape)}"
+                raise RltrainError(f"{self.name} gave {'.'.join(map(str, path))} {shapes}.")
+            # An earlier write must not change what a later one reads.
+            is_exposed = value.untyped_storage().data_ptr() in overwritten
+            pairs.append((destination, value.detach().clone() if is_exposed else value.detach()))
+        return pairs
+
+    def on_host(self, tree: Tree) -> list[Tensor]:
+        """Those tensors of `tree` that are not kept on the device."""
+        kept = set(map(id, leaves(self.kept)))
+        return [tensor for tensor in leaves(tree) if id(tensor) not in kept]
+
+    def moved(self, input_twins: Twins, output_twins: Twins) -> "Step":
+        def swap(tree: Tree, twins: Twins) -> Tree:
+            return tree_map(lambda tensor: twins.get(id(tensor), tensor), tree)
+
+        return replace(self, inputs=swap(self.inputs, input_twins), outputs=swap(self.outputs, output_twins))
+
+    def run_eagerly(self) -> None:
+        for destination, value in self.writes():
+            destination.copy_(value)

@@ -1,0 +1,184 @@
+"""Records the tensor operations of a pure function, its backward pass included.
+
+`make_fx` would do, but it costs seconds of imports. This takes milliseconds, so every run can trace its own
+program and use that as the key of the compile cache.
+"""
+
+import contextlib
+import hashlib
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from rltrain.base.seeding import globals_state
+
+aten = torch.ops.aten
+_BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
+
+
+class UntraceableError(Exception):
+    """The function does something that a fixed list of tensor operations cannot repeat."""
+
+
+@dataclass
+class Trace:
+    """`graph` takes `tensors`, and ends by writing its results into some of them."""
+
+    graph: fx.Graph
+    tensors: list[Tensor]
+    writes: int
+    """How many of the graph's last operations are those writes."""
+
+    @property
+    def draws_on_host(self) -> bool:
+        return any(_is_random(node) and node.kwargs.get("device") == torch.device("cpu") for node in self.graph.nodes)
+
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        """Takes back what running the graph writes."""
+        nodes = list(self.graph.nodes)
+        written = [self.tensors[nodes.index(node.args[0])].detach() for node in nodes[-1 - self.writes : -1]]
+        saved = [tensor.clone() for tensor in written]
+        try:
+            yield
+        finally:
+            for tensor, before in zip(written, saved, strict=True):
+                tensor.copy_(before)
+
+    def fingerprint(self) -> str:
+        """Captured tensors are inputs too, so their values need no place here."""
+        layouts = [(t.shape, t.stride(), t.dtype) for t in self.tensors]
+        position = {node: index for index, node in enumerate(self.graph.nodes)}
+        steps = [
+            (
+                node.op == "call_function" and str(node.target),
+                fx.map_arg((node.args, node.kwargs), lambda n: f"%{position[n]}"),
+            )
+            for node in position
+        ]
+        return hashlib.sha256(repr((layouts, steps)).encode()).hexdigest()
+
+
+def trace(function: Callable[[], Sequence[tuple[Tensor, Tensor]]]) -> Trace:
+    """`function` reads whichever tensors it likes, and returns (destination, value) pairs."""
+    first, second = _record(function), _record(function)
+    if first.fingerprint() != second.fingerprint() or not all(map(_same_values, first.tensors, second.tensors)):
+        raise UntraceableError("it does something different each time that it is called")
+    return first
+
+
+def _same_values(first: Tensor, second: Tensor) -> bool:
+    return first is second or torch.equal(first, second)
+
+
+def _record(function: Callable[[], Sequence[tuple[Tensor, Tensor]]]) -> Trace:
+    recorder = _Recorder()
+    with _refusing_python_state(), _RefuseEscapes(), recorder:
+        writes = function()
+    graph = recorder.graph
+    for destination, value in writes:
+        graph.call_function(aten.copy_.default, (recorder.node(destination), recorder.node(value)))
+    graph.output(())
+    for node in reversed(graph.nodes):
+        if not node.users and not _has_effect(node):
+            graph.erase_node(node)
+    return Trace(graph, [recorder.inputs[node] for node in graph.nodes if node.op == "placeholder"], len(writes))
+
+
+@contextlib.contextmanager
+def _refusing_python_state() -> Iterator[None]:
+    """A replay runs no Python, so it would freeze a module's own counters and its draws from `random`."""
+
+    def numbers(module: nn.Module) -> str:
+        return repr({key: v for key, v in vars(module).items() if isinstance(v, int | float) and key != "training"})
+
+    def note(module: nn.Module, _inputs: Any) -> None:
+        seen.setdefault(module, numbers(module))
+
+    seen: dict[nn.Module, str] = {}
+    before = repr(globals_state())
+    with nn.modules.module.register_module_forward_pre_hook(note):
+        yield
+    if repr(globals_state()) != before:
+        raise UntraceableError("it draws random numbers from outside torch")
+    for module, text in seen.items():
+        if numbers(module) != text:
+            raise UntraceableError(f"{type(module).__name__} changes an attribute that is no buffer")
+
+
+def _has_effect(node: fx.Node) -> bool:
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return node.op == "output"
+    # Batch norm updates its running statistics without declaring it.
+    updates_statistics = node.target in _BATCH_NORMS and bool(node.args[5])
+    return bool(node.target._schema.is_mutable) or updates_statistics or _is_random(node)
+
+
+def _is_random(node: fx.Node) -> bool:
+    if node.target is aten._scaled_dot_product_flash_attention_for_cpu.default:
+        return any(node.args[3:4])
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.graph = fx.Graph()
+        self.inputs: dict[fx.Node, Tensor] = {}
+        # Holding each tensor keeps its id from being reused.
+        self._seen: dict[int, tuple[Tensor, fx.Node]] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Saying yes would import the whole of dynamo."""
+        return False
+
+    def node(self, tensor: Tensor) -> fx.Node:
+        if id(tensor) not in self._seen:
+            with self.graph.inserting_before(None):
+                placeholder = self.graph.placeholder(f"input_{len(self.inputs)}")
+            self.inputs[placeholder] = tensor
+            self._seen[id(tensor)] = tensor, placeholder
+        return self._seen[id(tensor)][1]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _depends_on_values(func, args):
+            raise UntraceableError(f"its control flow or shapes depend on values ({func})")
+        result = func(*args, **kwargs)
+        args, kwargs = fx.node.map_aggregate((args, kwargs), lambda x: self.node(x) if isinstance(x, Tensor) else x)
+        if func is aten.detach.default:
+            node = args[0]
+        else:
+            # A literal tensor is made anew in each eager call, so a replay must not change the original.
+            node = self.graph.call_function(
+                aten.clone.default if func is aten.lift_fresh.default else func, args, kwargs
+            )
+        if isinstance(result, Tensor):
+            self._seen[id(result)] = result, node
+        elif isinstance(result, list | tuple):
+            for position, item in enumerate(result):
+                if isinstance(item, Tensor):
+                    self._seen[id(item)] = item, self.graph.call_function(operator.getitem, (node, position))
+        return result
+
+
+def _depends_on_values(func: Any, args: Any) -> bool:
+    if func is aten.index.Tensor:
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    return torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
+
+
+class _RefuseEscapes(TorchFunctionMode):
+    """These read a tensor's values with no operation that the recorder could see."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__):
+            raise UntraceableError(f"it takes values out of torch ({func.__name__})")
+        return func(*args, **kwargs or {})

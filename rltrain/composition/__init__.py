@@ -1,1 +1,0 @@
-"""From a command line to a plain config, by way of Hydra."""

@@ -1,0 +1,70 @@
+"""Catches the mistakes that Hydra's composition lets pass."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from hydra.conf import HydraConf
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rltrain.base.errors import SettingError, suggest
+from rltrain.config.catalogue import CONF
+from rltrain.config.hydra_errors import explain
+from rltrain.migrations.saved import migrate_config
+
+
+def plain_config(composed: DictConfig) -> dict[str, Any]:
+    try:
+        config: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise explain(error, []) from None
+    # A key of the user's own is in use if another refers to it.
+    unresolved = str(OmegaConf.to_container(composed))
+    own = config.keys() - OmegaConf.load(CONF / "config.yaml").keys() - {path.name for path in CONF.iterdir()}
+    referred_to = {key for key in own if f"${{{key}" in unresolved}
+    return migrate_config({key: value for key, value in config.items() if key not in referred_to})
+
+
+def checked_config(composed: DictConfig, context: HydraConf, typed: Collection[str]) -> dict[str, Any]:
+    config = plain_config(composed)
+    _check_choices(config, context, typed)
+    _drop_tuned_priorities(config, context, typed)
+    return config
+
+
+def tuned_name(context: HydraConf) -> str | None:
+    """The tuned settings that apply. Hydra records the name even where there is no such file."""
+    name = context.runtime.choices.get("tuned")
+    return name if name != "none" and name in _tuned_options(context) else None
+
+
+def _drop_tuned_priorities(config: dict[str, Any], context: HydraConf, typed: Collection[str]) -> None:
+    """A tuned file's `buffer.per` keys would otherwise be all the `per` of a buffer that has none."""
+    name = tuned_name(context)
+    if name and not any(key.startswith("buffer.per") for key in typed):
+        tuned = OmegaConf.select(OmegaConf.load(_tuned_options(context)[name]), "buffer.per")
+        if tuned and tuned == config["buffer"].get("per"):
+            del config["buffer"]["per"]
+
+
+def _check_choices(config: dict[str, Any], context: HydraConf, typed: Collection[str]) -> None:
+    choices, options = context.runtime.choices, _tuned_options(context)
+    if "tuned" in typed and choices.get("tuned") not in options:
+        name = choices.get("tuned", "")
+        raise SettingError("tuned", f"there is no option {name}.{suggest(name, options) or ' Use agent/env, or none.'}")
+    env = config.get("env")
+    if choices.get("env") == "cartpole" and "env" not in typed and isinstance(env, dict) and env["id"] != "CartPole-v1":
+        raise SettingError(
+            "env.id",
+            f"{env['id']} would train with CartPole's settings and early stop. Add env=gym, or "
+            "`- override /env: gym` to your file's defaults.",
+        )
+
+
+def _tuned_options(context: HydraConf) -> dict[str, Path]:
+    sources = [CONF, *(Path(source.path) for source in context.runtime.config_sources if source.schema == "file")]
+    folders = [source / "tuned" for source in sources]
+    return {
+        str(file.relative_to(folder).with_suffix("")): file for folder in folders for file in folder.rglob("*.yaml")
+    }

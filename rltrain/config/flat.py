@@ -1,0 +1,33 @@
+"""A run's config as the flat keys that people compare runs by."""
+
+from typing import Any
+
+from rltrain.base.trees import walk
+
+INCIDENTAL = (
+    "device", "logger.", "sampler.mode", "sampler.num_workers", "sampler.env_timeout_seconds", "sampler.max_",
+    "sampler.address", "sampler.cpus_per_actor", "trainer.log_every", "trainer.checkpoint_every", "trainer.eval_every",
+    "trainer.eval_video", "trainer.compile", "trainer.threads",
+)  # fmt: skip
+"""How the keys begin that leave scores as they are, to rounding."""
+
+
+def settings_of(config: dict[str, Any]) -> dict[str, Any]:
+    """Built-in classes give way to the names of their options, such as `agent: dqn`."""
+    flat = {".".join(map(str, path)): value for path, value in walk(config)}
+    settings = {key: value for key, value in flat.items() if not (key.endswith("._target_") and _is_ours(value))}
+    agent = config["agent"]["_target_"]
+    options = {"agent": agent.rpartition(".")[2].lower() if _is_ours(agent) else agent, "buffer": buffer_option(config)}
+    settings.pop("agent._target_", None)
+    return options | settings
+
+
+def buffer_option(config: dict[str, Any]) -> str:
+    buffer = config["buffer"]
+    if "epochs" in buffer:
+        return "rollout"
+    return "lap" if buffer.get("min_priority") else "per" if buffer.get("per") else "uniform"
+
+
+def _is_ours(target: Any) -> bool:
+    return str(target).startswith("rltrain.")

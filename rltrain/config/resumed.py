@@ -1,0 +1,42 @@
+"""Applies overrides to a saved config, which Hydra does not compose again."""
+
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import OmegaConf
+
+from rltrain.base.errors import SettingError, suggest
+from rltrain.config.catalogue import CONF
+from rltrain.config.hydra_errors import HYDRA_ERRORS, explain
+from rltrain.migrations.saved import migrate_config
+
+
+def overridden(saved: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
+    config = OmegaConf.create(saved)
+    try:
+        for override in OverridesParser.create().parse_overrides(overrides):
+            key, value = override.key_or_group, override.value()
+            if override.is_sweep_override() or override.is_delete():
+                raise SettingError(key, "resume takes one value for each key.")
+            if (CONF / key).is_dir():
+                _switch_group(config, key, str(value))
+            else:
+                OmegaConf.update(config, key, value)
+    except HYDRA_ERRORS as error:
+        raise explain(error, overrides) from None
+    plain: Any = OmegaConf.to_container(config)
+    return migrate_config(plain)
+
+
+def _switch_group(config: Any, group: str, option: str) -> None:
+    if group not in ("sampler", "logger"):
+        raise SettingError(group, "cannot change in the middle of a run. Start a new one with trainer.init_from.")
+    options = [file.stem for file in (CONF / group).glob("[!_]*.yaml")]
+    if option not in options:
+        raise SettingError(group, f"there is no option {option}.{suggest(option, options)}")
+    if group == "sampler" and (option == "ray") != (config.sampler.mode == "ray"):
+        raise SettingError(group, "cannot change to or from ray. Start a new run with trainer.init_from.")
+    if group == "sampler":
+        config.sampler.mode, config.sampler.num_workers = option, None
+    else:
+        config.logger = OmegaConf.load(CONF / group / f"{option}.yaml")

@@ -1,0 +1,1 @@
+"""Learning on a GPU: CUDA graphs, and replay on the device."""

@@ -1,0 +1,142 @@
+"""Runs each program as one CUDA graph.
+
+torch's CPU backend has streams and events that do nothing, so all of this but the capture is tested there too.
+"""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from rltrain.base.errors import describe
+from rltrain.base.trees import Tree, tree_map
+from rltrain.compile.executor import CompileMode, Executor
+from rltrain.compile.steps import Program, Role, Step
+from rltrain.compile.tracing import Trace
+from rltrain.cuda.transfers import Download, Upload
+
+log = logging.getLogger(__name__)
+
+_WARM_UP_RUNS = 3
+
+
+@functools.cache
+def _streams(device: torch.device) -> tuple[Any, Any, Any]:
+    """Shared by the jobs of a sweep, since each stream keeps a cuBLAS workspace for good."""
+    backend = torch.get_device_module(device)
+    return backend.current_stream(), backend.Stream(), backend.Stream()
+
+
+class GpuExecutor(Executor):
+    """What a learning program hands to the host is that of its previous call."""
+
+    unsaved_state = ("on a GPU, a checkpoint leaves out the lagging weights, late priorities and CUDA's generator",)
+
+    def __init__(self, mode: CompileMode, device: torch.device, overlaps: bool, tf32: bool) -> None:
+        super().__init__(mode, device)
+        self.overlaps = overlaps
+        self.captured_programs = 0
+        self._backend: Any = torch.get_device_module(device)
+        self._backend.set_device(device.index or 0)
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
+        self._main, self._side, self._rehearsing = _streams(device)
+        self._compiled: dict[str, Callable[..., object]] = {}
+
+    def bind(self, role: Role, *steps: Step) -> Program:
+        """The steps run in turn, with one copy to the device before them and one back after."""
+        upload = Upload([tensor for step in steps for tensor in step.on_host(step.inputs)], self.device)
+        results = [tensor for step in steps for tensor in step.on_host(step.outputs)]
+        download = Download(results, self.device, is_late=role == "learning")
+        upload()
+        moved = [step.moved(upload.twins, download.twins) for step in steps]
+        stream = self._side if role == "acting" and self.overlaps else self._main
+        # Graphs captured on one stream share cuBLAS's workspace, so they must not run at the same time.
+        run = self._as_one(role, moved, self._side if stream is self._side else self._rehearsing)
+        self._backend.synchronize()
+
+        def program() -> None:
+            with self._backend.stream(stream):
+                upload()
+                run()
+                download()
+            if role == "publishing":
+                self._side.wait_stream(self._main)
+
+        return program
+
+    def weights_for_acting(self, weights: Tree) -> tuple[Tree, Program]:
+        if not self.overlaps:
+            return super().weights_for_acting(weights)
+        own = tree_map(torch.clone, weights)
+        copying = Step("publishing", lambda newest: newest, {"newest": weights}, own, (weights, own))
+        return own, self.bind("publishing", copying)
+
+    def output_for(self, indices: Tensor) -> Tensor:
+        return torch.full_like(indices, -1)
+
+    def _as_one(self, role: Role, steps: Sequence[Step], stream: Any) -> Program:
+        programs = [self._prepare(role, step) for step in steps]
+
+        def run() -> None:
+            for program in programs:
+                program()
+
+        replays = [program for program in programs if isinstance(program, _Replay)]
+        # A graph would freeze what was drawn on the host.
+        if len(replays) < len(programs) or (
+            self.device.type == "cuda" and any(r.recorded.draws_on_host for r in replays)
+        ):
+            return run
+        with contextlib.ExitStack() as trial:
+            for replay in replays:
+                trial.enter_context(replay.recorded.undone())
+            trial.callback(self._backend.synchronize)
+            self._backend.synchronize()
+            # The first runs set up libraries and pick kernels, which a capture forbids.
+            with self._backend.stream(stream):
+                for _ in range(_WARM_UP_RUNS):
+                    run()
+        try:
+            return self._capture(run, stream) if self.device.type == "cuda" else run
+        except RuntimeError as error:
+            self._notice(f"Running with no CUDA graph, which is slower. Capturing one failed: {describe(error)}")
+            return run
+
+    def _capture(self, run: Program, stream: Any) -> Program:
+        graph = torch.cuda.CUDAGraph()
+        # A capture that fails does not put the current stream back by itself.
+        with self._backend.stream(self._main), torch.cuda.graph(graph, stream=stream):
+            run()
+        self.captured_programs += 1
+
+        # A graph holds addresses alone. Holding `run` keeps the tensors behind them alive.
+        def replay(_captured: Program = run) -> None:
+            graph.replay()
+
+        return replay
+
+    def _compile(self, name: str, recorded: Trace) -> Program:
+        if (key := recorded.fingerprint()) not in self._compiled:
+            log.info("Compiling %s.", name)
+            self._compiled[key] = torch.compile(fx.GraphModule({}, recorded.graph), fullgraph=True, dynamic=False)
+        replay = _Replay(recorded, self._compiled[key])
+        with recorded.undone():
+            replay()
+        return replay
+
+    def _interpret(self, recorded: Trace) -> Program:
+        return _Replay(recorded, fx.GraphModule({}, recorded.graph))
+
+
+class _Replay:
+    def __init__(self, recorded: Trace, module: Callable[..., object]) -> None:
+        self.recorded = recorded
+        self._run = functools.partial(module, *(tensor.detach() for tensor in recorded.tensors))
+
+    def __call__(self) -> None:
+        with torch.no_grad():
+            self._run()

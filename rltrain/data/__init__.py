@@ -1,0 +1,1 @@
+"""Specs, and the records that pass between envs, the sampler, replay and agents."""

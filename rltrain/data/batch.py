@@ -1,0 +1,124 @@
+"""What a buffer hands to an agent."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, from_numpy
+
+from rltrain.base.trees import Array, Tree, tree_map
+from rltrain.data.spaces import Space, space_tree
+from rltrain.migrations.saved import migrate_columns
+
+
+@dataclass(slots=True)
+class BatchArrays:
+    """A batch's own memory, in the form that the replay fills."""
+
+    frame_bytes: list[Array]
+    """For each leaf of the observation and then any masks: the states, followed by the next states."""
+    action_bytes: Array
+    rewards: Array
+    dones: Array
+    discounts: Array
+    weights: Array
+    indices: Array
+    owner: int
+    """The id of the batch that these belong to, which tells it from a copy."""
+    tensors: dict[str, Tree]
+
+
+@dataclass(eq=False)
+class TransitionBatch:
+    """B transitions. The target of each is `rewards + discounts * value(next_states)`."""
+
+    states: Tree
+    next_states: Tree
+    actions: Tensor
+    """int64 [B, 1] for discrete actions, else [B, *shape]."""
+    rewards: Tensor
+    """[B, 1]: the discounted sum over the n-step window."""
+    dones: Tensor
+    """[B, 1]: 1 if the window ends in a termination. A truncation gives 0."""
+    discounts: Tensor
+    """[B, 1]: gamma ** k for k steps, 0 after a termination, negative if the opponent moves next."""
+    weights: Tensor
+    """[B, 1]: importance weights."""
+    indices: Tensor
+    """[B]: names transitions, not slots, so a late priority for an overwritten one is dropped."""
+    masks: Tensor | None = None
+    next_masks: Tensor | None = None
+    arrays: BatchArrays = field(init=False, repr=False)
+
+    def reclaim(self) -> BatchArrays:
+        """The memory to refill. Any field that a user has since replaced points at it again."""
+        arrays: BatchArrays | None = getattr(self, "arrays", None)
+        if arrays is None or arrays.owner != id(self):
+            raise ValueError("out must be a batch that sample() returned, and not a copy of one.")
+        self.__dict__.update(arrays.tensors)
+        return arrays
+
+
+@dataclass(eq=False, kw_only=True, init=False)
+class RolloutBatch(TransitionBatch):
+    """With what the policy that collected them made of these transitions."""
+
+    log_probs: Tensor
+    advantages: Tensor
+    returns: Tensor
+
+    def __init__(self, **columns: Any) -> None:
+        vars(self).update(migrate_columns(columns))
+
+    @property
+    def log_chances(self) -> Tensor:
+        """The first release's name, which users' agents may have."""
+        return self.log_probs
+
+
+def as_bytes(contiguous: Array) -> Array:
+    return np.frombuffer(contiguous, np.uint8)
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Array:
+    """Memory from torch, whose fixed alignment keeps BLAS results the same from run to run."""
+    array: Array = torch.from_numpy(np.zeros(shape, dtype)).clone().numpy()
+    return array
+
+
+class BatchLayout:
+    def __init__(self, observation_space: Space, action_space: Space) -> None:
+        self._observations = space_tree(observation_space)
+        is_discrete = isinstance(action_space, spaces.Discrete)
+        self._action = ((1,), np.int64) if is_discrete else (action_space.shape or (), action_space.dtype)
+
+    def allocate(self, size: int, mask_size: int, new: Callable[..., Array] = np.empty) -> TransitionBatch:
+        frame_bytes = []
+
+        def pair(shape: tuple[int, ...], dtype: Any) -> Array:
+            both = new((2, size, *shape), dtype)
+            frame_bytes.append(as_bytes(both))
+            return both
+
+        frames = tree_map(lambda leaf: pair(leaf.shape, leaf.dtype), self._observations)
+        actions, indices = new((size, *self._action[0]), self._action[1]), new((size,), np.int64)
+        scalars = [new((size, 1), np.float32) for _ in range(4)]
+        batch = TransitionBatch(
+            tree_map(lambda both: from_numpy(both[0]), frames),
+            tree_map(lambda both: from_numpy(both[1]), frames),
+            *map(from_numpy, (actions, *scalars, indices)),
+        )
+        if mask_size:
+            batch.masks, batch.next_masks = map(from_numpy, pair((mask_size,), np.bool_))
+        rewards, dones, discounts, weights = scalars
+        batch.arrays = BatchArrays(
+            frame_bytes, as_bytes(actions), rewards, dones, discounts, weights, indices, id(batch), dict(vars(batch))
+        )
+        return batch
+
+
+def fields_of(batch: TransitionBatch) -> dict[str, Tree]:
+    return {entry.name: getattr(batch, entry.name) for entry in fields(batch) if entry.init}

@@ -1,0 +1,218 @@
+"""What rltrain needs to know of Gymnasium's spaces: their layout, their actions and their saved form."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+from gymnasium import spaces
+
+from rltrain.base.errors import RltrainError
+from rltrain.base.trees import Array, Tree, tree_map, walk
+
+Space: TypeAlias = spaces.Space[Any]
+
+MASK_KEY = "action_mask"
+
+
+def space_tree(space: Space) -> Tree:
+    """The space as a tree whose leaves each describe one array."""
+    if isinstance(space, spaces.Dict):
+        return {key: space_tree(branch) for key, branch in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(space_tree(branch) for branch in space.spaces)
+    if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        return space
+    raise RltrainError(
+        f"The observation space {type(space).__name__} is not supported. Use env.wrappers to turn it into "
+        "Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of these."
+    )
+
+
+def tree_space(tree: Tree) -> Space:
+    """The inverse of `space_tree`."""
+    if isinstance(tree, dict):
+        return spaces.Dict([(key, tree_space(branch)) for key, branch in tree.items()])
+    if isinstance(tree, tuple):
+        return spaces.Tuple(tree_space(branch) for branch in tree)
+    leaf: Space = tree
+    return leaf
+
+
+def allocate(space: Space, *leading: int, zeros: Callable[..., Any] = np.zeros) -> Tree:
+    return tree_map(lambda leaf: zeros((*leading, *leaf.shape), leaf.dtype), space_tree(space))
+
+
+def leaf_name(path: tuple[Any, ...]) -> str:
+    return "observation" + "".join(f"[{key!r}]" for key in path)
+
+
+def integer_bounds(space: Space) -> tuple[Any, Any] | None:
+    """The first value and the one past the last, for spaces that count."""
+    if isinstance(space, spaces.Discrete):
+        return int(space.start), int(space.start) + int(space.n)
+    if isinstance(space, spaces.MultiDiscrete):
+        return space.start.astype(np.int64), space.start.astype(np.int64) + space.nvec
+    return None
+
+
+def loses_fractions(value: Array, dtype: Any) -> bool:
+    return value.dtype.kind == "f" and dtype.kind != "f" and bool((value != value.round()).any())
+
+
+def space_to_json(space: Space) -> dict[str, Any]:
+    if isinstance(space, spaces.Dict):
+        return {"Dict": [[key, space_to_json(branch)] for key, branch in space.spaces.items()]}
+    if isinstance(space, spaces.Tuple):
+        return {"Tuple": [space_to_json(branch) for branch in space.spaces]}
+    dtype = np.dtype(space.dtype).name
+    if isinstance(space, spaces.Discrete):
+        return {"Discrete": {"n": int(space.n), "start": int(space.start), "dtype": dtype}}
+    if isinstance(space, spaces.MultiDiscrete):
+        return {"MultiDiscrete": {"nvec": space.nvec.tolist(), "start": space.start.tolist(), "dtype": dtype}}
+    if isinstance(space, spaces.MultiBinary):
+        return {"MultiBinary": {"n": space.shape[0] if len(space.shape) == 1 else list(space.shape)}}
+    assert isinstance(space, spaces.Box)
+    low, high = _compact(space.low), _compact(space.high)
+    return {"Box": {"low": low, "high": high, "shape": list(space.shape), "dtype": dtype}}
+
+
+def space_from_json(saved: dict[str, Any]) -> Space:
+    ((kind, fields),) = saved.items()
+    if kind == "Dict":
+        return spaces.Dict([(key, space_from_json(branch)) for key, branch in fields])
+    if kind == "Tuple":
+        return spaces.Tuple(space_from_json(branch) for branch in fields)
+    if kind == "Box":
+        low, high = (np.full(fields["shape"], fields[side], fields["dtype"]) for side in ("low", "high"))
+        return spaces.Box(low, high, dtype=fields["dtype"])
+    kinds: dict[str, Callable[..., Space]] = {
+        "Discrete": spaces.Discrete,
+        "MultiDiscrete": spaces.MultiDiscrete,
+        "MultiBinary": spaces.MultiBinary,
+    }
+    return kinds[kind](**fields)
+
+
+def _compact(bound: Array) -> Any:
+    return bound.flat[0].item() if (bound == bound.flat[0]).all() else bound.tolist()
+
+
+@dataclass(frozen=True)
+class EnvSpec:
+    """An env's spaces, and the map from an agent's actions to the env's.
+
+    Agents act in 0..n-1, or in a flat vector on which -1 and 1 are the bounds. Replay stores that form.
+    """
+
+    observation_space: Space
+    action_space: Space
+    seats: int = 1
+    """2 for a two-player game."""
+    layout: int = 0
+    """An engine's own name for what its observations and actions mean."""
+
+    def __post_init__(self) -> None:
+        space_tree(self.observation_space)
+        actions = self.action_space
+        is_float_box = isinstance(actions, spaces.Box) and np.dtype(actions.dtype).kind == "f"
+        if not (self.is_discrete or is_float_box):
+            raise RltrainError(
+                f"The action space {actions} is not supported. Use env.wrappers to turn it into Discrete "
+                "or a Box of floats."
+            )
+        if self.seats not in (1, 2):
+            raise RltrainError(f"A game of {self.seats} players is not supported: it must have two.")
+        if self.is_game and not self.is_discrete:
+            raise RltrainError(f"A game with the actions {actions} is not supported: they must be Discrete.")
+
+    @property
+    def is_game(self) -> bool:
+        return self.seats == 2
+
+    @property
+    def is_discrete(self) -> bool:
+        return isinstance(self.action_space, spaces.Discrete)
+
+    @property
+    def action_size(self) -> int:
+        """How many discrete actions there are, or how many numbers make up a continuous one."""
+        return int(spaces.flatdim(self.action_space))
+
+    @property
+    def agent_action_space(self) -> Space:
+        if self.is_discrete:
+            return spaces.Discrete(self.action_size)
+        return spaces.Box(-1, 1, (self.action_size,), np.float32)
+
+    @cached_property
+    def hash(self) -> int:
+        """Names the layout. Observation bounds are no part of it."""
+        layout = [
+            [path, space_to_json(leaf) if not isinstance(leaf, spaces.Box) else [leaf.shape, str(leaf.dtype)]]
+            for path, leaf in walk(space_tree(self.observation_space))
+        ]
+        text = json.dumps([layout, space_to_json(self.action_space), self.seats, self.layout])
+        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+    def env_actions(self, actions: Array) -> Array:
+        """A batch of an agent's actions as the env takes them, in a new array."""
+        space = self.action_space
+        if isinstance(space, spaces.Discrete):
+            return actions + space.start if space.start else actions.copy()
+        assert isinstance(space, spaces.Box)
+        centre, radius = self.action_scale
+        scaled = (centre + radius * actions.reshape(-1, *space.shape)).astype(space.dtype)
+        clipped: Array = np.minimum(np.maximum(scaled, space.low), space.high)
+        return clipped
+
+    @cached_property
+    def action_scale(self) -> tuple[Array, Array]:
+        """The centre and the radius of a `Box` of actions."""
+        assert isinstance(self.action_space, spaces.Box)
+        low, high = self.action_space.low.astype(np.float64), self.action_space.high.astype(np.float64)
+        bounded = np.isfinite(low) & np.isfinite(high)
+        low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
+        return (high + low) / 2, (high - low) / 2
+
+    def to_json(self) -> dict[str, Any]:
+        both = {"observations": space_to_json(self.observation_space), "actions": space_to_json(self.action_space)}
+        return both | {"seats": self.seats, "layout": self.layout}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "EnvSpec":
+        return cls(
+            space_from_json(saved["observations"]), space_from_json(saved["actions"]), saved["seats"], saved["layout"]
+        )
+
+    @classmethod
+    def without_mask(cls, observation_space: Space, action_space: Space) -> "EnvSpec":
+        """The spec of an env, less any mask inside its observation: masks travel in a field of their own."""
+        if has_mask_key(observation_space, action_space):
+            branches = space_tree(observation_space)
+            observation_space = tree_space({key: branches[key] for key in branches if key != MASK_KEY})
+        return cls(observation_space, action_space)
+
+    def __str__(self) -> str:
+        observations = ", ".join(
+            f"{'.'.join(map(str, path))} {_brief(leaf)}".strip()
+            for path, leaf in walk(space_tree(self.observation_space))
+        )
+        players = "; has two players" if self.is_game else ""
+        layout = f"; has the engine's layout {self.layout}" if self.layout else ""
+        return f"observes {observations}; acts in {self.action_space}{players}{layout}"
+
+
+def has_mask_key(observation_space: Space, action_space: Space) -> bool:
+    return (
+        isinstance(action_space, spaces.Discrete)
+        and isinstance(observation_space, spaces.Dict)
+        and MASK_KEY in observation_space.spaces
+    )
+
+
+def _brief(leaf: Space) -> str:
+    return f"{leaf.dtype}{list(leaf.shape)}" if isinstance(leaf, spaces.Box) else str(leaf)

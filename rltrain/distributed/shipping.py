@@ -1,0 +1,59 @@
+"""Gives a cluster's workers the user's modules."""
+
+import contextlib
+import importlib.util
+import json
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from rltrain.base.errors import RltrainError
+from rltrain.base.trees import Tree, leaves
+from rltrain.distributed.worker import last_line
+
+
+@contextlib.contextmanager
+def shipping(configs: Tree) -> Iterator[dict[str, str]]:
+    """The `runtime_env` to join a cluster with."""
+    from ray.exceptions import RuntimeEnvSetupError
+
+    # `ray job submit --working-dir` has shipped the folder, and Ray refuses a second.
+    if "working_dir" in json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env", {}):
+        yield {}
+        return
+    # An env's levels or weights are often ignored by git.
+    os.environ["RAY_RUNTIME_ENV_IGNORE_GITIGNORE"] = "1"
+    modules = _local_modules(configs)
+    # One folder of links. Ray knows a shipped folder by its contents alone, and would miss a package's new name.
+    with tempfile.TemporaryDirectory() as folder:
+        for path in (*modules, *Path.cwd().glob(".rayignore")):
+            Path(folder, path.name).symlink_to(path)
+        try:
+            yield {"working_dir": folder}
+        except RuntimeEnvSetupError as error:
+            # Ray goes on to advise .gitignore, which is turned off above.
+            cause = last_line(error).partition(" To exclude")[0]
+            raise RltrainError(
+                f"Ray could not ship {', '.join(sorted(module.name for module in modules))}. "
+                f"List what the nodes do not need in ./.rayignore. {cause}"
+            ) from None
+
+
+def _local_modules(configs: Tree) -> list[Path]:
+    """The current folder's files and packages; and its plain folders that were imported or that a config names."""
+    here = Path.cwd()
+    named = {match[1] for value in leaves(configs) if (match := re.match(r"(\w+)[.:]\w", str(value)))}
+    folders = [
+        path for path in here.iterdir() if path.name in {*named, *sys.modules} or (path / "__init__.py").exists()
+    ]
+    return [path for path in (*here.glob("*.py"), *folders) if _is_what_its_name_imports(path)]
+
+
+def _is_what_its_name_imports(path: Path) -> bool:
+    """Ray puts what it ships first on the path, where a stray `random.py` would break its workers."""
+    is_candidate = path.stem.isidentifier() and path.stem not in ("rltrain", "__main__")
+    spec = is_candidate and importlib.util.find_spec(path.stem)
+    return bool(spec and str(path) in (spec.origin, *(spec.submodule_search_locations or ())))

@@ -1,0 +1,137 @@
+"""Collection by Ray actors, as in Ape-X (Horgan et al. 2018).
+
+The learner asks each actor for a few rounds ahead, and for another only when it takes one. That is all the
+back-pressure there is, and it bounds both memory and lag.
+"""
+
+import contextlib
+import logging
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import ray
+from ray.exceptions import RayError
+
+from rltrain.agents.model import Model
+from rltrain.distributed.collector import Request, Round, SourceBuilder
+from rltrain.distributed.handle import ActorHandle
+from rltrain.distributed.settings import EXPLORATION_KEYS, RaySettings
+from rltrain.training.protocols import CollectionPlan, CollectionStats
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS, _CLOSE_SECONDS, _LONGEST_TICK_SECONDS = 0.1, 2.0, 5.0
+
+
+class RaySource:
+    def __init__(self, build: SourceBuilder, seed: int, settings: RaySettings, model: Model) -> None:
+        self._settings, self._model = settings, model
+        count = _count_actors(settings)
+        bounds = [settings.num_envs * number // count for number in range(count + 1)]
+        ranges = map(range, bounds, bounds[1:])
+        self._handles = [ActorHandle(number, envs, build, seed, settings, model) for number, envs in enumerate(ranges)]
+        self._turns = deque(self._handles)
+        self.block, self.env_steps = self._handles[0].block, 0
+        self._weights: Any = None
+        self._weights_updates = 0
+        self._stats, self._counts = CollectionStats(), Counter[str]()
+        self._lags: list[int] = []
+        self._recent_steps = [0] * count
+        self._ticked_at = self._drained_at = time.perf_counter()
+
+    def collect(self, plan: CollectionPlan, pause: Callable[[], bool]) -> bool:
+        while not pause():
+            for handle in self._handles:
+                self._ask(handle, plan)
+            if (ready := self._next_ready()) and (taken := ready.receive()):
+                self._take(ready, taken, plan)
+                self._ask(ready, plan)
+                return True
+        return False
+
+    def publish(self) -> None:
+        """Weights travel with the requests."""
+
+    def drain(self) -> CollectionStats:
+        stats, self._stats, now = self._stats, CollectionStats(), time.perf_counter()
+        pending = [future for handle in self._handles for future in handle.pending]
+        done, _ = ray.wait(pending, num_returns=len(pending), timeout=0, fetch_local=False) if pending else ([], [])
+        replaced = sum(handle.replacements for handle in self._handles)
+        stats.scalars = {"ray/queue_depth": len(done), "ray/actors_replaced": replaced}
+        if self._lags:
+            stats.scalars["ray/policy_lag"] = float(np.mean(self._lags))
+        for number, steps in enumerate(self._recent_steps):
+            stats.scalars[f"ray/actor_{number}/steps_per_second"] = steps / (now - self._drained_at)
+        self._lags, self._recent_steps, self._drained_at = [], [0] * len(self._handles), now
+        return stats
+
+    def counts(self) -> Counter[str]:
+        return self._counts
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"env_steps": self.env_steps, "counts": dict(self._counts)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> list[str]:
+        self.env_steps, self._counts = state["env_steps"], Counter(state["counts"])
+        return ["Ray actors start afresh, with their hooks and restart budgets, and their episodes are cut"]
+
+    def close(self) -> None:
+        actors = [handle.actor for handle in self._handles if handle.actor]
+        closing = [handle.actor.close.remote() for handle in self._handles if handle.actor and not handle.is_new]
+        with contextlib.suppress(RayError):
+            ray.get(closing, timeout=_CLOSE_SECONDS)
+        for actor in actors:
+            ray.kill(actor)
+
+    def _ask(self, handle: ActorHandle, plan: CollectionPlan) -> None:
+        settings = self._settings
+        while len(handle.pending) < settings.rounds_ahead:
+            if hyper := plan.exploration():
+                power = 1 + settings.exploration_spread * handle.number / max(1, len(self._handles) - 1)
+                hyper = hyper | {name: hyper[name] ** power for name in EXPLORATION_KEYS if name in hyper}
+                if self._weights is None or plan.updates - self._weights_updates >= settings.weights_every_updates:
+                    self._weights, self._weights_updates = ray.put(self._model.arrays(optimizers=False)), plan.updates
+            handle.ask(Request(hyper, self._weights_updates), self._weights, self.env_steps)
+
+    def _next_ready(self) -> ActorHandle | None:
+        """Of those whose oldest round is there, the one that was served longest ago."""
+        oldest = {handle.pending[0]: handle for handle in self._turns}
+        ready, _ = ray.wait(list(oldest), timeout=_POLL_SECONDS)
+        before, self._ticked_at = self._ticked_at, time.perf_counter()
+        for handle in self._handles:
+            # Capped, so that a suspended learner does not take its actors for hung.
+            handle.note_silence(min(self._ticked_at - before, _LONGEST_TICK_SECONDS))
+        if not ready or (handle := oldest[ready[0]]).actor is None:
+            return None
+        self._turns.remove(handle)
+        self._turns.append(handle)
+        return handle
+
+    def _take(self, handle: ActorHandle, taken: Round, plan: CollectionPlan) -> None:
+        self.block = block = handle.block
+        block.length = min(block.length, math.ceil((plan.last_step - self.env_steps) / len(block.envs)))
+        self.env_steps += block.length * len(block.envs)
+        self._recent_steps[handle.number] += block.length * len(block.envs)
+        self._counts += taken.counts
+        self._stats.episodes += taken.stats.episodes
+        self._stats.info.add_totals(taken.stats.info)
+        if taken.request.hyper:
+            self._lags.append(plan.updates - taken.request.updates)
+
+
+def _count_actors(settings: RaySettings) -> int:
+    room = int(ray.cluster_resources().get("CPU", 0) / (settings.cpus_per_actor or 1))
+    count = settings.num_workers or max(1, min(settings.num_envs, room - 1))
+    log.debug("Ray actors: %d.", count)
+    if settings.address and settings.cpus_per_actor and count > room:
+        log.warning(
+            "The cluster has CPUs for %d of the %d actors. Until it grows, the others' envs and their share of replay "
+            "stay idle. See sampler.cpus_per_actor.", room, count,
+        )  # fmt: skip
+    if settings.exploration_spread and count == 1:
+        log.warning("sampler.exploration_spread has no effect with one actor.")
+    return count

@@ -1,0 +1,1 @@
+"""Runs an engine's envs in threads or processes."""

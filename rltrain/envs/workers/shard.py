@@ -1,0 +1,59 @@
+"""What runs inside a worker: an engine for its share of the envs, writing into shared memory."""
+
+import mmap
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rltrain.base.seeding import globals_state
+from rltrain.base.trees import Array
+from rltrain.data.env_output import Arena, BatchOutMinimalBuffers
+from rltrain.data.spaces import EnvSpec, allocate
+from rltrain.envs.engine import Engine, EngineBuilder, Fault
+
+
+def shared_arrays(arena: Arena, spec: EnvSpec, num_envs: int) -> tuple[BatchOutMinimalBuffers, Array]:
+    out = BatchOutMinimalBuffers.allocate(num_envs, spec.observation_space, spec.action_space, arena.zeros)
+    actions = (
+        arena.zeros((num_envs,), np.int64)
+        if spec.is_discrete
+        else allocate(spec.action_space, num_envs, zeros=arena.zeros)
+    )
+    return out, actions
+
+
+class Shard:
+    engine: Engine | None = None
+
+    def __init__(self, memory_descriptor: int) -> None:
+        self._descriptor = memory_descriptor
+        self._first_globals = ""
+
+    def run(self, command: str, arguments: Sequence[Any]) -> Any:
+        """Runs one of the methods below or of the engine's. An exception becomes the answer."""
+        try:
+            return (getattr(self, command, None) or getattr(self.engine, command))(*arguments)
+        except Exception as error:
+            return error
+
+    def build(self, builder: EngineBuilder, rows: range, timeout_seconds: float | None) -> EnvSpec:
+        self._rows = rows
+        self.engine = self._engine = builder.build_engine(rows, timeout_seconds)
+        return self._engine.spec
+
+    def has_unsaved_randomness(self) -> bool:
+        return self._first_globals not in ("", repr(globals_state()))
+
+    def attach(self, num_envs: int) -> None:
+        out, actions = shared_arrays(Arena(mmap.mmap(self._descriptor, 0)), self._engine.spec, num_envs)
+        self._out, self._actions = out.view_mut(self._rows), actions[self._rows.start : self._rows.stop]
+
+    def step(self) -> Sequence[Fault]:
+        # Not taken earlier, since a thread shares these generators with the run's set-up.
+        self._first_globals = self._first_globals or repr(globals_state())
+        # A copy, since an env may keep its last action.
+        return self._engine.step(self._actions.copy(), self._out)
+
+    def reset(self, rows: Sequence[int], seeds: Sequence[int]) -> Sequence[Fault]:
+        return self._engine.reset(rows, seeds, self._out)

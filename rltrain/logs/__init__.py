@@ -1,0 +1,1 @@
+"""Loggers, and what the terminal shows."""

@@ -1,0 +1,49 @@
+"""Sends the package's log messages to the terminal, and to a run's `train.log`."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from rltrain.system.terminal import terminal
+
+_PACKAGE = logging.getLogger("rltrain")
+
+
+class _Terminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if terminal.job and record.levelno == logging.DEBUG:
+            return
+        prefix = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
+        job = f"[{terminal.job}] " if terminal.job else ""
+        line = f"{prefix}{job}{record.getMessage()}\n"
+        # A closed pipe or terminal is no reason to lose a run.
+        with contextlib.suppress(OSError):
+            # The streams are looked up each time, since the progress bar replaces them.
+            print(line, end="", file=sys.stderr if prefix else sys.stdout, flush=True)
+
+
+class _File(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported once, by whatever cannot do without it."""
+
+
+def show_messages() -> None:
+    if not any(isinstance(handler, _Terminal) for handler in _PACKAGE.handlers):
+        _PACKAGE.addHandler(_Terminal())
+    _PACKAGE.setLevel(logging.DEBUG)
+    _PACKAGE.propagate = False
+
+
+@contextlib.contextmanager
+def also_to_file(path: Path) -> Iterator[None]:
+    handler = _File(path, encoding="utf-8", delay=True)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    _PACKAGE.addHandler(handler)
+    try:
+        yield
+    finally:
+        _PACKAGE.removeHandler(handler)
+        with contextlib.suppress(OSError):
+            handler.close()

@@ -1,0 +1,57 @@
+"""Progress in the terminal: a bar, or plain lines where output goes to a file."""
+
+import datetime
+import logging
+import sys
+import time
+from typing import Self
+
+from rich.progress import BarColumn, Progress, TextColumn
+
+from rltrain.system.terminal import terminal
+
+log = logging.getLogger(__name__)
+
+_LINE_SECONDS = 10
+
+
+class ProgressDisplay:
+    def __init__(self, total_steps: int, start_step: int) -> None:
+        self._total, self._start_step, self._started = total_steps, start_step, time.monotonic()
+        self._last_line, self._has_moved = self._started, False
+        self._bar: Progress | None = None
+        if sys.stdout.isatty() and terminal.is_foreground:
+            columns = (BarColumn(bar_width=12), TextColumn("{task.description}", markup=False))
+            self._bar = Progress(*columns, auto_refresh=False, transient=True)
+            self._task = self._bar.add_task("", total=total_steps, completed=start_step)
+
+    def __enter__(self) -> Self:
+        if self._bar:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def show(
+        self, step: int, train_return: float | None, eval_return: float | None, is_evaluation: bool = False
+    ) -> None:
+        now = time.monotonic()
+        speed = (step - self._start_step) / (now - self._started)
+        if step > self._start_step and not self._has_moved:
+            # The first round may have waited for workers to start.
+            self._start_step, self._started, self._has_moved, speed = step, now, True, 0
+        parts = [f"{step:,}/{self._total:,}"]
+        scores = {"return": train_return, "eval": eval_return}
+        parts += [f"{name} {score:.1f}" for name, score in scores.items() if score is not None]
+        if speed:
+            left = datetime.timedelta(seconds=round(max(0, self._total - step) / speed))
+            parts += [f"{speed:,.0f} steps/s", f"{left} left"]
+        if self._bar:
+            self._bar.update(self._task, completed=step, description="  ".join(parts), refresh=True)
+        elif now - self._last_line >= _LINE_SECONDS:
+            self._last_line = now
+            log.info("%s", "  ".join(parts))
+        elif is_evaluation:
+            log.debug("%s", "  ".join(parts))

@@ -1,0 +1,1 @@
+"""Brings what was written for an earlier release up to date."""

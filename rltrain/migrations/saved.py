@@ -1,0 +1,89 @@
+"""Configs and checkpoints. Whatever reads one passes it through here."""
+
+import copy
+import logging
+from typing import Any
+
+log = logging.getLogger(__name__)
+
+LATER_KEYS: dict[str, Any] = {}
+"""Each key that the first release lacked, with the value under which a run behaves as it did then."""
+
+MOVED_TARGETS = {
+    "rltrain.cluster.settings.RaySettings": "rltrain.RaySettings",
+    "rltrain.envs.atari.AtariEnvs": "rltrain.AtariEnvs",
+    "rltrain.envs.builders.GymEnvs": "rltrain.GymEnvs",
+    "rltrain.envs.minatar.MinAtarEnvs": "rltrain.MinAtarEnvs",
+    "rltrain.envs.pettingzoo.PettingZooEnvs": "rltrain.PettingZooEnvs",
+    "rltrain.networks.encoders.Encoder": "rltrain.Encoder",
+    "rltrain.networks.normalizer.Normalizer": "rltrain.Normalizer",
+    "rltrain.replay.buffer.ReplayBuffer": "rltrain.ReplayBuffer",
+    "rltrain.replay.per.PerConfig": "rltrain.PerConfig",
+    "rltrain.replay.rollout.RolloutBuffer": "rltrain.RolloutBuffer",
+    "rltrain.runs.loggers.NoLogger": "rltrain.NoLogger",
+    "rltrain.runs.loggers.TensorBoardLogger": "rltrain.TensorBoardLogger",
+    "rltrain.sampling.hooks.StepsHook": "rltrain.StepsHook",
+    "rltrain.sampling.sampler.DirectSampler.from_settings": "rltrain.DirectSampler.from_settings",
+    "rltrain.training.TrainerSettings": "rltrain.TrainerSettings",
+}
+
+_FUSED = "rltrain.sweeps.fused.FusedLauncher"
+_BASIC = "hydra._internal.core_plugins.basic_launcher.BasicLauncher"
+_RENAMED_COLUMNS = {"log_chances": "log_probs", "errors": "td_errors"}
+
+
+def migrate_config(config: dict[str, Any]) -> dict[str, Any]:
+    """A run's config, or some of its sections."""
+    migrated: dict[str, Any] = _with_public_targets(config)
+    if isinstance(env := migrated.get("env"), dict) and env.get("id") == "rltrain.envs.weiss:Weiss":
+        env["id"] = "rltrain:Weiss"
+    for key, default in LATER_KEYS.items():
+        section, name = key.split(".")
+        if isinstance(migrated.get(section), dict):
+            migrated[section].setdefault(name, copy.deepcopy(default))
+    return migrated
+
+
+def migrate_launcher(launcher: dict[str, Any]) -> dict[str, Any]:
+    if launcher["_target_"] != _FUSED:
+        return launcher
+    log.warning("hydra/launcher=fused now runs jobs one by one, as basic does. joblib runs them side by side.")
+    return {"_target_": _BASIC}
+
+
+def migrate_checkpoint(parts: dict[str, Any], saved_format: int) -> dict[str, Any]:
+    """`parts` are those that were read. Format 1's flat weights get their names from the model that loads them."""
+    if "config" in parts:
+        parts["config"] = migrate_config(parts["config"])
+    if "policy" in parts:
+        parts["policy"]["config"] = migrate_config(parts["policy"]["config"])
+        parts["policy"]["has_names"] = saved_format > 1
+    if saved_format == 1 and "record" in parts:
+        parts["record"]["agent_revision"] = 1
+    if saved_format == 1 and "rows" in (buffer := parts.get("training", {}).get("buffer", {})):
+        buffer["rows"] = migrate_columns(buffer["rows"])
+    return parts
+
+
+def migrate_columns(columns: dict[str, Any]) -> dict[str, Any]:
+    """A rollout's, as they were saved or as a user's agent names them."""
+    kept = {name: column for name, column in columns.items() if name not in _RENAMED_COLUMNS}
+    return kept | {new: columns[old] for old, new in _RENAMED_COLUMNS.items() if old in columns}
+
+
+class Columns(dict[str, Any]):
+    """Also answers to the old names, which a user's agent may ask for."""
+
+    def __missing__(self, name: str) -> Any:
+        return self[_RENAMED_COLUMNS[name]]
+
+
+def _with_public_targets(node: Any) -> Any:
+    if isinstance(node, list):
+        return [_with_public_targets(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    migrated = {key: _with_public_targets(value) for key, value in node.items()}
+    if isinstance(target := node.get("_target_"), str):
+        migrated["_target_"] = MOVED_TARGETS.get(target.replace(":", "."), target)
+    return migrated

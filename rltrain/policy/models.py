@@ -1,0 +1,77 @@
+"""Builds a model from the three config sections that describe it, for training or from a saved policy."""
+
+import logging
+from typing import Any
+
+import torch
+from torch import nn
+
+from rltrain.agents.base import Agent
+from rltrain.agents.model import Model
+from rltrain.base.errors import CheckpointError, SettingError
+from rltrain.config.components import Node, factory, target_of
+from rltrain.data.spaces import EnvSpec
+from rltrain.networks.normalizer import Normalizer
+
+log = logging.getLogger(__name__)
+
+_BASES: dict[str, type] = {"agent": Agent, "network": nn.Module, "normalizer": Normalizer}
+
+
+def describe_model(config: Node, spec: EnvSpec, has_masks: bool) -> dict[str, Any]:
+    sections = {name: config[name] for name in _BASES}
+    return {"config": sections, "spec": spec.to_json(), "spec_hash": spec.hash, "has_masks": has_masks}
+
+
+def build_model(description: dict[str, Any], spec: EnvSpec, device: torch.device) -> Model:
+    sections = description["config"]
+    for name, base in _BASES.items():
+        _check_classes(name, sections[name], base)
+    agent, network, normalizer = (factory(name, sections[name]) for name in _BASES)
+    return Model(spec, description["has_masks"], agent, network, normalizer(), device)
+
+
+def restore_model(policy: dict[str, Any]) -> Model:
+    # Loading a policy must not move the caller's random stream.
+    with torch.random.fork_rng(devices=[]):
+        model = build_model(policy, EnvSpec.from_json(policy["spec"]), torch.device("cpu"))
+    load_weights(model, policy)
+    return model
+
+
+def load_weights(model: Model, policy: dict[str, Any]) -> bool:
+    """Returns whether the layers were saved in the order that they have now."""
+    try:
+        return model.load(policy["weights"])
+    except ValueError as error:
+        raise CheckpointError(f"The saved weights do not fit this agent and network: {error}.") from None
+
+
+def with_names(policy: dict[str, Any]) -> dict[str, Any]:
+    """For loading into another config's model. Weights that were saved flat take their names from their own."""
+    if policy["has_names"]:
+        return policy
+    try:
+        return policy | {"weights": restore_model(policy).arrays(optimizers=False)}
+    except SettingError as error:
+        log.warning("Only the number of saved weights can be checked, since their network cannot be built: %s", error)
+        return policy
+
+
+def check_layout(saved: EnvSpec, spec: EnvSpec, subject: str) -> None:
+    if saved.hash != spec.hash:
+        raise CheckpointError(f"The env's spec_hash has changed. {subject} {saved}, but the env now {spec}.")
+
+
+def _check_classes(key: str, value: Any, base: type) -> None:
+    """A policy file names these classes, so it must not be able to call just any function."""
+    if isinstance(value, dict) and "_target_" in value:
+        target = target_of(key, value)
+        if not (isinstance(target, type) and issubclass(target, base)):
+            raise SettingError(f"{key}._target_", f"must be a subclass of {base.__module__}.{base.__name__}.")
+    if isinstance(value, dict | list):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for name, item in items:
+            _check_classes(f"{key}.{name}", item, nn.Module)
+    elif isinstance(value, str) and "${" in value:
+        raise SettingError(key, "must not hold '${', which Hydra would run when the policy is loaded.")

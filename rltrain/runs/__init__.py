@@ -1,1 +1,0 @@
-"""The run folder: checkpoints, curves, the summary, and what the terminal shows."""

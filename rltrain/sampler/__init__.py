@@ -1,0 +1,1 @@
+"""Steps envs into trajectories."""

@@ -1,0 +1,247 @@
+"""The sampler's mutable state: the envs, what they last showed, and their episodes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from rltrain.base.errors import SettingError
+from rltrain.base.settings import Count, check
+from rltrain.base.trees import Array
+from rltrain.data.env_output import BatchOutMinimalBuffers
+from rltrain.data.trajectory import TrajectoryBlock, TrajectoryBuffer
+from rltrain.envs.engine import Engine, EngineBuilder, EngineStatus, Fault, InfoTotals
+from rltrain.envs.gym_engine import BuilderPerEnv, EnvBuilder
+from rltrain.envs.workers.handles import ProcessWorker, ThreadWorker
+from rltrain.envs.workers.pool import EnginePool
+from rltrain.sampler.episodes import Episode, EpisodeLedger
+from rltrain.sampler.faults import FaultHandler
+from rltrain.sampler.games.match import Match, Opponent
+from rltrain.sampler.modes import SamplerExecutionMode
+from rltrain.sampler.output_check import OutputCheck
+from rltrain.sampler.restore import replay_episodes
+from rltrain.system.resources import usable_cores
+
+
+class DirectSamplerCore:
+    """Steps an engine, records the steps, and owns resets, episode statistics and faults."""
+
+    def __init__(
+        self, engine: Engine, out: BatchOutMinimalBuffers, seed: int, faults: FaultHandler, evaluation: bool
+    ) -> None:
+        self.spec, self.num_envs, self.out = engine.spec, engine.num_envs, out
+        self.episodes = EpisodeLedger(self.num_envs, seed, evaluation)
+        self.block = TrajectoryBlock(self.spec, self.num_envs, has_masks=False)
+        self.has_masks = False
+        self.is_started = False
+        self.before_reset: Callable[[], object] = lambda: None
+        """Called while the envs whose episode has ended still show its last state."""
+        self.match = Match(self.spec, self.num_envs) if self.spec.is_game else None
+        self.faults, self._engine, self._evaluation = faults, engine, evaluation
+        self._check, self._wraps_rewards = OutputCheck(out, self.spec), engine.wraps_rewards()
+        self._all_clear = bytes(self.num_envs)
+        self._cut_next: list[int] = []
+
+    @classmethod
+    def build(
+        cls,
+        env_builder: EnvBuilder | Sequence[EnvBuilder] | EngineBuilder,
+        execution_mode: SamplerExecutionMode | str = SamplerExecutionMode.INLINE,
+        num_envs: int | None = None,
+        *,
+        seed: int = 0,
+        num_workers: int | None = None,
+        env_timeout_seconds: float | None = None,
+        max_restarts: int = 0,
+        max_fault_rate: float = 0.05,
+        evaluation: bool = False,
+    ) -> Self:
+        """Takes one builder and `num_envs`, or a builder for each env.
+
+        An `evaluation` core draws from seeds that training never uses, and records no steps.
+        """
+        mode = check("execution_mode", execution_mode, SamplerExecutionMode)
+        count = check("num_envs", num_envs, Count | None) or 1
+        if not isinstance(env_builder, EngineBuilder):
+            builders = [env_builder] * count if callable(env_builder) else list(env_builder)
+            if not builders or num_envs not in (None, len(builders)):
+                raise SettingError("num_envs", f"is {count}, but there are {len(builders)} builders.")
+            env_builder, count = BuilderPerEnv(builders), len(builders)
+        faults = FaultHandler(max_restarts, max_fault_rate)
+        if mode is SamplerExecutionMode.INLINE:
+            engine = env_builder.build_engine(range(count), env_timeout_seconds)
+            out = BatchOutMinimalBuffers.allocate(count, engine.spec.observation_space, engine.spec.action_space)
+            return cls(engine, out, seed, faults, evaluation)
+        threaded = mode is SamplerExecutionMode.THREADS
+        workers = min(count, num_workers or (count if threaded else usable_cores()))
+        worker_type = ThreadWorker if threaded else ProcessWorker
+        pool = EnginePool(env_builder, count, worker_type, workers, env_timeout_seconds)
+        return cls(pool, pool.out, seed, faults, evaluation)
+
+    @property
+    def env_steps(self) -> int:
+        """Steps so far, summed over envs."""
+        return self.episodes.steps * self.num_envs
+
+    def buffers_mut(self) -> list[TrajectoryBuffer]:
+        return [TrajectoryBuffer(self.block, env) for env in range(self.num_envs)]
+
+    def play_against(self, opponent: Opponent | None, timeout_reward: float) -> None:
+        """Call before a game's first step. With no opponent, the policy plays both seats."""
+        self.match = Match(self.spec, self.num_envs, opponent, timeout_reward)
+        self.match.seed(self.episodes)
+
+    def heuristic_actions(self) -> Array | None:
+        actions = self._engine.heuristic_actions()
+        return None if actions is None else np.asarray(actions, np.int64) - getattr(self.spec.action_space, "start", 0)
+
+    def render(self) -> Any:
+        return self._engine.render()
+
+    def reset_all_envs(self) -> None:
+        """Starts a new episode in every env, and forgets the steps and scores of the unfinished ones."""
+        self._reset(list(range(self.num_envs)))
+        if not self.is_started:
+            self.is_started, self.has_masks = True, self._engine.has_masks()
+            self.block = TrajectoryBlock(self.spec, self.num_envs, self.has_masks)
+            self._check.has_masks = self.has_masks
+            self._reset(self._accept(self._check.after_reset()))
+        self.block.clear()
+
+    def rewind(self) -> None:
+        """Goes back to each env's first episode."""
+        self.faults.episodes_before += int(self.episodes.completed.sum())
+        self.episodes = EpisodeLedger(self.num_envs, self.episodes.seed, self._evaluation)
+        if self.match:
+            self.match.seed(self.episodes)
+        self.reset_all_envs()
+
+    def step(self, actions: Array) -> None:
+        """Steps every env with an agent's actions, and resets those whose episode is over."""
+        out, episodes, block, match = self.out, self.episodes, self.block, self.match
+        if match:
+            actions = match.choose(actions, out, episodes)
+        if not self._evaluation:
+            block.begin_step(out, actions)
+            episodes.actions.append(actions.copy())
+        episodes.steps += 1
+        env_actions = self.spec.env_actions(actions)
+        faults = self._engine.step(env_actions, out)
+        episodes.add_rewards(match.own_rewards(out.rewards) if match else out.rewards)
+        if not self._evaluation:
+            block.end_step(out)
+            if match:
+                match.record(block, out)
+        if self._cut_next:
+            block.cut(self._cut_next)
+            self._cut_next = []
+        bad_output = self._check.after_step(env_actions)
+        clear = self._all_clear
+        if bad_output or out.engine_status.tobytes() != clear:
+            self._end_episodes(self._drop_steps(faults, bad_output))
+        elif out.terminated.tobytes() != clear or out.truncated.tobytes() != clear:
+            self._end_episodes([])
+
+    def cut_episodes(self, longest: int) -> None:
+        """Ends the episodes that have run for `longest` steps, and counts their scores so far."""
+        episodes = self.episodes
+        rows = [row for row, start in enumerate(episodes.started_at) if episodes.steps - start >= longest]
+        for row in rows:
+            self._finish(row, was_cut=True)
+        self._reset(rows)
+
+    def drain_episodes(self) -> list[Episode]:
+        return self.episodes.drain()
+
+    def drain_info(self) -> InfoTotals:
+        return self._engine.drain_info()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "episodes": self.episodes.state_dict(),
+            "block": self.block.state_dict(),
+            "shown": {"obs": self.out.obs, "masks": self.out.masks},
+            "faults": [self.faults.restarts, self.faults.engine_faults],
+            "match": self.match and self.match.state_dict(),
+            "cut_next": self._cut_next,
+            "left_broken": self.faults.left_broken,
+            "has_unsaved_randomness": self._engine.has_unsaved_randomness(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> list[str]:
+        """Returns the reasons, if any, why collection will not go on exactly as it would have."""
+        self.episodes.load_state_dict(state["episodes"])
+        self.block.load_state_dict(state["block"])
+        self.faults.restarts, self.faults.engine_faults = state["faults"]
+        reasons = self.match.load_state_dict(state["match"]) if self.match else []
+        own_seats = self.match.own_seats(self.episodes) if self.match else 0
+        strayed = replay_episodes(self._engine, self.out, self.episodes, state["shown"], own_seats)
+        lost = sorted({*strayed, *state["left_broken"]})
+        self._check.after_reset()
+        self._engine.drain_info()
+        self._cut_next = sorted({*lost, *state["cut_next"]})
+        self._reset(lost)
+        if state["has_unsaved_randomness"]:
+            reasons.append("an env in a worker draws from a global random generator")
+        if lost:
+            envs = ", ".join(map(str, lost))
+            reasons.append(f"the episode of env {envs} could not be restored, and was cut as a truncation")
+        return reasons
+
+    def close(self) -> None:
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _drop_steps(self, faults: Sequence[Fault], bad_output: Sequence[Fault]) -> list[int]:
+        """Keeps steps that are no transitions out of the record. Returns the rows that need a reset."""
+        status = self.out.engine_status
+        for row in np.flatnonzero(status == EngineStatus.STARTED).tolist():
+            self.episodes.started_at[row], self.episodes.scores[row] = self.episodes.steps, 0
+        failed = self._accept(bad_output, faults)
+        if not self._evaluation:
+            self.block.cut(status != 0)
+            self.block.drop(status != 0)
+        return failed
+
+    def _end_episodes(self, failed: list[int]) -> None:
+        out = self.out
+        ended = np.flatnonzero((out.terminated | out.truncated) & (out.engine_status == 0)).tolist()
+        for row in ended:
+            self._finish(row)
+        if ended:
+            self.before_reset()
+        self._reset(sorted(ended + failed))
+
+    def _finish(self, row: int, was_cut: bool = False) -> None:
+        if self._wraps_rewards:
+            self.episodes.scores[row] = self._engine.raw_score(row)
+        timed_out = self.match is not None and (was_cut or not self.out.terminated[row])
+        if self.match and timed_out:
+            # Whoever was moving, so that the best checkpoint is never one that stalls.
+            paid = 0 if was_cut else self.match.own_rewards(self.out.rewards)[row]
+            self.episodes.scores[row] += self.match.timeout_reward - paid
+        self.episodes.finish(row, was_cut, timed_out)
+
+    def _reset(self, rows: list[int]) -> None:
+        while rows:
+            out = self.out
+            # What a failed step left here must not count against the new episode.
+            out.rewards[rows] = 0
+            if self.match:
+                self.match.forget(rows)
+            faults = self._engine.reset(rows, self.episodes.begin(rows), out)
+            bad_output = self._check.after_reset()
+            if not (faults or bad_output or out.engine_status[rows].any()):
+                return
+            failed = self._accept(bad_output, faults)
+            # A worker that died in one env's reset took its other envs' episodes with it.
+            self._cut_next += [] if self._evaluation else failed
+            rows = failed
+
+    def _accept(self, bad_output: Sequence[Fault], faults: Sequence[Fault] = ()) -> list[int]:
+        return self.faults.accept(self._engine, self.out.engine_status, self.episodes, bad_output, faults)

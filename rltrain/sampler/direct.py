@@ -1,0 +1,117 @@
+"""A core plus a hook."""
+
+from collections.abc import Callable
+from typing import Any, Self, TypeAlias
+
+from rltrain.base.errors import RltrainError
+from rltrain.base.settings import Count, Fraction, Natural, Positive
+from rltrain.base.trees import Array, Tree
+from rltrain.envs.engine import EngineBuilder
+from rltrain.sampler.core import DirectSamplerCore
+from rltrain.sampler.hooks import Collect, DirectSamplerHook, StepsHook
+from rltrain.sampler.modes import SamplerExecutionMode
+
+BatchPolicy: TypeAlias = Callable[[Tree, Array | None], Array]
+"""From every env's observation and mask to an action for each: 0..n-1, or a flat vector in [-1, 1]."""
+
+
+class DirectSampler:
+    def __init__(self, core: DirectSamplerCore, hook: DirectSamplerHook | None = None) -> None:
+        self.core = core
+        self.hook = hook or StepsHook()
+        self._hook_at_first = self._describe_hook()
+        self._in_round = False
+        self._steps_left = 0
+        self._episode_goals: list[int] = []
+
+    @classmethod
+    def from_settings(
+        cls,
+        env: EngineBuilder,
+        seed: int,
+        hook: DirectSamplerHook,
+        mode: SamplerExecutionMode,
+        num_envs: Count,
+        steps_per_collect: Count,
+        num_workers: Count | None,
+        env_timeout_seconds: Positive | None,
+        max_restarts: Natural,
+        max_fault_rate: Fraction,
+        evaluation: bool = False,
+    ) -> Self:
+        """The `sampler` config group. `steps_per_collect` reaches the sampler through its hook."""
+        core = DirectSamplerCore.build(
+            env,
+            mode,
+            num_envs,
+            seed=seed,
+            num_workers=num_workers,
+            env_timeout_seconds=env_timeout_seconds,
+            max_restarts=max_restarts,
+            max_fault_rate=max_fault_rate,
+            evaluation=evaluation,
+        )
+        return cls(core, hook)
+
+    def collect(self, policy: BatchPolicy, pause: Callable[[], bool] | None = None) -> bool:
+        """Collects a round into `core.buffers_mut()`, until the hook says stop.
+
+        `pause` is asked before each step. If it says yes, this returns false, and the next call carries
+        on with the same round.
+        """
+        core = self.core
+        if not core.is_started:
+            core.reset_all_envs()
+        if not self._in_round:
+            core.block.clear()
+            self._in_round = True
+        out = core.out
+        masks = out.masks if core.has_masks else None
+        while self._steps_left or self._lacks_episodes() or self._take(self.hook.next_collect(core)):
+            if pause and pause():
+                return False
+            core.step(policy(out.obs, masks))
+            if self._steps_left:
+                self._steps_left -= 1
+        self._in_round = False
+        return True
+
+    def end_round(self) -> None:
+        """Gives up the rest of a paused round."""
+        self._in_round, self._steps_left, self._episode_goals = False, 0, []
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "core": self.core.state_dict(),
+            "round": [self._in_round, self._steps_left, self._episode_goals],
+            "hook": self.hook.state_dict() if hasattr(self.hook, "state_dict") else None,
+            "hook_has_changed": self._describe_hook() != self._hook_at_first,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> list[str]:
+        """Returns the reasons, if any, why collection will not go on exactly as it would have."""
+        self._in_round, self._steps_left, self._episode_goals = state["round"]
+        reasons = self.core.load_state_dict(state["core"])
+        if hasattr(self.hook, "load_state_dict"):
+            self.hook.load_state_dict(state["hook"])
+        elif state["hook_has_changed"]:
+            reasons.append("the hook keeps state, but has no state_dict and load_state_dict")
+        return reasons
+
+    def _describe_hook(self) -> str:
+        return repr(getattr(self.hook, "__dict__", None))
+
+    def _lacks_episodes(self) -> bool:
+        if self._episode_goals and (self.core.episodes.completed >= self._episode_goals).all():
+            self._episode_goals = []
+        return bool(self._episode_goals)
+
+    def _take(self, request: Collect | None) -> bool:
+        if request is None:
+            return False
+        if not isinstance(request, Collect):
+            raise RltrainError(f"A hook's next_collect must return rltrain.Collect or None, not {request!r}.")
+        self._steps_left = request.steps or 0
+        if request.episodes:
+            self._episode_goals = (self.core.episodes.completed + request.episodes).tolist()
+        return True

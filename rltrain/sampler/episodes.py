@@ -1,0 +1,83 @@
+"""The episodes in flight: their seeds, returns, lengths, and the actions that would replay them."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rltrain.base.seeding import episode_seed
+from rltrain.base.trees import Array
+
+REPLAY_LIMIT = 200_000
+"""Steps of actions that are kept. A longer episode cannot be restored."""
+
+
+class Episode(NamedTuple):
+    env: int
+    number: int
+    """Which of that env's episodes this was, from 0."""
+    score: float
+    length: int
+    was_cut: bool
+    timed_out: bool
+    """It is a game, and a limit ended it."""
+
+
+class EpisodeLedger:
+    def __init__(self, num_envs: int, seed: int, evaluation: bool) -> None:
+        self.seed, self.is_evaluation = seed, evaluation
+        self.steps = 0
+        """Lockstep steps so far."""
+        self.numbers = [-1] * num_envs
+        self.started_at = [0] * num_envs
+        self.scores = np.zeros(num_envs)
+        self.completed = np.zeros(num_envs, np.int64)
+        self.actions: deque[Array] = deque(maxlen=0 if evaluation else REPLAY_LIMIT)
+        self.finished: list[Episode] = []
+
+    def begin(self, rows: Sequence[int]) -> list[int]:
+        """Starts the next episode of each row, and returns their seeds."""
+        for row in rows:
+            self.numbers[row] += 1
+            self.started_at[row] = self.steps
+            self.scores[row] = 0
+        longest = self.steps - min(self.started_at)
+        while len(self.actions) > longest:
+            self.actions.popleft()
+        return self.seeds(rows)
+
+    def add_rewards(self, rewards: Array) -> None:
+        # NumPy takes several times longer to add arrays of two dtypes than to convert one first.
+        self.scores += rewards.astype(np.float64)
+
+    def seeds(self, rows: Sequence[int]) -> list[int]:
+        return [episode_seed(self.seed, row, self.numbers[row], self.is_evaluation) for row in rows]
+
+    def finish(self, row: int, was_cut: bool, timed_out: bool) -> None:
+        length = self.steps - self.started_at[row]
+        self.finished.append(
+            Episode(row, int(self.completed[row]), float(self.scores[row]), length, was_cut, timed_out)
+        )
+        self.completed[row] += 1
+
+    def drain(self) -> list[Episode]:
+        finished, self.finished = self.finished, []
+        return finished
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "steps": self.steps,
+            "numbers": self.numbers,
+            "started_at": self.started_at,
+            "scores": self.scores,
+            "completed": self.completed,
+            "actions": np.array(self.actions),
+            "finished": [list(episode) for episode in self.finished],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps, self.numbers, self.started_at = state["steps"], state["numbers"], state["started_at"]
+        self.scores[:], self.completed[:] = state["scores"], state["completed"]
+        self.actions = deque(np.array(state["actions"]), maxlen=REPLAY_LIMIT)
+        self.finished = [Episode(*fields) for fields in state["finished"]]

@@ -1,0 +1,80 @@
+"""What becomes of an env that fails, and how many failures a run puts up with."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rltrain.base.errors import EnvError
+from rltrain.base.trees import Array
+from rltrain.envs.engine import Engine, EngineStatus, Fault
+from rltrain.sampler.episodes import EpisodeLedger
+from rltrain.system.watchdog import Watchdog
+
+log = logging.getLogger(__name__)
+
+_FAULTS_TO_JUDGE_BY = 10
+
+
+@dataclass
+class FaultHandler:
+    max_restarts: int
+    max_fault_rate: float
+    restarts: int = 0
+    engine_faults: int = 0
+    """Episodes that an engine gave up by itself, with a status code of its own."""
+    episodes_before: int = 0
+    """Whole episodes in earlier ledgers."""
+    left_broken: list[int] = field(default_factory=list)
+    """Envs that failed while the run was stopping, and were not rebuilt."""
+
+    def accept(
+        self, engine: Engine, status: Array, ledger: EpisodeLedger, bad_output: Sequence[Fault], faults: Sequence[Fault]
+    ) -> list[int]:
+        """Raises, or charges the faults to their budgets and returns the rows to rebuild."""
+        is_stopping = Watchdog.is_hurried and not ledger.is_evaluation
+        bad_output = [fault for fault in bad_output if status[fault.row] in (0, EngineStatus.STARTED)]
+        for fault in (*faults, *bad_output):
+            if is_stopping:
+                # The signal that is stopping the run may have ended this env's simulator too.
+                log.warning("%s\nSaving without its episode.", _report(ledger, fault.row, fault.detail))
+            else:
+                self._charge_restart(_report(ledger, fault.row, fault.detail))
+        own_codes = np.flatnonzero((status != 0) & (status < EngineStatus.RAISED)).tolist()
+        for row in own_codes:
+            report = _report(ledger, row, f"its engine_status is {status[row]}.")
+            self._charge_engine_fault(report, self.episodes_before + int(ledger.completed.sum()))
+        for fault in bad_output:
+            status[fault.row] = fault.status
+            engine.mark_broken(fault.row)
+        failed = [int(row) for row in np.flatnonzero((status != 0) & (status != EngineStatus.STARTED))]
+        if is_stopping and failed != own_codes:
+            self.left_broken += failed
+            return []
+        return failed
+
+    def _charge_restart(self, report: str) -> None:
+        if self.restarts >= self.max_restarts:
+            spent = f"\nAll {self.max_restarts} of sampler.max_restarts are used." if self.max_restarts else ""
+            raise EnvError(report + spent)
+        self.restarts += 1
+        log.warning("%s\nRebuilding it: restart %d of %d.", report, self.restarts, self.max_restarts)
+
+    def _charge_engine_fault(self, report: str, whole_episodes: int) -> None:
+        self.engine_faults += 1
+        ended = self.engine_faults + whole_episodes
+        if self.engine_faults >= _FAULTS_TO_JUDGE_BY and self.engine_faults > self.max_fault_rate * ended:
+            raise EnvError(
+                f"{report}\nFaults have ended {self.engine_faults} of {ended} episodes, which is more than "
+                f"sampler.max_fault_rate ({self.max_fault_rate:g})."
+            )
+        if self.engine_faults == 1:
+            log.warning("%s\nResetting it. Further faults are counted in train/ or eval/engine_faults.", report)
+
+
+def _report(ledger: EpisodeLedger, row: int, detail: str) -> str:
+    length = ledger.steps - ledger.started_at[row]
+    moment = f"step {length} of its episode" if length else "in reset"
+    kind = "Evaluation env" if ledger.is_evaluation else "Env"
+    return f"{kind} {row} failed at step {ledger.steps * len(ledger.started_at)} ({moment}): {detail.rstrip()}"

@@ -1,0 +1,65 @@
+"""Finds output that would poison training, whichever engine wrote it."""
+
+import math
+
+import numpy as np
+
+from rltrain.base.trees import Array, walk
+from rltrain.data.env_output import BatchOutMinimalBuffers
+from rltrain.data.spaces import EnvSpec, leaf_name
+from rltrain.envs.engine import EngineStatus, Fault
+
+
+class OutputCheck:
+    def __init__(self, out: BatchOutMinimalBuffers, spec: EnvSpec) -> None:
+        self.has_masks = False
+        self._out, self._is_game = out, spec.is_game
+        self._decisions = out.decision_id.copy()
+        self._floats = {leaf_name(path): leaf for path, leaf in walk(out.obs) if leaf.dtype.kind == "f"}
+        self._floats["reward"] = out.rewards
+        self._flat = [array.reshape(-1) for array in self._floats.values()]
+
+    def after_reset(self) -> list[Fault]:
+        self._decisions[:] = self._out.decision_id
+        return self._numbers() + self._turns(np.ones(len(self._decisions), np.bool_))
+
+    def after_step(self, actions: Array) -> list[Fault]:
+        out, faults = self._out, self._numbers()
+        stands_still = out.decision_id == self._decisions
+        self._decisions[:] = out.decision_id
+        if self.has_masks or self._is_game or 1 in stands_still.tobytes():
+            live = ~(out.terminated | out.truncated)
+            faults += self._turns(live)
+            for row in np.flatnonzero(stands_still & live & (out.engine_status == 0)).tolist():
+                detail = (
+                    f"it ignored the action {actions[row]}: its decision_id stands still at {out.decision_id[row]}."
+                )
+                faults.append(Fault(row, EngineStatus.BAD_OUTPUT, detail))
+        return faults
+
+    def _numbers(self) -> list[Fault]:
+        for flat in self._flat:
+            # One dot product finds NaN and infinity several times faster than `isfinite(...).all()`.
+            if not math.isfinite(np.vdot(flat, flat)):
+                return self._find_numbers()
+        return []
+
+    def _turns(self, live: Array) -> list[Fault]:
+        """Someone must be to move, and have a move."""
+        out, problems = self._out, {}
+        if self.has_masks:
+            problems["its action mask allows no action"] = ~out.masks.view(np.bool_).any(axis=1)
+        if self._is_game:
+            problems["its actor is neither 0 nor 1"] = out.actor.view(np.uint8) > 1
+        return [
+            Fault(row, EngineStatus.BAD_OUTPUT, f"{problem}, though its episode goes on.")
+            for problem, rows in problems.items()
+            for row in np.flatnonzero(live & rows).tolist()
+        ]
+
+    def _find_numbers(self) -> list[Fault]:
+        faults = {}
+        for name, array in self._floats.items():
+            for row in np.flatnonzero(~np.isfinite(array).reshape(len(array), -1).all(axis=1)).tolist():
+                faults[row] = Fault(row, EngineStatus.BAD_OUTPUT, f"its {name} holds NaN or infinity: {array[row]}")
+        return list(faults.values())

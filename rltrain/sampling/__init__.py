@@ -1,1 +1,0 @@
-"""The direct sampler: its core, hooks, trajectory buffers and execution modes."""

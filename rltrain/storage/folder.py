@@ -1,0 +1,95 @@
+"""A run's folder: its lock, config and summary."""
+
+import json
+import shlex
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Self
+
+from rltrain.base.errors import RltrainError
+from rltrain.storage.checkpoints import Checkpoints
+from rltrain.system.files import write_text
+from rltrain.system.locks import try_lock
+
+_PACKAGES = ("rltrain", "torch", "gymnasium", "numpy", "numba", "hydra-core")
+
+
+class RunFolder:
+    """As a context manager it holds the folder's lock, which the kernel frees however the process ends."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.config_file = self.path / "config.yaml"
+        self.summary_file = self.path / "summary.json"
+        self.log_file = self.path / "train.log"
+        self.lock_file = self.path / ".lock"
+        self.checkpoints = Checkpoints(self.path)
+
+    def __enter__(self) -> Self:
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._lock = self.lock_file.open("a")
+        if not try_lock(self._lock):
+            self._lock.close()
+            raise RltrainError(f"Another process is writing to {self.path}. Wait for it, or choose another folder.")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.close()
+
+    @classmethod
+    def of_run(cls, path: str | Path) -> Self:
+        folder = cls(path)
+        if not folder.config_file.is_file():
+            runs = sorted(file.parent for file in folder.path.glob("*/config.yaml"))
+            hint = f" Name one of the runs inside it, such as {shown_path(runs[0])}." if runs else ""
+            raise RltrainError(f"{path} is not a run's folder: it has no config.yaml.{hint}")
+        return folder
+
+    def summary(self) -> dict[str, Any]:
+        """Empty if there is none, or none that can be read: a checkpoint holds all that it says."""
+        try:
+            return dict(json.loads(self.summary_file.read_bytes()))
+        except (FileNotFoundError, ValueError):
+            return {}
+
+    def has_finished(self, goal: dict[str, Any]) -> bool:
+        return (goal | {"status": "finished"}).items() <= self.summary().items()
+
+    def is_in_use(self) -> bool:
+        """By another process. Asking takes the lock for a moment."""
+        if not self.lock_file.exists():
+            return False
+        try:
+            with self:
+                return False
+        except RltrainError:
+            return True
+
+    def record_failure(self, problem: str) -> None:
+        """For a run that could not do so itself."""
+        with self, self.log_file.open("a") as log:
+            print(problem, file=log)
+            self.write_summary("failed", error=problem)
+
+    def write_summary(self, status: str, afresh: bool = False, **fields: Any) -> None:
+        """Fields that are not given keep their values, unless the run starts `afresh`."""
+        counters = {"env_steps": 0, "updates": 0, "train_seconds": 0.0, "resume_exact": True}
+        blank = counters | dict.fromkeys(("eval_return", "best_eval_return", "weights_sha256", "checkpoint_step"))
+        if not hasattr(self, "_versions"):
+            self._versions = {name: metadata.version(name) for name in _PACKAGES}
+        summary = (
+            {"status": status} | blank | ({} if afresh else self.summary()) | {"status": status, "error": None} | fields
+        )
+        write_text(self.summary_file, json.dumps(summary | {"versions": self._versions}, indent=2) + "\n")
+
+    def remove_if_unused(self) -> None:
+        """Leaves nothing behind of a run that was refused."""
+        if set(self.path.iterdir()) <= {self.lock_file}:
+            self.lock_file.unlink(missing_ok=True)
+            if self.path.resolve() != Path.cwd():
+                self.path.rmdir()
+
+
+def shown_path(path: Path) -> str:
+    """As it can be pasted into a shell."""
+    return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))

@@ -1,0 +1,1 @@
+"""All that differs by operating system: files, locks, signals, memory and cores."""

@@ -1,0 +1,67 @@
+"""SIGINT and SIGTERM as a request to stop, which training honours where it can save."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from types import FrameType
+
+from rltrain.system.terminal import terminal
+from rltrain.system.watchdog import Watchdog
+
+# A wrapper such as `uv run` passes on a Ctrl-C that the terminal has already delivered.
+_ECHO_SECONDS = 0.02
+_SHOW_CURSOR = b"\x1b[?25h\n"
+
+
+class Stopped(BaseException):
+    """A signal ended the job, and ends a sweep too. No handler of an env's failures catches it."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.status = 128 + number
+
+
+class StopRequest:
+    def __init__(self, first: Callable[[], None] | None = None) -> None:
+        """`first` runs before `Stopped` is raised."""
+        self.signal, self._first = 0, first
+        self.is_deferred = False
+        """While false there is nothing to save, and a signal raises `Stopped` at once."""
+        self._received_at = 0.0
+
+    def is_set(self) -> bool:
+        return self.signal != 0
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+        previous = {number: signal.signal(number, self._receive) for number in numbers}
+        try:
+            yield
+        finally:
+            Watchdog.is_hurried = False
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def _receive(self, number: int, _frame: FrameType | None) -> None:
+        if not self.signal:
+            self.signal, self._received_at = number, time.monotonic()
+            if (self.is_deferred or self._first) and terminal.is_foreground:
+                with contextlib.suppress(OSError):
+                    os.write(2, b"\nSaving, then stopping. Press Ctrl-C again to exit at once.\n")
+            if self._first:
+                self._first()
+            if not self.is_deferred:
+                raise Stopped(number)
+            Watchdog.is_hurried = True
+        elif (
+            number == signal.SIGINT and terminal.is_foreground and time.monotonic() - self._received_at > _ECHO_SECONDS
+        ):
+            if sys.stdout.isatty():
+                os.write(1, _SHOW_CURSOR)
+            os._exit(128 + number)

@@ -1,0 +1,122 @@
+"""The `Learner` for replay, and the one for rollouts."""
+
+import time
+from abc import ABC, abstractmethod
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from rltrain.agents.model import Model
+from rltrain.base.errors import DivergedError
+from rltrain.base.trees import Array
+from rltrain.compile.executor import Executor
+from rltrain.data.trajectory import TrajectoryBlock
+from rltrain.training.protocols import Buffer, Replay, Rollout
+from rltrain.training.settings import TrainerSettings
+from rltrain.training.updater import Updater
+
+B = TypeVar("B", bound=Buffer)
+
+
+class BufferLearner(ABC, Generic[B]):
+    needs_whole_rounds = False
+
+    def __init__(
+        self, buffer: B, model: Model, executor: Executor, random: np.random.Generator, settings: TrainerSettings
+    ) -> None:
+        self.buffer, self._model, self._executor, self._settings = buffer, model, executor, settings
+        self.updates = self._reported_updates = 0
+        self.seconds = {"sample": 0.0, "update": 0.0}
+        self._batch = buffer.empty_batch(settings.batch_size, model.has_masks)
+        self._updater = Updater(model, self._batch, executor, random, settings.bf16)
+        self._bind()
+
+    def store(self, block: TrajectoryBlock) -> None:
+        model = self._model
+        # Before the updates, or the first round's would fit values to unscaled rewards.
+        model.normalizer.observe_rewards(model.state["normalizer"], block, model.agent.gamma, self.buffer.reward_clip)
+        self._add(block)
+
+    @abstractmethod
+    def updates_due(self, env_steps: int) -> int: ...
+
+    def update(self, progress: float) -> None:
+        started = time.perf_counter()
+        self._draw()
+        drawn = time.perf_counter()
+        td_errors = self._updater.update(progress, self.updates)
+        updated = time.perf_counter()
+        self._take_td_errors(td_errors)
+        self.updates += 1
+        self.seconds["update"] += updated - drawn
+        self.seconds["sample"] += time.perf_counter() - updated + drawn - started
+
+    def is_finite(self) -> bool:
+        return self._model.is_finite()
+
+    def drain_scalars(self) -> dict[str, float]:
+        # The batch describes the buffer only if it was drawn since the last call, in this process.
+        batch = self._batch if self.updates > self._reported_updates else None
+        self._reported_updates = self.updates
+        scalars = {f"replay/{name}": value for name, value in self.buffer.statistics(batch).items()}
+        return scalars | self._updater.drain_metrics()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The model's weights are saved apart, as the policy."""
+        return {
+            "updates": self.updates,
+            "optimizers": {name: part for name, part in self._model.arrays().items() if name.endswith("optimizer")},
+            "running_returns": self._model.normalizer.returns,
+            "learner": self._updater.state_dict(),
+            "buffer": self.buffer.state_views(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> list[str]:
+        self.updates = self._reported_updates = state["updates"]
+        self._model.load(state["optimizers"])
+        self._model.normalizer.returns = np.array(state["running_returns"])
+        self._updater.load_state_dict(state["learner"])
+        self.buffer.load_state_dict(state["buffer"])
+        return list(self._executor.unsaved_state)
+
+    def _bind(self) -> None:
+        self._updater.bind()
+
+    def _draw(self) -> None:
+        self.buffer.sample(self._settings.batch_size, self._batch)
+
+    @abstractmethod
+    def _add(self, block: TrajectoryBlock) -> None: ...
+
+    @abstractmethod
+    def _take_td_errors(self, td_errors: Array) -> None: ...
+
+
+class ReplayLearner(BufferLearner[Replay]):
+    def updates_due(self, env_steps: int) -> int:
+        return self._settings.replay_updates_by(env_steps) - self.updates if self.buffer.can_sample else 0
+
+    def _add(self, block: TrajectoryBlock) -> None:
+        self.buffer.add_block(block)
+
+    def _take_td_errors(self, td_errors: Array) -> None:
+        self.buffer.update_priorities(self._updater.indices, td_errors)
+
+
+class RolloutLearner(BufferLearner[Rollout]):
+    # A rollout cut short would give a last update unlike all the others.
+    needs_whole_rounds = True
+
+    def updates_due(self, env_steps: int) -> int:
+        return self.buffer.batches_left
+
+    def _bind(self) -> None:
+        super()._bind()
+        self._assess = self._updater.bind_assessment()
+
+    def _add(self, block: TrajectoryBlock) -> None:
+        self.buffer.add_rollout(block, self._assess)
+
+    def _take_td_errors(self, td_errors: Array) -> None:
+        if not np.isfinite(td_errors).all():
+            raise DivergedError("A TD error is NaN or infinite.")

@@ -1,0 +1,63 @@
+"""An `ExperienceSource` whose sampler is in this process."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rltrain.agents.actor import Actor
+from rltrain.agents.model import Model
+from rltrain.base.errors import RltrainError
+from rltrain.base.trees import Array, Tree
+from rltrain.compile.executor import Executor
+from rltrain.sampler.direct import DirectSampler
+from rltrain.sampler.random_play import random_actions
+from rltrain.training.protocols import CollectionPlan, CollectionStats
+
+
+class LocalSource:
+    def __init__(self, sampler: DirectSampler, model: Model, executor: Executor, random: np.random.Generator) -> None:
+        self._sampler, self._core, self._random = sampler, sampler.core, random
+        self._actor = Actor(model, sampler.core.num_envs, executor, random)
+        self.block, self.env_steps = sampler.core.block, sampler.core.env_steps
+
+    def collect(self, plan: CollectionPlan, pause: Callable[[], bool]) -> bool:
+        core = self._core
+
+        def act(observations: Tree, masks: Array | None) -> Array:
+            self.env_steps = core.env_steps
+            if (hyper := plan.exploration()) is None:
+                return random_actions(core.spec, core.num_envs, masks, self._random)
+            self._actor.hyper.set(hyper)
+            return self._actor(observations, masks)
+
+        try:
+            is_complete = self._sampler.collect(act, lambda: core.env_steps >= plan.last_step or pause())
+        finally:
+            self.env_steps = core.env_steps
+        if not is_complete:
+            if self.env_steps < plan.last_step:
+                return False
+            self._sampler.end_round()
+        if not self.block.length:
+            raise RltrainError("sampler.hook ended a round with no step, so training could never finish.")
+        return True
+
+    def publish(self) -> None:
+        self._actor.publish()
+
+    def drain(self) -> CollectionStats:
+        return CollectionStats(self._core.drain_episodes(), self._core.drain_info())
+
+    def counts(self) -> Counter[str]:
+        faults, episodes = self._core.faults, int(self._core.episodes.completed.sum())
+        return Counter(episodes=episodes, env_restarts=faults.restarts, engine_faults=faults.engine_faults)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._sampler.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> list[str]:
+        reasons = self._sampler.load_state_dict(state)
+        self.env_steps = self._core.env_steps
+        return reasons

@@ -1,0 +1,219 @@
+"""The loop: collect and learn, then evaluate, log and save when each is due."""
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rltrain.base.errors import ActorError, CheckpointError, DivergedError
+from rltrain.logs.loggers import JsonLinesLogger, Logger
+from rltrain.logs.progress import ProgressDisplay
+from rltrain.sampler.games.outcomes import rates_among
+from rltrain.storage.checkpoints import CheckpointWriter
+from rltrain.storage.folder import RunFolder
+from rltrain.system.signals import StopRequest
+from rltrain.training.evaluation import Evaluator
+from rltrain.training.rounds import Rounds
+from rltrain.training.video import Camera
+
+_DISPLAY_SECONDS = 0.25
+# With `checkpoint_every: auto`, the wait is at least this long, and 60 times as long as the last save took.
+_SAVE_SECONDS, _SAVE_RATIO = 30.0, 60
+
+
+@dataclass
+class Record:
+    """What a run has reported so far. It is saved in each checkpoint."""
+
+    execution: str
+    """Compiled or not, with which torch, and on what. A change alters the last bits of the weights."""
+    agent_revision: int
+    logged_step: int = 0
+    evaluated_step: int = 0
+    train_return: float | None = None
+    eval_return: float | None = None
+    eval_rates: dict[str, float] = dataclasses.field(default_factory=dict)
+    """Of a game's outcomes."""
+    train_seconds: float = 0.0
+    resume_exact: bool = True
+
+
+class Trainer:
+    def __init__(
+        self,
+        rounds: Rounds,
+        evaluator: Evaluator,
+        folder: RunFolder,
+        loggers: Sequence[Logger],
+        record: Record,
+        writer: CheckpointWriter,
+        camera: Camera | None = None,
+    ) -> None:
+        self._writer, self._camera = writer, camera
+        self.rounds, self.record = rounds, record
+        self.best_return = folder.checkpoints.best_score()
+        self._settings, self._source = rounds.settings, rounds.source
+        self._evaluator, self._folder = evaluator, folder
+        self._curves = JsonLinesLogger(folder.path, record.logged_step + 1)
+        self._loggers = [self._curves, *loggers]
+        self._display = ProgressDisplay(self._settings.total_steps, self._source.env_steps)
+        self._saved_step = self._timed_step = self._source.env_steps
+        self._other_seconds = {"evaluate": 0.0, "checkpoint": 0.0}
+        self._clock = self._timed_at = self._show_at = time.perf_counter()
+        self._save_at = self._clock + _SAVE_SECONDS
+
+    def train(self, stop: StopRequest) -> None:
+        """Returns once the run has finished or was asked to stop, and is saved."""
+        rounds, pause = self.rounds, stop.is_set
+        report_step = self._next_report_step()
+        with self._display, contextlib.closing(self._curves):
+            while not (self.is_finished or pause()):
+                if rounds.phase == "between" and self._source.env_steps >= report_step:
+                    self._report_or_save(stop)
+                    report_step = self._next_report_step()
+                    continue
+                self._save_and_show_if_due()
+                try:
+                    rounds.collect(pause)
+                except ActorError:
+                    self._save()
+                    raise
+                rounds.learn(pause)
+            self._save()
+
+    @property
+    def is_finished(self) -> bool:
+        """Every run ends on an evaluation."""
+        if self.record.evaluated_step != self._source.env_steps or self.record.eval_return is None:
+            return False
+        goal = self._settings.stop_at_return
+        return self._source.env_steps >= self._settings.total_steps or (
+            goal is not None and self.record.eval_return >= goal
+        )
+
+    def summary(self) -> dict[str, Any]:
+        self._count_time()
+        return {
+            "env_steps": self._source.env_steps,
+            "updates": self.rounds.updates,
+            "eval_return": self.record.eval_return,
+            "best_eval_return": self.best_return,
+            "train_seconds": round(self.record.train_seconds, 3),
+            "weights_sha256": self.rounds.model.sha256(),
+            "resume_exact": self.record.resume_exact,
+            "env_restarts": self._source.counts()["env_restarts"],
+            "engine_faults": self._source.counts()["engine_faults"],
+        } | self.record.eval_rates
+
+    def _next_report_step(self) -> float:
+        due = min(_next_multiple(self.record.logged_step, self._settings.log_every), self._next_evaluation_step())
+        return max(due, self.record.logged_step + 1)
+
+    def _next_evaluation_step(self) -> float:
+        return min(_next_multiple(self.record.evaluated_step, self._settings.eval_every), self._settings.total_steps)
+
+    def _report_or_save(self, stop: StopRequest) -> None:
+        """A failing evaluation env or logger leaves training intact, so it must cost none."""
+        before = dataclasses.replace(self.record)
+        try:
+            self._report(stop)
+        except (CheckpointError, DivergedError):
+            raise
+        except Exception:
+            self.record = before
+            if not stop.is_set():
+                self._save()
+                raise
+
+    def _report(self, stop: StopRequest) -> None:
+        step, record, scalars = self._source.env_steps, self.record, {}
+        self.rounds.check_finite()
+        if step >= self._next_evaluation_step():
+            if (scores := self._evaluate(stop)) is None:
+                return
+            scalars = {"eval/return": scores["return_mean"], "eval/return_std": scores["return_std"]}
+            scalars["eval/length"] = scores["length_mean"]
+            if scores["engine_faults"]:
+                scalars["eval/engine_faults"] = scores["engine_faults"]
+            scalars |= {f"eval/{name}": rate for name, rate in record.eval_rates.items()}
+        scalars |= self.rounds.drain_scalars() | self._drain_times()
+        finite = {tag: value for tag, value in scalars.items() if math.isfinite(value)}
+        for logger in self._loggers:
+            logger.log(step, finite)
+        record.logged_step, record.train_return = step, scalars.get("train/return", record.train_return)
+        if record.evaluated_step == step:
+            self._folder.write_summary("running", **self.summary())
+            self._display.show(step, record.train_return, record.eval_return, is_evaluation=True)
+
+    def _evaluate(self, stop: StopRequest) -> dict[str, float] | None:
+        self.rounds.check_finite()
+        self._count_time()
+        scores = self._evaluator.evaluate(stop.is_set)
+        if scores:
+            self.record.evaluated_step, self.record.eval_return = self._source.env_steps, scores["return_mean"]
+            self.record.eval_rates = rates_among(scores)
+            if self.best_return is None or scores["return_mean"] >= self.best_return:
+                self._writer.save_best(self._policy())
+                self.best_return = scores["return_mean"]
+        if scores and self._camera:
+            gif = self._camera.film(stop.is_set)
+            for log_gif in filter(None, (getattr(logger, "log_gif", None) for logger in self._loggers)):
+                log_gif(self._source.env_steps, "eval/video", gif)
+        started, self._clock = self._clock, time.perf_counter()
+        self._other_seconds["evaluate"] += self._clock - started
+        return scores
+
+    def _save_and_show_if_due(self) -> None:
+        now, every = time.perf_counter(), self._settings.checkpoint_every
+        if (
+            now >= self._save_at
+            if every == "auto"
+            else self._source.env_steps >= _next_multiple(self._saved_step, every)
+        ):
+            self._save()
+        if now >= self._show_at:
+            self._show_at = now + _DISPLAY_SECONDS
+            self._display.show(self._source.env_steps, self.record.train_return, self.record.eval_return)
+
+    def _save(self) -> None:
+        self.rounds.check_finite()
+        self._count_time()
+        started = self._clock
+        # Curves reach the disk first, so that a checkpoint never claims more than they hold.
+        self._curves.sync()
+        self._writer.save_state(self._policy(), record=vars(self.record), training=self.rounds.state_dict())
+        self._saved_step = self._source.env_steps
+        self._folder.write_summary("running", **self.summary(), checkpoint_step=self._saved_step)
+        self._other_seconds["checkpoint"] += self._clock - started
+        self._save_at = self._clock + max(_SAVE_SECONDS, _SAVE_RATIO * (self._clock - started))
+
+    def _policy(self) -> dict[str, Any]:
+        is_scored = self.record.evaluated_step == self._source.env_steps
+        return {
+            "weights": self.rounds.model.arrays(optimizers=False),
+            "env_steps": self._source.env_steps,
+            "progress": self.rounds.progress,
+            "eval_return": self.record.eval_return if is_scored else None,
+        }
+
+    def _count_time(self) -> None:
+        started, self._clock = self._clock, time.perf_counter()
+        self.record.train_seconds += self._clock - started
+
+    def _drain_times(self) -> dict[str, float]:
+        self._count_time()
+        elapsed, steps = self._clock - self._timed_at, self._source.env_steps - self._timed_step
+        scalars = {"time/steps_per_second": steps / (elapsed - self._other_seconds["evaluate"])}
+        scalars["time/train_seconds"] = self.record.train_seconds
+        for seconds in (self.rounds.seconds, self.rounds.learner.seconds, self._other_seconds):
+            scalars |= {f"time/share_{name}": spent / elapsed for name, spent in seconds.items()}
+            seconds.update(dict.fromkeys(seconds, 0.0))
+        self._timed_at, self._timed_step = self._clock, self._source.env_steps
+        return scalars
+
+
+def _next_multiple(step: int, period: int | None) -> float:
+    return (step // period + 1) * period if period else math.inf

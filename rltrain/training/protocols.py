@@ -1,0 +1,109 @@
+"""What the loop asks of its parts. It knows no class that implements these."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from rltrain.base.trees import Array
+from rltrain.data.batch import TransitionBatch
+from rltrain.data.trajectory import TrajectoryBlock
+from rltrain.envs.engine import InfoTotals
+from rltrain.sampler.episodes import Episode
+
+
+class Resumable(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> list[str]:
+        """Returns the reasons, if any, why it will not go on exactly as it would have."""
+
+
+class CollectionPlan(Protocol):
+    @property
+    def updates(self) -> int: ...
+
+    @property
+    def last_step(self) -> float:
+        """A round is cut short here."""
+
+    def exploration(self) -> dict[str, float] | None:
+        """The agent's hyperparameters now, or `None` while actions are to be random."""
+
+
+@dataclass
+class CollectionStats:
+    """What has happened since the last drain."""
+
+    episodes: list[Episode] = field(default_factory=list)
+    info: InfoTotals = field(default_factory=InfoTotals)
+    scalars: dict[str, float] = field(default_factory=dict)
+
+
+class ExperienceSource(Resumable, Protocol):
+    env_steps: int
+    block: TrajectoryBlock
+    """The last round."""
+
+    def collect(self, plan: CollectionPlan, pause: Callable[[], bool]) -> bool:
+        """Fills `block`. If it is paused first, it returns false, and the next call goes on."""
+
+    def publish(self) -> None:
+        """Called before each round's updates."""
+
+    def drain(self) -> CollectionStats: ...
+
+    def counts(self) -> Counter[str]:
+        """The run's `episodes`, `env_restarts` and `engine_faults` so far."""
+
+
+class Learner(Resumable, Protocol):
+    updates: int
+    needs_whole_rounds: bool
+    seconds: dict[str, float]
+    """Where its time went. The loop reads and clears these."""
+
+    def store(self, block: TrajectoryBlock) -> None: ...
+
+    def updates_due(self, env_steps: int) -> int: ...
+
+    def update(self, progress: float) -> None:
+        """Raises `DivergedError` if it sees NaN or infinity."""
+
+    def is_finite(self) -> bool: ...
+
+    def drain_scalars(self) -> dict[str, float]: ...
+
+
+class Buffer(Protocol):
+    """What every learner draws its batches from."""
+
+    is_on_policy: bool
+    reward_clip: float
+
+    def empty_batch(self, n: int, has_masks: bool = False) -> TransitionBatch: ...
+
+    def sample(self, n: int, out: TransitionBatch) -> TransitionBatch: ...
+
+    def statistics(self, batch: TransitionBatch | None = None) -> dict[str, float]: ...
+
+    def state_views(self) -> dict[str, Any]:
+        """Its state with no copy, which is valid until it next changes."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class Replay(Buffer, Protocol):
+    @property
+    def can_sample(self) -> bool: ...
+
+    def add_block(self, block: TrajectoryBlock) -> None: ...
+
+    def update_priorities(self, indices: Any, td_errors: Array) -> None: ...
+
+
+class Rollout(Buffer, Protocol):
+    @property
+    def batches_left(self) -> int: ...
+
+    def add_rollout(self, block: TrajectoryBlock, assess: Callable[[], dict[str, Array]]) -> None: ...

@@ -1,0 +1,131 @@
+"""The two halves of a round: collecting, and learning."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from rltrain.agents.model import Model
+from rltrain.base.errors import DivergedError, EnvError
+from rltrain.base.seeding import globals_state, restore_globals
+from rltrain.sampler.games.outcomes import outcome_rates
+from rltrain.training.protocols import ExperienceSource, Learner
+from rltrain.training.settings import TrainerSettings
+
+
+class Rounds:
+    """A round is: collect, store, then do the updates that are due.
+
+    Either half can pause between any two steps and go on later, from a checkpoint too, with the same result.
+    """
+
+    def __init__(
+        self,
+        settings: TrainerSettings,
+        source: ExperienceSource,
+        learner: Learner,
+        model: Model,
+        generators: dict[str, np.random.Generator],
+    ) -> None:
+        """`generators` are those that the source and the learner were given."""
+        self.settings, self.source, self.learner, self.model = settings, source, learner, model
+        self.phase: Literal["between", "collecting", "learning"] = "between"
+        self.seconds = {"collect": 0.0, "store": 0.0}
+        self.last_step = math.inf if learner.needs_whole_rounds else settings.total_steps
+        self._generators = generators
+        self._random_until = 0 if settings.init_from else settings.learning_starts or 0
+        self._schedule_steps = settings.schedule_steps or settings.total_steps
+
+    @property
+    def updates(self) -> int:
+        return self.learner.updates
+
+    @property
+    def progress(self) -> float:
+        return min(1.0, self.source.env_steps / self._schedule_steps)
+
+    def exploration(self) -> dict[str, float] | None:
+        if self.source.env_steps < self._random_until:
+            return None
+        return self.model.agent.hyperparameters(self.progress, self.learner.updates)
+
+    def collect(self, pause: Callable[[], bool]) -> None:
+        if self.phase == "learning":
+            return
+        self.phase, started = "collecting", time.perf_counter()
+        try:
+            is_complete = self.source.collect(self, pause)
+        except EnvError:
+            # An env that chokes on a NaN action is not the one at fault.
+            self.check_finite()
+            raise
+        collected = time.perf_counter()
+        self.seconds["collect"] += collected - started
+        if is_complete:
+            self.learner.store(self.source.block)
+            self.phase = "learning"
+            self.seconds["store"] += time.perf_counter() - collected
+
+    def learn(self, pause: Callable[[], bool]) -> None:
+        if self.phase != "learning":
+            return
+        progress = self.progress
+        self.source.publish()
+        for _ in range(self.learner.updates_due(self.source.env_steps)):
+            if pause():
+                return
+            try:
+                self.learner.update(progress)
+            except DivergedError:
+                raise self._diverged() from None
+        # After the updates, so that an on-policy agent learns under the statistics that it acted with.
+        self.model.normalizer.observe_states(self.model.state["normalizer"], self.source.block)
+        self.phase = "between"
+
+    def check_finite(self) -> None:
+        if not self.learner.is_finite():
+            raise self._diverged()
+
+    def drain_scalars(self) -> dict[str, float]:
+        """What has happened since the last call."""
+        stats, counts, is_game = self.source.drain(), self.source.counts(), self.model.spec.is_game
+        scalars = {tag: total / count for tag, (total, count) in stats.info.items() if count} | stats.scalars
+        if episodes := stats.episodes:
+            scalars["train/return"] = sum(episode.score for episode in episodes) / len(episodes)
+            scalars["train/length"] = sum(episode.length for episode in episodes) / len(episodes)
+            if is_game:
+                scalars |= {f"train/{name}": rate for name, rate in outcome_rates(episodes).items()}
+        scalars["train/episodes"] = counts["episodes"]
+        scalars["train/updates"] = self.updates
+        if counts["env_restarts"]:
+            scalars["train/env_restarts"] = counts["env_restarts"]
+        if counts["engine_faults"] or is_game:
+            scalars["train/engine_faults"] = counts["engine_faults"]
+        return scalars | self.learner.drain_scalars()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.learner.state_dict() | {
+            "phase": self.phase,
+            "sampler": self.source.state_dict(),
+            "random": {name: random.bit_generator.state for name, random in self._generators.items()},
+            "global_random": globals_state() | {"torch": torch.get_rng_state().numpy()},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> list[str]:
+        """Returns any reasons why the resume is not exact."""
+        self.phase = state["phase"]
+        reasons = self.learner.load_state_dict(state) + self.source.load_state_dict(state["sampler"])
+        for name, random in self._generators.items():
+            random.bit_generator.state = state["random"][name]
+        restore_globals(state["global_random"])
+        torch.set_rng_state(torch.from_numpy(np.array(state["global_random"]["torch"])))
+        return reasons
+
+    def _diverged(self) -> DivergedError:
+        return DivergedError(
+            f"Training diverged at step {self.source.env_steps}: the loss or the weights are NaN or infinite. "
+            "No checkpoint was overwritten. Try a lower agent.lr, or normalizer.observations=true."
+        )

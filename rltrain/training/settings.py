@@ -1,0 +1,39 @@
+"""The `trainer` section of a config."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from rltrain.base.settings import Count, Natural, Positive, Range
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerSettings:
+    """With derived values filled in. Periods are in env steps, summed over envs."""
+
+    total_steps: Count
+    schedule_steps: Count | None
+    learning_starts: Natural | None
+    updates_per_step: Positive | None
+    batch_size: Annotated[int, Range(1, 1e7)]
+    eval_every: Count | None
+    eval_episodes: Count
+    eval_envs: Count
+    eval_max_steps: Count
+    eval_video: bool
+    opponent: str
+    eval_opponent: str
+    timeout_reward: Annotated[float, Range(-1e30, 0)]
+    stop_at_return: float | None
+    log_every: Count
+    checkpoint_every: Count | Literal["auto"]
+    init_from: str | None
+    threads: Annotated[int, Range(1, 1024)]
+    compile: bool | Literal["auto", "eager"]
+    bf16: bool
+    tf32: bool
+    overlap: bool
+    replay_on: Literal["auto", "device", "host"]
+
+    def replay_updates_by(self, env_steps: int) -> int:
+        # The nudge keeps 0.1 times 30 from rounding down to 2.
+        return int(max(0, env_steps - (self.learning_starts or 0)) * (self.updates_per_step or 0) + 1e-9)

@@ -1,0 +1,124 @@
+"""Runs an agent's updates on a batch that is refilled in place."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rltrain.agents.base import State, Update, UpdateFunction
+from rltrain.agents.feeds import HyperFeed, NoiseFeed
+from rltrain.agents.model import Model
+from rltrain.base.trees import Array, Tree, tree_map
+from rltrain.compile.executor import Executor
+from rltrain.compile.steps import Step
+from rltrain.data.batch import TransitionBatch, fields_of
+from rltrain.migrations.saved import migrate_columns
+from rltrain.networks.noise import Noise
+from rltrain.networks.precision import in_bf16
+
+
+class Updater:
+    """Call `bind` before the first update."""
+
+    def __init__(
+        self, model: Model, batch: TransitionBatch, executor: Executor, random: np.random.Generator, bf16: bool = False
+    ) -> None:
+        self.batch, self.td_errors = batch, torch.zeros_like(batch.rewards)
+        self.indices = batch.indices
+        """The transitions that the TD errors from `update` belong to."""
+        self._model, self._executor, self._random = model, executor, random
+        self._halved = model.encoders if bf16 else []
+        self._hyper = HyperFeed(model.agent)
+        self._td_array: Array = np.zeros(0)
+        self._totals: list[tuple[list[str], Tensor]] = []
+        """For each kind of update: its metrics' names, and their sums followed by a count."""
+        self._steps = {function: self._step_for(function) for function in dict.fromkeys(model.agent.update_cycle())}
+
+    def bind(self, around: tuple[Step, Step] | None = None) -> None:
+        """Steps `around` the update fill its batch and take its TD errors, so neither passes through the host."""
+        if not around:
+            self.indices, self._td_array = self._executor.output_for(self.batch.indices), self.td_errors.numpy().ravel()
+        bound = {}
+        for function, (noise, step) in self._steps.items():
+            step = replace(step, outputs=step.outputs | {"indices": self.indices})
+            if around:
+                steps = [around[0], replace(step, kept=(step.kept, fields_of(self.batch), self.td_errors)), around[1]]
+            else:
+                steps = [step]
+            bound[function] = noise, self._executor.bind("learning", *steps)
+        self._cycle = [bound[function] for function in self._model.agent.update_cycle()]
+
+    def update(self, progress: float, updates: int) -> Array:
+        """Takes one step on what is now in the batch, and returns its TD errors."""
+        noise, program = self._cycle[updates % len(self._cycle)]
+        self._hyper.refresh(progress, updates)
+        noise.refresh()
+        program()
+        return self._td_array
+
+    def bind_assessment(self) -> Callable[[], dict[str, Array]]:
+        """An on-policy agent's `assess`, on what is now in the batch."""
+
+        def assess(state: State, batch: Tree) -> Any:
+            with in_bf16(self._halved, self._model.device):
+                return migrate_columns(self._model.agent.assess(state, self._prepare(state, batch)))  # type: ignore[attr-defined]
+
+        inputs = {"state": self._model.state, "batch": fields_of(self.batch)}
+        outputs = tree_map(lambda tensor: torch.zeros(tensor.shape), self._executor.call(assess, inputs))
+        program = self._executor.bind("scoring", Step("assessing", assess, inputs, outputs, self._model.learned))
+        arrays: dict[str, Array] = tree_map(Tensor.numpy, outputs)
+
+        def call() -> dict[str, Array]:
+            program()
+            return arrays
+
+        return call
+
+    def drain_metrics(self) -> dict[str, float]:
+        """Means over the updates since the last call."""
+        sums: dict[str, Array] = {}
+        for names, totals in self._totals:
+            *values, count = totals.numpy(force=True)
+            for name, total in zip(names, values, strict=True):
+                sums[name] = sums.get(name, 0) + np.array([total, count])
+            totals.zero_()
+        return {name: float(total / count) for name, (total, count) in sums.items() if count}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"totals": [dict(zip([*names, "count"], t.tolist(), strict=True)) for names, t in self._totals]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for (names, totals), saved in zip(self._totals, state["totals"], strict=True):
+            totals.copy_(torch.tensor([saved.get(name, 0.0) for name in (*names, "count")]))
+
+    def _prepare(self, state: State, batch: Tree) -> TransitionBatch:
+        return self._model.prepare_batch(state, type(self.batch)(**batch))
+
+    def _step_for(self, function: UpdateFunction) -> tuple[NoiseFeed, Step]:
+        model, fields = self._model, fields_of(self.batch)
+
+        def update(noise: Noise, state: State, batch: Tree, hyper: Tensor) -> Update:
+            with in_bf16(self._halved, model.device):
+                return function(state, self._prepare(state, batch), noise, self._hyper.by_name(hyper))
+
+        def bound(noise: dict[str, Tensor], totals: Tensor, **others: Any) -> Tree:
+            state, td_errors, metrics = update(Noise(noise), **others)
+            values = torch.stack([*(metric.detach() for metric in metrics.values()), totals.new_ones(())])
+            results = {"state": others["state"] | state, "td_errors": td_errors, "totals": totals + values}
+            return results | {"indices": others["batch"]["indices"]}
+
+        inputs = {"state": model.state, "batch": fields, "hyper": self._hyper.vector}
+        noise = NoiseFeed(
+            lambda noise: list(self._executor.call(functools.partial(update, noise), inputs)[2]),
+            model.device,
+            self._random,
+        )
+        totals = torch.zeros(len(noise.dry_result) + 1, device=model.device)
+        self._totals.append((noise.dry_result, totals))
+        inputs |= {"noise": noise.vectors, "totals": totals}
+        outputs = {"state": model.learned, "td_errors": self.td_errors, "totals": totals}
+        return noise, Step("the update", bound, inputs, outputs, kept=(model.learned, totals))

@@ -1,0 +1,154 @@
+"""Each test runs the GPU's executor and replay on the CPU, where streams do nothing, and on a GPU if there is one."""
+
+import numpy as np
+import pytest
+import torch
+from devices import DEVICES
+from support import AGENTS, DISCRETE, composed, random_batch, small_model
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from rltrain import load_policy
+from rltrain.agents.actor import Actor
+from rltrain.base.trees import leaves, tree_map
+from rltrain.build import placement
+from rltrain.compile.steps import Step
+from rltrain.cuda.executor import GpuExecutor
+from rltrain.data.batch import fields_of
+from rltrain.networks.noise import Noise
+from rltrain.policy.models import build_model, describe_model
+from rltrain.storage.checkpoints import Checkpoints
+
+
+@pytest.fixture(params=DEVICES)
+def device(request, monkeypatch):
+    """The override that takes a run to the GPU's code. `ON_CPU` keeps it on the CPU's."""
+    if request.param == "cpu":
+        monkeypatch.setattr(placement, "uses_gpu", lambda config: config["trainer"]["log_every"] != 41)
+        monkeypatch.setattr(placement, "free_bytes", lambda _: 10**8)
+    return request.param
+
+
+ON_CPU = "device=cpu trainer.log_every=41"
+
+
+def saved(run):
+    assert run.status == 0, run.err
+    return Checkpoints(run.folder).load_latest()
+
+
+def flat(state):
+    return np.concatenate([np.ravel(array) for array in leaves(state["policy"]["weights"])])
+
+
+CASES = {agent: f"agent={agent}" + " env=pendulum buffer=per" * (agent not in DISCRETE) for agent in AGENTS} | {
+    "game": "env=pettingzoo env.id=boards:Nim buffer.n_step=3 normalizer.rewards=true",
+    "frames": "env.id=toys:Spaces +env.kwargs.observations=nested env.frame_stack=3 normalizer.observations=true",
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_first_updates_match_the_cpus(train, device, name):
+    common = f"{CASES[name]} trainer.total_steps=64 trainer.eval_max_steps=10 agent.lr=1e-3"
+    run = train(common, f"device={device} trainer.overlap=false")
+    there, here = saved(run), saved(train(common, ON_CPU))
+    assert "slower" not in run.err
+    assert np.mean(np.abs(flat(there) - flat(here)) < 1e-5) > (0.8 if name == "crossq" else 0.99)
+    if name != "ppo":
+        assert there["training"]["buffer"]["leaves"] == pytest.approx(here["training"]["buffer"]["leaves"], abs=0.01)
+
+
+@pytest.mark.parametrize("replay_on", ["device", "host"])
+@pytest.mark.parametrize("more", ["", "trainer.bf16=true trainer.tf32=true"])
+def test_it_learns_while_acting_lags(train, device, replay_on, more):
+    run = train(
+        f"env.id=toys:Match device={device} trainer.replay_on={replay_on} agent.lr=1e-2 trainer.total_steps=600", more
+    )
+    policy = load_policy(run.folder)
+    assert (
+        run.summary["eval_return"]
+        == train("env.id=toys:Match agent.lr=1e-2 trainer.total_steps=600", ON_CPU).summary["eval_return"]
+    )
+    assert policy.act(np.float32([1, 0])) != policy.act(np.float32([-1, 0]))
+    assert run.metrics[-1]["replay/priority_min"] < run.metrics[-1]["replay/priority_max"]
+
+
+def test_acting_sees_weights_only_when_they_are_published(device):
+    model = model_on(device, "agent=td3")
+    executor = GpuExecutor("traced", torch.device(device), overlaps=True, tf32=False)
+    actor, observations = Actor(model, 1, executor, np.random.default_rng(0)), np.ones((1, 3), np.float32)
+    model.state["actor"]["params"].fill_(torch.nan)
+    assert np.isfinite(actor(observations, None)).all()
+    actor.publish()
+    assert np.isnan(actor(observations, None)).all()
+    assert executor.captured_programs == (2 if device == "cuda" else 0)
+
+
+def test_late_results_come_one_call_late_and_others_at_once(device):
+    executor, results = GpuExecutor("traced", torch.device(device), overlaps=False, tf32=False), {}
+    for role in ("learning", "acting"):
+        source, target, results[role] = torch.zeros(()), torch.tensor(-1.0), []
+        program = executor.bind(role, Step("doubling", lambda x: 2 * x, {"x": source}, target))
+        for value in range(100):
+            source.fill_(value)
+            program()
+            results[role].append(target.item())
+    assert results == {"learning": [-1, *range(0, 198, 2)], "acting": [*range(0, 200, 2)]}
+
+
+def test_checkpoints_move_both_ways(train, device):
+    before = saved(train(f"device={device}", folder="run"))
+    back = train(ON_CPU, "trainer.total_steps=242", folder="run")
+    priorities = [state["training"]["buffer"]["leaves"] for state in (before, saved(back))]
+    assert np.mean(priorities[0] == priorities[1]) > 0.9
+    again = train(f"device={device} trainer.total_steps=244", folder="run")
+    assert np.mean(priorities[1] == saved(again)["training"]["buffer"]["leaves"]) > 0.7
+    assert (len(set(priorities[0])) > 20, again.summary["resume_exact"], again.summary["updates"]) == (True, False, 51)
+
+
+def test_a_replay_too_large_for_the_device_stays_on_the_host(train, device, monkeypatch):
+    monkeypatch.setattr(placement, "free_bytes", lambda _: 1000)
+    assert "Replay stays in host memory" in train(f"device={device} trainer.total_steps=60").out
+    assert "trainer.replay_on: replay needs" in train(f"device={device} trainer.replay_on=device").err
+
+
+def test_a_diverged_run_stops_before_it_saves(train, device):
+    run = train(f"device={device} agent.lr=1e30")
+    assert (run.status, "diverged" in run.err, Checkpoints(run.folder).states()) == (1, True, [])
+
+
+def test_compiled_graphs_agree(train, device):
+    common = f"device={device} trainer.total_steps=64 buffer.n_step=3"
+    run = train(common, "trainer.compile=true")
+    assert run.err == ""
+    compiled, traced = saved(run), saved(train(common))
+    assert compiled["training"]["buffer"]["leaves"] == pytest.approx(traced["training"]["buffer"]["leaves"], abs=1e-3)
+    assert flat(compiled) == pytest.approx(flat(traced), abs=1e-5)
+
+
+def model_on(device, overrides, masks=False):
+    spec = small_model(overrides).spec
+    config = composed("tuned=none", "network.hidden=[16]", *overrides.split())
+    return build_model(describe_model(config, spec, masks), spec, torch.device(device))
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+def test_no_agent_makes_a_tensor_on_the_host(agent):
+    """A copy from the host cannot be captured. The meta device shows one without a GPU."""
+    model = model_on("meta", f"agent={agent} normalizer.observations=true", masks=agent in DISCRETE)
+    batch = random_batch(model)
+    state, fields = tree_map(lambda tensor: tensor.to("meta"), (model.state, fields_of(batch)))
+    hyper = {name: torch.zeros((), device="meta") for name in model.agent.hyperparameters(0, 0)}
+    with OnlyOn("meta"):
+        model.act(state, fields["states"], fields["masks"], Noise(device=model.device), hyper)
+        model.agent.update(state, model.prepare_batch(state, type(batch)(**fields)), Noise(device=model.device), hyper)
+
+
+class OnlyOn(TorchDispatchMode):
+    def __init__(self, device):
+        super().__init__()
+        self.device = device
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        assert getattr(result, "device", torch.device(self.device)).type == self.device, func
+        return result

@@ -1,0 +1,106 @@
+"""What users made with an earlier release. `format_1/` was written by 75966fa, and each run in it is half done."""
+
+import importlib
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from support import AGENTS, field, flat, tiny
+
+from rltrain import load_policy
+from rltrain.config.saved import read_config
+from rltrain.migrations import imports, saved
+from rltrain.storage.checkpoints import Checkpoints
+
+FORMAT_1 = Path(__file__).parent / "format_1"
+MENDED = {"iqn": "IQN's update has changed", "crossq": "CrossQ's update has changed"}
+
+
+def copy_of(name):
+    return shutil.copytree(FORMAT_1 / name, Path(name).absolute())
+
+
+def summary_of(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def weights_of(folder):
+    return flat(Checkpoints(folder).load_latest()["policy"]["weights"])
+
+
+@pytest.mark.parametrize("name", [*AGENTS, "game", "nature", "impala", "own", "own_ppo"])
+def test_a_run_opens_and_goes_on(rltrain, name):
+    folder = copy_of(name)
+    before = summary_of(folder)
+    assert load_policy(folder)._model.sha256() == before["weights_sha256"]
+    if Checkpoints(folder).best.exists():
+        assert json.loads(rltrain("eval", folder, "--best", "--json").out)["return_mean"] == before["best_eval_return"]
+    resumed, after = rltrain("resume", folder), summary_of(folder)
+    assert (before["status"], after["status"], after["env_steps"]) == ("interrupted", "finished", 240)
+    assert after["updates"] > before["updates"] > 0
+    assert ("has changed" in resumed.err, after["resume_exact"]) == (name in MENDED, "not exact" not in resumed.err)
+    assert MENDED.get(name, "") in resumed.err
+
+
+@pytest.mark.parametrize("name", ["dqn", "ppo", "sac", "own", "own_ppo"])
+def test_a_resumed_run_ends_where_its_config_file_trains_to(rltrain, name):
+    """Only to rounding, since the saved half came from another processor."""
+    folder = copy_of(name)
+    Path("configs").mkdir()
+    Path("configs/old.yaml").write_text((folder / "config.yaml").read_text() + "hydra: {output_subdir: null}")
+    assert rltrain("--config-dir", "configs", "--config-name", "old", "hydra.run.dir=unbroken").status == 0
+    halfway = weights_of(folder)
+    rltrain("resume", folder)
+    assert weights_of(folder) == pytest.approx(weights_of(Path("unbroken")), abs=2e-4)
+    assert weights_of(folder) != pytest.approx(halfway, abs=2e-4)
+
+
+def test_an_old_command_line_goes_on_in_its_folder(rltrain):
+    copy_of("nature")
+    words = "env.id=toys:Spaces +env.kwargs.observations=channels_first network=nature network.hidden=[2] "
+    words += "buffer.capacity=8 trainer.batch_size=4 logger._target_=rltrain.runs.loggers:NoLogger "
+    words += "network._target_=rltrain.networks.encoders.Encoder"
+    result = rltrain(*tiny(words.split()), "hydra.run.dir=nature")
+    assert (result.status, "Resuming from step 208" in result.out) == (0, True)
+    assert "rltrain.networks" not in Path("nature/config.yaml").read_text()
+
+
+@pytest.mark.parametrize(("name", "jobs"), [("sweep", 2), ("search", 2), ("fused", 4)])
+def test_a_sweep_goes_on(rltrain, name, jobs):
+    copy_of(name)
+    result = rltrain("resume", name)
+    assert (result.status, "] Resuming" in result.out) == (0, True)
+    assert list(field("status", name).values()) == ["finished"] * jobs
+    assert sum(group["n"] for group in json.loads(rltrain("report", name, "--json").out)["groups"]) == jobs
+
+
+def test_fused_sweeps_run_as_basic_ones_and_say_so(rltrain):
+    copy_of("fused")
+    words = tiny(["env.id=toys:Match", "logger=none", "seed=0,1,2", "hydra/launcher=fused"])
+    result = rltrain("-m", *words, "hydra.launcher.max_jobs=2", "hydra.sweep.dir=fused")
+    assert (result.status, result.err.count("hydra/launcher=fused now runs")) == (0, 1)
+    assert field("resume_exact", "fused") == {"seed-0": False, "seed-1": False, "seed-2": True}
+    assert rltrain("resume", "fused", "hydra.launcher.max_jobs=4").status == 0
+
+
+def test_flat_weights_of_another_shape_are_refused_by_name(train):
+    same = "env.id=toys:Masked env.frame_stack=2 trainer.total_steps=2"
+    assert train(same, f"trainer.init_from={copy_of('dqn')}").status == 0
+    refused = train(same, "trainer.init_from=dqn network.hidden=[15]")
+    assert "encoder.dense.0.weight was saved as (16, 4), and is (15, 4) here" in refused.err
+
+
+def test_a_later_key_needs_only_its_default(monkeypatch):
+    monkeypatch.setitem(saved.LATER_KEYS, "trainer.patience", 3)
+    folder = copy_of("dqn")
+    assert read_config(folder / "config.yaml")["trainer"]["patience"] == 3
+    assert Checkpoints(folder).load_latest()["config"]["trainer"]["patience"] == 3
+
+
+def test_old_paths_lead_to_the_same_objects():
+    for old, new in imports._MOVED.items():
+        assert importlib.import_module(f"rltrain.{old}") is importlib.import_module(f"rltrain.{new}")
+    for old, new in saved.MOVED_TARGETS.items():
+        assert old.endswith(new.removeprefix("rltrain"))
+        assert hasattr(importlib.import_module("rltrain"), new.split(".")[1])

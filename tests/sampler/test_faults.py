@@ -1,0 +1,76 @@
+import functools
+from pathlib import Path
+
+import numpy as np
+import pytest
+import toys
+
+from rltrain import DirectSampler, DirectSamplerCore, ReplayBuffer
+from rltrain.base.errors import EnvError
+from rltrain.sampler.hooks import StepsHook
+
+SIGNS = {
+    "raise": ["the gears jammed", 'toys.py", line'],
+    "exit": ["SystemExit", 'toys.py", line'],
+    "hang": ["env_timeout_seconds", "time.sleep(600)"],
+    "spin": ["env_timeout_seconds", "in fail"],
+    "crash": ["SIGSEGV", "in fail"],
+    "nan": ["observation holds NaN"],
+    "shape": ["has shape (1,), but its space has (2,)"],
+}
+# Only a process can contain a crash, or a hang that never lets Python run.
+CASES = [(fault, mode) for fault in SIGNS for mode in ("inline", "threads", "processes")]
+CASES = [(fault, mode) for fault, mode in CASES if mode == "processes" or fault not in ("crash", "spin")]
+
+
+def sampler_with(fault, mode, **settings):
+    Path("armed").touch()
+    builders = [toys.Toy, toys.Toy, toys.Toy, functools.partial(toys.Faulty, fault)]
+    timeout = 0.5 if fault in ("hang", "spin") else 60
+    return DirectSampler(
+        DirectSamplerCore.build(builders, mode, num_workers=2, env_timeout_seconds=timeout, **settings), StepsHook(12)
+    )
+
+
+@pytest.mark.parametrize(("fault", "mode"), CASES)
+def test_a_fault_names_the_env_the_step_and_the_cause(fault, mode):
+    sampler = sampler_with(fault, mode)
+    with sampler.core, pytest.raises(EnvError) as caught:
+        sampler.collect(lambda *_: np.zeros(4, np.int64))
+    for sign in ("Env 3 failed at step 12 (step 3 of its episode)", *SIGNS[fault]):
+        assert sign in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("fault", "mode"), [("raise", "inline"), ("nan", "inline"), ("hang", "threads"), ("crash", "processes")]
+)
+def test_a_restart_keeps_the_broken_step_out_of_replay(fault, mode):
+    sampler = sampler_with(fault, mode, max_restarts=1)
+    with sampler.core as core:
+        sampler.collect(lambda *_: np.zeros(4, np.int64))
+    buffer = ReplayBuffer(core.spec.observation_space, core.spec.action_space, 100, num_envs=4, n_step=3, gamma=0.5)
+    buffer.add_block(core.block)
+    batch = buffer.sample(2000)
+    spans = batch.next_states[:, 0] - batch.states[:, 0]
+    # A lost worker takes its other env's step with it.
+    assert (core.faults.restarts, len(buffer)) == (1, 47 if mode == "inline" else 46)
+    assert (batch.rewards[:, 0] == 2 - 0.5 ** (spans - 1)).all()
+    assert (batch.discounts[:, 0] == 0.5**spans * (batch.next_states[:, 0] < 5)).all()
+    assert (batch.next_states[batch.indices == 3, 0] == 2).all()
+
+
+def test_a_failed_run_keeps_its_checkpoint_and_can_go_on(train):
+    overrides = "env.id=toys:Faulty +env.kwargs.fault=raise sampler.num_envs=1 trainer.checkpoint_every=100"
+    failed = train(overrides, "+env.kwargs.arm_after=150", folder="run")
+    assert (failed.status, failed.summary["status"], failed.summary["checkpoint_step"]) == (1, "failed", 100)
+    assert "the gears jammed" in failed.err
+    assert "the gears jammed" in (failed.folder / "train.log").read_text()
+    assert train(overrides, "+env.kwargs.arm_after=150", folder="run").weights == train(overrides).weights
+
+
+@pytest.mark.parametrize("agent", ["dqn", "ppo"])
+def test_the_restart_budget(train, agent):
+    overrides = f"agent={agent} env.id=toys:Faulty +env.kwargs.fault=nan +env.kwargs.arm_after=70 sampler.num_envs=1"
+    survived = train(overrides, "sampler.max_restarts=3")
+    assert survived.summary["env_restarts"] == survived.metrics[-1]["train/env_restarts"] == 3
+    assert "All 2 of sampler.max_restarts are used" in train(overrides, "sampler.max_restarts=2").err

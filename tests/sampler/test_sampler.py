@@ -1,0 +1,84 @@
+import functools
+
+import numpy as np
+import pytest
+import toys
+from gymnasium import spaces
+
+from rltrain import BatchOutMinimalBuffers, Collect, DirectSampler, DirectSamplerCore, SamplerExecutionMode
+from rltrain.base.errors import EnvError
+from rltrain.sampler.hooks import StepsHook
+from rltrain.training.evaluation import Evaluator
+
+
+def first_action(observations, masks):
+    return np.zeros(len(observations), np.int64)
+
+
+def test_the_nine_buffers_and_their_views():
+    out = BatchOutMinimalBuffers.allocate(4, spaces.Box(0, 9, (2,), np.int32), spaces.Discrete(3))
+    assert {name: array.dtype.name for name, array in vars(out).items()} == {
+        "obs": "int32", "masks": "uint8", "rewards": "float32", "terminated": "bool", "truncated": "bool",
+        "actor": "int8", "decision_id": "uint32", "engine_status": "uint8", "spec_hash": "uint64",
+    }  # fmt: skip
+    out.view_mut(range(1, 3)).rewards[:] = 7
+    assert out.view_mut().rewards.tolist() == [0, 7, 7, 0]
+
+
+@pytest.mark.parametrize("mode", SamplerExecutionMode)
+def test_steps_stay_in_their_episode_though_the_env_reuses_its_array(mode):
+    with DirectSamplerCore.build(toys.Tagged, mode, 3, num_workers=2) as core:
+        DirectSampler(core, StepsHook(30)).collect(first_action)
+        for env, buffer in enumerate(core.buffers_mut()):
+            assert len(buffer) == 30
+            assert (buffer.next_states == buffer.states + np.array([0, 1])).all()
+            assert (buffer.terminated[:-1] == (buffer.states[1:, 1] == 0)).all()
+            assert core.out.decision_id[env] == core.out.obs[env, 1]
+        assert set(core.out.spec_hash.tolist()) == {core.spec.hash}
+        core.reset_all_envs()
+        assert len(core.buffers_mut()[0]) == 0
+        assert not core.out.obs[:, 1].any()
+
+
+def test_no_two_envs_runs_or_evaluations_share_a_seed():
+    seeds = []
+    for seed in range(10):
+        for evaluation in (False, True):
+            with DirectSamplerCore.build(toys.Tagged, num_envs=4, seed=seed, evaluation=evaluation) as core:
+                core.reset_all_envs()
+                seeds += core.out.obs[:, 0].tolist()
+    assert len(set(seeds)) == 80
+
+
+def test_episodes_are_a_quota_for_each_env():
+    class TwoEpisodes:
+        def next_collect(self, core):
+            return None if core.env_steps else Collect(episodes=2)
+
+    with DirectSamplerCore.build([functools.partial(toys.Toy, n) for n in (2, 5)]) as core:
+        DirectSampler(core, TwoEpisodes()).collect(first_action)
+        assert [int(buffer.terminated.sum()) for buffer in core.buffers_mut()] == [5, 2]
+
+
+def test_evaluation_does_not_favour_short_episodes():
+    with DirectSamplerCore.build([functools.partial(toys.Toy, n) for n in (1, 100)], evaluation=True) as core:
+        assert Evaluator(core, first_action, 10, 1000).evaluate()["return_mean"] == 50.5
+
+
+def test_evaluation_of_an_endless_env_is_cut(train):
+    run = train("env.id=toys:Toy +env.kwargs.length=null trainer.eval_max_steps=33")
+    assert run.summary["eval_return"] == 33
+    assert "trainer.eval_max_steps" in run.err
+
+
+@pytest.mark.parametrize("mode", ["inline", "threads"])
+def test_spaces_must_agree(mode):
+    with pytest.raises(EnvError, match="spec_hash"):
+        DirectSamplerCore.build([toys.Toy, toys.Spaces], mode)
+
+
+def test_one_seed_gives_the_same_weights_in_every_mode(train):
+    modes = ("sampler=inline", "sampler=threads", "sampler=processes sampler.num_workers=2")
+    weights = {train(mode, "sampler.num_envs=3 buffer.n_step=3").weights for mode in modes}
+    assert len(weights) == 1
+    assert train("sampler.num_envs=3 buffer.n_step=3 seed=1").weights not in weights
