@@ -1,4 +1,4 @@
-"""Updates, whole loops and a fused sweep on a GPU, beside Stable-Baselines3 on the same one.
+"""Updates and whole loops on a GPU, beside Stable-Baselines3 on the same one.
 
 `--device cpu --shrink 200` tries this script out where there is no GPU.
 """
@@ -14,7 +14,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import torch
-from common import timed, train
+from common import train
 from stable_baselines3 import DQN, SAC
 from stable_baselines3.common.logger import Logger
 
@@ -27,17 +27,14 @@ PONG = (
 )
 
 
-def updates_a_second(overrides, warm_up, steps, jobs=1):
-    """Summed over jobs, for half of `steps`. The last line is left out, since it follows other jobs' last saves."""
+def updates_a_second(overrides, warm_up, steps):
+    """Over half of `steps`, from the middle of the run."""
     lengths = f"trainer.learning_starts={warm_up} trainer.total_steps={warm_up + steps} trainer.log_every={steps // 8}"
-    words = f"{overrides} {lengths} {ONLY_TRAINING} {PLACE} -m hydra/launcher={'fused' if jobs > 1 else 'basic'}"
     with tempfile.TemporaryDirectory() as folder:
-        timed([sys.executable, "-m", "rltrain", *words.split(), f"seed=range({jobs})", f"hydra.sweep.dir={folder}"])
-        curves = [list(map(json.loads, path.read_text().splitlines())) for path in Path(folder).glob("*/metrics.jsonl")]
-    return sum(
-        (last["train/updates"] - first["train/updates"]) / (last["time/train_seconds"] - first["time/train_seconds"])
-        for first, last in ((curve[-6], curve[-2]) for curve in curves)
-    )
+        train(*f"{overrides} {lengths} {ONLY_TRAINING} {PLACE}".split(), folder=folder)
+        curve = list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
+    first, last = curve[-6], curve[-2]
+    return (last["train/updates"] - first["train/updates"]) / (last["time/train_seconds"] - first["time/train_seconds"])
 
 
 def peer_rate(work, count):
@@ -83,11 +80,6 @@ def nature_update(batch):
     return ours, peer_rate(lambda count: model.train(count, batch), sized(2000))
 
 
-def fused():
-    settings = f"{CHEETAH} buffer.capacity=100000"
-    return tuple(updates_a_second(settings, sized(1000), sized(10_000), jobs) for jobs in (32, 1))
-
-
 def pong():
     sizes = {"trainer.total_steps": 2_000_000, "trainer.learning_starts": 20_000, "trainer.eval_max_steps": 27_000}
     run = train(*PONG.split(), *PLACE.split(), *(f"{key}={sized(size)}" for key, size in sizes.items()))
@@ -103,7 +95,6 @@ WORKLOADS = {
     "sac-loop": sac_loop,
     "nature-32": lambda: nature_update(32),
     "nature-256": lambda: nature_update(256),
-    "fused": fused,
     "pong": pong,
 }
 

@@ -1,6 +1,6 @@
 """Whole sweeps, beside the basic launcher, with the compile cache warm; and a report of a thousand runs.
 
-Usage: sweep_speed.py [fused] [joblib] [report]
+Usage: sweep_speed.py [joblib] [report]
 """
 
 import json
@@ -63,7 +63,6 @@ def report():
 
 
 WORKLOADS = {
-    "fused": lambda: compare("fused", 16, 25_000),
     "joblib": lambda: compare("joblib", 4, 150_000),
     "report": report,
 }
