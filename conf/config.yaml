@@ -49,6 +49,7 @@ normalizer:
   signed_log: false
   rewards: false
   clip: 10.0
+  unit_free: false
 
 trainer:
   _target_: rltrain.TrainerSettings

@@ -1,5 +1,6 @@
 """One file for each algorithm. A user's agent subclasses one of these."""
 
+from rltrain.agents.auto import Auto
 from rltrain.agents.base import Agent
 from rltrain.agents.crossq import CrossQ
 from rltrain.agents.dqn import DQN
@@ -9,4 +10,4 @@ from rltrain.agents.rainbow import Rainbow
 from rltrain.agents.sac import SAC
 from rltrain.agents.td3 import TD3
 
-__all__ = ["DQN", "IQN", "PPO", "SAC", "TD3", "Agent", "CrossQ", "Rainbow"]
+__all__ = ["DQN", "IQN", "PPO", "SAC", "TD3", "Agent", "Auto", "CrossQ", "Rainbow"]

@@ -34,10 +34,10 @@ class Actor:
     ) -> None:
         spec = model.spec
         # A saved policy may meet an env that has gained masks since.
-        takes_masks = spec.is_discrete and not random if takes_masks is None else takes_masks
+        takes_masks = spec.mask_size > 0 and not random if takes_masks is None else takes_masks
         self.hyper = HyperFeed(model.agent)
         self._observations = allocate(spec.observation_space, size, zeros=aligned_zeros)
-        self._masks = np.ones((size, spec.action_size), np.bool_) if model.has_masks or takes_masks else None
+        self._masks = np.ones((size, spec.mask_size), np.bool_) if model.has_masks or takes_masks else None
         self._actions: Array = allocate(spec.agent_action_space, size, zeros=aligned_zeros)
 
         def act(noise: Noise, state: State, observations: Tree, masks: Tensor | None, hyper: Tensor) -> Tensor:
@@ -59,13 +59,15 @@ class Actor:
             random or np.random.default_rng(0),
         )
         inputs["noise"] = self._noise.vectors
+        self.noise: dict[str, Array] = tree_map(Tensor.numpy, self._noise.vectors)
         step = Step("acting", bound, inputs, torch.from_numpy(self._actions), kept=(model.learned, weights))
         self._program = executor.bind("acting" if random else "scoring", step)
 
-    def __call__(self, observations: Tree, masks: Array | None) -> Array:
+    def __call__(self, observations: Tree, masks: Array | None, keeps_noise: bool = False) -> Array:
         assign(self._observations, observations)
         if self._masks is not None:
             self._masks[:] = True if masks is None else masks
-        self._noise.refresh()
+        if not keeps_noise:
+            self._noise.refresh()
         self._program()
         return self._actions

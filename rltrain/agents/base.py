@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 from torch import Tensor
 
 from rltrain.base.settings import Fraction, Positive
 from rltrain.base.trees import Tree
-from rltrain.data.spaces import Space
+from rltrain.data.actions import ActionKind
+from rltrain.data.spaces import EnvSpec, Space
 from rltrain.networks.encoders import EncoderFactory
 from rltrain.networks.noise import Noise
 
@@ -20,7 +21,6 @@ Metrics: TypeAlias = dict[str, Tensor]
 Update: TypeAlias = tuple[State, Tensor, Metrics]
 """The new state, each transition's TD error as [B, 1], and scalars to log."""
 UpdateFunction: TypeAlias = Callable[[State, Any, Noise, Hyper], Update]
-ActionKind: TypeAlias = Literal["discrete", "bounded", "unbounded"]
 
 
 @dataclass(kw_only=True, eq=False)
@@ -31,13 +31,15 @@ class Agent(ABC):
 
     action_kinds: ClassVar[tuple[ActionKind, ...]]
     is_on_policy: ClassVar[bool] = False
+    auto_keys: ClassVar[tuple[str, ...]] = ()
+    """The config keys that may be `auto`, for `auto_settings` to fill in once the env is known."""
     revision: ClassVar[int] = 1
     """Goes up when the algorithm changes, so that a run saved before then does not claim an exact resume."""
 
     observation_space: Space
     """As encoders see it: float32, with categories one-hot and images channels first."""
     action_space: Space
-    """`Discrete(n)`, or a flat `Box` on which -1 and 1 are the env's bounds."""
+    """`Discrete(n)`, or a flat `Box` on which -1 and 1 are the env's bounds. `ActionLayout.of` reads the others."""
     network: EncoderFactory
     gamma: Fraction
     lr: Positive
@@ -51,9 +53,18 @@ class Agent(ABC):
         return {"huber": has_priority_floor} if settings.get("huber", False) is None else {}
 
     @classmethod
+    def auto_settings(cls, spec: EnvSpec, total_steps: int) -> dict[str, Any]:
+        """A value for each of `auto_keys`."""
+        return {}
+
+    @classmethod
     def idle_keys(cls, settings: Mapping[str, Any]) -> dict[str, str]:
         """The config keys that have no effect under the agent's `settings`, each with the end of that sentence."""
         return {}
+
+    def longest_hold(self) -> int:
+        """For how many steps exploration, and the warm-up's random play, may keep the same random numbers."""
+        return 1
 
     def check_self_play(self) -> None:  # noqa: B027
         """Raises `SettingError` if this agent cannot play both seats of a game."""

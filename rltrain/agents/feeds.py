@@ -11,6 +11,8 @@ from rltrain.agents.base import Agent, Hyper
 from rltrain.base.errors import RltrainError, describe
 from rltrain.networks.noise import Noise
 
+_ZETA_EXPONENT = 2.0
+
 
 class HyperFeed:
     def __init__(self, agent: Agent) -> None:
@@ -48,3 +50,20 @@ class NoiseFeed:
     def refresh(self) -> None:
         for draw, array in self._fills:
             draw(None, np.float32, array)
+
+
+class Hold:
+    """Says when random numbers are due to be drawn anew. Their lifetimes follow a zeta law (Dabney et al. 2021)."""
+
+    def __init__(self, longest: int, random: np.random.Generator) -> None:
+        self._longest, self._random = longest, random
+        self.steps_left = 0
+
+    def is_over(self) -> bool:
+        """Counts a step."""
+        if self.steps_left:
+            self.steps_left -= 1
+            return False
+        if self._longest > 1:
+            self.steps_left = min(self._random.zipf(_ZETA_EXPONENT), self._longest) - 1
+        return True

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rltrain.agents.base import Agent, Hyper, State
+from rltrain.agents.distributions import allow_an_action
 from rltrain.agents.layouts import Layouts, check_fits
 from rltrain.base.trees import Tree, assign, leaves, tree_map, walk
 from rltrain.data.batch import TransitionBatch
@@ -56,7 +57,9 @@ class Model:
 
     def prepare_batch(self, state: State, batch: Batch) -> Batch:
         # A time limit may leave a state with no legal action, and so with no value to bootstrap from.
-        discounts = batch.discounts if batch.next_masks is None else batch.discounts * batch.next_masks.any(1, True)
+        discounts = batch.discounts
+        if batch.next_masks is not None:
+            discounts = discounts * allow_an_action(self.spec.actions.layout, batch.next_masks)
         return dataclasses.replace(
             batch,
             discounts=discounts,

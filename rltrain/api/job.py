@@ -74,9 +74,10 @@ class _Job:
         prepare_imports(config)
         config = validated(config, typed)
         saved, checkpoint = self._saved_run()
-        derive(config, saved)
-        if saved and (score := self._finished_score(saved, config, checkpoint)) is not None:
-            return score
+        if saved:
+            derive(config, saved)
+            if (score := self._finished_score(saved, config, checkpoint)) is not None:
+                return score
 
         def commit() -> None:
             self._is_accepted = True

@@ -38,7 +38,6 @@ log = logging.getLogger(__name__)
 def dry_run(config: Node) -> None:
     """Raises what would refuse this run. An env's own failure is left for the run to meet and to log."""
     config = copy.deepcopy(config)
-    derive(config, None)
     try:
         with contextlib.ExitStack() as cleanup:
             sampler, model = _build_sampler_and_model(config, cleanup)
@@ -61,8 +60,8 @@ def build_trainer(
     sweep_values: dict[str, str],
 ) -> Trainer:
     """`accept` is called once no setting is left to refuse, before the folder is touched or anything is compiled."""
-    seed, settings = config["seed"], factory("trainer", config["trainer"])()
     sampler, model = _build_sampler_and_model(config, cleanup)
+    seed, settings = config["seed"], factory("trainer", config["trainer"])()
     buffer, learner_class = build_buffer(config, sampler.core, may_use_device=True)
     if checkpoint:
         reasons = _load_saved_weights(model, checkpoint["policy"])
@@ -94,6 +93,7 @@ def _build_sampler_and_model(config: Node, cleanup: contextlib.ExitStack) -> tup
     torch.set_num_threads(trainer["threads"])
     sampler = start_sampler(config, cleanup)
     core = sampler.core
+    derive(config, spec=core.spec)
     if core.spec.is_game:
         # Built here too, so that a wrong one is refused before the folder is touched.
         build_opponent("trainer.eval_opponent", trainer["eval_opponent"], core)

@@ -4,7 +4,8 @@ import logging
 
 from rltrain.compile.aot import has_compiler
 from rltrain.compile.executor import CompileMode
-from rltrain.config.components import Node, factory
+from rltrain.config.components import Node, factory, target_of
+from rltrain.data.spaces import EnvSpec
 
 log = logging.getLogger(__name__)
 
@@ -12,8 +13,14 @@ log = logging.getLogger(__name__)
 _UPDATES_WORTH_COMPILING = 50_000
 
 
-def derive(config: Node, saved: Node | None) -> None:
-    """Fills in each `auto` and `null`: from the saved config if there is one."""
+def derive(config: Node, saved: Node | None = None, spec: EnvSpec | None = None) -> None:
+    """Fills in each `auto` and `null`: from a saved run's config, or else for a new run's env."""
+    agent = target_of("agent", config["agent"])
+    for key in agent.auto_keys:
+        section, name = key.split(".")
+        if config[section].get(name) == "auto":
+            steps = config["trainer"]["schedule_steps"] or config["trainer"]["total_steps"]
+            config[section][name] = saved[section].get(name) if saved else agent.auto_settings(spec, steps)[key]
     trainer, per = config["trainer"], config["buffer"].get("per")
     earlier = saved["trainer"] if saved else {}
     if trainer["schedule_steps"] is None:

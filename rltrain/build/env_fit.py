@@ -1,7 +1,5 @@
 """Refuses what a config asks of an env that, once built, turns out not to offer it."""
 
-from typing import Any
-
 from rltrain import agents
 from rltrain.base.errors import SettingError
 from rltrain.config.components import Node, target_of
@@ -19,8 +17,7 @@ def check_fits_env(config: Node, spec: EnvSpec) -> None:
 
 
 def _check_actions(config: Node, spec: EnvSpec) -> None:
-    actions: Any = spec.action_space
-    kind = "discrete" if spec.is_discrete else "bounded" if actions.is_bounded() else "unbounded"
+    actions, kind = spec.action_space, spec.actions.kind
     agent = target_of("agent", config["agent"])
     kinds = getattr(agent, "action_kinds", (kind,))
     if kind == "unbounded" and "bounded" in kinds and kind not in kinds:

@@ -50,12 +50,13 @@ def validated(config: Node, typed_keys: Collection[str] = ()) -> Node:
     has_priority_floor = isinstance(config["buffer"], dict) and bool(config["buffer"].get("min_priority"))
     derived = _agent_class(config).derived_settings(config["agent"], has_priority_floor)
     config["agent"] |= derived
+    auto_keys = _agent_class(config).auto_keys
     agent_keys = {field.name for agent in BUILT_IN_AGENTS.values() for field in dataclasses.fields(agent)}
-    clean("agent", config["agent"], (*_SPACES, "network"), leftovers("agent", agent_keys))
+    clean("agent", config["agent"], (*_SPACES, "network"), leftovers("agent", agent_keys), auto_keys)
     network = target_of("network", config["network"])
-    clean("network", config["network"], first_parameter(network), leftovers("network", _ENCODER_KEYS))
+    clean("network", config["network"], first_parameter(network), leftovers("network", _ENCODER_KEYS), auto_keys)
     clean("normalizer", config["normalizer"])
-    clean("trainer", config["trainer"])
+    clean("trainer", config["trainer"], auto_keys=auto_keys)
     for name in ("opponent", "eval_opponent"):
         config["trainer"][name] = settled_name(config["trainer"][name])
     if start := config["trainer"]["init_from"]:
@@ -63,7 +64,7 @@ def validated(config: Node, typed_keys: Collection[str] = ()) -> Node:
     clean("logger", config["logger"], ("run_dir", "start_step"))
     if not hasattr(target_of("logger", config["logger"]), "log"):
         raise SettingError("logger._target_", f"{config['logger']['_target_']} is no class with a log method.")
-    _validate_buffer(config)
+    _validate_buffer(config, auto_keys)
     if on_ray(config):
         require_extra("ray", "sampler", "ray")
     _warn_of_idle_keys(config, typed_keys)
@@ -137,7 +138,7 @@ def _validate_sampler(sampler: Node, typed_keys: Collection[str]) -> None:
         )
 
 
-def _validate_buffer(config: Node) -> None:
+def _validate_buffer(config: Node, auto_keys: Collection[str]) -> None:
     buffer, trainer = config["buffer"], config["trainer"]
     is_rollout = getattr(target_of("buffer", buffer), "is_on_policy", False)
     if is_on_policy(config) != is_rollout:
@@ -156,7 +157,7 @@ def _validate_buffer(config: Node) -> None:
     is_derived = per is not None and per.get("n_opts_final", 1) is None
     if is_derived:
         buffer["per"]["n_opts_final"] = 1
-    clean("buffer", buffer, (*_SPACES, "seed", "num_envs", "gamma", "frame_stack"))
+    clean("buffer", buffer, (*_SPACES, "seed", "num_envs", "gamma", "frame_stack"), auto_keys=auto_keys)
     if is_derived:
         buffer["per"]["n_opts_final"] = None
 

@@ -30,11 +30,18 @@ def target_of(key: str, node: Any) -> Any:
     return target
 
 
-def clean(key: str, node: Node, supplied: Collection[str] = (), leftovers: Collection[str] = ()) -> None:
+def clean(
+    key: str,
+    node: Node,
+    supplied: Collection[str] = (),
+    leftovers: Collection[str] = (),
+    auto_keys: Collection[str] = (),
+) -> None:
     """Refuses unknown, missing and bad settings, and puts the others in their clean form.
 
     `supplied` names the arguments that rltrain passes itself. `leftovers` are settings of the built-in
-    class that a user's class replaced, which are dropped if that class does without them.
+    class that a user's class replaced, which are dropped if that class does without them. `auto_keys` are
+    full keys that may still be `auto`.
     """
     target = target_of(key, node)
     parameters, takes_any = _parameters(target)
@@ -46,6 +53,8 @@ def clean(key: str, node: Node, supplied: Collection[str] = (), leftovers: Colle
             del node[name]
         elif name in supplied:
             raise SettingError(full_key, "is not a setting: rltrain supplies it.")
+        elif full_key in auto_keys and node[name] == "auto":
+            continue
         elif name in parameters:
             node[name] = _clean_value(
                 full_key, node[name], parameters[name].annotation, is_ours or _extends_ours(target)

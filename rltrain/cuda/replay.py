@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor
 
 from rltrain.base.trees import Array, Tree, assign, tree_map
@@ -51,7 +50,7 @@ class DeviceReplay(ReplayBuffer):
 
     def empty_batch(self, n: int, has_masks: bool = False) -> TransitionBatch:
         if has_masks and not self._frames.mask_size:
-            self._frames.add_masks(spaces.flatdim(self.action_space))
+            self._frames.add_masks(self._mask_size)
         self._copy_changes()
         self._feed = torch.zeros(n + 1, dtype=torch.float64)
         """Uniform numbers, then beta."""

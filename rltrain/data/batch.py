@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, from_numpy
 
-from rltrain.base.trees import Array, Tree, tree_map
+from rltrain.base.trees import Array, Tree, leaves, tree_map
 from rltrain.data.spaces import Space, space_tree
 from rltrain.migrations.saved import migrate_columns
 
@@ -37,8 +37,8 @@ class TransitionBatch:
 
     states: Tree
     next_states: Tree
-    actions: Tensor
-    """int64 [B, 1] for discrete actions, else [B, *shape]."""
+    actions: Tree
+    """int64 [B, 1] for `Discrete`, else [B, *shape]; a dict or tuple for `Dict` and `Tuple`."""
     rewards: Tensor
     """[B, 1]: the discounted sum over the n-step window."""
     dones: Tensor
@@ -89,11 +89,27 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Array:
     return array
 
 
+def new_actions(space: Space, size: int, new: Callable[..., Array] = np.empty) -> Array:
+    """A row for each action. That of a `Dict` or `Tuple` is a record, which `action_tree` takes apart."""
+    if isinstance(space, spaces.Discrete):
+        return new((size, 1), np.int64)
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return new((size, *(space.shape or ())), space.dtype)
+    parts = [(f"f{number}", part.dtype, part.shape) for number, part in enumerate(leaves(space_tree(space)))]
+    return np.zeros(size, np.dtype(parts, align=True))
+
+
+def action_tree(space: Space, rows: Array) -> Tree:
+    if not rows.dtype.names:
+        return rows
+    names = iter(rows.dtype.names)
+    return tree_map(lambda _: rows[next(names)], space_tree(space))
+
+
 class BatchLayout:
     def __init__(self, observation_space: Space, action_space: Space) -> None:
         self._observations = space_tree(observation_space)
-        is_discrete = isinstance(action_space, spaces.Discrete)
-        self._action = ((1,), np.int64) if is_discrete else (action_space.shape or (), action_space.dtype)
+        self._action_space = action_space
 
     def allocate(self, size: int, mask_size: int, new: Callable[..., Array] = np.empty) -> TransitionBatch:
         frame_bytes = []
@@ -104,12 +120,13 @@ class BatchLayout:
             return both
 
         frames = tree_map(lambda leaf: pair(leaf.shape, leaf.dtype), self._observations)
-        actions, indices = new((size, *self._action[0]), self._action[1]), new((size,), np.int64)
+        actions, indices = new_actions(self._action_space, size, new), new((size,), np.int64)
         scalars = [new((size, 1), np.float32) for _ in range(4)]
         batch = TransitionBatch(
             tree_map(lambda both: from_numpy(both[0]), frames),
             tree_map(lambda both: from_numpy(both[1]), frames),
-            *map(from_numpy, (actions, *scalars, indices)),
+            tree_map(from_numpy, action_tree(self._action_space, actions)),
+            *map(from_numpy, (*scalars, indices)),
         )
         if mask_size:
             batch.masks, batch.next_masks = map(from_numpy, pair((mask_size,), np.bool_))

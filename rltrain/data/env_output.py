@@ -19,7 +19,7 @@ class BatchOutMinimalBuffers:
     obs: Tree
     """What the player to move sees, in the space's own dtype. A tree of arrays for Dict and Tuple."""
     masks: Array
-    """uint8, 1 where an action is legal. It has no columns for continuous actions."""
+    """uint8, 1 where a choice is legal, head after head. It has no columns for continuous actions."""
     rewards: Array
     """float32, for the player who just moved."""
     terminated: Array
@@ -40,7 +40,7 @@ class BatchOutMinimalBuffers:
         spec = EnvSpec(observation_space, action_space)
         return cls(
             obs=allocate(observation_space, num_envs, zeros=zeros),
-            masks=zeros((num_envs, spec.action_size if spec.is_discrete else 0), np.uint8),
+            masks=zeros((num_envs, spec.mask_size), np.uint8),
             rewards=zeros((num_envs,), np.float32),
             terminated=zeros((num_envs,), np.bool_),
             truncated=zeros((num_envs,), np.bool_),

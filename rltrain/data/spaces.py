@@ -12,6 +12,7 @@ from gymnasium import spaces
 
 from rltrain.base.errors import RltrainError
 from rltrain.base.trees import Array, Tree, tree_map, walk
+from rltrain.data.actions import ActionLayout, ActionMap
 
 Space: TypeAlias = spaces.Space[Any]
 
@@ -103,10 +104,7 @@ def _compact(bound: Array) -> Any:
 
 @dataclass(frozen=True)
 class EnvSpec:
-    """An env's spaces, and the map from an agent's actions to the env's.
-
-    Agents act in 0..n-1, or in a flat vector on which -1 and 1 are the bounds. Replay stores that form.
-    """
+    """An env's spaces. Agents act in `agent_action_space`, and replay stores that form."""
 
     observation_space: Space
     action_space: Space
@@ -117,36 +115,37 @@ class EnvSpec:
 
     def __post_init__(self) -> None:
         space_tree(self.observation_space)
-        actions = self.action_space
-        is_float_box = isinstance(actions, spaces.Box) and np.dtype(actions.dtype).kind == "f"
-        if not (self.is_discrete or is_float_box):
-            raise RltrainError(
-                f"The action space {actions} is not supported. Use env.wrappers to turn it into Discrete "
-                "or a Box of floats."
-            )
+        self.actions  # noqa: B018  # Refuses a space that has no map.
         if self.seats not in (1, 2):
             raise RltrainError(f"A game of {self.seats} players is not supported: it must have two.")
-        if self.is_game and not self.is_discrete:
-            raise RltrainError(f"A game with the actions {actions} is not supported: they must be Discrete.")
+        if self.is_game and not isinstance(self.action_space, spaces.Discrete):
+            raise RltrainError(f"A game with the actions {self.action_space} is not supported: they must be Discrete.")
 
     @property
     def is_game(self) -> bool:
         return self.seats == 2
 
+    @cached_property
+    def actions(self) -> ActionMap:
+        return ActionMap(self.action_space)
+
     @property
     def is_discrete(self) -> bool:
-        return isinstance(self.action_space, spaces.Discrete)
+        return self.actions.layout.is_discrete
+
+    @property
+    def mask_size(self) -> int:
+        """0 where no part of an action is discrete."""
+        return self.actions.layout.mask_size
 
     @property
     def action_size(self) -> int:
-        """How many discrete actions there are, or how many numbers make up a continuous one."""
-        return int(spaces.flatdim(self.action_space))
+        """How many discrete choices and continuous numbers there are."""
+        return self.mask_size + self.actions.layout.amounts
 
     @property
     def agent_action_space(self) -> Space:
-        if self.is_discrete:
-            return spaces.Discrete(self.action_size)
-        return spaces.Box(-1, 1, (self.action_size,), np.float32)
+        return self.actions.layout.space
 
     @cached_property
     def hash(self) -> int:
@@ -157,26 +156,6 @@ class EnvSpec:
         ]
         text = json.dumps([layout, space_to_json(self.action_space), self.seats, self.layout])
         return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
-
-    def env_actions(self, actions: Array) -> Array:
-        """A batch of an agent's actions as the env takes them, in a new array."""
-        space = self.action_space
-        if isinstance(space, spaces.Discrete):
-            return actions + space.start if space.start else actions.copy()
-        assert isinstance(space, spaces.Box)
-        centre, radius = self.action_scale
-        scaled = (centre + radius * actions.reshape(-1, *space.shape)).astype(space.dtype)
-        clipped: Array = np.minimum(np.maximum(scaled, space.low), space.high)
-        return clipped
-
-    @cached_property
-    def action_scale(self) -> tuple[Array, Array]:
-        """The centre and the radius of a `Box` of actions."""
-        assert isinstance(self.action_space, spaces.Box)
-        low, high = self.action_space.low.astype(np.float64), self.action_space.high.astype(np.float64)
-        bounded = np.isfinite(low) & np.isfinite(high)
-        low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
-        return (high + low) / 2, (high - low) / 2
 
     def to_json(self) -> dict[str, Any]:
         both = {"observations": space_to_json(self.observation_space), "actions": space_to_json(self.action_space)}
@@ -208,9 +187,9 @@ class EnvSpec:
 
 def has_mask_key(observation_space: Space, action_space: Space) -> bool:
     return (
-        isinstance(action_space, spaces.Discrete)
-        and isinstance(observation_space, spaces.Dict)
+        isinstance(observation_space, spaces.Dict)
         and MASK_KEY in observation_space.spaces
+        and bool(ActionLayout.of(action_space).choices)
     )
 
 

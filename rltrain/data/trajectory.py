@@ -99,7 +99,7 @@ class TrajectoryBlock:
         for name in ("terminated", "truncated", "dropped", "cut_before"):
             self._arrays[name] = np.zeros(shape, np.bool_)
         for name in ("masks", "next_masks"):
-            self._arrays[name] = np.zeros((*shape, spec.action_size), np.uint8) if self._has_masks else None
+            self._arrays[name] = np.zeros((*shape, spec.mask_size), np.uint8) if self._has_masks else None
         vars(self).update(self._arrays)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rltrain.base.errors import EnvError, SettingError, describe
-from rltrain.base.trees import Array, descend, walk
+from rltrain.base.trees import Array, Tree, descend, walk
 from rltrain.data.env_output import BatchOutMinimalBuffers
 from rltrain.data.spaces import MASK_KEY, EnvSpec, Space, has_mask_key, integer_bounds, leaf_name, space_tree
 from rltrain.envs.engine import BadOutputError, EngineStatus, Fault
@@ -32,7 +32,7 @@ class BatchEngine(ABC):
         """Starts an episode in each of `rows` from its seed, and writes their `obs`, `masks` and `actor`."""
 
     @abstractmethod
-    def step(self, actions: Array, out: BatchOutMinimalBuffers) -> None:
+    def step(self, actions: Tree, out: BatchOutMinimalBuffers) -> None:
         """Writes every row. `rewards`, `terminated`, `truncated` and `engine_status` come cleared."""
 
     def heuristic_actions(self) -> Array | None:
@@ -61,7 +61,7 @@ class BatchAdapter(GuardedEngine):
         parts = walk(space_tree(env.observation_space))
         self._bounds = [(path, bounds) for path, part in parts if (bounds := integer_bounds(part))]
 
-    def step(self, actions: Array, out: BatchOutMinimalBuffers) -> Sequence[Fault]:
+    def step(self, actions: Tree, out: BatchOutMinimalBuffers) -> Sequence[Fault]:
         out.rewards[:] = out.terminated[:] = out.truncated[:] = out.engine_status[:] = 0
         return self._guard(functools.partial(self._env.step, actions, out), self._end_step, out)
 

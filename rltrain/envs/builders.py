@@ -12,7 +12,8 @@ import numpy as np
 from rltrain.base.errors import RltrainError, SettingError, describe, suggest
 from rltrain.base.imports import import_module, locate, require_extra
 from rltrain.base.settings import Count, checked
-from rltrain.data.spaces import EnvSpec
+from rltrain.base.trees import tree_map
+from rltrain.data.spaces import EnvSpec, space_tree, tree_space
 from rltrain.envs.batched import BatchAdapter, BatchEngine
 from rltrain.envs.engine import Engine, EngineBuilder
 from rltrain.envs.gym_engine import Env, GymEngine, ScoreKeeper
@@ -136,8 +137,14 @@ class GymEnvs(EngineBuilder):
 
 
 def _bounded(spec: EnvSpec, low: float, high: float) -> EnvSpec:
-    space: Any = spec.action_space
-    if spec.is_discrete or (space.low >= high).any() or (space.high <= low).any():
-        raise SettingError("env.action_bounds", f"does not fit the actions {space}.")
-    bounds = np.maximum(space.low, low), np.minimum(space.high, high)
-    return replace(spec, action_space=gym.spaces.Box(bounds[0], bounds[1], dtype=space.dtype))
+    def narrowed(space: Any) -> Any:
+        if not isinstance(space, gym.spaces.Box):
+            return space
+        if (space.low >= high).any() or (space.high <= low).any():
+            raise SettingError("env.action_bounds", f"does not fit the actions {space}.")
+        bounds = [np.clip(bound, low, high).astype(space.dtype) for bound in (space.low, space.high)]
+        return gym.spaces.Box(bounds[0], bounds[1], dtype=space.dtype)
+
+    if not spec.actions.layout.amounts:
+        raise SettingError("env.action_bounds", f"does not fit the actions {spec.action_space}.")
+    return replace(spec, action_space=tree_space(tree_map(narrowed, space_tree(spec.action_space))))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.base.trees import Array
+from rltrain.base.trees import Array, Tree
 from rltrain.data.env_output import BatchOutMinimalBuffers
 from rltrain.data.spaces import EnvSpec
 
@@ -52,7 +52,7 @@ class Engine(ABC):
     num_envs: int
 
     @abstractmethod
-    def step(self, actions: Array, out: BatchOutMinimalBuffers) -> Sequence[Fault]: ...
+    def step(self, actions: Tree, out: BatchOutMinimalBuffers) -> Sequence[Fault]: ...
 
     @abstractmethod
     def reset(self, rows: Sequence[int], seeds: Sequence[int], out: BatchOutMinimalBuffers) -> Sequence[Fault]:

@@ -2,7 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -10,12 +11,12 @@ import gymnasium as gym
 import numpy as np
 
 from rltrain.base.errors import EnvError
-from rltrain.base.trees import Array
+from rltrain.base.trees import Tree, tree_map
 from rltrain.data.env_output import BatchOutMinimalBuffers
 from rltrain.data.spaces import MASK_KEY, EnvSpec, has_mask_key
 from rltrain.envs.engine import BadOutputError, Engine, EngineBuilder, Fault, InfoTotals
 from rltrain.envs.faults import ENV_FAILURES, fault_from
-from rltrain.envs.observations import LATE_MASK, ObservationWriter
+from rltrain.envs.observations import LATE_MASK, ObservationWriter, checked_mask
 from rltrain.system.watchdog import Watchdog
 
 Env: TypeAlias = gym.Env[Any, Any]
@@ -48,7 +49,7 @@ class GymEngine(Engine):
         self._envs = [build() for build in builders]
         self.spec = agreed_spec([EnvSpec.without_mask(e.observation_space, e.action_space) for e in self._envs])
         self._observations = ObservationWriter(self.spec.observation_space)
-        self._discrete = self.spec.is_discrete
+        self._is_discrete = isinstance(self.spec.action_space, gym.spaces.Discrete)
         self._mask_source: str | None = None
         self._decisions = [0] * self.num_envs
         self._broken: set[int] = set()
@@ -57,10 +58,10 @@ class GymEngine(Engine):
         self._calls = itertools.count(1)
         self._watchdog = Watchdog(timeout_seconds)
 
-    def step(self, actions: Array, out: BatchOutMinimalBuffers) -> Sequence[Fault]:
+    def step(self, actions: Tree, out: BatchOutMinimalBuffers) -> Sequence[Fault]:
         faults = []
         watchdog = self._watchdog
-        for row, action in enumerate(actions.tolist() if self._discrete else actions):
+        for row, action in enumerate(self._by_env(actions)):
             try:
                 watchdog.call = next(self._calls)
                 result = self._envs[row].step(action)
@@ -121,6 +122,11 @@ class GymEngine(Engine):
                 self._envs[row].close()
         self._watchdog.stop()
 
+    def _by_env(self, actions: Tree) -> Iterable[Tree]:
+        if isinstance(actions, np.ndarray):
+            return actions.tolist() if self._is_discrete else actions
+        return [tree_map(operator.itemgetter(row), actions) for row in range(self.num_envs)]
+
     def _write_step(self, row: int, result: Any, out: BatchOutMinimalBuffers) -> None:
         if len(result) != 5:
             raise BadOutputError("step() must return (observation, reward, terminated, truncated, info).")
@@ -135,7 +141,7 @@ class GymEngine(Engine):
         if self._mask_source:
             self._write_mask(row, observation, info, out, is_final=bool(terminated or truncated))
         if info:
-            if self._discrete and MASK_KEY in info and not self._mask_source:
+            if MASK_KEY in info and self.spec.mask_size and not self._mask_source:
                 raise BadOutputError(LATE_MASK)
             self._info.add_info("info", info)
             if terminated or truncated:
@@ -158,7 +164,7 @@ class GymEngine(Engine):
         out.spec_hash[row] = self.spec.hash
 
     def _find_mask(self, env: Env, info: dict[str, Any]) -> str | None:
-        if not self._discrete:
+        if not self.spec.mask_size:
             return None
         if has_mask_key(env.observation_space, env.action_space):
             return "observation"
@@ -175,9 +181,7 @@ class GymEngine(Engine):
             mask = (info if self._mask_source == "info" else observation).get(MASK_KEY)
         if mask is None and is_final:
             mask = np.ones_like(out.masks[row])
-        if np.shape(mask) != out.masks.shape[1:]:
-            raise BadOutputError(f"its action mask must have shape {out.masks.shape[1:]}, not be {mask!r}.")
-        out.masks[row] = np.asarray(mask, np.bool_)
+        out.masks[row] = checked_mask(self.spec, mask)
 
     def _fail(self, row: int, error: BaseException, out: BatchOutMinimalBuffers) -> Fault:
         self._watchdog.call = 0

@@ -1,14 +1,23 @@
-"""Checks an env's observations against their space on the way into the buffers."""
+"""Checks an env's observations and masks against their spaces on the way into the buffers."""
 
 from typing import Any
 
 import numpy as np
 
-from rltrain.base.trees import Tree, descend, walk
-from rltrain.data.spaces import MASK_KEY, Space, integer_bounds, leaf_name, loses_fractions, space_tree
+from rltrain.base.trees import Array, Tree, descend, walk
+from rltrain.data.spaces import MASK_KEY, EnvSpec, Space, integer_bounds, leaf_name, loses_fractions, space_tree
 from rltrain.envs.engine import BadOutputError
 
 LATE_MASK = f"step() gives info[{MASK_KEY!r}], so reset() must give it too."
+
+
+def checked_mask(spec: EnvSpec, mask: Any) -> Array:
+    try:
+        return spec.actions.flat_mask(mask)
+    except ValueError as error:
+        raise BadOutputError(
+            f"its action mask must have shape ({spec.mask_size},), not be {mask!r}: {error}."
+        ) from None
 
 
 class ObservationWriter:

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.spaces import MultiDiscrete
 from gymnasium.vector.utils import batch_space
 
-from rltrain.base.trees import Array, leaves, tree_map
+from rltrain.base.trees import Tree, leaves, tree_map
 from rltrain.data.env_output import BatchOutMinimalBuffers
 from rltrain.data.spaces import Space, allocate, space_tree, tree_space
 from rltrain.envs.engine import Engine, EngineStatus, Fault, InfoTotals
@@ -24,7 +24,7 @@ class StackedEngine(Engine):
         self.spec = replace(engine.spec, observation_space=tree_space(stacked))
         self._newest = allocate(engine.spec.observation_space, engine.num_envs)
 
-    def step(self, actions: Array, out: BatchOutMinimalBuffers) -> Sequence[Fault]:
+    def step(self, actions: Tree, out: BatchOutMinimalBuffers) -> Sequence[Fault]:
         faults = self._engine.step(actions, self._unstacked(out))
         for stack, newest in zip(leaves(out.obs), leaves(self._newest), strict=True):
             stack[:, :-1] = stack[:, 1:]

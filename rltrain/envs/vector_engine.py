@@ -13,7 +13,7 @@ from rltrain.data.env_output import BatchOutMinimalBuffers
 from rltrain.data.spaces import MASK_KEY, EnvSpec, allocate, has_mask_key
 from rltrain.envs.engine import BadOutputError, EngineStatus, Fault, InfoTotals
 from rltrain.envs.guarded import GuardedEngine
-from rltrain.envs.observations import LATE_MASK, ObservationWriter
+from rltrain.envs.observations import LATE_MASK, ObservationWriter, checked_mask
 
 VectorEnv: TypeAlias = Any
 
@@ -28,7 +28,7 @@ class VectorEngine(GuardedEngine):
         mode = getattr(env, "autoreset_mode", None) or env.metadata.get("autoreset_mode", "NextStep")
         self._mode = AutoresetMode(mode)
         self._mask_in_observation = has_mask_key(env.single_observation_space, env.single_action_space)
-        self._mask_method = _mask_method(env.unwrapped) if self.spec.is_discrete else None
+        self._mask_method = _mask_method(env.unwrapped) if self.spec.mask_size else None
         self._has_masks = self._mask_in_observation or self._mask_method is not None
         if self._mask_method and self._mode is AutoresetMode.SAME_STEP:
             raise SettingError(
@@ -38,10 +38,10 @@ class VectorEngine(GuardedEngine):
         self._ended = np.zeros(self.num_envs, np.bool_)
         # What the env showed after resetting itself, kept until the sampler asks for it.
         self._first_obs = allocate(self.spec.observation_space, self.num_envs)
-        self._first_masks = np.ones((self.num_envs, self.spec.action_size), np.uint8)
+        self._first_masks = np.ones((self.num_envs, self.spec.mask_size), np.uint8)
         self._info = InfoTotals()
 
-    def step(self, actions: Array, out: BatchOutMinimalBuffers) -> Sequence[Fault]:
+    def step(self, actions: Tree, out: BatchOutMinimalBuffers) -> Sequence[Fault]:
         return self._guard(lambda: self._env.step(actions), self._write_step, out)
 
     def reset(self, rows: Sequence[int], seeds: Sequence[int], out: BatchOutMinimalBuffers) -> Sequence[Fault]:
@@ -93,7 +93,7 @@ class VectorEngine(GuardedEngine):
 
     def _write_reset(self, chosen: Array, result: Any, out: BatchOutMinimalBuffers) -> None:
         observations, info = result
-        self._has_masks = self._has_masks or (self.spec.is_discrete and MASK_KEY in info)
+        self._has_masks = self._has_masks or (self.spec.mask_size > 0 and MASK_KEY in info)
         self._write_observations(observations, out.obs, chosen)
         out.masks[chosen] = self._masks(observations, info)[chosen] if self._has_masks else 1
         out.decision_id[chosen] = out.engine_status[chosen] = self._ended[chosen] = 0
@@ -107,7 +107,7 @@ class VectorEngine(GuardedEngine):
         self._write_observations(observations, out.obs, slice(None))
         if self._has_masks:
             out.masks[:] = self._masks(observations, info)
-        elif self.spec.is_discrete and MASK_KEY in info:
+        elif self.spec.mask_size > 0 and MASK_KEY in info:
             raise BadOutputError(LATE_MASK)
         out.decision_id[:] = np.where(self._ended, 0, out.decision_id + 1)
         out.engine_status[:] = np.where(self._ended, EngineStatus.STARTED, EngineStatus.OK)
@@ -127,16 +127,26 @@ class VectorEngine(GuardedEngine):
             shown[row] = descend(final, path)
         if self._has_masks:
             self._first_masks[row] = out.masks[row]
-            mask = final[MASK_KEY] if self._mask_in_observation else info["final_info"][MASK_KEY][row]
-            out.masks[row] = np.asarray(mask, np.bool_)
+            mask = final[MASK_KEY] if self._mask_in_observation else _row_of(info["final_info"][MASK_KEY], row)
+            out.masks[row] = checked_mask(self.spec, mask)
 
     def _write_observations(self, observations: Tree, targets: Tree, rows: Any) -> None:
         self._observations.write(observations, targets, rows)
 
     def _masks(self, observations: Tree, info: dict[str, Any]) -> Array:
         if self._mask_method:
-            return np.asarray(self._mask_method(self._env.unwrapped), np.bool_)
-        return np.asarray((observations if self._mask_in_observation else info)[MASK_KEY], np.bool_)
+            masks = self._mask_method(self._env.unwrapped)
+            if not isinstance(masks, np.ndarray | dict):
+                return np.array([checked_mask(self.spec, mask) for mask in masks])
+        else:
+            masks = (observations if self._mask_in_observation else info)[MASK_KEY]
+        if isinstance(masks, np.ndarray) and masks.shape == self._first_masks.shape:
+            return masks.astype(np.bool_, copy=False)
+        return np.array([checked_mask(self.spec, _row_of(masks, row)) for row in range(self.num_envs)])
+
+
+def _row_of(batch: Tree, row: int) -> Tree:
+    return tree_map(operator.itemgetter(row), batch)
 
 
 def _mask_method(env: VectorEnv) -> Callable[[VectorEnv], Any] | None:

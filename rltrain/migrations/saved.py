@@ -6,7 +6,9 @@ from typing import Any
 
 log = logging.getLogger(__name__)
 
-LATER_KEYS: dict[str, Any] = {}
+LATER_KEYS: dict[str, Any] = {
+    "normalizer.unit_free": False,
+}
 """Each key that the first release lacked, with the value under which a run behaves as it did then."""
 
 MOVED_TARGETS = {

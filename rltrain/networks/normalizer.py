@@ -16,6 +16,8 @@ from rltrain.data.trajectory import TrajectoryBlock
 from rltrain.networks.inputs import is_measurement
 
 _LARGEST_SCALED_RETURN = 5.0
+# Its scale still fits a float32.
+_LEAST_VARIANCE = 1e-70
 
 
 @dataclass
@@ -26,6 +28,8 @@ class Normalizer:
     signed_log: bool
     rewards: bool
     clip: Positive
+    unit_free: bool = False
+    """Adds nothing to a variance, and centres in float64, so that neither a tiny unit nor a large offset shows."""
 
     def __post_init__(self) -> None:
         if self.signed_log and not self.observations:
@@ -49,9 +53,11 @@ class Normalizer:
         def scale(batch: Tensor) -> Any:
             if (moments := state.get(f"observation{next(positions)}")) is None:
                 return batch
-            batch = batch.float()
+            batch = batch.double() if self.unit_free else batch.float()
             if self.signed_log:
                 batch = batch.sign() * (batch.abs() + 1).log()
+            if self.unit_free:
+                return ((batch - moments["mean"]) * moments["scale"]).clamp(-self.clip, self.clip).float()
             return ((batch - moments["shift"]) * moments["scale"]).clamp(-self.clip, self.clip)
 
         return tree_map(scale, observations)
@@ -68,8 +74,11 @@ class Normalizer:
                 values = descend(block.states, path)[: block.length][kept]
                 if self.signed_log:
                     values = np.copysign(np.log(np.abs(values, dtype=np.float32) + 1), values)
+                if self.unit_free and not moments["count"]:
+                    # Deviations from a made-up mean of 0 would lose a small spread around a large offset.
+                    _write(moments, mean=values[0])
                 mean, variance = _merge(moments, values)
-                _write(moments, shift=mean, scale=1 / np.sqrt(variance + 1e-8))
+                _write(moments, shift=mean, scale=self._scale_for(variance))
 
     def observe_rewards(self, state: dict[str, Any], block: TrajectoryBlock, gamma: float, reward_clip: float) -> None:
         if not self.rewards or not (kept := ~block.dropped[: block.length]).any():
@@ -81,6 +90,12 @@ class Normalizer:
         # The root mean square stays sound when rewards are constant, and the largest when they are rare.
         size = max(np.sqrt(variance + mean**2), largest / _LARGEST_SCALED_RETURN)
         _write(moments, largest=largest, scale=1 / size if size else 1.0)
+
+    def _scale_for(self, variance: Array) -> Any:
+        if not self.unit_free:
+            return 1 / np.sqrt(variance + 1e-8)
+        # An input that has never varied tells nothing.
+        return (variance > _LEAST_VARIANCE) / np.sqrt(np.maximum(variance, _LEAST_VARIANCE))
 
     def _discounted_returns(self, block: TrajectoryBlock, gamma: float, reward_clip: float) -> Array:
         """Of the rewards as the agent gets them. They run on through time limits, as its values do."""

@@ -1,9 +1,11 @@
 """A saved policy, from raw observation to env action."""
 
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
 from rltrain.agents.actor import Actor
 from rltrain.agents.model import Model
@@ -38,10 +40,10 @@ class Policy:
         batch, is_single = self._as_batch(observation)
         size, spec = len(leaves(batch)[0]), self._model.spec
         masks = self._as_masks(mask, size, is_single)
-        actions = spec.env_actions(self._actor(size, stochastic)(batch, masks))
+        actions = spec.actions.to_env(self._actor(size, stochastic)(batch, masks))
         if not is_single:
             return actions
-        return int(actions[0]) if spec.is_discrete else actions[0]
+        return int(actions[0]) if isinstance(self.action_space, Discrete) else tree_map(itemgetter(0), actions)
 
     def _as_batch(self, observation: Tree) -> tuple[Tree, bool]:
         spaces = space_tree(self.observation_space)
@@ -62,11 +64,15 @@ class Policy:
     def _as_masks(self, mask: Any, size: int, is_single: bool) -> Any:
         spec = self._model.spec
         if mask is None:
-            return np.ones((size, spec.action_size), np.bool_)
-        masks = np.asarray(mask, np.bool_)[None] if is_single else np.asarray(mask, np.bool_)
-        if not spec.is_discrete or masks.shape != (size, spec.action_size):
-            raise ValueError(f"A mask of shape {np.shape(mask)} does not fit the actions {spec.action_space}.")
-        if not masks.any(axis=1).all():
+            return np.ones((size, spec.mask_size), np.bool_)
+        try:
+            if not spec.mask_size:
+                raise ValueError("no part of them is discrete")
+            rows = [mask] if is_single else _rows_of(mask, size)
+            masks = np.array([spec.actions.flat_mask(row) for row in rows])
+        except ValueError as error:
+            raise ValueError(f"The mask does not fit the actions {spec.action_space}: {error}.") from None
+        if not spec.actions.layout.allow_an_action(masks).all():
             raise ValueError("The mask allows no action.")
         return masks
 
@@ -75,10 +81,16 @@ class Policy:
             if len(self._actors) == _KEPT_ACTORS:
                 del self._actors[next(iter(self._actors))]
             executor, random = Executor("traced"), self._random if stochastic else None
-            actor = Actor(self._model, size, executor, random, takes_masks=self._model.spec.is_discrete)
+            actor = Actor(self._model, size, executor, random, takes_masks=self._model.spec.mask_size > 0)
             actor.hyper.refresh(self._progress, 0)
             self._actors[size, stochastic] = actor
         return self._actors[size, stochastic]
+
+
+def _rows_of(masks: Tree, size: int) -> list[Tree]:
+    if any(len(part) != size for part in leaves(masks)):
+        raise ValueError(f"it needs a row for each of the {size} observations")
+    return [tree_map(itemgetter(row), masks) for row in range(size)]
 
 
 def read_policy(run_dir: str | Path, best: bool) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from rltrain.base.errors import DivergedError, SettingError
 from rltrain.base.settings import Count, Fraction, Natural, NonNegative, Positive, checked
 from rltrain.base.trees import Array, Tree, leaves
+from rltrain.data.actions import ActionLayout
 from rltrain.data.batch import BatchLayout, TransitionBatch, aligned_zeros
 from rltrain.data.spaces import Space
 from rltrain.data.trajectory import TrajectoryBlock
@@ -62,6 +63,7 @@ class ReplayBuffer:
         check_fits(observation_space, action_space, self._size, frame_stack)
         self._steps = np.zeros(self._size, kernels.STEP)
         self._actions = ActBatch(self._size, action_space)
+        self._mask_size = ActionLayout.of(action_space).mask_size
         self._frames = FrameStore(observation_space, self._steps, num_envs, frame_stack)
         self._tree = PriorityTree(self._size)
         self._random = np.random.default_rng(seed)
@@ -120,7 +122,7 @@ class ReplayBuffer:
         """
         envs = self._all_envs if env_ids is None else self._checked_envs(env_ids)
         count, frames = len(envs), self._frames
-        mask_size = frames.mask_size if masks is None or len(self) else spaces.flatdim(self.action_space)
+        mask_size = frames.mask_size if masks is None or len(self) else self._mask_size
         before = frames.checked("states", states, masks, count, mask_size)
         after = frames.checked("next_states", next_states, next_masks, count, mask_size)
         actions = self._actions.checked(actions, count)
@@ -178,7 +180,7 @@ class ReplayBuffer:
 
     def empty_batch(self, n: int, has_masks: bool = False) -> TransitionBatch:
         """A batch for `sample(n, out=...)` to fill, which can be made before the first `add`."""
-        return self._layout.allocate(n, spaces.flatdim(self.action_space) if has_masks else 0, aligned_zeros)
+        return self._layout.allocate(n, self._mask_size if has_masks else 0, aligned_zeros)
 
     def update_priorities(self, indices: Any, td_errors: Any) -> None:
         """Sets priorities from TD errors of any sign, given as NumPy arrays or torch tensors."""

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rltrain.base.trees import Array
-from rltrain.data.batch import as_bytes
+from rltrain.base.trees import Array, Tree, descend, leaves, walk
+from rltrain.data.actions import ActionLayout
+from rltrain.data.batch import action_tree, as_bytes, new_actions
 from rltrain.data.spaces import Space
 from rltrain.replay import kernels
 
@@ -62,17 +63,18 @@ class ActBatch(BatchBase):
 
     def __init__(self, capacity: int, action_space: Space) -> None:
         self._start: int | None = None
+        self._space = action_space
         if isinstance(action_space, spaces.Discrete):
             self._start, self._count = int(action_space.start), int(action_space.n)
             super().__init__(capacity, (), np.min_scalar_type(self._count - 1))
-        elif isinstance(action_space, spaces.Box | spaces.MultiDiscrete | spaces.MultiBinary):
-            super().__init__(capacity, action_space.shape, action_space.dtype)
         else:
-            raise ValueError(f"Actions from a {type(action_space).__name__} space cannot be stored.")
+            ActionLayout.of(action_space)  # Refuses a space that is no action space.
+            row = new_actions(action_space, 1)
+            super().__init__(capacity, row.shape[1:], row.dtype)
 
     def checked(self, actions: Any, count: int) -> Array:
         """`count` actions in the shape that `push` takes. Raises if they do not fit the space."""
-        array: Array = np.asarray(actions)
+        array = self._as_rows(actions)
         shape = (count, *self._rows.shape[1:])
         if array.shape != shape:
             if self._start is None or array.shape != (count, 1):
@@ -86,7 +88,11 @@ class ActBatch(BatchBase):
         return array
 
     def push(self, i: int | Array, data: Any) -> None:
-        super().push(i, np.asarray(data) - self._start if self._start else data)
+        rows = self._as_rows(data)
+        super().push(i, rows - self._start if self._start else rows)
+
+    def sample(self, indices: Any) -> Tree:
+        return action_tree(self._space, super().sample(indices))
 
     def sample_into(self, indices: Array, out: Array) -> None:
         if self._start is None:
@@ -99,6 +105,16 @@ class ActBatch(BatchBase):
 
     def empty(self, count: int) -> Array:
         return super().empty(count) if self._start is None else np.empty((count, 1), np.int64)
+
+    def _as_rows(self, actions: Tree) -> Array:
+        if not self._rows.dtype.names or isinstance(actions, np.ndarray):
+            return np.asarray(actions)
+        rows = self.empty(len(leaves(actions)[0]))
+        for path, column in walk(action_tree(self._space, rows)):
+            if np.shape(part := descend(actions, path)) != column.shape:
+                raise ValueError(f"actions{list(path)} must have shape {column.shape}, not {np.shape(part)}.")
+            column[:] = part
+        return rows
 
 
 class MaskBatch(BatchBase):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rltrain.base.settings import Count, Fraction, Positive
 from rltrain.base.trees import Array, tree_map
+from rltrain.data.actions import ActionLayout
 from rltrain.data.batch import BatchLayout, RolloutBatch, TransitionBatch, aligned_zeros, fields_of
 from rltrain.data.spaces import Space
 from rltrain.data.trajectory import TrajectoryBlock
@@ -38,7 +39,8 @@ class RolloutBuffer:
         epochs: Count,
         reward_clip: Positive | None,
     ) -> None:
-        self._layout, self._actions = BatchLayout(observation_space, action_space), action_space
+        self._layout = BatchLayout(observation_space, action_space)
+        self._mask_size = ActionLayout.of(action_space).mask_size
         self._gamma, self._lambda, self._epochs, self.reward_clip = gamma, gae_lambda, epochs, reward_clip or math.inf
         self._random = np.random.default_rng(seed)
         self._rows: dict[str, Any] = {}
@@ -46,7 +48,7 @@ class RolloutBuffer:
         """The rows of each batch still to come. Negative ones only fill up an epoch's last batch."""
 
     def empty_batch(self, n: int, has_masks: bool = False) -> RolloutBatch:
-        plain = self._layout.allocate(n, getattr(self._actions, "n", 0) if has_masks else 0, aligned_zeros)
+        plain = self._layout.allocate(n, self._mask_size if has_masks else 0, aligned_zeros)
         extra = {name: torch.zeros(n, 1) for name in ("log_probs", "advantages", "returns")}
         batch = RolloutBatch(**fields_of(plain), **extra)
         self._batch, self._size = tree_map(Tensor.numpy, fields_of(batch)), n

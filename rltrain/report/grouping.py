@@ -60,8 +60,8 @@ def _telling(settings: dict[str, Any], swept: Collection[str]) -> dict[str, Any]
         return key in swept or (key == "sampler.mode" and "sampler" in swept) or not key.startswith(INCIDENTAL)
 
     kept = {key: value for key, value in settings.items() if key != "seed" and matters(key)}
-    schedule = kept.get("trainer.schedule_steps", 0)
-    updates = (schedule - kept.get("trainer.learning_starts", 0)) * kept.get("trainer.updates_per_step", 0)
+    pace = [kept.get(f"trainer.{name}", 0) for name in ("schedule_steps", "learning_starts", "updates_per_step")]
+    updates = 0 if "auto" in pace else (pace[0] - pace[1]) * pace[2]
     derived = {
         "trainer.schedule_steps": kept.get("trainer.total_steps"),
         "buffer.per.n_opts_final": max(1, int(updates + 1e-9)),

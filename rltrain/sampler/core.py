@@ -125,7 +125,7 @@ class DirectSamplerCore:
             block.begin_step(out, actions)
             episodes.actions.append(actions.copy())
         episodes.steps += 1
-        env_actions = self.spec.env_actions(actions)
+        env_actions = self.spec.actions.to_env(actions)
         faults = self._engine.step(env_actions, out)
         episodes.add_rewards(match.own_rewards(out.rewards) if match else out.rewards)
         if not self._evaluation:

@@ -12,7 +12,7 @@ from rltrain.sampler.hooks import Collect, DirectSamplerHook, StepsHook
 from rltrain.sampler.modes import SamplerExecutionMode
 
 BatchPolicy: TypeAlias = Callable[[Tree, Array | None], Array]
-"""From every env's observation and mask to an action for each: 0..n-1, or a flat vector in [-1, 1]."""
+"""From every env's observation and mask to an action for each, in the agents' form of `data/actions.py`."""
 
 
 class DirectSampler:

@@ -1,10 +1,11 @@
 """Finds output that would poison training, whichever engine wrote it."""
 
 import math
+from operator import itemgetter
 
 import numpy as np
 
-from rltrain.base.trees import Array, walk
+from rltrain.base.trees import Array, Tree, tree_map, walk
 from rltrain.data.env_output import BatchOutMinimalBuffers
 from rltrain.data.spaces import EnvSpec, leaf_name
 from rltrain.envs.engine import EngineStatus, Fault
@@ -13,7 +14,7 @@ from rltrain.envs.engine import EngineStatus, Fault
 class OutputCheck:
     def __init__(self, out: BatchOutMinimalBuffers, spec: EnvSpec) -> None:
         self.has_masks = False
-        self._out, self._is_game = out, spec.is_game
+        self._out, self._is_game, self._layout = out, spec.is_game, spec.actions.layout
         self._decisions = out.decision_id.copy()
         self._floats = {leaf_name(path): leaf for path, leaf in walk(out.obs) if leaf.dtype.kind == "f"}
         self._floats["reward"] = out.rewards
@@ -23,7 +24,7 @@ class OutputCheck:
         self._decisions[:] = self._out.decision_id
         return self._numbers() + self._turns(np.ones(len(self._decisions), np.bool_))
 
-    def after_step(self, actions: Array) -> list[Fault]:
+    def after_step(self, actions: Tree) -> list[Fault]:
         out, faults = self._out, self._numbers()
         stands_still = out.decision_id == self._decisions
         self._decisions[:] = out.decision_id
@@ -31,9 +32,7 @@ class OutputCheck:
             live = ~(out.terminated | out.truncated)
             faults += self._turns(live)
             for row in np.flatnonzero(stands_still & live & (out.engine_status == 0)).tolist():
-                detail = (
-                    f"it ignored the action {actions[row]}: its decision_id stands still at {out.decision_id[row]}."
-                )
+                detail = f"it ignored the action {tree_map(itemgetter(row), actions)}: its decision_id stands still at {out.decision_id[row]}."
                 faults.append(Fault(row, EngineStatus.BAD_OUTPUT, detail))
         return faults
 
@@ -48,7 +47,7 @@ class OutputCheck:
         """Someone must be to move, and have a move."""
         out, problems = self._out, {}
         if self.has_masks:
-            problems["its action mask allows no action"] = ~out.masks.view(np.bool_).any(axis=1)
+            problems["its action mask allows no action"] = ~self._layout.allow_an_action(out.masks)
         if self._is_game:
             problems["its actor is neither 0 nor 1"] = out.actor.view(np.uint8) > 1
         return [

@@ -18,7 +18,7 @@ def replay_episodes(
     Engines step in lockstep, so each episode starts when it has to in order for all to arrive together.
     Until then its env idles through throw-away episodes.
     """
-    everyone = list(range(engine.num_envs))
+    everyone, layout = list(range(engine.num_envs)), engine.spec.actions.layout
     if not engine.is_replayable():
         return everyone
     first_step = ledger.steps - len(ledger.actions)
@@ -35,11 +35,12 @@ def replay_episodes(
             break
         actions, idle = ledger.actions[step].copy(), lost | (starts > step)
         own = out.actor == own_seats if engine.spec.is_game else True
-        if engine.spec.is_discrete:
+        if layout.choices:
             # A replay that has strayed must not hand the env an illegal action. A heuristic knows no masks.
-            lost |= ~idle & own & (out.masks[everyone, actions] == 0)
-            actions[idle | lost] = out.masks[idle | lost].argmax(axis=1)
-        engine.step(engine.spec.env_actions(actions), out)
+            lost |= ~idle & own & ~layout.are_legal(actions, out.masks)
+            first_legal = layout.from_scores(out.masks, np.zeros((len(actions), layout.amounts)))
+            actions[idle | lost] = first_legal[idle | lost]
+        engine.step(engine.spec.actions.to_env(actions), out)
         scores += np.where(own, out.rewards, -out.rewards)
         due = out.terminated | out.truncated | (out.engine_status != 0)
         lost |= due & ~idle

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from rltrain.agents.actor import Actor
+from rltrain.agents.feeds import Hold
 from rltrain.agents.model import Model
 from rltrain.base.errors import RltrainError
-from rltrain.base.trees import Array, Tree
+from rltrain.base.trees import Array, Tree, assign
 from rltrain.compile.executor import Executor
 from rltrain.sampler.direct import DirectSampler
-from rltrain.sampler.random_play import random_actions
+from rltrain.sampler.random_play import random_actions, random_draws
 from rltrain.training.protocols import CollectionPlan, CollectionStats
 
 
@@ -20,17 +21,24 @@ class LocalSource:
     def __init__(self, sampler: DirectSampler, model: Model, executor: Executor, random: np.random.Generator) -> None:
         self._sampler, self._core, self._random = sampler, sampler.core, random
         self._actor = Actor(model, sampler.core.num_envs, executor, random)
+        self._hold = Hold(model.agent.longest_hold(), random)
+        self._draws: Array | None = None
+        """The warm-up's, while it lasts."""
         self.block, self.env_steps = sampler.core.block, sampler.core.env_steps
 
     def collect(self, plan: CollectionPlan, pause: Callable[[], bool]) -> bool:
-        core = self._core
+        core, layout = self._core, self._core.spec.actions.layout
 
         def act(observations: Tree, masks: Array | None) -> Array:
             self.env_steps = core.env_steps
             if (hyper := plan.exploration()) is None:
-                return random_actions(core.spec, core.num_envs, masks, self._random)
+                if self._hold.is_over() or self._draws is None:
+                    self._draws = random_draws(layout, core.num_envs, masks is not None, self._random)
+                return random_actions(layout, self._draws, masks)
+            if self._draws is not None:
+                self._draws, self._hold.steps_left = None, 0
             self._actor.hyper.set(hyper)
-            return self._actor(observations, masks)
+            return self._actor(observations, masks, keeps_noise=not self._hold.is_over())
 
         try:
             is_complete = self._sampler.collect(act, lambda: core.env_steps >= plan.last_step or pause())
@@ -55,9 +63,13 @@ class LocalSource:
         return Counter(episodes=episodes, env_restarts=faults.restarts, engine_faults=faults.engine_faults)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._sampler.state_dict()
+        held = {"steps_left": self._hold.steps_left, "draws": self._draws, "noise": self._actor.noise}
+        return self._sampler.state_dict() | {"held": held if self._hold.steps_left else None}
 
     def load_state_dict(self, state: dict[str, Any]) -> list[str]:
         reasons = self._sampler.load_state_dict(state)
         self.env_steps = self._core.env_steps
+        if held := state.get("held"):
+            self._hold.steps_left, self._draws = held["steps_left"], held["draws"]
+            assign(self._actor.noise, held["noise"])
         return reasons

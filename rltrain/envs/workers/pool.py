@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rltrain.base.errors import EnvError
-from rltrain.base.trees import Array
+from rltrain.base.trees import Array, Tree, assign
 from rltrain.data.env_output import Arena, BatchOutMinimalBuffers
 from rltrain.envs.engine import Engine, EngineBuilder, EngineStatus, Fault, InfoTotals
 from rltrain.envs.faults import hang_fault
@@ -55,8 +55,8 @@ class EnginePool(Engine):
             self.close()
             raise
 
-    def step(self, actions: Array, out: BatchOutMinimalBuffers) -> Sequence[Fault]:
-        self._actions[:] = actions
+    def step(self, actions: Tree, out: BatchOutMinimalBuffers) -> Sequence[Fault]:
+        assign(self._actions, actions)
         out.engine_status[:] = EngineStatus.PENDING
         for worker in self._workers.values():
             worker.send("step")

@@ -5,19 +5,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
 from rltrain.base.seeding import globals_state
-from rltrain.base.trees import Array
+from rltrain.base.trees import Tree, tree_map
 from rltrain.data.env_output import Arena, BatchOutMinimalBuffers
 from rltrain.data.spaces import EnvSpec, allocate
 from rltrain.envs.engine import Engine, EngineBuilder, Fault
 
 
-def shared_arrays(arena: Arena, spec: EnvSpec, num_envs: int) -> tuple[BatchOutMinimalBuffers, Array]:
+def shared_arrays(arena: Arena, spec: EnvSpec, num_envs: int) -> tuple[BatchOutMinimalBuffers, Tree]:
     out = BatchOutMinimalBuffers.allocate(num_envs, spec.observation_space, spec.action_space, arena.zeros)
     actions = (
         arena.zeros((num_envs,), np.int64)
-        if spec.is_discrete
+        if isinstance(spec.action_space, Discrete)
         else allocate(spec.action_space, num_envs, zeros=arena.zeros)
     )
     return out, actions
@@ -47,13 +48,14 @@ class Shard:
 
     def attach(self, num_envs: int) -> None:
         out, actions = shared_arrays(Arena(mmap.mmap(self._descriptor, 0)), self._engine.spec, num_envs)
-        self._out, self._actions = out.view_mut(self._rows), actions[self._rows.start : self._rows.stop]
+        self._out = out.view_mut(self._rows)
+        self._actions = tree_map(lambda part: part[self._rows.start : self._rows.stop], actions)
 
     def step(self) -> Sequence[Fault]:
         # Not taken earlier, since a thread shares these generators with the run's set-up.
         self._first_globals = self._first_globals or repr(globals_state())
         # A copy, since an env may keep its last action.
-        return self._engine.step(self._actions.copy(), self._out)
+        return self._engine.step(tree_map(np.copy, self._actions), self._out)
 
     def reset(self, rows: Sequence[int], seeds: Sequence[int]) -> Sequence[Fault]:
         return self._engine.reset(rows, seeds, self._out)

@@ -1,0 +1,5 @@
+agent.lr: tag(log,interval(2e-4,3e-3))
+agent.gamma: choice(0.95,0.98,0.99,0.995)
+buffer.n_step: choice(1,3,5)
+buffer.per.alpha: interval(0,0.8)
+network.hidden: choice([64,64],[128,128],[256,256])

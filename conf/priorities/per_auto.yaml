@@ -1,0 +1,5 @@
+# @package _global_
+buffer:
+  per:
+    alpha: 0.4
+    normalize: batch

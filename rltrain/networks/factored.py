@@ -1,0 +1,43 @@
+"""A critic for any action: amounts go in, and a value for each choice of each head comes out."""
+
+import torch
+from torch import Tensor, nn
+
+from rltrain.base.trees import Tree
+from rltrain.data.actions import ActionLayout
+from rltrain.data.spaces import Space
+from rltrain.networks.encoders import Encoder, EncoderFactory, feature_size
+from rltrain.networks.layers import dense, renormalized
+
+_HIDDEN_AFTER_OWN_ENCODER = [256]
+
+
+class FactoredCritics(nn.Module):
+    """Gives [batch, critics, 1 + all choices]: a state's value, then each choice's advantage."""
+
+    def __init__(self, encoder: EncoderFactory, space: Space, layout: ActionLayout, count: int, renorm: bool) -> None:
+        super().__init__()
+        self.critics = nn.ModuleList(_Critic(encoder(space), space, layout, renorm) for _ in range(count))
+
+    def forward(self, observations: Tree, amounts: Tensor | None) -> Tensor:
+        return torch.stack([critic(observations, amounts) for critic in self.critics], dim=1)
+
+
+class _Critic(nn.Module):
+    def __init__(self, encoder: nn.Module, space: Space, layout: ActionLayout, renorm: bool) -> None:
+        super().__init__()
+        if isinstance(encoder, Encoder):
+            self.body: nn.Module = encoder.body
+            widths, activation, norm = encoder.hidden, encoder.activation, encoder.norm
+        else:
+            self.body, widths, activation, norm = encoder, _HIDDEN_AFTER_OWN_ENCODER, "relu", nn.LayerNorm
+        inputs = feature_size(self.body, space) + layout.amounts
+        self.layers = renormalized(inputs, widths, activation) if renorm else dense(inputs, widths, activation, norm)
+        self.output = nn.Linear([inputs, *widths][-1], 1 + layout.mask_size)
+        nn.init.zeros_(self.output.weight)
+        nn.init.zeros_(self.output.bias)
+
+    def forward(self, observations: Tree, amounts: Tensor | None) -> Tensor:
+        features = self.body(observations)
+        output: Tensor = self.output(self.layers(features if amounts is None else torch.cat([features, amounts], 1)))
+        return output
