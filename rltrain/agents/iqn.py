@@ -22,6 +22,8 @@ from rltrain.networks.value_heads import QNetwork
 
 @dataclass(kw_only=True, eq=False)
 class IQN(QLearning):
+    revision = 2
+
     quantiles: Count
     noisy: bool
     noisy_sigma: Positive
@@ -62,19 +64,23 @@ class IQN(QLearning):
     def losses(
         self, online: TrainableNetwork, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper
     ) -> tuple[Tensor, Tensor, Metrics]:
-        quantiles, next_quantiles = noise.uniform(2, len(batch.rewards), self.quantiles)
-        next_values = self.q(state["target"], batch.next_states, batch.next_masks, noise, next_quantiles)
+        quantiles = noise.uniform(len(batch.rewards), self.quantiles)
+        # The next action is chosen with draws of its own, or lucky draws would both pick it and inflate its value.
+        # Double Q asks the online network instead, and so needs none.
+        next_quantiles = noise.uniform(len(batch.rewards), self.quantiles * (1 if self.double else 2))
+        drawn = self.q(state["target"], batch.next_states, batch.next_masks, noise, next_quantiles)
+        next_values, next_means = drawn[..., : self.quantiles], drawn[..., -self.quantiles :].mean(2)
         if self.munchausen:
-            targets = self._munchausen_targets(state, batch, next_values, noise, hyper)
+            targets = self._munchausen_targets(state, batch, next_values, next_means, noise, hyper)
         else:
-            next_actions = self.next_actions(state, batch, next_values.mean(2), noise)
+            next_actions = self.next_actions(state, batch, next_means, noise)
             targets = batch.rewards + batch.discounts * pick(next_values, next_actions)
         values = pick(online(batch.states, batch.masks, noise, quantiles), batch.actions)
         td_errors = targets.mean(1, keepdim=True) - values.mean(1, keepdim=True)
         return quantile_loss(values, quantiles, targets), td_errors, {"agent/q_mean": values.mean()}
 
     def _munchausen_targets(
-        self, state: State, batch: TransitionBatch, next_values: Tensor, noise: Noise, hyper: Hyper
+        self, state: State, batch: TransitionBatch, next_values: Tensor, next_means: Tensor, noise: Noise, hyper: Hyper
     ) -> Tensor:
         temperature = hyper["temperature"]
 
@@ -83,6 +89,6 @@ class IQN(QLearning):
 
         values = self.q_values(state["target"], batch.states, batch.masks, noise)
         bonus = (temperature * log_policy(values, batch.masks).gather(1, batch.actions)).clamp(-1, 0)
-        next_log_policy = log_policy(next_values.mean(2), batch.next_masks)[..., None]
+        next_log_policy = log_policy(next_means, batch.next_masks)[..., None]
         soft_values = (next_log_policy.exp() * (next_values - temperature * next_log_policy)).sum(1)
         return batch.rewards + hyper["munchausen_scale"] * bonus + batch.discounts * soft_values
