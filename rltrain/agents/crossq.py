@@ -7,16 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rltrain.agents.base import Hyper, State
+from rltrain.agents.base import Hyper, Metrics, State
 from rltrain.agents.soft import SoftActorCritic
-from rltrain.base.trees import tree_map
+from rltrain.base.trees import Tree, tree_map
 from rltrain.data.batch import TransitionBatch
-from rltrain.networks.functional import TrainableNetwork
+from rltrain.networks.functional import TrainableNetwork, Weights
+from rltrain.networks.layers import BatchRenorm
 from rltrain.networks.noise import Noise
 
 
 @dataclass(kw_only=True, eq=False)
 class CrossQ(SoftActorCritic):
+    revision = 2
     renormalizes = True
     adam_beta_1 = 0.5
 
@@ -32,3 +34,28 @@ class CrossQ(SoftActorCritic):
         both = tree_map(lambda *pair: torch.cat(pair), (batch.states, batch.actions), (batch.next_states, next_actions))
         values, next_values = critics(*both).chunk(2)
         return values, batch.rewards + batch.discounts * (next_values.detach().amin(1, keepdim=True) + bonus)
+
+    def update_actor(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> tuple[State, Metrics]:
+        """Also moves the actor's running means by as much as the step moved the batch's means.
+
+        The actor learns with a batch's means and acts with the running ones, which would lag 100 steps behind its
+        weights. Where inputs barely vary, each layer multiplies that lag by up to 30, and it would swamp the action.
+        """
+        before = self._batch_means(state["actor"], batch.states)
+        state, metrics = super().update_actor(state, batch, noise, hyper)
+        after, buffers = self._batch_means(state["actor"], batch.states), state["actor"]["buffers"]
+        moved = {name: buffers[name] + (after[name] - before[name]) for name in before}
+        return state | {"actor": state["actor"] | {"buffers": buffers | moved}}, metrics
+
+    def _batch_means(self, weights: Weights, states: Tree) -> dict[str, Tensor]:
+        """The mean input of each of the actor's normalisations, under the name of its running mean."""
+        layers = [name for name, layer in self.actor.module.named_modules() if isinstance(layer, BatchRenorm)]
+        if not layers:
+            return {}
+        actor = self.actor.trainable(weights)
+        for name in layers:
+            # A layer's first batch replaces its statistics.
+            actor.buffers[f"{name}.batches"].zero_()
+        with torch.no_grad():
+            actor(states)
+        return {f"{name}.mean": actor.buffers[f"{name}.mean"] for name in layers}
