@@ -2,11 +2,60 @@ import json
 
 import numpy as np
 import pytest
+import torch
 import toys
+from gymnasium import spaces
 
-from rltrain import DirectSampler, DirectSamplerCore
+from rltrain import BatchOutMinimalBuffers, DirectSampler, DirectSamplerCore
+from rltrain.data.spaces import EnvSpec
+from rltrain.data.trajectory import TrajectoryBlock
 from rltrain.networks.normalizer import Normalizer
 from rltrain.sampler.hooks import StepsHook
+
+SPEC = EnvSpec(spaces.Box(-np.inf, np.inf, (1,)), spaces.Discrete(2))
+
+
+def after_seeing(values, dropped=(), signed_log=False):
+    """A normalizer and its state, after one env's steps. Each value is a step's observation and its reward."""
+    block = TrajectoryBlock(SPEC, 1, has_masks=False)
+    out = BatchOutMinimalBuffers.allocate(1, SPEC.observation_space, SPEC.action_space)
+    for step, value in enumerate(values):
+        out.obs[:], out.rewards[:] = value, value
+        block.begin_step(out, np.zeros(1))
+        block.end_step(out)
+        if step in dropped:
+            block.drop([0])
+    normalizer = Normalizer(observations=True, signed_log=signed_log, rewards=True, clip=3)
+    state = normalizer.initial_state(SPEC.observation_space)
+    normalizer.observe_states(state, block)
+    normalizer.observe_rewards(state, block, gamma=0.5, reward_clip=np.inf)
+    return normalizer, state
+
+
+def test_observations_are_standardised_and_clipped():
+    # The mean is 3 and the deviation 2.
+    normalizer, state = after_seeing([1, 999, 5], dropped=[1])
+    scaled = normalizer.scale_observations(state, torch.tensor([[4.0], [99], [-99]]))
+    assert scaled[:, 0].tolist() == pytest.approx([0.5, 3, -3])
+
+
+def test_the_signed_log_applies_to_statistics_and_inputs_alike():
+    # The logs are -1 and 3, of mean 1 and deviation 2.
+    normalizer, state = after_seeing([1 - np.e, np.e**3 - 1], signed_log=True)
+    scaled = normalizer.scale_observations(state, torch.tensor([[1 - np.e**2], [np.e**2 - 1]]))
+    assert scaled[:, 0].tolist() == pytest.approx([-1.5, 0.5], abs=1e-5)
+
+
+def test_a_return_runs_on_through_a_dropped_step():
+    # The returns are 2 and 6 + 2 / 2.
+    normalizer, state = after_seeing([2, 999, 6], dropped=[1])
+    assert normalizer.scale_rewards(state, torch.ones(1)).item() == pytest.approx(((2**2 + 7**2) / 2) ** -0.5)
+
+
+def test_a_rare_reward_is_scaled_to_five_at_most():
+    # The root mean square is 0.1, and alone would make it 10.
+    normalizer, state = after_seeing([0] * 99 + [1])
+    assert normalizer.scale_rewards(state, torch.ones(1)).item() == pytest.approx(5)
 
 
 def test_running_statistics_equal_those_of_all_the_data():

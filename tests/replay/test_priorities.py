@@ -1,4 +1,5 @@
 import dataclasses
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -56,12 +57,14 @@ def test_the_last_slot_is_drawn_like_any_other(every_replay, capacity):
 
 def test_sums_do_not_drift(every_replay):
     buffer, random = holding([1] * 600, capacity=1000), np.random.default_rng(0)
+    assert buffer.sample(50_000).indices.max() == 599
     for _ in range(1000):
         buffer.update_priorities(random.integers(600, size=100), 10 ** random.uniform(-6, 6, 100))
-    buffer.update_priorities(np.arange(600), np.ones(600))
-    batch = buffer.sample(50_000)
-    assert total(buffer) == pytest.approx(600, rel=1e-11)
-    assert batch.indices.max() == 599
+    # So small that any rounding left over from the large ones would move evenly spaced draws off their slots.
+    buffer.update_priorities(np.arange(600), np.full(600, 1e-9))
+    buffer._random = SimpleNamespace(random=lambda out: np.divide(np.arange(600) + 0.5, 600, out=out))
+    batch = buffer.sample(600)
+    assert batch.indices.tolist() == list(range(600))
     assert (batch.weights == 1).all()
 
 
@@ -121,6 +124,13 @@ def test_beta_follows_priority_updates(every_replay):
         betas.append(buffer.beta)
         buffer.update_priorities([0], [1])
     assert betas == pytest.approx([0.6, 0.8, 1, 1])
+
+
+def test_beta_is_saved(every_replay):
+    buffer, restored = (holding([1], beta_final=1, n_opts_final=3) for _ in range(2))
+    buffer.update_priorities([0], [1])
+    restored.load_state_dict(buffer.state_dict())
+    assert restored.beta == pytest.approx(0.8)
 
 
 def test_lap_has_a_floor_and_no_weights(every_replay):

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from rltrain import ActBatch, BatchBase, PerConfig, ReplayBuffer
+from rltrain import ActBatch, BatchBase, BatchOutMinimalBuffers, PerConfig, ReplayBuffer
 from rltrain.base.trees import leaves
-from rltrain.replay.rollout import advantages_from
+from rltrain.data.spaces import EnvSpec
+from rltrain.data.trajectory import TrajectoryBlock
 from rltrain.storage.archive import read_archive, write_archive
 
 LINE = spaces.Box(-np.inf, np.inf, (1,))
@@ -39,10 +40,21 @@ def test_values_change_sign_only_when_the_seat_changes(every_replay):
     assert [first_target(game, v, gamma=1, n_step=1, position=t) for t, v in enumerate([1, -1, 0])] == [1, 1, -1]
 
 
-def test_gae_bootstraps_through_a_time_limit():
-    traces = np.array([[0.5], [0]])
-    assert advantages_from(np.array([[1 + 2 - 4.0], [1 + 2 - 4]]), traces).ravel().tolist() == [-1.5, -1]
-    assert advantages_from(np.array([[1 + 2 - 4.0], [1 - 4]]), traces).ravel().tolist() == [-2.5, -3]
+@pytest.mark.parametrize(("mark", "rewards"), [("cut", [1, 2 + 4 / 2, 4]), ("drop", [1 + 4 / 2, 4])])
+def test_a_blocks_cuts_and_dropped_steps(every_replay, mark, rewards):
+    # The state never changes, so only the mark on the middle step can tell the buffer.
+    block = TrajectoryBlock(EnvSpec(LINE, spaces.Discrete(2)), 1, has_masks=False)
+    out = BatchOutMinimalBuffers.allocate(1, LINE, spaces.Discrete(2))
+    for step in range(3):
+        block.begin_step(out, np.zeros(1))
+        out.rewards[:], out.terminated[:] = 2**step, step == 2
+        block.end_step(out)
+        if step == 1:
+            getattr(block, mark)([0])
+    buffer = ReplayBuffer(LINE, spaces.Discrete(2), 10, n_step=3, gamma=0.5)
+    buffer.add_block(block)
+    batch = buffer.sample(200)
+    assert batch.rewards[np.unique(batch.indices, return_index=True)[1], 0].tolist() == rewards
 
 
 class Oracle:

@@ -1,4 +1,5 @@
 import functools
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -48,6 +49,39 @@ def test_no_two_envs_runs_or_evaluations_share_a_seed():
                 core.reset_all_envs()
                 seeds += core.out.obs[:, 0].tolist()
     assert len(set(seeds)) == 80
+
+
+def test_each_episode_has_its_own_seed():
+    with DirectSamplerCore.build(toys.Tagged) as core:
+        DirectSampler(core, StepsHook(30)).collect(first_action)
+        seeds, times = core.buffers_mut()[0].states.T
+    assert len(set(seeds)) == sum(times == 0) > 4
+
+
+def test_a_time_limit_is_recorded_and_resets_the_env():
+    with DirectSamplerCore.build(lambda: toys.Toy(2, terminates=False)) as core:
+        DirectSampler(core, StepsHook(5)).collect(first_action)
+        (steps,) = core.buffers_mut()
+        assert (steps.states[:, 0].tolist(), steps.next_states[:, 0].tolist()) == ([0, 1, 0, 1, 0], [1, 2, 1, 2, 1])
+        assert (steps.truncated.tolist(), steps.terminated.any()) == ([0, 1, 0, 1, 0], False)
+        assert [(episode.score, episode.length) for episode in core.drain_episodes()] == [(2, 2), (2, 2)]
+
+
+def test_a_failed_step_is_dropped_and_cuts_its_episode_in_that_round_alone():
+    Path("armed").touch()
+    with DirectSamplerCore.build(lambda: toys.Faulty("raise"), max_restarts=1) as core:
+        sampler = DirectSampler(core, StepsHook(4))
+        for marks in ([0, 0, 1, 0], [0, 0, 0, 0]):
+            sampler.collect(first_action)
+            assert core.block.dropped[:4, 0].tolist() == core.block.cut_before[:4, 0].tolist() == marks
+
+
+def test_a_paused_round_keeps_its_steps():
+    with DirectSamplerCore.build(toys.Toy) as core:
+        sampler = DirectSampler(core, StepsHook(4))
+        assert not sampler.collect(first_action, pause=lambda: core.env_steps == 2)
+        assert sampler.collect(first_action)
+        assert core.buffers_mut()[0].states[:, 0].tolist() == [0, 1, 2, 3]
 
 
 def test_episodes_are_a_quota_for_each_env():
