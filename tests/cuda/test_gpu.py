@@ -1,18 +1,22 @@
 """Each test runs the GPU's executor and replay on the CPU, where streams do nothing, and on a GPU if there is one."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 from devices import DEVICES
+from gymnasium import spaces
 from support import AGENTS, DISCRETE, composed, random_batch, small_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rltrain import load_policy
+from rltrain import PerConfig, load_policy
 from rltrain.agents.actor import Actor
 from rltrain.base.trees import leaves, tree_map
 from rltrain.build import placement
 from rltrain.compile.steps import Step
 from rltrain.cuda.executor import GpuExecutor
+from rltrain.cuda.replay import DeviceReplay
 from rltrain.data.batch import fields_of
 from rltrain.networks.noise import Noise
 from rltrain.policy.models import build_model, describe_model
@@ -80,7 +84,26 @@ def test_acting_sees_weights_only_when_they_are_published(device):
     assert np.isfinite(actor(observations, None)).all()
     actor.publish()
     assert np.isnan(actor(observations, None)).all()
-    assert executor.captured_programs == (2 if device == "cuda" else 0)
+
+
+class MockCapture(GpuExecutor):
+    """On a CPU, decides what to capture as it would on a GPU."""
+
+    def _as_one(self, *arguments):
+        with (
+            mock.patch.object(self, "device", torch.device("cuda")),
+            mock.patch("torch.cuda.CUDAGraph"),
+            mock.patch("torch.cuda.graph"),
+        ):
+            return super()._as_one(*arguments)
+
+
+@pytest.mark.parametrize(("mode", "graphs"), [("traced", 2), ("eager", 0)])
+def test_acting_and_publishing_are_captured_once_traced(device, mode, graphs):
+    kind = GpuExecutor if device == "cuda" else MockCapture
+    executor = kind(mode, torch.device(device), overlaps=True, tf32=False)
+    Actor(model_on(device, "agent=td3"), 1, executor, np.random.default_rng(0))(np.ones((1, 3), np.float32), None)
+    assert executor.captured_programs == graphs
 
 
 def test_late_results_come_one_call_late_and_others_at_once(device):
@@ -116,6 +139,25 @@ def test_a_diverged_run_stops_before_it_saves(train, device):
     assert (run.status, "diverged" in run.err, Checkpoints(run.folder).states()) == (1, True, [])
 
 
+def test_the_compiled_priority_step_loses_no_write(device):
+    buffer = DeviceReplay(spaces.Discrete(2), spaces.Discrete(2), 4, PerConfig(alpha=0.5), device=torch.device(device))
+    for _ in range(3):
+        buffer.add([0], [0], [0], [0], [False], [False])
+    batch, td_errors = buffer.empty_batch(2), torch.tensor([[-9.0], [4.0]], device=device)
+    batch.indices.copy_(torch.tensor([0, 2]))
+    executor = GpuExecutor("compiled", torch.device(device), overlaps=False, tf32=False)
+    program = executor.bind("learning", buffer.steps_around(batch, td_errors)[1])
+    program()
+    # A new transition shows whether the largest priority was written.
+    buffer.add([0], [0], [0], [0], [False], [False])
+    assert buffer.state_views()["leaves"][:4] == pytest.approx([3, 1, 2, 3])
+    assert (executor.compiled_programs, buffer.has_diverged) == (1, False)
+    td_errors.fill_(torch.nan)
+    program()
+    assert buffer.has_diverged
+
+
+@pytest.mark.slow
 def test_compiled_graphs_agree(train, device):
     common = f"device={device} trainer.total_steps=64 buffer.n_step=3"
     run = train(common, "trainer.compile=true")
