@@ -1,0 +1,118 @@
+"""Whether the tests can fail: makes each break below alone, in a copy of the source, and runs the tests that should see it.
+
+python benchmarks/mutations.py [part of a break's name ...]
+"""
+
+import contextlib
+import importlib
+import multiprocessing
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+BY_HAND = "tests/agents/test_by_hand.py"
+CROSSQ = "tests/agents/test_crossq.py"
+ROLLOUT = "tests/replay/test_rollout.py"
+PRIORITIES = "tests/replay/test_priorities.py -k 'not cliffwalk and not cpu and not cuda'"
+DRIFT = "tests/replay/test_priorities.py::test_sums_do_not_drift"
+TRANSITIONS = "tests/replay/test_transitions.py -k '(not oracle or numba-1) and not cpu and not cuda'"
+SAMPLER = "tests/sampler/test_sampler.py -k 'not processes and not every_mode and not endless'"
+NORMALIZER = "tests/networks/test_normalizer.py -k 'not policy and not rollout'"
+
+# Name, file in rltrain/, old text, new text, pytest's arguments.
+BREAKS = [
+    ("SAC takes the higher critic", "agents/sac.py", ".amin(", ".amax(", BY_HAND),
+    ("TD3 takes the higher critic", "agents/td3.py", ".amin(", ".amax(", BY_HAND),
+    ("CrossQ takes the higher critic", "agents/crossq.py", ".amin(", ".amax(", BY_HAND),
+    ("entropy bonus negated", "agents/soft.py", "actions, -state[", "actions, state[", BY_HAND),
+    ("Munchausen bonus negated", "agents/iqn.py", '+ hyper["munchausen_scale"]', '- hyper["munchausen_scale"]', BY_HAND),
+    ("no PPO clipping", "agents/ppo.py", "torch.where(gains <= clipped_gains, gains, clipped_gains)", "gains", BY_HAND),
+    ("no TD3 smoothing", "agents/td3.py", "+ smoothing", "", BY_HAND),
+    ("silent noisy layers", "networks/layers.py", "noise is None or not self._is_noisy", "True", BY_HAND),
+    ("no dueling baseline", "networks/value_heads.py", " - baseline", "", BY_HAND),
+    ("GAE runs across a truncation", "replay/rollout.py", '~steps["truncated"] * ', "", ROLLOUT),
+    ("GAE runs across a cut", "replay/rollout.py", '~steps["cut_before"][1:]', "1", ROLLOUT),
+
+    ("IQN chooses with its target's draws", "agents/iqn.py", "(1 if self.double else 2)", "1", f"{BY_HAND} -k overvalue"),
+    ("CrossQ's running means lag", "agents/crossq.py", "buffers | moved", "buffers", CROSSQ),
+
+    ("replay: filling rows count", "replay/rollout.py", "rows >= 0", "1", ROLLOUT),
+    ("replay: windows cross a truncation", "replay/kernels.py", "WINDOW_END if truncated[i] else 0", "0", TRANSITIONS),
+    ("replay: a block's cuts are ignored", "replay/buffer.py", "self.cut(own_envs[block.cut_before[step]])", "pass", TRANSITIONS),
+    ("replay: dropped steps are stored", "replay/buffer.py", "block.dropped[step].any()", "False", TRANSITIONS),
+    ("replay: the largest priority is forgotten", "replay/buffer.py", "max(self._largest_leaf, largest)", "largest", PRIORITIES),
+    ("replay: beta restarts on a resume", "replay/buffer.py", 'state["priority_updates"]', "0", PRIORITIES),
+    ("replay: sums go stale", "replay/buffer.py", "self._tree.repair(slots, count)", "self._tree.repair(slots, 1)", DRIFT),
+    ("replay: device priorities never fall", "cuda/replay_ops.py", "new > 0, new", "new > leaves, new", DRIFT),
+
+    ("sampler: truncations are not recorded", "data/trajectory.py", "= out.truncated", "= False", SAMPLER),
+    ("sampler: drops outlive their round", "data/trajectory.py", "self.dropped[:] = self.cut_before[:]", "self.cut_before[:]", SAMPLER),
+    ("sampler: no reset at a time limit", "sampler/core.py", " or out.truncated.tobytes() != clear", "", SAMPLER),
+    ("sampler: a failed step cuts nothing", "sampler/core.py", "self.block.cut(status != 0)", "pass", SAMPLER),
+    ("sampler: every episode has one seed", "sampler/episodes.py", "row, self.numbers[row], self", "row, 0, self", SAMPLER),
+    ("sampler: scores carry over", "sampler/episodes.py", "self.scores[row] = 0", "pass", SAMPLER),
+    ("sampler: a pause loses the round", "sampler/direct.py", "if not self._in_round:", "if True:", SAMPLER),
+
+    ("normalizer: no clipping", "networks/normalizer.py", ".clamp(-self.clip, self.clip)", "", NORMALIZER),
+    ("normalizer: the log loses its sign", "networks/normalizer.py", "batch.sign() * ", "", NORMALIZER),
+    ("normalizer: variance ignores the mean's move", "networks/normalizer.py", " - shift**2", "", NORMALIZER),
+    ("normalizer: returns cross a termination", "networks/normalizer.py", "block.terminated[step]", "False", NORMALIZER),
+    ("normalizer: dropped steps end a return", "networks/normalizer.py", "block.dropped[step], running", "block.dropped[step], 0", NORMALIZER),
+    ("normalizer: a rare reward is huge", "networks/normalizer.py", "largest / _LARGEST_SCALED_RETURN", "0", NORMALIZER),
+]  # fmt: skip
+
+
+def run_pytest(folder, tests):
+    os.chdir(folder)
+    sys.path.insert(0, str(folder))
+    with open("pytest.log", "w") as log, contextlib.redirect_stdout(log):
+        status = pytest.main(["-x", "-q", "--tb=no", "--assert=plain", *shlex.split(tests)])
+    sys.exit(status)
+
+
+def outcome(tests, file=None, text=None):
+    """pytest's exit status and its first failure, in a copy of the source where `file` holds `text`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        for name in ("rltrain", "tests", "benchmarks", "conf"):
+            shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("format_1"))
+        shutil.copy(ROOT / "pyproject.toml", folder)
+        if file:
+            (folder / "rltrain" / file).write_text(text)
+        process = multiprocessing.get_context("fork").Process(target=run_pytest, args=(folder, tests))
+        process.start()
+        process.join()
+        lines = (folder / "pytest.log").read_text().splitlines()
+    return process.exitcode, next((line.split()[1] for line in lines if line.startswith(("FAILED", "ERROR"))), "")
+
+
+def main(words):
+    # Each fork then has the slow imports already. rltrain itself must come from the copy.
+    for module in ("torch", "torch._dynamo", "numba", "gymnasium", "hydra"):
+        importlib.import_module(module)
+    chosen = [row for row in BREAKS if not words or any(word in row[0] for word in words)]
+    for tests in dict.fromkeys(row[-1] for row in chosen):
+        if outcome(tests)[0]:
+            sys.exit(f"These fail with no break: pytest {tests}")
+    caught = 0
+    for name, file, old, new, tests in chosen:
+        source = (ROOT / "rltrain" / file).read_text()
+        if source.count(old) != 1:
+            print(f"STALE     {name}: {file} has its old text {source.count(old)} times", flush=True)
+            continue
+        status, failure = outcome(tests, file, source.replace(old, new))
+        caught += status == pytest.ExitCode.TESTS_FAILED
+        verdict = {pytest.ExitCode.OK: "SURVIVED", pytest.ExitCode.TESTS_FAILED: "caught"}.get(status, "ERROR")
+        print(f"{verdict:9} {name:46} {failure}", flush=True)
+    print(f"{caught} of {len(chosen)} breaks were caught.")
+    sys.exit(caught < len(chosen))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
