@@ -4,7 +4,8 @@ defaults:
   - network: auto
   - logger: tensorboard
   - buffer: per
-  - agent: dqn
+  # Or dqn, for a command that was written for it: see rltrain/cli/default_agent.py.
+  - agent: auto
   - env: cartpole
   # An agent's own priority exponent. In the agent's file it would leak into the other buffers.
   - optional priorities: ${buffer}_${agent}

@@ -10,7 +10,6 @@ from rltrain.base.errors import SettingError
 from rltrain.build.opponents import settled_name
 from rltrain.build.samplers import build_camera, build_evaluator
 from rltrain.compile.executor import Executor
-from rltrain.config.saved import read_config
 from rltrain.policy.loading import read_policy
 from rltrain.policy.models import restore_model
 from rltrain.storage.folder import RunFolder
@@ -20,7 +19,7 @@ from rltrain.system.files import replacing
 def evaluate(
     folder: RunFolder, episodes: int | None, seed: int | None, best: bool, opponent: str | None, video: Path | None
 ) -> dict[str, Any]:
-    config, policy = read_config(folder.config_file), read_policy(folder.path, best)
+    config, policy = folder.config(), read_policy(folder.path, best)
     torch.set_num_threads(config["trainer"]["threads"])
     # The hook steers training alone, so its module need not be at hand.
     config["sampler"]["hook"] = {"_target_": "rltrain.StepsHook"}

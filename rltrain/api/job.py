@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from rltrain.base.errors import CheckpointError, EnvError, RltrainError, describe
 from rltrain.base.imports import load_libraries, search_current_folder
+from rltrain.base.numbers import significant
 from rltrain.build.announcements import announce, conclude
-from rltrain.config.saved import check_same_run, config_text, goal_of, read_config
+from rltrain.config.saved import check_same_run, config_text, goal_of
 from rltrain.logs.messages import also_to_file, show_messages
 from rltrain.storage.folder import RunFolder, shown_path
 from rltrain.system.files import write_text
@@ -151,7 +152,7 @@ class _Job:
             checkpoint = folder.checkpoints.load_latest()
             return checkpoint["config"], checkpoint
         if summary.get("checkpoint_step") is not None:
-            return read_config(folder.config_file), None
+            return folder.config(), None
         for file in (folder.config_file, folder.summary_file, folder.path / "metrics.jsonl"):
             if file.exists() and "weights_sha256" not in summary:
                 raise RltrainError(f"{folder.path} holds a {file.name} that is no run's. Choose another hydra.run.dir.")
@@ -165,7 +166,9 @@ class _Job:
         env_steps = checkpoint["policy"]["env_steps"] if checkpoint else summary["env_steps"]
         check_same_run(saved, config, env_steps, self.folder.path)
         if self.folder.has_finished(goal_of(config)) and summary["env_steps"] == env_steps:
-            log.info("%s has already finished, with a score of %.1f.", self._shown_path, summary["eval_return"])
+            log.info(
+                "%s has already finished, with a score of %s.", self._shown_path, significant(summary["eval_return"])
+            )
             return float(summary["eval_return"])
         if not checkpoint:
             raise CheckpointError(f"The checkpoints of {self.folder.path} are gone, so the run cannot go on.")

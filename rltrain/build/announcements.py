@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from rltrain.base.numbers import significant
 from rltrain.config.flat import buffer_option
 from rltrain.sampler.games.outcomes import describe_rates, rates_among
 
@@ -52,8 +53,8 @@ def conclude(config: dict[str, Any], summary: dict[str, Any], path: str) -> None
         else ""
     )
     log.info(
-        "Finished%s: score %.1f (%d-episode evaluation), after %s steps and %.1f s of training.",
-        early, summary["eval_return"], config["trainer"]["eval_episodes"], f"{summary['env_steps']:,}",
+        "Finished%s: score %s (%d-episode evaluation), after %s steps and %.1f s of training.",
+        early, significant(summary["eval_return"]), config["trainer"]["eval_episodes"], f"{summary['env_steps']:,}",
         summary["train_seconds"],
     )  # fmt: skip
     if rates := rates_among(summary):

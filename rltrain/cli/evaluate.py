@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rltrain.base.errors import SettingError
 from rltrain.base.imports import load_libraries
+from rltrain.base.numbers import significant
 from rltrain.base.settings import Count, Natural, check
 from rltrain.config.arguments import checked_output
 from rltrain.sampler.games.outcomes import describe_rates
@@ -42,8 +43,8 @@ def main(arguments: list[str]) -> int:
         print(json.dumps(scores))
     else:
         print(
-            f"The policy from step {scores['env_steps']:,} scores {scores['return_mean']:.1f} "
-            f"(standard deviation {scores['return_std']:.1f}) over {scores['episodes']} episodes."
+            f"The policy from step {scores['env_steps']:,} scores {significant(scores['return_mean'])} "
+            f"(standard deviation {significant(scores['return_std'])}) over {scores['episodes']} episodes."
         )
         if "opponent" in scores:
             print(describe_rates(scores, scores["opponent"]))

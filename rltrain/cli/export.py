@@ -20,14 +20,13 @@ def main(arguments: list[str]) -> int:
     if output.suffix.lower() == ".onnx":
         require_extra("onnx", "--output", "ONNX")
 
-    from rltrain.config.saved import read_config
     from rltrain.policy.export import export_policy
     from rltrain.policy.loading import read_policy
 
     saved = read_policy(folder.path, options.best)
     signature = export_policy(saved, output)
     print(f"Wrote {output}, and checked it against the policy from step {saved['env_steps']:,}.\n{signature}")
-    env = read_config(folder.config_file)["env"]
+    env = folder.config()["env"]
     steps = [wrapper["_target_"] for wrapper in env.get("wrappers") or []]
     if env["_target_"].endswith("AtariEnvs"):
         steps.append("Atari's preprocessing")

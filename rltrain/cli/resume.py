@@ -8,7 +8,6 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from rltrain.api.job import JobFailedError, run_job
 from rltrain.base.overrides import typed_values
 from rltrain.config.resumed import overridden
-from rltrain.config.saved import read_config
 from rltrain.storage.folder import RunFolder
 from rltrain.storage.manifest import Manifest
 
@@ -23,7 +22,7 @@ def main(arguments: list[str]) -> int:
         return _resume_sweep(manifest, options.overrides)
     folder = RunFolder.of_run(options.folder)
     try:
-        run_job(folder.path, lambda: overridden(read_config(folder.config_file), options.overrides), tuned="as saved")
+        run_job(folder.path, lambda: overridden(folder.config(), options.overrides), tuned="as saved")
     except JobFailedError:
         return 1
     return 0

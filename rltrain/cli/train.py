@@ -17,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from rltrain.api.job import JobFailedError, run_job
 from rltrain.base.errors import RltrainError, SettingError
 from rltrain.base.overrides import typed_values
+from rltrain.cli.default_agent import apply_default_agent
 from rltrain.config.arguments import config_flags, tidy
 from rltrain.config.composed import checked_config, tuned_name
 from rltrain.config.hydra_errors import HYDRA_ERRORS, explain
@@ -73,6 +74,7 @@ def _adjust_hydra() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"
     # A launcher pickles the resolver, and Hydra hands its cached value on to each job.
     OmegaConf.register_new_resolver("unique", _unique, replace=True, use_cache=True)
+    apply_default_agent()
     read_mode = Hydra.get_mode
 
     def read_mode_if_set(self: Hydra, config_name: str | None, overrides: list[str]) -> Any:

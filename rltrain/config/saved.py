@@ -3,13 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-import yaml
 from omegaconf import OmegaConf
 
 from rltrain.base.errors import RltrainError
 from rltrain.base.trees import walk
 from rltrain.config.components import Node
-from rltrain.migrations.saved import migrate_config
 
 # None of these changes what is learned from a given step.
 _FREE = {
@@ -36,16 +34,6 @@ _ABSENT = "(not set)"
 
 def config_text(config: Node) -> str:
     return OmegaConf.to_yaml(config)
-
-
-def read_config(path: Path) -> Node:
-    try:
-        config: Any = OmegaConf.to_container(OmegaConf.load(path))
-    except (yaml.YAMLError, UnicodeError, OSError) as error:
-        raise RltrainError(f"{path} cannot be read: {' '.join(str(error).split())}") from None
-    if not (isinstance(config, dict) and all(isinstance(config.get(name), dict) for name in ("trainer", "buffer"))):
-        raise RltrainError(f"{path} is not the config of an rltrain run.")
-    return migrate_config(config)
 
 
 def check_same_run(saved: Node, config: Node, env_steps: int, folder: Path) -> None:

@@ -85,6 +85,7 @@ class DeviceReplay(ReplayBuffer):
 
     def update_priorities(self, indices: Any, td_errors: Any) -> None:
         """The priorities' step by itself."""
+        self._copy_changes()
         on_device = functools.partial(torch.as_tensor, device=self._device)
         assign(self._priorities, self._reprioritize(on_device(indices), on_device(td_errors, dtype=torch.float64)))
         self.count_priority_update()

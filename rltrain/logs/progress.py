@@ -8,6 +8,7 @@ from typing import Self
 
 from rich.progress import BarColumn, Progress, TextColumn
 
+from rltrain.base.numbers import significant
 from rltrain.system.terminal import terminal
 
 log = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ class ProgressDisplay:
             self._start_step, self._started, self._has_moved, speed = step, now, True, 0
         parts = [f"{step:,}/{self._total:,}"]
         scores = {"return": train_return, "eval": eval_return}
-        parts += [f"{name} {score:.1f}" for name, score in scores.items() if score is not None]
+        parts += [f"{name} {significant(score)}" for name, score in scores.items() if score is not None]
         if speed:
             left = datetime.timedelta(seconds=round(max(0, self._total - step) / speed))
             parts += [f"{speed:,.0f} steps/s", f"{left} left"]

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 from typing import Any
 
 log = logging.getLogger(__name__)
@@ -62,9 +63,17 @@ def migrate_checkpoint(parts: dict[str, Any], saved_format: int) -> dict[str, An
         parts["policy"]["has_names"] = saved_format > 1
     if saved_format == 1 and "record" in parts:
         parts["record"]["agent_revision"] = 1
-    if saved_format == 1 and "rows" in (buffer := parts.get("training", {}).get("buffer", {})):
-        buffer["rows"] = migrate_columns(buffer["rows"])
+    if saved_format == 1 and "training" in parts:
+        _migrate_training(parts["training"])
     return parts
+
+
+def _migrate_training(training: dict[str, Any]) -> None:
+    if "rows" in (buffer := training["buffer"]):
+        buffer["rows"] = migrate_columns(buffer["rows"])
+    # What the first steps showed is not known, so nothing is concluded from them.
+    ranges = {"rewards": [math.inf, -math.inf], "scores": [math.inf, -math.inf], "random_episodes": 0}
+    training["diagnosis"] = ranges | {"first": [], "recent": [], "warned": ["values", "signal"]}
 
 
 def migrate_columns(columns: dict[str, Any]) -> dict[str, Any]:

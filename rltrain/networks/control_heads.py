@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rltrain.base.trees import Tree, leaves
+from rltrain.data.actions import ActionLayout
 from rltrain.data.spaces import Space, space_tree
 from rltrain.networks.encoders import Encoder, EncoderFactory, feature_size
 from rltrain.networks.inputs import ImageSpace
@@ -59,9 +60,9 @@ class _Critic(nn.Module):
 
 
 class PolicyAndValue(nn.Module):
-    """Gives logits or means, log standard deviations, and a value. Only images share their encoder."""
+    """Gives logits and means, log standard deviations, and a value. Only images share their encoder."""
 
-    def __init__(self, encoder: EncoderFactory, space: Space, actions: int, initial_log_std: float | None) -> None:
+    def __init__(self, encoder: EncoderFactory, space: Space, layout: ActionLayout, initial_log_std: float) -> None:
         super().__init__()
         has_images = any(isinstance(leaf, ImageSpace) for leaf in leaves(space_tree(space)))
         self.encoders = nn.ModuleList(encoder(space) for _ in range(1 if has_images else 2))
@@ -70,9 +71,9 @@ class PolicyAndValue(nn.Module):
             for body in built_in:
                 # While rewards are flat, the policy follows the values' errors, and with ReLU it often stops exploring.
                 body.default_to("tanh")
-        self.policy = nn.Linear(feature_size(self.encoders[0], space), actions)
+        self.policy = nn.Linear(feature_size(self.encoders[0], space), layout.mask_size + layout.amounts)
         self.value = nn.Linear(feature_size(self.encoders[-1], space), 1)
-        self.log_std = None if initial_log_std is None else nn.Parameter(torch.full((actions,), initial_log_std))
+        self.log_std = nn.Parameter(torch.full((layout.amounts,), initial_log_std)) if layout.amounts else None
         gains = {layer: math.sqrt(2) for body in built_in for layer in body.modules()}
         gains |= {self.policy: 0.01, self.value: 1.0}
         for layer, gain in gains.items():

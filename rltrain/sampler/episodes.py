@@ -22,6 +22,10 @@ class Episode(NamedTuple):
     was_cut: bool
     timed_out: bool
     """It is a game, and a limit ended it."""
+    other_score: float | None = None
+    """With wrappers: the return above them if the score is taken beneath, or the reverse."""
+    info: dict[str, float] | None = None
+    """In evaluation: the mean of each number in its `info`, by tag."""
 
 
 class EpisodeLedger:

@@ -1,16 +1,25 @@
 """A run's folder: its lock, config and summary."""
 
 import json
+import logging
 import shlex
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Self
 
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
 from rltrain.base.errors import RltrainError
+from rltrain.migrations.saved import migrate_config
 from rltrain.storage.checkpoints import Checkpoints
 from rltrain.system.files import write_text
 from rltrain.system.locks import try_lock
 
+log = logging.getLogger(__name__)
+
+_SECTIONS = ("env", "sampler", "network", "normalizer", "trainer", "logger", "buffer", "agent")
 _PACKAGES = ("rltrain", "torch", "gymnasium", "numpy", "numba", "hydra-core")
 
 
@@ -39,18 +48,29 @@ class RunFolder:
     @classmethod
     def of_run(cls, path: str | Path) -> Self:
         folder = cls(path)
-        if not folder.config_file.is_file():
+        if not (folder.config_file.is_file() or folder.checkpoints.states()):
             runs = sorted(file.parent for file in folder.path.glob("*/config.yaml"))
             hint = f" Name one of the runs inside it, such as {shown_path(runs[0])}." if runs else ""
             raise RltrainError(f"{path} is not a run's folder: it has no config.yaml.{hint}")
         return folder
 
+    def config(self) -> dict[str, Any]:
+        """From `config.yaml`, or if that is damaged, from the checkpoint."""
+        try:
+            return read_config(self.config_file)
+        except RltrainError as error:
+            if not self.checkpoints.states():
+                raise
+            log.warning("%s Using the checkpoint's copy.", error)
+            return dict(self.checkpoints.load_latest(["config"])["config"])
+
     def summary(self) -> dict[str, Any]:
         """Empty if there is none, or none that can be read: a checkpoint holds all that it says."""
         try:
-            return dict(json.loads(self.summary_file.read_bytes()))
-        except (FileNotFoundError, ValueError):
+            summary = dict(json.loads(self.summary_file.read_bytes()))
+        except (FileNotFoundError, ValueError, TypeError):
             return {}
+        return summary if {"status", "env_steps"} <= summary.keys() else {}
 
     def has_finished(self, goal: dict[str, Any]) -> bool:
         return (goal | {"status": "finished"}).items() <= self.summary().items()
@@ -88,6 +108,16 @@ class RunFolder:
             self.lock_file.unlink(missing_ok=True)
             if self.path.resolve() != Path.cwd():
                 self.path.rmdir()
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        config: Any = OmegaConf.to_container(OmegaConf.load(path))
+    except (yaml.YAMLError, OmegaConfBaseException, UnicodeError, OSError, RecursionError) as error:
+        raise RltrainError(f"{path} cannot be read: {' '.join(str(error).split())[:300]}.") from None
+    if not (isinstance(config, dict) and all(isinstance(config.get(name), dict) for name in _SECTIONS)):
+        raise RltrainError(f"{path} is not the config of an rltrain run.")
+    return migrate_config(config)
 
 
 def shown_path(path: Path) -> str:

@@ -92,7 +92,7 @@ class Supervisor(Launcher):
         """Each job's score, or NaN. With no overrides, the launcher needs none of the user's config files."""
 
         def launch(batch: Sequence[Job]) -> None:
-            listed = [[*(job.overrides if has_overrides else ()), f"hydra.sweep.subdir='{job.name}'"] for job in batch]
+            listed = [[*_for_launcher(job, has_overrides), f"hydra.sweep.subdir='{job.name}'"] for job in batch]
             for job, result in zip(batch, self._launcher.launch(listed, initial_job_idx=0), strict=True):
                 if isinstance(result._return_value, Exception):
                     log.error("[%s] %s", job.name, describe(result._return_value))
@@ -171,6 +171,11 @@ class Supervisor(Launcher):
             ) from error
         finally:
             is_over.set()
+
+
+def _for_launcher(job: Job, has_overrides: bool) -> list[str]:
+    """A launcher composes these, though jobs train from the manifest. Its processes may not know the default agent."""
+    return [word for word in job.overrides if has_overrides and not word.lstrip("+~").startswith("agent.")]
 
 
 def _own_launcher(node: dict[str, Any]) -> Any:

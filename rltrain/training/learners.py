@@ -10,6 +10,7 @@ from rltrain.agents.model import Model
 from rltrain.base.errors import DivergedError
 from rltrain.base.trees import Array
 from rltrain.compile.executor import Executor
+from rltrain.data.batch import TransitionBatch
 from rltrain.data.trajectory import TrajectoryBlock
 from rltrain.training.protocols import Buffer, Replay, Rollout
 from rltrain.training.settings import TrainerSettings
@@ -54,12 +55,12 @@ class BufferLearner(ABC, Generic[B]):
     def is_finite(self) -> bool:
         return self._model.is_finite()
 
-    def drain_scalars(self) -> dict[str, float]:
+    def drain(self) -> tuple[TransitionBatch | None, dict[str, float]]:
         # The batch describes the buffer only if it was drawn since the last call, in this process.
         batch = self._batch if self.updates > self._reported_updates else None
         self._reported_updates = self.updates
         scalars = {f"replay/{name}": value for name, value in self.buffer.statistics(batch).items()}
-        return scalars | self._updater.drain_metrics()
+        return batch, scalars | self._updater.drain_metrics()
 
     def state_dict(self) -> dict[str, Any]:
         """The model's weights are saved apart, as the policy."""

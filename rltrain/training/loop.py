@@ -82,6 +82,8 @@ class Trainer:
                     self._save()
                     raise
                 rounds.learn(pause)
+            if self.is_finished and rounds.has_had_a_chance and not rounds.model.spec.is_game:
+                rounds.diagnosis.check_final_score(self.record.eval_return or 0.0)
             self._save()
 
     @property

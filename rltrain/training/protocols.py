@@ -72,7 +72,8 @@ class Learner(Resumable, Protocol):
 
     def is_finite(self) -> bool: ...
 
-    def drain_scalars(self) -> dict[str, float]: ...
+    def drain(self) -> tuple[TransitionBatch | None, dict[str, float]]:
+        """The last batch, if one was drawn since the last call, and scalars to log."""
 
 
 class Buffer(Protocol):

@@ -12,8 +12,11 @@ from rltrain.agents.model import Model
 from rltrain.base.errors import DivergedError, EnvError
 from rltrain.base.seeding import globals_state, restore_globals
 from rltrain.sampler.games.outcomes import outcome_rates
+from rltrain.training.diagnosis import Diagnosis
 from rltrain.training.protocols import ExperienceSource, Learner
 from rltrain.training.settings import TrainerSettings
+
+_UPDATES_TO_JUDGE_BY, _SHARE_TO_FIND_A_REWARD = 64, 0.25
 
 
 class Rounds:
@@ -35,7 +38,7 @@ class Rounds:
         self.phase: Literal["between", "collecting", "learning"] = "between"
         self.seconds = {"collect": 0.0, "store": 0.0}
         self.last_step = math.inf if learner.needs_whole_rounds else settings.total_steps
-        self._generators = generators
+        self.diagnosis, self._generators = Diagnosis(model), generators
         self._random_until = 0 if settings.init_from else settings.learning_starts or 0
         self._schedule_steps = settings.schedule_steps or settings.total_steps
 
@@ -46,6 +49,11 @@ class Rounds:
     @property
     def progress(self) -> float:
         return min(1.0, self.source.env_steps / self._schedule_steps)
+
+    @property
+    def has_had_a_chance(self) -> bool:
+        """A shorter run is a smoke test, of which no learning is expected."""
+        return self.updates >= _UPDATES_TO_JUDGE_BY
 
     def exploration(self) -> dict[str, float] | None:
         if self.source.env_steps < self._random_until:
@@ -66,6 +74,7 @@ class Rounds:
         self.seconds["collect"] += collected - started
         if is_complete:
             self.learner.store(self.source.block)
+            self.diagnosis.observe_rewards(self.source.block)
             self.phase = "learning"
             self.seconds["store"] += time.perf_counter() - collected
 
@@ -74,6 +83,8 @@ class Rounds:
             return
         progress = self.progress
         self.source.publish()
+        if not self.learner.updates:
+            self.diagnosis.random_episodes = 0 if self.settings.init_from else self.source.counts()["episodes"]
         for _ in range(self.learner.updates_due(self.source.env_steps)):
             if pause():
                 return
@@ -104,11 +115,20 @@ class Rounds:
             scalars["train/env_restarts"] = counts["env_restarts"]
         if counts["engine_faults"] or is_game:
             scalars["train/engine_faults"] = counts["engine_faults"]
-        return scalars | self.learner.drain_scalars()
+        batch, learned = self.learner.drain()
+        self.diagnosis.observe_episodes(episodes)
+        if batch:
+            learned["agent/lr"] = self.model.agent.hyperparameters(self.progress, self.updates).get("lr", math.nan)
+            self.diagnosis.check_observations(batch.states)
+            self.diagnosis.check_values(learned)
+        if self.has_had_a_chance and self.progress >= _SHARE_TO_FIND_A_REWARD:
+            self.diagnosis.check_signal()
+        return scalars | learned
 
     def state_dict(self) -> dict[str, Any]:
         return self.learner.state_dict() | {
             "phase": self.phase,
+            "diagnosis": self.diagnosis.state_dict(),
             "sampler": self.source.state_dict(),
             "random": {name: random.bit_generator.state for name, random in self._generators.items()},
             "global_random": globals_state() | {"torch": torch.get_rng_state().numpy()},
@@ -117,6 +137,7 @@ class Rounds:
     def load_state_dict(self, state: dict[str, Any]) -> list[str]:
         """Returns any reasons why the resume is not exact."""
         self.phase = state["phase"]
+        self.diagnosis.load_state_dict(state["diagnosis"])
         reasons = self.learner.load_state_dict(state) + self.source.load_state_dict(state["sampler"])
         for name, random in self._generators.items():
             random.bit_generator.state = state["random"][name]

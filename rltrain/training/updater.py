@@ -103,7 +103,10 @@ class Updater:
 
         def update(noise: Noise, state: State, batch: Tree, hyper: Tensor) -> Update:
             with in_bf16(self._halved, model.device):
-                return function(state, self._prepare(state, batch), noise, self._hyper.by_name(hyper))
+                state, td_errors, metrics = function(
+                    state, self._prepare(state, batch), noise, self._hyper.by_name(hyper)
+                )
+            return state, td_errors, metrics | {"agent/td_error": td_errors.detach().abs().mean()}
 
         def bound(noise: dict[str, Tensor], totals: Tensor, **others: Any) -> Tree:
             state, td_errors, metrics = update(Noise(noise), **others)

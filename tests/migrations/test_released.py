@@ -9,9 +9,9 @@ import pytest
 from support import AGENTS, field, flat, tiny
 
 from rltrain import load_policy
-from rltrain.config.saved import read_config
 from rltrain.migrations import imports, saved
 from rltrain.storage.checkpoints import Checkpoints
+from rltrain.storage.folder import read_config
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 MENDED = {"iqn": "IQN's update has changed", "crossq": "CrossQ's update has changed"}

@@ -4,8 +4,8 @@ footer: ""
 template: |-
   Trains a reinforcement-learning agent. With no arguments, DQN solves CartPole.
 
-    rltrain env=pendulum agent=sac                 pick presets
-    rltrain env.id=my_env:MyEnv agent.lr=3e-4      use your own env; set any key
+    rltrain env.id=my_env:MyEnv                    learn your env, with no tuning
+    rltrain env=pendulum agent=sac agent.lr=1e-3   pick presets; set any key
     rltrain -m buffer.per.alpha=0,0.6 seed=0,1,2   sweep
     rltrain resume DIR [trainer.total_steps=2e6]   go on with a run or a sweep
     rltrain report DIR                             rank settings over seeds
@@ -16,7 +16,7 @@ template: |-
   env      cartpole acrobot mountaincar lunarlander taxi pendulum
            lunarlander_continuous tictactoe connect_four weiss;
            with env.id=...: gym mujoco minatar atari pettingzoo
-  agent    dqn rainbow iqn (discrete), sac td3 crossq (continuous), ppo (both)
+  agent    auto ppo (any actions), dqn rainbow iqn (discrete), sac td3 crossq
   buffer   per uniform lap          sampler  inline threads processes ray
   network  auto mlp minatar nature impala     logger  tensorboard none
   tuned    settings for the agent and env, if any; tuned=none turns them off

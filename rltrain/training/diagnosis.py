@@ -1,0 +1,158 @@
+"""Says why a run may not be learning, once for each cause, with the override that helps."""
+
+import logging
+import math
+import statistics
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from rltrain.agents.model import Model
+from rltrain.base.numbers import significant
+from rltrain.base.trees import Array, Tree, descend, walk
+from rltrain.data.spaces import leaf_name, space_tree
+from rltrain.data.trajectory import TrajectoryBlock
+from rltrain.networks.inputs import is_measurement
+from rltrain.sampler.episodes import Episode
+
+log = logging.getLogger(__name__)
+
+_LARGE, _SMALL = 50.0, 1e-3
+_FAR_PAST_BOUNDS = 2.0
+"""In widths of the bounds themselves."""
+_RECENT_EPISODES = 20
+
+
+class Diagnosis:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._warned: set[str] = set()
+        self._rewards, self._scores = [math.inf, -math.inf], [math.inf, -math.inf]
+        """The least and the most so far."""
+        self._first_scores: list[float] = []
+        self._recent_scores: deque[float] = deque(maxlen=_RECENT_EPISODES)
+        self.random_episodes: float = math.inf
+        """How many episodes ended before the first update."""
+
+    @property
+    def recent_score(self) -> float | None:
+        return statistics.fmean(self._recent_scores) if self._recent_scores else None
+
+    def observe_rewards(self, block: TrajectoryBlock) -> None:
+        # For a round of a step or two, Python's own min and max are much quicker than NumPy's.
+        _widen(self._rewards, block.rewards[: block.length].ravel().tolist())
+
+    def observe_episodes(self, episodes: Sequence[Episode]) -> None:
+        scores = [episode.score for episode in episodes]
+        self._first_scores += scores[: int(min(len(scores), max(0, self.random_episodes - len(self._first_scores))))]
+        self._recent_scores += scores
+        _widen(self._scores, scores)
+        if self._scores == [0, 0] and any(episode.other_score for episode in episodes):
+            self._warn(
+                "wrappers",
+                "Every score is 0, while env.wrappers pay rewards of their own. To score those, add env.score=outer.",
+            )
+
+    def check_observations(self, observations: Tree) -> None:
+        """Of a batch from the buffer."""
+        for path, space in walk(space_tree(self._model.spec.observation_space)):
+            if is_measurement(space):
+                values = descend(observations, path).numpy(force=True).astype(np.float64)
+                self._check_bounds(leaf_name(path), values, space)
+                self._check_scale(leaf_name(path), values)
+
+    def check_values(self, scalars: dict[str, float]) -> None:
+        """`scalars` are those of a line of the curves."""
+        model, largest = self._model, max(-self._rewards[0], self._rewards[1], 0)
+        if not model.normalizer.rewards and largest and not _SMALL <= largest <= 10 * _LARGE:
+            self._warn(
+                "rewards",
+                f"Rewards reach a size of {largest:.3g}, far from 1. Add normalizer.rewards=true, or use agent=auto.",
+            )
+        value = scalars.get("agent/q_mean", scalars.get("agent/value_mean"))
+        if value is None or model.agent.gamma == 1:
+            return
+        scale = float(model.state["normalizer"]["returns"]["scale"]) if model.normalizer.rewards else 1.0
+        least, most = (-largest, largest) if model.spec.is_game else self._rewards
+        # A soft agent's values hold an entropy bonus too.
+        bonus = scalars.get("agent/temperature", 0) * (abs(scalars.get("agent/entropy", 0)) + model.spec.action_size)
+        low = (min(0, least * scale) - bonus) / (1 - model.agent.gamma)
+        high = (max(0, most * scale) + bonus) / (1 - model.agent.gamma)
+        if not low - (margin := max(1, high - low)) <= value <= high + margin:
+            advice = "a lower agent.lr" if model.normalizer.observations else "normalizer.observations=true"
+            self._warn(
+                "values",
+                f"Values average {significant(value)}, though these rewards allow only {significant(low)} to "
+                f"{significant(high)}. Try {advice}, or network.layer_norm=true.",
+            )
+
+    def check_signal(self) -> None:
+        """A constant reward is enough where episodes differ in length."""
+        if self._rewards[0] == self._rewards[1] and self._scores[0] >= self._scores[1]:
+            self._warn(
+                "signal",
+                f"Rewards never vary: each so far was {self._rewards[0]:g}, so there is nothing to learn from. Check the "
+                "env's reward, or explore for longer with a higher trainer.total_steps.",
+            )
+
+    def check_final_score(self, score: float) -> None:
+        scores = self._first_scores
+        if not scores or self._warned & {"signal", "wrappers"}:
+            return
+        random = statistics.fmean(scores)
+        error = statistics.stdev(scores) / math.sqrt(len(scores)) if len(scores) > 1 else 0.0
+        if score > random + error:
+            return
+        advice = "Try a higher trainer.total_steps" + ("." if self._model.agent.auto_keys else ", or agent=auto.")
+        if (recent := self.recent_score) is not None and recent > random + 3 * error:
+            advice = (
+                f"While exploring it scores {significant(recent)}, so acting greedily may trap it: see "
+                "rltrain eval --stochastic, and trainer.eval_stochastic=true."
+            )
+        self._warn(
+            "score",
+            f"The final score, {significant(score)}, is no better than the {significant(random)} of random play at the "
+            f"start. {advice}",
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        ranges = {"rewards": self._rewards, "scores": self._scores, "random_episodes": self.random_episodes}
+        return ranges | {"first": self._first_scores, "recent": list(self._recent_scores), "warned": list(self._warned)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._rewards, self._scores, self.random_episodes = state["rewards"], state["scores"], state["random_episodes"]
+        self._first_scores, self._warned = state["first"], set(state["warned"])
+        self._recent_scores += state["recent"]
+
+    def _check_bounds(self, name: str, values: Array, space: Box) -> None:
+        low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+        with np.errstate(over="ignore"):
+            outside = np.maximum(low - values, values - high) > _FAR_PAST_BOUNDS * (high - low)
+        if outside.any():
+            self._warn(
+                "bounds",
+                f"{name} holds {values[outside][0]:.3g}, far outside its space {space}. Check its units, or the space.",
+            )
+
+    def _check_scale(self, name: str, values: Array) -> None:
+        sizes = np.sqrt(np.square(values).mean(axis=0)).ravel()
+        odd = sizes[(sizes > _LARGE) | ((sizes > 0) & (sizes < _SMALL))]
+        if odd.size and not self._model.normalizer.observations:
+            self._warn(
+                "inputs",
+                f"{name} has inputs of size {odd.max():.3g}, far from 1, and is not normalised. Add "
+                "normalizer.observations=true, or use agent=auto.",
+            )
+
+    def _warn(self, cause: str, message: str) -> None:
+        if cause not in self._warned:
+            self._warned.add(cause)
+            log.warning("%s", message)
+
+
+def _widen(span: list[float], values: list[float]) -> None:
+    if values:
+        span[:] = min(span[0], min(values)), max(span[1], max(values))
