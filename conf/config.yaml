@@ -26,6 +26,10 @@ env:
   frame_stack: 1
   vectorized: false
   action_bounds: null
+  eval_kwargs: {}
+  index_kwarg: null
+  drop_keys: []
+  score: inner
 
 sampler:
   _target_: rltrain.DirectSampler.from_settings
@@ -64,6 +68,7 @@ trainer:
   eval_episodes: 10
   eval_envs: 5
   eval_max_steps: 10_000
+  eval_stochastic: false
   eval_video: false
   # These three are for two-player games.
   opponent: self

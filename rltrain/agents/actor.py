@@ -13,6 +13,7 @@ from rltrain.agents.model import Model, without_optimizers
 from rltrain.base.trees import Array, Tree, assign, tree_map
 from rltrain.compile.executor import Executor
 from rltrain.compile.steps import Program, Step
+from rltrain.compile.torch_settings import own_torch_settings
 from rltrain.data.batch import aligned_zeros
 from rltrain.data.spaces import allocate
 from rltrain.networks.noise import Noise
@@ -21,9 +22,10 @@ from rltrain.networks.noise import Noise
 class Actor:
     """Explores with `random`, and is greedy with none. It rewrites the array that it returns at each call.
 
-    Greedy acting is never compiled, so an evaluation gives the same bits wherever the policy is loaded.
+    Acting that is greedy or `is_scored` is never compiled, so an evaluation gives the same bits wherever the policy is loaded.
     """
 
+    @own_torch_settings()
     def __init__(
         self,
         model: Model,
@@ -31,10 +33,11 @@ class Actor:
         executor: Executor,
         random: np.random.Generator | None = None,
         takes_masks: bool | None = None,
+        is_scored: bool = False,
     ) -> None:
         spec = model.spec
         # A saved policy may meet an env that has gained masks since.
-        takes_masks = spec.mask_size > 0 and not random if takes_masks is None else takes_masks
+        takes_masks = spec.mask_size > 0 and (is_scored or not random) if takes_masks is None else takes_masks
         self.hyper = HyperFeed(model.agent)
         self._observations = allocate(spec.observation_space, size, zeros=aligned_zeros)
         self._masks = np.ones((size, spec.mask_size), np.bool_) if model.has_masks or takes_masks else None
@@ -50,7 +53,8 @@ class Actor:
         weights = without_optimizers(model.learned)
         self.publish: Program = lambda: None
         """Hands the newest weights to an actor that runs beside learning."""
-        if random:
+        explores = random is not None and not is_scored
+        if explores:
             weights, self.publish = executor.weights_for_acting(weights)
         inputs |= {"state": model.state | weights, "hyper": self.hyper.vector}
         self._noise = NoiseFeed(
@@ -61,7 +65,7 @@ class Actor:
         inputs["noise"] = self._noise.vectors
         self.noise: dict[str, Array] = tree_map(Tensor.numpy, self._noise.vectors)
         step = Step("acting", bound, inputs, torch.from_numpy(self._actions), kept=(model.learned, weights))
-        self._program = executor.bind("acting" if random else "scoring", step)
+        self._program = executor.bind("acting" if explores else "scoring", step)
 
     def __call__(self, observations: Tree, masks: Array | None, keeps_noise: bool = False) -> Array:
         assign(self._observations, observations)

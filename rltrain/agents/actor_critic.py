@@ -11,7 +11,7 @@ from torch import Tensor
 from rltrain.agents.adam import initial_moments, minimize
 from rltrain.agents.base import Agent, Hyper, Metrics, State, Update, UpdateFunction
 from rltrain.agents.losses import td_loss, weighted_mean
-from rltrain.base.settings import Count
+from rltrain.base.settings import Count, Repeats
 from rltrain.data.batch import TransitionBatch
 from rltrain.networks.control_heads import TwinCritics, actor_network
 from rltrain.networks.functional import Network, TrainableNetwork
@@ -26,7 +26,7 @@ class ActorCritic(Agent):
     adam_beta_1: ClassVar[float] = 0.9
 
     critic_hidden: Sequence[Count] | None
-    actor_every_updates: Count
+    actor_every_updates: Repeats
     huber: bool
 
     @abstractmethod

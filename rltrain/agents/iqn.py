@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from gymnasium.spaces import flatdim
@@ -12,7 +12,7 @@ from rltrain.agents.base import Hyper, Metrics, State, idle_while
 from rltrain.agents.losses import only_legal, pick, quantile_loss
 from rltrain.agents.q_learning import QLearning
 from rltrain.base.errors import SettingError
-from rltrain.base.settings import Count, Fraction, Natural, Positive
+from rltrain.base.settings import Fraction, Positive, Range, Width
 from rltrain.base.trees import Tree, leaves
 from rltrain.data.batch import TransitionBatch
 from rltrain.networks.functional import TrainableNetwork, Weights
@@ -24,10 +24,10 @@ from rltrain.networks.value_heads import QNetwork
 class IQN(QLearning):
     revision = 2
 
-    quantiles: Count
+    quantiles: Annotated[int, Range(1, 1024)]
     noisy: bool
     noisy_sigma: Positive
-    head_hidden: Natural
+    head_hidden: Width
     munchausen: bool
     munchausen_scale: Fraction
     munchausen_temperature: Positive

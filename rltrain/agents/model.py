@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from rltrain.agents.base import Agent, Hyper, State
 from rltrain.agents.distributions import allow_an_action
 from rltrain.agents.layouts import Layouts, check_fits
+from rltrain.agents.python_state import python_state
 from rltrain.base.trees import Tree, assign, leaves, tree_map, walk
+from rltrain.compile.torch_settings import own_torch_settings
 from rltrain.data.batch import TransitionBatch
 from rltrain.data.spaces import EnvSpec, Space
 from rltrain.networks.encoders import EncoderFactory
@@ -28,6 +30,7 @@ class Model:
     Updates change its `learned` part, which is on the device. The host keeps the normaliser's statistics.
     """
 
+    @own_torch_settings()
     def __init__(
         self,
         spec: EnvSpec,
@@ -92,6 +95,10 @@ class Model:
         for array in leaves(self.arrays(optimizers=False)):
             digest.update(array.tobytes())
         return digest.hexdigest()
+
+    def python_state(self) -> dict[str, str]:
+        """The fingerprint of what a user's agent and modules keep outside `state`, where no checkpoint has it."""
+        return python_state(self.agent, self.encoders)
 
     def is_finite(self) -> bool:
         # Buffers are left out: a user's may hold infinity on purpose, as an attention mask does.

@@ -12,7 +12,7 @@ from rltrain.agents.base import Hyper, Metrics, State, idle_while
 from rltrain.agents.dqn import DQN
 from rltrain.agents.losses import pick, project
 from rltrain.base.errors import SettingError
-from rltrain.base.settings import Natural, Positive, Range
+from rltrain.base.settings import Positive, Range, Width
 from rltrain.base.trees import Tree
 from rltrain.data.batch import TransitionBatch
 from rltrain.networks.functional import TrainableNetwork, Weights
@@ -23,12 +23,12 @@ from rltrain.networks.value_heads import QNetwork
 @dataclass(kw_only=True, eq=False)
 class Rainbow(DQN):
     categorical: bool
-    atoms: Annotated[int, Range(2)]
+    atoms: Annotated[int, Range(2, 10_000)]
     v_min: float
     v_max: float
     noisy: bool
     noisy_sigma: Positive
-    head_hidden: Natural
+    head_hidden: Width
 
     @classmethod
     def idle_keys(cls, settings: Mapping[str, Any]) -> dict[str, str]:

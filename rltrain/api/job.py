@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from rltrain.base.errors import CheckpointError, EnvError, RltrainError, describe
 from rltrain.base.imports import load_libraries, search_current_folder
-from rltrain.base.numbers import significant
-from rltrain.build.announcements import announce, conclude
+from rltrain.build.announcements import announce, conclude, describe_score
 from rltrain.config.saved import check_same_run, config_text, goal_of
 from rltrain.logs.messages import also_to_file, show_messages
-from rltrain.storage.folder import RunFolder, shown_path
+from rltrain.storage.folder import RunFolder, score_of, shown_path
 from rltrain.system.files import write_text
 from rltrain.system.signals import Stopped, StopRequest
 
 if TYPE_CHECKING:
+    from rltrain.sampler.core import DirectSamplerCore
     from rltrain.training.loop import Trainer
 
 log = logging.getLogger(__name__)
@@ -85,11 +85,11 @@ class _Job:
             self.folder.write_summary("running")
             write_text(self.folder.config_file, config_text(config))
 
-        def accept() -> None:
+        def accept(core: "DirectSamplerCore") -> None:
             held.enter_context(also_to_file(self.folder.log_file))
-            announce(config, tuned, self._shown_path)
+            announce(config, core, tuned, self._shown_path)
             if not saved:
-                self.folder.checkpoints.best.unlink(missing_ok=True)
+                self._keep_earlier_best(config)
                 self.folder.write_summary("running", afresh=True)
                 commit()
 
@@ -113,7 +113,7 @@ class _Job:
         if self.stop.is_set() and self._in_sweep:
             self._is_accepted = False
             raise Stopped(self.stop.signal)
-        return float(summary["eval_return"])
+        return score_of(summary)
 
     def end_stopped(self) -> None:
         if self._is_accepted:
@@ -144,6 +144,12 @@ class _Job:
             elif is_fresh:
                 self.folder.remove_if_unused()
 
+    def _keep_earlier_best(self, config: dict[str, Any]) -> None:
+        """Of a run that failed before its first checkpoint. The same run may beat it, and another sets it aside."""
+        checkpoints, file = self.folder.checkpoints, self.folder.config_file
+        if checkpoints.best.exists() and not (file.exists() and file.read_bytes() == config_text(config).encode()):
+            log.info("The earlier run's best policy is kept as %s.", shown_path(checkpoints.set_best_aside()))
+
     def _saved_run(self) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
         """The settings that this folder is bound to, and its checkpoint. With no checkpoint yet it is bound to none."""
         folder, summary = self.folder, self.folder.summary()
@@ -154,7 +160,7 @@ class _Job:
         if summary.get("checkpoint_step") is not None:
             return folder.config(), None
         for file in (folder.config_file, folder.summary_file, folder.path / "metrics.jsonl"):
-            if file.exists() and "weights_sha256" not in summary:
+            if file.exists() and "weights_sha256" not in summary and not folder.checkpoints.best.exists():
                 raise RltrainError(f"{folder.path} holds a {file.name} that is no run's. Choose another hydra.run.dir.")
         return None, None
 
@@ -166,10 +172,8 @@ class _Job:
         env_steps = checkpoint["policy"]["env_steps"] if checkpoint else summary["env_steps"]
         check_same_run(saved, config, env_steps, self.folder.path)
         if self.folder.has_finished(goal_of(config)) and summary["env_steps"] == env_steps:
-            log.info(
-                "%s has already finished, with a score of %s.", self._shown_path, significant(summary["eval_return"])
-            )
-            return float(summary["eval_return"])
+            log.info("%s has already finished, with %s.", self._shown_path, describe_score(summary))
+            return score_of(summary)
         if not checkpoint:
             raise CheckpointError(f"The checkpoints of {self.folder.path} are gone, so the run cannot go on.")
         return None

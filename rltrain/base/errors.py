@@ -1,9 +1,13 @@
 """Failures whose message is the whole story, so the command line prints them with no traceback."""
 
 import difflib
+import re
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
+
+# Lines of these only pass a call on, or say what rltrain itself got wrong.
+_CALLERS = re.compile(r"-packages/(hydra|omegaconf|torch|ray|numpy|gymnasium/envs/registration)")
 
 
 class RltrainError(Exception):
@@ -46,12 +50,17 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """An exception in one line, with the innermost file and line of the user's own code."""
+    """An exception in one line, with the innermost file and line of the user's own code, or else of a package's."""
     text = f"{type(error).__name__}: {error}"
     if isinstance(error, SyntaxError):
         return f"{type(error).__name__}: {error.msg} ({error.filename}, line {error.lineno})"
     package = str(Path(__file__).parents[1])
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not frame.filename.startswith((package, "<")) and "/lib/python" not in frame.filename:
-            return f"{text} ({frame.filename}, line {frame.lineno})"
-    return text
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith((package, "<"))
+    ]
+    installed = [frame for frame in frames if "-packages" in frame.filename and not _CALLERS.search(frame.filename)]
+    own = [frame for frame in frames if "/lib/python" not in frame.filename] or installed
+    if not own:
+        return text
+    # A bare `assert` has no message.
+    return f"{text}{'' if str(error) else own[-1].line} ({own[-1].filename}, line {own[-1].lineno})"

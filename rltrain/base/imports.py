@@ -1,5 +1,6 @@
 """Finds users' classes by name, and tells a missing module from one whose own import fails."""
 
+import contextlib
 import functools
 import gc
 import importlib
@@ -7,6 +8,7 @@ import importlib.util
 import os
 import shlex
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -55,10 +57,23 @@ def search_current_folder() -> None:
         sys.path.append(os.getcwd())
 
 
+@contextlib.contextmanager
+def bare_argv() -> Iterator[None]:
+    """A user's module or env may run argparse, which would choke on rltrain's own arguments."""
+    arguments, sys.argv = sys.argv, sys.argv[:1]
+    try:
+        yield
+    finally:
+        # Another thread's context may end later, and must not put back the list that this one made.
+        if len(arguments) > 1:
+            sys.argv = arguments
+
+
 def import_module(key: str, name: str) -> ModuleType:
     try:
-        return importlib.import_module(name)
-    except Exception as error:
+        with bare_argv():
+            return importlib.import_module(name)
+    except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             nearby = suggest(name, (file.stem for file in Path().glob("*.py")))
             problem = f"there is no module {name} in the current folder or installed.{nearby}"

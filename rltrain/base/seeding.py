@@ -1,6 +1,7 @@
 """Derives every random stream of a run from its one seed."""
 
 import hashlib
+import pickle
 import random
 from typing import Any
 
@@ -26,6 +27,10 @@ def seed_globals(seed: int) -> None:
 
 def globals_state() -> dict[str, Any]:
     return {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+
+
+def globals_digest() -> str:
+    return hashlib.blake2b(pickle.dumps(globals_state())).hexdigest()
 
 
 def restore_globals(state: dict[str, Any]) -> None:

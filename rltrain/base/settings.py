@@ -8,7 +8,7 @@ import numbers
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, ParamSpec
 
 from rltrain.base.errors import SettingError
@@ -25,11 +25,19 @@ class Range:
 
     def __str__(self) -> str:
         low = f"above {self.low:g}" if self.excludes_low else f"of at least {self.low:g}"
-        return low if self.high == math.inf else f"{low} and at most {self.high:g}"
+        return low if self.high == math.inf else f"{low} and at most {self.high:,.15g}"
 
 
-Count = Annotated[int, Range(1)]
-Natural = Annotated[int, Range(0)]
+MOST_WORKERS = 1024
+
+Count = Annotated[int, Range(1, 1e12)]
+Natural = Annotated[int, Range(0, 2**64)]
+EnvCount = Annotated[int, Range(1, 100_000)]
+WorkerCount = Annotated[int, Range(1, MOST_WORKERS)]
+Episodes = Annotated[int, Range(0, 1e6)]
+Repeats = Annotated[int, Range(1, 10_000)]
+"""Of something that is done, or kept, so many times for each step or batch."""
+Width = Annotated[int, Range(0, 65_536)]
 Positive = Annotated[float, Range(0, excludes_low=True)]
 NonNegative = Annotated[float, Range(0)]
 Fraction = Annotated[float, Range(0, 1)]
@@ -103,12 +111,14 @@ def _first_match(value: Any, alternatives: Sequence[Any]) -> Any:
 
 
 def _number(value: Any, kind: type, bounds: Range | None = None) -> Any:
-    wanted = _MismatchError(f"{'a whole' if kind is int else 'a finite'} number {bounds or ''}".strip())
+    # The highest count is worth a word only to someone who has passed it.
+    shown = replace(bounds, high=math.inf) if bounds and bounds.high > 1 and not _exceeds(value, bounds) else bounds
+    wanted = _MismatchError(f"{'a whole' if kind is int else 'a finite'} number {shown or ''}".strip())
     if isinstance(value, bool) or not isinstance(value, numbers.Real | str):
         raise wanted
     try:
         number = float(value)
-    except ValueError:
+    except (ValueError, OverflowError):
         raise wanted from None
     if not math.isfinite(number) or (bounds and number not in bounds):
         raise wanted
@@ -117,6 +127,10 @@ def _number(value: Any, kind: type, bounds: Range | None = None) -> Any:
     if not number.is_integer():
         raise wanted
     return int(value) if isinstance(value, numbers.Integral) else int(number)
+
+
+def _exceeds(value: Any, bounds: Range) -> bool:
+    return isinstance(value, int | float) and value > bounds.high
 
 
 def _choice(value: Any, choices: Mapping[str, Any]) -> Any:

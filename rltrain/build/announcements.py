@@ -1,18 +1,21 @@
 """The lines that a job prints before and after training."""
 
 import logging
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rltrain.base.numbers import significant
 from rltrain.config.flat import buffer_option
 from rltrain.sampler.games.outcomes import describe_rates, rates_among
+
+if TYPE_CHECKING:
+    from rltrain.sampler.core import DirectSamplerCore
 
 log = logging.getLogger(__name__)
 
 _SOURCES = {"per": "prioritized replay", "lap": "LAP replay", "uniform": "uniform replay", "rollout": "rollouts"}
 
 
-def announce(config: dict[str, Any], tuned: str | None, path: str) -> None:
+def announce(config: dict[str, Any], core: "DirectSamplerCore", tuned: str | None, path: str) -> None:
     trainer, sampler = config["trainer"], config["sampler"]
     source = _SOURCES[buffer_option(config)]
     log.info(
@@ -24,6 +27,12 @@ def announce(config: dict[str, Any], tuned: str | None, path: str) -> None:
     log.debug(
         "Envs: %d, with sampler=%s. Updates: %s, on %s.", sampler["num_envs"], sampler["mode"], mode, config["device"]
     )
+    if core.spec.mask_size:
+        log.debug("Action mask: %s.", f"from {core.traits.mask_source}" if core.has_masks else "none found")
+    for warning in core.traits.warnings:
+        log.warning("%s", warning)
+    if not core.spec.actions.is_bounded and config["agent"]["_target_"].endswith(".Auto"):
+        log.warning("The actions are unbounded, so auto tries only those from -1 to 1. env.action_bounds sets others.")
     if trainer["opponent"] != "self":
         log.debug("Opponent: %s.", trainer["opponent"])
     if trainer["stop_at_return"] is not None:
@@ -53,12 +62,23 @@ def conclude(config: dict[str, Any], summary: dict[str, Any], path: str) -> None
         else ""
     )
     log.info(
-        "Finished%s: score %s (%d-episode evaluation), after %s steps and %.1f s of training.",
-        early, significant(summary["eval_return"]), config["trainer"]["eval_episodes"], f"{summary['env_steps']:,}",
+        "Finished%s: %s, after %s steps and %.1f s of training.",
+        early, describe_score(summary, config["trainer"]["eval_episodes"]), f"{summary['env_steps']:,}",
         summary["train_seconds"],
     )  # fmt: skip
+    if "success_rate" in summary:
+        log.info("Success rate: %.1f%%.", 100 * summary["success_rate"])
     if rates := rates_among(summary):
         log.info("%s", describe_rates(rates, config["trainer"]["eval_opponent"]))
     log.debug("Folder: %s", path)
     if config["logger"]["_target_"].endswith(".TensorBoardLogger"):
         log.debug("Curves: tensorboard --logdir %s", path)
+
+
+def describe_score(summary: dict[str, Any], episodes: int | None = None) -> str:
+    if summary["eval_return"] is None:
+        return "no score, since no training episode has ended"
+    score = f"score {significant(summary['eval_return'])}"
+    if summary.get("score_source") == "training":
+        return f"{score} (the recent training return, with no evaluation)"
+    return f"{score} ({episodes}-episode evaluation)" if episodes else score

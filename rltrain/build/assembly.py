@@ -11,11 +11,14 @@ import torch
 
 from rltrain.agents.model import Model
 from rltrain.base.errors import CheckpointError, EnvError, SettingError
+from rltrain.base.fingerprint import changed_names
 from rltrain.base.seeding import derive_seed
 from rltrain.build.derived import derive
+from rltrain.build.evaluators import build_camera, build_filmed_core, build_scorer
 from rltrain.build.opponents import build_opponent
 from rltrain.build.placement import build_buffer, build_executor
-from rltrain.build.samplers import build_camera, build_evaluator, build_filmed_core, start_sampler
+from rltrain.build.samplers import on_ray, start_sampler
+from rltrain.build.sizes import check_sizes
 from rltrain.build.sources import build_source, check_source, connect_source
 from rltrain.config.components import Node, factory, target_of
 from rltrain.config.flat import settings_of
@@ -24,6 +27,7 @@ from rltrain.data.spaces import EnvSpec
 from rltrain.logs.loggers import Logger
 from rltrain.policy.loading import read_policy
 from rltrain.policy.models import build_model, check_layout, describe_model, load_weights, with_names
+from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.direct import DirectSampler
 from rltrain.storage.checkpoints import CheckpointWriter
 from rltrain.storage.folder import RunFolder
@@ -40,7 +44,7 @@ def dry_run(config: Node) -> None:
     config = copy.deepcopy(config)
     try:
         with contextlib.ExitStack() as cleanup:
-            sampler, model = _build_sampler_and_model(config, cleanup)
+            sampler, model = _build_sampler_and_model(config, cleanup, is_new=True)
             build_buffer(config, sampler.core, may_use_device=False)
             _load_initial_weights(model, config["trainer"]["init_from"])
     except EnvError:
@@ -56,26 +60,27 @@ def build_trainer(
     folder: RunFolder,
     checkpoint: dict[str, Any] | None,
     cleanup: contextlib.ExitStack,
-    accept: Callable[[], None],
+    accept: Callable[[DirectSamplerCore], None],
     sweep_values: dict[str, str],
 ) -> Trainer:
     """`accept` is called once no setting is left to refuse, before the folder is touched or anything is compiled."""
-    sampler, model = _build_sampler_and_model(config, cleanup)
+    sampler, model = _build_sampler_and_model(config, cleanup, is_new=not checkpoint)
     seed, settings = config["seed"], factory("trainer", config["trainer"])()
     buffer, learner_class = build_buffer(config, sampler.core, may_use_device=True)
     if checkpoint:
         reasons = _load_saved_weights(model, checkpoint["policy"])
     else:
         _load_initial_weights(model, settings.init_from)
+    scorer_for = build_scorer(config, model, sampler.core, cleanup)
     connect_source(config)
-    accept()
+    accept(sampler.core)
 
     executor = build_executor(config)
     generators = {name: np.random.default_rng(derive_seed(seed, name)) for name in ("acting", "learning")}
     source = build_source(config, sampler, model, executor, generators["acting"], cleanup)
     learner = learner_class(buffer, model, executor, generators["learning"], settings)
-    rounds = Rounds(settings, source, learner, model, generators)
-    evaluator = build_evaluator(config, model, executor, cleanup, settings.eval_episodes, seed)
+    rounds = Rounds(settings, source, learner, model, generators, sampler.core.score)
+    scorer = scorer_for(executor)
     record = Record(executor.ready(), model.agent.revision)
     if checkpoint:
         record = _restore(rounds, checkpoint, record, reasons)
@@ -85,14 +90,19 @@ def build_trainer(
         with own_randomness(seed):
             camera = build_camera(config, model, executor, cleanup, seed, "trainer.eval_video")
     writer = CheckpointWriter(folder.checkpoints, config, describe_model(config, model.spec, model.has_masks))
-    return Trainer(rounds, evaluator, folder, [logger], record, writer, camera)
+    return Trainer(rounds, scorer, folder, [logger], record, writer, camera)
 
 
-def _build_sampler_and_model(config: Node, cleanup: contextlib.ExitStack) -> tuple[DirectSampler, Model]:
+def _build_sampler_and_model(config: Node, cleanup: contextlib.ExitStack, is_new: bool) -> tuple[DirectSampler, Model]:
     seed, trainer = config["seed"], config["trainer"]
+    sampler = start_sampler(config, cleanup, first_index=config["sampler"]["num_envs"] if on_ray(config) else 0)
+    # After the envs, which may have set it for themselves.
     torch.set_num_threads(trainer["threads"])
-    sampler = start_sampler(config, cleanup)
     core = sampler.core
+    if problem := core.traits.unsaved_normalizer:
+        if is_new:
+            raise SettingError("env.wrappers", f"{problem} in its place.")
+        log.warning("%s in a new run.", problem)
     derive(config, spec=core.spec)
     if core.spec.is_game:
         # Built here too, so that a wrong one is refused before the folder is touched.
@@ -107,6 +117,7 @@ def _build_sampler_and_model(config: Node, cleanup: contextlib.ExitStack) -> tup
     if core.spec.is_game and trainer["opponent"] == "self":
         model.agent.check_self_play()
     check_source(config, model)
+    check_sizes(config, model)
     return sampler, model
 
 
@@ -150,6 +161,8 @@ def _restore(rounds: Rounds, checkpoint: dict[str, Any], fresh: Record, reasons:
         reasons.append(f"updates ran {record.execution}, and now run {fresh.execution}")
     if record.agent_revision != fresh.agent_revision:
         reasons.append(f"{type(rounds.model.agent).__name__}'s update has changed since the run was saved")
+    if record.unsaved is not None and (names := changed_names(record.unsaved, rounds.model.python_state())):
+        reasons.append(f"{', '.join(names[:3])} is kept outside the agent's state, and was not saved")
     if reasons:
         log.warning("The resume is not exact: %s.", "; ".join(reasons))
         record.resume_exact, record.execution, record.agent_revision = False, fresh.execution, fresh.agent_revision

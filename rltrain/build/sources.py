@@ -54,10 +54,10 @@ def _ray_settings(config: Node) -> RaySettings:
 
 
 def _build_in_actor(
-    config: Node, description: dict[str, Any], num_envs: int, seed: int, cleanup: contextlib.ExitStack
+    config: Node, description: dict[str, Any], envs: range, seed: int, cleanup: contextlib.ExitStack
 ) -> tuple[ExperienceSource, Model]:
     torch.set_num_threads(1)
-    sampler = start_sampler(inline(config, num_envs) | {"seed": seed}, cleanup)
+    sampler = start_sampler(inline(config, len(envs)) | {"seed": seed}, cleanup, envs.start)
     check_layout(EnvSpec.from_json(description["spec"]), sampler.core.spec, "The learner's env")
     if sampler.core.has_masks != description["has_masks"]:
         raise EnvError("Its env and the learner's differ in having action masks.")

@@ -16,6 +16,7 @@ from rltrain.base.errors import SettingError, suggest
 from rltrain.base.imports import require_extra
 from rltrain.base.settings import Natural, check
 from rltrain.build.env_fit import BUILT_IN_AGENTS
+from rltrain.build.evaluators import check_evaluation
 from rltrain.build.opponents import settled_name
 from rltrain.build.samplers import on_ray
 from rltrain.config.components import Node, clean, first_parameter, target_of
@@ -45,7 +46,7 @@ def validated(config: Node, typed_keys: Collection[str] = ()) -> Node:
     _check_sections(config)
     config["seed"] = check("seed", config["seed"], Natural)
     config["device"] = _check_device(config["device"])
-    _validate_env(config["env"])
+    validate_env(config["env"])
     _validate_sampler(config["sampler"], typed_keys)
     has_priority_floor = isinstance(config["buffer"], dict) and bool(config["buffer"].get("min_priority"))
     derived = _agent_class(config).derived_settings(config["agent"], has_priority_floor)
@@ -65,6 +66,7 @@ def validated(config: Node, typed_keys: Collection[str] = ()) -> Node:
     if not hasattr(target_of("logger", config["logger"]), "log"):
         raise SettingError("logger._target_", f"{config['logger']['_target_']} is no class with a log method.")
     _validate_buffer(config, auto_keys)
+    check_evaluation(config)
     if on_ray(config):
         require_extra("ray", "sampler", "ray")
     _warn_of_idle_keys(config, typed_keys)
@@ -103,7 +105,7 @@ def _check_device(device: Any) -> str:
     return name
 
 
-def _validate_env(env: Node) -> None:
+def validate_env(env: Node) -> None:
     target_of("env", env)
     if "id" in env and env["id"] is None:
         raise SettingError("env.id", "this family of envs needs one. Add env.id=NAME.")

@@ -10,15 +10,15 @@ from rltrain.base.imports import search_current_folder
 from rltrain.config.catalogue import CONF
 from rltrain.logs.messages import show_messages
 from rltrain.system.signals import Stopped
+from rltrain.system.terminal import outlive_closed_output
 
 _COMMANDS = {"resume": "resume", "eval": "evaluate", "report": "report", "export": "export"}
 
 
 def main() -> None:
+    outlive_closed_output()
     try:
         status = _run(sys.argv[1:])
-    except BrokenPipeError:
-        status = 141
     except (RltrainError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         status = 1

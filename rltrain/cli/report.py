@@ -43,8 +43,12 @@ def main(arguments: list[str]) -> int:
     template = jinja2.Template(resources.files("rltrain.report").joinpath("page.html").read_text(), autoescape=True)
     title = ", ".join(folder.resolve().name for folder in folders[:5])
     page = template.render(title=title, notes=notes, rankings=rankings, left_out=left_out, tables=tables, charts=charts)
-    write_text(folders[0] / "report.html", page)
-    write_text(folders[0] / "report.csv", tables.csv_text(rankings))
+    try:
+        write_text(folders[0] / "report.html", page)
+        write_text(folders[0] / "report.csv", tables.csv_text(rankings))
+        ending = f"Page: {shown_path(folders[0] / 'report.html')}"
+    except OSError as error:
+        ending = f"No page was written to {shown_path(folders[0])}: {error.strerror}. Name a folder of your own first."
     if options.json:
         groups = [row.figures for ranking in rankings for row in ranking.rows]
         verdicts = [verdict for ranking in rankings for verdict in ranking.verdicts]
@@ -52,7 +56,7 @@ def main(arguments: list[str]) -> int:
         print(json.dumps({"groups": groups, **listed, "notes": notes + verdicts}))
     else:
         _print(rankings, notes, left_out)
-    print(f"Page: {shown_path(folders[0] / 'report.html')}", file=sys.stderr if options.json else sys.stdout)
+    print(ending, file=sys.stderr if options.json else sys.stdout)
     return 0
 
 
@@ -62,11 +66,12 @@ def _print(rankings: Sequence[Ranking], notes: Sequence[str], left_out: dict[str
         console.width = 1000
     for ranking in rankings:
         columns = (
-            Column(name, justify="left" if name == "setting" else "right", overflow="fold") for name in tables.HEADINGS
+            Column(name, justify="left" if name == "setting" else "right", overflow="fold")
+            for name in tables.headings(ranking)
         )
         table = Table(*columns, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), show_edge=False)
         for row in ranking.rows[:_MOST_ROWS]:
-            table.add_row(*tables.cells(row))
+            table.add_row(*tables.cells(row, ranking))
         more = [f"The page has all {len(ranking.rows)} settings."] if len(ranking.rows) > _MOST_ROWS else []
         console.print(ranking.title, table, *more, tables.caption(ranking), *ranking.verdicts, "", sep="\n")
     for heading, runs in left_out.items():

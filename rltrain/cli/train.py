@@ -86,8 +86,8 @@ def _adjust_hydra() -> None:
     read_header = ConfigSource._get_header_dict
 
     def read_header_leniently(text: str) -> dict[str, str | None]:
-        # Hydra would miss a `# @package` line behind a byte-order mark or another comment.
-        lines = text.removeprefix("\ufeff").splitlines()
-        return read_header("\n".join(line for line in lines if not re.match(r"\s*#(?!\s*@package)", line)))
+        # Hydra would miss a `# @package` line behind a byte-order mark, another comment, or `---`.
+        lines = (line.removeprefix("---") for line in text.removeprefix("\ufeff").splitlines())
+        return read_header("\n".join(line for line in lines if not re.match(r"\s*#(?!\s*@package)|%YAML", line)))
 
     ConfigSource._get_header_dict = staticmethod(read_header_leniently)  # type: ignore[method-assign,assignment]

@@ -12,6 +12,7 @@ from rltrain.base.trees import Tree, tree_map
 from rltrain.compile.aot import compile_trace
 from rltrain.compile.interpreter import interpret
 from rltrain.compile.steps import HOT_ROLES, Program, Role, Step
+from rltrain.compile.torch_settings import own_torch_settings
 from rltrain.compile.tracing import Trace, UntraceableError, trace
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,7 @@ class Executor:
         hardware = torch.backends.cpu.get_cpu_capability() if self.device.type == "cpu" else self.device.type
         return f"{'compiled' if self.compiled_programs else 'uncompiled'} by torch {torch.__version__} on {hardware}"
 
+    @own_torch_settings()
     def _prepare(self, role: Role, step: Step) -> Program:
         if self.mode == "eager":
             return step.run_eagerly

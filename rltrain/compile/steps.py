@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rltrain.base.errors import RltrainError
 from rltrain.base.trees import Tree, descend, leaves, tree_map, walk
+from rltrain.compile.torch_settings import own_torch_settings
 
 Program: TypeAlias = Callable[[], object]
 Role: TypeAlias = Literal["acting", "learning", "scoring", "publishing"]
@@ -30,6 +31,7 @@ class Step:
     kept: Tree = None
     """The tensors that live on the model's device. The host fills or reads the others through NumPy."""
 
+    @own_torch_settings()
     def writes(self) -> list[tuple[Tensor, Tensor]]:
         """Runs the function, and pairs each destination with its new value."""
         results = self.function(**self.inputs)

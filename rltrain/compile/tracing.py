@@ -16,7 +16,7 @@ from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rltrain.base.seeding import globals_state
+from rltrain.base.seeding import globals_digest
 
 aten = torch.ops.aten
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
@@ -102,10 +102,10 @@ def _refusing_python_state() -> Iterator[None]:
         seen.setdefault(module, numbers(module))
 
     seen: dict[nn.Module, str] = {}
-    before = repr(globals_state())
+    before = globals_digest()
     with nn.modules.module.register_module_forward_pre_hook(note):
         yield
-    if repr(globals_state()) != before:
+    if globals_digest() != before:
         raise UntraceableError("it draws random numbers from outside torch")
     for module, text in seen.items():
         if numbers(module) != text:

@@ -12,10 +12,19 @@ from omegaconf.errors import OmegaConfBaseException
 from rltrain.base.errors import RltrainError, SettingError, suggest
 from rltrain.config.catalogue import GROUPS, known_keys
 
-HYDRA_ERRORS = (HydraException, MissingConfigException, OmegaConfBaseException, yaml.YAMLError, UnicodeError)
+HYDRA_ERRORS = (
+    HydraException,
+    MissingConfigException,
+    OmegaConfBaseException,
+    yaml.YAMLError,
+    UnicodeError,
+    RecursionError,
+)
 
 
 def explain(error: Exception, arguments: list[str]) -> RltrainError:
+    if isinstance(error, RecursionError) or isinstance(error.__context__, RecursionError):
+        return RltrainError("A config file or an override is nested too deeply, or holds itself.")
     text = " ".join(str(error).split())
     if isinstance(error.__cause__, RltrainError):
         return error.__cause__
@@ -34,6 +43,8 @@ def explain(error: Exception, arguments: list[str]) -> RltrainError:
         return SettingError(
             group, f"there is no option {name}.{by_id or suggest(name, options)} Options: {', '.join(options)}."
         )
+    if match := re.search(r"Could not override '[\w/]+@(\w+)\.", text):
+        return RltrainError(f"Your file in {match[1]}/ must begin with the line `# @package _global_`.")
     if match := re.match(r"Could not override '([^']+)'\. (To append|No match)", text):
         return _unknown_key(match[1], arguments)
     if match := re.match(r"Ambiguous value for argument '(.*)' 1\.", text):
@@ -64,7 +75,7 @@ def _unknown_key(key: str, arguments: list[str]) -> RltrainError:
     section = key.rpartition(".")[0]
     has_own_class = any(argument.lstrip("+").startswith(f"{section}._target_=") for argument in arguments)
     is_own_group = any(Path(folder, key).is_dir() for flag, folder in pairwise(arguments) if flag == "--config-dir")
-    if key.startswith("env.kwargs.") or has_own_class or is_own_group:
+    if key.startswith(("env.kwargs.", "env.eval_kwargs.")) or has_own_class or is_own_group:
         return SettingError(key, f"a new key needs a plus. Write: {shlex.quote('+' + typed)}")
     keys = known_keys()
     if keys.get(key):

@@ -18,6 +18,7 @@ _FREE = {
         "eval_episodes",
         "eval_envs",
         "eval_max_steps",
+        "eval_stochastic",
         "eval_video",
         "log_every",
         "checkpoint_every",
@@ -45,6 +46,9 @@ def check_same_run(saved: Node, config: Node, env_steps: int, folder: Path) -> N
         and not is_free(key)
         and not _has_moved(key, before.get(key), after.get(key))
     ]
+    if bool(saved["trainer"]["eval_envs"]) != bool(config["trainer"]["eval_envs"]):
+        # Lending the envs cuts episodes, and so changes what is learned.
+        changes.append(f"trainer.eval_envs: {saved['trainer']['eval_envs']} -> {config['trainer']['eval_envs']}")
     was, now = saved["trainer"]["total_steps"], config["trainer"]["total_steps"]
     # An extension may be taken back, as far as it has not been trained yet.
     if now < (least := min(was, max(env_steps, saved["trainer"]["schedule_steps"] or was))):
@@ -72,6 +76,8 @@ def flat_settings(config: Node) -> dict[str, Any]:
 
 def is_free(key: str) -> bool:
     section, _, name = key.partition(".")
+    if key.startswith("env.eval_kwargs."):
+        return True
     return section == "logger" or key in DEVICE_KEYS or name in _FREE.get(section, ())
 
 

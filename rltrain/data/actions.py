@@ -17,6 +17,7 @@ from rltrain.base.trees import Array, Tree, descend, leaves, tree_map, walk
 
 ActionKind: TypeAlias = Literal["discrete", "multi_discrete", "bounded", "unbounded", "hybrid"]
 
+MOST_CATEGORIES = 1_000_000
 # A Box of integers with more values than this is taken for an amount, and rounded.
 _MOST_CHOICES = 32
 # People write such numbers for "no bound".
@@ -132,6 +133,10 @@ class ActionMap:
         if not start:
             raise RltrainError(f"The action space {space} is empty.")
         choices = tuple(n for part in parts for n in part.choices)
+        if sum(choices) > MOST_CATEGORIES:
+            raise RltrainError(
+                f"The action space {space} has over {MOST_CATEGORIES:,} choices. Split it, with MultiDiscrete."
+            )
         self.layout = ActionLayout(choices, start - len(choices))
         self.is_bounded = all(part.is_bounded for part in parts)
         self._start = int(space.start) if isinstance(space, spaces.Discrete) else None
@@ -150,6 +155,20 @@ class ActionMap:
             return actions + self._start if self._start else actions.copy()
         rows = actions.reshape(len(actions), -1)
         return tree_map(lambda part: part.to_env(rows), self.parts)
+
+    def from_env(self, action: Tree) -> Array:
+        """One action of the env's, as a row of float64. Amounts are clipped as the policy's are. Raises `ValueError`."""
+        row = np.zeros(len(self.layout.choices) + self.layout.amounts)
+        for path, part in walk(self.parts):
+            try:
+                values = np.asarray(descend(action, path), np.float64).reshape(part.space.shape)
+            except (KeyError, IndexError, TypeError, ValueError):
+                raise ValueError(f"it does not have the shape of {part.space}") from None
+            is_inside = (part.low <= values) & (values <= part.high) & (values == values.round())
+            if not (is_inside if part.choices else np.isfinite(values)).all():
+                raise ValueError(f"it is outside {part.space}")
+            row[part.columns] = ((values - part.centre) / np.where(part.radius, part.radius, 1)).ravel()
+        return row
 
     def flat_mask(self, mask: Any) -> Array:
         """One env's mask, which may be flat already or have the action's own structure. Raises `ValueError`."""

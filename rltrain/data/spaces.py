@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,17 +20,19 @@ Space: TypeAlias = spaces.Space[Any]
 MASK_KEY = "action_mask"
 
 
-def space_tree(space: Space) -> Tree:
+def space_tree(space: Space, path: tuple[Any, ...] = ()) -> Tree:
     """The space as a tree whose leaves each describe one array."""
     if isinstance(space, spaces.Dict):
-        return {key: space_tree(branch) for key, branch in space.spaces.items()}
+        return {key: space_tree(branch, (*path, key)) for key, branch in space.spaces.items()}
     if isinstance(space, spaces.Tuple):
-        return tuple(space_tree(branch) for branch in space.spaces)
+        return tuple(space_tree(branch, (*path, key)) for key, branch in enumerate(space.spaces))
     if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         return space
+    is_key = len(path) == 1 and isinstance(path[0], str)
+    drop = f" To leave it out, add {shlex.quote(f'env.drop_keys=[{path[0]}]')}." if is_key else ""
     raise RltrainError(
-        f"The observation space {type(space).__name__} is not supported. Use env.wrappers to turn it into "
-        "Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of these."
+        f"The observation space {type(space).__name__} is not supported, in {leaf_name(path)}.{drop} env.wrappers can "
+        "turn it into Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of these."
     )
 
 
@@ -171,8 +174,8 @@ class EnvSpec:
     def without_mask(cls, observation_space: Space, action_space: Space) -> "EnvSpec":
         """The spec of an env, less any mask inside its observation: masks travel in a field of their own."""
         if has_mask_key(observation_space, action_space):
-            branches = space_tree(observation_space)
-            observation_space = tree_space({key: branches[key] for key in branches if key != MASK_KEY})
+            assert isinstance(observation_space, spaces.Dict)
+            observation_space = spaces.Dict([pair for pair in observation_space.items() if pair[0] != MASK_KEY])
         return cls(observation_space, action_space)
 
     def __str__(self) -> str:

@@ -16,8 +16,8 @@ from rltrain.base.errors import RltrainError, describe
 from rltrain.distributed.worker import enter_worker
 from rltrain.training.protocols import CollectionStats, ExperienceSource
 
-SourceBuilder: TypeAlias = Callable[[int, int, contextlib.ExitStack], tuple[ExperienceSource, Model]]
-"""From a number of envs and a seed to an actor's own source, and the model that it acts with. It must pickle."""
+SourceBuilder: TypeAlias = Callable[[range, int, contextlib.ExitStack], tuple[ExperienceSource, Model]]
+"""From which envs it has and a seed to an actor's own source, and the model that it acts with. It must pickle."""
 
 
 @dataclass
@@ -42,9 +42,9 @@ class Round:
 
 
 class Collector:
-    def __init__(self, build: SourceBuilder, num_envs: int, seed: int) -> None:
+    def __init__(self, build: SourceBuilder, envs: range, seed: int) -> None:
         """Builds nothing yet, since Ray reports a constructor's failure as a death."""
-        self._build, self._num_envs, self._seed = build, num_envs, seed
+        self._build, self._envs, self._seed = build, envs, seed
         self._cleanup = contextlib.ExitStack()
         self._source: ExperienceSource | None = None
         self._counted: Counter[str] = Counter()
@@ -56,7 +56,7 @@ class Collector:
         try:
             if self._source is None:
                 enter_worker()
-                self._source, self._model = self._build(self._num_envs, self._seed, self._cleanup)
+                self._source, self._model = self._build(self._envs, self._seed, self._cleanup)
             if weights:
                 self._model.load(weights)
             self._source.collect(request, pause=lambda: False)

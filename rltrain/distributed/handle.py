@@ -48,7 +48,7 @@ class ActorHandle:
             # A Ray of our own has this machine alone, and there is nobody to reserve its cores against.
             cpus = self._settings.cpus_per_actor if self._settings.address else 0
             remote: Any = ray.remote(num_cpus=cpus)(Collector)
-            self.actor = remote.remote(self._build, len(self.block.envs), seed)
+            self.actor = remote.remote(self._build, self.block.envs, seed)
         self.pending.append(self.actor.collect.remote(request, None if weights is self._weights else weights))
         self._weights = weights
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from rltrain.agents.base import Agent
 from rltrain.base.errors import SettingError
-from rltrain.base.settings import Count, Fraction, Natural, NonNegative, Positive
+from rltrain.base.settings import Count, EnvCount, Fraction, Natural, NonNegative, Positive, Repeats, WorkerCount
 
 EXPLORATION_KEYS = ("epsilon", "exploration_noise")
 """The hyperparameters that `exploration_spread` applies to."""
@@ -14,16 +14,16 @@ EXPLORATION_KEYS = ("epsilon", "exploration_noise")
 @dataclass(frozen=True, kw_only=True)
 class RaySettings:
     mode: Literal["ray"]
-    num_envs: Count
+    num_envs: EnvCount
     steps_per_collect: Count
-    num_workers: Count | None
+    num_workers: WorkerCount | None
     env_timeout_seconds: Positive | None
     max_restarts: Natural
     max_fault_rate: Fraction
     address: str | None
     cpus_per_actor: NonNegative
     weights_every_updates: Count
-    rounds_ahead: Count
+    rounds_ahead: Repeats
     exploration_spread: NonNegative
 
     def __post_init__(self) -> None:

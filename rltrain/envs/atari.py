@@ -29,21 +29,25 @@ class AtariEnvs(GymEnvs):
     def for_video(self) -> Self:
         return self
 
-    def _build_unstacked(self, count: int, timeout_seconds: float | None) -> Engine:
+    def _build_unstacked(self, rows: range, timeout_seconds: float | None) -> Engine:
         require_extra("atari", "env.id", self.id)
-        return _AtariEngine(functools.partial(self._make_vector, count), timeout_seconds)
+        return _AtariEngine(self._builder(functools.partial(self._make_vector, len(rows)), rows.start), timeout_seconds)
 
-    def _make_vector(self, count: int) -> VectorEnv:
+    def _make_vector(self, count: int, /, **kwargs: Any) -> VectorEnv:
         from ale_py.vector_env import AtariVectorEnv
 
         games = {name: spec.kwargs["game"] for name, spec in gym.registry.items() if name.startswith("ALE/")}
         if self.id not in games and self.id not in games.values():
             raise SettingError("env.id", f"there is no Atari game {self.id}.{suggest(self.id, games)}")
-        if fixed := [key for key in self.kwargs if key in _FIXED]:
+        if fixed := [key for key in kwargs if key in _FIXED]:
             raise SettingError(f"env.kwargs.{fixed[0]}", "is fixed. See env.frame_stack and buffer.reward_clip.")
         if self.wrappers:
             raise SettingError("env.wrappers", "ale-py's vector env takes none. Use env=gym env.id=ale_py:ALE/...")
-        kwargs: dict[str, Any] = self.kwargs | _FIXED
+        if kwargs.get("episodic_life"):
+            raise SettingError(
+                "env.kwargs.episodic_life", "restarts the whole game at each life. Use +env.kwargs.life_loss_info=true."
+            )
+        kwargs |= _FIXED
         if self.max_episode_steps:
             kwargs["max_num_frames_per_episode"] = self.max_episode_steps * kwargs.get("frameskip", 4)
         return AtariVectorEnv(games.get(self.id, self.id), count, **kwargs)

@@ -11,7 +11,7 @@ from rltrain.base.errors import EnvError, SettingError, describe
 from rltrain.base.trees import Array, Tree, descend, walk
 from rltrain.data.env_output import BatchOutMinimalBuffers
 from rltrain.data.spaces import MASK_KEY, EnvSpec, Space, has_mask_key, integer_bounds, leaf_name, space_tree
-from rltrain.envs.engine import BadOutputError, EngineStatus, Fault
+from rltrain.envs.engine import BadOutputError, EngineStatus, Fault, Traits
 from rltrain.envs.guarded import GuardedEngine
 
 
@@ -70,14 +70,15 @@ class BatchAdapter(GuardedEngine):
 
         def start() -> None:
             self._rebuild_if_broken()
+            self._lasting.begin_episode()
             self._env.reset(chosen, list(seeds), out)
 
         self._steps[chosen] = out.decision_id[chosen] = out.actor[chosen] = out.engine_status[chosen] = 0
         out.masks[chosen], out.spec_hash[:] = 1, self.spec.hash
         return self._guard(start, self._check_output, out)
 
-    def has_masks(self) -> bool:
-        return bool(self._env.has_masks)
+    def traits(self) -> Traits:
+        return Traits("out.masks" if self._env.has_masks else None)
 
     def heuristic_actions(self) -> Array | None:
         try:

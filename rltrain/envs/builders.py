@@ -1,24 +1,34 @@
 """The `env` config group: builds engines from a Gymnasium id, a class or a factory."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+import pkgutil
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import gymnasium as gym
 import numpy as np
 
 from rltrain.base.errors import RltrainError, SettingError, describe, suggest
-from rltrain.base.imports import import_module, locate, require_extra
-from rltrain.base.settings import Count, checked
+from rltrain.base.imports import bare_argv, import_module, locate, require_extra
+from rltrain.base.seeding import derive_seed
+from rltrain.base.settings import Count, Range, checked
 from rltrain.base.trees import tree_map
 from rltrain.data.spaces import EnvSpec, space_tree, tree_space
 from rltrain.envs.batched import BatchAdapter, BatchEngine
 from rltrain.envs.engine import Engine, EngineBuilder
-from rltrain.envs.gym_engine import Env, GymEngine, ScoreKeeper
+from rltrain.envs.gym_engine import ONE_INSTANCE, Env, GymEngine, ScoreKeeper
+from rltrain.envs.habits import wrapped
+from rltrain.envs.randomness import seeded_construction
 from rltrain.envs.stacking import StackedEngine
 from rltrain.envs.vector_engine import VectorEngine, VectorEnv
+
+PARALLEL_CURE = (
+    "Its players move at once. Wrap it as one gymnasium.Env whose action is a Dict, with a key for each player."
+)
 
 
 class GymEnvs(EngineBuilder):
@@ -31,9 +41,13 @@ class GymEnvs(EngineBuilder):
         kwargs: Mapping[str, Any] | None = None,
         wrappers: Sequence[Any] = (),
         max_episode_steps: Count | None = None,
-        frame_stack: Count = 1,
+        frame_stack: Annotated[int, Range(1, 1024)] = 1,
         vectorized: bool = False,
         action_bounds: Sequence[float] | None = None,
+        eval_kwargs: Mapping[str, Any] | None = None,
+        index_kwarg: str | None = None,
+        drop_keys: Sequence[str] = (),
+        score: Literal["inner", "outer"] = "inner",
     ) -> None:
         if action_bounds is not None and not (len(action_bounds) == 2 and action_bounds[0] < action_bounds[1]):
             raise SettingError("action_bounds", f"must be [low,high] with low below high, not {action_bounds}.")
@@ -44,18 +58,16 @@ class GymEnvs(EngineBuilder):
         self.max_episode_steps = max_episode_steps
         self.frame_stack = frame_stack
         self.vectorized = vectorized
+        self.eval_kwargs, self.index_kwarg, self.drop_keys = dict(eval_kwargs or {}), index_kwarg, drop_keys
+        self.score = score
+        self._first_index, self._seed, self._is_evaluation = 0, 0, False
+
+    def place(self, first_index: int, seed: int, is_evaluation: bool) -> None:
+        self._first_index, self._seed, self._is_evaluation = first_index, seed, is_evaluation
 
     def build_engine(self, rows: range, timeout_seconds: float | None) -> Engine:
-        try:
-            engine = self._build_unstacked(len(rows), timeout_seconds)
-        except RltrainError:
-            raise
-        except (Exception, SystemExit) as error:
-            suspects = "env.kwargs and env.wrappers"
-            if self.vectorized:
-                suspects = f"env.vectorized, which passes num_envs, {suspects}"
-            hint = f" Check {suspects}." if isinstance(error, TypeError) else ""
-            raise SettingError("env.id", f"building {self.id} failed with {describe(error)}.{hint}") from error
+        with self._building(rows.start):
+            engine = self._build_unstacked(rows, timeout_seconds)
         if self.frame_stack > 1 and engine.spec.is_game:
             raise SettingError("env.frame_stack", "would show a player what the other one saw. Leave it at 1.")
         if self.action_bounds:
@@ -72,46 +84,89 @@ class GymEnvs(EngineBuilder):
             os.environ.setdefault(driver, "dummy")
         return self
 
-    def _build_unstacked(self, count: int, timeout_seconds: float | None) -> Engine:
+    @contextlib.contextmanager
+    def _building(self, row: int) -> Iterator[dict[str, Any]]:
+        """Gives an env's kwargs, and explains its failure."""
+        index = self._first_index + row
+        kwargs = self.kwargs | (self.eval_kwargs if self._is_evaluation else {})
+        try:
+            with seeded_construction(derive_seed(self._seed, "construction", row, self._is_evaluation)), bare_argv():
+                yield kwargs | ({self.index_kwarg: index} if self.index_kwarg else {})
+        except RltrainError:
+            raise
+        except (Exception, SystemExit) as error:
+            which = f"evaluation env {row}" if self._is_evaluation else f"env {row}"
+            problem = f"building {self.id} as {which} failed with {describe(error)}.{self._hint(error, index)}"
+            raise SettingError("env.id", problem) from error
+
+    def _hint(self, error: BaseException, index: int) -> str:
+        if isinstance(error, TypeError):
+            keys = ["env.vectorized (which passes num_envs)"] if self.vectorized else []
+            keys += ["env.eval_kwargs"] if self._is_evaluation and self.eval_kwargs else []
+            keys += ["env.index_kwarg"] if self.index_kwarg else []
+            return f" Check {', '.join([*keys, 'env.kwargs'])} and env.wrappers."
+        if index:
+            return f" {ONE_INSTANCE} If each needs its own port or device, pass its number with env.index_kwarg=NAME."
+        return ""
+
+    def _build_unstacked(self, rows: range, timeout_seconds: float | None) -> Engine:
         source = self._find()
         if isinstance(source, type) and issubclass(source, BatchEngine):
-            if self.wrappers or self.vectorized:
-                raise SettingError("env.wrappers" if self.wrappers else "env.vectorized", f"is unused by {self.id}.")
-            engine_class: Callable[..., BatchEngine] = source
-            build = functools.partial(engine_class, num_envs=count, **self.kwargs)
-            return BatchAdapter(build, count, self.max_episode_steps, timeout_seconds)
+            if unused := [name for name in ("wrappers", "vectorized", "drop_keys") if getattr(self, name)]:
+                raise SettingError(f"env.{unused[0]}", f"is unused by {self.id}.")
+            build = self._builder(functools.partial(source, num_envs=len(rows)), rows.start)  # type: ignore[call-arg]
+            return BatchAdapter(build, len(rows), self.max_episode_steps, timeout_seconds)
         if self.vectorized:
-            return VectorEngine(functools.partial(self._make_vector, count), timeout_seconds)
-        return GymEngine([self._make] * count, timeout_seconds)
+            return VectorEngine(
+                self._builder(functools.partial(self._make_vector, len(rows)), rows.start), timeout_seconds
+            )
+        return GymEngine([self._builder(self._make, row) for row in rows], timeout_seconds)
 
-    def _make(self) -> Env:
+    def _builder(self, make: Callable[..., Any], row: int) -> Callable[[], Any]:
+        def build() -> Any:
+            with self._building(row) as kwargs:
+                # An env may keep a list from its kwargs, and change it.
+                return make(**_own_copy(kwargs))
+
+        return build
+
+    def _make(self, /, **kwargs: Any) -> Env:
         source = self._find()
         if isinstance(source, str):
             # The engine checks what matters on every step, and names the env and the step.
-            env = gym.make(source, self.max_episode_steps, disable_env_checker=True, **self.kwargs)
+            env = gym.make(source, self.max_episode_steps, disable_env_checker=True, **kwargs)
         else:
-            env = source(**self.kwargs)
+            env = source(**kwargs)
             if not isinstance(env, gym.Env):
-                hint = " Set env.vectorized=true." if isinstance(env, gym.vector.VectorEnv) else ""
-                hint += " Add env=pettingzoo." if hasattr(env, "possible_agents") else ""
-                raise SettingError("env.id", f"{self.id} gave a {type(env).__name__}, not a gymnasium.Env.{hint}")
+                raise SettingError("env.id", f"{self.id} gave a {type(env).__name__}, not a gymnasium.Env.{_cure(env)}")
             if self.max_episode_steps:
                 env = gym.wrappers.TimeLimit(env, self.max_episode_steps)
-        wrapped: Env = self._wrap(ScoreKeeper(env) if self.wrappers else env)
-        return wrapped
+        env = self._wrap(ScoreKeeper(env) if self.wrappers else env)
+        return gym.wrappers.FilterObservation(env, self._kept_keys(env.observation_space)) if self.drop_keys else env
 
-    def _make_vector(self, count: int) -> VectorEnv:
+    def _make_vector(self, count: int, /, **kwargs: Any) -> VectorEnv:
         source = self._find()
-        kwargs = self.kwargs | ({"max_episode_steps": self.max_episode_steps} if self.max_episode_steps else {})
+        kwargs |= {"max_episode_steps": self.max_episode_steps} if self.max_episode_steps else {}
         make: Callable[..., Any] = functools.partial(gym.make_vec, source) if isinstance(source, str) else source
         env = make(num_envs=count, **kwargs)
         if getattr(env, "num_envs", None) != count:
             raise SettingError("env.vectorized", f"{self.id}(num_envs={count}) must give a vector env of that size.")
-        return self._wrap(env)
+        env = self._wrap(env)
+        if not self.drop_keys:
+            return env
+        return gym.wrappers.vector.FilterObservation(env, self._kept_keys(env.single_observation_space))
+
+    def _kept_keys(self, space: Any) -> list[str | int]:
+        keys = list(space.spaces) if isinstance(space, gym.spaces.Dict) else []
+        if unknown := [key for key in self.drop_keys if key not in keys]:
+            raise SettingError(
+                "env.drop_keys", f"the observation has no key {unknown[0]}. It has: {', '.join(keys) or 'none'}."
+            )
+        return [key for key in keys if key not in self.drop_keys]
 
     def _wrap(self, env: Any) -> Any:
         for wrapper in self.wrappers:
-            env = wrapper(env)
+            env = wrapped(wrapper, env)
         return env
 
     def _find(self) -> str | Callable[..., Any]:
@@ -123,7 +178,8 @@ class GymEnvs(EngineBuilder):
             return factory
         self._register(name)
         if name not in gym.registry:
-            hint = suggest(name, gym.registry) or " For your own env, write module:ClassName."
+            hint = _package_hint(name) if not module else ""
+            hint = hint or suggest(name, gym.registry) or " Write package:ID, or for your own env, module:ClassName."
             raise SettingError("env.id", f"no env is registered as {name}.{hint}")
         for extra in ("box2d", "mujoco"):
             if str(gym.registry[name].entry_point).startswith(f"gymnasium.envs.{extra}"):
@@ -134,6 +190,28 @@ class GymEnvs(EngineBuilder):
         for namespace, family in (("ALE/", "env=atari"), ("MinAtar/", "env=minatar")):
             if name.startswith(namespace) and name not in gym.registry:
                 raise SettingError("env.id", f"{name} belongs to a family with settings of its own. Add {family}.")
+
+
+def _own_copy(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _own_copy(item) for key, item in value.items()}
+    return [_own_copy(item) for item in value] if type(value) is list else value
+
+
+def _cure(env: Any) -> str:
+    if isinstance(env, gym.vector.VectorEnv):
+        return " Set env.vectorized=true."
+    if hasattr(env, "agent_iter"):
+        return " If it is a two-player, turn-based game, add env=pettingzoo."
+    return f" {PARALLEL_CURE}" if hasattr(env, "possible_agents") else ""
+
+
+def _package_hint(name: str) -> str:
+    """Ids are registered when a package is imported. Most begin with that package's name."""
+    first_word = re.split(r"[-/_]", name)[0].lower()
+    installed = (module.name for module in pkgutil.iter_modules())
+    fitting = [package for package in installed if first_word in package.lower().split("_")]
+    return f" If the package {fitting[0]} registers it, write env.id={fitting[0]}:{name}." if fitting else ""
 
 
 def _bounded(spec: EnvSpec, low: float, high: float) -> EnvSpec:

@@ -5,13 +5,15 @@ import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from decimal import Decimal
+from typing import Any, Literal
 
 import numpy as np
 
 from rltrain.base.trees import Array, Tree
 from rltrain.data.env_output import BatchOutMinimalBuffers
 from rltrain.data.spaces import EnvSpec
+from rltrain.envs.lasting_state import EnvState
 
 
 class EngineStatus(enum.IntEnum):
@@ -37,6 +39,20 @@ class Fault:
     detail: str
 
 
+@dataclass(frozen=True)
+class Traits:
+    """What an engine knows of its envs once they have been reset."""
+
+    mask_source: str | None = None
+    """Where they show their legal actions, if they do."""
+    wraps_rewards: bool = False
+    """Whether `inner_score` is to be had."""
+    is_replayable: bool = True
+    """Whether any row can be reset to a seed at any time."""
+    unsaved_normalizer: str | None = None
+    warnings: Sequence[str] = ()
+
+
 class BadOutputError(Exception):
     """An env returned something that its spaces do not allow."""
 
@@ -58,27 +74,27 @@ class Engine(ABC):
     def reset(self, rows: Sequence[int], seeds: Sequence[int], out: BatchOutMinimalBuffers) -> Sequence[Fault]:
         """Starts an episode in each of `rows`, and rebuilds any of these envs that failed."""
 
-    def has_masks(self) -> bool:
-        """Asked after the first reset."""
-        return False
+    @abstractmethod
+    def traits(self) -> Traits: ...
 
-    def wraps_rewards(self) -> bool:
-        """Whether an episode's score must be asked of `raw_score`, and is not the sum of its rewards."""
-        return False
-
-    def raw_score(self, row: int) -> float:
+    def inner_score(self, row: int) -> float:
+        """The episode's return beneath the user's wrappers."""
         raise NotImplementedError
 
     def has_unsaved_randomness(self) -> bool:
         """Whether envs have drawn from a global generator in a way that a checkpoint cannot repeat."""
         return False
 
-    def is_replayable(self) -> bool:
-        """Whether any row can be reset to a seed at any time."""
-        return True
+    @abstractmethod
+    def env_states(self) -> dict[int, EnvState]:
+        """By row. Envs that are one object have one entry, under their first row."""
 
-    def drain_info(self) -> "InfoTotals":
-        """The numbers that envs have put in `info` since the last call."""
+    @abstractmethod
+    def load_env_states(self, states: Mapping[int, list[Any] | None]) -> None:
+        """Takes one of the lists in each of those entries."""
+
+    def drain_info(self, row: int | None = None) -> "InfoTotals":
+        """The numbers that one env, or all, have put in `info` since the last call."""
         return InfoTotals()
 
     def heuristic_actions(self) -> Array | None:
@@ -103,6 +119,12 @@ class Engine(ABC):
 class EngineBuilder(ABC):
     """Builds an engine of any size. Each worker calls it for its own share of the envs."""
 
+    score: Literal["inner", "outer"] = "inner"
+    """Whether an episode's score is taken beneath the wrappers, or above them."""
+
+    def place(self, first_index: int, seed: int, is_evaluation: bool) -> None:  # noqa: B027
+        """Says which of a run's envs it is about to build."""
+
     @abstractmethod
     def build_engine(self, rows: range, timeout_seconds: float | None) -> Engine: ...
 
@@ -121,7 +143,32 @@ class InfoTotals(dict[str, list[float]]):
 
     def add_info(self, prefix: str, info: Mapping[Any, Any]) -> None:
         for key, value in info.items():
-            if isinstance(value, float | int | np.bool_ | numbers.Real):
-                self.add(f"{prefix}/{key}", float(value))
-            elif isinstance(value, dict):
+            if isinstance(value, float | int):
+                self.add(f"{prefix}/{key}", value)
+            elif isinstance(value, Mapping):
                 self.add_info(f"{prefix}/{key}", value)
+            elif _is_one_number(value):
+                self.add(f"{prefix}/{key}", float(value.item() if hasattr(value, "item") else value))
+
+    def add_step(self, info: Mapping[Any, Any], is_final: bool) -> None:
+        self.add_info("info", info)
+        if is_final:
+            self.add_info("final_info", info)
+
+    def means(self) -> dict[str, float]:
+        return {tag: total / count for tag, (total, count) in self.items() if count}
+
+
+def drained(totals: list[InfoTotals], row: int | None) -> InfoTotals:
+    """For an engine that keeps totals for each row."""
+    merged = InfoTotals()
+    for own in totals if row is None else [totals[row]]:
+        merged.add_totals(own)
+        own.clear()
+    return merged
+
+
+def _is_one_number(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.size == 1 and value.dtype.kind in "biuf"
+    return isinstance(value, numbers.Real | Decimal) or (hasattr(value, "numel") and value.numel() == 1)

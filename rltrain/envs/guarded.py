@@ -2,21 +2,29 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rltrain.data.env_output import BatchOutMinimalBuffers
 from rltrain.envs.engine import Engine, EngineStatus, Fault
 from rltrain.envs.faults import ENV_FAILURES, fault_from
+from rltrain.envs.lasting_state import EnvState, LastingState, layers_of
 from rltrain.system.watchdog import Watchdog
 
 
 class GuardedEngine(Engine):
     def __init__(self, build: Callable[[], Any], timeout_seconds: float | None) -> None:
         self._build, self._env = build, build()
+        self._lasting = LastingState(self._layers())
         self._broken = self._abandoned = False
         self._calls = itertools.count(1)
         self._watchdog = Watchdog(timeout_seconds)
+
+    def env_states(self) -> dict[int, EnvState]:
+        return {0: self._lasting.read()}
+
+    def load_env_states(self, states: Mapping[int, list[Any] | None]) -> None:
+        self._lasting.load(states.get(0))
 
     def mark_broken(self, row: int) -> None:
         """One row cannot be rebuilt, so it is only reset."""
@@ -27,6 +35,9 @@ class GuardedEngine(Engine):
     def close(self) -> None:
         self._close_env()
         self._watchdog.stop()
+
+    def _layers(self) -> list[Any]:
+        return layers_of(self._env)
 
     def _guard(
         self, call: Callable[[], Any], write: Callable[..., None], out: BatchOutMinimalBuffers
@@ -51,6 +62,7 @@ class GuardedEngine(Engine):
         if self._broken:
             self._close_env()
             self._env, self._broken = self._build(), False
+            self._lasting = LastingState(self._layers())
 
     def _close_env(self) -> None:
         with contextlib.suppress(*ENV_FAILURES):

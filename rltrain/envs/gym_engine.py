@@ -3,57 +3,92 @@
 import contextlib
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
+from weakref import WeakValueDictionary
 
 import gymnasium as gym
 import numpy as np
 
-from rltrain.base.errors import EnvError
+from rltrain.base.errors import EnvError, SettingError
 from rltrain.base.trees import Tree, tree_map
 from rltrain.data.env_output import BatchOutMinimalBuffers
 from rltrain.data.spaces import MASK_KEY, EnvSpec, has_mask_key
-from rltrain.envs.engine import BadOutputError, Engine, EngineBuilder, Fault, InfoTotals
+from rltrain.envs.engine import BadOutputError, Engine, EngineBuilder, Fault, InfoTotals, Traits, drained
 from rltrain.envs.faults import ENV_FAILURES, fault_from
-from rltrain.envs.observations import LATE_MASK, ObservationWriter, checked_mask
+from rltrain.envs.habits import DiscreteAction, allow_short_resets
+from rltrain.envs.lasting_state import EnvState, LastingState, layers_of, unsaved_normalizer
+from rltrain.envs.masks import BY_METHOD, IN_INFO, IN_OBSERVATION, LATE_MASK, MaskSource, checked_mask, mask_warnings
+from rltrain.envs.observations import ObservationWriter
+from rltrain.envs.randomness import EpisodeSeeder
 from rltrain.system.watchdog import Watchdog
 
 Env: TypeAlias = gym.Env[Any, Any]
 EnvBuilder: TypeAlias = Callable[[], Env]
 
+ONE_INSTANCE = "To train on a single instance, add sampler.num_envs=1 trainer.eval_envs=0."
+
 
 class ScoreKeeper(gym.Wrapper[Any, Any, Any, Any]):
-    """Sits beneath a user's wrappers, so that scores stay the env's own when those reshape rewards."""
+    """Sits beneath a user's wrappers. The engine clears its score, since a wrapper's episode may not be the env's."""
 
-    ATTRIBUTE = "score_beneath_wrappers"
-
-    def __init__(self, env: Env) -> None:
-        super().__init__(env)
-        self.score_beneath_wrappers = 0.0
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        self.score_beneath_wrappers = 0.0
-        return super().reset(seed=seed, options=options)
+    score = 0.0
 
     def step(self, action: Any) -> Any:
         result = super().step(action)
-        self.score_beneath_wrappers += np.asarray(result[1]).sum(dtype=np.float64)
+        self.score += np.asarray(result[1]).sum(dtype=np.float64)
         return result
+
+
+class _Hosted:
+    """One env, with what its engine keeps for it."""
+
+    _live: ClassVar[WeakValueDictionary[int, "_Hosted"]] = WeakValueDictionary()
+
+    def __init__(self, env: Env) -> None:
+        self.env, self.layers = env, layers_of(env)
+        self._key = id(getattr(env, "unwrapped", env))
+        if self._live.setdefault(self._key, self) is not self:
+            raise SettingError(
+                "env.id", f"it gave the same object twice, and two envs cannot share one. {ONE_INSTANCE}"
+            )
+        allow_short_resets([layer for layer in self.layers if isinstance(layer, gym.Env)])
+        self.lasting, self._seed_episode = LastingState(self.layers), EpisodeSeeder(self.layers)
+        self.keeper = next((layer for layer in self.layers if isinstance(layer, ScoreKeeper)), None)
+
+    def reset(self, seed: int) -> Any:
+        self.lasting.begin_episode()
+        self._seed_episode(seed)
+        if self.keeper:
+            self.keeper.score = 0.0
+        return self.env.reset(seed=seed)
+
+    def close(self) -> None:
+        self._live.pop(self._key, None)
+        with contextlib.suppress(*ENV_FAILURES):
+            self.env.close()
 
 
 class GymEngine(Engine):
     def __init__(self, builders: Sequence[EnvBuilder], timeout_seconds: float | None = None) -> None:
         self.num_envs = len(builders)
         self._builders = builders
-        self._envs = [build() for build in builders]
-        self.spec = agreed_spec([EnvSpec.without_mask(e.observation_space, e.action_space) for e in self._envs])
+        self._hosted: list[_Hosted] = []
+        with contextlib.ExitStack() as on_failure:
+            for build in builders:
+                self._hosted.append(_Hosted(build()))
+                on_failure.callback(self._hosted[-1].close)
+            self._envs = [hosted.env for hosted in self._hosted]
+            self.spec = agreed_spec([EnvSpec.without_mask(e.observation_space, e.action_space) for e in self._envs])
+            on_failure.pop_all()
         self._observations = ObservationWriter(self.spec.observation_space)
         self._is_discrete = isinstance(self.spec.action_space, gym.spaces.Discrete)
-        self._mask_source: str | None = None
+        self._mask_source: MaskSource | None = None
+        self._warnings: list[str] | None = None
         self._decisions = [0] * self.num_envs
         self._broken: set[int] = set()
-        self._info = InfoTotals()
+        self._info = [InfoTotals() for _ in builders]
         self._abandoned = False
         self._calls = itertools.count(1)
         self._watchdog = Watchdog(timeout_seconds)
@@ -82,7 +117,7 @@ class GymEngine(Engine):
                 self._watchdog.call = next(self._calls)
                 if row in self._broken:
                     self._rebuild(row)
-                result = self._envs[row].reset(seed=seed)
+                result = self._hosted[row].reset(seed)
                 self._watchdog.call = 0
                 if self._abandoned:
                     break
@@ -93,18 +128,27 @@ class GymEngine(Engine):
                 faults.append(self._fail(row, error, out))
         return faults
 
-    def has_masks(self) -> bool:
-        return self._mask_source is not None
+    def traits(self) -> Traits:
+        first = self._hosted[0]
+        return Traits(
+            self._mask_source,
+            wraps_rewards=first.keeper is not None,
+            unsaved_normalizer=unsaved_normalizer(first.layers),
+            warnings=self._warnings or (),
+        )
 
-    def raw_score(self, row: int) -> float:
-        return float(self._envs[row].get_wrapper_attr(ScoreKeeper.ATTRIBUTE))
+    def inner_score(self, row: int) -> float:
+        return float(getattr(self._hosted[row].keeper, "score", 0.0))
 
-    def wraps_rewards(self) -> bool:
-        return self._envs[0].has_wrapper_attr(ScoreKeeper.ATTRIBUTE)
+    def env_states(self) -> dict[int, EnvState]:
+        return {row: hosted.lasting.read() for row, hosted in enumerate(self._hosted)}
 
-    def drain_info(self) -> InfoTotals:
-        totals, self._info = self._info, InfoTotals()
-        return totals
+    def load_env_states(self, states: Mapping[int, list[Any] | None]) -> None:
+        for row, state in states.items():
+            self._hosted[row].lasting.load(state)
+
+    def drain_info(self, row: int | None = None) -> InfoTotals:
+        return drained(self._info, row)
 
     def render(self) -> Any:
         return self._envs[0].render()
@@ -116,15 +160,14 @@ class GymEngine(Engine):
         self._abandoned = True
 
     def close(self) -> None:
-        for row in range(self.num_envs):
-            with contextlib.suppress(*ENV_FAILURES):
-                self._watchdog.call = next(self._calls)
-                self._envs[row].close()
+        for hosted in self._hosted:
+            self._watchdog.call = next(self._calls)
+            hosted.close()
         self._watchdog.stop()
 
     def _by_env(self, actions: Tree) -> Iterable[Tree]:
         if isinstance(actions, np.ndarray):
-            return actions.tolist() if self._is_discrete else actions
+            return map(DiscreteAction, actions.tolist()) if self._is_discrete else actions
         return [tree_map(operator.itemgetter(row), actions) for row in range(self.num_envs)]
 
     def _write_step(self, row: int, result: Any, out: BatchOutMinimalBuffers) -> None:
@@ -143,9 +186,7 @@ class GymEngine(Engine):
         if info:
             if MASK_KEY in info and self.spec.mask_size and not self._mask_source:
                 raise BadOutputError(LATE_MASK)
-            self._info.add_info("info", info)
-            if terminated or truncated:
-                self._info.add_info("final_info", info)
+            self._info[row].add_step(info, terminated or truncated)
         self._decisions[row] += 1
         out.decision_id[row] = self._decisions[row]
         out.engine_status[row] = 0
@@ -156,6 +197,8 @@ class GymEngine(Engine):
         observation, info = result
         self._observations.write(observation, out.obs, row)
         self._mask_source = self._mask_source or self._find_mask(self._envs[row], info)
+        if self._warnings is None and self.spec.mask_size:
+            self._warnings = mask_warnings(self._mask_source, self._hosted[row].layers, observation, info)
         if self._mask_source:
             self._write_mask(row, observation, info, out, is_final=False)
         else:
@@ -163,22 +206,22 @@ class GymEngine(Engine):
         self._decisions[row] = out.decision_id[row] = out.engine_status[row] = 0
         out.spec_hash[row] = self.spec.hash
 
-    def _find_mask(self, env: Env, info: dict[str, Any]) -> str | None:
+    def _find_mask(self, env: Env, info: dict[str, Any]) -> MaskSource | None:
         if not self.spec.mask_size:
             return None
         if has_mask_key(env.observation_space, env.action_space):
-            return "observation"
+            return IN_OBSERVATION
         if MASK_KEY in info:
-            return "info"
-        return "method" if env.has_wrapper_attr("action_masks") else None
+            return IN_INFO
+        return BY_METHOD if env.has_wrapper_attr("action_masks") else None
 
     def _write_mask(
         self, row: int, observation: Any, info: dict[str, Any], out: BatchOutMinimalBuffers, is_final: bool
     ) -> None:
-        if self._mask_source == "method":
+        if self._mask_source == BY_METHOD:
             mask = self._envs[row].get_wrapper_attr("action_masks")()
         else:
-            mask = (info if self._mask_source == "info" else observation).get(MASK_KEY)
+            mask = (info if self._mask_source == IN_INFO else observation).get(MASK_KEY)
         if mask is None and is_final:
             mask = np.ones_like(out.masks[row])
         out.masks[row] = checked_mask(self.spec, mask)
@@ -191,9 +234,12 @@ class GymEngine(Engine):
         return fault
 
     def _rebuild(self, row: int) -> None:
-        with contextlib.suppress(Exception):
-            self._envs[row].close()
-        self._envs[row] = self._builders[row]()
+        # What lasts across episodes outlives a fault too.
+        lasting = self._hosted[row].lasting.before_episode
+        self._hosted[row].close()
+        self._hosted[row] = _Hosted(self._builders[row]())
+        self._hosted[row].lasting.load(lasting)
+        self._envs[row] = self._hosted[row].env
         self._broken.discard(row)
 
 

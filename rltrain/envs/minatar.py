@@ -17,8 +17,8 @@ class MinAtarEnvs(GymEnvs):
 
             register_envs()
 
-    def _make(self) -> Env:
-        return _ForgetLastAction(super()._make())
+    def _make(self, /, **kwargs: Any) -> Env:
+        return _ForgetLastAction(super()._make(**kwargs))
 
 
 class _ForgetLastAction(gym.Wrapper[Any, Any, Any, Any]):

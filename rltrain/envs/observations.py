@@ -1,23 +1,12 @@
-"""Checks an env's observations and masks against their spaces on the way into the buffers."""
+"""Checks an env's observations against their space on the way into the buffers."""
 
 from typing import Any
 
 import numpy as np
 
-from rltrain.base.trees import Array, Tree, descend, walk
-from rltrain.data.spaces import MASK_KEY, EnvSpec, Space, integer_bounds, leaf_name, loses_fractions, space_tree
+from rltrain.base.trees import Tree, descend, walk
+from rltrain.data.spaces import Space, integer_bounds, leaf_name, loses_fractions, space_tree
 from rltrain.envs.engine import BadOutputError
-
-LATE_MASK = f"step() gives info[{MASK_KEY!r}], so reset() must give it too."
-
-
-def checked_mask(spec: EnvSpec, mask: Any) -> Array:
-    try:
-        return spec.actions.flat_mask(mask)
-    except ValueError as error:
-        raise BadOutputError(
-            f"its action mask must have shape ({spec.mask_size},), not be {mask!r}: {error}."
-        ) from None
 
 
 class ObservationWriter:
@@ -39,6 +28,8 @@ class ObservationWriter:
                 raise BadOutputError(f"{leaf_name(path)} has shape {value.shape}, but its space has {shape}.")
             if value.dtype != dtype and loses_fractions(value, dtype):
                 raise BadOutputError(f"{leaf_name(path)} holds fractions or NaN, but its space has dtype {dtype}.")
+            if value.dtype != dtype and dtype.kind != "f" and (lost := value[value.astype(dtype) != value]).size:
+                raise BadOutputError(f"{leaf_name(path)} holds {lost[0]}, which its space's dtype {dtype} cannot.")
             if bounds and not ((bounds[0] <= value) & (value < bounds[1])).all():
                 raise BadOutputError(f"{leaf_name(path)} is {value}, which is outside its space.")
             descend(targets, path)[rows] = value[rows] if self._is_batched else value

@@ -8,7 +8,7 @@ import gymnasium as gym
 from rltrain.base.errors import SettingError
 from rltrain.base.imports import locate, require_extra
 from rltrain.data.env_output import BatchOutMinimalBuffers
-from rltrain.envs.builders import GymEnvs
+from rltrain.envs.builders import PARALLEL_CURE, GymEnvs
 from rltrain.envs.engine import BadOutputError, Engine
 from rltrain.envs.gym_engine import Env, GymEngine
 
@@ -16,21 +16,23 @@ from rltrain.envs.gym_engine import Env, GymEngine
 class PettingZooEnvs(GymEnvs):
     """`id` is `module:factory`. Wrappers are PettingZoo's, and go around the game itself."""
 
-    def _build_unstacked(self, count: int, timeout_seconds: float | None) -> Engine:
+    def _build_unstacked(self, rows: range, timeout_seconds: float | None) -> Engine:
         require_extra("pettingzoo", "env.id", self.id)
         if self.vectorized:
             raise SettingError("env.vectorized", "PettingZoo's games have no vector form. Use sampler=processes.")
-        engine = _GameEngine([self._make] * count, timeout_seconds)
+        engine = _GameEngine([self._builder(self._make, row) for row in rows], timeout_seconds)
         engine.spec = replace(engine.spec, seats=2)
         return engine
 
-    def _make(self) -> Env:
+    def _make(self, /, **kwargs: Any) -> Env:
         factory = locate("env.id", self.id)
         if not callable(factory):
             raise SettingError("env.id", f"must be module:factory, such as {self.id}:env.")
-        game = self._wrap(factory(**self.kwargs))
+        game = self._wrap(factory(**kwargs))
         self._check_kind(game)
-        env = _Turns(game)
+        env: Env = _Turns(game)
+        if self.drop_keys:
+            env = gym.wrappers.FilterObservation(env, self._kept_keys(env.observation_space))
         return gym.wrappers.TimeLimit(env, self.max_episode_steps) if self.max_episode_steps else env
 
     def _check_kind(self, game: Any) -> None:
@@ -40,7 +42,7 @@ class PettingZooEnvs(GymEnvs):
             raise SettingError("env.id", f"{self.id} {reason}. Only two-player, turn-based, zero-sum games work.")
 
         if isinstance(game, ParallelEnv):
-            refuse("is a ParallelEnv, whose players move at once")
+            raise SettingError("env.id", f"{self.id} is a ParallelEnv. {PARALLEL_CURE} Then leave env=pettingzoo out.")
         if not isinstance(game, AECEnv):
             refuse(f"gave a {type(game).__name__}, not a pettingzoo.AECEnv")
         if len(players := game.possible_agents) != 2:
@@ -55,7 +57,7 @@ class _Turns(gym.Env[Any, Any]):
     """Shows what the player to move sees, and pays the one who just moved."""
 
     def __init__(self, game: Any) -> None:
-        self._game, self._players = game, list(game.possible_agents)
+        self.env, self._players = game, list(game.possible_agents)
         self.observation_space = game.observation_space(self._players[0])
         self.action_space = game.action_space(self._players[0])
         if hasattr(game, "action_masks"):
@@ -63,14 +65,14 @@ class _Turns(gym.Env[Any, Any]):
 
     @property
     def seat(self) -> int:
-        return self._players.index(self._game.agent_selection)
+        return self._players.index(self.env.agent_selection)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        self._game.reset(seed=seed)
+        self.env.reset(seed=seed)
         return self._view()
 
     def step(self, action: Any) -> Any:
-        game, mover = self._game, self._game.agent_selection
+        game, mover = self.env, self.env.agent_selection
         game.step(action)
         first, second = (game.rewards.get(player, 0) for player in self._players)
         if abs(first + second) > 1e-6 * abs(first):
@@ -80,14 +82,14 @@ class _Turns(gym.Env[Any, Any]):
         return observation, game.rewards.get(mover, 0), terminated, any(game.truncations.values()), info
 
     def render(self) -> Any:
-        return self._game.render()
+        return self.env.render()
 
     def close(self) -> None:
-        self._game.close()
+        self.env.close()
 
     def _view(self) -> tuple[Any, dict[str, Any]]:
-        player = self._game.agent_selection
-        return self._game.observe(player), self._game.infos.get(player, {})
+        player = self.env.agent_selection
+        return self.env.observe(player), self.env.infos.get(player, {})
 
 
 class _GameEngine(GymEngine):

@@ -1,6 +1,6 @@
 """Frame stacking for any engine."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,8 @@ from gymnasium.vector.utils import batch_space
 from rltrain.base.trees import Tree, leaves, tree_map
 from rltrain.data.env_output import BatchOutMinimalBuffers
 from rltrain.data.spaces import Space, allocate, space_tree, tree_space
-from rltrain.envs.engine import Engine, EngineStatus, Fault, InfoTotals
+from rltrain.envs.engine import Engine, EngineStatus, Fault, InfoTotals, Traits
+from rltrain.envs.lasting_state import EnvState
 
 
 class StackedEngine(Engine):
@@ -39,20 +40,20 @@ class StackedEngine(Engine):
         out.spec_hash[:] = self.spec.hash
         return faults
 
-    def has_masks(self) -> bool:
-        return self._engine.has_masks()
+    def traits(self) -> Traits:
+        return self._engine.traits()
 
-    def wraps_rewards(self) -> bool:
-        return self._engine.wraps_rewards()
+    def inner_score(self, row: int) -> float:
+        return self._engine.inner_score(row)
 
-    def raw_score(self, row: int) -> float:
-        return self._engine.raw_score(row)
+    def env_states(self) -> dict[int, EnvState]:
+        return self._engine.env_states()
 
-    def is_replayable(self) -> bool:
-        return self._engine.is_replayable()
+    def load_env_states(self, states: Mapping[int, list[Any] | None]) -> None:
+        self._engine.load_env_states(states)
 
-    def drain_info(self) -> InfoTotals:
-        return self._engine.drain_info()
+    def drain_info(self, row: int | None = None) -> InfoTotals:
+        return self._engine.drain_info(row)
 
     def render(self) -> Any:
         return self._engine.render()

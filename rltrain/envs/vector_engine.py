@@ -1,7 +1,9 @@
 """Runs a Gymnasium vector env, and hides its autoreset."""
 
+import itertools
 import operator
-from collections.abc import Callable, Sequence
+import secrets
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,9 +13,13 @@ from rltrain.base.errors import SettingError
 from rltrain.base.trees import Array, Tree, descend, tree_map, walk
 from rltrain.data.env_output import BatchOutMinimalBuffers
 from rltrain.data.spaces import MASK_KEY, EnvSpec, allocate, has_mask_key
-from rltrain.envs.engine import BadOutputError, EngineStatus, Fault, InfoTotals
+from rltrain.envs.engine import BadOutputError, EngineStatus, Fault, InfoTotals, Traits, drained
 from rltrain.envs.guarded import GuardedEngine
-from rltrain.envs.observations import LATE_MASK, ObservationWriter, checked_mask
+from rltrain.envs.habits import allow_short_resets
+from rltrain.envs.lasting_state import EnvState, LastingState, layers_of, unsaved_normalizer
+from rltrain.envs.masks import BY_METHOD, IN_INFO, IN_OBSERVATION, LATE_MASK, checked_mask, mask_warnings
+from rltrain.envs.observations import ObservationWriter
+from rltrain.envs.randomness import EpisodeSeeder
 
 VectorEnv: TypeAlias = Any
 
@@ -30,6 +36,8 @@ class VectorEngine(GuardedEngine):
         self._mask_in_observation = has_mask_key(env.single_observation_space, env.single_action_space)
         self._mask_method = _mask_method(env.unwrapped) if self.spec.mask_size else None
         self._has_masks = self._mask_in_observation or self._mask_method is not None
+        self._warnings: list[str] | None = None
+        self._host_rows()
         if self._mask_method and self._mode is AutoresetMode.SAME_STEP:
             raise SettingError(
                 "env.vectorized", "same-step autoreset hides action_masks() of a final state. Use next-step."
@@ -39,7 +47,7 @@ class VectorEngine(GuardedEngine):
         # What the env showed after resetting itself, kept until the sampler asks for it.
         self._first_obs = allocate(self.spec.observation_space, self.num_envs)
         self._first_masks = np.ones((self.num_envs, self.spec.mask_size), np.uint8)
-        self._info = InfoTotals()
+        self._info = [InfoTotals() for _ in range(self.num_envs)]
 
     def step(self, actions: Tree, out: BatchOutMinimalBuffers) -> Sequence[Fault]:
         return self._guard(lambda: self._env.step(actions), self._write_step, out)
@@ -61,39 +69,83 @@ class VectorEngine(GuardedEngine):
         out.decision_id[chosen] = out.engine_status[chosen] = 0
         return ()
 
-    def has_masks(self) -> bool:
-        return self._has_masks
+    def traits(self) -> Traits:
+        source = IN_OBSERVATION if self._mask_in_observation else BY_METHOD if self._mask_method else IN_INFO
+        normalizer = unsaved_normalizer([*self._layers(), *(self._rows[0][0] if self._rows else ())])
+        return Traits(
+            source if self._has_masks else None, False, self.is_replayable(), normalizer, self._warnings or ()
+        )
 
     def is_replayable(self) -> bool:
         # Other vector envs may ignore `reset_mask` and restart every row.
-        return isinstance(self._env, SyncVectorEnv | AsyncVectorEnv) or self._mode is AutoresetMode.DISABLED
+        return _is_made_of_envs(self._env) or self._mode is AutoresetMode.DISABLED
 
-    def drain_info(self) -> InfoTotals:
-        totals, self._info = self._info, InfoTotals()
-        return totals
+    def env_states(self) -> dict[int, EnvState]:
+        states = {row: lasting.read() for row, (_, lasting, _) in enumerate(self._rows)}
+        whole = self._lasting.read()
+        if isinstance(self._env.unwrapped, AsyncVectorEnv) and not _is_gymnasiums_own(self._env.unwrapped):
+            whole["unsaved"]["the envs in AsyncVectorEnv's processes"] = secrets.token_hex()
+        if not states:
+            return {0: whole}
+        states[0]["unsaved"] |= whole["unsaved"]
+        return states
+
+    def load_env_states(self, states: Mapping[int, list[Any] | None]) -> None:
+        if not self._rows:
+            super().load_env_states(states)
+        for row, (_, lasting, _) in enumerate(self._rows):
+            lasting.load(states.get(row))
+
+    def drain_info(self, row: int | None = None) -> InfoTotals:
+        return drained(self._info, row)
 
     def render(self) -> Any:
         return self._env.render()[0]
+
+    def _host_rows(self) -> None:
+        """A `SyncVectorEnv`'s own envs are within reach, and get what single envs get."""
+        rows = map(layers_of, self._env.unwrapped.envs if isinstance(self._env.unwrapped, SyncVectorEnv) else ())
+        self._rows = [(layers, LastingState(layers), EpisodeSeeder(layers)) for layers in rows]
+        for layers, _, _ in self._rows:
+            allow_short_resets(layers)
+
+    def _as_dict(self, info: Any) -> dict[str, Any]:
+        """`DictInfoToList` gives a list."""
+        if isinstance(info, dict):
+            return info
+        merged: dict[str, Any] = {}
+        for row, own in enumerate(info):
+            merged = self._env.unwrapped._add_info(merged, own, row)
+        return merged
 
     def _observation_space(self) -> Any:
         return self._env.single_observation_space
 
     def _seeds_argument(self, chosen: Array, seeds: Sequence[int]) -> Any:
-        if not isinstance(self._env, SyncVectorEnv | AsyncVectorEnv):
+        if not _is_made_of_envs(self._env):
             return seeds[0]
         remaining = iter(seeds)
         return [next(remaining) if is_chosen else None for is_chosen in chosen]
 
     def _reset_env(self, chosen: Array, seeds: Sequence[int]) -> Any:
-        self._rebuild_if_broken()
+        if self._broken:
+            self._rebuild_if_broken()
+            self._host_rows()
+        self._lasting.begin_episode()
+        for (_, lasting, seed_episode), seed in zip(itertools.compress(self._rows, chosen), seeds, strict=False):
+            lasting.begin_episode()
+            seed_episode(seed)
         if not (chosen.all() or self.is_replayable()):
             raise BadOutputError("this vector env cannot restart one row in the middle of an episode.")
         options = None if chosen.all() else {"reset_mask": chosen.copy()}
         return self._env.reset(seed=self._seeds_argument(chosen, seeds), options=options)
 
     def _write_reset(self, chosen: Array, result: Any, out: BatchOutMinimalBuffers) -> None:
-        observations, info = result
+        observations, info = result[0], self._as_dict(result[1])
         self._has_masks = self._has_masks or (self.spec.mask_size > 0 and MASK_KEY in info)
+        if self._warnings is None and self.spec.mask_size:
+            keys = [key for key in info if not str(key).startswith("_")]
+            self._warnings = [] if self._has_masks else mask_warnings(None, [], observations, dict.fromkeys(keys))
         self._write_observations(observations, out.obs, chosen)
         out.masks[chosen] = self._masks(observations, info)[chosen] if self._has_masks else 1
         out.decision_id[chosen] = out.engine_status[chosen] = self._ended[chosen] = 0
@@ -101,6 +153,7 @@ class VectorEngine(GuardedEngine):
 
     def _write_step(self, result: Any, out: BatchOutMinimalBuffers) -> None:
         observations, rewards, terminated, truncated, info = result
+        info = self._as_dict(info)
         if np.shape(rewards) != out.rewards.shape:
             raise BadOutputError(f"its rewards have shape {np.shape(rewards)}, not {out.rewards.shape}.")
         out.rewards[:], out.terminated[:], out.truncated[:] = rewards, terminated, truncated
@@ -115,10 +168,15 @@ class VectorEngine(GuardedEngine):
         if self._mode is AutoresetMode.SAME_STEP:
             for row in np.flatnonzero(self._ended):
                 self._show_final(row, info, out)
-        for key, values in info.items():
-            if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "biuf" and key[0] != "_":
-                given = values[info.get(f"_{key}", slice(None))]
-                self._info.add(f"info/{key}", float(given.sum()), len(given))
+        if info:
+            self._add_info(info, out)
+
+    def _add_info(self, info: dict[str, Any], out: BatchOutMinimalBuffers) -> None:
+        for row in np.flatnonzero(out.engine_status == EngineStatus.OK).tolist():
+            is_final = bool(self._ended[row])
+            # After a same-step autoreset, the rest of `info` is the new episode's.
+            shown = info.get("final_info", {}) if is_final and self._mode is AutoresetMode.SAME_STEP else info
+            self._info[row].add_step(_info_of(shown, row), is_final)
 
     def _show_final(self, row: Any, info: dict[str, Any], out: BatchOutMinimalBuffers) -> None:
         final = info["final_obs"][row]
@@ -143,6 +201,26 @@ class VectorEngine(GuardedEngine):
         if isinstance(masks, np.ndarray) and masks.shape == self._first_masks.shape:
             return masks.astype(np.bool_, copy=False)
         return np.array([checked_mask(self.spec, _row_of(masks, row)) for row in range(self.num_envs)])
+
+
+def _info_of(info: dict[str, Any], row: int) -> dict[str, Any]:
+    """Under `_key`, a vector env says which rows have `key`."""
+    own = {}
+    for key, values in info.items():
+        if not str(key).startswith("_") and (f"_{key}" not in info or info[f"_{key}"][row]):
+            if isinstance(values, dict):
+                own[key] = _info_of(values, row)
+            elif isinstance(values, np.ndarray) and values.ndim and len(values) > row:
+                own[key] = values[row]
+    return own
+
+
+def _is_made_of_envs(env: VectorEnv) -> bool:
+    return isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+
+
+def _is_gymnasiums_own(env: AsyncVectorEnv) -> bool:
+    return all(str(getattr(spec, "entry_point", "")).startswith("gymnasium.") for spec in env.get_attr("spec"))
 
 
 def _row_of(batch: Tree, row: int) -> Tree:

@@ -1,12 +1,15 @@
 """Where scalars go. A logger needs only `log`; its other methods are optional."""
 
 import json
+import math
 import os
 import struct
 import textwrap
 import time
 from pathlib import Path
 from typing import Any, Protocol
+
+from rltrain.system.files import replacing
 
 
 class Logger(Protocol):
@@ -22,16 +25,11 @@ class JsonLinesLogger:
     """`metrics.jsonl`, which every run writes. It first drops what was logged from `start_step` on."""
 
     def __init__(self, run_dir: Path, start_step: int) -> None:
-        self._file = (run_dir / "metrics.jsonl").open("ab+", buffering=0)
-        kept = 0
-        for line in (run_dir / "metrics.jsonl").read_bytes().splitlines(keepends=True):
-            try:
-                if not line.endswith(b"\n") or json.loads(line)["step"] >= start_step:
-                    break
-            except ValueError:
-                break
-            kept += len(line)
-        self._file.truncate(kept)
+        path = run_dir / "metrics.jsonl"
+        lines = path.read_bytes().splitlines() if path.exists() else []
+        with replacing(path) as file:
+            file.writelines(line + b"\n" for line in lines if _step_of(line) < start_step)
+        self._file = path.open("ab", buffering=0)
 
     def log(self, step: int, scalars: dict[str, float]) -> None:
         self._file.write(json.dumps({"step": step} | scalars).encode() + b"\n")
@@ -41,6 +39,14 @@ class JsonLinesLogger:
 
     def close(self) -> None:
         self._file.close()
+
+
+def _step_of(line: bytes) -> float:
+    """Infinity for a line that is blank, or was cut short."""
+    try:
+        return float(json.loads(line)["step"])
+    except (ValueError, KeyError, TypeError):
+        return math.inf
 
 
 class TensorBoardLogger:

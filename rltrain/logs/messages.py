@@ -18,9 +18,8 @@ class _Terminal(logging.Handler):
         prefix = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
         job = f"[{terminal.job}] " if terminal.job else ""
         line = f"{prefix}{job}{record.getMessage()}\n"
-        # A closed pipe or terminal is no reason to lose a run.
+        # The streams are looked up each time, since the progress bar replaces them.
         with contextlib.suppress(OSError):
-            # The streams are looked up each time, since the progress bar replaces them.
             print(line, end="", file=sys.stderr if prefix else sys.stdout, flush=True)
 
 

@@ -8,7 +8,12 @@ from typing import Any
 log = logging.getLogger(__name__)
 
 LATER_KEYS: dict[str, Any] = {
+    "env.eval_kwargs": {},
+    "env.index_kwarg": None,
+    "env.drop_keys": [],
+    "env.score": "inner",
     "normalizer.unit_free": False,
+    "trainer.eval_stochastic": False,
 }
 """Each key that the first release lacked, with the value under which a run behaves as it did then."""
 
@@ -62,7 +67,7 @@ def migrate_checkpoint(parts: dict[str, Any], saved_format: int) -> dict[str, An
         parts["policy"]["config"] = migrate_config(parts["policy"]["config"])
         parts["policy"]["has_names"] = saved_format > 1
     if saved_format == 1 and "record" in parts:
-        parts["record"]["agent_revision"] = 1
+        parts["record"] |= {"agent_revision": 1, "unsaved": None}
     if saved_format == 1 and "training" in parts:
         _migrate_training(parts["training"])
     return parts
@@ -71,6 +76,8 @@ def migrate_checkpoint(parts: dict[str, Any], saved_format: int) -> dict[str, An
 def _migrate_training(training: dict[str, Any]) -> None:
     if "rows" in (buffer := training["buffer"]):
         buffer["rows"] = migrate_columns(buffer["rows"])
+    if "core" in training["sampler"]:
+        training["sampler"]["core"]["envs"] = None
     # What the first steps showed is not known, so nothing is concluded from them.
     ranges = {"rewards": [math.inf, -math.inf], "scores": [math.inf, -math.inf], "random_episodes": 0}
     training["diagnosis"] = ranges | {"first": [], "recent": [], "warned": ["values", "signal"]}

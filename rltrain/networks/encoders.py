@@ -1,13 +1,13 @@
 """The built-in encoder: a convolution for each image, then dense layers over everything."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from rltrain.base.errors import SettingError, describe
-from rltrain.base.settings import Count
+from rltrain.base.settings import Count, Range
 from rltrain.base.trees import Tree, leaves, tree_map
 from rltrain.data.spaces import Space, space_tree
 from rltrain.networks.inputs import ImageSpace
@@ -28,7 +28,7 @@ class Encoder(nn.Module):
         hidden: Sequence[Count] | None = None,
         activation: Activation | None = None,
         layer_norm: bool | None = None,
-        width: Count = 1,
+        width: Annotated[int, Range(1, 64)] = 1,
         spectral_norm: bool = False,
     ) -> None:
         super().__init__()

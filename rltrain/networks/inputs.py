@@ -12,7 +12,9 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from rltrain.base.errors import SettingError
 from rltrain.base.trees import Tree, tree_map
+from rltrain.data.actions import MOST_CATEGORIES
 from rltrain.data.spaces import Space, integer_bounds, space_tree, tree_space
 
 _SMALLEST_IMAGE = 6
@@ -42,6 +44,10 @@ class _Leaf:
 
     def __init__(self, space: Space, device: torch.device) -> None:
         if bounds := integer_bounds(space):
+            if np.sum(bounds[1] - bounds[0]) > MOST_CATEGORIES:
+                raise SettingError(
+                    "env.id", f"{space} has over {MOST_CATEGORIES:,} categories, too many to make one-hot."
+                )
             ranges = [np.arange(low, high) for low, high in zip(*map(np.ravel, bounds), strict=True)]
             self._values = torch.tensor(np.concatenate(ranges), device=device)
             self._owners = torch.tensor(np.repeat(range(len(ranges)), list(map(len, ranges))), device=device)

@@ -8,10 +8,15 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from rltrain.base.errors import SettingError
 from rltrain.networks.noise import Noise
+from rltrain.system.resources import check_memory
 
 Activation: TypeAlias = Literal["relu", "tanh", "silu", "elu"]
 _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "silu": nn.SiLU, "elu": nn.ELU}
+_MOST_LAYERS = 256
+# A weight is also in the state, the target network, two moments, the gradient, and their new values.
+_BYTES_PER_WEIGHT = 40
 
 
 def dense(
@@ -20,6 +25,7 @@ def dense(
     activation: Activation = "relu",
     norm: Callable[[int], nn.Module] | None = None,
 ) -> nn.Sequential:
+    _check_size(inputs, widths)
     layers = nn.Sequential()
     for before, after in itertools.pairwise([inputs, *widths]):
         layers.extend([nn.Linear(before, after), *([norm(after)] if norm else []), _ACTIVATIONS[activation]()])
@@ -28,16 +34,25 @@ def dense(
 
 def renormalized(inputs: int, widths: Sequence[int], activation: Activation) -> nn.Sequential:
     """CrossQ's stack. As its authors have it, each normalisation follows its activation."""
+    _check_size(inputs, widths)
     layers = nn.Sequential(BatchRenorm(inputs))
     for before, after in itertools.pairwise([inputs, *widths]):
         layers.extend([*dense(before, [after], activation), BatchRenorm(after)])
     return layers
 
 
+def _check_size(inputs: int, widths: Sequence[int]) -> None:
+    if len(widths) > _MOST_LAYERS:
+        raise SettingError("network.hidden", f"may have at most {_MOST_LAYERS} layers, not {len(widths)}.")
+    weights = sum(before * after for before, after in itertools.pairwise([inputs, *widths]))
+    check_memory("network.hidden", f"layers of {list(widths)} over {inputs:,} inputs", _BYTES_PER_WEIGHT * weights)
+
+
 class NoisyLinear(nn.Linear):
     """Factorised Gaussian noise (Fortunato et al. 2018). A `sigma` of 0 makes it a plain linear layer."""
 
     def __init__(self, inputs: int, outputs: int, sigma: float) -> None:
+        check_memory("network.hidden", f"a head of {inputs:,} by {outputs:,}", _BYTES_PER_WEIGHT * inputs * outputs)
         super().__init__(inputs, outputs)
         self._is_noisy = sigma > 0
         if self._is_noisy:

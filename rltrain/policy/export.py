@@ -1,11 +1,9 @@
 """A policy as one ONNX or `torch.export` file, which runs without rltrain."""
 
 import copy
-import inspect
 import io
-import keyword
+import json
 import logging
-import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -15,14 +13,12 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from rich.text import Text
-from torch import Tensor, nn
 
-from rltrain.agents.feeds import HyperFeed
 from rltrain.agents.model import Model
-from rltrain.base.errors import RltrainError, describe
-from rltrain.base.trees import Array, TreePath, leaves, tree_map, walk
-from rltrain.data.actions import ActionPart
+from rltrain.base.errors import RltrainError, SettingError, describe
+from rltrain.base.trees import Array, leaves
 from rltrain.data.spaces import space_tree
+from rltrain.policy.greedy_module import GreedyModule, unflatten
 from rltrain.policy.loading import Policy
 from rltrain.policy.models import restore_model
 from rltrain.system.files import replacing
@@ -32,18 +28,24 @@ _CHECKED_SIZES = (1, 3, 200)
 _TIES_ALLOWED = 2
 
 
-def export_policy(saved: dict[str, Any], path: Path) -> str:
-    """Writes nothing unless the file acts as the policy does. Returns its inputs and output in words."""
+def export_policy(saved: dict[str, Any], path: Path, opset: int | None = None) -> list[str]:
+    """Writes nothing unless the file acts as the policy does. Returns what its user must know, in lines."""
     model = restore_model(saved)
-    module, is_onnx = _Greedy(model, saved["progress"]).eval(), path.suffix.lower() == ".onnx"
-    example = _sample(model, 2)
+    module, is_onnx = GreedyModule(model, saved["progress"]).eval(), path.suffix.lower() == ".onnx"
+    example, left_out = _sample(model, 2), _left_out(saved["env"])
+    both = {f"{name}_space": saved["spec"][f"{name}s"] for name in ("observation", "action")}
+    facts = {"env": saved["env"]["id"], "env_steps": saved["env_steps"], "left_out": left_out, **both}
+    metadata = {name: fact if isinstance(fact, str) else json.dumps(fact) for name, fact in facts.items()}
     for chatty in ("torch.onnx", "onnxscript", "onnx_ir"):
-        logging.getLogger(chatty).setLevel(logging.ERROR)
+        logging.getLogger(chatty).setLevel(logging.CRITICAL)
     with warnings.catch_warnings(action="ignore"):
         try:
-            content = _serialize(module, example, is_onnx)
+            program = _program(module, example)
+            content = _as_onnx(program, module, metadata, opset) if is_onnx else _as_pt2(program, metadata)
             act = _load(content, module.names, is_onnx)
             outputs = [(inputs, act(inputs)) for inputs in (_sample(model, size) for size in _CHECKED_SIZES)]
+        except SettingError:
+            raise
         except Exception as error:
             cause: BaseException = error
             while cause.__cause__:
@@ -53,82 +55,27 @@ def export_policy(saved: dict[str, Any], path: Path) -> str:
                 f"This network cannot be exported: {Text.from_ansi(describe(cause)).plain.splitlines()[0]}\n"
                 f"For any batch size, its forward must have x.shape[0] for len(x), and branch on no value.{hint}"
             ) from error
-    policy = Policy(model, saved["env_steps"], saved["progress"], None)
+    policy = Policy(saved)
     for inputs, actions in outputs:
-        _check(actions, leaves(policy.act(*_unflatten(model, inputs))), model)
+        _check(actions, leaves(policy.act(*unflatten(model, inputs))), model)
     with replacing(path) as file:
         file.write(content)
-    return f"Inputs: {_describe(module.names, example)}. Output: {_describe(module.output_names, outputs[0][1])}."
+    lines = [f"Inputs: {_describe(module.names, example)}. Output: {_describe(module.output_names, outputs[0][1])}."]
+    if left_out:
+        lines.append(f"Not in the file, so apply these to the env as in training: {', '.join(left_out)}.")
+    return lines + _on_nan(act, example)
 
 
-class _Greedy(nn.Module):
-    def __init__(self, model: Model, progress: float) -> None:
-        super().__init__()
-        self._model, self.output_names = model, _output_names(model)
-        self.names = _input_names(model, self.output_names)
-        feed = HyperFeed(model.agent)
-        feed.refresh(progress, 0)
-        self._hyper = {name: value.clone() for name, value in feed.by_name(feed.vector).items()}
-
-        def forward(*inputs: Tensor) -> Any:
-            return self._act(inputs)
-
-        # torch.export names the file's inputs after these.
-        named = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in self.names]
-        forward.__signature__ = inspect.Signature(named)  # type: ignore[attr-defined]
-        self.forward = forward
-
-    def _act(self, inputs: tuple[Tensor, ...]) -> Tensor | tuple[Tensor, ...]:
-        model = self._model
-        observations, masks = _unflatten(model, inputs)
-        actions = model.act(model.state, observations, None if masks is None else masks != 0, None, self._hyper)
-        rows = actions[:, None] if model.spec.is_discrete else actions
-        parts = tuple(_to_env(part, rows) for part in leaves(model.spec.actions.parts))
-        return parts if len(parts) > 1 else parts[0]
+def _left_out(env: dict[str, Any]) -> list[str]:
+    return [*env["wrappers"], *([f"stacking {env['frame_stack']} frames"] if env["frame_stack"] > 1 else [])]
 
 
-def _to_env(part: ActionPart, rows: Tensor) -> Tensor:
-    """As `ActionPart.to_env`. Discrete parts are int64, which every runtime has."""
-    values = rows[:, part.columns].reshape(-1, *part.space.shape)
-    if part.choices:
-        return values.long() + torch.from_numpy(np.array(part.low, np.int64))
-    dtype = np.float64 if part.is_whole else part.space.dtype
-    arrays = (part.centre, part.radius, part.low, part.high)
-    centre, radius, low, high = (torch.from_numpy(np.array(array, dtype)) for array in arrays)
-    scaled = torch.minimum(torch.maximum(centre + radius * values, low), high)
-    return scaled.round().long() if part.is_whole else scaled
-
-
-def _output_names(model: Model) -> list[str]:
-    names: list[str] = []
-    for path, _ in walk(model.spec.actions.parts):
-        name = _as_name(("action", *path))
-        while name in names:
-            name += "_"
-        names.append(name)
-    return names
-
-
-def _as_name(path: TreePath) -> str:
-    return re.sub(r"\W", "_", "_".join(map(str, path)), flags=re.ASCII)
-
-
-def _input_names(model: Model, outputs: list[str]) -> list[str]:
-    """Each observation array's keys, as a Python name."""
-    names: list[str] = []
-    mask = ["mask"] if model.has_masks else []
-    reserved = {*outputs, "self", *keyword.kwlist, *mask}
-    for path, _ in walk(space_tree(model.spec.observation_space)):
-        name = _as_name(path)
-        while not name.isidentifier() or name in reserved or name in names:
-            name = f"observation_{name}".rstrip("_")
-        names.append(name)
-    return names + mask
-
-
-def _unflatten(model: Model, inputs: Any) -> tuple[Any, Any]:
-    remaining = iter(inputs)
-    return tree_map(lambda _: next(remaining), space_tree(model.spec.observation_space)), next(remaining, None)
+def _on_nan(act: Callable[[list[Array]], list[Array]], example: list[Array]) -> list[str]:
+    if not any(array.dtype.kind == "f" for array in example):
+        return []
+    actions = act([np.full_like(array, np.nan) if array.dtype.kind == "f" else array for array in example])
+    result = "gives NaN" if any(np.isnan(part).any() for part in actions) else "gives an ordinary-looking action"
+    return [f"The file checks no input: a NaN input {result}, with no error."]
 
 
 def _sample(model: Model, size: int) -> list[Array]:
@@ -148,16 +95,41 @@ def _sample(model: Model, size: int) -> list[Array]:
     return inputs
 
 
-def _serialize(module: _Greedy, example: list[Array], is_onnx: bool) -> bytes:
-    batch, file = torch.export.Dim("batch"), io.BytesIO()
-    shapes = tuple({0: batch} for _ in example)
-    program = torch.export.export(module, tuple(map(torch.from_numpy, example)), dynamic_shapes=shapes)
-    if not is_onnx:
-        torch.export.save(program, file)
-        return file.getvalue()
-    names = {"input_names": module.names, "output_names": module.output_names}
-    converted: Any = torch.onnx.export(program, dynamic_shapes=shapes, verbose=False, **names)  # type: ignore[arg-type]
-    return bytes(converted.model_proto.SerializeToString())
+def _program(module: GreedyModule, example: list[Array]) -> torch.export.ExportedProgram:
+    batch = torch.export.Dim("batch")
+    program = torch.export.export(
+        module, tuple(map(torch.from_numpy, example)), dynamic_shapes=[{0: batch}] * len(example)
+    )
+    for node in program.graph.nodes:
+        # It names this machine's files.
+        node.meta.pop("stack_trace", None)
+    return program
+
+
+def _as_pt2(program: torch.export.ExportedProgram, metadata: dict[str, str]) -> bytes:
+    torch.export.save(program, file := io.BytesIO(), extra_files=metadata)
+    return file.getvalue()
+
+
+def _as_onnx(
+    program: torch.export.ExportedProgram, module: GreedyModule, metadata: dict[str, str], opset: int | None
+) -> bytes:
+    import onnx
+
+    options: dict[str, Any] = {"input_names": module.names, "output_names": module.output_names, "opset_version": opset}
+    shapes = tuple({0: "batch"} for _ in module.names)
+    converted: Any = torch.onnx.export(program, dynamic_shapes=shapes, verbose=False, **options)
+    proto = converted.model_proto
+    written = next(entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx"))
+    # torch keeps its own opset, with no error, where it cannot convert.
+    if opset and written != opset:
+        raise SettingError("--opset", f"this network cannot be written at opset {opset}. Try {written}.")
+    for node in proto.graph.node:
+        del node.metadata_props[:]
+    # A runtime that stops at an old opset refuses a newer file format too.
+    proto.ir_version = min(proto.ir_version, max(7, onnx.helper.find_min_ir_version_for(proto.opset_import, True)))
+    onnx.helper.set_model_props(proto, metadata)
+    return bytes(proto.SerializeToString())
 
 
 def _load(content: bytes, names: list[str], is_onnx: bool) -> Callable[[list[Array]], list[Array]]:

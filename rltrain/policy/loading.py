@@ -1,5 +1,6 @@
 """A saved policy, from raw observation to env action."""
 
+from collections import deque
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -8,27 +9,39 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from rltrain.agents.actor import Actor
-from rltrain.agents.model import Model
 from rltrain.base.errors import CheckpointError
 from rltrain.base.imports import search_current_folder
-from rltrain.base.trees import Tree, descend, leaves, tree_map, walk
+from rltrain.base.trees import Array, Tree, TreePath, descend, leaves, tree_map, walk
 from rltrain.compile.executor import Executor
 from rltrain.data.spaces import MASK_KEY, integer_bounds, leaf_name, space_tree
-from rltrain.policy.models import restore_model
+from rltrain.policy.models import describe_env, restore_model
 from rltrain.storage.archive import read_archive
 from rltrain.storage.checkpoints import Checkpoints
+from rltrain.storage.folder import RunFolder
 
 _KEPT_ACTORS = 8
 
 
 class Policy:
-    def __init__(self, model: Model, env_steps: int, progress: float, seed: int | None) -> None:
-        self.observation_space, self.action_space = model.spec.observation_space, model.spec.action_space
-        self.env_steps = env_steps
+    def __init__(self, saved: dict[str, Any], seed: int | None = None) -> None:
+        self._saved, self._model = saved, restore_model(saved)
+        self.observation_space, self.action_space = self._model.spec.observation_space, self._model.spec.action_space
+        self.env_steps: int = saved["env_steps"]
         """How long it had trained."""
-        self._model, self._progress = model, progress
         self._random = np.random.default_rng(seed)
         self._actors: dict[tuple[int, bool], Actor] = {}
+
+    def start(self, *, stochastic: bool = False) -> "EpisodeActor":
+        """An actor for one episode, which takes the env's observations one at a time and stacks their frames."""
+        return EpisodeActor(self, self._saved["env"]["frame_stack"], stochastic)
+
+    def __getstate__(self) -> tuple[dict[str, Any], np.random.Generator]:
+        return self._saved, self._random
+
+    def __setstate__(self, state: tuple[dict[str, Any], np.random.Generator]) -> None:
+        search_current_folder()
+        Policy.__init__(self, state[0])
+        self._random = state[1]
 
     def act(self, observation: Tree, mask: Any = None, *, stochastic: bool = False) -> Any:
         """The env's action for one observation, or an array of them for a batch.
@@ -49,7 +62,7 @@ class Policy:
         spaces = space_tree(self.observation_space)
         leading = set()
         for path, space in walk(spaces):
-            value = np.asarray(descend(observation, path))
+            value = _part_of(observation, path)
             extra = value.ndim - len(space.shape)
             if extra not in (0, 1) or value.shape[extra:] != space.shape:
                 raise ValueError(f"{leaf_name(path)} has shape {value.shape}, not {space.shape} or a batch of those.")
@@ -82,9 +95,42 @@ class Policy:
                 del self._actors[next(iter(self._actors))]
             executor, random = Executor("traced"), self._random if stochastic else None
             actor = Actor(self._model, size, executor, random, takes_masks=self._model.spec.mask_size > 0)
-            actor.hyper.refresh(self._progress, 0)
+            actor.hyper.refresh(self._saved["progress"], 0)
             self._actors[size, stochastic] = actor
         return self._actors[size, stochastic]
+
+
+class EpisodeActor:
+    def __init__(self, policy: Policy, frame_stack: int, stochastic: bool) -> None:
+        self._policy, self._stochastic = policy, stochastic
+        self._frames: deque[Tree] = deque(maxlen=frame_stack)
+        self._spaces = space_tree(policy.observation_space)
+
+    def __call__(self, observation: Tree, mask: Any = None) -> Any:
+        if (size := self._frames.maxlen or 1) == 1:
+            return self._policy.act(observation, mask, stochastic=self._stochastic)
+        for path, space in walk(self._spaces):
+            if (shape := _part_of(observation, path).shape) != space.shape[1:]:
+                raise ValueError(f"{leaf_name(path)} has shape {shape}, not {space.shape[1:]}. Give it one frame.")
+        # A copy, since an env may overwrite its array. An episode's first frame fills the whole stack.
+        frame = tree_map(lambda _, part: np.array(part), self._spaces, observation)
+        self._frames.extend([frame] * (1 if self._frames else size))
+        stack = tree_map(lambda *frames: np.stack(frames), *self._frames)
+        if isinstance(observation, dict) and MASK_KEY in observation:
+            stack.setdefault(MASK_KEY, observation[MASK_KEY])
+        return self._policy.act(stack, mask, stochastic=self._stochastic)
+
+
+def _part_of(observation: Tree, path: TreePath) -> Array:
+    try:
+        return np.asarray(descend(observation, path))
+    except (KeyError, IndexError, TypeError):
+        given = (
+            f"has the keys {list(observation)}"
+            if isinstance(observation, dict)
+            else f"is a {type(observation).__name__}"
+        )
+        raise ValueError(f"{leaf_name(path)} is missing: the observation {given}.") from None
 
 
 def _rows_of(masks: Tree, size: int) -> list[Tree]:
@@ -93,18 +139,29 @@ def _rows_of(masks: Tree, size: int) -> list[Tree]:
     return [tree_map(itemgetter(row), masks) for row in range(size)]
 
 
-def read_policy(run_dir: str | Path, best: bool) -> dict[str, Any]:
-    if Path(run_dir).is_file():
-        raise CheckpointError(f"{run_dir} is a file. Give the run's folder.")
-    checkpoints = Checkpoints(Path(run_dir).expanduser())
-    if best and not checkpoints.best.exists():
-        raise CheckpointError(f"There is no best policy in {checkpoints.folder}: no evaluation has finished.")
-    saved: dict[str, Any] = (read_archive(checkpoints.best) if best else checkpoints.load_latest(["policy"]))["policy"]
-    return saved
+def read_policy(run_or_file: str | Path, best: bool) -> dict[str, Any]:
+    """From a run's folder, or from one of the files in its `checkpoints/`."""
+    path = Path(run_or_file).expanduser()
+    if path.is_file():
+        saved, path = read_archive(path, ["policy"])["policy"], path.absolute().parents[1]
+    elif path.suffix == ".npz":
+        raise CheckpointError(f"There is no file {path}.")
+    else:
+        checkpoints = Checkpoints(path)
+        if best and not checkpoints.best.exists():
+            raise CheckpointError(f"There is no best policy in {checkpoints.folder}: no evaluation has finished.")
+        saved = (read_archive(checkpoints.best) if best else checkpoints.load_latest(["policy"]))["policy"]
+    if "env" not in saved:
+        # In format 1, only the run's config tells.
+        has_config = RunFolder(path).config_file.exists() or Checkpoints(path).states()
+        saved["env"] = describe_env(RunFolder(path).config()["env"] if has_config else {"_target_": ""})
+    return dict(saved)
 
 
 def load_policy(run_dir: str | Path, *, best: bool = False, seed: int | None = None) -> Policy:
-    """A run's latest policy, or the one with its best evaluation. `seed` is for stochastic acting."""
+    """A run's latest policy, or the one with its best evaluation. `run_dir` may also be one `.npz` file of a run.
+
+    `seed` is for stochastic acting.
+    """
     search_current_folder()
-    saved = read_policy(run_dir, best)
-    return Policy(restore_model(saved), saved["env_steps"], saved["progress"], seed)
+    return Policy(read_policy(run_dir, best), seed)

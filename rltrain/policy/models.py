@@ -20,7 +20,16 @@ _BASES: dict[str, type] = {"agent": Agent, "network": nn.Module, "normalizer": N
 
 def describe_model(config: Node, spec: EnvSpec, has_masks: bool) -> dict[str, Any]:
     sections = {name: config[name] for name in _BASES}
-    return {"config": sections, "spec": spec.to_json(), "spec_hash": spec.hash, "has_masks": has_masks}
+    layout = {"spec": spec.to_json(), "spec_hash": spec.hash, "has_masks": has_masks}
+    return {"config": sections, "env": describe_env(config["env"]), **layout}
+
+
+def describe_env(env: Node) -> dict[str, Any]:
+    """What stands between the env's own observations and the policy's. It leaves out kwargs, which may hold paths."""
+    steps = [wrapper["_target_"] for wrapper in env.get("wrappers") or []]
+    if env["_target_"].endswith("AtariEnvs"):
+        steps.append("Atari's preprocessing")
+    return {"id": env.get("id"), "wrappers": steps, "frame_stack": env.get("frame_stack", 1)}
 
 
 def build_model(description: dict[str, Any], spec: EnvSpec, device: torch.device) -> Model:

@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 
 from rltrain.base.errors import DivergedError, SettingError
-from rltrain.base.settings import Count, Fraction, Natural, NonNegative, Positive, checked
+from rltrain.base.settings import Count, Fraction, Natural, NonNegative, Positive, Repeats, checked
 from rltrain.base.trees import Array, Tree, leaves
 from rltrain.data.actions import ActionLayout
 from rltrain.data.batch import BatchLayout, TransitionBatch, aligned_zeros
@@ -44,7 +44,7 @@ class ReplayBuffer:
         per: PerConfig | None = None,
         seed: Natural | None = 0,
         num_envs: Count = 1,
-        n_step: Count = 1,
+        n_step: Repeats = 1,
         gamma: Fraction = 0.99,
         frame_stack: Count = 1,
         reward_clip: Positive | None = None,

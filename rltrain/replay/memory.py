@@ -11,12 +11,18 @@ from rltrain.system.resources import memory_limit
 _TREE_BYTES = 10
 
 
-def bytes_per_row(observation_space: Space, action_space: Space, frame_stack: int) -> int:
-    return _bytes(observation_space) // frame_stack + _bytes(action_space) + STEP.itemsize + _TREE_BYTES
+def bytes_per_row(observation_space: Space, action_space: Space, frame_stack: int, mask_size: int = 0) -> int:
+    return (
+        space_bytes(observation_space) // frame_stack
+        + space_bytes(action_space)
+        + mask_size // 8
+        + STEP.itemsize
+        + _TREE_BYTES
+    )
 
 
-def check_fits(observation_space: Space, action_space: Space, rows: int, frame_stack: int) -> None:
-    row_bytes, limit = bytes_per_row(observation_space, action_space, frame_stack), memory_limit()
+def check_fits(observation_space: Space, action_space: Space, rows: int, frame_stack: int, mask_size: int = 0) -> None:
+    row_bytes, limit = bytes_per_row(observation_space, action_space, frame_stack, mask_size), memory_limit()
     if rows * row_bytes > limit:
         raise SettingError(
             "capacity",
@@ -27,5 +33,5 @@ def check_fits(observation_space: Space, action_space: Space, rows: int, frame_s
         raise SettingError("capacity", f"must be below {2**30:,}, since frames are linked by 32-bit addresses.")
 
 
-def _bytes(space: Space) -> int:
+def space_bytes(space: Space) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves(space_tree(space)))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rltrain.base.settings import Count, Fraction, Positive
+from rltrain.base.settings import Fraction, Positive, Repeats
 from rltrain.base.trees import Array, tree_map
 from rltrain.data.actions import ActionLayout
 from rltrain.data.batch import BatchLayout, RolloutBatch, TransitionBatch, aligned_zeros, fields_of
@@ -36,7 +36,7 @@ class RolloutBuffer:
         seed: int,
         gamma: float,
         gae_lambda: Fraction,
-        epochs: Count,
+        epochs: Repeats,
         reward_clip: Positive | None,
     ) -> None:
         self._layout = BatchLayout(observation_space, action_space)

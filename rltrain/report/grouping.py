@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rltrain.config.flat import INCIDENTAL
+from rltrain.migrations.saved import LATER_KEYS
 from rltrain.report.runs import Found, Run
 
 T = TypeVar("T")
@@ -14,7 +15,8 @@ T = TypeVar("T")
 # Scores mean the same only where these agree.
 _TASK = (
     "env.id", "env._target_", "env.kwargs.", "env.wrappers", "env.max_episode_steps", "trainer.total_steps",
-    "trainer.stop_at_return", "trainer.eval_opponent", "trainer.eval_max_steps",
+    "trainer.stop_at_return", "trainer.eval_opponent", "trainer.eval_max_steps", "env.eval_kwargs.", "env.score",
+    "trainer.eval_stochastic",
 )  # fmt: skip
 # Each of these brings keys and defaults of its own.
 _FAMILY = ("env.id", "agent", "buffer", "network._target_")
@@ -49,8 +51,11 @@ def group_runs(found: Found) -> list[list[Group]]:
 
 
 def task_of(run: Run) -> dict[str, Any]:
-    task = {key: value for key, value in run.settings.items() if key.startswith(_TASK)}
-    return task | {"is_pretrained": "trainer.init_from" in run.settings}
+    task = {
+        key: value for key, value in run.settings.items() if key.startswith(_TASK) and LATER_KEYS.get(key, ...) != value
+    }
+    is_unevaluated = run.settings.get("trainer.eval_episodes") == 0
+    return task | {"is_pretrained": "trainer.init_from" in run.settings, "is_unevaluated": is_unevaluated}
 
 
 def _telling(settings: dict[str, Any], swept: Collection[str]) -> dict[str, Any]:

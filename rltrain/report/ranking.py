@@ -45,7 +45,10 @@ def rank(groups: list[Group], threshold: float | None) -> Ranking:
         low, high = bootstrap_interval(scores) if len(scores) > 1 else (None, None)
         figures = {"task": title, "rank": place, "params": group.params, "n": len(scores), "left_out": group.left_out}
         figures |= {"mean": scores.mean(), "iqm": float(interquartile_mean(scores)), "ci_low": low, "ci_high": high}
-        figures["best_mean"] = float(_scores(group, "best_eval_return").mean())
+        figures["best_mean"] = None if task["is_unevaluated"] else float(_scores(group, "best_eval_return").mean())
+        figures["success_rate"] = _mean_of([run.summary.get("success_rate") for run in group.runs])
+        infos = [run.summary.get("eval_info", {}) for run in group.runs]
+        figures["info"] = {key: _mean_of([info.get(key) for info in infos]) for key in infos[0]}
         figures |= _time_to(threshold, group.runs)
         chance = chance_to_beat(leader, scores)
         figures["leader_beats"] = chance if place > 1 else None
@@ -68,6 +71,10 @@ def as_text(value: Any) -> str:
 
 def _scores(group: Group, which: str = "eval_return") -> Array:
     return np.array([run.summary[which] for run in group.runs], np.float64)
+
+
+def _mean_of(values: list[Any]) -> float | None:
+    return None if None in values else float(np.mean(values))
 
 
 def _drop_copies(group: Group) -> int:
@@ -100,6 +107,10 @@ def _title(task: dict[str, Any], run: Run) -> str:
     if "win_rate" in run.summary:
         parts.append(f"against {task['trainer.eval_opponent']}")
     parts.append(f"{task['trainer.total_steps']:,} steps" + (" after pretraining" if task["is_pretrained"] else ""))
+    if task["is_unevaluated"]:
+        parts.append("scored by the recent training return")
+    elif "trainer.eval_stochastic" in task:
+        parts.append("sampling actions")
     if "trainer.stop_at_return" in task:
         parts.append(f"stopping at {task['trainer.stop_at_return']:g}")
     if task.get("trainer.eval_max_steps", _USUAL_LIMIT) != _USUAL_LIMIT:

@@ -1,5 +1,6 @@
 """Finds runs under some folders, and reads what a report needs of each."""
 
+import contextlib
 import json
 import os
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from rltrain.base.errors import RltrainError
 from rltrain.base.trees import Array
 from rltrain.config.flat import settings_of
 from rltrain.migrations.saved import migrate_config
+from rltrain.storage.folder import RunFolder, score_of
 from rltrain.storage.manifest import FILE_NAME, Manifest
 
 
@@ -53,7 +55,9 @@ def find_runs(roots: Sequence[Path]) -> Found:
                     if not (folder / job.name / "summary.json").exists():
                         found.unfinished[folder / job.name] = "not started"
                         found.left_out_settings.append(settings_of(job.config))
-            elif "summary.json" in files and {"config.yaml", "train.log"} & set(files):
+            elif ("summary.json" in files and {"config.yaml", "train.log"} & set(files)) or RunFolder(
+                folder
+            ).checkpoints.states():
                 _read(folder, found)
             seen.add(place)
     if not (found.finished or found.failed or found.unfinished):
@@ -63,25 +67,47 @@ def find_runs(roots: Sequence[Path]) -> Found:
 
 def _read(folder: Path, found: Found) -> None:
     try:
-        summary = json.loads((folder / "summary.json").read_bytes())
+        summary = RunFolder(folder).summary() or _summary_from_checkpoint(folder)
         if summary["status"] == "failed":
             found.failed[folder] = " ".join(dict.fromkeys(_ends(summary.get("error") or "no cause was recorded")))
         elif summary["status"] != "finished":
             status = "running or killed" if summary["status"] == "running" else summary["status"]
             found.unfinished[folder] = f"{status} at step {summary['env_steps']:,}"
-        elif not np.isfinite(summary["eval_return"]):
+        elif not np.isfinite(score_of(summary)):
             found.failed[folder] = "its score is not a finite number"
         else:
             found.finished.append(Run(folder, _settings(folder), summary, _curve(folder, summary)))
             return
         if (folder / "config.yaml").exists():
             found.left_out_settings.append(_settings(folder))
-    except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError) as error:
+    except (OSError, ValueError, KeyError, TypeError, RltrainError) as error:
         found.failed[folder] = f"it cannot be read: {type(error).__name__}: {' '.join(str(error).split())}"
 
 
 def _settings(folder: Path) -> dict[str, Any]:
-    return settings_of(migrate_config(yaml.load((folder / "config.yaml").read_bytes(), yaml.CSafeLoader)))
+    # OmegaConf would take most of a large report's time, so it gets only a file that seems damaged.
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError):
+        return settings_of(migrate_config(yaml.load((folder / "config.yaml").read_bytes(), yaml.CSafeLoader)))
+    return settings_of(RunFolder(folder).config())
+
+
+def _summary_from_checkpoint(folder: Path) -> dict[str, Any]:
+    checkpoints = RunFolder(folder).checkpoints
+    saved = checkpoints.load_latest(["policy", "record", "config"])
+    policy, record, trainer = saved["policy"], saved["record"], saved["config"]["trainer"]
+    score, goal = policy["eval_return"], trainer["stop_at_return"]
+    has_ended = score is not None and (
+        policy["env_steps"] >= trainer["total_steps"] or (goal is not None and score >= goal)
+    )
+    summary = {
+        "status": "finished" if has_ended else "interrupted",
+        "env_steps": policy["env_steps"],
+        "eval_return": score,
+    }
+    summary |= {"best_eval_return": checkpoints.best_score(), "train_seconds": record["train_seconds"]}
+    return (
+        summary | {"weights_sha256": str(folder), "eval_info": record.get("eval_info", {})} | dict(record["eval_rates"])
+    )
 
 
 def _ends(text: str) -> tuple[str, str]:
@@ -91,7 +117,8 @@ def _ends(text: str) -> tuple[str, str]:
 
 def _curve(folder: Path, summary: dict[str, Any]) -> Array:
     lines = (folder / "metrics.jsonl").read_bytes().splitlines()
-    rows = (json.loads(line) for line in lines if b'"eval/return"' in line)
+    tag = "train/return" if summary.get("score_source") == "training" else "eval/return"
+    rows = (json.loads(line) for line in lines if f'"{tag}"'.encode() in line and line.rstrip().endswith(b"}"))
     seconds_a_step = summary["train_seconds"] / summary["env_steps"]
-    points = [(r["step"], r.get("time/train_seconds", r["step"] * seconds_a_step), r["eval/return"]) for r in rows]
+    points = [(r["step"], r.get("time/train_seconds", r["step"] * seconds_a_step), r[tag]) for r in rows]
     return np.array(points or [(summary["env_steps"], summary["train_seconds"], summary["eval_return"])], np.float64)

@@ -21,6 +21,17 @@ def bootstrap_interval(scores: Array) -> tuple[float, float]:
     return float(low), float(high)
 
 
+def mean_interval(values: Array) -> tuple[float, float]:
+    """95%, by Student's t, which unlike a bootstrap is wide enough for a few values."""
+    freedom = len(values) - 1
+    # With t = sqrt(freedom) * tan(angle), the density is cos(angle) ** (freedom - 1).
+    edges = np.linspace(0, np.pi / 2, 200_001)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
+    quantile = np.sqrt(freedom) * np.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
+    half = quantile * values.std(ddof=1) / np.sqrt(len(values))
+    return float(values.mean() - half), float(values.mean() + half)
+
+
 def chance_to_beat(first: Array, second: Array) -> float:
     """That one run of `first` scores above one of `second`. A tie counts as a half."""
     return float(np.sign(first[:, None] - second).mean() + 1) / 2

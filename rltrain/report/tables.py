@@ -7,10 +7,26 @@ from typing import Any
 
 from rltrain.report.ranking import Ranking, Row, as_text
 
-HEADINGS = ("#", "setting", "n", "mean", "IQM", "95% interval", "best", "reached", "steps", "seconds", "P(#1 beats it)")
+_HEADINGS = (
+    "#",
+    "setting",
+    "n",
+    "mean",
+    "IQM",
+    "95% interval",
+    "best",
+    "reached",
+    "steps",
+    "seconds",
+    "P(#1 beats it)",
+)
 
 
-def cells(row: Row) -> list[str]:
+def headings(ranking: Ranking) -> list[str]:
+    return [*_HEADINGS, "success"] if _has_successes(ranking) else list(_HEADINGS)
+
+
+def cells(row: Row, ranking: Ranking) -> list[str]:
     figures = row.figures
     interval = "-" if figures["ci_low"] is None else f"{number(figures['ci_low'])} to {number(figures['ci_high'])}"
     return [
@@ -20,11 +36,12 @@ def cells(row: Row) -> list[str]:
         number(figures["mean"]),
         number(figures["iqm"]),
         interval,
-        number(figures["best_mean"]),
+        "-" if figures["best_mean"] is None else number(figures["best_mean"]),
         f"{figures['reached']}/{figures['n']}",
         _or_dash(figures["steps_to_threshold"], ",.0f"),
         _or_dash(figures["seconds_to_threshold"], ",.1f"),
         _or_dash(figures["leader_beats"], ".0%"),
+        *([_or_dash(figures["success_rate"], ".0%")] if _has_successes(ranking) else []),
     ]
 
 
@@ -41,8 +58,12 @@ def number(value: float) -> str:
 
 def csv_text(rankings: Sequence[Ranking]) -> str:
     rows = [row.figures for ranking in rankings for row in ranking.rows]
+    info_keys = dict.fromkeys(key for row in rows for key in row["info"])
     flat = [
-        {"task": row["task"]} | row["params"] | {k: v for k, v in row.items() if k not in ("params", "runs")}
+        {"task": row["task"]}
+        | row["params"]
+        | {k: v for k, v in row.items() if k not in ("params", "runs", "info")}
+        | {f"info/{key}": row["info"].get(key) for key in info_keys}
         for row in rows
     ]
     file = io.StringIO()
@@ -50,6 +71,10 @@ def csv_text(rankings: Sequence[Ranking]) -> str:
         writer = csv.writer(file)
         writer.writerows(map(_inert, line) for line in (flat[0], *(row.values() for row in flat)))
     return file.getvalue()
+
+
+def _has_successes(ranking: Ranking) -> bool:
+    return any(row.figures["success_rate"] is not None for row in ranking.rows)
 
 
 def _or_dash(value: float | None, form: str) -> str:

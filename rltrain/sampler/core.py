@@ -1,17 +1,19 @@
 """The sampler's mutable state: the envs, what they last showed, and their episodes."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from rltrain.base.errors import SettingError
-from rltrain.base.settings import Count, check
+from rltrain.base.settings import MOST_WORKERS, EnvCount, check
 from rltrain.base.trees import Array
 from rltrain.data.env_output import BatchOutMinimalBuffers
 from rltrain.data.trajectory import TrajectoryBlock, TrajectoryBuffer
-from rltrain.envs.engine import Engine, EngineBuilder, EngineStatus, Fault, InfoTotals
+from rltrain.envs.engine import Engine, EngineBuilder, EngineStatus, Fault, InfoTotals, Traits
 from rltrain.envs.gym_engine import BuilderPerEnv, EnvBuilder
+from rltrain.envs.lasting_state import EnvState
 from rltrain.envs.workers.handles import ProcessWorker, ThreadWorker
 from rltrain.envs.workers.pool import EnginePool
 from rltrain.sampler.episodes import Episode, EpisodeLedger
@@ -19,7 +21,7 @@ from rltrain.sampler.faults import FaultHandler
 from rltrain.sampler.games.match import Match, Opponent
 from rltrain.sampler.modes import SamplerExecutionMode
 from rltrain.sampler.output_check import OutputCheck
-from rltrain.sampler.restore import replay_episodes
+from rltrain.sampler.restore import restore_envs, storable_states
 from rltrain.system.resources import usable_cores
 
 
@@ -32,13 +34,15 @@ class DirectSamplerCore:
         self.spec, self.num_envs, self.out = engine.spec, engine.num_envs, out
         self.episodes = EpisodeLedger(self.num_envs, seed, evaluation)
         self.block = TrajectoryBlock(self.spec, self.num_envs, has_masks=False)
-        self.has_masks = False
+        self.traits = Traits()
+        self.score: Literal["inner", "outer"] = "inner"
         self.is_started = False
         self.before_reset: Callable[[], object] = lambda: None
         """Called while the envs whose episode has ended still show its last state."""
         self.match = Match(self.spec, self.num_envs) if self.spec.is_game else None
         self.faults, self._engine, self._evaluation = faults, engine, evaluation
-        self._check, self._wraps_rewards = OutputCheck(out, self.spec), engine.wraps_rewards()
+        self._check = OutputCheck(out, self.spec)
+        self._earlier_info = InfoTotals()
         self._all_clear = bytes(self.num_envs)
         self._cut_next: list[int] = []
 
@@ -61,7 +65,7 @@ class DirectSamplerCore:
         An `evaluation` core draws from seeds that training never uses, and records no steps.
         """
         mode = check("execution_mode", execution_mode, SamplerExecutionMode)
-        count = check("num_envs", num_envs, Count | None) or 1
+        count = check("num_envs", num_envs, EnvCount | None) or 1
         if not isinstance(env_builder, EngineBuilder):
             builders = [env_builder] * count if callable(env_builder) else list(env_builder)
             if not builders or num_envs not in (None, len(builders)):
@@ -71,12 +75,20 @@ class DirectSamplerCore:
         if mode is SamplerExecutionMode.INLINE:
             engine = env_builder.build_engine(range(count), env_timeout_seconds)
             out = BatchOutMinimalBuffers.allocate(count, engine.spec.observation_space, engine.spec.action_space)
-            return cls(engine, out, seed, faults, evaluation)
-        threaded = mode is SamplerExecutionMode.THREADS
-        workers = min(count, num_workers or (count if threaded else usable_cores()))
-        worker_type = ThreadWorker if threaded else ProcessWorker
-        pool = EnginePool(env_builder, count, worker_type, workers, env_timeout_seconds)
-        return cls(pool, pool.out, seed, faults, evaluation)
+        else:
+            threaded = mode is SamplerExecutionMode.THREADS
+            workers = min(count, num_workers or (min(count, MOST_WORKERS) if threaded else usable_cores()))
+            engine = EnginePool(
+                env_builder, count, ThreadWorker if threaded else ProcessWorker, workers, env_timeout_seconds
+            )
+            out = engine.out
+        core = cls(engine, out, seed, faults, evaluation)
+        core.score = env_builder.score
+        return core
+
+    @property
+    def has_masks(self) -> bool:
+        return self.traits.mask_source is not None
 
     @property
     def env_steps(self) -> int:
@@ -102,7 +114,7 @@ class DirectSamplerCore:
         """Starts a new episode in every env, and forgets the steps and scores of the unfinished ones."""
         self._reset(list(range(self.num_envs)))
         if not self.is_started:
-            self.is_started, self.has_masks = True, self._engine.has_masks()
+            self.is_started, self.traits = True, self._engine.traits()
             self.block = TrajectoryBlock(self.spec, self.num_envs, self.has_masks)
             self._check.has_masks = self.has_masks
             self._reset(self._accept(self._check.after_reset()))
@@ -154,7 +166,33 @@ class DirectSamplerCore:
         return self.episodes.drain()
 
     def drain_info(self) -> InfoTotals:
-        return self._engine.drain_info()
+        totals, self._earlier_info = self._earlier_info, InfoTotals()
+        totals.add_totals(self._engine.drain_info())
+        return totals
+
+    def env_states(self) -> dict[int, EnvState]:
+        return self._engine.env_states()
+
+    @contextlib.contextmanager
+    def lent(self, faults: FaultHandler) -> Iterator["DirectSamplerCore"]:
+        """An evaluation core on the same envs. Episodes that have not begun then begin again, and others are cut."""
+        engine, ledger = self._engine, self.episodes
+        self._earlier_info, states = self.drain_info(), engine.env_states()
+        rows = list(range(self.num_envs))
+        begun = [row for row in rows if ledger.started_at[row] < ledger.steps]
+        engine.load_env_states({row: state["built"] for row, state in states.items()})
+        borrower = DirectSamplerCore(engine, self.out, ledger.seed, faults, evaluation=True)
+        borrower.score = self.score
+        try:
+            yield borrower
+        finally:
+            engine.drain_info()
+            engine.load_env_states(
+                {row: s["now"] if row in begun else s["before_episode"] for row, s in states.items()}
+            )
+            ledger.numbers = [number if row in begun else number - 1 for row, number in enumerate(ledger.numbers)]
+            self._cut_next = sorted({*self._cut_next, *begun})
+            self._reset(rows)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -165,6 +203,7 @@ class DirectSamplerCore:
             "match": self.match and self.match.state_dict(),
             "cut_next": self._cut_next,
             "left_broken": self.faults.left_broken,
+            "envs": storable_states(self._engine),
             "has_unsaved_randomness": self._engine.has_unsaved_randomness(),
         }
 
@@ -175,7 +214,7 @@ class DirectSamplerCore:
         self.faults.restarts, self.faults.engine_faults = state["faults"]
         reasons = self.match.load_state_dict(state["match"]) if self.match else []
         own_seats = self.match.own_seats(self.episodes) if self.match else 0
-        strayed = replay_episodes(self._engine, self.out, self.episodes, state["shown"], own_seats)
+        strayed, unsaved = restore_envs(self._engine, self.out, self.episodes, state["shown"], own_seats, state["envs"])
         lost = sorted({*strayed, *state["left_broken"]})
         self._check.after_reset()
         self._engine.drain_info()
@@ -183,6 +222,11 @@ class DirectSamplerCore:
         self._reset(lost)
         if state["has_unsaved_randomness"]:
             reasons.append("an env in a worker draws from a global random generator")
+        if unsaved and not lost:
+            reasons.append(
+                f"{', '.join(unsaved[:3])} came back different. If that lasts across episodes, give the env "
+                "state_dict() and load_state_dict(state)"
+            )
         if lost:
             envs = ", ".join(map(str, lost))
             reasons.append(f"the episode of env {envs} could not be restored, and was cut as a truncation")
@@ -218,14 +262,17 @@ class DirectSamplerCore:
         self._reset(sorted(ended + failed))
 
     def _finish(self, row: int, was_cut: bool = False) -> None:
-        if self._wraps_rewards:
-            self.episodes.scores[row] = self._engine.raw_score(row)
+        other_score = None
+        if self.traits.wraps_rewards:
+            inner, outer = self._engine.inner_score(row), float(self.episodes.scores[row])
+            self.episodes.scores[row], other_score = (inner, outer) if self.score == "inner" else (outer, inner)
         timed_out = self.match is not None and (was_cut or not self.out.terminated[row])
         if self.match and timed_out:
             # Whoever was moving, so that the best checkpoint is never one that stalls.
             paid = 0 if was_cut else self.match.own_rewards(self.out.rewards)[row]
             self.episodes.scores[row] += self.match.timeout_reward - paid
-        self.episodes.finish(row, was_cut, timed_out)
+        info = self._engine.drain_info(row).means() if self._evaluation else None
+        self.episodes.finish(row, was_cut, timed_out, other_score, info)
 
     def _reset(self, rows: list[int]) -> None:
         while rows:

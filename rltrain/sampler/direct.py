@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Self, TypeAlias
 
 from rltrain.base.errors import RltrainError
-from rltrain.base.settings import Count, Fraction, Natural, Positive
+from rltrain.base.settings import Count, EnvCount, Fraction, Natural, Positive, WorkerCount
 from rltrain.base.trees import Array, Tree
 from rltrain.envs.engine import EngineBuilder
 from rltrain.sampler.core import DirectSamplerCore
@@ -31,9 +31,9 @@ class DirectSampler:
         seed: int,
         hook: DirectSamplerHook,
         mode: SamplerExecutionMode,
-        num_envs: Count,
+        num_envs: EnvCount,
         steps_per_collect: Count,
-        num_workers: Count | None,
+        num_workers: WorkerCount | None,
         env_timeout_seconds: Positive | None,
         max_restarts: Natural,
         max_fault_rate: Fraction,

@@ -58,10 +58,14 @@ class EpisodeLedger:
     def seeds(self, rows: Sequence[int]) -> list[int]:
         return [episode_seed(self.seed, row, self.numbers[row], self.is_evaluation) for row in rows]
 
-    def finish(self, row: int, was_cut: bool, timed_out: bool) -> None:
+    def finish(
+        self, row: int, was_cut: bool, timed_out: bool, other_score: float | None, info: dict[str, float] | None
+    ) -> None:
         length = self.steps - self.started_at[row]
         self.finished.append(
-            Episode(row, int(self.completed[row]), float(self.scores[row]), length, was_cut, timed_out)
+            Episode(
+                row, int(self.completed[row]), float(self.scores[row]), length, was_cut, timed_out, other_score, info
+            )
         )
         self.completed[row] += 1
 

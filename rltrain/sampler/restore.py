@@ -1,17 +1,72 @@
 """Puts envs back into the middle of their episodes. Pickling would lose MuJoCo's and ALE's state in silence."""
 
+import functools
+import logging
 from typing import Any
 
 import numpy as np
 
+from rltrain.base.errors import CheckpointError
+from rltrain.base.fingerprint import changed_names
 from rltrain.base.trees import Array, leaves
 from rltrain.data.env_output import BatchOutMinimalBuffers
 from rltrain.envs.engine import Engine
+from rltrain.envs.lasting_state import EnvState
 from rltrain.sampler.episodes import EpisodeLedger
+from rltrain.storage.archive import check_storable
+
+log = logging.getLogger(__name__)
 
 
-def replay_episodes(
-    engine: Engine, out: BatchOutMinimalBuffers, ledger: EpisodeLedger, shown: Any, own_seats: Array | int
+def storable_states(engine: Engine) -> dict[int, Any]:
+    """An env whose `state_dict` cannot be stored counts as one with unsaved state, which must not cost the run."""
+    states: dict[int, Any] = {row: state | {"built": None} for row, state in engine.env_states().items()}
+    try:
+        check_storable(states)
+    except CheckpointError as error:
+        _warn_once(f"The env's state is not saved. {error}")
+        return {row: {"before_episode": None, "now": None, "unsaved": {"its state_dict()": ""}} for row in states}
+    return states
+
+
+def restore_envs(
+    engine: Engine,
+    out: BatchOutMinimalBuffers,
+    ledger: EpisodeLedger,
+    shown: Any,
+    own_seats: Array | int,
+    saved: dict[int, EnvState] | None,
+) -> tuple[list[int], list[str]]:
+    """Returns the rows that did not arrive at `shown`, and the names of the unsaved attributes that differ."""
+    lacking = []
+    if saved is None:
+        # Format 1 has no fingerprints. An env that remembers earlier episodes differs after a second replay.
+        _replay_episodes(engine, out, ledger, shown, own_seats, {})
+        saved = {row: state | {"before_episode": state["built"]} for row, state in engine.env_states().items()}
+        lacking = ["its state_dict()"] if any(state["now"] for state in saved.values()) else []
+    strayed = _replay_episodes(engine, out, ledger, shown, own_seats, saved)
+    engine.load_env_states({row: state["now"] for row, state in saved.items()})
+    restored = engine.env_states()
+    if restored.keys() != saved.keys():
+        return strayed, ["the envs' state, which was saved from other workers,"]
+    differing = (
+        name for row, state in saved.items() for name in changed_names(state["unsaved"], restored[row]["unsaved"])
+    )
+    return strayed, lacking + list(dict.fromkeys(differing))
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
+
+
+def _replay_episodes(
+    engine: Engine,
+    out: BatchOutMinimalBuffers,
+    ledger: EpisodeLedger,
+    shown: Any,
+    own_seats: Array | int,
+    saved: dict[int, EnvState],
 ) -> list[int]:
     """Replays each episode from its seed and actions. Returns the rows that did not arrive at `shown`.
 
@@ -19,21 +74,23 @@ def replay_episodes(
     Until then its env idles through throw-away episodes.
     """
     everyone, layout = list(range(engine.num_envs)), engine.spec.actions.layout
-    if not engine.is_replayable():
-        return everyone
     first_step = ledger.steps - len(ledger.actions)
     starts = np.array(ledger.started_at) - first_step
     lost = starts < 0
+    if lost.all() or not engine.traits().is_replayable:
+        return everyone
+    actions_taken = list(ledger.actions)
     scores = np.zeros(engine.num_envs)
     due = np.ones(engine.num_envs, np.bool_)
-    for step in range(len(ledger.actions) + 1):
+    for step in range(starts[~lost].min(), len(actions_taken) + 1):
         if rows := np.flatnonzero(due | (starts == step)).tolist():
+            engine.load_env_states({row: saved[row]["before_episode"] for row in rows if row in saved})
             if engine.reset(rows, ledger.seeds(rows), out):
                 return everyone
             scores[rows] = 0
-        if step == len(ledger.actions):
+        if step == len(actions_taken):
             break
-        actions, idle = ledger.actions[step].copy(), lost | (starts > step)
+        actions, idle = actions_taken[step].copy(), lost | (starts > step)
         own = out.actor == own_seats if engine.spec.is_game else True
         if layout.choices:
             # A replay that has strayed must not hand the env an illegal action. A heuristic knows no masks.

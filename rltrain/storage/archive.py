@@ -2,7 +2,9 @@
 
 import json
 import zipfile
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,6 +19,13 @@ from rltrain.system.files import replacing
 FORMAT = 2
 
 _MAP_FROM_BYTES = 1 << 20
+_TAGGED: dict[str, Callable[[Any], Any]] = {
+    "@tuple": tuple,
+    "@items": dict,
+    "@set": set,
+    "@deque": lambda fields: deque(*fields),
+    "@tensor": lambda array: import_module("torch").from_numpy(np.array(array)),
+}
 
 
 class DamagedArchiveError(CheckpointError):
@@ -54,6 +63,10 @@ def read_archive(path: Path, parts: Sequence[str] | None = None) -> dict[str, An
     )
 
 
+def check_storable(value: Any) -> None:
+    _encode(value, [])
+
+
 def _encode(value: Any, arrays: list[Array]) -> Any:
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         arrays.append(np.asarray(value, order="C"))
@@ -62,6 +75,12 @@ def _encode(value: Any, arrays: list[Array]) -> Any:
         if all(isinstance(key, str) and not key.startswith("@") for key in value):
             return {key: _encode(item, arrays) for key, item in value.items()}
         return {"@items": _encode([list(pair) for pair in value.items()], arrays)}
+    if isinstance(value, deque):
+        return {"@deque": _encode([list(value), value.maxlen], arrays)}
+    if isinstance(value, set):
+        return {"@set": _encode(list(value), arrays)}
+    if hasattr(value, "requires_grad"):
+        return {"@tensor": _encode(value.numpy(force=True), arrays)}
     if isinstance(value, tuple):
         return {"@tuple": _encode(list(value), arrays)}
     if isinstance(value, list):
@@ -71,7 +90,7 @@ def _encode(value: Any, arrays: list[Array]) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
     raise CheckpointError(
-        f"A state_dict holds a {type(value).__name__}. Only numbers, text, lists, dicts and NumPy arrays can be saved."
+        f"A state_dict holds a {type(value).__name__}. Only numbers, text, arrays, tensors and containers of those can be saved."
     )
 
 
@@ -82,7 +101,7 @@ def _decode(value: Any, archive: zipfile.ZipFile, file: BinaryIO) -> Any:
         return value
     if "@array" in value:
         return _read_array(archive.getinfo(f"{value['@array']}.npy"), archive, file)
-    for tag, kind in (("@tuple", tuple), ("@items", dict)):
+    for tag, kind in _TAGGED.items():
         if tag in value:
             return kind(_decode(value[tag], archive, file))
     return {key: _decode(item, archive, file) for key, item in value.items()}

@@ -1,5 +1,6 @@
 """The `checkpoints/` folder: the last two full states, and the best policy."""
 
+import itertools
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -51,6 +52,10 @@ class Checkpoints:
 
     def save_best(self, policy: dict[str, Any]) -> None:
         self._write(self.best, {"policy": policy})
+
+    def set_best_aside(self) -> Path:
+        names = (self.folder / f"best-earlier-{serial}.npz" for serial in itertools.count(1))
+        return self.best.rename(next(name for name in names if not name.exists()))
 
     def best_score(self) -> float | None:
         """`best.npz` is written as soon as it is earned, so it may be newer than the last full state."""

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import shlex
 from importlib import metadata
 from pathlib import Path
@@ -118,6 +119,10 @@ def read_config(path: Path) -> dict[str, Any]:
     if not (isinstance(config, dict) and all(isinstance(config.get(name), dict) for name in _SECTIONS)):
         raise RltrainError(f"{path} is not the config of an rltrain run.")
     return migrate_config(config)
+
+
+def score_of(summary: dict[str, Any]) -> float:
+    return math.nan if summary["eval_return"] is None else float(summary["eval_return"])
 
 
 def shown_path(path: Path) -> str:

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from rltrain.base.errors import RltrainError
 from rltrain.base.overrides import typed_values, varying_keys
 from rltrain.migrations.saved import migrate_config
@@ -62,5 +60,5 @@ class Manifest:
         folder, budget = self.folder_of(job), job.config["trainer"]["total_steps"]
         if not folder.config_file.exists():
             return int(job.config["trainer"]["schedule_steps"] or 1)
-        began_with = yaml.safe_load(folder.config_file.read_bytes())["trainer"]["schedule_steps"]
+        began_with = folder.config()["trainer"]["schedule_steps"]
         return int(min(budget, max(began_with, folder.summary().get("env_steps", 0))))

@@ -5,17 +5,25 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.override_parser.types import Override
 from hydra.core.plugins import Plugins
 from hydra.utils import instantiate
 from omegaconf import DictConfig
 
 from rltrain.base.errors import SettingError
+from rltrain.sweeps.size import check_grid
 from rltrain.sweeps.supervisor import Supervisor
 
 
 def allow_own_launcher_configs() -> None:
     """Ours bear the plugins' names, so that they are there to give advice when a plugin is not installed."""
     warnings.filterwarnings("ignore", r"\s*'hydra/launcher/\w+' is validated against ConfigStore schema")
+
+
+def _split_if_small_enough(overrides: list[Override], max_batch_size: int | None) -> Any:
+    check_grid(overrides)
+    return BasicSweeper.split_arguments(overrides, max_batch_size)
 
 
 @contextlib.contextmanager
@@ -30,8 +38,9 @@ def supervising() -> Iterator[list[Supervisor]]:
         if node._target_.startswith("rltrain."):
             return instantiate(node, _recursive_=False)
         plugin = Plugins._instantiate(plugins, node)
-        # The supervisor composes every job anyway, and composing is slow.
-        plugin.__dict__.update({"validate_batch_is_legal": len} if hasattr(plugin, "sweep") else {})
+        if isinstance(plugin, BasicSweeper):
+            # The supervisor composes every job anyway, and composing is slow.
+            vars(plugin).update(validate_batch_is_legal=len, split_arguments=_split_if_small_enough)
         return plugin
 
     def supervise(hydra_context: Any, task_function: Any, config: DictConfig) -> Supervisor:

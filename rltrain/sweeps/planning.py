@@ -1,15 +1,18 @@
 """Validates a batch of jobs, and finds each one's folder by its config."""
 
+import copy
 import json
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import HydraContext
-from omegaconf import DictConfig, open_dict, read_write
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from rltrain.base.errors import RltrainError
 from rltrain.base.overrides import typed_values, varying_keys
+from rltrain.base.settings import Natural, check
 from rltrain.build.assembly import dry_run
 from rltrain.build.validation import prepare_imports, validated
 from rltrain.config.components import Node
@@ -23,9 +26,16 @@ class Planner:
     def __init__(self, manifest: Manifest, context: HydraContext, sweep_config: DictConfig) -> None:
         self._manifest, self._loader, self._sweep_config = manifest, context.config_loader, sweep_config
         self._checked = {_identity(job.config | {"seed": 0}) for job in manifest.jobs.values()}
+        self._by_other_overrides: dict[tuple[str, ...], Job] = {}
+        """Jobs that differ in nothing but the seed are composed once, since that is slow."""
 
     def draft(self, overrides: Sequence[str]) -> Job:
         """A job with no folder yet. Raises what would have refused it."""
+        seed = typed_values(overrides).get("seed", "")
+        others = tuple(word for word in overrides if word != f"seed={seed}")
+        if seed.isdecimal() and (alike := self._by_other_overrides.get(others)):
+            config = copy.deepcopy(alike.config) | {"seed": check("seed", int(seed), Natural)}
+            return Job("", list(overrides), config, alike.tuned)
         composed = self._loader.load_sweep_config(self._sweep_config, list(overrides))
         # A config may refer to Hydra's own keys.
         HydraConfig.instance().set_config(composed)
@@ -38,7 +48,10 @@ class Planner:
         if (identity := _identity(config | {"seed": 0})) not in self._checked:
             dry_run(config)
             self._checked.add(identity)
-        return Job("", list(overrides), config, tuned_name(context))
+        job = Job("", list(overrides), config, tuned_name(context))
+        if not re.search(r"\$\{[^}]*(seed|hydra:|now:)", str(OmegaConf.to_container(composed))):
+            self._by_other_overrides[others] = job
+        return job
 
     def plan(self, batch: Sequence[Sequence[str]]) -> list[Job]:
         """Records nothing unless every job is sound."""
@@ -65,6 +78,7 @@ class Planner:
         prefix = f"trial-{stem}" if stem else ""
         for job in (job for job in manifest.jobs.values() if job.name not in claimed and job.name.startswith(prefix)):
             spare[_identity(job.config, loose_but_for=swept)].append(job)
+        taken = {name.lower() for name in manifest.jobs}
         for draft, values in zip(drafts, typed, strict=True):
             if (identity := _identity(draft.config)) not in names:
                 alike = spare[_identity(draft.config, loose_but_for=swept)]
@@ -72,7 +86,8 @@ class Planner:
                     alike.remove(longest := max(shorter, key=_budget))
                     names[identity] = longest.name
                 else:
-                    names[identity] = name_for({"trial": stem} | values, keys, manifest.jobs)
+                    names[identity] = name_for({"trial": stem} | values, keys, taken)
+                    taken.add(names[identity].lower())
             draft.name = names[identity]
             manifest.jobs[draft.name] = draft
         manifest.save()

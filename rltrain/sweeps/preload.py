@@ -5,10 +5,13 @@ import signal
 
 from rltrain.base.imports import load_libraries
 from rltrain.sweeps.parallel import worker_must_stop
+from rltrain.system.terminal import outlive_closed_output
 
 # Between jobs a signal is only noted: a worker that died of it would take the others along before they had saved.
-for number in (signal.SIGINT, signal.SIGTERM):
-    signal.signal(number, lambda *_: worker_must_stop.set())
+for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
+        signal.signal(number, lambda *_: worker_must_stop.set())
+outlive_closed_output()
 
 load_libraries()
 importlib.import_module("rltrain.build.assembly")

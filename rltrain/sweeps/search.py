@@ -8,7 +8,7 @@ import statistics
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.plugins import Plugins
@@ -20,7 +20,7 @@ from omegaconf import DictConfig
 from rltrain.base.errors import RltrainError, SettingError, describe
 from rltrain.base.imports import require_extra
 from rltrain.base.seeding import derive_seed
-from rltrain.base.settings import Count, check
+from rltrain.base.settings import Range, Repeats, check
 from rltrain.config.arguments import config_flags
 from rltrain.config.flat import INCIDENTAL
 from rltrain.storage.folder import shown_path
@@ -45,8 +45,8 @@ class OptunaSearch(Sweeper):
         params: Mapping[str, str] | None,
     ) -> None:
         require_extra("optuna", "hydra/sweeper", "optuna")
-        self._trials = check("hydra.sweeper.n_trials", n_trials, Count)
-        self._at_once = check("hydra.sweeper.n_jobs", n_jobs, Count | None)
+        self._trials = check("hydra.sweeper.n_trials", n_trials, Annotated[int, Range(1, 1e6)])
+        self._at_once = check("hydra.sweeper.n_jobs", n_jobs, Repeats | None)
         self._direction = check("hydra.sweeper.direction", direction, Literal["maximize", "minimize"])
         self._storage, self._name, self._sampler = storage, study_name, sampler
         self._params = [f"{key}={text}" for key, text in (params or {}).items()]

@@ -1,7 +1,7 @@
 """Reads Hydra's sweep syntax as Optuna's distributions."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -11,6 +11,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 
 from rltrain.base.errors import SettingError
 from rltrain.config.catalogue import CONF
+from rltrain.sweeps.size import check_grid
 
 
 @dataclass
@@ -42,6 +43,7 @@ def read_space(arguments: list[str], config: DictConfig, loader: Any) -> SearchS
         if not override.is_sweep_override():
             space.fixed.append(str(override.input_line))
         elif key == "seed" and override.is_discrete_sweep():
+            check_grid([override])
             space.seeds = [f"seed={seed}" for seed in override.sweep_string_iterator()]
         else:
             space.distributions[override.get_key_element()] = _distribution(override)
@@ -58,8 +60,9 @@ def _distribution(override: Override) -> BaseDistribution:
             distribution: BaseDistribution = kind(sweep.start, sweep.end, log="log" in sweep.tags)
             return distribution
         if isinstance(sweep, RangeSweep) and all(isinstance(end, int) for end in (sweep.start, sweep.stop, sweep.step)):
-            values = sorted(sweep.range())
-            return IntDistribution(int(values[0]), int(values[-1]), step=abs(int(sweep.step)))
+            values = cast(range, sweep.range())
+            return IntDistribution(min(values[0], values[-1]), max(values[0], values[-1]), step=abs(values.step))
+        check_grid([override])
         return CategoricalDistribution(list(override.sweep_string_iterator()))
     except (ValueError, IndexError) as error:
         raise SettingError(override.key_or_group, f"cannot be searched: {error}") from None

@@ -21,7 +21,7 @@ from rltrain.base.errors import RltrainError, SettingError, describe
 from rltrain.base.imports import load_libraries, locate
 from rltrain.config.saved import goal_of
 from rltrain.migrations.saved import migrate_launcher
-from rltrain.storage.folder import RunFolder, shown_path
+from rltrain.storage.folder import RunFolder, score_of, shown_path
 from rltrain.storage.manifest import Job, Manifest
 from rltrain.sweeps import parallel
 from rltrain.sweeps.task import SweepTask
@@ -76,6 +76,7 @@ class Supervisor(Launcher):
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         if self.manifest.search:
             raise RltrainError(f"{self.manifest.folder} holds an Optuna search. Choose another hydra.sweep.dir.")
+        log.info("Checking %d jobs.", len(job_overrides))
         jobs = self.planner.plan(job_overrides)
         self.announce(jobs)
         scores = zip(jobs, self.run(jobs), strict=True)
@@ -106,9 +107,7 @@ class Supervisor(Launcher):
             else:
                 with contextlib.nullcontext() if self.kind in _WITH_THE_TERMINAL else self._watching(waiting):
                     train(self.manifest, waiting) if train else launch(waiting)
-        return [
-            self.manifest.folder_of(job).summary()["eval_return"] if self._is_done(job) else math.nan for job in jobs
-        ]
+        return [score_of(self.manifest.folder_of(job).summary()) if self._is_done(job) else math.nan for job in jobs]
 
     def conclude(self, offers_resume: bool = True) -> int:
         """Lists every job, and returns how many have not finished."""
@@ -129,7 +128,8 @@ class Supervisor(Launcher):
     def _status(self, job: Job) -> str:
         summary = self.manifest.folder_of(job).summary()
         if self._is_done(job):
-            return f"finished     score {summary['eval_return']:.5g} after {summary['env_steps']:,} steps"
+            kind = "training return" if summary.get("score_source") == "training" else "score"
+            return f"finished     {kind} {score_of(summary):.5g} after {summary['env_steps']:,} steps"
         if summary.get("status") == "failed":
             first, *others = summary["error"].splitlines()
             return f"failed       {first} {others[-1].strip()}" if others else f"failed       {first}"

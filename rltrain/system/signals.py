@@ -1,4 +1,4 @@
-"""SIGINT and SIGTERM as a request to stop, which training honours where it can save."""
+"""SIGINT, SIGTERM and SIGHUP as a request to stop, which training honours where it can save."""
 
 import contextlib
 import os
@@ -39,7 +39,9 @@ class StopRequest:
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         on_main_thread = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+        # Under `nohup` a hang-up stays ignored.
+        hang_up = () if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else (signal.SIGHUP,)
+        numbers = (signal.SIGINT, signal.SIGTERM, *hang_up) if on_main_thread else ()
         previous = {number: signal.signal(number, self._receive) for number in numbers}
         try:
             yield

@@ -2,10 +2,12 @@
 
 import contextlib
 import ctypes
+import io
 import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass
@@ -41,3 +43,25 @@ def output_to_stderr() -> Iterator[None]:
         ctypes.CDLL(None).fflush(None)
         os.dup2(original, 1)
         os.close(original)
+
+
+class _Forgiving(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            # Native code and child processes write to the descriptor itself.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.fileno())
+            return len(data)
+
+
+def outlive_closed_output() -> None:
+    """A pipe or terminal that has gone then costs the output alone, whoever prints: rltrain, or an env."""
+    # A closed standard descriptor would be handed to the next file that is opened, such as a checkpoint.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        if getattr(sys, name) is getattr(sys, f"__{name}__"):
+            raw = io.BufferedWriter(_Forgiving(descriptor, "w", closefd=False))
+            setattr(sys, name, io.TextIOWrapper(raw, errors="backslashreplace", line_buffering=True))

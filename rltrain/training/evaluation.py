@@ -1,25 +1,35 @@
-"""Scores a greedy policy on envs and seeds of its own."""
+"""Scores a policy on seeds of its own, and on envs that remember nothing of earlier evaluations."""
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
+from rltrain.agents.actor import Actor
+from rltrain.agents.model import Model
+from rltrain.base.fingerprint import changed_names
 from rltrain.base.seeding import derive_seed, globals_state, restore_globals, seed_globals
+from rltrain.compile.executor import Executor
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.direct import BatchPolicy, DirectSampler
+from rltrain.sampler.episodes import Episode
+from rltrain.sampler.faults import FaultHandler
 from rltrain.sampler.games.outcomes import outcome_rates
 from rltrain.sampler.hooks import Collect, DirectSamplerHook
 
 log = logging.getLogger(__name__)
 
+_SUCCESS_KEYS = ("is_success", "success")
+
 
 @contextlib.contextmanager
 def own_randomness(seed: int) -> Iterator[None]:
-    """Whatever draws from the global generators here leaves training's draws as they were."""
-    training_state, torch_state = globals_state(), torch.get_rng_state()
+    """Whatever an env does here to the global generators, or to torch's threads, leaves training as it was."""
+    training_state, torch_state, threads = globals_state(), torch.get_rng_state(), torch.get_num_threads()
     seed_globals(derive_seed(seed, "evaluation"))
     torch.default_generator.manual_seed(derive_seed(seed, "evaluation"))
     try:
@@ -27,6 +37,82 @@ def own_randomness(seed: int) -> Iterator[None]:
     finally:
         restore_globals(training_state)
         torch.set_rng_state(torch_state)
+        torch.set_num_threads(threads)
+
+
+class EvaluationEnvs(Protocol):
+    num_envs: int
+
+    def are_free(self, due_step: float) -> bool:
+        """Whether an evaluation that became due at that step can start now."""
+
+    def use(self) -> contextlib.AbstractContextManager[DirectSamplerCore]:
+        """A core whose envs have just been reset for the first time."""
+
+
+class FreshEnvs:
+    """Built anew for each evaluation, since an env or a wrapper may remember where it was."""
+
+    def __init__(self, build: Callable[[], DirectSamplerCore], seed: int) -> None:
+        self._build, self._seed = build, seed
+        with own_randomness(seed):
+            self.core = build()
+        self.num_envs, self._is_used = self.core.num_envs, False
+
+    def are_free(self, due_step: float) -> bool:
+        return True
+
+    @contextlib.contextmanager
+    def use(self) -> Iterator[DirectSamplerCore]:
+        if self._is_used:
+            faults = self.core.faults
+            with own_randomness(self._seed):
+                self.core.close()
+                self.core = self._build()
+            self.core.faults = faults
+        self._is_used = True
+        yield self.core
+
+    def close(self) -> None:
+        self.core.close()
+
+
+class BorrowedEnvs:
+    """Training's own, once the first is between two episodes."""
+
+    def __init__(
+        self, core: DirectSamplerCore, prepare: Callable[[DirectSamplerCore], None], longest_wait: int, last_step: int
+    ) -> None:
+        self._core, self._prepare, self._longest_wait, self._last_step = core, prepare, longest_wait, last_step
+        self.num_envs = core.num_envs
+        self._faults = FaultHandler(core.faults.max_restarts, core.faults.max_fault_rate)
+        self._unsaved: dict[str, str] | None = None
+        self._has_warned = False
+
+    def are_free(self, due_step: float) -> bool:
+        ledger, waited = self._core.episodes, self._core.env_steps - due_step
+        # The last evaluation waits for the last updates, and for no episode.
+        if waited < 0 or self._core.env_steps >= self._last_step:
+            return False
+        return ledger.started_at[0] == ledger.steps or waited >= self._longest_wait * self.num_envs
+
+    @contextlib.contextmanager
+    def use(self) -> Iterator[DirectSamplerCore]:
+        with self._core.lent(self._faults) as core:
+            with own_randomness(core.episodes.seed):
+                core.reset_all_envs()
+                self._prepare(core)
+            self._check_forgets(core)
+            yield core
+
+    def _check_forgets(self, core: DirectSamplerCore) -> None:
+        earlier, self._unsaved = self._unsaved, core.env_states()[0]["unsaved"]
+        if earlier is not None and not self._has_warned and (names := changed_names(earlier, self._unsaved)):
+            self._has_warned = True
+            log.warning(
+                "%s lasts from one evaluation to the next, so the same weights may score differently. Give the env "
+                "state_dict() and load_state_dict(state).", names[0],
+            )  # fmt: skip
 
 
 class QuotaHook(DirectSamplerHook):
@@ -42,31 +128,72 @@ class QuotaHook(DirectSamplerHook):
         return self._step if (core.episodes.completed < self.quotas).any() else None
 
 
+class ModelPlayer:
+    """A model as evaluation plays it: greedily, or exploring with the same random numbers each time."""
+
+    def __init__(self, model: Model, num_envs: int, executor: Executor, seed: int, stochastic: bool) -> None:
+        self._seed, self._random = derive_seed(seed, "scored acting"), np.random.default_rng(0)
+        self._actor = Actor(model, num_envs, executor, self._random if stochastic else None, is_scored=True)
+
+    def at(self, progress: float) -> BatchPolicy:
+        self._random.bit_generator.state = np.random.default_rng(self._seed).bit_generator.state
+        self._actor.hyper.refresh(progress, 0)
+        return self._actor
+
+
 class Evaluator:
     """Every evaluation plays the same seeds, so a saved policy reproduces its score."""
 
-    def __init__(self, core: DirectSamplerCore, policy: BatchPolicy, episodes: int, max_steps: int) -> None:
-        self._hook = QuotaHook(episodes, core.num_envs, max_steps)
-        self._core, self._policy, self._max_steps = core, policy, max_steps
+    def __init__(self, envs: EvaluationEnvs, episodes: int, max_steps: int) -> None:
+        self.envs, self._hook, self._max_steps = envs, QuotaHook(episodes, envs.num_envs, max_steps), max_steps
+        self.episodes: list[Episode] = []
+        """The last evaluation's, in an order that is the same for every policy."""
         self._has_warned = False
 
-    def evaluate(self, pause: Callable[[], bool] | None = None) -> dict[str, float] | None:
+    def evaluate(self, policy: BatchPolicy, pause: Callable[[], bool] | None = None) -> dict[str, Any] | None:
         """The scores, or `None` if `pause` cut the evaluation short."""
-        core, faults_before = self._core, self._core.faults.engine_faults
-        with own_randomness(core.episodes.seed):
-            core.rewind()
-            if not DirectSampler(core, self._hook).collect(self._policy, pause):
+        with self.envs.use() as core, own_randomness(core.episodes.seed):
+            faults_before = core.faults.engine_faults
+            if not DirectSampler(core, self._hook).collect(policy, pause):
                 return None
-        episodes = [e for e in core.drain_episodes() if e.number < self._hook.quotas[e.env]]
+            core.faults.episodes_before += int(core.episodes.completed.sum())
+        self.episodes = episodes = sorted(e for e in core.drain_episodes() if e.number < self._hook.quotas[e.env])
         scores, cut = [e.score for e in episodes], sum(e.was_cut for e in episodes)
         if cut and not self._has_warned:
             self._has_warned = True
             log.warning("Evaluation episodes were cut at trainer.eval_max_steps, which is %d.", self._max_steps)
-        return {
+        figures = {
             "episodes": len(episodes),
             "return_mean": float(np.mean(scores)),
             "return_std": float(np.std(scores)),
             "length_mean": float(np.mean([e.length for e in episodes])),
             "episodes_cut": cut,
             "engine_faults": core.faults.engine_faults - faults_before,
-        } | (outcome_rates(episodes) if core.match else {})
+        }
+        rates = outcome_rates(episodes) if core.match else {}
+        return figures | rates | both_returns(episodes, core.score) | _info_figures(episodes)
+
+
+def both_returns(episodes: Sequence[Episode], score: str) -> dict[str, float]:
+    """The means beneath and above the wrappers, where they differ by more than float32's rounding."""
+    scores, others = [e.score for e in episodes], [e.other_score for e in episodes if e.other_score is not None]
+    if len(others) != len(scores) or np.allclose(scores, others, rtol=1e-5, atol=1e-6 * np.abs(scores).max()):
+        return {}
+    inner, outer = (scores, others) if score == "inner" else (others, scores)
+    return {"return_inner": statistics.fmean(inner), "return_outer": statistics.fmean(outer)}
+
+
+def _info_figures(episodes: Sequence[Episode]) -> dict[str, Any]:
+    """`info` is of each episode's last step, or for a key that it lacks there, of its steps on average."""
+    ends: dict[str, list[float]] = {}
+    for episode in episodes:
+        by_tag = sorted((episode.info or {}).items(), key=lambda pair: pair[0].startswith("final_info/"))
+        for key, value in {tag.partition("/")[2]: value for tag, value in by_tag}.items():
+            ends.setdefault(key, []).append(value)
+    info = {key: statistics.fmean(values) for key, values in ends.items() if np.isfinite(values).all()}
+    # An episode that never says that it succeeded has not.
+    for key in _SUCCESS_KEYS:
+        if key in info:
+            info[key] = sum(ends[key]) / len(episodes)
+            return {"info": info, "success_rate": info[key]}
+    return {"info": info}

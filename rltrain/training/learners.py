@@ -10,6 +10,7 @@ from rltrain.agents.model import Model
 from rltrain.base.errors import DivergedError
 from rltrain.base.trees import Array
 from rltrain.compile.executor import Executor
+from rltrain.compile.torch_settings import own_torch_settings
 from rltrain.data.batch import TransitionBatch
 from rltrain.data.trajectory import TrajectoryBlock
 from rltrain.training.protocols import Buffer, Replay, Rollout
@@ -22,6 +23,7 @@ B = TypeVar("B", bound=Buffer)
 class BufferLearner(ABC, Generic[B]):
     needs_whole_rounds = False
 
+    @own_torch_settings()
     def __init__(
         self, buffer: B, model: Model, executor: Executor, random: np.random.Generator, settings: TrainerSettings
     ) -> None:

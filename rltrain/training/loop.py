@@ -11,12 +11,11 @@ from typing import Any
 from rltrain.base.errors import ActorError, CheckpointError, DivergedError
 from rltrain.logs.loggers import JsonLinesLogger, Logger
 from rltrain.logs.progress import ProgressDisplay
-from rltrain.sampler.games.outcomes import rates_among
 from rltrain.storage.checkpoints import CheckpointWriter
 from rltrain.storage.folder import RunFolder
 from rltrain.system.signals import StopRequest
-from rltrain.training.evaluation import Evaluator
 from rltrain.training.rounds import Rounds
+from rltrain.training.scoring import Scorer
 from rltrain.training.video import Camera
 
 _DISPLAY_SECONDS = 0.25
@@ -31,12 +30,15 @@ class Record:
     execution: str
     """Compiled or not, with which torch, and on what. A change alters the last bits of the weights."""
     agent_revision: int
+    unsaved: dict[str, str] | None = None
+    """The fingerprint of the Python state of the agent and its networks."""
     logged_step: int = 0
     evaluated_step: int = 0
     train_return: float | None = None
     eval_return: float | None = None
     eval_rates: dict[str, float] = dataclasses.field(default_factory=dict)
-    """Of a game's outcomes."""
+    """Of a game's outcomes, or of success."""
+    eval_info: dict[str, float] = dataclasses.field(default_factory=dict)
     train_seconds: float = 0.0
     resume_exact: bool = True
 
@@ -45,7 +47,7 @@ class Trainer:
     def __init__(
         self,
         rounds: Rounds,
-        evaluator: Evaluator,
+        scorer: Scorer,
         folder: RunFolder,
         loggers: Sequence[Logger],
         record: Record,
@@ -56,7 +58,7 @@ class Trainer:
         self.rounds, self.record = rounds, record
         self.best_return = folder.checkpoints.best_score()
         self._settings, self._source = rounds.settings, rounds.source
-        self._evaluator, self._folder = evaluator, folder
+        self._scorer, self._folder = scorer, folder
         self._curves = JsonLinesLogger(folder.path, record.logged_step + 1)
         self._loggers = [self._curves, *loggers]
         self._display = ProgressDisplay(self._settings.total_steps, self._source.env_steps)
@@ -68,33 +70,37 @@ class Trainer:
     def train(self, stop: StopRequest) -> None:
         """Returns once the run has finished or was asked to stop, and is saved."""
         rounds, pause = self.rounds, stop.is_set
+
+        def pause_or_lend() -> bool:
+            return pause() or self._scorer.can_score(self._next_evaluation_step())
+
+        pause_collecting = pause_or_lend if self._scorer.interrupts_rounds else pause
         report_step = self._next_report_step()
         with self._display, contextlib.closing(self._curves):
             while not (self.is_finished or pause()):
-                if rounds.phase == "between" and self._source.env_steps >= report_step:
+                if self._source.env_steps >= report_step and self._is_report_due():
                     self._report_or_save(stop)
                     report_step = self._next_report_step()
                     continue
                 self._save_and_show_if_due()
                 try:
-                    rounds.collect(pause)
+                    rounds.collect(pause_collecting)
                 except ActorError:
                     self._save()
                     raise
                 rounds.learn(pause)
-            if self.is_finished and rounds.has_had_a_chance and not rounds.model.spec.is_game:
-                rounds.diagnosis.check_final_score(self.record.eval_return or 0.0)
+            score = self.record.eval_return
+            if self.is_finished and score is not None and rounds.has_had_a_chance and not rounds.model.spec.is_game:
+                rounds.diagnosis.check_final_score(score)
             self._save()
 
     @property
     def is_finished(self) -> bool:
         """Every run ends on an evaluation."""
-        if self.record.evaluated_step != self._source.env_steps or self.record.eval_return is None:
+        steps, score, goal = self._source.env_steps, self.record.eval_return, self._settings.stop_at_return
+        if self.record.evaluated_step != steps or not steps:
             return False
-        goal = self._settings.stop_at_return
-        return self._source.env_steps >= self._settings.total_steps or (
-            goal is not None and self.record.eval_return >= goal
-        )
+        return steps >= self._settings.total_steps or (goal is not None and score is not None and score >= goal)
 
     def summary(self) -> dict[str, Any]:
         self._count_time()
@@ -103,6 +109,8 @@ class Trainer:
             "updates": self.rounds.updates,
             "eval_return": self.record.eval_return,
             "best_eval_return": self.best_return,
+            "score_source": self._scorer.source,
+            "eval_info": self.record.eval_info,
             "train_seconds": round(self.record.train_seconds, 3),
             "weights_sha256": self.rounds.model.sha256(),
             "resume_exact": self.record.resume_exact,
@@ -113,6 +121,19 @@ class Trainer:
     def _next_report_step(self) -> float:
         due = min(_next_multiple(self.record.logged_step, self._settings.log_every), self._next_evaluation_step())
         return max(due, self.record.logged_step + 1)
+
+    def _is_report_due(self) -> bool:
+        if self.rounds.phase == "between":
+            return self._is_scoring_due() or self._source.env_steps >= _next_multiple(
+                self.record.logged_step, self._settings.log_every
+            )
+        return self.rounds.phase == "collecting" and self._scorer.interrupts_rounds and self._is_scoring_due()
+
+    def _is_scoring_due(self) -> bool:
+        step, due = self._source.env_steps, self._next_evaluation_step()
+        if step >= self._settings.total_steps:
+            return self.rounds.phase == "between"
+        return step >= due and self._scorer.can_score(due)
 
     def _next_evaluation_step(self) -> float:
         return min(_next_multiple(self.record.evaluated_step, self._settings.eval_every), self._settings.total_steps)
@@ -133,14 +154,10 @@ class Trainer:
     def _report(self, stop: StopRequest) -> None:
         step, record, scalars = self._source.env_steps, self.record, {}
         self.rounds.check_finite()
-        if step >= self._next_evaluation_step():
-            if (scores := self._evaluate(stop)) is None:
+        if self._is_scoring_due():
+            if (scores := self._score(stop)) is None:
                 return
-            scalars = {"eval/return": scores["return_mean"], "eval/return_std": scores["return_std"]}
-            scalars["eval/length"] = scores["length_mean"]
-            if scores["engine_faults"]:
-                scalars["eval/engine_faults"] = scores["engine_faults"]
-            scalars |= {f"eval/{name}": rate for name, rate in record.eval_rates.items()}
+            scalars = _as_scalars(scores) if self._scorer.source == "evaluation" else {}
         scalars |= self.rounds.drain_scalars() | self._drain_times()
         finite = {tag: value for tag, value in scalars.items() if math.isfinite(value)}
         for logger in self._loggers:
@@ -148,16 +165,17 @@ class Trainer:
         record.logged_step, record.train_return = step, scalars.get("train/return", record.train_return)
         if record.evaluated_step == step:
             self._folder.write_summary("running", **self.summary())
-            self._display.show(step, record.train_return, record.eval_return, is_evaluation=True)
+            self._display.show(step, record.train_return, self._shown_score(), is_evaluation=True)
 
-    def _evaluate(self, stop: StopRequest) -> dict[str, float] | None:
-        self.rounds.check_finite()
+    def _score(self, stop: StopRequest) -> dict[str, Any] | None:
         self._count_time()
-        scores = self._evaluator.evaluate(stop.is_set)
+        scores = self._scorer.score(self.rounds, stop.is_set)
         if scores:
             self.record.evaluated_step, self.record.eval_return = self._source.env_steps, scores["return_mean"]
-            self.record.eval_rates = rates_among(scores)
-            if self.best_return is None or scores["return_mean"] >= self.best_return:
+            self.record.eval_rates = {name: rate for name, rate in scores.items() if name.endswith("_rate")}
+            self.record.eval_info = scores.get("info", {})
+            is_best = self.best_return is None or (scores["return_mean"] or 0) >= self.best_return
+            if is_best and self._scorer.source == "evaluation":
                 self._writer.save_best(self._policy())
                 self.best_return = scores["return_mean"]
         if scores and self._camera:
@@ -178,7 +196,10 @@ class Trainer:
             self._save()
         if now >= self._show_at:
             self._show_at = now + _DISPLAY_SECONDS
-            self._display.show(self._source.env_steps, self.record.train_return, self.record.eval_return)
+            self._display.show(self._source.env_steps, self.record.train_return, self._shown_score())
+
+    def _shown_score(self) -> float | None:
+        return self.record.eval_return if self._scorer.source == "evaluation" else None
 
     def _save(self) -> None:
         self.rounds.check_finite()
@@ -186,6 +207,7 @@ class Trainer:
         started = self._clock
         # Curves reach the disk first, so that a checkpoint never claims more than they hold.
         self._curves.sync()
+        self.record.unsaved = self.rounds.model.python_state()
         self._writer.save_state(self._policy(), record=vars(self.record), training=self.rounds.state_dict())
         self._saved_step = self._source.env_steps
         self._folder.write_summary("running", **self.summary(), checkpoint_step=self._saved_step)
@@ -215,6 +237,15 @@ class Trainer:
             seconds.update(dict.fromkeys(seconds, 0.0))
         self._timed_at, self._timed_step = self._clock, self._source.env_steps
         return scalars
+
+
+def _as_scalars(scores: dict[str, Any]) -> dict[str, float]:
+    scalars = {"return": scores["return_mean"], "return_std": scores["return_std"], "length": scores["length_mean"]}
+    if scores["engine_faults"]:
+        scalars["engine_faults"] = scores["engine_faults"]
+    scalars |= {name: value for name, value in scores.items() if name.endswith(("_rate", "_inner", "_outer"))}
+    scalars |= {f"info/{key}": mean for key, mean in scores["info"].items()}
+    return {f"eval/{name}": value for name, value in scalars.items()}
 
 
 def _next_multiple(step: int, period: int | None) -> float:

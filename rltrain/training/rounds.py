@@ -13,7 +13,8 @@ from rltrain.base.errors import DivergedError, EnvError
 from rltrain.base.seeding import globals_state, restore_globals
 from rltrain.sampler.games.outcomes import outcome_rates
 from rltrain.training.diagnosis import Diagnosis
-from rltrain.training.protocols import ExperienceSource, Learner
+from rltrain.training.evaluation import both_returns
+from rltrain.training.protocols import CollectionStats, ExperienceSource, Learner
 from rltrain.training.settings import TrainerSettings
 
 _UPDATES_TO_JUDGE_BY, _SHARE_TO_FIND_A_REWARD = 64, 0.25
@@ -32,8 +33,10 @@ class Rounds:
         learner: Learner,
         model: Model,
         generators: dict[str, np.random.Generator],
+        score: str,
     ) -> None:
-        """`generators` are those that the source and the learner were given."""
+        """`generators` are those that the source and the learner were given. `score` is `env.score`."""
+        self._score, self._stats = score, CollectionStats()
         self.settings, self.source, self.learner, self.model = settings, source, learner, model
         self.phase: Literal["between", "collecting", "learning"] = "between"
         self.seconds = {"collect": 0.0, "store": 0.0}
@@ -100,13 +103,21 @@ class Rounds:
         if not self.learner.is_finite():
             raise self._diverged()
 
+    def recent_return(self) -> float | None:
+        """Of the last few training episodes, if any has ended."""
+        self._gather()
+        return self.diagnosis.recent_score
+
     def drain_scalars(self) -> dict[str, float]:
         """What has happened since the last call."""
-        stats, counts, is_game = self.source.drain(), self.source.counts(), self.model.spec.is_game
-        scalars = {tag: total / count for tag, (total, count) in stats.info.items() if count} | stats.scalars
+        self._gather()
+        stats, self._stats = self._stats, CollectionStats()
+        counts, is_game = self.source.counts(), self.model.spec.is_game
+        scalars = stats.info.means() | stats.scalars
         if episodes := stats.episodes:
             scalars["train/return"] = sum(episode.score for episode in episodes) / len(episodes)
             scalars["train/length"] = sum(episode.length for episode in episodes) / len(episodes)
+            scalars |= {f"train/{name}": mean for name, mean in both_returns(episodes, self._score).items()}
             if is_game:
                 scalars |= {f"train/{name}": rate for name, rate in outcome_rates(episodes).items()}
         scalars["train/episodes"] = counts["episodes"]
@@ -116,7 +127,6 @@ class Rounds:
         if counts["engine_faults"] or is_game:
             scalars["train/engine_faults"] = counts["engine_faults"]
         batch, learned = self.learner.drain()
-        self.diagnosis.observe_episodes(episodes)
         if batch:
             learned["agent/lr"] = self.model.agent.hyperparameters(self.progress, self.updates).get("lr", math.nan)
             self.diagnosis.check_observations(batch.states)
@@ -144,6 +154,13 @@ class Rounds:
         restore_globals(state["global_random"])
         torch.set_rng_state(torch.from_numpy(np.array(state["global_random"]["torch"])))
         return reasons
+
+    def _gather(self) -> None:
+        stats = self.source.drain()
+        self.diagnosis.observe_episodes(stats.episodes)
+        self._stats.episodes += stats.episodes
+        self._stats.info.add_totals(stats.info)
+        self._stats.scalars = stats.scalars | self._stats.scalars
 
     def _diverged(self) -> DivergedError:
         return DivergedError(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from rltrain.base.settings import Count, Natural, Positive, Range
+from rltrain.base.settings import Count, Episodes, Natural, Range
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,12 +13,13 @@ class TrainerSettings:
     total_steps: Count
     schedule_steps: Count | None
     learning_starts: Natural | None
-    updates_per_step: Positive | None
+    updates_per_step: Annotated[float, Range(0, 10_000, excludes_low=True)] | None
     batch_size: Annotated[int, Range(1, 1e7)]
     eval_every: Count | None
-    eval_episodes: Count
-    eval_envs: Count
+    eval_episodes: Episodes
+    eval_envs: Annotated[int, Range(0, 100_000)]
     eval_max_steps: Count
+    eval_stochastic: bool
     eval_video: bool
     opponent: str
     eval_opponent: str

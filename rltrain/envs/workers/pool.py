@@ -5,7 +5,7 @@ import itertools
 import mmap
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,9 +14,10 @@ import numpy as np
 from rltrain.base.errors import EnvError
 from rltrain.base.trees import Array, Tree, assign
 from rltrain.data.env_output import Arena, BatchOutMinimalBuffers
-from rltrain.envs.engine import Engine, EngineBuilder, EngineStatus, Fault, InfoTotals
+from rltrain.envs.engine import Engine, EngineBuilder, EngineStatus, Fault, InfoTotals, Traits
 from rltrain.envs.faults import hang_fault
 from rltrain.envs.gym_engine import agreed_spec
+from rltrain.envs.lasting_state import EnvState
 from rltrain.envs.workers.handles import Worker, WorkerDiedError
 from rltrain.envs.workers.shard import shared_arrays
 from rltrain.system.watchdog import Watchdog
@@ -74,30 +75,37 @@ class EnginePool(Engine):
             self._workers[share].send("reset", *zip(*own, strict=True))
         return [fault for share in asked for fault in self._collect(share)]
 
-    def has_masks(self) -> bool:
-        return any(self._ask_all("has_masks"))
+    def traits(self) -> Traits:
+        traits: list[Traits] = self._ask_all("traits")
+        return next((own for own in traits if own.mask_source), traits[0])
 
-    def wraps_rewards(self) -> bool:
-        return all(self._ask_all("wraps_rewards"))
-
-    def raw_score(self, row: int) -> float:
+    def inner_score(self, row: int) -> float:
         share = self._share_of(row)
-        return float(self._ask(share, "raw_score", row - share.start))
+        return float(self._ask(share, "inner_score", row - share.start))
+
+    def env_states(self) -> dict[int, EnvState]:
+        states: dict[int, EnvState] = {}
+        for share in self._workers:
+            with contextlib.suppress(EnvError):
+                states |= {share.start + row: state for row, state in self._ask(share, "env_states").items()}
+        return states
+
+    def load_env_states(self, states: Mapping[int, list[Any] | None]) -> None:
+        for share in self._workers:
+            if own := {row - share.start: state for row, state in states.items() if row in share and state}:
+                self._ask(share, "load_env_states", own)
 
     def has_unsaved_randomness(self) -> bool:
         with contextlib.suppress(EnvError):
             return any(self._ask_all("has_unsaved_randomness"))
         return False
 
-    def is_replayable(self) -> bool:
-        return all(self._ask_all("is_replayable"))
-
-    def drain_info(self) -> InfoTotals:
+    def drain_info(self, row: int | None = None) -> InfoTotals:
         totals = InfoTotals()
-        for share in list(self._workers):
+        for share in [share for share in self._workers if row is None or row in share]:
             # A worker that died while idle is reported, and replaced, at the next step.
             with contextlib.suppress(EnvError):
-                totals.add_totals(self._ask(share, "drain_info"))
+                totals.add_totals(self._ask(share, "drain_info", None if row is None else row - share.start))
         return totals
 
     def heuristic_actions(self) -> Array | None:

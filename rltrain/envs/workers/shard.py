@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Discrete
 
-from rltrain.base.seeding import globals_state
+from rltrain.base.seeding import globals_digest
 from rltrain.base.trees import Tree, tree_map
 from rltrain.data.env_output import Arena, BatchOutMinimalBuffers
 from rltrain.data.spaces import EnvSpec, allocate
@@ -44,7 +44,7 @@ class Shard:
         return self._engine.spec
 
     def has_unsaved_randomness(self) -> bool:
-        return self._first_globals not in ("", repr(globals_state()))
+        return self._first_globals not in ("", globals_digest())
 
     def attach(self, num_envs: int) -> None:
         out, actions = shared_arrays(Arena(mmap.mmap(self._descriptor, 0)), self._engine.spec, num_envs)
@@ -53,7 +53,7 @@ class Shard:
 
     def step(self) -> Sequence[Fault]:
         # Not taken earlier, since a thread shares these generators with the run's set-up.
-        self._first_globals = self._first_globals or repr(globals_state())
+        self._first_globals = self._first_globals or globals_digest()
         # A copy, since an env may keep its last action.
         return self._engine.step(tree_map(np.copy, self._actions), self._out)
 

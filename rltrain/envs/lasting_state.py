@@ -1,0 +1,97 @@
+"""What an env and its wrappers carry from one episode to the next."""
+
+import copy
+from typing import Any, TypedDict
+
+import gymnasium as gym
+
+from rltrain.base.fingerprint import fingerprint, is_library_code
+
+_NORMALISING = (gym.wrappers.NormalizeObservation, gym.wrappers.NormalizeReward)
+_STATISTICS = ("obs_rms", "return_rms")
+
+
+class EnvState(TypedDict):
+    """Each of the first three is an entry for each layer, or `None` if no layer saves anything."""
+
+    built: list[Any] | None
+    before_episode: list[Any] | None
+    now: list[Any] | None
+    unsaved: dict[str, str]
+    """The fingerprint of the layers that save nothing."""
+
+
+def layers_of(env: Any) -> list[Any]:
+    """Its wrappers from the outermost in, and then the env itself."""
+    layers = [env]
+    while (inner := vars(layers[-1]).get("env")) is not None and hasattr(inner, "step") and hasattr(inner, "__dict__"):
+        if any(inner is layer for layer in layers):
+            break
+        layers.append(inner)
+    return layers
+
+
+class LastingState:
+    def __init__(self, layers: list[Any]) -> None:
+        self._layers = layers
+        self._saving = [layer for layer in layers if _saves_itself(layer) or isinstance(layer, _NORMALISING)]
+        self._built = self.before_episode = self._copy()
+
+    def begin_episode(self) -> None:
+        if self._saving:
+            self.before_episode = self._copy()
+
+    def read(self) -> EnvState:
+        def is_beside_the_point(value: Any) -> bool:
+            return isinstance(value, gym.Space) or any(value is layer for layer in self._layers)
+
+        unsaved: dict[str, str] = {}
+        for layer in self._layers:
+            if not (is_library_code(type(layer)) or _saves_itself(layer)):
+                unsaved |= fingerprint(layer, is_beside_the_point)
+        return {"built": self._built, "before_episode": self.before_episode, "now": self._copy(), "unsaved": unsaved}
+
+    def load(self, states: list[Any] | None) -> None:
+        # An env may have gained or lost its `state_dict` since.
+        if states is None or len(states) != len(self._saving):
+            return
+        for layer, state in zip(self._saving, copy.deepcopy(states), strict=True):
+            if _saves_itself(layer):
+                layer.load_state_dict(state)
+            else:
+                _load_statistics(layer, state)
+
+    def _copy(self) -> list[Any] | None:
+        states = [layer.state_dict() if _saves_itself(layer) else _statistics_of(layer) for layer in self._saving]
+        return copy.deepcopy(states) if states else None
+
+
+def unsaved_normalizer(layers: list[Any]) -> str | None:
+    """Says what to do about a wrapper whose running statistics a saved policy or a resume would lack."""
+    vector = gym.wrappers.vector
+    for layer in layers:
+        if getattr(layer, "update_running_mean", False):
+            if isinstance(layer, gym.wrappers.NormalizeObservation | vector.NormalizeObservation):
+                return "NormalizeObservation's statistics would be missing from the saved policy. Use normalizer.observations=true"
+            if isinstance(layer, vector.NormalizeReward):
+                return "a vector NormalizeReward's statistics cannot be saved. Use normalizer.rewards=true"
+    return None
+
+
+def _saves_itself(layer: Any) -> bool:
+    methods = [getattr(type(layer), name, None) for name in ("state_dict", "load_state_dict")]
+    # An env that is a torch module too has these two for its weights.
+    return all(methods) and not is_library_code(methods[0])
+
+
+def _statistics_of(wrapper: Any) -> dict[str, Any]:
+    state = {name: vars(value) for name, value in vars(wrapper).items() if name in _STATISTICS}
+    return state | {name: value for name, value in vars(wrapper).items() if name == "discounted_reward"}
+
+
+def _load_statistics(wrapper: Any, state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        if name in _STATISTICS:
+            vars(getattr(wrapper, name)).update(value)
+        else:
+            setattr(wrapper, name, value)

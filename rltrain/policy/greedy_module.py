@@ -1,0 +1,110 @@
+"""A policy as one `nn.Module`, from raw observations to the env's action, in operations that ONNX has."""
+
+import inspect
+import keyword
+import re
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rltrain.agents.feeds import HyperFeed
+from rltrain.agents.model import Model
+from rltrain.base.trees import TreePath, leaves, tree_map, walk
+from rltrain.data.actions import ActionPart
+from rltrain.data.spaces import space_tree
+
+
+class GreedyModule(nn.Module):
+    def __init__(self, model: Model, progress: float) -> None:
+        super().__init__()
+        self._model, self.output_names = model, _output_names(model)
+        self.names = _input_names(model, self.output_names)
+        _replace_adaptive_pools(model.encoders)
+        feed = HyperFeed(model.agent)
+        feed.refresh(progress, 0)
+        self._hyper = {name: value.clone() for name, value in feed.by_name(feed.vector).items()}
+
+        def forward(*inputs: Tensor) -> Any:
+            return self._act(inputs)
+
+        # torch.export names the file's inputs after these.
+        named = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in self.names]
+        forward.__signature__ = inspect.Signature(named)  # type: ignore[attr-defined]
+        self.forward = forward
+
+    def _act(self, inputs: tuple[Tensor, ...]) -> Tensor | tuple[Tensor, ...]:
+        model = self._model
+        observations, masks = unflatten(model, inputs)
+        actions = model.act(model.state, observations, None if masks is None else masks != 0, None, self._hyper)
+        rows = actions[:, None] if model.spec.is_discrete else actions
+        parts = tuple(_to_env(part, rows) for part in leaves(model.spec.actions.parts))
+        return parts if len(parts) > 1 else parts[0]
+
+
+def _to_env(part: ActionPart, rows: Tensor) -> Tensor:
+    """As `ActionPart.to_env`. Discrete parts are int64, which every runtime has."""
+    values = rows[:, part.columns].reshape(-1, *part.space.shape)
+    if part.choices:
+        return values.long() + torch.from_numpy(np.array(part.low, np.int64))
+    dtype = np.float64 if part.is_whole else part.space.dtype
+    arrays = (part.centre, part.radius, part.low, part.high)
+    centre, radius, low, high = (torch.from_numpy(np.array(array, dtype)) for array in arrays)
+    scaled = torch.minimum(torch.maximum(centre + radius * values, low), high)
+    return scaled.round().long() if part.is_whole else scaled
+
+
+def _output_names(model: Model) -> list[str]:
+    names: list[str] = []
+    for path, _ in walk(model.spec.actions.parts):
+        name = _as_name(("action", *path))
+        while name in names:
+            name += "_"
+        names.append(name)
+    return names
+
+
+def _as_name(path: TreePath) -> str:
+    return re.sub(r"\W", "_", "_".join(map(str, path)), flags=re.ASCII)
+
+
+def _input_names(model: Model, outputs: list[str]) -> list[str]:
+    """Each observation array's keys, as a Python name."""
+    names: list[str] = []
+    mask = ["mask"] if model.has_masks else []
+    reserved = {*outputs, "self", *keyword.kwlist, *mask}
+    for path, _ in walk(space_tree(model.spec.observation_space)):
+        name = _as_name(path)
+        while not name.isidentifier() or name in reserved or name in names:
+            name = f"observation_{name}".rstrip("_")
+        names.append(name)
+    return names + mask
+
+
+def unflatten(model: Model, inputs: Any) -> tuple[Any, Any]:
+    remaining = iter(inputs)
+    return tree_map(lambda _: next(remaining), space_tree(model.spec.observation_space)), next(remaining, None)
+
+
+class _PoolByWindows(nn.Module):
+    """Adaptive max pooling, which ONNX lacks, for images of a known size."""
+
+    def __init__(self, size: Any) -> None:
+        super().__init__()
+        self._sizes = size if isinstance(size, tuple) else (size, size)
+
+    def forward(self, images: Tensor) -> Tensor:
+        for axis, size in zip((-2, -1), self._sizes, strict=True):
+            length = images.shape[axis]
+            spans = [(i * length // size, -(-(i + 1) * length // size)) for i in range(size or 0)]
+            if spans:
+                images = torch.stack([images.narrow(axis, a, b - a).amax(axis) for a, b in spans], dim=axis)
+        return images
+
+
+def _replace_adaptive_pools(encoders: list[nn.Module]) -> None:
+    for parent in [module for encoder in encoders for module in encoder.modules()]:
+        for name, child in parent.named_children():
+            if type(child) is nn.AdaptiveMaxPool2d and not child.return_indices:
+                setattr(parent, name, _PoolByWindows(child.output_size))
