@@ -1,16 +1,24 @@
-"""Two ways to run the command: `rltrain` in this process, which is quick, and `launch` in a real one."""
+"""Three ways to run the command, the quickest first.
+
+`rltrain` runs it in this process, `fork` in a real process that has imported torch already, and `launch` in a fresh
+interpreter.
+"""
 
 import contextlib
+import gc
 import itertools
 import json
 import os
+import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
+import shortcuts
 import torch
+from forks import ForkServer
 from support import USER, tiny
 
 from rltrain import cli
@@ -18,7 +26,16 @@ from rltrain.system.signals import StopRequest
 
 # Compiled programs then refuse an input of the wrong dtype or stride.
 os.environ["AOTI_RUNTIME_CHECK_INPUTS"] = "1"
+# The kernels are still optimised, and only the glue between them is not. All builds share its precompiled header.
+os.environ["AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL"] = "O0"
+# Inductor would try out each instruction set that the CPU lists, in a process that imports torch.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+# Idle BLAS threads spin in every process that the tests start.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 torch.set_num_threads(1)
+# Configs and compilers make objects by the million, and the default is to collect after every 700.
+gc.set_threshold(50_000)
+shortcuts.install()
 
 
 @dataclass
@@ -79,6 +96,31 @@ def train(rltrain, tmp_path):
     return run
 
 
+@pytest.fixture(scope="session")
+def _trained_runs():
+    return {}
+
+
+@pytest.fixture
+def trained(train, _trained_runs, tmp_path, tmp_path_factory):
+    """Like `train`, but the run is made once for all tests, and each gets a copy.
+
+    So it must not depend on a test's own files or patches.
+    """
+    serial = itertools.count()
+
+    def copy(*overrides, folder=None):
+        words = " ".join(overrides).split()
+        if (key := tuple(words)) not in _trained_runs:
+            run = train(*words, folder=tmp_path_factory.mktemp("trained") / "run")
+            assert run.status == 0, run.err
+            _trained_runs[key] = run
+        run = _trained_runs[key]
+        return replace(run, folder=shutil.copytree(run.folder, tmp_path / (folder or f"copy{next(serial)}")))
+
+    return copy
+
+
 @pytest.fixture
 def stopping_after(monkeypatch):
     """Asks the run to stop at the n-th of the points where it looks for a signal."""
@@ -114,6 +156,19 @@ def launch():
     for process in started:
         process.kill()
         process.wait()
+
+
+@pytest.fixture(scope="session")
+def _fork_server():
+    with contextlib.closing(ForkServer()) as server:
+        yield server
+
+
+@pytest.fixture
+def fork(_fork_server):
+    """Like `launch`, for one command at a time."""
+    yield _fork_server.start
+    _fork_server.end_command()
 
 
 @pytest.fixture
