@@ -41,7 +41,7 @@ def test_the_version_is_rltrains_own(rltrain):
     ],
 )
 def test_an_idle_key_is_named(train, overrides, key):
-    run = train(overrides, "trainer.total_steps=2")
+    run = train(overrides, "trainer.total_steps=2 trainer.compile=eager")
     assert run.status == 0
     assert f"{key} has no effect" in run.err
 
@@ -100,7 +100,8 @@ def test_an_override_may_refer_to_its_neighbour_and_null_turns_the_logger_off(tr
 def test_own_classes_are_one_override_away(train):
     Path("local_env.py").write_text("from toys import Toy\nclass Short(Toy):\n    pay = lambda self, action: 2.0\n")
     run = train(
-        "env.id=local_env:Short sampler=processes network._target_=parts.Scaled network.hidden=null",
+        "env.id=local_env:Short sampler=processes sampler.num_workers=1",
+        "network._target_=parts.Scaled network.hidden=null",
         "agent._target_=parts.Shy +agent.shyness=0.25 logger._target_=parts.Steps",
     )
     assert (run.summary["eval_return"], run.metrics[-1]["agent/epsilon"]) == (10, 0.25)

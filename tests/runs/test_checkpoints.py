@@ -39,8 +39,8 @@ def test_a_large_array_is_never_held_twice(tmp_path):
 
 
 @pytest.mark.parametrize("how", ["flip", "cut", "empty"])
-def test_a_damaged_checkpoint_falls_back_on_the_one_before(train, how):
-    run = train("trainer.checkpoint_every=100")
+def test_a_damaged_checkpoint_falls_back_on_the_one_before(train, trained, how):
+    run = trained("trainer.checkpoint_every=100")
     weights, (_, latest) = run.weights, Checkpoints(run.folder).states()
     damage(latest, how)
     resumed = train("trainer.checkpoint_every=100", folder=run.folder)
@@ -50,15 +50,15 @@ def test_a_damaged_checkpoint_falls_back_on_the_one_before(train, how):
     assert [line["step"] for line in resumed.metrics] == [40, 80, 120, 160, 200, 240]
 
 
-def test_with_no_whole_checkpoint_nothing_starts_over(train):
-    run = train()
+def test_with_no_whole_checkpoint_nothing_starts_over(train, trained):
+    run = trained()
     damage(Checkpoints(run.folder).states()[0], "flip")
     assert "No whole checkpoint" in train("trainer.total_steps=300", folder=run.folder).err
     assert len(run.metrics) == 6
 
 
-def test_a_full_disk_leaves_the_last_checkpoint(train):
-    run = train(folder="run")
+def test_a_full_disk_leaves_the_last_checkpoint(train, trained):
+    run = trained(folder="run")
     (run.folder / "checkpoints/state-00000002.npz.partial").symlink_to("/dev/full")
     failed = train("trainer.total_steps=300", folder="run")
     assert (failed.status, failed.summary["status"]) == (1, "failed")
@@ -75,8 +75,8 @@ def test_a_newer_format_asks_for_an_upgrade(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("section", ["agent", "network", "nested"])
-def test_a_policy_cannot_name_just_any_function(train, tmp_path, section):
-    checkpoints = Checkpoints(train().folder)
+def test_a_policy_cannot_name_just_any_function(trained, tmp_path, section):
+    checkpoints = Checkpoints(trained().folder)
     policy, call = checkpoints.load_latest()["policy"], {"_target_": "os.mkdir", "_args_": ["made"]}
     policy["config"] |= (
         {"network": policy["config"]["network"] | {"hidden": [call]}} if section == "nested" else {section: call}

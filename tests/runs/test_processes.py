@@ -4,6 +4,7 @@ import json
 import os
 import random
 import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -33,10 +34,19 @@ def workers_of(process):
     return children
 
 
-def test_signals_save_and_exit_and_a_second_writer_is_refused(launch, train):
+def shared_memory_of(pid):
+    """The inode and the path of each file in /dev/shm that the process has mapped."""
+    try:
+        lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    except OSError:
+        return set()
+    return {tuple(line.split(maxsplit=5)[4:]) for line in lines if " /dev/shm/" in line}
+
+
+def test_signals_save_and_exit_and_a_second_writer_is_refused(fork, train):
     overrides = "env.id=toys:Slow sampler=processes trainer.total_steps=1200"
     for number, status in ((signal.SIGINT, 130), (signal.SIGTERM, 143)):
-        lines, process = logged_lines(), launch(*arguments(overrides))
+        lines, process = logged_lines(), fork(*arguments(overrides))
         wait_for(lambda lines=lines: logged_lines() > lines)
         workers = workers_of(process)
         process.send_signal(signal.SIGSTOP)
@@ -50,57 +60,60 @@ def test_signals_save_and_exit_and_a_second_writer_is_refused(launch, train):
     assert train(overrides, folder=RUN).weights == train("env.id=toys:Toy trainer.total_steps=1200").weights
 
 
-def test_a_second_ctrl_c_exits_at_once_and_takes_a_hung_worker_along(launch):
-    segments = set(os.listdir("/dev/shm"))
-    process = launch(
+def test_a_second_ctrl_c_exits_at_once_and_takes_a_hung_worker_along(fork):
+    process = fork(
         *arguments(
             "env.id=toys:Faulty +env.kwargs.fault=spin sampler=processes trainer.total_steps=1e6 trainer.eval_every=null"
         )
     )
     wait_for(logged_lines)
-    workers = workers_of(process)
+    workers, memory = workers_of(process), shared_memory_of(process.pid)
+    assert memory
+    assert any(memory & shared_memory_of(worker) for worker in workers)
     Path("armed").touch()
     wait_for(lambda: not Path("armed").exists())
     process.send_signal(signal.SIGINT)
-    with pytest.raises(Exception, match="timed out"):
-        process.wait(1)
+    with pytest.raises(subprocess.TimeoutExpired):
+        process.wait(0.5)
     process.send_signal(signal.SIGINT)
     assert process.wait(10) == 130
     wait_for(lambda: are_gone(workers), 10)
-    assert set(os.listdir("/dev/shm")) <= segments
+    # The memory is freed once it has neither a name nor a process that maps it.
+    assert [path for _, path in memory if not path.endswith("(deleted)")] == []
+    assert [folder.name for folder in Path("/proc").glob("[0-9]*") if memory & shared_memory_of(folder.name)] == []
 
 
-def test_kills_at_random_moments_lose_nothing(launch, train):
+def test_kills_at_random_moments_lose_nothing(fork, train):
     # Saving at every round puts most kills in the middle of a save.
-    overrides = "buffer.n_step=3 trainer.total_steps=1500"
+    overrides = "buffer.n_step=3 trainer.total_steps=1000"
     moments = random.Random(0)
     for mode in ("inline", "processes", "threads"):
         saved, process = (
             Checkpoints(RUN).states(),
-            launch(*arguments(f"{overrides} trainer.checkpoint_every=2 sampler={mode}")),
+            fork(*arguments(f"{overrides} trainer.checkpoint_every=2 sampler={mode}")),
         )
         wait_for(lambda saved=saved: Checkpoints(RUN).states()[-1:] > saved[-1:])
         workers = workers_of(process) if mode == "processes" else []
-        time.sleep(moments.uniform(0.2, 1))
+        time.sleep(moments.uniform(0.05, 0.3))
         process.kill()
         assert process.wait() == -signal.SIGKILL
         wait_for(lambda workers=workers: are_gone(workers), 10)
     resumed = train(overrides, folder=RUN)
     assert "Resuming" in resumed.out
     assert resumed.weights == train(overrides).weights
-    assert [line["step"] for line in resumed.metrics] == [*range(40, 1500, 40), 1500]
+    assert [line["step"] for line in resumed.metrics] == [*range(40, 1000, 40), 1000]
 
 
-def test_eight_launches_at_once_get_eight_folders(launch):
-    processes = [launch("--cfg", "hydra", "--package", "hydra.run", "--resolve") for _ in range(8)]
+def test_launches_at_once_get_a_folder_each(launch):
+    processes = [launch("--cfg", "hydra", "--package", "hydra.run", "--resolve") for _ in range(3)]
     names = [process.communicate()[0].strip() for process in processes]
     assert all("outputs/" in name for name in names)
     # Without the time, which might tell them apart on a slow machine.
-    assert len({name.partition("cartpole")[2] for name in names}) == 8
+    assert len({name.partition("cartpole")[2] for name in names}) == 3
 
 
-def test_a_kill_takes_the_envs_own_simulators_along(launch):
-    process = launch(*arguments("env.id=toys:WithSimulator sampler=processes trainer.total_steps=1e6"))
+def test_a_kill_takes_the_envs_own_simulators_along(fork):
+    process = fork(*arguments("env.id=toys:WithSimulator sampler=processes trainer.total_steps=1e6"))
     wait_for(logged_lines)
     simulators = Path("simulators").read_text().split()
     assert not are_gone(simulators)

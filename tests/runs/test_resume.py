@@ -22,14 +22,16 @@ def curves(run):
 @pytest.mark.parametrize(
     "extra", ["", "sampler=threads", "sampler=processes", "sampler.hook._target_=parts.WholeEpisodes"]
 )
-def test_five_stops_change_nothing(train, rltrain, stopping_after, extra):
+def test_five_stops_change_nothing(train, trained, rltrain, stopping_after, extra):
     overrides = (BUSY.replace("sampler.steps_per_collect=7", "") if "hook" in extra else BUSY, extra)
     for looks in (0, 13, 41, 58, 44):
+        # Each worker process is slow to start, so only one stretch has two.
+        workers = "sampler.num_workers=1" if "processes" in extra and looks != 41 else ""
         with stopping_after(looks):
-            stopped = train(*overrides, folder="stopped")
+            stopped = train(*overrides, workers, folder="stopped")
         assert (stopped.status, stopped.summary["status"]) == (143, "interrupted")
     assert rltrain("resume", stopped.folder, "sampler=inline").status == 0
-    stopped.status, unbroken = 0, train(*overrides)
+    stopped.status, unbroken = 0, trained(*overrides) if "hook" in extra else trained(BUSY)
     assert stopped.weights == unbroken.weights
     assert curves(stopped) == curves(unbroken)
     assert stopped.summary["resume_exact"]
@@ -43,15 +45,15 @@ def test_a_stop_during_evaluation_repeats_it(train, stopping_after):
     assert train(overrides, folder="run").summary["eval_return"] == 500
 
 
-def test_a_finished_run_is_left_alone(train, rltrain):
-    before = files((run := train(folder="run")).folder)
+def test_a_finished_run_is_left_alone(train, trained, rltrain):
+    before = files((run := trained(folder="run")).folder)
     assert "already finished" in train(folder="run").out
     assert rltrain("resume", run.folder).status == 0
     assert files(run.folder) == before
 
 
-def test_an_extension_keeps_the_schedules_that_the_run_began_with(train, rltrain):
-    run = train()
+def test_an_extension_keeps_the_schedules_that_the_run_began_with(train, trained, rltrain):
+    run = trained()
     assert rltrain("resume", run.folder, "trainer.total_steps=4e2").status == 0
     assert run.summary["env_steps"] == 400
     assert run.weights == train("trainer.total_steps=400 trainer.schedule_steps=240").weights
@@ -60,8 +62,8 @@ def test_an_extension_keeps_the_schedules_that_the_run_began_with(train, rltrain
     assert train("trainer.total_steps=440", folder=run.folder).summary["env_steps"] == 440
 
 
-def test_init_from_starts_a_new_run_from_the_weights(train):
-    source = train()
+def test_init_from_starts_a_new_run_from_the_weights(train, trained):
+    source = trained()
     copy = train(f"trainer.init_from={source.folder} trainer.total_steps=20 seed=5")
     assert (copy.weights, copy.summary["updates"]) == (source.weights, 0)
     assert "learns nothing" in copy.err
@@ -69,8 +71,8 @@ def test_init_from_starts_a_new_run_from_the_weights(train):
     assert refused.err.startswith("Error: trainer.init_from: The saved weights do not fit")
 
 
-def test_a_changed_setting_is_refused_with_a_diff(train, rltrain):
-    before = files((run := train(folder="run")).folder)
+def test_a_changed_setting_is_refused_with_a_diff(train, trained, rltrain):
+    before = files((run := trained(folder="run")).folder)
     for refused in (
         train("agent.lr=0.01 seed=2", folder="run"),
         rltrain("resume", run.folder, "agent.lr=0.01", "seed=2"),
@@ -107,7 +109,7 @@ def test_divergence_stops_the_run_before_it_saves(train, rltrain):
 @pytest.mark.parametrize(
     ("overrides", "reason"),
     [
-        ("env.id=toys:GloballyRandom sampler=processes", "global random generator"),
+        ("env.id=toys:GloballyRandom sampler=processes sampler.num_workers=1", "global random generator"),
         ("sampler.hook._target_=parts.Forgetful", "no state_dict"),
     ],
 )
@@ -143,9 +145,9 @@ def test_an_edited_config_file_is_a_changed_setting(train, rltrain):
     assert rltrain("resume", file.parent).err.splitlines()[1:] == ["  agent.lr: 0.0005 -> 0.05"]
 
 
-def test_a_failing_logger_costs_no_training(train, rltrain):
+def test_a_failing_logger_costs_no_training(train, trained, rltrain):
     failed = train("logger._target_=parts.Unreachable trainer.log_every=100")
     assert (failed.status, failed.summary["checkpoint_step"]) == (1, 100)
     assert "parts.py, line" in failed.err
     failed.status = rltrain("resume", failed.folder, "logger=none").status
-    assert failed.weights == train().weights
+    assert failed.weights == trained().weights

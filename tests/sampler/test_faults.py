@@ -7,6 +7,7 @@ import toys
 
 from rltrain import DirectSampler, DirectSamplerCore, ReplayBuffer
 from rltrain.base.errors import EnvError
+from rltrain.envs.workers.handles import ProcessWorker
 from rltrain.sampler.hooks import StepsHook
 
 SIGNS = {
@@ -33,7 +34,10 @@ def sampler_with(fault, mode, **settings):
 
 
 @pytest.mark.parametrize(("fault", "mode"), CASES)
-def test_a_fault_names_the_env_the_step_and_the_cause(fault, mode):
+def test_a_fault_names_the_env_the_step_and_the_cause(fault, mode, monkeypatch):
+    if fault == "spin":
+        # The time that a worker gets to report a hang itself, which this one never does.
+        monkeypatch.setattr(ProcessWorker, "watchdog_seconds", 0.1)
     sampler = sampler_with(fault, mode)
     with sampler.core, pytest.raises(EnvError) as caught:
         sampler.collect(lambda *_: np.zeros(4, np.int64))

@@ -4,9 +4,12 @@ from pathlib import Path
 import pytest
 from support import field
 
-from rltrain.sweeps.names import name_for, varying_keys
+from rltrain.base.overrides import varying_keys
+from rltrain.sweeps.names import name_for
 
-SHORT = "trainer.total_steps=60"
+# So few updates take less time than tracing would.
+EAGER = "trainer.compile=eager"
+SHORT = f"{EAGER} trainer.total_steps=60"
 
 
 def test_a_job_in_a_sweep_equals_the_same_job_alone(train, sweep):
@@ -31,7 +34,7 @@ def test_one_bad_job_refuses_the_grid_and_leaves_nothing(sweep, grid, words):
 
 
 def test_failed_jobs_are_shown_at_once_and_do_not_stop_the_others(sweep, rltrain):
-    result = sweep("env.id=toys:Fragile +env.kwargs.way=raise,sound,also/raise,fine trainer.total_steps=80")
+    result = sweep(EAGER, "env.id=toys:Fragile +env.kwargs.way=raise,sound,also/raise,fine trainer.total_steps=80")
     assert field("status") == {
         "way-raise": "failed",
         "way-sound": "finished",
@@ -51,9 +54,9 @@ def test_jobs_are_matched_by_config_so_the_grid_may_grow(sweep):
     grown = sweep(SHORT, "seed=1,0 agent.lr=1e-3,0.0005")
     assert list(field("status")) == ["lr-0.001_seed-0", "lr-0.001_seed-1", "seed-0", "seed-1"]
     assert (grown.status, grown.out.count("Training")) == (0, 2)
-    assert sweep("trainer.total_steps=80 seed=0,1").out.count("Resuming from step 60") == 2
+    assert sweep(EAGER, "trainer.total_steps=80 seed=0,1").out.count("Resuming from step 60") == 2
     # A budget that the grid compares gets a run of its own, with its own schedules.
-    assert "Resuming" not in sweep("trainer.total_steps=80,90 seed=0").out
+    assert "Resuming" not in sweep(EAGER, "trainer.total_steps=80,90 seed=0").out
     assert sorted(field("env_steps").values()) == [60, 60, 80, 80, 90]
 
 

@@ -14,10 +14,10 @@ def held(count):
     return [int(file.name.removeprefix("held-")) for file in Path().glob("held-*")]
 
 
-def test_joblib_stops_cleanly_and_survives_a_dead_worker(launch, train):
+def test_joblib_stops_cleanly_and_survives_a_dead_worker(fork, trained):
     Path("hold").touch()
     grid = ["+env.kwargs.way=sound,fine,crash", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
-    process = launch("-m", *tiny([*FRAGILE, *grid]))
+    process = fork("-m", *tiny([*FRAGILE, *grid]))
     workers = held(2)
     os.killpg(process.pid, signal.SIGINT)
     output = process.communicate(timeout=60)[0]
@@ -26,15 +26,15 @@ def test_joblib_stops_cleanly_and_survives_a_dead_worker(launch, train):
     wait_for(lambda: are_gone(workers))
 
     Path("hold").unlink()
-    process = launch("resume", "sweep")
+    process = fork("resume", "sweep")
     assert "[way-crash] Its process died" in process.communicate(timeout=90)[0]
     assert (process.returncode, list(field("status").values())) == (1, ["failed", "finished", "finished"])
-    assert field("weights_sha256")["way-sound"] == train(FRAGILE[0]).weights
+    assert field("weights_sha256")["way-sound"] == trained(FRAGILE[0]).weights
 
 
-def test_a_preempted_job_saves_requeues_and_resumes(launch, train):
+def test_a_preempted_job_saves_requeues_and_resumes(fork, trained):
     Path("hold").touch()
-    process = launch("-m", *tiny([*FRAGILE, "hydra/launcher=submitit_local"]))
+    process = fork("-m", *tiny([*FRAGILE, "hydra/launcher=submitit_local"]))
     (job,) = held(1)
     # As Slurm does it.
     os.kill(job, signal.SIGTERM)
@@ -46,7 +46,7 @@ def test_a_preempted_job_saves_requeues_and_resumes(launch, train):
     Path("hold").unlink()
     assert process.wait(90) == 0
     assert Path("sweep/job/train.log").read_text().count("Stopped at step") == 2
-    assert field("weights_sha256")["job"] == train(FRAGILE[0]).weights
+    assert field("weights_sha256")["job"] == trained(FRAGILE[0]).weights
 
 
 def test_the_slurm_config_is_one_that_submitit_takes(sweep, monkeypatch):

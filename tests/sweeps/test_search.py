@@ -18,7 +18,7 @@ def trials():
 
 def test_a_search_averages_seeds_survives_failures_resumes_and_names_the_best(sweep, rltrain, stopping_after):
     space = "+env.kwargs.way=sound,raise agent.lr=tag(log,interval(1e-4,1e-1)) seed=0,1 hydra.sweeper.n_trials=4"
-    command = f"hydra/sweeper=optuna env.id=toys:Fragile trainer.total_steps=70 {space}"
+    command = f"hydra/sweeper=optuna env.id=toys:Fragile trainer.total_steps=70 trainer.compile=eager {space}"
     with stopping_after(130):
         assert sweep(command).status == 143
     result = rltrain("resume", "sweep")
@@ -42,7 +42,9 @@ def test_a_search_that_could_only_fail_is_refused(sweep):
 
 @pytest.mark.parametrize("agent", AGENTS)
 def test_each_agent_has_a_space_that_leaves_set_keys_alone(agent):
-    fixed = [f"agent={agent}", "tuned=none", "agent.gamma=0.5", *["buffer=uniform"] * (agent == "dqn")]
+    fixed = [f"agent={agent}", "tuned=none", "agent.gamma=0.5"]
+    if agent == "dqn":
+        fixed.append("buffer=uniform")
     with initialize_config_module("rltrain.conf", version_base="1.3"):
         space = read_space(fixed, compose("config", fixed, return_hydra_config=True), None)
     assert len(space.distributions) >= 5
@@ -51,8 +53,8 @@ def test_each_agent_has_a_space_that_leaves_set_keys_alone(agent):
 
 
 def test_no_trial_takes_over_anothers_folder(sweep, rltrain, monkeypatch):
-    storage = "hydra.sweeper.storage=sqlite:///study.db"
-    result = sweep(f"hydra/sweeper=optuna trainer.total_steps=range(50,90) hydra.sweeper.n_trials=3 {storage}")
+    settings = "hydra.sweeper.storage=sqlite:///study.db trainer.compile=eager"
+    result = sweep(f"hydra/sweeper=optuna trainer.total_steps=range(50,90) hydra.sweeper.n_trials=3 {settings}")
     assert ("Resuming" in result.out, "do not compare" in result.err) == (False, True)
     monkeypatch.chdir("sweep")
     assert rltrain("resume", ".", "hydra.sweeper.n_trials=4", "sampler=threads").status == 0

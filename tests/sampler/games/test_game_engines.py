@@ -45,8 +45,8 @@ def test_minimax_never_loses_and_draws_with_itself():
     assert (scores("random"), scores("minimax")) == ({-1, 0}, {0})
 
 
-def test_a_run_is_an_opponent(train, rltrain):
-    first = train("env=tictactoe", folder="first")
+def test_a_run_is_an_opponent(train, trained, rltrain):
+    first = trained("env=tictactoe", folder="first")
     assert train("env=tictactoe trainer.opponent=first", folder="second").status == 0
     scores = json.loads(rltrain("eval", first.folder, "--opponent", "first", "--episodes", 6, "--json").out)
     assert scores["win_rate"] == scores["loss_rate"] == (1 - scores["draw_rate"]) / 2
@@ -75,7 +75,7 @@ def test_weiss_blocks_free_actions_and_reports_an_illegal_one():
 
 @needs_weiss
 def test_an_engines_own_layout_guards_checkpoints(train, monkeypatch):
-    overrides = "env=weiss trainer.eval_max_steps=5"
+    overrides = "env=weiss trainer.eval_max_steps=5 trainer.compile=eager"
     train(overrides, "trainer.total_steps=20", folder="run")
     monkeypatch.setattr("weiss_sim.SPEC_HASH", 7)
     assert "spec_hash has changed" in train(overrides, folder="run").err
@@ -115,8 +115,8 @@ def test_what_an_engine_writes_in_vain_is_an_error(train, field, value, words):
     assert words in train(f"env.id=boards:Careless +env.kwargs.field={field} +env.kwargs.value={value}").err
 
 
-def test_a_run_goes_on_after_its_opponent_has_moved(train, rltrain):
-    train("env=tictactoe trainer.total_steps=20", folder="first")
+def test_a_run_goes_on_after_its_opponent_has_moved(train, trained, rltrain):
+    trained("env=tictactoe", folder="first")
     second = train("env=tictactoe trainer.opponent=first", folder="second")
     Path("first").rename("moved")
     assert rltrain("resume", "second", "trainer.opponent=moved", "trainer.total_steps=260").status == 0

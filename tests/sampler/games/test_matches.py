@@ -34,12 +34,11 @@ def returns_by_gae(core):
     """With every value 0, gamma 1 and lambda 1."""
     buffer = RolloutBuffer(core.spec.observation_space, core.spec.action_space, 0, 1.0, 1.0, 1, None)
     batch = buffer.empty_batch(1)
-    buffer.assess = lambda: {
-        "errors": batch.rewards.numpy(),
-        "values": np.zeros((1, 1)),
-        "log_probs": np.zeros((1, 1)),
-    }
-    buffer.add_block(core.block)
+
+    def assess():
+        return {"td_errors": batch.rewards.numpy(), "values": np.zeros((1, 1)), "log_probs": np.zeros((1, 1))}
+
+    buffer.add_rollout(core.block, assess)
     return buffer.state_views()["rows"]["returns"].tolist()
 
 
