@@ -14,12 +14,6 @@ from rltrain.storage.checkpoints import Checkpoints
 needs_compiler = pytest.mark.skipif(not aot.has_compiler(), reason="there is no C++ compiler")
 
 
-@pytest.fixture(autouse=True)
-def _quick_builds(monkeypatch):
-    """The kernels are still optimised. Only the glue between them is not."""
-    monkeypatch.setitem(aot._OPTIONS, "aot_inductor.compile_wrapper_opt_level", "O0")
-
-
 VARIANTS = {
     "dqn": "agent.dueling=true agent.target_every_updates=2 network._target_=parts.Regularised",
     "rainbow": "agent.head_hidden=0 network.layer_norm=true normalizer.observations=true",
@@ -54,7 +48,7 @@ def test_traced_convolutions_agree_with_eager(train):
 
 @needs_compiler
 @pytest.mark.parametrize(
-    "agent", [pytest.param(name, marks=[pytest.mark.slow] * (name not in ("dqn", "td3"))) for name in AGENTS]
+    "agent", [name if name in ("dqn", "td3") else pytest.param(name, marks=pytest.mark.slow) for name in AGENTS]
 )
 def test_compiled_updates_agree_with_eager(agent, monkeypatch):
     if agent == "td3":
@@ -68,8 +62,12 @@ def test_compiled_updates_agree_with_eager(agent, monkeypatch):
     assert np.mean(np.abs(compiled_weights - weights) < 1e-5) > 0.8
 
 
-@needs_compiler
-def test_rewritten_products_agree_with_eager_in_every_layout():
+def products(pairs):
+    return tuple(torch.bmm(a, b) if a.ndim == 3 else torch.addmm(b[0], a, b) for a, b in pairs)
+
+
+def products_in_every_layout():
+    """Two tests share this program, since even the smallest takes seconds to build."""
     torch.manual_seed(0)
     draw = torch.randn
     pairs = (
@@ -79,14 +77,32 @@ def test_rewritten_products_agree_with_eager_in_every_layout():
         (draw(19, 8)[:, 1::2], draw(4, 1).expand(4, 9)),
         (draw(19, 8), draw(9, 8).mT),
     )
+    return Step("products", products, {"pairs": pairs}, tuple(map(torch.zeros_like, products(pairs))))
 
-    def products(pairs):
-        return tuple(torch.bmm(a, b) if a.ndim == 3 else torch.addmm(b[0], a, b) for a, b in pairs)
 
-    results, executor = tuple(map(torch.zeros_like, products(pairs))), Executor("compiled")
-    executor.bind("learning", Step("products", products, {"pairs": pairs}, results))()
+@needs_compiler
+def test_jobs_that_share_the_cache_build_once_and_replace_a_damaged_program(monkeypatch):
+    step, builds = products_in_every_layout(), []
+    recorded = trace(step.writes)
+    package = aot.cache_folder() / f"{aot.cache_key(recorded)}.pt2"
+    package.parent.mkdir(exist_ok=True)
+    package.write_bytes(b"cut short")
+    build = aot._build
+    monkeypatch.setattr(aot, "_build", lambda *arguments: builds.append(build(*arguments)))
+    other = threading.Thread(target=aot.compile_trace, args=("products", recorded))
+    other.start()
+    aot.compile_trace("products", recorded)()
+    other.join()
+    assert len(builds) == 1
+    torch.testing.assert_close(step.outputs, products(**step.inputs))
+
+
+@needs_compiler
+def test_rewritten_products_agree_with_eager_in_every_layout():
+    step, executor = products_in_every_layout(), Executor("compiled")
+    executor.bind("learning", step)()
     assert executor.compiled_programs == 1
-    torch.testing.assert_close(results, products(pairs))
+    torch.testing.assert_close(step.outputs, products(**step.inputs))
 
 
 @needs_compiler
@@ -100,22 +116,6 @@ def test_a_compiled_run_shares_its_cache_and_resumes_exactly(train, stopping_aft
     assert Checkpoints(unbroken.folder).load_latest()["record"]["execution"].startswith("compiled")
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert not train("trainer.compile=true trainer.total_steps=260", folder="stopped").summary["resume_exact"]
-
-
-@needs_compiler
-def test_jobs_that_share_the_cache_build_once_and_replace_a_damaged_program(monkeypatch):
-    source, target, builds = torch.arange(3.0), torch.zeros(3), []
-    recorded = trace(lambda: [(target, source * 2)])
-    package = aot.cache_folder() / f"{aot.cache_key(recorded)}.pt2"
-    package.parent.mkdir(exist_ok=True)
-    package.write_bytes(b"cut short")
-    build = aot._build
-    monkeypatch.setattr(aot, "_build", lambda *arguments: builds.append(build(*arguments)))
-    other = threading.Thread(target=aot.compile_trace, args=("doubling", recorded))
-    other.start()
-    aot.compile_trace("doubling", recorded)()
-    other.join()
-    assert (len(builds), target.tolist()) == (1, [0, 2, 4])
 
 
 def test_the_key_covers_whatever_changes_the_program(monkeypatch):

@@ -1,3 +1,4 @@
+import functools
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,16 @@ from rltrain.data.spaces import EnvSpec
 from rltrain.policy import export
 from rltrain.policy.loading import Policy
 from rltrain.policy.models import build_model, describe_model
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _one_table_of_onnx_operators():
+    """torch spends most of a second on the same table in each export."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib)))
+        yield
 
 
 def saved_policy(overrides, observations, actions, masks=False):
@@ -50,7 +61,9 @@ def test_every_agent_exports_to_onnx(overrides, observations, actions):
     export.export_policy(saved, Path("policy.onnx"))
     session = onnxruntime.InferenceSession("policy.onnx")
     names = ["body_0", "body_1_joints", "camera"] if observations == "nested" else ["observation"]
-    assert sorted(entry.name for entry in session.get_inputs()) == [*sorted(names + ["mask"] * is_masked)]
+    if is_masked:
+        names.append("mask")
+    assert sorted(entry.name for entry in session.get_inputs()) == sorted(names)
     space.seed(0)
     batch = tree_map(lambda *rows: np.array(rows), *(space.sample() for _ in range(5)))
     masks = np.array([[False, True, True]] * 4 + [[True, False, False]]) if is_masked else None
