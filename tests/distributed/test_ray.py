@@ -91,7 +91,8 @@ def test_two_nodes_lose_an_actor_and_then_a_node(island, rltrain):
     (marks := Path("marks").absolute()).mkdir()
 
     def actors():
-        return {tuple(map(int, mark.name.split("-"))) for mark in marks.iterdir()}
+        """The node of each. An actor that outlives its node for a step leaves a second mark."""
+        return dict(map(int, mark.name.split("-")) for mark in marks.iterdir())
 
     Path("random.py").touch()
     island.head("--num-cpus=1")
@@ -112,7 +113,7 @@ def test_two_nodes_lose_an_actor_and_then_a_node(island, rltrain):
     wait_for_steps_of(2)
     # As on another machine, new actors can now import only what was shipped.
     Path("tracer.py").unlink()
-    (on_head,) = (pid for pid, node in actors() if node != second.pid)
+    (on_head,) = (pid for pid, node in actors().items() if node != second.pid)
     os.kill(on_head, signal.SIGKILL)
     wait_for_steps_of(3)
     os.killpg(second.pid, signal.SIGKILL)
