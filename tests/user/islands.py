@@ -38,7 +38,9 @@ class Island:
         }
         # Validating a local Ray's config sets this in the tests' own process, and it forbids a second node.
         environment.pop("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", None)
-        enter = ["nsenter", f"-t{self._holder.pid}", "-n", *["-U", "--preserve-credentials"] * (os.getuid() != 0)]
+        enter = ["nsenter", f"-t{self._holder.pid}", "-n"]
+        if os.getuid() != 0:
+            enter += ["-U", "--preserve-credentials"]
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options
         return subprocess.Popen([*enter, *map(str, command)], env=environment, start_new_session=True, **options)
 
@@ -64,7 +66,8 @@ class Island:
         found = []
         for link in Path("/proc").glob("[0-9]*/ns/net"):
             with contextlib.suppress(OSError):
-                found += [int(link.parts[2])] * (os.readlink(link) == self._name)
+                if os.readlink(link) == self._name:
+                    found.append(int(link.parts[2]))
         return [pid for pid in found if pid != self._holder.pid]
 
     def close(self):

@@ -225,7 +225,8 @@ class Signalling(Toy):
 
 class GloballyRandom(Toy):
     def pay(self, action):
-        return (np.random.normal() + random.gauss()) * (self.t == self.length - 1)
+        noise = np.random.normal() + random.gauss()
+        return noise if self.t == self.length - 1 else 0.0
 
 
 class WithSimulator(Toy):
