@@ -1,6 +1,7 @@
-"""The maximum-entropy actor of SAC and CrossQ, with a learned temperature (Haarnoja et al. 2018)."""
+"""The maximum-entropy actor of SAC, CrossQ and Auto, with a learned temperature (Haarnoja et al. 2018)."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -8,12 +9,13 @@ from gymnasium.spaces import flatdim
 from torch import Tensor
 
 from rltrain.agents.actor_critic import ActorCritic
-from rltrain.agents.adam import adam, initial_moments
+from rltrain.agents.adam import adam, initial_moments, minimize
 from rltrain.agents.base import Hyper, Metrics, State
 from rltrain.agents.losses import squashed_gaussian
 from rltrain.base.settings import Positive
 from rltrain.base.trees import Tree
 from rltrain.data.batch import TransitionBatch
+from rltrain.networks.functional import Network
 from rltrain.networks.noise import Noise
 
 
@@ -25,36 +27,63 @@ class SoftActorCritic(ActorCritic):
     entropy_per_action: float
 
     def build(self) -> State:
-        log_temperature = torch.tensor(math.log(self.initial_temperature))
-        extra = {"log_temperature": log_temperature, "temperature_optimizer": initial_moments(log_temperature)}
-        return super().build() | extra
+        return super().build() | temperature_state(self.initial_temperature)
 
     def hyperparameters(self, progress: float, updates: int) -> dict[str, float]:
         entropy = self.entropy_per_action * flatdim(self.action_space)
         return super().hyperparameters(progress, updates) | {"target_entropy": entropy}
 
     def act(self, state: State, observations: Tree, masks: Tensor | None, noise: Noise | None, hyper: Hyper) -> Tensor:
-        output: Tensor = self.actor(state["actor"], observations)
-        return _sample(output, noise)[0] if noise else output.chunk(2, dim=1)[0].tanh()
+        return soft_action(self.actor(state["actor"], observations), noise)
 
     def next_actions(self, state: State, batch: TransitionBatch, noise: Noise) -> tuple[Tensor, Tensor]:
-        """Actions for the next states, and the entropy bonus that each earns."""
-        actions, log_density = _sample(self.actor(state["actor"], batch.next_states), noise)
-        return actions, -state["log_temperature"].exp() * log_density
+        return actions_and_bonus(self.actor, state, batch.next_states, noise)
 
     def update_actor(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> tuple[State, Metrics]:
-        actor = self.actor.trainable(state["actor"])
-        actions, log_density = _sample(actor(batch.states), noise)
-        temperature = state["log_temperature"].exp()
-        values = torch.minimum(*self.critics(state["critics"], batch.states, actions).chunk(2, dim=1))
-        loss = (temperature * log_density - values).mean()
-        state, _ = self.step("actor", loss, actor, state, hyper)
-        entropy = -log_density.detach().mean()
-        log_temperature, moments = adam(
-            state["log_temperature"], entropy - hyper["target_entropy"], state["temperature_optimizer"], hyper["lr"]
-        )
-        metrics = {"loss/actor": loss, "agent/entropy": entropy, "agent/temperature": temperature}
-        return state | {"log_temperature": log_temperature, "temperature_optimizer": moments}, metrics
+        def value_of(actions: Tensor) -> Tensor:
+            return torch.minimum(*self.critics(state["critics"], batch.states, actions).chunk(2, dim=1))
+
+        return improve_actor(self.actor, state, batch.states, value_of, noise, hyper, hyper["lr"], self.adam_beta_1)
+
+
+def temperature_state(temperature: float) -> State:
+    log_temperature = torch.tensor(math.log(temperature))
+    return {"log_temperature": log_temperature, "temperature_optimizer": initial_moments(log_temperature)}
+
+
+def soft_action(output: Tensor, noise: Noise | None) -> Tensor:
+    return _sample(output, noise)[0] if noise else output.chunk(2, dim=1)[0].tanh()
+
+
+def actions_and_bonus(network: Network, state: State, observations: Tree, noise: Noise) -> tuple[Tensor, Tensor]:
+    """The actor's actions, and the entropy bonus that each earns."""
+    actions, log_density = _sample(network(state["actor"], observations), noise)
+    return actions, -state["log_temperature"].exp() * log_density
+
+
+def improve_actor(
+    network: Network,
+    state: State,
+    observations: Tree,
+    value_of: Callable[[Tensor], Tensor],
+    noise: Noise,
+    hyper: Hyper,
+    temperature_lr: Tensor,
+    beta_1: float = 0.9,
+) -> tuple[State, Metrics]:
+    """One step for the actor, towards actions of a higher value, and one for the temperature."""
+    actor = network.trainable(state["actor"])
+    actions, log_density = _sample(actor(observations), noise)
+    temperature, values = state["log_temperature"].exp(), value_of(actions)
+    loss = (temperature * log_density - values).mean()
+    weights, actor_moments, _ = minimize(loss, actor, state["actor_optimizer"], hyper, beta_1=beta_1)
+    entropy = -log_density.detach().mean()
+    log_temperature, moments = adam(
+        state["log_temperature"], entropy - hyper["target_entropy"], state["temperature_optimizer"], temperature_lr
+    )
+    state = state | {"actor": weights, "actor_optimizer": actor_moments}
+    metrics = {"loss/actor": loss, "agent/entropy": entropy, "agent/temperature": temperature}
+    return state | {"log_temperature": log_temperature, "temperature_optimizer": moments}, metrics
 
 
 def _sample(output: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
