@@ -10,12 +10,13 @@ agent:
   explore_final: 0.05
   explore_fraction: 0.2
   hold_steps: 32
-  actor_every_updates: 3
+  actor_every_updates: 2
   initial_temperature: 0.01
   entropy_per_action: -1.0
 sampler:
   steps_per_collect: 8
 network:
+  hidden: [128, 128]
   layer_norm: true
 normalizer:
   observations: true
@@ -23,9 +24,9 @@ normalizer:
   unit_free: true
   clip: 5.0
 buffer:
-  n_step: 3
+  n_step: auto
 trainer:
   # These follow from the spaces and the step budget.
   learning_starts: auto
   updates_per_step: auto
-  batch_size: auto
+  batch_size: 128

@@ -4,7 +4,6 @@ Its critic is factored over the heads of a discrete part (Seyde et al. 2023), an
 come from a maximum-entropy actor (Haarnoja et al. 2018), and each head then picks its best choice.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rltrain.agents.adam import adam, initial_moments, minimize
-from rltrain.agents.base import Agent, Hyper, Metrics, State, Update, UpdateFunction
+from rltrain.agents.adam import initial_moments, minimize
+from rltrain.agents.base import Agent, Hyper, State, Update, UpdateFunction
 from rltrain.agents.distributions import best_choices, by_head, chosen, join_actions, split_actions
-from rltrain.agents.losses import squashed_gaussian, td_loss, weighted_mean
+from rltrain.agents.losses import td_loss, weighted_mean
+from rltrain.agents.soft import actions_and_bonus, improve_actor, soft_action, temperature_state
 from rltrain.base.settings import Count, Fraction, Positive, Rate
-from rltrain.base.trees import Tree, tree_map
+from rltrain.base.trees import Tree
 from rltrain.data.actions import ActionLayout
 from rltrain.data.batch import TransitionBatch
 from rltrain.data.spaces import EnvSpec
@@ -26,11 +26,14 @@ from rltrain.networks.factored import FactoredCritics
 from rltrain.networks.functional import Network, blend
 from rltrain.networks.noise import Noise
 
+# The temperature may have to cross several powers of ten within a short run.
+_TEMPERATURE_LR_FACTOR = 10
+
 
 @dataclass(kw_only=True, eq=False)
 class Auto(Agent):
     action_kinds = ("discrete", "multi_discrete", "bounded", "unbounded", "hybrid")
-    auto_keys = ("trainer.updates_per_step", "trainer.batch_size", "trainer.learning_starts")
+    auto_keys = ("trainer.updates_per_step", "trainer.learning_starts", "buffer.n_step")
 
     polyak: Rate
     explore_start: Fraction
@@ -43,11 +46,11 @@ class Auto(Agent):
 
     @classmethod
     def auto_settings(cls, spec: EnvSpec, total_steps: int) -> dict[str, Any]:
-        has_amounts = spec.actions.layout.amounts > 0
+        layout = spec.actions.layout
         return {
-            "trainer.updates_per_step": min(1.0 if has_amounts else 0.25, 100_000 / total_steps),
-            "trainer.batch_size": 256 if has_amounts else 128,
+            "trainer.updates_per_step": min(0.5 if layout.amounts else 0.25, 100_000 / total_steps),
             "trainer.learning_starts": min(total_steps // 20, 5000),
+            "buffer.n_step": 3 if layout.is_discrete else 1,
         }
 
     def longest_hold(self) -> int:
@@ -55,16 +58,16 @@ class Auto(Agent):
 
     def build(self) -> State:
         self.layout = layout = ActionLayout.of(self.action_space)
-        space, has_amounts = self.observation_space, layout.amounts > 0
-        self.critics = Network(FactoredCritics(self.network, space, layout, 1 + has_amounts, renorm=has_amounts))
-        critics = self.critics.initial_weights()
-        state: State = {"critics": critics, "critics_optimizer": initial_moments(critics["params"])}
-        if not has_amounts:
-            return state | {"target_critics": self.critics.initial_weights()}
-        self.actor = Network(actor_network(self.network, space, 2 * layout.amounts, False))
-        actor, log_temperature = self.actor.initial_weights(), torch.tensor(math.log(self.initial_temperature))
+        space = self.observation_space
+        self.critics = Network(FactoredCritics(self.network, space, layout, count=2 if layout.amounts else 1))
+        state: State = {name: self.critics.initial_weights() for name in ("critics", "target_critics")}
+        state["critics_optimizer"] = initial_moments(state["critics"]["params"])
+        if not layout.amounts:
+            return state
+        self.actor = Network(actor_network(self.network, space, 2 * layout.amounts, renorm=False))
+        actor = self.actor.initial_weights()
         state |= {"actor": actor, "actor_optimizer": initial_moments(actor["params"])}
-        return state | {"log_temperature": log_temperature, "temperature_optimizer": initial_moments(log_temperature)}
+        return state | temperature_state(self.initial_temperature)
 
     def hyperparameters(self, progress: float, updates: int) -> dict[str, float]:
         hyper = super().hyperparameters(progress, updates)
@@ -76,8 +79,7 @@ class Auto(Agent):
     def act(self, state: State, observations: Tree, masks: Tensor | None, noise: Noise | None, hyper: Hyper) -> Tensor:
         layout, amounts, choices = self.layout, None, None
         if layout.amounts:
-            output = self.actor(state["actor"], observations)
-            amounts = self._sample(output, noise)[0] if noise else output.chunk(2, dim=1)[0].tanh()
+            amounts = soft_action(self.actor(state["actor"], observations), noise)
         if layout.choices:
             scores = self.critics(state["critics"], observations, amounts).mean(1)[:, 1:]
             choices = best_choices(layout, scores, masks)
@@ -88,60 +90,42 @@ class Auto(Agent):
 
     def update_cycle(self) -> Sequence[UpdateFunction]:
         if not self.layout.amounts:
-            return [self.update]
+            return [self.update_critics]
         return [self.update_critics] * (self.actor_every_updates - 1) + [self.update]
 
     def update(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> Update:
         state, td_errors, metrics = self.update_critics(state, batch, noise, hyper)
         if not self.layout.amounts:
             return state, td_errors, metrics
-        state, actor_metrics = self.update_actor(state, batch, noise, hyper)
-        return state, td_errors, metrics | actor_metrics
+
+        def value_of(amounts: Tensor) -> Tensor:
+            output = self.critics(state["critics"], batch.states, amounts)
+            return torch.minimum(*self._best_values(output, output.detach(), batch.masks).chunk(2, dim=1))
+
+        temperature_lr = hyper["lr"] * _TEMPERATURE_LR_FACTOR
+        improved, actor_metrics = improve_actor(self.actor, state, batch.states, value_of, noise, hyper, temperature_lr)
+        return improved, td_errors, metrics | actor_metrics
 
     def update_critics(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> Update:
         critics = self.critics.trainable(state["critics"])
         choices, amounts = split_actions(self.layout, batch.actions)
-        if self.layout.amounts:
-            next_amounts, log_density = self._sample(self.actor(state["actor"], batch.next_states), noise)
-            both = tree_map(lambda *pair: torch.cat(pair), (batch.states, amounts), (batch.next_states, next_amounts))
-            output, next_output = critics(*both).chunk(2)
-            next_values = self._best_values(next_output.detach(), next_output.detach(), batch.next_masks)
-            next_values = next_values.amin(1, keepdim=True) - state["log_temperature"].exp() * log_density
-        else:
-            output = critics(batch.states, None)
-            picker, judge = (
-                self.critics(state[name], batch.next_states, None) for name in ("critics", "target_critics")
-            )
-            next_values = self._best_values(judge, picker, batch.next_masks)
-        values, targets = self._values(output, choices), batch.rewards + batch.discounts * next_values
-        loss = 2 * weighted_mean(td_loss(values, targets, huber=False), batch.weights)
-        weights, moments, norm = minimize(loss, critics, state["critics_optimizer"], hyper, beta_1=self._beta_1())
-        state = state | {"critics": weights, "critics_optimizer": moments}
-        if "target_critics" in state:
-            state["target_critics"] = blend(state["target_critics"], weights, hyper["polyak"])
+        values = self._values(critics(batch.states, amounts if self.layout.amounts else None), choices)
+        targets = batch.rewards + batch.discounts * self._next_values(state, batch, noise)
+        loss = weighted_mean(td_loss(values, targets, huber=False), batch.weights / batch.weights.mean())
+        weights, moments, norm = minimize(loss, critics, state["critics_optimizer"], hyper)
+        target = blend(state["target_critics"], weights, hyper["polyak"])
+        state = state | {"critics": weights, "critics_optimizer": moments, "target_critics": target}
         metrics = {"loss/critic": loss, "agent/q_mean": values.mean(), "agent/grad_norm": norm}
         return state, (targets - values).abs().amax(1, keepdim=True), metrics
 
-    def update_actor(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> tuple[State, Metrics]:
-        actor = self.actor.trainable(state["actor"])
-        amounts, log_density = self._sample(actor(batch.states), noise)
-        output, temperature = self.critics(state["critics"], batch.states, amounts), state["log_temperature"].exp()
-        values = torch.minimum(*self._best_values(output, output.detach(), batch.masks).chunk(2, dim=1))
-        loss = (temperature * log_density - values).mean()
-        weights, moments, _ = minimize(loss, actor, state["actor_optimizer"], hyper, beta_1=self._beta_1())
-        entropy = -log_density.detach().mean()
-        log_temperature, temperature_moments = adam(
-            state["log_temperature"], entropy - hyper["target_entropy"], state["temperature_optimizer"], hyper["lr"]
-        )
-        state = state | {"actor": weights, "actor_optimizer": moments}
-        state |= {"log_temperature": log_temperature, "temperature_optimizer": temperature_moments}
-        return state, {"loss/actor": loss, "agent/entropy": entropy, "agent/temperature": temperature}
-
-    def _beta_1(self) -> float:
-        return 0.5 if self.layout.amounts else 0.9
-
-    def _sample(self, output: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
-        return squashed_gaussian(output, noise.normal(len(output), self.layout.amounts))
+    def _next_values(self, state: State, batch: TransitionBatch, noise: Noise) -> Tensor:
+        amounts, bonus = None, None
+        if self.layout.amounts:
+            amounts, bonus = actions_and_bonus(self.actor, state, batch.next_states, noise)
+        judge = self.critics(state["target_critics"], batch.next_states, amounts)
+        picker = self.critics(state["critics"], batch.next_states, amounts) if self.layout.choices else judge
+        values = self._best_values(judge, picker, batch.next_masks).amin(1, keepdim=True)
+        return values if bonus is None else values + bonus
 
     def _values(self, output: Tensor, choices: Tensor) -> Tensor:
         """[B, critics]: the state's value, plus the mean over heads of the choices' centred advantages."""

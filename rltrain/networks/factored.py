@@ -7,24 +7,26 @@ from rltrain.base.trees import Tree
 from rltrain.data.actions import ActionLayout
 from rltrain.data.spaces import Space
 from rltrain.networks.encoders import Encoder, EncoderFactory, feature_size
-from rltrain.networks.layers import dense, renormalized
+from rltrain.networks.layers import dense
 
 _HIDDEN_AFTER_OWN_ENCODER = [256]
+# Adam moves each weight by about its learning rate, which at a gain of 1 drowns the small gaps between actions.
+_OUTPUT_GAIN = 0.1
 
 
 class FactoredCritics(nn.Module):
     """Gives [batch, critics, 1 + all choices]: a state's value, then each choice's advantage."""
 
-    def __init__(self, encoder: EncoderFactory, space: Space, layout: ActionLayout, count: int, renorm: bool) -> None:
+    def __init__(self, encoder: EncoderFactory, space: Space, layout: ActionLayout, count: int) -> None:
         super().__init__()
-        self.critics = nn.ModuleList(_Critic(encoder(space), space, layout, renorm) for _ in range(count))
+        self.critics = nn.ModuleList(_Critic(encoder(space), space, layout) for _ in range(count))
 
     def forward(self, observations: Tree, amounts: Tensor | None) -> Tensor:
         return torch.stack([critic(observations, amounts) for critic in self.critics], dim=1)
 
 
 class _Critic(nn.Module):
-    def __init__(self, encoder: nn.Module, space: Space, layout: ActionLayout, renorm: bool) -> None:
+    def __init__(self, encoder: nn.Module, space: Space, layout: ActionLayout) -> None:
         super().__init__()
         if isinstance(encoder, Encoder):
             self.body: nn.Module = encoder.body
@@ -32,7 +34,7 @@ class _Critic(nn.Module):
         else:
             self.body, widths, activation, norm = encoder, _HIDDEN_AFTER_OWN_ENCODER, "relu", nn.LayerNorm
         inputs = feature_size(self.body, space) + layout.amounts
-        self.layers = renormalized(inputs, widths, activation) if renorm else dense(inputs, widths, activation, norm)
+        self.layers = dense(inputs, widths, activation, norm)
         self.output = nn.Linear([inputs, *widths][-1], 1 + layout.mask_size)
         nn.init.zeros_(self.output.weight)
         nn.init.zeros_(self.output.bias)
@@ -40,4 +42,4 @@ class _Critic(nn.Module):
     def forward(self, observations: Tree, amounts: Tensor | None) -> Tensor:
         features = self.body(observations)
         output: Tensor = self.output(self.layers(features if amounts is None else torch.cat([features, amounts], 1)))
-        return output
+        return output * _OUTPUT_GAIN
