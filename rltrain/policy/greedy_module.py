@@ -51,7 +51,7 @@ def _to_env(part: ActionPart, rows: Tensor) -> Tensor:
     dtype = np.float64 if part.is_whole else part.space.dtype
     arrays = (part.centre, part.radius, part.low, part.high)
     centre, radius, low, high = (torch.from_numpy(np.array(array, dtype)) for array in arrays)
-    scaled = torch.minimum(torch.maximum(centre + radius * values, low), high)
+    scaled = torch.minimum(torch.maximum(centre + radius * values.to(centre.dtype), low), high)
     return scaled.round().long() if part.is_whole else scaled
 
 

@@ -38,7 +38,8 @@ def supervising() -> Iterator[list[Supervisor]]:
         if node._target_.startswith("rltrain."):
             return instantiate(node, _recursive_=False)
         plugin = Plugins._instantiate(plugins, node)
-        if isinstance(plugin, BasicSweeper):
+        # Hydra loads its plugins' modules anew, so their classes are not the ones that an import gives.
+        if type(plugin).__name__ == BasicSweeper.__name__:
             # The supervisor composes every job anyway, and composing is slow.
             vars(plugin).update(validate_batch_is_legal=len, split_arguments=_split_if_small_enough)
         return plugin

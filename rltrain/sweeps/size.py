@@ -16,7 +16,7 @@ def count_values(override: Override) -> int:
         return 1
     sweep: Any = override.value()
     if isinstance(override.value(), RangeSweep):
-        return max(0, int(math.ceil((sweep.stop - sweep.start) / sweep.step)))
+        return max(0, math.ceil(float((sweep.stop - sweep.start) / sweep.step)))
     return sum(1 for _ in override.sweep_string_iterator())
 
 

@@ -29,6 +29,7 @@ AGENTS = ["dqn", "rainbow", "iqn", "sac", "td3", "crossq", "ppo"]
 def tiny(overrides):
     """These overrides, on top of settings that make a run take a moment."""
     settings = {
+        "agent": "dqn",
         "tuned": "none",
         "network.hidden": "[16]",
         "trainer.total_steps": 240,
@@ -50,7 +51,7 @@ def tiny(overrides):
 
 def composed(*overrides):
     with initialize_config_module("rltrain.conf", version_base="1.3"):
-        config = plain_config(compose("config", list(overrides)))
+        config = plain_config(compose("config", ["agent=dqn", *overrides]))
     return validated(config)
 
 

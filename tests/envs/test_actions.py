@@ -1,0 +1,104 @@
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from controls import ACTIONS
+from gymnasium import spaces
+
+from rltrain import ActBatch, ReplayBuffer, load_policy
+from rltrain.agents.distributions import ActionDistribution
+from rltrain.base.trees import leaves
+from rltrain.data.actions import ActionLayout, ActionMap
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*Casting input x")
+ZIGZAG = "env.id=controls:Zigzag +env.kwargs.actions="
+QUICK = "agent.lr=1e-2 agent.gamma=0 trainer.eval_every=null trainer.batch_size=32"
+
+
+def test_an_agents_row_maps_to_each_part_and_back():
+    actions = ActionMap(ACTIONS["nested"])
+    assert actions.layout == ActionLayout((2, 2, 2, 3), 1)
+    amount, parts = actions.to_env(np.float32([[1, 0, 1, 2, -0.5]]))
+    assert (amount.tolist(), parts["a"].tolist(), parts["b"].tolist()) == ([-0.5], [[1, 0]], [[1, 2]])
+    for space in ACTIONS.values():
+        space.seed(0)
+        action, actions = space.sample(), ActionMap(space)
+        for there, back in zip(leaves(action), leaves(actions.to_env(actions.from_env(action)[None])), strict=True):
+            assert back[0] == pytest.approx(there)
+
+
+def test_log_probabilities_and_entropies_add_over_the_parts():
+    logits = torch.tensor([[0.25, 0.75, 0.2, 0.3, 0.5]]).log()
+    masks = torch.tensor([[True, True, True, True, False]])
+    policy = ActionDistribution(
+        ActionLayout((2, 3), 1), torch.cat([logits, torch.ones(1, 1)], 1), torch.zeros(1), masks
+    )
+    log_prob, entropy = policy.log_prob_and_entropy(torch.tensor([[1.0, 0.0, 2.0]]))
+    # 0.75, times 0.2 / 0.5, times the normal density at 1; and 0.5623 + 0.6730 + 1.4189.
+    assert (log_prob.exp().item(), entropy.item()) == pytest.approx((0.75 * 0.4 * 0.24197, 2.6543), abs=1e-4)
+    assert policy.sample(None).tolist() == [[1, 1, 1]]
+
+
+@pytest.mark.parametrize(
+    ("agent", "actions"),
+    [
+        ("auto", "multi_binary"),
+        ("auto", "hybrid"),
+        ("ppo", "grid"),
+        ("ppo", "nested"),
+        ("sac", "boxes"),
+        ("dqn", "one_choice"),
+    ],
+)
+def test_agents_learn_in_any_space(train, agent, actions):
+    steps = "trainer.total_steps=1600" if agent == "ppo" else "trainer.total_steps=600 trainer.updates_per_step=0.5"
+    cool = "agent.initial_temperature=0.01" if agent == "sac" else ""
+    run = train(f"agent={agent} {ZIGZAG}{actions}", QUICK, steps, cool)
+    assert run.summary["eval_return"] > 4
+    policy = load_policy(run.folder)
+    assert policy.action_space.contains(policy.act(np.float32([1, 0]), stochastic=True))
+
+
+@pytest.mark.parametrize(
+    ("agent", "form", "more"),
+    [
+        ("auto", "nested", "sampler=processes sampler.num_workers=1"),
+        ("ppo", "heads", "sampler=threads"),
+        ("auto", "flat", ""),
+    ],
+)
+def test_each_heads_mask_holds_through_a_resume(train, stopping_after, agent, form, more):
+    overrides = f"agent={agent} env.id=controls:Guarded +env.kwargs.form={form}"
+    with stopping_after(93):
+        assert train(overrides, more, folder="stopped").summary["status"] == "interrupted"
+    resumed = train(overrides, folder="stopped")
+    assert (resumed.weights, resumed.summary["resume_exact"]) == (train(overrides).weights, True)
+
+
+def test_a_nested_action_exports_with_its_mask(trained, rltrain):
+    run = trained("agent=auto env.id=controls:Guarded +env.kwargs.form=nested")
+    result = rltrain("export", run.folder, "--output", "policy.onnx")
+    assert "action_0: float64[batch], action_1_a: int64[batch, 2], action_1_b: int64[batch, 2]" in result.out
+    inputs = {"observation": np.zeros((1, 2), np.float32), "mask": np.bool_([[0, 1, 1, 0, 0, 1, 0, 0, 1]])}
+    _, switches, levels = onnxruntime.InferenceSession("policy.onnx").run(None, inputs)
+    assert (switches.tolist(), levels.tolist()) == ([[1, 0]], [[1, 2]])
+
+
+def test_cost_grows_with_the_sum_of_the_choices():
+    assert ActionMap(spaces.MultiDiscrete([10] * 30)).layout.mask_size == 300
+
+
+def test_an_agent_that_cannot_names_those_that_can(train):
+    assert "DQN cannot act in MultiBinary(3). These can: auto, ppo." in train(f"{ZIGZAG}multi_binary").err
+
+
+def test_replay_stores_nested_actions():
+    space = spaces.Dict(
+        tool=spaces.Discrete(3, start=1), rest=spaces.Tuple([spaces.Box(0, 1, (2,)), spaces.MultiBinary(3)])
+    )
+    action = {"tool": [3], "rest": ([[0.25, 0.5]], [[1, 0, 1]])}
+    buffer, column = ReplayBuffer(spaces.Discrete(2), space, 4), ActBatch(4, space)
+    buffer.add([0], action, [1], [1], [True], [False])
+    column.push(2, action)
+    for stored in (buffer.sample(1).actions, column.sample([2])):
+        assert (stored["tool"].tolist(), *(part.tolist() for part in stored["rest"])) == ([3], *action["rest"])

@@ -1,0 +1,127 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from rltrain.report.statistics import mean_interval
+
+ONE = "sampler.num_envs=1 trainer.eval_envs=0"
+
+
+@pytest.fixture
+def scores(rltrain):
+    def evaluate(run, *words):
+        result = rltrain("eval", run.folder, "--json", *words)
+        assert result.status == 0, result.err
+        return json.loads(result.out)
+
+    return evaluate
+
+
+def curve(run, tag="eval/return"):
+    return [line[tag] for line in run.metrics if tag in line]
+
+
+@pytest.mark.parametrize("more", ["", "agent=ppo sampler.steps_per_collect=8"])
+def test_one_instance_trains_as_if_evaluation_had_its_own(train, scores, stopping_after, more):
+    common = f"env.id=rigs:Rig +env.kwargs.length=7 {ONE} {more}"
+    with stopping_after(350):
+        assert train(common, folder="run").summary["status"] == "interrupted"
+    run = train(common, folder="run")
+    assert [line["step"] for line in run.metrics if "eval/return" in line] == [126, 240]
+    assert run.weights == train(f"env.id=toys:Match +env.kwargs.length=7 sampler.num_envs=1 {more}").weights
+    assert (run.summary["resume_exact"], scores(run)["return_mean"]) == (True, run.summary["eval_return"])
+
+
+def test_an_endless_episode_lends_its_env_in_the_end(train):
+    run = train(f"env.id=rigs:Rig +env.kwargs.length=0 trainer.eval_max_steps=10 {ONE}")
+    assert [line["step"] for line in run.metrics if "eval/return" in line] == [130, 240]
+
+
+def test_a_second_instance_is_explained(train):
+    refusal = train("env.id=rigs:Rig sampler.num_envs=1").err
+    assert "as evaluation env 0 failed with FileExistsError" in refusal
+    assert "trainer.eval_envs=0" in refusal
+    assert "gave the same object twice" in train("env.id=rigs:singleton").err
+    assert train(f"env.id=rigs:singleton {ONE}").status == 0
+
+
+def test_with_no_evaluation_the_score_is_labelled(sweep, rltrain):
+    result = sweep("env.id=rigs:Rig sampler.num_envs=1 trainer.eval_episodes=0 seed=0,1")
+    assert (result.status, result.out.count("(the recent training return, with no evaluation)")) == (0, 2)
+    assert "eval/" not in Path("sweep/seed-0/metrics.jsonl").read_text()
+    assert "scored by the recent training return" in rltrain("report", "sweep").out
+
+
+def test_each_live_env_has_its_own_number(train):
+    assert train("env.id=rigs:Rig env.index_kwarg=port sampler=threads").status == 0
+    assert sorted(Path("ports").read_text().split()) == ["0", "1", "2", "2", "3", "3"]
+
+
+@pytest.mark.parametrize("more", ["env.id=rigs:Days trainer.eval_envs=1", f"env.id=rigs:SavedDays {ONE}"])
+def test_a_score_does_not_depend_on_history(train, scores, more):
+    run = train(more)
+    # Days 1 and 2, for three steps each.
+    assert [*curve(run), scores(run)["return_mean"]] == pytest.approx([4.5] * 3, abs=0.031)
+
+
+def test_a_borrowed_env_that_remembers_is_named(train):
+    assert "Days.day lasts from one evaluation to the next" in train(f"env.id=rigs:Days {ONE}").err
+
+
+def test_evaluation_can_use_other_kwargs(train, scores):
+    run = train("env.id=toys:Toy +env.eval_kwargs.length=9")
+    assert (curve(run, "train/return")[-1], run.summary["eval_return"], scores(run)["return_mean"]) == (5, 9, 9)
+    assert scores(run, "env.kwargs.length=2")["return_mean"] == 2
+
+
+@pytest.mark.parametrize(("score", "expected"), [("inner", 5), ("outer", 15)])
+def test_either_return_can_be_the_score(train, score, expected):
+    last = train(f"env.id=toys:Toy env.wrappers=[rigs.Pays] env.score={score}").metrics[-1]
+    for kind in ("train", "eval"):
+        assert [last[f"{kind}/return{name}"] for name in ("", "_inner", "_outer")] == [expected, 5, 15]
+
+
+def test_each_reward_counts_once(train):
+    assert set(curve(train("env.id=toys:Toy env.wrappers=[rigs.Lives]"), "train/return")) == {1}
+
+
+@pytest.mark.parametrize(
+    "env", ["env.id=rigs:Succeeds sampler=threads", "env.id=rigs:wrapped_vector env.vectorized=true"]
+)
+def test_info_reaches_the_curves_the_json_and_the_report(train, scores, rltrain, env):
+    run = train(env, "trainer.eval_episodes=12")
+    figures = scores(run)
+    # Exactly the episodes that succeed take one step, and the others six.
+    rate = (6 - figures["length_mean"]) / 5
+    assert 0 < rate < 1
+    expected = {"array": 2, "decimal": 3, "bool": 1, "t": figures["length_mean"], "is_success": rate}
+    assert figures["info"] == pytest.approx(expected)
+    (group,) = json.loads(rltrain("report", run.folder, "--json").out)["groups"]
+    assert [curve(run, "eval/success_rate")[-1], group["success_rate"]] == pytest.approx([rate, rate])
+
+
+def test_sampled_scores_repeat(train, scores):
+    run = train(
+        "env.id=toys:Match agent.epsilon_final=1 agent.lr=3e-2 trainer.eval_stochastic=true trainer.eval_episodes=8"
+    )
+    assert scores(run)["return_mean"] == run.summary["eval_return"] < 4
+    assert scores(run, "--no-stochastic")["return_mean"] == 5
+
+
+def test_a_baseline_plays_the_same_episodes(trained, scores, rltrain):
+    run = trained("env.id=toys:Match agent.lr=3e-2")
+    assert scores(run, "--baseline", "rigs:perfect")["difference"] == {"mean": 0, "ci_low": 0, "ci_high": 0}
+    figures = scores(run, "--baseline", "random", "--episodes", "40")
+    assert figures["difference"]["mean"] == pytest.approx(5 - figures["baseline"]["return_mean"])
+    assert 1.5 < figures["difference"]["ci_low"] < 2.5 < figures["difference"]["ci_high"] < 3.5
+    assert "gave 7, but it is outside Discrete(2)" in rltrain("eval", run.folder, "--baseline", "rigs:out_of_range").err
+    masked = scores(trained("env.id=toys:Masked"), "--baseline", "rigs:worst_legal")
+    assert masked["difference"]["mean"] > 0
+
+
+def test_the_interval_is_students():
+    # The standard error is 1, and tables give 12.706 and 2.262 for 1 and 9 degrees of freedom.
+    assert mean_interval(np.array([-1.0, 1.0]))[1] == pytest.approx(12.706, abs=2e-3)
+    assert mean_interval(np.array([-3.0, 3.0] * 5))[1] == pytest.approx(2.262, abs=1e-3)
