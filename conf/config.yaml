@@ -2,9 +2,10 @@ defaults:
   - _self_
   - sampler: inline
   - network: auto
+  - optimizer: adam
   - logger: tensorboard
   - buffer: per
-  # Or dqn, for a command that was written for it: see rltrain/cli/default_agent.py.
+  # Or dqn, for a command that was written for it: see rltrain/api/default_agent.py.
   - agent: auto
   - env: cartpole
   # An agent's own priority exponent. In the agent's file it would leak into the other buffers.
@@ -47,6 +48,14 @@ network:
   hidden: null
   activation: null
   layer_norm: null
+
+# The learning rate is agent.lr. A key that is null keeps the agent's default, or else torch's.
+optimizer:
+  _target_: torch.optim.Adam
+  weight_decay: null
+  spare_biases_and_norms: false
+  schedule: linear
+  warmup_updates: 0
 
 normalizer:
   _target_: rltrain.Normalizer

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from rltrain.migrations.imports import keep_old_imports_working
 
 if TYPE_CHECKING:
+    from rltrain.api.python import Run, train
     from rltrain.base.errors import RltrainError
     from rltrain.data.batch import TransitionBatch
     from rltrain.data.env_output import BatchOutMinimalBuffers
@@ -32,16 +33,19 @@ __all__ = [
     "PerConfig",
     "ReplayBuffer",
     "RltrainError",
+    "Run",
     "SamplerExecutionMode",
     "TrajectoryBuffer",
     "TransitionBatch",
     "WeightNormalizer",
     "load_policy",
+    "train",
 ]
 
 # Imported on first use, so that `--help` and env workers never wait for torch.
 # The names beyond `__all__` are those that configs give as `_target_`, so their files are free to move.
 _NAMES_BY_MODULE = {
+    "api.python": "Run train",
     "base.errors": "RltrainError",
     "data.batch": "TransitionBatch",
     "data.env_output": "BatchOutMinimalBuffers",
@@ -54,6 +58,7 @@ _NAMES_BY_MODULE = {
     "envs.pettingzoo": "PettingZooEnvs",
     "envs.weiss": "Weiss",
     "logs.loggers": "NoLogger TensorBoardLogger",
+    "logs.trackers": "MlflowLogger WandbLogger",
     "networks.encoders": "Encoder",
     "networks.normalizer": "Normalizer",
     "policy.loading": "load_policy",

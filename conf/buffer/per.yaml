@@ -2,6 +2,9 @@ _target_: rltrain.ReplayBuffer
 capacity: 1_000_000
 n_step: 1
 reward_clip: null
+# Your own rule from a batch and its TD errors to priorities.
+priority:
+  _target_: null
 per:
   _target_: rltrain.PerConfig
   alpha: 0.6

@@ -58,7 +58,7 @@ class Actor:
             weights, self.publish = executor.weights_for_acting(weights)
         inputs |= {"state": model.state | weights, "hyper": self.hyper.vector}
         self._noise = NoiseFeed(
-            lambda noise: executor.call(functools.partial(act, noise), inputs),
+            lambda noise: executor.dry_run(functools.partial(act, noise), inputs, model.python_objects()),
             model.device,
             random or np.random.default_rng(0),
         )

@@ -62,6 +62,10 @@ class Agent(ABC):
         """The config keys that have no effect under the agent's `settings`, each with the end of that sentence."""
         return {}
 
+    def lr_factor(self, progress: float, updates: int, final_fraction: float) -> float:
+        """A run puts the schedule of its `optimizer` section in this one's place."""
+        return 1 - progress * (1 - final_fraction)
+
     def longest_hold(self) -> int:
         """For how many steps exploration, and the warm-up's random play, may keep the same random numbers."""
         return 1
@@ -78,7 +82,7 @@ class Agent(ABC):
 
         `progress` goes from 0 to 1 over `trainer.schedule_steps`; `updates` is how many are done.
         """
-        lr = self.lr * (1 - progress * (1 - self.final_lr_fraction))
+        lr = self.lr * self.lr_factor(progress, updates, self.final_lr_fraction)
         return {"lr": lr, "max_grad_norm": self.max_grad_norm or 1e30}
 
     @abstractmethod

@@ -10,12 +10,16 @@ from rltrain.base.trees import Tree, TreePath, leaves, walk
 from rltrain.networks.functional import Network
 
 
+def networks_of(agent: Agent) -> list[Network]:
+    held = leaves({name: tuple(item) if isinstance(item, list) else item for name, item in vars(agent).items()})
+    return [item for item in held if isinstance(item, Network)]
+
+
 class Layouts:
     """A vector as long as a network's weights is taken for them, a copy of them, or an optimizer's moments."""
 
     def __init__(self, agent: Agent, initial: State) -> None:
-        held = leaves({name: tuple(item) if isinstance(item, list) else item for name, item in vars(agent).items()})
-        networks = [(item, item.initial_weights()["params"]) for item in held if isinstance(item, Network)]
+        networks = [(network, network.initial_weights()["params"]) for network in networks_of(agent)]
         self._shapes: dict[TreePath, dict[str, tuple[int, ...]]] = {}
         for path, tensor in walk(initial):
             fitting = [pair for pair in networks if pair[1].shape == tensor.shape and "buffers" not in path]

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from rltrain.base.errors import RltrainError
+
 # Finite, so that a state with no legal action gives 0 times something, and not NaN.
 _ILLEGAL = -1e30
 
@@ -20,6 +22,12 @@ def pick(values: Tensor, actions: Tensor) -> Tensor:
 
 def weighted_mean(losses: Tensor, weights: Tensor) -> Tensor:
     """Importance weights multiply each row's loss, once."""
+    size = len(weights)
+    if losses.ndim != 2 or len(losses) != size or losses.shape[1] == size > 2:
+        raise RltrainError(
+            f"The agent's losses have shape {list(losses.shape)}, and must have a row for each transition: [{size}, 1]. "
+            "Any other would broadcast, and cancel the importance weights."
+        )
     return (weights * losses).mean()
 
 

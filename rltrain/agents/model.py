@@ -5,23 +5,28 @@ import hashlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import gymnasium
 import torch
 from torch import Tensor, nn
 
 from rltrain.agents.base import Agent, Hyper, State
 from rltrain.agents.distributions import allow_an_action
-from rltrain.agents.layouts import Layouts, check_fits
-from rltrain.agents.python_state import python_state
+from rltrain.agents.layouts import Layouts, check_fits, networks_of
+from rltrain.agents.optimizers import OptimizerSettings, TorchOptimizer
+from rltrain.base.fingerprint import fingerprint, is_library_code, reachable_from
 from rltrain.base.trees import Tree, assign, leaves, tree_map, walk
 from rltrain.compile.torch_settings import own_torch_settings
 from rltrain.data.batch import TransitionBatch
 from rltrain.data.spaces import EnvSpec, Space
 from rltrain.networks.encoders import EncoderFactory
+from rltrain.networks.functional import Network
 from rltrain.networks.inputs import Inputs
 from rltrain.networks.noise import Noise
 from rltrain.networks.normalizer import Normalizer
 
 Batch = TypeVar("Batch", bound=TransitionBatch)
+
+_TORCHS_OWN = {*vars(nn.Module())}
 
 
 class Model:
@@ -42,6 +47,7 @@ class Model:
     ) -> None:
         self.spec, self.has_masks, self.normalizer, self.device = spec, has_masks, normalizer, device
         self._inputs = Inputs(spec.observation_space, device)
+        self.eager_reason: str | None = None
         self.encoders: list[nn.Module] = []
 
         def encoder(space: Space) -> nn.Module:
@@ -98,7 +104,34 @@ class Model:
 
     def python_state(self) -> dict[str, str]:
         """The fingerprint of what a user's agent and modules keep outside `state`, where no checkpoint has it."""
-        return python_state(self.agent, self.encoders)
+        state: dict[str, str] = {}
+        for owner in self.python_objects():
+            if owner is not self.normalizer and not is_library_code(type(owner)):
+                for name, digest in (fingerprint(owner, _is_saved_or_fixed) | reachable_from(owner)).items():
+                    if not (isinstance(owner, nn.Module) and name.partition(".")[2] in _TORCHS_OWN):
+                        state[name] = state.get(name, "") + digest
+        return state
+
+    def python_objects(self) -> list[Any]:
+        """The agent, its normaliser, and every module."""
+        roots = [*self.encoders, *(network.module for network in networks_of(self.agent))]
+        return [self.agent, self.normalizer, *dict.fromkeys(module for root in roots for module in root.modules())]
+
+    def use_optimizer(self, settings: OptimizerSettings) -> None:
+        if type(self.agent).lr_factor is Agent.lr_factor:
+            vars(self.agent)["lr_factor"] = settings.lr_factor
+        for network in networks_of(self.agent):
+            network.optimizer = network.optimizer or settings.build(network, self.device)
+        if self.torch_optimizers():
+            self.eager_reason = (
+                f"The optimizer {settings.kind.__name__} keeps its state in Python. For full speed, use optimizer=adam, "
+                "adamw, rmsprop or sgd, with the keys that those have."
+            )
+
+    def torch_optimizers(self) -> list[TorchOptimizer]:
+        """These keep their state outside `state`."""
+        optimizers = (network.optimizer for network in networks_of(self.agent))
+        return [optimizer for optimizer in optimizers if isinstance(optimizer, TorchOptimizer)]
 
     def is_finite(self) -> bool:
         # Buffers are left out: a user's may hold infinity on purpose, as an attention mask does.
@@ -106,6 +139,10 @@ class Model:
 
     def _prepare(self, state: State, observations: Tree) -> Tree:
         return self._inputs(self.normalizer.scale_observations(state["normalizer"], observations))
+
+
+def _is_saved_or_fixed(value: Any) -> bool:
+    return isinstance(value, Network | gymnasium.Space)
 
 
 def without_optimizers(state: State) -> State:

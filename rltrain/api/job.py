@@ -2,11 +2,14 @@
 
 import contextlib
 import logging
+import shlex
 import traceback
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rltrain.api.provenance import git_commit, users_code
 from rltrain.base.errors import CheckpointError, EnvError, RltrainError, describe
 from rltrain.base.imports import load_libraries, search_current_folder
 from rltrain.build.announcements import announce, conclude, describe_score
@@ -27,45 +30,46 @@ class JobFailedError(Exception):
     """The failure has been shown and logged already."""
 
 
-def run_job(
-    path: Path,
-    get_config: Callable[[], dict[str, Any]],
-    typed_keys: Collection[str] = (),
-    tuned: str | None = None,
-    sweep_values: dict[str, str] | None = None,
-) -> float:
-    """Trains in `path` and returns the final score. Raises `Stopped` or `JobFailedError` otherwise.
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """How a job was asked for."""
 
-    A sweep's job has `sweep_values`: what its command line set.
-    """
+    command: Sequence[str]
+    typed_keys: Collection[str] = ()
+    tuned: str | None = None
+    config_files: dict[str, str] = field(default_factory=dict)
+    sweep_values: dict[str, str] | None = None
+    """What a sweep's command line set."""
+
+
+def run_job(path: Path, get_config: Callable[[], dict[str, Any]], origin: Origin) -> float:
+    """Trains in `path` and returns the final score. Raises `Stopped`, or `JobFailedError` from the cause."""
     # A launcher may run this in a process of its own.
     search_current_folder()
     show_messages()
-    job = _Job(RunFolder(path), sweep_values)
+    job = _Job(RunFolder(path), origin)
     with job.stop.listening(), contextlib.ExitStack() as held:
         try:
             held.enter_context(job.folder)
             job.holds_folder = True
-            return job.run(get_config(), typed_keys, tuned, held)
+            return job.run(get_config(), held)
         except Stopped:
             job.end_stopped()
             raise
         except Exception as error:
             job.end_failed(error, held)
-            raise JobFailedError(str(error)) from None
+            raise JobFailedError(str(error)) from error
 
 
 class _Job:
-    def __init__(self, folder: RunFolder, sweep_values: dict[str, str] | None) -> None:
+    def __init__(self, folder: RunFolder, origin: Origin) -> None:
         self.folder, self.holds_folder = folder, False
         self.stop = StopRequest()
-        self._sweep_values, self._in_sweep, self._is_accepted = sweep_values or {}, sweep_values is not None, False
+        self._origin, self._in_sweep, self._is_accepted = origin, origin.sweep_values is not None, False
         self._trainer: Trainer | None = None
         self._shown_path = shown_path(folder.path)
 
-    def run(
-        self, config: dict[str, Any], typed: Collection[str], tuned: str | None, held: contextlib.ExitStack
-    ) -> float:
+    def run(self, config: dict[str, Any], held: contextlib.ExitStack) -> float:
         # This takes seconds that a stop must be able to cut short.
         load_libraries()
         from rltrain.build.assembly import build_trainer
@@ -73,21 +77,23 @@ class _Job:
         from rltrain.build.validation import prepare_imports, validated
 
         prepare_imports(config)
-        config = validated(config, typed)
+        config = validated(config, self._origin.typed_keys)
+        code = users_code(config)
         saved, checkpoint = self._saved_run()
         if saved:
             derive(config, saved)
             if (score := self._finished_score(saved, config, checkpoint)) is not None:
+                self._warn_of_edits(code)
                 return score
 
         def commit() -> None:
             self._is_accepted = True
-            self.folder.write_summary("running")
+            self.folder.write_summary("running", provenance=self._provenance(code))
             write_text(self.folder.config_file, config_text(config))
 
         def accept(core: "DirectSamplerCore") -> None:
             held.enter_context(also_to_file(self.folder.log_file))
-            announce(config, core, tuned, self._shown_path)
+            announce(config, core, self._tuned_words(bool(saved)), self._shown_path)
             if not saved:
                 self._keep_earlier_best(config)
                 self.folder.write_summary("running", afresh=True)
@@ -95,7 +101,7 @@ class _Job:
 
         with contextlib.ExitStack() as cleanup:
             self._trainer = trainer = build_trainer(
-                config, self.folder, checkpoint, cleanup, accept, self._sweep_values
+                config, self.folder, checkpoint, cleanup, accept, self._origin.sweep_values or {}, code
             )
             # Its maps would keep the file on the disk long after it is replaced.
             del checkpoint
@@ -144,11 +150,35 @@ class _Job:
             elif is_fresh:
                 self.folder.remove_if_unused()
 
+    def _tuned_words(self, is_resumed: bool) -> str | None:
+        if self._origin.tuned and not self._in_sweep:
+            return f"{self._origin.tuned} (tuned=none turns them off)"
+        return self._origin.tuned or ("as saved" if is_resumed else None)
+
+    def _provenance(self, code: dict[str, str]) -> dict[str, Any]:
+        """That of the run's start. Each later start adds its own under `resumes`."""
+        now: dict[str, Any] = {
+            "command": shlex.join(self._origin.command),
+            "commit": git_commit(),
+            "tuned": self._origin.tuned,
+        }
+        now |= {"files": code, "config_files": self._origin.config_files}
+        first = self.folder.summary().get("provenance")
+        if not first or not self.folder.checkpoints.states():
+            return now | {"resumes": []}
+        return dict(first) | {"resumes": [*first["resumes"], now]}
+
     def _keep_earlier_best(self, config: dict[str, Any]) -> None:
         """Of a run that failed before its first checkpoint. The same run may beat it, and another sets it aside."""
         checkpoints, file = self.folder.checkpoints, self.folder.config_file
         if checkpoints.best.exists() and not (file.exists() and file.read_bytes() == config_text(config).encode()):
             log.info("The earlier run's best policy is kept as %s.", shown_path(checkpoints.set_best_aside()))
+
+    def _warn_of_edits(self, code: dict[str, str]) -> None:
+        if edited := self.folder.edited_files(code):
+            log.warning(
+                "%s has changed since this run finished. Its results are of the earlier code.", ", ".join(edited)
+            )
 
     def _saved_run(self) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
         """The settings that this folder is bound to, and its checkpoint. With no checkpoint yet it is bound to none."""

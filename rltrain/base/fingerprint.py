@@ -1,11 +1,13 @@
 """Digests of the Python state that an object holds, to tell whether any has changed or been lost."""
 
+import contextlib
 import functools
 import hashlib
+import inspect
 import random
 import types
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -50,6 +52,33 @@ def fingerprint(owner: Any, skips: Callable[[Any], bool] = lambda _: False) -> d
     for name, value in attributes(owner).items():
         if not skips(value):
             digests[f"{type(owner).__name__}.{name}"] = digest(value, skips, owner)
+    return digests
+
+
+def added_attributes(owner: Any, known: Collection[str]) -> dict[str, str]:
+    """The fingerprint of what a user's subclass holds beyond its base's `known` attributes."""
+    if is_library_code(type(owner)):
+        return {}
+    added = {name: value for name, value in attributes(owner).items() if name not in known}
+    return {f"{type(owner).__name__}.{name}": digest(value, lambda _: False, owner) for name, value in added.items()}
+
+
+def reachable_from(owner: Any) -> dict[str, str]:
+    """The fingerprint of the globals, closures and defaults of a user's function, or of a user's class's methods."""
+    classes = [base for base in type(owner).__mro__ if not is_library_code(base)]
+    waiting = [owner, *(item for base in classes for item in vars(base).values())]
+    digests: dict[str, str] = {}
+    done: set[Any] = set()
+    while waiting:
+        function = waiting.pop()
+        if not isinstance(function, types.FunctionType) or is_library_code(function) or function in done:
+            continue
+        done.add(function)
+        with contextlib.suppress(ValueError):
+            found = inspect.getclosurevars(function)
+            values = {**found.globals, **found.nonlocals, f"{function.__name__}'s defaults": function.__defaults__}
+            waiting += [value for value in values.values() if getattr(value, "__module__", "") == function.__module__]
+            digests |= {name: digest(value, lambda _: False) for name, value in values.items()}
     return digests
 
 

@@ -15,11 +15,16 @@ from typing import Any
 
 from rltrain.base.errors import SettingError, describe, suggest
 
+LIVE_PREFIX = "python"
+LIVE_OBJECTS: dict[str, Any] = {}
+"""What `rltrain.train` was given that cannot be imported, under the name that it has in the config."""
+
 _EXTRA_MODULES = {
     "atari": ["ale_py"],
     "box2d": ["Box2D"],
     "joblib": ["joblib", "hydra_plugins", "hydra_plugins.hydra_joblib_launcher"],
     "minatar": ["minatar"],
+    "mlflow": ["mlflow"],
     "mujoco": ["mujoco"],
     "onnx": ["onnx", "onnxscript", "onnxruntime"],
     "optuna": ["optuna"],
@@ -27,6 +32,7 @@ _EXTRA_MODULES = {
     "ray": ["ray"],
     "submitit": ["submitit", "hydra_plugins", "hydra_plugins.hydra_submitit_launcher"],
     "video": ["pygame"],
+    "wandb": ["wandb"],
     "weiss": ["weiss_sim"],
 }
 
@@ -42,6 +48,9 @@ def require_extra(extra: str, key: str, subject: str) -> None:
 @functools.cache
 def load_libraries() -> None:
     """torch and Numba make a great many objects that live for good. Collecting among them costs a run a second."""
+    if "torch" in sys.modules:
+        # The process is someone else's, whose objects must stay collectable.
+        return
     gc.disable()
     try:
         for name in ("torch", "numba", "gymnasium"):
@@ -84,6 +93,10 @@ def import_module(key: str, name: str) -> ModuleType:
 
 def locate(key: str, name: str) -> Any:
     """The object called `module.Name` or `module:Name`."""
+    if name in LIVE_OBJECTS:
+        return LIVE_OBJECTS[name]
+    if name.startswith(f"{LIVE_PREFIX}:"):
+        raise SettingError(key, f"{name} was given to rltrain.train(). Call that again, or name an importable env.id.")
     parts = name.replace(":", ".").split(".")
     if len(parts) < 2 or not all(parts):
         raise SettingError(key, f"must have the form module.Name, not {name!r}.")
@@ -94,6 +107,10 @@ def locate(key: str, name: str) -> Any:
             found = getattr(found, part)
         elif hasattr(found, "__path__") and depth + 1 < len(parts):
             found = import_module(key, f"{owner}.{part}")
+        elif owner == "__main__":
+            raise SettingError(
+                key, f"{part} was defined in a script or a notebook. Define it here too, or move it to a module."
+            )
         else:
             raise SettingError(key, f"{owner} has no {part}.{suggest(part, dir(found))}")
     return found

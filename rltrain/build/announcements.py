@@ -4,6 +4,7 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from rltrain.base.numbers import significant
+from rltrain.base.trees import leaves
 from rltrain.config.flat import buffer_option
 from rltrain.sampler.games.outcomes import describe_rates, rates_among
 
@@ -71,7 +72,7 @@ def conclude(config: dict[str, Any], summary: dict[str, Any], path: str) -> None
     if rates := rates_among(summary):
         log.info("%s", describe_rates(rates, config["trainer"]["eval_opponent"]))
     log.debug("Folder: %s", path)
-    if config["logger"]["_target_"].endswith(".TensorBoardLogger"):
+    if "rltrain.TensorBoardLogger" in leaves(config["logger"]):
         log.debug("Curves: tensorboard --logdir %s", path)
 
 

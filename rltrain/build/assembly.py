@@ -15,16 +15,15 @@ from rltrain.base.fingerprint import changed_names
 from rltrain.base.seeding import derive_seed
 from rltrain.build.derived import derive
 from rltrain.build.evaluators import build_camera, build_filmed_core, build_scorer
+from rltrain.build.loggers import build_loggers, logger_nodes
 from rltrain.build.opponents import build_opponent
+from rltrain.build.optimizer import use_optimizer
 from rltrain.build.placement import build_buffer, build_executor
 from rltrain.build.samplers import on_ray, start_sampler
 from rltrain.build.sizes import check_sizes
 from rltrain.build.sources import build_source, check_source, connect_source
 from rltrain.config.components import Node, factory, target_of
-from rltrain.config.flat import settings_of
-from rltrain.config.saved import config_text
 from rltrain.data.spaces import EnvSpec
-from rltrain.logs.loggers import Logger
 from rltrain.policy.loading import read_policy
 from rltrain.policy.models import build_model, check_layout, describe_model, load_weights, with_names
 from rltrain.sampler.core import DirectSamplerCore
@@ -62,8 +61,12 @@ def build_trainer(
     cleanup: contextlib.ExitStack,
     accept: Callable[[DirectSamplerCore], None],
     sweep_values: dict[str, str],
+    code: dict[str, str],
 ) -> Trainer:
-    """`accept` is called once no setting is left to refuse, before the folder is touched or anything is compiled."""
+    """`accept` is called once no setting is left to refuse, before the folder is touched or anything is compiled.
+
+    `code` is the hash of each of the user's files.
+    """
     sampler, model = _build_sampler_and_model(config, cleanup, is_new=not checkpoint)
     seed, settings = config["seed"], factory("trainer", config["trainer"])()
     buffer, learner_class = build_buffer(config, sampler.core, may_use_device=True)
@@ -81,16 +84,16 @@ def build_trainer(
     learner = learner_class(buffer, model, executor, generators["learning"], settings)
     rounds = Rounds(settings, source, learner, model, generators, sampler.core.score)
     scorer = scorer_for(executor)
-    record = Record(executor.ready(), model.agent.revision)
+    record = Record(executor.ready(), model.agent.revision, code)
     if checkpoint:
         record = _restore(rounds, checkpoint, record, reasons)
-    logger = _build_logger(config, folder, record.logged_step, sweep_values, cleanup)
+    loggers = build_loggers(config, folder, record.logged_step, sweep_values, cleanup)
     camera = None
     if settings.eval_video:
         with own_randomness(seed):
             camera = build_camera(config, model, executor, cleanup, seed, "trainer.eval_video")
     writer = CheckpointWriter(folder.checkpoints, config, describe_model(config, model.spec, model.has_masks))
-    return Trainer(rounds, scorer, folder, [logger], record, writer, camera)
+    return Trainer(rounds, scorer, folder, loggers, record, writer, camera)
 
 
 def _build_sampler_and_model(config: Node, cleanup: contextlib.ExitStack, is_new: bool) -> tuple[DirectSampler, Model]:
@@ -108,7 +111,7 @@ def _build_sampler_and_model(config: Node, cleanup: contextlib.ExitStack, is_new
         # Built here too, so that a wrong one is refused before the folder is touched.
         build_opponent("trainer.eval_opponent", trainer["eval_opponent"], core)
     if trainer["eval_video"]:
-        if not hasattr(target_of("logger", config["logger"]), "log_gif"):
+        if not any(hasattr(target_of(*pair), "log_gif") for pair in logger_nodes(config["logger"]).items()):
             raise SettingError("trainer.eval_video", "is unused, since the logger has no log_gif method.")
         with contextlib.ExitStack() as trial, own_randomness(seed):
             draw(build_filmed_core(config, trial, seed, "trainer.eval_video"), "trainer.eval_video")
@@ -116,22 +119,10 @@ def _build_sampler_and_model(config: Node, cleanup: contextlib.ExitStack, is_new
     model = build_model(describe_model(config, core.spec, core.has_masks), core.spec, torch.device(config["device"]))
     if core.spec.is_game and trainer["opponent"] == "self":
         model.agent.check_self_play()
+    use_optimizer(config["optimizer"], model)
     check_source(config, model)
     check_sizes(config, model)
     return sampler, model
-
-
-def _build_logger(
-    config: Node, folder: RunFolder, logged_step: int, sweep_values: dict[str, str], cleanup: contextlib.ExitStack
-) -> Logger:
-    logger: Logger = factory("logger", config["logger"])(run_dir=folder.path, start_step=logged_step + 1)
-    if hasattr(logger, "close"):
-        cleanup.callback(logger.close)
-    if hasattr(logger, "log_text"):
-        logger.log_text(logged_step + 1, "config", config_text(config))
-    if hasattr(logger, "log_settings") and not logged_step:
-        logger.log_settings(sweep_values | settings_of(config))
-    return logger
 
 
 def _load_initial_weights(model: Model, init_from: str | None) -> None:
@@ -163,6 +154,9 @@ def _restore(rounds: Rounds, checkpoint: dict[str, Any], fresh: Record, reasons:
         reasons.append(f"{type(rounds.model.agent).__name__}'s update has changed since the run was saved")
     if record.unsaved is not None and (names := changed_names(record.unsaved, rounds.model.python_state())):
         reasons.append(f"{', '.join(names[:3])} is kept outside the agent's state, and was not saved")
+    if edited := [name for name, digest in fresh.code.items() if record.code.get(name, digest) != digest]:
+        reasons.append(f"{', '.join(edited)} has changed since the run was saved")
+    record.code = fresh.code
     if reasons:
         log.warning("The resume is not exact: %s.", "; ".join(reasons))
         record.resume_exact, record.execution, record.agent_revision = False, fresh.execution, fresh.agent_revision

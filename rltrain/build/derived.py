@@ -30,8 +30,8 @@ def derive(config: Node, saved: Node | None = None, spec: EnvSpec | None = None)
         saved_per = (saved and saved["buffer"].get("per")) or {}
         per["n_opts_final"] = saved_per.get("n_opts_final", max(1, settings.replay_updates_by(settings.schedule_steps)))
     if trainer["compile"] == "auto":
-        rollout_updates = settings.total_steps * config["buffer"].get("epochs", 0) // settings.batch_size
-        updates = rollout_updates or settings.replay_updates_by(settings.total_steps)
+        steps = max(settings.total_steps, settings.schedule_steps)
+        updates = steps * config["buffer"].get("epochs", 0) // settings.batch_size or settings.replay_updates_by(steps)
         trainer["compile"] = earlier.get("compile", updates >= _UPDATES_WORTH_COMPILING and has_compiler())
     if config["device"] == "auto":
         config["device"] = "cpu"

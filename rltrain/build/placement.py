@@ -48,15 +48,22 @@ def build_buffer(config: Node, core: DirectSamplerCore, may_use_device: bool) ->
     if may_use_device and _goes_on_device(config, core):
         node = node | {"_target_": "rltrain.cuda.replay.DeviceReplay"}
         extra, learner = {"device": torch.device(config["device"])}, DeviceReplayLearner
-    buffer: Buffer = factory("buffer", node)(
-        observation_space=core.spec.observation_space,
-        action_space=core.spec.agent_action_space,
-        seed=derive_seed(config["seed"], "buffer"),
-        num_envs=config["sampler"]["num_envs"] if on_ray(config) else core.num_envs,
-        gamma=config["agent"]["gamma"],
-        frame_stack=config["env"].get("frame_stack", 1),
-        **extra,
-    )
+    supplied = {
+        "observation_space": core.spec.observation_space,
+        "action_space": core.spec.agent_action_space,
+        "seed": derive_seed(config["seed"], "buffer"),
+        "num_envs": config["sampler"]["num_envs"] if on_ray(config) else core.num_envs,
+        "gamma": config["agent"]["gamma"],
+        "frame_stack": config["env"].get("frame_stack", 1),
+    }
+    buffer: Buffer = factory("buffer", node)(**supplied, **extra)
+    for name in ("gamma", "num_envs"):
+        if getattr(buffer, name, supplied[name]) != supplied[name]:
+            raise SettingError(
+                "buffer._target_",
+                f"its {name} is {getattr(buffer, name)}, and the run's is {supplied[name]}. Let its constructor take "
+                "**kwargs, and pass them on.",
+            )
     if learner is not RolloutLearner:
         load_kernels()
     return buffer, learner

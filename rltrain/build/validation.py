@@ -13,17 +13,32 @@ import torch
 
 from rltrain.agents.base import Agent
 from rltrain.base.errors import SettingError, suggest
-from rltrain.base.imports import require_extra
+from rltrain.base.imports import LIVE_PREFIX, require_extra
 from rltrain.base.settings import Natural, check
 from rltrain.build.env_fit import BUILT_IN_AGENTS
 from rltrain.build.evaluators import check_evaluation
+from rltrain.build.loggers import validate_loggers
 from rltrain.build.opponents import settled_name
+from rltrain.build.optimizer import validated_optimizer
 from rltrain.build.samplers import on_ray
 from rltrain.config.components import Node, clean, first_parameter, target_of
 from rltrain.config.saved import DEVICE_KEYS
 from rltrain.distributed.connection import keep_local
 
-_SECTIONS = ("seed", "device", "env", "sampler", "buffer", "agent", "network", "normalizer", "trainer", "logger")
+_SECTIONS = (
+    "seed",
+    "device",
+    "env",
+    "sampler",
+    "buffer",
+    "agent",
+    "network",
+    "optimizer",
+    "normalizer",
+    "trainer",
+    "logger",
+)
+_FREE_FORM = ("tag", "tags")
 _ENCODER_KEYS = ("kind", "hidden", "activation", "layer_norm", "width", "spectral_norm")
 _SPACES = ("observation_space", "action_space")
 
@@ -56,17 +71,18 @@ def validated(config: Node, typed_keys: Collection[str] = ()) -> Node:
     clean("agent", config["agent"], (*_SPACES, "network"), leftovers("agent", agent_keys), auto_keys)
     network = target_of("network", config["network"])
     clean("network", config["network"], first_parameter(network), leftovers("network", _ENCODER_KEYS), auto_keys)
+    config["optimizer"] = validated_optimizer(config["optimizer"])
     clean("normalizer", config["normalizer"])
     clean("trainer", config["trainer"], auto_keys=auto_keys)
     for name in ("opponent", "eval_opponent"):
         config["trainer"][name] = settled_name(config["trainer"][name])
     if start := config["trainer"]["init_from"]:
         config["trainer"]["init_from"] = str(Path(start).expanduser().absolute())
-    clean("logger", config["logger"], ("run_dir", "start_step"))
-    if not hasattr(target_of("logger", config["logger"]), "log"):
-        raise SettingError("logger._target_", f"{config['logger']['_target_']} is no class with a log method.")
+    validate_loggers(config["logger"])
     _validate_buffer(config, auto_keys)
     check_evaluation(config)
+    if on_ray(config) and str(config["env"].get("id")).startswith((f"{LIVE_PREFIX}:", "__main__:")):
+        raise SettingError("sampler", "Ray's actors must be able to import the env. Move it to a module.")
     if on_ray(config):
         require_extra("ray", "sampler", "ray")
     _warn_of_idle_keys(config, typed_keys)
@@ -85,9 +101,13 @@ def _agent_class(config: Node) -> type[Agent]:
 
 
 def _check_sections(config: Node) -> None:
-    if unused := [key for key in config if key not in _SECTIONS]:
+    if unused := [key for key in config if key not in (*_SECTIONS, *_FREE_FORM)]:
         is_section = isinstance(config[unused[0]], dict)
-        hint = " If it is a file of yours, begin it with `# @package _global_`." if is_section else ""
+        hint = (
+            " If it is a file of yours, begin it with `# @package _global_`."
+            if is_section
+            else " For a label, use +tag=TEXT."
+        )
         raise SettingError(str(unused[0]), f"nothing uses this key.{suggest(str(unused[0]), _SECTIONS) or hint}")
     if missing := [key for key in _SECTIONS if key not in config]:
         raise SettingError(missing[0], "is missing. Begin your own config file with `defaults: [config, _self_]`.")
@@ -156,12 +176,27 @@ def _validate_buffer(config: Node, auto_keys: Collection[str]) -> None:
     per = buffer.get("per")
     if per is not None and not (isinstance(per, dict) and "_target_" in per):
         raise SettingError("buffer.per", "is unused with this buffer, or is not a section. Use buffer=per.")
+    _validate_priority(buffer, config["device"])
     is_derived = per is not None and per.get("n_opts_final", 1) is None
     if is_derived:
         buffer["per"]["n_opts_final"] = 1
     clean("buffer", buffer, (*_SPACES, "seed", "num_envs", "gamma", "frame_stack"), auto_keys=auto_keys)
     if is_derived:
         buffer["per"]["n_opts_final"] = None
+
+
+def _validate_priority(buffer: Node, device: str) -> None:
+    rule = buffer.get("priority")
+    if rule is None or rule == {"_target_": None}:
+        buffer.pop("priority", None)
+        return
+    if not isinstance(target_of("buffer.priority", rule), type):
+        # A function is the rule itself, with any settings as its keywords.
+        rule["_partial_"] = True
+    if buffer.get("per") is None:
+        raise SettingError("buffer.priority", "is unused with this buffer. Add buffer=per.")
+    if device.startswith("cuda"):
+        raise SettingError("buffer.priority", "cannot run with device=cuda, where priorities come a batch late.")
 
 
 def _warn_of_idle_keys(config: Node, typed_keys: Collection[str]) -> None:

@@ -4,19 +4,16 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
-from importlib import resources
 from pathlib import Path
 
-import jinja2
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
 from rltrain.base.settings import check
-from rltrain.report import charts, tables
-from rltrain.report.grouping import group_runs
-from rltrain.report.ranking import Ranking, rank
-from rltrain.report.runs import find_runs
+from rltrain.report import tables
+from rltrain.report.aggregate import read_ranges
+from rltrain.report.building import Report, build_report, files_of
 from rltrain.storage.folder import shown_path
 from rltrain.system.files import write_text
 
@@ -24,58 +21,61 @@ _MOST_ROWS = 30
 
 
 def main(arguments: list[str]) -> int:
-    description = "Compares runs, grouped over seeds. Writes report.html and report.csv into the first DIR."
+    description = "Compares runs, grouped over seeds. Writes a page, SVG figures and CSV files into the first DIR."
     parser = argparse.ArgumentParser("rltrain report", description=description)
     parser.add_argument("folders", metavar="DIR", nargs="+", type=Path, help="a run, a sweep, or any folder above them")
     parser.add_argument("--threshold", metavar="RETURN", help="default: the early stop, or 90%% of the leader's gain")
+    parser.add_argument(
+        "--ranges", metavar="F.csv", type=Path, help="lines of env,low,high: the scores that count as 0 and 1"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
     options = parser.parse_intermixed_args(arguments)
     threshold = check("--threshold", options.threshold, float | None)
     folders = [folder.expanduser() for folder in options.folders]
-    found = find_runs(folders)
-    rankings = [rank(groups, threshold) for groups in group_runs(found)]
-    notes = []
-    if len(rankings) > 1:
-        notes.append("These runs differ in env, budget or opponent, so each kind is ranked apart.")
-    if found.failed or found.unfinished:
-        notes.append("Failed and unfinished runs count in no figure.")
-    left_out = {"Failed runs": found.failed, "Unfinished runs": found.unfinished}
-    template = jinja2.Template(resources.files("rltrain.report").joinpath("page.html").read_text(), autoescape=True)
-    title = ", ".join(folder.resolve().name for folder in folders[:5])
-    page = template.render(title=title, notes=notes, rankings=rankings, left_out=left_out, tables=tables, charts=charts)
-    try:
-        write_text(folders[0] / "report.html", page)
-        write_text(folders[0] / "report.csv", tables.csv_text(rankings))
-        ending = f"Page: {shown_path(folders[0] / 'report.html')}"
-    except OSError as error:
-        ending = f"No page was written to {shown_path(folders[0])}: {error.strerror}. Name a folder of your own first."
+    report = build_report(folders, threshold, options.ranges and read_ranges(options.ranges.expanduser()))
+    ending = _write(report, folders[0])
     if options.json:
-        groups = [row.figures for ranking in rankings for row in ranking.rows]
-        verdicts = [verdict for ranking in rankings for verdict in ranking.verdicts]
-        listed = {"failed": list(map(str, found.failed)), "unfinished": list(map(str, found.unfinished))}
-        print(json.dumps({"groups": groups, **listed, "notes": notes + verdicts}))
+        groups = [row.figures for ranking in report.rankings for row in ranking.rows]
+        verdicts = [verdict for ranking in report.rankings for verdict in ranking.verdicts]
+        failed, unfinished = (list(map(str, runs)) for runs in report.left_out.values())
+        figures = {"groups": groups, "aggregate": report.aggregate.rows, "ranges": report.aggregate.ranges}
+        print(json.dumps(figures | {"failed": failed, "unfinished": unfinished, "notes": report.notes + verdicts}))
     else:
-        _print(rankings, notes, left_out)
+        _print(report)
     print(ending, file=sys.stderr if options.json else sys.stdout)
     return 0
 
 
-def _print(rankings: Sequence[Ranking], notes: Sequence[str], left_out: dict[str, dict[Path, str]]) -> None:
+def _write(report: Report, folder: Path) -> str:
+    try:
+        for name, text in files_of(report).items():
+            write_text(folder / name, text)
+    except OSError as error:
+        return f"No page was written to {shown_path(folder)}: {error.strerror}. Name a folder of your own first."
+    return f"Page: {shown_path(folder / 'report.html')}"
+
+
+def _print(report: Report) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 1000
-    for ranking in rankings:
-        columns = (
-            Column(name, justify="left" if name == "setting" else "right", overflow="fold")
-            for name in tables.headings(ranking)
-        )
+
+    def show(title: str, headings: Sequence[str], rows: list[list[str]], *lines: str) -> None:
+        columns = (Column(name, justify="left" if name == "setting" else "right", overflow="fold") for name in headings)
         table = Table(*columns, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), show_edge=False)
-        for row in ranking.rows[:_MOST_ROWS]:
-            table.add_row(*tables.cells(row, ranking))
-        more = [f"The page has all {len(ranking.rows)} settings."] if len(ranking.rows) > _MOST_ROWS else []
-        console.print(ranking.title, table, *more, tables.caption(ranking), *ranking.verdicts, "", sep="\n")
-    for heading, runs in left_out.items():
+        for cells in rows[:_MOST_ROWS]:
+            table.add_row(*cells)
+        more = [f"The page has all {len(rows)} settings."] if len(rows) > _MOST_ROWS else []
+        console.print(title, table, *more, *lines, "", sep="\n")
+
+    for ranking in report.rankings:
+        rows = [tables.cells(row, ranking) for row in ranking.rows]
+        show(ranking.title, tables.headings(ranking), rows, tables.caption(ranking), *ranking.verdicts)
+    if (overall := report.aggregate).rows:
+        rows = [tables.aggregate_cells(row, overall) for row in overall.rows]
+        show(f"Over {len(overall.ranges)} envs", tables.AGGREGATE_HEADINGS, rows, tables.aggregate_caption(overall))
+    for heading, runs in report.left_out.items():
         if runs:
             print(f"{heading}:", *(f"{folder}: {reason}" for folder, reason in runs.items()), sep="\n  ")
-    for note in notes:
+    for note in report.notes:
         print(note)

@@ -3,10 +3,9 @@
 import argparse
 from pathlib import Path
 
-from hydra.core.override_parser.types import Quote, QuotedString
-
-from rltrain.api.job import JobFailedError, run_job
+from rltrain.api.job import JobFailedError, Origin, run_job
 from rltrain.base.overrides import typed_values
+from rltrain.config.arguments import quoted
 from rltrain.config.resumed import overridden
 from rltrain.storage.folder import RunFolder
 from rltrain.storage.manifest import Manifest
@@ -22,7 +21,11 @@ def main(arguments: list[str]) -> int:
         return _resume_sweep(manifest, options.overrides)
     folder = RunFolder.of_run(options.folder)
     try:
-        run_job(folder.path, lambda: overridden(folder.config(), options.overrides), tuned="as saved")
+        run_job(
+            folder.path,
+            lambda: overridden(folder.config(), options.overrides),
+            Origin(command=["rltrain", "resume", *arguments]),
+        )
     except JobFailedError:
         return 1
     return 0
@@ -31,17 +34,13 @@ def main(arguments: list[str]) -> int:
 def _resume_sweep(manifest: Manifest, overrides: list[str]) -> int:
     from rltrain.cli import train
 
-    folder = f"hydra.sweep.dir={_quoted(str(manifest.folder))}"
+    folder = f"hydra.sweep.dir={quoted(str(manifest.folder))}"
     if manifest.search:
         replaced = tuple(f"{key}=" for key in typed_values([*overrides, folder]))
         if "hydra/launcher=" in replaced:
             replaced += ("hydra.launcher.",)
         return train.main([*(word for word in manifest.search if not word.startswith(replaced)), *overrides, folder])
     launcher = [override for override in overrides if override.startswith("hydra/launcher=")]
-    others = ",".join(_quoted(override) for override in overrides if override not in launcher)
+    others = ",".join(quoted(override) for override in overrides if override not in launcher)
     sweeper = [f"hydra.sweeper.overrides=[{others}]", f"hydra.sweeper.keeps_launcher={not launcher}"]
     return train.main(["-m", "hydra/sweeper=saved", *sweeper, *launcher, folder])
-
-
-def _quoted(text: str) -> str:
-    return QuotedString(text.replace("${", r"\${"), Quote.single).with_quotes()

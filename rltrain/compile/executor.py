@@ -1,8 +1,9 @@
 """Turns a step into a program, in the fastest way that works for it."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Sequence
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from rltrain.base.errors import RltrainError, describe
 from rltrain.base.trees import Tree, tree_map
 from rltrain.compile.aot import compile_trace
 from rltrain.compile.interpreter import interpret
+from rltrain.compile.purity import Purity
 from rltrain.compile.steps import HOT_ROLES, Program, Role, Step
 from rltrain.compile.torch_settings import own_torch_settings
 from rltrain.compile.tracing import Trace, UntraceableError, trace
@@ -30,14 +32,27 @@ class Executor:
         self.mode, self.device = mode, device or torch.device("cpu")
         self.compiled_programs = 0
         self._notices: set[str] = set()
+        self._purity = Purity()
 
-    def call(self, function: Callable[..., Tree], inputs: Tree) -> Tree:
-        """Runs `function(**inputs)` once, eagerly."""
-        return function(**tree_map(lambda tensor: tensor.to(self.device), inputs))
+    @own_torch_settings()
+    def dry_run(self, function: Callable[..., Tree], inputs: Tree, owners: Sequence[Any]) -> Tree:
+        """Runs `function(**inputs)` once, eagerly and on copies. Call it before `bind`, whose checks it sets up.
+
+        `owners` are the long-lived objects whose methods the function calls.
+        """
+        copies = tree_map(lambda tensor: tensor.to(self.device, copy=True), inputs)
+        with contextlib.nullcontext() if self.mode == "eager" else self._purity.observing(owners):
+            return function(**copies)
+
+    def run_eagerly(self, reason: str) -> None:
+        """From now on. `reason` is a sentence or two."""
+        if self.mode != "eager":
+            self.mode = "eager"
+            log.warning("Running eagerly, which is slower. %s", reason)
 
     def bind(self, role: Role, *steps: Step) -> Program:
         (step,) = steps
-        return self._prepare(role, step)
+        return self._guarded(self._prepare(role, step), step.run_eagerly)
 
     def weights_for_acting(self, weights: Tree) -> tuple[Tree, Program]:
         """The weights that exploration reads, and the program that brings them up to date."""
@@ -52,12 +67,25 @@ class Executor:
         hardware = torch.backends.cpu.get_cpu_capability() if self.device.type == "cpu" else self.device.type
         return f"{'compiled' if self.compiled_programs else 'uncompiled'} by torch {torch.__version__} on {hardware}"
 
+    def _is_pure(self) -> bool:
+        if not self._purity.holds():
+            self.run_eagerly(
+                f"A trace runs no Python, and {self._purity.problem}. For full speed, keep what changes in the agent's "
+                "state, in its hyperparameters(), or in a module's buffers."
+            )
+        return self.mode != "eager"
+
+    def _guarded(self, fast: Program, eager: Program) -> Program:
+        if not self._purity.has_users_code:
+            return fast
+        return lambda: fast() if self._is_pure() else eager()
+
     @own_torch_settings()
     def _prepare(self, role: Role, step: Step) -> Program:
-        if self.mode == "eager":
+        if not self._is_pure():
             return step.run_eagerly
         # How a program was prepared must leave no mark on the run's random numbers.
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), step.inputs_kept():
             try:
                 recorded = trace(step.writes)
                 if self.mode == "compiled" and role in HOT_ROLES:
@@ -69,11 +97,13 @@ class Executor:
                         self._notice(f"Running {step.name} traced, since compiling failed: {describe(error)}")
                 return self._interpret(recorded)
             except UntraceableError as reason:
-                self._notice(f"Running eagerly, which is slower. The network or agent cannot be traced: {reason}.")
+                self.run_eagerly(
+                    f"The network or agent cannot be traced: {reason}. For full speed, keep values in tensors, and choose with torch.where."
+                )
             except RltrainError:
                 raise
             except Exception as error:
-                self._notice(f"Running eagerly, which is slower. Tracing failed: {describe(error)}")
+                self.run_eagerly(f"Tracing failed: {describe(error).splitlines()[0]}")
         return step.run_eagerly
 
     def _compile(self, name: str, recorded: Trace) -> Program:

@@ -1,6 +1,7 @@
 """A pure function together with the tensors that it reads and writes for life."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
@@ -34,7 +35,8 @@ class Step:
     @own_torch_settings()
     def writes(self) -> list[tuple[Tensor, Tensor]]:
         """Runs the function, and pairs each destination with its new value."""
-        results = self.function(**self.inputs)
+        # New containers, since a function may assign into one that it was given.
+        results = self.function(**tree_map(lambda tensor: tensor, self.inputs))
         overwritten = {tensor.untyped_storage().data_ptr() for tensor in leaves(self.outputs)}
         pairs = []
         for path, destination in walk(self.outputs):
@@ -48,6 +50,16 @@ class Step:
             is_exposed = value.untyped_storage().data_ptr() in overwritten
             pairs.append((destination, value.detach().clone() if is_exposed else value.detach()))
         return pairs
+
+    @contextlib.contextmanager
+    def inputs_kept(self) -> Iterator[None]:
+        """A function may change an input in place, which its runs under a tracer must not do for good."""
+        saved = [(tensor, tensor.clone()) for tensor in leaves(self.inputs)]
+        try:
+            yield
+        finally:
+            for tensor, before in saved:
+                tensor.copy_(before)
 
     def on_host(self, tree: Tree) -> list[Tensor]:
         """Those tensors of `tree` that are not kept on the device."""

@@ -12,11 +12,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-
-from rltrain.base.seeding import globals_digest
 
 aten = torch.ops.aten
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
@@ -79,7 +77,7 @@ def _same_values(first: Tensor, second: Tensor) -> bool:
 
 def _record(function: Callable[[], Sequence[tuple[Tensor, Tensor]]]) -> Trace:
     recorder = _Recorder()
-    with _refusing_python_state(), _RefuseEscapes(), recorder:
+    with _RefuseEscapes(), recorder:
         writes = function()
     graph = recorder.graph
     for destination, value in writes:
@@ -89,27 +87,6 @@ def _record(function: Callable[[], Sequence[tuple[Tensor, Tensor]]]) -> Trace:
         if not node.users and not _has_effect(node):
             graph.erase_node(node)
     return Trace(graph, [recorder.inputs[node] for node in graph.nodes if node.op == "placeholder"], len(writes))
-
-
-@contextlib.contextmanager
-def _refusing_python_state() -> Iterator[None]:
-    """A replay runs no Python, so it would freeze a module's own counters and its draws from `random`."""
-
-    def numbers(module: nn.Module) -> str:
-        return repr({key: v for key, v in vars(module).items() if isinstance(v, int | float) and key != "training"})
-
-    def note(module: nn.Module, _inputs: Any) -> None:
-        seen.setdefault(module, numbers(module))
-
-    seen: dict[nn.Module, str] = {}
-    before = globals_digest()
-    with nn.modules.module.register_module_forward_pre_hook(note):
-        yield
-    if globals_digest() != before:
-        raise UntraceableError("it draws random numbers from outside torch")
-    for module, text in seen.items():
-        if numbers(module) != text:
-            raise UntraceableError(f"{type(module).__name__} changes an attribute that is no buffer")
 
 
 def _has_effect(node: fx.Node) -> bool:

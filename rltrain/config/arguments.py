@@ -5,6 +5,8 @@ import os
 import re
 from pathlib import Path
 
+from hydra.core.override_parser.types import Quote, QuotedString
+
 from rltrain.base.errors import RltrainError, SettingError, suggest
 from rltrain.base.imports import require_extra
 from rltrain.config.catalogue import CONF, GROUPS
@@ -57,6 +59,11 @@ def config_flags(tidied: list[str]) -> list[str]:
     """The flags that say where the config comes from."""
     pairs = (pair for pair in itertools.pairwise(tidied) if pair[0] in ("--config-dir", "--config-name", "-cn"))
     return [word for pair in pairs for word in pair]
+
+
+def quoted(text: str) -> str:
+    """As the value of an override, whatever signs it has."""
+    return QuotedString(text.replace("${", r"\${"), Quote.single).with_quotes()
 
 
 def checked_output(flag: str, path: Path, suffixes: list[str]) -> Path:

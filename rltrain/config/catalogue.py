@@ -8,7 +8,7 @@ import yaml
 from rltrain.base.trees import walk
 
 CONF = Path(str(resources.files("rltrain.conf")))
-GROUPS = ("env", "agent", "buffer", "sampler", "network", "logger", "tuned")
+GROUPS = ("env", "agent", "buffer", "sampler", "network", "optimizer", "logger", "tuned")
 
 
 def known_keys() -> dict[str, list[str]]:

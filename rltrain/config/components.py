@@ -4,7 +4,7 @@ import contextlib
 import enum
 import inspect
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, get_args
 
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
@@ -65,7 +65,8 @@ def clean(
             raise SettingError(full_key, f"{node['_target_']} has no such setting.{hint}")
     for name, parameter in parameters.items():
         if parameter.default is inspect.Parameter.empty and name not in node and name not in supplied:
-            raise SettingError(f"{key}.{name}", f"{node['_target_']} needs it. Add +{key}.{name}=VALUE.")
+            cure = f"To turn it off, write {key}.{name}=null." if type(None) in get_args(parameter.annotation) else ""
+            raise SettingError(f"{key}.{name}", f"{node['_target_']} needs it. {cure or f'Add +{key}.{name}=VALUE.'}")
 
 
 def factory(key: str, node: Node) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rltrain.base.errors import SettingError, suggest
+from rltrain.base.users_code import hash_of, shown_name
 from rltrain.config.catalogue import CONF
 from rltrain.config.hydra_errors import explain
 from rltrain.migrations.saved import migrate_config
@@ -68,3 +69,14 @@ def _tuned_options(context: HydraConf) -> dict[str, Path]:
     return {
         str(file.relative_to(folder).with_suffix("")): file for folder in folders for file in folder.rglob("*.yaml")
     }
+
+
+def own_config_files(context: HydraConf) -> dict[str, str]:
+    """The hash of each of the user's files that was chosen."""
+    chosen = [
+        context.job.config_name or "",
+        *(f"{group.partition('@')[0]}/{name}" for group, name in context.runtime.choices.items()),
+    ]
+    folders = [Path(source.path) for source in context.runtime.config_sources if source.schema == "file"]
+    files = (folder / f"{name.removesuffix('.yaml')}.yaml" for folder in folders for name in chosen)
+    return {shown_name(file): hash_of(file.read_bytes()) for file in files if file.is_file()}

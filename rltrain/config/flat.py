@@ -7,7 +7,7 @@ from rltrain.base.trees import walk
 INCIDENTAL = (
     "device", "logger.", "sampler.mode", "sampler.num_workers", "sampler.env_timeout_seconds", "sampler.max_",
     "sampler.address", "sampler.cpus_per_actor", "trainer.log_every", "trainer.checkpoint_every", "trainer.eval_every",
-    "trainer.eval_video", "trainer.compile", "trainer.threads",
+    "trainer.eval_video", "trainer.compile", "trainer.threads", "tag",
 )  # fmt: skip
 """How the keys begin that leave scores as they are, to rounding."""
 

@@ -19,7 +19,7 @@ def overridden(saved: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
             if override.is_sweep_override() or override.is_delete():
                 raise SettingError(key, "resume takes one value for each key.")
             if (CONF / key).is_dir():
-                _switch_group(config, key, str(value))
+                _switch_group(config, key, value)
             else:
                 OmegaConf.update(config, key, value)
     except HYDRA_ERRORS as error:
@@ -28,15 +28,23 @@ def overridden(saved: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
     return migrate_config(plain)
 
 
-def _switch_group(config: Any, group: str, option: str) -> None:
+def _switch_group(config: Any, group: str, option: Any) -> None:
+    if group == "logger" and isinstance(option, list):
+        config.logger = {name: _option(group, name) for name in option}
+        return
     if group not in ("sampler", "logger"):
         raise SettingError(group, "cannot change in the middle of a run. Start a new one with trainer.init_from.")
-    options = [file.stem for file in (CONF / group).glob("[!_]*.yaml")]
-    if option not in options:
-        raise SettingError(group, f"there is no option {option}.{suggest(option, options)}")
+    node = _option(group, str(option))
     if group == "sampler" and (option == "ray") != (config.sampler.mode == "ray"):
         raise SettingError(group, "cannot change to or from ray. Start a new run with trainer.init_from.")
     if group == "sampler":
         config.sampler.mode, config.sampler.num_workers = option, None
     else:
-        config.logger = OmegaConf.load(CONF / group / f"{option}.yaml")
+        config.logger = node
+
+
+def _option(group: str, name: str) -> Any:
+    options = [file.stem for file in (CONF / group).glob("[!_]*.yaml")]
+    if name not in options:
+        raise SettingError(group, f"there is no option {name}.{suggest(name, options)}")
+    return OmegaConf.load(CONF / group / f"{name}.yaml")

@@ -78,7 +78,7 @@ def is_free(key: str) -> bool:
     section, _, name = key.partition(".")
     if key.startswith("env.eval_kwargs."):
         return True
-    return section == "logger" or key in DEVICE_KEYS or name in _FREE.get(section, ())
+    return section in ("logger", "tag", "tags") or key in DEVICE_KEYS or name in _FREE.get(section, ())
 
 
 def goal_of(config: Node) -> dict[str, Any]:

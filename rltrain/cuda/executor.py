@@ -56,6 +56,7 @@ class GpuExecutor(Executor):
         stream = self._side if role == "acting" and self.overlaps else self._main
         # Graphs captured on one stream share cuBLAS's workspace, so they must not run at the same time.
         run = self._as_one(role, moved, self._side if stream is self._side else self._rehearsing)
+        run = self._guarded(run, functools.partial(_run_in_turn, [step.run_eagerly for step in moved]))
         self._backend.synchronize()
 
         def program() -> None:
@@ -80,11 +81,7 @@ class GpuExecutor(Executor):
 
     def _as_one(self, role: Role, steps: Sequence[Step], stream: Any) -> Program:
         programs = [self._prepare(role, step) for step in steps]
-
-        def run() -> None:
-            for program in programs:
-                program()
-
+        run = functools.partial(_run_in_turn, programs)
         replays = [program for program in programs if isinstance(program, _Replay)]
         # A graph would freeze what was drawn on the host.
         if len(replays) < len(programs) or (
@@ -130,6 +127,11 @@ class GpuExecutor(Executor):
 
     def _interpret(self, recorded: Trace) -> Program:
         return _Replay(recorded, fx.GraphModule({}, recorded.graph))
+
+
+def _run_in_turn(programs: Sequence[Program]) -> None:
+    for program in programs:
+        program()
 
 
 class _Replay:

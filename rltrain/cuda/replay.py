@@ -19,6 +19,7 @@ from rltrain.cuda import replay_ops as ops
 from rltrain.data.batch import TransitionBatch, fields_of
 from rltrain.replay.buffer import ReplayBuffer
 from rltrain.replay.columns import BatchBase
+from rltrain.replay.priorities import Lap
 
 _BYTES_AT_ONCE = 2**26
 
@@ -132,7 +133,7 @@ class DeviceReplay(ReplayBuffer):
         slots, td_errors = indices % self._size, td_errors.view(-1).double().abs()
         is_sound = td_errors.isfinite().all()
         is_current = (self._step_table[slots, ops.INDEX] == indices) & (leaves.view(-1)[slots] > 0)
-        powers = torch.where(is_current & is_sound, (td_errors + epsilon).clamp(min=self._min_priority) ** alpha, 0)
+        powers = torch.where(is_current & is_sound, Lap(self._min_priority, epsilon)(None, td_errors) ** alpha, 0)
         return {
             "leaves": ops.reprioritized(leaves, slots, powers),
             "largest": torch.maximum(largest, powers.amax()),

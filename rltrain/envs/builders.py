@@ -13,7 +13,7 @@ import gymnasium as gym
 import numpy as np
 
 from rltrain.base.errors import RltrainError, SettingError, describe, suggest
-from rltrain.base.imports import bare_argv, import_module, locate, require_extra
+from rltrain.base.imports import LIVE_PREFIX, bare_argv, import_module, locate, require_extra
 from rltrain.base.seeding import derive_seed
 from rltrain.base.settings import Count, Range, checked
 from rltrain.base.trees import tree_map
@@ -61,6 +61,10 @@ class GymEnvs(EngineBuilder):
         self.eval_kwargs, self.index_kwarg, self.drop_keys = dict(eval_kwargs or {}), index_kwarg, drop_keys
         self.score = score
         self._first_index, self._seed, self._is_evaluation = 0, 0, False
+        # Found now, so that it travels to a worker process, which could not import it.
+        self._live: Callable[..., Any] | None = (
+            locate("env.id", id) if id.startswith((f"{LIVE_PREFIX}:", "__main__:")) else None
+        )
 
     def place(self, first_index: int, seed: int, is_evaluation: bool) -> None:
         self._first_index, self._seed, self._is_evaluation = first_index, seed, is_evaluation
@@ -171,6 +175,8 @@ class GymEnvs(EngineBuilder):
 
     def _find(self) -> str | Callable[..., Any]:
         """A registered id, or the user's class or factory."""
+        if self._live:
+            return self._live
         module_name, _, name = self.id.rpartition(":")
         module = import_module("env.id", module_name) if module_name else None
         if module and name not in gym.registry and name.replace(".", "_").isidentifier():

@@ -25,7 +25,7 @@ class PettingZooEnvs(GymEnvs):
         return engine
 
     def _make(self, /, **kwargs: Any) -> Env:
-        factory = locate("env.id", self.id)
+        factory = self._live or locate("env.id", self.id)
         if not callable(factory):
             raise SettingError("env.id", f"must be module:factory, such as {self.id}:env.")
         game = self._wrap(factory(**kwargs))

@@ -37,12 +37,21 @@ def show_messages() -> None:
 
 @contextlib.contextmanager
 def also_to_file(path: Path) -> Iterator[None]:
+    """What users' own modules log goes there too."""
     handler = _File(path, encoding="utf-8", delay=True)
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    root = logging.getLogger()
+    # Python shows a warning by itself only while there is no handler.
+    others = [handler] if root.handlers or logging.lastResort is None else [handler, logging.lastResort]
+    level, handlers = root.level, [*root.handlers]
     _PACKAGE.addHandler(handler)
+    root.handlers = [*handlers, *others]
+    root.setLevel(min(level, logging.INFO))
     try:
         yield
     finally:
         _PACKAGE.removeHandler(handler)
+        root.handlers = [kept for kept in root.handlers if kept not in others]
+        root.setLevel(level)
         with contextlib.suppress(OSError):
             handler.close()

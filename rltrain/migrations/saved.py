@@ -14,6 +14,13 @@ LATER_KEYS: dict[str, Any] = {
     "env.score": "inner",
     "normalizer.unit_free": False,
     "trainer.eval_stochastic": False,
+    "optimizer": {
+        "_target_": "torch.optim.Adam",
+        "weight_decay": None,
+        "spare_biases_and_norms": False,
+        "schedule": "linear",
+        "warmup_updates": 0,
+    },
 }
 """Each key that the first release lacked, with the value under which a run behaves as it did then."""
 
@@ -46,9 +53,11 @@ def migrate_config(config: dict[str, Any]) -> dict[str, Any]:
     if isinstance(env := migrated.get("env"), dict) and env.get("id") == "rltrain.envs.weiss:Weiss":
         env["id"] = "rltrain:Weiss"
     for key, default in LATER_KEYS.items():
-        section, name = key.split(".")
-        if isinstance(migrated.get(section), dict):
-            migrated[section].setdefault(name, copy.deepcopy(default))
+        section, _, name = key.rpartition(".")
+        # Only a whole config, which has a trainer, gains a whole section.
+        holder = migrated.get(section) if section else "trainer" in migrated and migrated
+        if isinstance(holder, dict):
+            holder.setdefault(name, copy.deepcopy(default))
     return migrated
 
 
@@ -67,7 +76,7 @@ def migrate_checkpoint(parts: dict[str, Any], saved_format: int) -> dict[str, An
         parts["policy"]["config"] = migrate_config(parts["policy"]["config"])
         parts["policy"]["has_names"] = saved_format > 1
     if saved_format == 1 and "record" in parts:
-        parts["record"] |= {"agent_revision": 1, "unsaved": None}
+        parts["record"] |= {"agent_revision": 1, "unsaved": None, "code": {}}
     if saved_format == 1 and "training" in parts:
         _migrate_training(parts["training"])
     return parts
@@ -78,6 +87,7 @@ def _migrate_training(training: dict[str, Any]) -> None:
         buffer["rows"] = migrate_columns(buffer["rows"])
     if "core" in training["sampler"]:
         training["sampler"]["core"]["envs"] = None
+    training |= {"torch_optimizers": [], "unsaved": None}
     # What the first steps showed is not known, so nothing is concluded from them.
     ranges = {"rewards": [math.inf, -math.inf], "scores": [math.inf, -math.inf], "random_episodes": 0}
     training["diagnosis"] = ranges | {"first": [], "recent": [], "warned": ["values", "signal"]}

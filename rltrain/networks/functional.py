@@ -1,18 +1,31 @@
 """Calls an ordinary `nn.Module` with weights that are passed in."""
 
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
+from rltrain.base.fingerprint import is_library_code
+
 Weights: TypeAlias = dict[str, Any]
 """`params`: every trainable number in one flat vector, so that an optimizer step is a handful of
 operations. `buffers`: the module's other tensors, by name."""
+Moments: TypeAlias = dict[str, Tensor]
+
+
+class Optimizer(Protocol):
+    def step(
+        self, params: Tensor, gradient: Tensor, moments: Moments, lr: Tensor, **adam_defaults: float
+    ) -> tuple[Tensor, Moments]:
+        """On flat vectors. `moments` has two like `params`, `mean` and `square`, and the count `steps`."""
 
 
 class Network:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
+        self.optimizer: Optimizer | None = None
+        """Unless the agent's `build` sets one, it is the config's."""
+        self._may_write_buffers = not all(is_library_code(type(part)) for part in module.modules())
         self._trainable = {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self._trainable.items()}
         """What the flat vector is made of, in order."""
@@ -27,7 +40,11 @@ class Network:
 
     def __call__(self, weights: Weights, *inputs: Any) -> Any:
         """The output in evaluation mode. Gradients flow to the inputs only."""
-        return self.run(self.unflatten(weights["params"]) | weights["buffers"], inputs, training=False)
+        buffers = weights["buffers"]
+        if self._may_write_buffers:
+            # Acting and evaluating must leave no mark on what is learned.
+            buffers = {name: tensor.clone() for name, tensor in buffers.items()}
+        return self.run(self.unflatten(weights["params"]) | buffers, inputs, training=False)
 
     def trainable(self, weights: Weights, training_mode: bool = True) -> "TrainableNetwork":
         return TrainableNetwork(self, weights, training_mode)
@@ -47,6 +64,7 @@ class TrainableNetwork:
 
     def __init__(self, network: Network, weights: Weights, training_mode: bool) -> None:
         self._network, self._training_mode = network, training_mode
+        self.optimizer = network.optimizer
         self.params: Tensor = weights["params"]
         self.buffers = {name: tensor.clone() for name, tensor in weights["buffers"].items()}
         self._leaves = {name: t.detach().requires_grad_() for name, t in network.unflatten(self.params).items()}

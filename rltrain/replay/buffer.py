@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from rltrain.base.errors import DivergedError, SettingError
+from rltrain.base.errors import DivergedError, RltrainError, SettingError
+from rltrain.base.fingerprint import added_attributes, fingerprint, reachable_from
 from rltrain.base.settings import Count, Fraction, Natural, NonNegative, Positive, Repeats, checked
-from rltrain.base.trees import Array, Tree, leaves
+from rltrain.base.trees import Array, Tree, leaves, tree_map
 from rltrain.data.actions import ActionLayout
 from rltrain.data.batch import BatchLayout, TransitionBatch, aligned_zeros
 from rltrain.data.spaces import Space
@@ -20,6 +21,7 @@ from rltrain.replay.columns import ActBatch
 from rltrain.replay.frames import FrameStore
 from rltrain.replay.memory import check_fits
 from rltrain.replay.per import PerConfig, WeightNormalizer
+from rltrain.replay.priorities import Lap, PriorityRule, takes_ages
 from rltrain.replay.tree import PriorityTree
 
 _NO_REWARDS, _NO_FLAGS = np.zeros(0, np.float32), np.zeros(0, np.bool_)
@@ -31,6 +33,7 @@ class ReplayBuffer:
     A transition can be drawn once its n-step window is complete. With `frame_stack=k`, observations are
     stacks of k frames on their first axis, oldest first, and each frame is stored once. `reward_clip`
     bounds each step's reward as it is sampled. `min_priority` is a floor under priorities, as in LAP.
+    A `priority` rule takes the place of the absolute TD error.
     """
 
     is_on_policy = False
@@ -49,6 +52,7 @@ class ReplayBuffer:
         frame_stack: Count = 1,
         reward_clip: Positive | None = None,
         min_priority: NonNegative = 0.0,
+        priority: PriorityRule | None = None,
     ) -> None:
         if capacity < num_envs * n_step:
             raise SettingError("capacity", f"must be at least num_envs * n_step = {num_envs * n_step}, not {capacity}.")
@@ -80,7 +84,13 @@ class ReplayBuffer:
         self._layout = BatchLayout(observation_space, action_space)
         self._weigh_in_batch = per is not None and per.normalize is WeightNormalizer.BATCH
         self._exponent_and_epsilon = (per.alpha, per.epsilon) if per else (0.0, 1.0)
+        if priority is not None and (min_priority or per is None):
+            raise SettingError("priority", "needs a per, and no min_priority. Use buffer=per.")
+        self.priority = Lap(min_priority, self._exponent_and_epsilon[1]) if min_priority else priority
+        self._takes_ages = self.priority is not None and takes_ages(self.priority)
         self._last_indices: tuple[object, Array] = (object(), self._all_envs)
+        self._last_batch: TransitionBatch | None = None
+        self._own_names = {*vars(self), "_own_names"}
 
     def __len__(self) -> int:
         return int(np.minimum(self._heads // self.num_envs, self.capacity // self.num_envs).sum())
@@ -151,7 +161,9 @@ class ReplayBuffer:
                 if block.dropped[step].any():
                     rows = (step, np.flatnonzero(~block.dropped[step]))
                     envs = own_envs[rows[1]]
-            if len(envs):
+            if len(envs) and type(self).add is not ReplayBuffer.add:
+                self._add_checked(envs, block, rows)
+            elif len(envs):
                 self._store(envs, [a[rows] for a in before], [a[rows] for a in after], *[a[rows] for a in others])
 
     def cut(self, env_ids: Any) -> None:
@@ -175,7 +187,7 @@ class ReplayBuffer:
         )  # fmt: skip
         self._frames.read(frames, arrays.frame_bytes)
         self._actions.sample_into(slots, arrays.action_bytes)
-        self._last_indices = (out.indices, arrays.indices)
+        self._last_indices, self._last_batch = (out.indices, arrays.indices), out
         return out
 
     def empty_batch(self, n: int, has_masks: bool = False) -> TransitionBatch:
@@ -191,9 +203,12 @@ class ReplayBuffer:
             raise ValueError(f"There must be one integer index for each of the {len(td_errors)} TD errors.")
         errors, slots, named, _ = self._scratch_for(len(indices))
         errors[:], named[:] = td_errors, indices
-        alpha, epsilon = self._exponent_and_epsilon
+        (alpha, epsilon), floor = self._exponent_and_epsilon, 0.0
+        if self.priority is not None and np.isfinite(errors).all():
+            # A rule's priorities stand as they are, except that none is so small as never to be drawn again.
+            errors[:], epsilon, floor = self._ruled(self.priority, named, errors), 0.0, epsilon
         count, largest = kernels.reprioritize(
-            self._steps, self._tree.leaves, named, errors, alpha, epsilon, self._min_priority, slots
+            self._steps, self._tree.leaves, named, errors, alpha, epsilon, floor, slots
         )
         if count < 0:
             raise DivergedError("A TD error is NaN or infinite.")
@@ -208,7 +223,7 @@ class ReplayBuffer:
         if batch is None:
             return scalars
         indices, weights = _flat(batch.indices), _flat(batch.weights)
-        scalars["sample_age"] = np.mean(self._heads[indices % self.num_envs] - indices)
+        scalars["sample_age"] = self._ages(indices).mean()
         if self.per and self.per.alpha:
             powers = self._tree.leaves[indices % self._size]
             priorities = powers[powers > 0] ** (1 / self.per.alpha)
@@ -235,7 +250,16 @@ class ReplayBuffer:
             "largest_leaf": self._largest_leaf,
             "priority_updates": self._priority_updates,
             "random": self._random.bit_generator.state,
+            "rule": self.priority.state_dict() if self.priority and hasattr(self.priority, "state_dict") else None,
         }
+
+    def state_to_save(self) -> dict[str, Any]:
+        return self.state_views() if type(self).state_dict is ReplayBuffer.state_dict else self.state_dict()
+
+    def unsaved_state(self) -> dict[str, str]:
+        rule = getattr(self.priority, "func", self.priority)
+        unsaved = {} if hasattr(rule, "state_dict") else fingerprint(rule) | reachable_from(rule)
+        return unsaved | added_attributes(self, self._own_names)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["layout"] != self._describe_layout():
@@ -250,15 +274,49 @@ class ReplayBuffer:
         self._in_lockstep, self._largest_leaf = state["in_lockstep"], state["largest_leaf"]
         self._priority_updates = state["priority_updates"]
         self._random.bit_generator.state = state["random"]
+        if state.get("rule") is not None and self.priority and hasattr(self.priority, "load_state_dict"):
+            self.priority.load_state_dict(state["rule"])
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copying attribute by attribute would part the many views from their arrays."""
         spaces = (self.observation_space, self.action_space)
         clip = None if self.reward_clip == math.inf else self.reward_clip
-        settings = (self.num_envs, self.n_step, self.gamma, self._stack, clip, self._min_priority)
+        settings: tuple[Any, ...] = (self.num_envs, self.n_step, self.gamma, self._stack, clip, self._min_priority)
+        if self.priority is not None and not self._min_priority:
+            settings += (self.priority,)
         return type(self), (*spaces, self.capacity, self.per, 0, *settings), self.state_views()
 
     __setstate__ = load_state_dict
+
+    def _ruled(self, rule: PriorityRule, indices: Array, td_errors: Array) -> Array:
+        batch = self._last_batch
+        if not (isinstance(rule, Lap) or (batch and np.array_equal(indices, self._last_indices[1]))):
+            raise ValueError("A priority rule needs the batch, so the indices must be those of the last sample().")
+        # The errors of training are float32, and a rule may add them to the batch's own numbers.
+        dtype = np.float64 if isinstance(rule, Lap) else np.float32
+        columns = [td_errors, self._ages(indices)] if self._takes_ages else [td_errors]
+        priorities = _flat(rule(batch, *(torch.from_numpy(column.astype(dtype)[:, None]) for column in columns)))
+        if len(priorities) != len(indices) or not (np.isfinite(priorities) & (priorities >= 0)).all():
+            raise RltrainError(
+                f"buffer.priority must give {len(indices)} finite numbers that are not negative, and gave {priorities[:4]}, "
+                f"{len(priorities)} in all."
+            )
+        return priorities
+
+    def _ages(self, indices: Array) -> Array:
+        """In env steps, summed over envs."""
+        return np.asarray(self._heads[indices % self.num_envs] - indices)
+
+    def _add_checked(self, envs: Array, block: TrajectoryBlock, rows: Any) -> None:
+        """Through `add`, for a subclass that has its own."""
+        names = ("states", "actions", "rewards", "next_states", "terminated", "truncated")
+        columns = tree_map(lambda column: column[rows], tuple(getattr(block, name) for name in names))
+        extra = {
+            "env_ids": None if envs is self._all_envs else envs,
+            "same_seat": None if block.same_seat[rows].all() else block.same_seat[rows],
+        }
+        extra |= {name: tree_map(lambda masks: masks[rows], getattr(block, name)) for name in ("masks", "next_masks")}
+        self.add(*columns, **{name: value for name, value in extra.items() if value is not None})
 
     def _filled(self) -> int:
         return int(self._heads.max()) + self.num_envs

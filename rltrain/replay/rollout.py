@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rltrain.base.fingerprint import added_attributes
 from rltrain.base.settings import Fraction, Positive, Repeats
 from rltrain.base.trees import Array, tree_map
 from rltrain.data.actions import ActionLayout
@@ -46,6 +47,7 @@ class RolloutBuffer:
         self._rows: dict[str, Any] = {}
         self._plan = np.zeros((0, 0), np.int64)
         """The rows of each batch still to come. Negative ones only fill up an epoch's last batch."""
+        self._own_names = {*vars(self), "_own_names", "_batch", "_size"}
 
     def empty_batch(self, n: int, has_masks: bool = False) -> RolloutBatch:
         plain = self._layout.allocate(n, self._mask_size if has_masks else 0, aligned_zeros)
@@ -91,7 +93,10 @@ class RolloutBuffer:
     def statistics(self, batch: TransitionBatch | None = None) -> dict[str, float]:
         return {"size": float(len(self._rows.get("rewards", ())))}
 
-    def state_views(self) -> dict[str, Any]:
+    def unsaved_state(self) -> dict[str, str]:
+        return added_attributes(self, self._own_names)
+
+    def state_to_save(self) -> dict[str, Any]:
         return {"rows": self._rows, "plan": self._plan, "random": self._random.bit_generator.state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

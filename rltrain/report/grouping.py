@@ -20,6 +20,12 @@ _TASK = (
 )  # fmt: skip
 # Each of these brings keys and defaults of its own.
 _FAMILY = ("env.id", "agent", "buffer", "network._target_")
+_NAMED_DIFFERENCES = {
+    "preset": "their presets",
+    "trainer.total_steps": "their budgets",
+    "code": "your own code",
+    "version": "rltrain's version",
+}
 
 
 @dataclass
@@ -34,7 +40,8 @@ class Group:
 def group_runs(found: Found) -> list[list[Group]]:
     """A list of groups for each task and budget."""
     runs, swept = found.finished, found.swept_keys
-    left_out = Counter(_canonical(_telling(settings, swept)) for settings in found.left_out_settings)
+    # A job that never started has no code to tell it by.
+    left_out = Counter(_canonical(_telling(settings, swept) | {"code": None}) for settings in found.left_out_settings)
     by_setting = _split(runs, lambda run: _telling(run.settings, swept))
     settings = [_telling(members[0].settings, swept) for members in by_setting]
     keys = [key for key in _varying(settings) if key in _FAMILY or key in swept or key.startswith(_TASK)]
@@ -44,10 +51,49 @@ def group_runs(found: Found) -> list[list[Group]]:
     for family in _split(settings, lambda setting: [setting.get(key) for key in _FAMILY]):
         keys += _varying(family)
     groups = [
-        Group({key: setting.get(key) for key in keys}, members, left_out[_canonical(setting)])
+        Group({key: setting.get(key) for key in keys}, members, left_out[_canonical(setting | {"code": None})])
         for setting, members in zip(settings, by_setting, strict=True)
     ]
     return _split(groups, lambda group: task_of(group.runs[0]))
+
+
+def env_of(run: Run) -> dict[str, Any]:
+    """The part of its task that is the env itself, whatever the budget."""
+    return {key: value for key, value in task_of(run).items() if key.startswith(("env.", "trainer.eval_opponent"))}
+
+
+def by_env(groups: Iterable[Group]) -> list[list[Group]]:
+    return _split(groups, lambda group: env_of(group.runs[0]))
+
+
+def by_setting(groups: Sequence[Group]) -> list[tuple[dict[str, Any], list[Group]]]:
+    """Across envs. A setting is known by the keys that are compared within some env, and by its agent."""
+    compared = {key for alike in by_env(groups) for key in _varying([group.params for group in alike])}
+
+    def setting_of(group: Group) -> dict[str, Any]:
+        own = {key: value for key, value in group.params.items() if key in compared and not key.startswith("env.")}
+        return {"agent": group.runs[0].settings["agent"]} | own
+
+    return [(setting_of(members[0]), members) for members in _split(groups, setting_of)]
+
+
+def other_differences(groups: Sequence[Group]) -> list[str]:
+    """What sets one env's settings apart besides the keys that name them."""
+    runs = [group.runs[0] for group in groups]
+    shown = _varying([group.params for group in groups])
+    facts = [_telling(run.settings, ()) | _origin_of(run) for run in runs]
+    notes = []
+    for key, name in _NAMED_DIFFERENCES.items():
+        if len(values := dict.fromkeys(str(fact.get(key, "none")) for fact in facts)) > 1:
+            notes.append(f"{name} ({', '.join(values)})")
+    # A key that only some agents have is no news.
+    keys = [key for key in _varying(facts) if key not in {*shown, *_NAMED_DIFFERENCES} and all(key in f for f in facts)]
+    return notes + [f"{key} ({', '.join(dict.fromkeys(str(fact[key]) for fact in facts))})" for key in keys]
+
+
+def _origin_of(run: Run) -> dict[str, Any]:
+    provenance = run.summary.get("provenance") or {"tuned": "unknown"}
+    return {"preset": provenance["tuned"] or "none", "version": run.summary.get("versions", {}).get("rltrain")}
 
 
 def task_of(run: Run) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import yaml
 
 from rltrain.base.errors import RltrainError
 from rltrain.base.trees import Array
+from rltrain.base.users_code import hash_of
 from rltrain.config.flat import settings_of
 from rltrain.migrations.saved import migrate_config
 from rltrain.storage.folder import RunFolder, score_of
@@ -76,10 +77,10 @@ def _read(folder: Path, found: Found) -> None:
         elif not np.isfinite(score_of(summary)):
             found.failed[folder] = "its score is not a finite number"
         else:
-            found.finished.append(Run(folder, _settings(folder), summary, _curve(folder, summary)))
+            found.finished.append(Run(folder, _settings(folder) | _code_of(summary), summary, _curve(folder, summary)))
             return
         if (folder / "config.yaml").exists():
-            found.left_out_settings.append(_settings(folder))
+            found.left_out_settings.append(_settings(folder) | _code_of(summary))
     except (OSError, ValueError, KeyError, TypeError, RltrainError) as error:
         found.failed[folder] = f"it cannot be read: {type(error).__name__}: {' '.join(str(error).split())}"
 
@@ -89,6 +90,14 @@ def _settings(folder: Path) -> dict[str, Any]:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError):
         return settings_of(migrate_config(yaml.load((folder / "config.yaml").read_bytes(), yaml.CSafeLoader)))
     return settings_of(RunFolder(folder).config())
+
+
+def _code_of(summary: dict[str, Any]) -> dict[str, str]:
+    """As a setting, so that runs of other code are not pooled. A run that was resumed after an edit is a kind of its own."""
+    provenance = summary.get("provenance") or {}
+    versions = [start["files"] for start in (provenance, *provenance.get("resumes", ())) if start.get("files")]
+    text = "".join(dict.fromkeys(json.dumps(files, sort_keys=True) for files in versions))
+    return {"code": hash_of(text.encode())[:7]} if text else {}
 
 
 def _summary_from_checkpoint(folder: Path) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Statistics for a handful of seeds, after Agarwal et al. (2021). Resampling is seeded, so a report repeats."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from rltrain.base.trees import Array
@@ -16,8 +18,7 @@ def interquartile_mean(values: Array) -> Array:
 
 def bootstrap_interval(scores: Array) -> tuple[float, float]:
     """95%, by percentiles, of the interquartile mean."""
-    resamples = np.random.default_rng(0).choice(np.sort(scores), (_RESAMPLES, len(scores)))
-    low, high = np.percentile(interquartile_mean(resamples), [2.5, 97.5])
+    low, high = middle_95(interquartile_mean(stratified_resamples([scores])[0]))
     return float(low), float(high)
 
 
@@ -34,7 +35,29 @@ def mean_interval(values: Array) -> tuple[float, float]:
 
 def chance_to_beat(first: Array, second: Array) -> float:
     """That one run of `first` scores above one of `second`. A tie counts as a half."""
-    return float(np.sign(first[:, None] - second).mean() + 1) / 2
+    return float(chance_of_improvement([first], [second]))
+
+
+def stratified_resamples(scores: Sequence[Array], seed: int = 0) -> list[Array]:
+    """For each env, [resamples, runs]: its own runs, drawn with replacement."""
+    random = np.random.default_rng(seed)
+    return [random.choice(np.sort(own), (_RESAMPLES, len(own))) for own in scores]
+
+
+def share_above(scores: Sequence[Array], thresholds: Array) -> Array:
+    """A performance profile: the mean over envs of the share of runs above each threshold. Runs are the last axis."""
+    return np.asarray(np.mean([(own[..., None] > thresholds).mean(axis=-2) for own in scores], axis=0))
+
+
+def chance_of_improvement(first: Sequence[Array], second: Sequence[Array]) -> Array:
+    """`chance_to_beat`, as a mean over envs. Runs are the last axis."""
+    signs = [np.sign(a[..., :, None] - b[..., None, :]).mean(axis=(-2, -1)) for a, b in zip(first, second, strict=True)]
+    return np.asarray((np.mean(signs, axis=0) + 1) / 2)
+
+
+def middle_95(resampled: Array) -> tuple[Array, Array]:
+    low, high = np.percentile(resampled, [2.5, 97.5], axis=0)
+    return low, high
 
 
 def differs_clearly(first: Array, second: Array) -> bool:

@@ -1,12 +1,15 @@
-"""A ranking's table, for the terminal, the page and the CSV."""
+"""Tables, for the terminal, the page and the CSV."""
 
 import csv
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from rltrain.report.aggregate import Aggregate
 from rltrain.report.ranking import Ranking, Row, as_text
+from rltrain.report.runs import Run
 
+AGGREGATE_HEADINGS = ("#", "setting", "n", "mean", "IQM", "95% interval", "P(#1 beats it)")
 _HEADINGS = (
     "#",
     "setting",
@@ -52,6 +55,18 @@ def caption(ranking: Ranking) -> str:
     )
 
 
+def aggregate_cells(row: dict[str, Any], aggregate: Aggregate) -> list[str]:
+    leader = aggregate.rows[0]["improvement"].get(row["label"])
+    chance = f"{leader['probability']:.0%} ({leader['ci_low']:.0%} to {leader['ci_high']:.0%})" if leader else "-"
+    interval = f"{row['ci_low']:.2f} to {row['ci_high']:.2f}"
+    return [str(row["rank"]), row["label"], str(row["n"]), f"{row['mean']:.2f}", f"{row['iqm']:.2f}", interval, chance]
+
+
+def aggregate_caption(aggregate: Aggregate) -> str:
+    ranges = "; ".join(f"{name}: {number(low)} and {number(high)}" for name, (low, high) in aggregate.ranges.items())
+    return f"Final scores, normalised so that these are 0 and 1. {ranges}."
+
+
 def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.1f}" if abs(value) >= 10 else f"{value:.3g}"
 
@@ -66,10 +81,35 @@ def csv_text(rankings: Sequence[Ranking]) -> str:
         | {f"info/{key}": row["info"].get(key) for key in info_keys}
         for row in rows
     ]
+    return _as_csv(flat)
+
+
+def runs_csv(rankings: Sequence[Ranking]) -> str:
+    """A line for each run."""
+    names = ("env_steps", "eval_return", "best_eval_return", "success_rate", "train_seconds")
+    return _as_csv([about | {name: run.summary.get(name) for name in names} for about, run in _runs(rankings)])
+
+
+def curves_csv(rankings: Sequence[Ranking]) -> str:
+    """A line for each evaluation of each run."""
+    points = ((about, point) for about, run in _runs(rankings) for point in run.curve.tolist())
+    return _as_csv(
+        [about | {"step": int(step), "seconds": seconds, "return": score} for about, (step, seconds, score) in points]
+    )
+
+
+def _runs(rankings: Sequence[Ranking]) -> Iterator[tuple[dict[str, Any], Run]]:
+    for ranking in rankings:
+        for row in ranking.rows:
+            for run in row.runs:
+                about = {"run": str(run.folder), "env": run.settings.get("env.id"), "task": ranking.title}
+                yield about | {"setting": row.label, "seed": run.settings["seed"]}, run
+
+
+def _as_csv(rows: Sequence[dict[str, Any]]) -> str:
     file = io.StringIO()
-    if flat:
-        writer = csv.writer(file)
-        writer.writerows(map(_inert, line) for line in (flat[0], *(row.values() for row in flat)))
+    if rows:
+        csv.writer(file).writerows(map(_inert, line) for line in (rows[0], *(row.values() for row in rows)))
     return file.getvalue()
 
 

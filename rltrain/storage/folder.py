@@ -76,6 +76,11 @@ class RunFolder:
     def has_finished(self, goal: dict[str, Any]) -> bool:
         return (goal | {"status": "finished"}).items() <= self.summary().items()
 
+    def edited_files(self, hashes: dict[str, str]) -> list[str]:
+        """Those of the user's whose hash is another than when the run began."""
+        earlier = self.summary().get("provenance", {}).get("files", {})
+        return [name for name, digest in hashes.items() if earlier.get(name, digest) != digest]
+
     def is_in_use(self) -> bool:
         """By another process. Asking takes the lock for a moment."""
         if not self.lock_file.exists():

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,10 @@ class Job:
     config: dict[str, Any]
     """Validated, with `auto` and `null` not yet filled in."""
     tuned: str | None
+    config_files: dict[str, str] = field(default_factory=dict)
+    """The hash of each of the user's that it was composed from."""
+    command: list[str] = field(default_factory=list)
+    """The one that would run it alone."""
 
 
 class Manifest:

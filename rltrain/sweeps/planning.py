@@ -2,9 +2,12 @@
 
 import copy
 import json
+import logging
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import HydraContext
@@ -15,11 +18,14 @@ from rltrain.base.overrides import typed_values, varying_keys
 from rltrain.base.settings import Natural, check
 from rltrain.build.assembly import dry_run
 from rltrain.build.validation import prepare_imports, validated
+from rltrain.config.arguments import config_flags
 from rltrain.config.components import Node
-from rltrain.config.composed import checked_config, tuned_name
+from rltrain.config.composed import checked_config, own_config_files, tuned_name
 from rltrain.config.saved import flat_settings, is_free
 from rltrain.storage.manifest import Job, Manifest
 from rltrain.sweeps.names import name_for
+
+log = logging.getLogger(__name__)
 
 
 class Planner:
@@ -33,9 +39,10 @@ class Planner:
         """A job with no folder yet. Raises what would have refused it."""
         seed = typed_values(overrides).get("seed", "")
         others = tuple(word for word in overrides if word != f"seed={seed}")
+        command = ["rltrain", *config_flags(sys.argv[1:]), *overrides]
         if seed.isdecimal() and (alike := self._by_other_overrides.get(others)):
             config = copy.deepcopy(alike.config) | {"seed": check("seed", int(seed), Natural)}
-            return Job("", list(overrides), config, alike.tuned)
+            return replace(alike, name="", overrides=list(overrides), config=config, command=command)
         composed = self._loader.load_sweep_config(self._sweep_config, list(overrides))
         # A config may refer to Hydra's own keys.
         HydraConfig.instance().set_config(composed)
@@ -48,7 +55,7 @@ class Planner:
         if (identity := _identity(config | {"seed": 0})) not in self._checked:
             dry_run(config)
             self._checked.add(identity)
-        job = Job("", list(overrides), config, tuned_name(context))
+        job = Job("", list(overrides), config, tuned_name(context), own_config_files(context), command)
         if not re.search(r"\$\{[^}]*(seed|hydra:|now:)", str(OmegaConf.to_container(composed))):
             self._by_other_overrides[others] = job
         return job
@@ -63,6 +70,7 @@ class Planner:
                 which = " ".join(f"{key}={value}" for key, value in typed_values(overrides).items() if key in swept)
                 named = f" This one is: {which}" if which else ""
                 raise RltrainError(f"{error}\nNo job was started.{named}") from None
+        _warn_of_repeats(drafts, swept)
         return self.place(drafts)
 
     def place(self, drafts: Sequence[Job], stem: str = "") -> list[Job]:
@@ -92,6 +100,18 @@ class Planner:
             manifest.jobs[draft.name] = draft
         manifest.save()
         return list(drafts)
+
+
+def _warn_of_repeats(drafts: Sequence[Job], swept: Sequence[str]) -> None:
+    alike = defaultdict(list)
+    for draft in drafts:
+        values = typed_values(draft.overrides)
+        alike[_identity(draft.config)].append(" ".join(f"{key}={values[key]}" for key in swept if key in values))
+    if repeats := [names for names in alike.values() if len(names) > 1]:
+        log.warning(
+            "%d of the jobs have the very settings of another, and are run once: such as `%s` and `%s`.",
+            len(drafts) - len(alike), *repeats[0][:2],
+        )  # fmt: skip
 
 
 def _identity(config: Node, loose_but_for: Sequence[str] | None = None) -> str:

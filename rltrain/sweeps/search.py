@@ -6,7 +6,8 @@ import re
 import shlex
 import statistics
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -19,6 +20,7 @@ from omegaconf import DictConfig
 
 from rltrain.base.errors import RltrainError, SettingError, describe
 from rltrain.base.imports import require_extra
+from rltrain.base.overrides import typed_values
 from rltrain.base.seeding import derive_seed
 from rltrain.base.settings import Range, Repeats, check
 from rltrain.config.arguments import config_flags
@@ -31,6 +33,7 @@ from rltrain.system.resources import usable_cores
 log = logging.getLogger(__name__)
 
 _INCIDENTAL = (*INCIDENTAL, "logger=", "sampler=inline", "sampler=threads", "sampler=processes")
+_PERCENTS_OF_THE_BUDGET, _TRIALS_BEFORE_PRUNING = (25, 50, 100), 3
 
 
 class OptunaSearch(Sweeper):
@@ -43,12 +46,20 @@ class OptunaSearch(Sweeper):
         study_name: str,
         sampler: DictConfig,
         params: Mapping[str, str] | None,
+        prune: bool = False,
+        ranges: Mapping[str, Sequence[float]] | None = None,
     ) -> None:
         require_extra("optuna", "hydra/sweeper", "optuna")
         self._trials = check("hydra.sweeper.n_trials", n_trials, Annotated[int, Range(1, 1e6)])
         self._at_once = check("hydra.sweeper.n_jobs", n_jobs, Repeats | None)
         self._direction = check("hydra.sweeper.direction", direction, Literal["maximize", "minimize"])
         self._storage, self._name, self._sampler = storage, study_name, sampler
+        self._prunes = check("hydra.sweeper.prune", prune, bool)
+        self._ranges: dict[str, list[float]] = {}
+        for env, ends in (ranges or {}).items():
+            self._ranges[env] = check(f"hydra.sweeper.ranges.{env}", list(ends), Sequence[float])
+            if len(ends) != 2 or ends[0] >= ends[1]:
+                raise SettingError(f"hydra.sweeper.ranges.{env}", "must be [low,high], with low below high.")
         self._params = [f"{key}={text}" for key, text in (params or {}).items()]
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
@@ -63,13 +74,18 @@ class OptunaSearch(Sweeper):
         self._space = space = read_space([*self._params, *arguments], self._config, self._loader)
         self._check_ends()
         self._study = study = self._open_study()
+        if searched := {key for trial in study.trials for key in trial.params} & {"env", "env.id"}:
+            self._space = space = read_space([*self._params, *arguments], self._config, self._loader, searched)
+        self._check_same_study()
+        if space.envs and not self._ranges:
+            log.warning("A trial's score is its plain mean over envs. hydra.sweeper.ranges puts them on one scale.")
         supervisor.manifest.search = [_anchored(word) for word in sys.argv[1:]]
         for key in space.distributions.keys() & {"env", "env.id", "trainer.total_steps", "trainer.eval_opponent"}:
             log.warning("Searching %s ranks scores that do not compare.", key)
         log.info("Searching %s, in %d trials.", ", ".join(space.distributions), self._trials)
         log.info("Folder: %s", shown_path(supervisor.manifest.folder))
         jobs = 1 if supervisor.kind == "BasicLauncher" else usable_cores()
-        at_once = self._at_once or math.ceil(jobs / (len(space.seeds) or 1))
+        at_once = self._at_once or math.ceil(jobs / (len(space.repeats())))
         # Trials that a stop cut short go on from their checkpoints.
         stopped = [trial for trial in study.trials if not trial.state.is_finished() and self._is_whole(trial.params)]
         trials = {trial.number: trial.params for trial in stopped}
@@ -97,13 +113,23 @@ class OptunaSearch(Sweeper):
         try:
             storage = self._storage or JournalStorage(journal.JournalFileBackend(str(file)))
             study = optuna.create_study(
-                storage=storage, study_name=self._name, direction=self._direction, load_if_exists=True
+                storage=storage,
+                pruner=optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING),
+                study_name=self._name,
+                direction=self._direction,
+                load_if_exists=True,
             )
         except Exception as error:
             raise SettingError("hydra.sweeper.storage", f"cannot be opened: {describe(error)}") from error
         if study.direction.name.lower() != self._direction:
             raise SettingError("hydra.sweeper.direction", f"this study is to {study.direction.name.lower()}.")
-        fixed = sorted(word for word in (*self._space.fixed, *self._space.seeds) if not word.startswith(_INCIDENTAL))
+        return study
+
+    def _check_same_study(self) -> None:
+        study, space = self._study, self._space
+        words = [*space.fixed, *space.seeds, *(env for envs in space.envs for env in envs)]
+        words += [f"hydra.sweeper.ranges.{env}={ends}" for env, ends in self._ranges.items()]
+        fixed = sorted(word for word in words if not word.startswith(_INCIDENTAL))
         saved = {word for word in study.user_attrs.get("fixed", fixed) if not word.startswith(_INCIDENTAL)}
         if changes := saved ^ set(fixed):
             raise RltrainError(
@@ -111,7 +137,6 @@ class OptunaSearch(Sweeper):
                 "compare. Choose another hydra.sweep.dir, or another hydra.sweeper.study_name."
             )
         study.set_user_attr("fixed", fixed)
-        return study
 
     def _trials_left(self) -> int:
         return int(self._trials - sum(trial.state.is_finished() for trial in self._study.get_trials(deepcopy=False)))
@@ -130,25 +155,59 @@ class OptunaSearch(Sweeper):
         return trial.number, trial.params
 
     def _draft(self, params: dict[str, Any]) -> list[Job]:
-        seeds = [[seed] for seed in self._space.seeds] or [[]]
-        return [self._supervisor.planner.draft([*self._space.fixed, *as_overrides(params), *seed]) for seed in seeds]
+        words = [*self._space.fixed, *as_overrides(params)]
+        jobs = [self._supervisor.planner.draft([*words, *repeat]) for repeat in self._space.repeats()]
+        if self._ranges and (unknown := [job for job in jobs if self._range_of(job) is None]):
+            raise SettingError("hydra.sweeper.ranges", f"has no entry for {unknown[0].config['env'].get('id')}.")
+        return jobs
+
+    def _range_of(self, job: Job) -> list[float] | None:
+        names = (typed_values(job.overrides).get("env"), job.config["env"].get("id"))
+        return next((self._ranges[name] for name in names if name in self._ranges), None)
 
     def _run(self, trials: dict[int, dict[str, Any]]) -> None:
-        from optuna.trial import TrialState
+        """With pruning, jobs train for a part of their budget, and those that are kept are then extended."""
+        from optuna.trial import Trial, TrialState
 
+        for percent in _PERCENTS_OF_THE_BUDGET if self._prunes else (100,):
+            frozen = {trial.number: trial for trial in self._study.get_trials(deepcopy=False)}
+            # A search that was stopped has judged some trials at this point already.
+            due = {
+                number: params for number, params in trials.items() if percent not in frozen[number].intermediate_values
+            }
+            for number, score in self._scores(due, percent).items():
+                trial = Trial(self._study, frozen[number]._trial_id)
+                if math.isnan(score):
+                    self._study.tell(number, state=TrialState.FAIL)
+                    outcome = "failed"
+                elif percent == 100:
+                    self._study.tell(number, score)
+                    outcome = f"scores {score:.5g}"
+                else:
+                    trial.report(score, percent)
+                    if not trial.should_prune():
+                        continue
+                    self._study.tell(number, state=TrialState.PRUNED)
+                    outcome = f"is pruned, with {score:.5g} after {percent}% of its steps"
+                log.info("Trial %d %s: %s", number, outcome, " ".join(as_overrides(trials.pop(number))))
+
+    def _scores(self, trials: dict[int, dict[str, Any]], percent: int) -> dict[int, float]:
         jobs: dict[int, list[Job]] = {}
         for number, params in trials.items():
             try:
-                jobs[number] = self._supervisor.planner.place(self._draft(params), stem=f"{number:03d}")
+                drafts = [_shortened(job, percent) if self._prunes else job for job in self._draft(params)]
+                jobs[number] = self._supervisor.planner.place(drafts, stem=f"{number:03d}")
             except RltrainError as error:
                 log.error("Trial %d was refused: %s", number, error)
-        scores = iter(self._supervisor.run([job for listed in jobs.values() for job in listed]))
-        for number, params in trials.items():
-            score = statistics.fmean([next(scores) for _ in jobs.get(number, ())] or [math.nan])
-            outcome: dict[str, Any] = {"state": TrialState.FAIL} if math.isnan(score) else {"values": score}
-            self._study.tell(number, **outcome)
-            searched = " ".join(as_overrides(params))
-            log.info("Trial %d %s: %s", number, "failed" if math.isnan(score) else f"scores {score:.5g}", searched)
+        everything = [job for listed in jobs.values() for job in listed]
+        scores = {}
+        for job, score in zip(everything, self._supervisor.run(everything), strict=True):
+            low, high = self._range_of(job) or (0, 1)
+            scores[job.name] = (score - low) / (high - low)
+        return {
+            number: statistics.fmean([scores[job.name] for job in jobs.get(number, ())] or [math.nan])
+            for number in trials
+        }
 
     def _show_best(self) -> None:
         try:
@@ -163,6 +222,21 @@ class OptunaSearch(Sweeper):
             best.value,
         )
         log.info("%s", command)
+
+
+def _shortened(job: Job, percent: int) -> Job:
+    """Its schedules keep their whole length, so that the extended job is the job that was asked for."""
+    trainer = job.config["trainer"]
+    lengths = {
+        "total_steps": trainer["total_steps"],
+        "schedule_steps": trainer["schedule_steps"] or trainer["total_steps"],
+    }
+    if percent < 100:
+        # On a whole round, which would otherwise stay short.
+        round_steps = job.config["sampler"]["num_envs"] * job.config["sampler"]["steps_per_collect"]
+        part = math.ceil(trainer["total_steps"] * percent / 100 / round_steps) * round_steps
+        lengths["total_steps"] = min(part, trainer["total_steps"])
+    return replace(job, config=job.config | {"trainer": trainer | lengths})
 
 
 def _anchored(word: str) -> str:

@@ -1,5 +1,7 @@
 """Reads Hydra's sweep syntax as Optuna's distributions."""
 
+import itertools
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -18,8 +20,13 @@ from rltrain.sweeps.size import check_grid
 class SearchSpace:
     fixed: list[str] = field(default_factory=list)
     seeds: list[str] = field(default_factory=list)
-    """A sweep over `seed` is never searched: each trial runs them all."""
+    envs: list[list[str]] = field(default_factory=list)
+    """A sweep over `seed`, `env` or `env.id` is not searched: each trial runs them all."""
     distributions: dict[str, BaseDistribution] = field(default_factory=dict)
+
+    def repeats(self) -> list[tuple[str, ...]]:
+        """The overrides that set each of a trial's jobs apart."""
+        return list(itertools.product(*self.envs, *([self.seeds] if self.seeds else [])))
 
     def ends(self) -> list[dict[str, Any]]:
         spans: dict[str, Any] = self.distributions
@@ -27,11 +34,15 @@ class SearchSpace:
         return [{key: listed[end] for key, listed in values.items()} for end in (0, -1)]
 
 
-def read_space(arguments: list[str], config: DictConfig, loader: Any) -> SearchSpace:
-    """What the arguments sweep over; or, if that is nothing but seeds, the agent's own space."""
+def read_space(arguments: list[str], config: DictConfig, loader: Any, searched: Collection[str] = ()) -> SearchSpace:
+    """What the arguments sweep over; or, if that is nothing but seeds and envs, the agent's own space.
+
+    An env key stays among the `searched` where a study's earlier trials had it so.
+    """
+    averaged = {"env", "env.id"} - set(searched)
     space, parse = SearchSpace(), OverridesParser.create(loader).parse_overrides
     overrides = {override.key_or_group: override for override in parse(arguments)}
-    if not any(override.is_sweep_override() for key, override in overrides.items() if key != "seed"):
+    if not any(override.is_sweep_override() for key, override in overrides.items() if key not in ("seed", *averaged)):
         file = CONF / "hydra/search" / f"{config.hydra.runtime.choices['agent']}.yaml"
         own = yaml.safe_load(file.read_text()) if file.exists() else {}
         has_own_network = not config.network._target_.startswith("rltrain.")
@@ -45,6 +56,8 @@ def read_space(arguments: list[str], config: DictConfig, loader: Any) -> SearchS
         elif key == "seed" and override.is_discrete_sweep():
             check_grid([override])
             space.seeds = [f"seed={seed}" for seed in override.sweep_string_iterator()]
+        elif key in averaged and override.is_discrete_sweep():
+            space.envs.append([f"{key}={env}" for env in override.sweep_string_iterator()])
         else:
             space.distributions[override.get_key_element()] = _distribution(override)
     if not space.distributions:

@@ -17,6 +17,7 @@ from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf, flag_override
 
+from rltrain.api.provenance import users_code
 from rltrain.base.errors import RltrainError, SettingError, describe
 from rltrain.base.imports import load_libraries, locate
 from rltrain.config.saved import goal_of
@@ -86,6 +87,7 @@ class Supervisor(Launcher):
         unique = {job.name: job for job in jobs}.values()
         finished = sum(map(self._is_done, unique))
         log.info("Jobs: %d%s.", len(unique), f", of which {finished} have finished already" if finished else "")
+        self._warn_of_edits([job for job in unique if self._is_done(job)])
         log.info("Tuned settings: %s.", ", ".join(sorted({job.tuned for job in jobs if job.tuned})) or "none")
         log.info("Folder: %s", shown_path(self.manifest.folder))
 
@@ -121,6 +123,15 @@ class Supervisor(Launcher):
         if unfinished < len(self.jobs):
             log.info("To compare: rltrain report %s\nCurves: tensorboard --logdir %s", folder, folder)
         return unfinished
+
+    def _warn_of_edits(self, finished: Sequence[Job]) -> None:
+        edits = [self.manifest.folder_of(job).edited_files(users_code(job.config)) for job in finished]
+        if names := sorted({name for edited in edits for name in edited}):
+            log.warning(
+                "%s has changed since %d of the jobs finished. They are not run again.",
+                ", ".join(names),
+                sum(map(bool, edits)),
+            )
 
     def _is_done(self, job: Job) -> bool:
         return self.manifest.folder_of(job).has_finished(goal_of(job.config))

@@ -10,7 +10,7 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from rltrain.api.job import JobFailedError, run_job
+from rltrain.api.job import JobFailedError, Origin, run_job
 from rltrain.base.overrides import typed_values
 from rltrain.storage.manifest import Manifest
 from rltrain.sweeps import parallel
@@ -23,7 +23,13 @@ def train_job(manifest: Manifest, name: str) -> float:
     job = manifest.jobs[name]
     try:
         config, values = copy.deepcopy(job.config), typed_values(job.overrides)
-        return run_job(manifest.folder / name, lambda: config, (), job.tuned, values)
+        origin = Origin(
+            command=job.command or ["rltrain", *job.overrides],
+            tuned=job.tuned,
+            config_files=job.config_files,
+            sweep_values=values,
+        )
+        return run_job(manifest.folder / name, lambda: config, origin)
     except JobFailedError:
         return math.nan
 

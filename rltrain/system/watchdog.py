@@ -6,7 +6,7 @@ from types import FrameType
 from typing import ClassVar
 
 # Ignored by default and claimed by no job scheduler, so a stray one does no harm.
-_SIGNAL = signal.SIGURG
+SIGNAL = signal.SIGURG
 _HURRIED_SECONDS = 8.0
 
 
@@ -25,7 +25,7 @@ class Watchdog:
         self.call = 0
         self._stopped = threading.Event()
         if timeout_seconds and threading.current_thread() is threading.main_thread():
-            signal.signal(_SIGNAL, Watchdog._interrupt)
+            signal.signal(SIGNAL, Watchdog._interrupt)
             threading.Thread(target=self._watch, args=(timeout_seconds,), daemon=True).start()
 
     @classmethod
@@ -45,7 +45,7 @@ class Watchdog:
             watched = call
             if waited >= self.limit(timeout_seconds):
                 Watchdog._overdue, waited = (self, call), 0.0
-                signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
+                signal.pthread_kill(threading.main_thread().ident or 0, SIGNAL)
 
     @staticmethod
     def _interrupt(_signal: int, _frame: FrameType | None) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from rltrain.agents.model import Model
 from rltrain.base.errors import DivergedError
+from rltrain.base.fingerprint import changed_names
 from rltrain.base.trees import Array
 from rltrain.compile.executor import Executor
 from rltrain.compile.torch_settings import own_torch_settings
@@ -69,18 +70,23 @@ class BufferLearner(ABC, Generic[B]):
         return {
             "updates": self.updates,
             "optimizers": {name: part for name, part in self._model.arrays().items() if name.endswith("optimizer")},
+            "torch_optimizers": [optimizer.state_dict() for optimizer in self._model.torch_optimizers()],
             "running_returns": self._model.normalizer.returns,
             "learner": self._updater.state_dict(),
-            "buffer": self.buffer.state_views(),
+            "buffer": self.buffer.state_to_save(),
+            "unsaved": self.buffer.unsaved_state(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> list[str]:
         self.updates = self._reported_updates = state["updates"]
         self._model.load(state["optimizers"])
+        for optimizer, saved in zip(self._model.torch_optimizers(), state["torch_optimizers"], strict=True):
+            optimizer.load_state_dict(saved)
         self._model.normalizer.returns = np.array(state["running_returns"])
         self._updater.load_state_dict(state["learner"])
         self.buffer.load_state_dict(state["buffer"])
-        return list(self._executor.unsaved_state)
+        lost = [] if state["unsaved"] is None else changed_names(state["unsaved"], self.buffer.unsaved_state())
+        return [*self._executor.unsaved_state, *(f"{name} is in no state_dict, and was not saved" for name in lost[:3])]
 
     def _bind(self) -> None:
         self._updater.bind()

@@ -30,6 +30,8 @@ class Record:
     execution: str
     """Compiled or not, with which torch, and on what. A change alters the last bits of the weights."""
     agent_revision: int
+    code: dict[str, str]
+    """The hash of each of the user's files."""
     unsaved: dict[str, str] | None = None
     """The fingerprint of the Python state of the agent and its networks."""
     logged_step: int = 0

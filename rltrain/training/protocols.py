@@ -88,8 +88,11 @@ class Buffer(Protocol):
 
     def statistics(self, batch: TransitionBatch | None = None) -> dict[str, float]: ...
 
-    def state_views(self) -> dict[str, Any]:
-        """Its state with no copy, which is valid until it next changes."""
+    def state_to_save(self) -> dict[str, Any]:
+        """It need be no copy, since it is written before the buffer next changes."""
+
+    def unsaved_state(self) -> dict[str, str]:
+        """The fingerprint of what a user's code keeps outside that."""
 
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from rltrain.agents.base import State, Update, UpdateFunction
 from rltrain.agents.feeds import HyperFeed, NoiseFeed
 from rltrain.agents.model import Model
-from rltrain.base.trees import Array, Tree, tree_map
+from rltrain.base.errors import RltrainError
+from rltrain.base.trees import Array, Tree, tree_map, walk
 from rltrain.compile.executor import Executor
 from rltrain.compile.steps import Step
 from rltrain.data.batch import TransitionBatch, fields_of
@@ -36,6 +37,8 @@ class Updater:
         self._td_array: Array = np.zeros(0)
         self._totals: list[tuple[list[str], Tensor]] = []
         """For each kind of update: its metrics' names, and their sums followed by a count."""
+        if reason := model.eager_reason:
+            executor.run_eagerly(reason)
         self._steps = {function: self._step_for(function) for function in dict.fromkeys(model.agent.update_cycle())}
 
     def bind(self, around: tuple[Step, Step] | None = None) -> None:
@@ -68,7 +71,10 @@ class Updater:
                 return migrate_columns(self._model.agent.assess(state, self._prepare(state, batch)))  # type: ignore[attr-defined]
 
         inputs = {"state": self._model.state, "batch": fields_of(self.batch)}
-        outputs = tree_map(lambda tensor: torch.zeros(tensor.shape), self._executor.call(assess, inputs))
+        outputs = tree_map(
+            lambda tensor: torch.zeros(tensor.shape),
+            self._executor.dry_run(assess, inputs, self._model.python_objects()),
+        )
         program = self._executor.bind("scoring", Step("assessing", assess, inputs, outputs, self._model.learned))
         arrays: dict[str, Array] = tree_map(Tensor.numpy, outputs)
 
@@ -103,9 +109,8 @@ class Updater:
 
         def update(noise: Noise, state: State, batch: Tree, hyper: Tensor) -> Update:
             with in_bf16(self._halved, model.device):
-                state, td_errors, metrics = function(
-                    state, self._prepare(state, batch), noise, self._hyper.by_name(hyper)
-                )
+                results = function(state, self._prepare(state, batch), noise, self._hyper.by_name(hyper))
+            state, td_errors, metrics = _checked(results, model.state, len(self.td_errors))
             return state, td_errors, metrics | {"agent/td_error": td_errors.detach().abs().mean()}
 
         def bound(noise: dict[str, Tensor], totals: Tensor, **others: Any) -> Tree:
@@ -116,7 +121,9 @@ class Updater:
 
         inputs = {"state": model.state, "batch": fields, "hyper": self._hyper.vector}
         noise = NoiseFeed(
-            lambda noise: list(self._executor.call(functools.partial(update, noise), inputs)[2]),
+            lambda noise: list(
+                self._executor.dry_run(functools.partial(update, noise), inputs, model.python_objects())[2]
+            ),
             model.device,
             self._random,
         )
@@ -125,3 +132,25 @@ class Updater:
         inputs |= {"noise": noise.vectors, "totals": totals}
         outputs = {"state": model.learned, "td_errors": self.td_errors, "totals": totals}
         return noise, Step("the update", bound, inputs, outputs, kept=(model.learned, totals))
+
+
+def _checked(results: Any, built: State, size: int) -> Update:
+    """What would otherwise be dropped, broadcast or cut down in silence."""
+    if not (isinstance(results, tuple) and len(results) == 3 and isinstance(results[0], dict)):
+        raise RltrainError("The agent's update must return (state, td_errors, metrics).")
+    state, td_errors, metrics = results
+    known = dict(walk(built))
+    for path, value in walk(state):
+        name = ".".join(map(str, path))
+        if path not in known:
+            raise RltrainError(f"The agent's update returned the state {name}, which its build did not. Add it there.")
+        if not isinstance(value, Tensor) or (value.is_floating_point() and not known[path].is_floating_point()):
+            raise RltrainError(f"The agent's update must return the state {name} as a tensor of {known[path].dtype}.")
+    returned = dict(walk(state))
+    if lacking := [".".join(map(str, path)) for path in known if path[0] in state and path not in returned]:
+        raise RltrainError(f"The agent's update returned a state that lacks {lacking[0]}.")
+    if (shape := list(getattr(td_errors, "shape", []))) != [size, 1]:
+        raise RltrainError(f"The agent's update gave TD errors of shape {shape}, not [{size}, 1].")
+    if odd := [name for name, metric in metrics.items() if not isinstance(metric, Tensor) or metric.ndim]:
+        raise RltrainError(f"The agent's metric {odd[0]} must be a tensor of one number, with shape [].")
+    return state, td_errors, metrics

@@ -2,7 +2,10 @@
 
 from pathlib import Path
 
-from support import blocks
+import pytest
+from support import blocks, flat
+
+from rltrain.storage.checkpoints import Checkpoints
 
 
 def test_your_own_classes(train):
@@ -34,3 +37,14 @@ def test_your_own_batched_engine_plays_perfectly(rltrain):
     result = rltrain(*blocks("games.md", "sh")[1].split()[1:])
     # The first seat wins with best play, so this is the most that can be had against it.
     assert "Against heuristic: 50.0% wins" in result.out
+
+
+@pytest.mark.parametrize(
+    "command", blocks("recipes.md", "sh"), ids=lambda command: command.split("ideas.")[1].split()[0]
+)
+def test_each_recipe_changes_what_is_learned_at_full_speed(train, trained, command):
+    Path("ideas.py").write_text("\n".join(blocks("recipes.md", "python")))
+    run = train(command.removeprefix("rltrain"))
+    assert (run.status, run.err) == (0, "")
+    online = [flat(Checkpoints(r.folder).load_latest()["policy"]["weights"]["online"]) for r in (run, trained())]
+    assert online[0] != pytest.approx(online[1], abs=1e-5)

@@ -18,10 +18,10 @@ template: |-
            with env.id=...: gym mujoco minatar atari pettingzoo
   agent    auto ppo (any actions), dqn rainbow iqn (discrete), sac td3 crossq
   buffer   per uniform lap          sampler  inline threads processes ray
-  network  auto mlp minatar nature impala     logger  tensorboard none
+  network  auto mlp minatar nature impala
+  optimizer  adam adamw rmsprop sgd     logger  tensorboard mlflow wandb none
   tuned    settings for the agent and env, if any; tuned=none turns them off
   With -m: hydra/launcher=joblib|ray|submitit_slurm hydra/sweeper=optuna
-
   Often set: seed, trainer.total_steps, sampler.num_envs, network.hidden=[64].
   Your class, from this folder: network._target_=nets.Mine (or agent, logger).
   Curves: tensorboard --logdir outputs       Also: --version, --hydra-help

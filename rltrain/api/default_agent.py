@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra._internal import config_loader_impl
 from hydra._internal.defaults_list import DefaultsList, create_defaults_list
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
@@ -24,12 +23,7 @@ from rltrain.storage.manifest import Manifest
 _DQN, _AUTO = "rltrain.agents.DQN", "rltrain.agents.Auto"
 
 
-def apply_default_agent() -> None:
-    """From now on, to each config that Hydra composes."""
-    config_loader_impl.create_defaults_list = _with_default_agent  # type: ignore[attr-defined,assignment]
-
-
-def _with_default_agent(repo: Any, overrides_list: list[Override], **others: Any) -> DefaultsList:
+def with_default_agent(repo: Any, overrides_list: list[Override], **others: Any) -> DefaultsList:
     listed = create_defaults_list(repo, overrides_list=overrides_list, **others)
     choices = listed.overrides.known_choices
     is_named = "agent" in listed.overrides.override_choices or choices.get("agent") != "auto"

@@ -1,0 +1,2 @@
+betas: null
+eps: null

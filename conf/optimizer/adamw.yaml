@@ -1,0 +1,4 @@
+_target_: torch.optim.AdamW
+weight_decay: 0.01
+betas: null
+eps: null

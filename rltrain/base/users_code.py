@@ -1,0 +1,29 @@
+"""Tells a user's code from that of rltrain and the libraries that it builds on."""
+
+import functools
+import hashlib
+import importlib.util
+import os
+import sysconfig
+from pathlib import Path
+
+
+@functools.cache
+def _known_folders() -> tuple[str, ...]:
+    specs = filter(None, map(importlib.util.find_spec, ("rltrain", "torch", "numpy", "gymnasium")))
+    return tuple(os.path.dirname(spec.origin or "") + os.sep for spec in specs)
+
+
+@functools.cache
+def is_users_file(file: str) -> bool:
+    """A package that the user installed counts as theirs."""
+    is_standard = file.startswith(("<frozen", sysconfig.get_path("stdlib"))) and "-packages" not in file
+    return not (is_standard or file.startswith(_known_folders()))
+
+
+def hash_of(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def shown_name(file: Path) -> str:
+    return str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file)

@@ -1,0 +1,76 @@
+import pytest
+import torch
+from support import AGENTS, DISCRETE
+from torch import nn
+
+from rltrain.agents.adam import initial_moments
+from rltrain.agents.optimizers import OptimizerSettings, TorchOptimizer
+from rltrain.networks.functional import Network
+
+SHORT = "trainer.total_steps=80 trainer.eval_max_steps=5 trainer.compile=eager"
+
+
+@pytest.mark.parametrize("spares", [False, True])
+@pytest.mark.parametrize(
+    ("name", "options", "is_pure"),
+    [
+        ("Adam", {"betas": (0.0, 0.9), "eps": 1e-3}, True),
+        ("AdamW", {}, True),
+        ("RMSprop", {"alpha": 0.9}, True),
+        ("RMSprop", {"momentum": 0.5, "eps": 1e-2}, True),
+        ("SGD", {}, True),
+        ("SGD", {"momentum": 0.9, "nesterov": True}, True),
+        ("RMSprop", {"centered": True}, False),
+        ("Adafactor", {}, False),
+    ],
+)
+def test_each_agrees_with_torch(name, options, is_pure, spares):
+    torch.manual_seed(0)
+    module, kind = nn.Sequential(nn.Linear(3, 2), nn.LayerNorm(2)), getattr(torch.optim, name)
+    network = Network(module)
+    settings = OptimizerSettings(kind=kind, options=options, weight_decay=0.3, spare_biases_and_norms=spares)
+    ours, params = settings.build(network, torch.device("cpu")), network.initial_weights()["params"]
+    matrix, *vectors = module.parameters()
+    groups = [{"params": [matrix]}, {"params": vectors, "weight_decay": 0.0 if spares else 0.3}]
+    theirs, moments = kind(groups, lr=0.05, weight_decay=0.3, **options), initial_moments(params)
+    for _ in range(8):
+        gradient = torch.randn(len(params))
+        params, moments = ours.step(params, gradient, moments, torch.tensor(0.05))
+        for layer, piece in zip(module.parameters(), network.unflatten(gradient).values(), strict=True):
+            layer.grad = piece.clone()
+        theirs.step()
+    assert isinstance(ours, TorchOptimizer) != is_pure
+    torch.testing.assert_close(params, network.initial_weights()["params"])
+
+
+def test_warm_up_and_cosine():
+    factor = OptimizerSettings(schedule="cosine", warmup_updates=4).lr_factor
+    # A third of the way, the cosine has fallen by a quarter.
+    assert [factor(0, 0, 0.2), factor(0, 3, 0.2), factor(1 / 3, 9, 0.2), factor(1, 9, 0.2)] == pytest.approx(
+        [0.25, 1, 0.8, 0.2]
+    )
+
+
+@pytest.mark.parametrize("agent", [*AGENTS, "auto"])
+def test_every_agent_obeys_the_group(train, agent):
+    common = f"agent={agent} env={'cartpole' if agent in DISCRETE else 'pendulum'} {SHORT}"
+    assert train(common).weights != train(common, "optimizer=sgd").weights
+
+
+def test_the_fast_path_is_traced_and_follows_its_schedule(train):
+    run = train("optimizer=adamw optimizer.spare_biases_and_norms=true optimizer.warmup_updates=1000 agent.lr=1")
+    assert (run.err, run.metrics[-1]["agent/lr"]) == ("", pytest.approx(0.1 * 51 / 1000))
+
+
+@pytest.mark.parametrize("more", ["NAdam", "Muon", "LBFGS +optimizer.max_iter=1"])
+def test_any_torch_class_says_that_it_is_eager_and_resumes_exactly(train, stopping_after, more):
+    overrides = f"optimizer._target_=torch.optim.{more} trainer.total_steps=120"
+    with stopping_after(110):
+        stopped = train(overrides, folder="run")
+    assert (stopped.err.count("\n"), "keeps its state in Python" in stopped.err, stopped.summary["updates"] > 0) == (
+        1,
+        True,
+        True,
+    )
+    resumed = train(overrides, folder="run")
+    assert (resumed.weights, resumed.summary["resume_exact"]) == (train(overrides).weights, True)

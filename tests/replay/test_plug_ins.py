@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from rltrain import PerConfig, ReplayBuffer
+
+
+def test_a_rule_gets_the_batch_its_errors_and_its_ages():
+    def rule(batch, td_errors, ages):
+        return 100 * batch.rewards + 10 * td_errors + ages
+
+    buffer = ReplayBuffer(spaces.Discrete(9), spaces.Discrete(2), 8, PerConfig(alpha=1), priority=rule)
+    for step in range(3):
+        buffer.add([step], [0], [step], [step + 1], [False], [False])
+    batch = buffer.sample(64)
+    buffer.update_priorities(batch.indices, np.full(64, 2.0))
+    assert buffer.state_dict()["leaves"][:3].tolist() == [23, 122, 221]
+
+
+def test_a_function_in_a_file_sets_the_priorities(train):
+    last = train("buffer.priority._target_=edits.by_reward +buffer.priority.offset=4").metrics[-1]
+    assert [last["replay/priority_min"], last["replay/priority_max"]] == pytest.approx([5, 5])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "is_exact"),
+    [
+        ("buffer.priority._target_=edits.SavedAnnealed", True),
+        ("buffer.priority._target_=edits.Annealed", False),
+        ("buffer._target_=edits.Doubling", True),
+    ],
+)
+def test_a_rules_or_a_subclasss_state_resumes_or_is_named(train, trained, stopping_after, overrides, is_exact):
+    with stopping_after(151):
+        train(overrides, folder="run")
+    resumed, unbroken = train(overrides, folder="run"), train(overrides)
+    assert (resumed.summary["resume_exact"], resumed.weights == unbroken.weights) == (is_exact, is_exact)
+    assert unbroken.weights != trained().weights
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (
+            "buffer.priority._target_=edits.negative",
+            "buffer.priority must give 16 finite numbers that are not negative",
+        ),
+        ("buffer._target_=edits.NamedArguments agent.gamma=0.5", "its gamma is 0.99, and the run's is 0.5"),
+    ],
+)
+def test_what_would_be_silently_wrong_is_refused(train, overrides, message):
+    assert message in train(overrides).err
