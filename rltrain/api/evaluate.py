@@ -84,6 +84,6 @@ def _with_overrides(config: Node, overrides: Sequence[str]) -> Node:
     # What is typed here wins over what the run laid over its kwargs.
     for key in keys:
         if key.startswith("env.kwargs.") and key.replace("kwargs", "eval_kwargs", 1) not in keys:
-            (config["env"]["eval_kwargs"] or {}).pop(key.split(".")[2], None)
+            (config["env"].get("eval_kwargs") or {}).pop(key.split(".")[2], None)
     validate_env(config["env"])
     return config

@@ -14,7 +14,7 @@ from rltrain.base.errors import CheckpointError, EnvError, RltrainError, describ
 from rltrain.base.imports import load_libraries, search_current_folder
 from rltrain.build.announcements import announce, conclude, describe_score
 from rltrain.config.saved import check_same_run, config_text, goal_of
-from rltrain.logs.messages import also_to_file, show_messages
+from rltrain.logs.messages import RunLog, show_messages
 from rltrain.storage.folder import RunFolder, score_of, shown_path
 from rltrain.system.files import write_text
 from rltrain.system.signals import Stopped, StopRequest
@@ -48,28 +48,28 @@ def run_job(path: Path, get_config: Callable[[], dict[str, Any]], origin: Origin
     search_current_folder()
     show_messages()
     job = _Job(RunFolder(path), origin)
-    with job.stop.listening(), contextlib.ExitStack() as held:
+    with job.stop.listening(), job.log, contextlib.ExitStack() as held:
         try:
             held.enter_context(job.folder)
             job.holds_folder = True
-            return job.run(get_config(), held)
+            return job.run(get_config())
         except Stopped:
             job.end_stopped()
             raise
         except Exception as error:
-            job.end_failed(error, held)
+            job.end_failed(error)
             raise JobFailedError(str(error)) from error
 
 
 class _Job:
     def __init__(self, folder: RunFolder, origin: Origin) -> None:
         self.folder, self.holds_folder = folder, False
-        self.stop = StopRequest()
+        self.stop, self.log = StopRequest(), RunLog()
         self._origin, self._in_sweep, self._is_accepted = origin, origin.sweep_values is not None, False
         self._trainer: Trainer | None = None
         self._shown_path = shown_path(folder.path)
 
-    def run(self, config: dict[str, Any], held: contextlib.ExitStack) -> float:
+    def run(self, config: dict[str, Any]) -> float:
         # This takes seconds that a stop must be able to cut short.
         load_libraries()
         from rltrain.build.assembly import build_trainer
@@ -92,7 +92,7 @@ class _Job:
             write_text(self.folder.config_file, config_text(config))
 
         def accept(core: "DirectSamplerCore") -> None:
-            held.enter_context(also_to_file(self.folder.log_file))
+            self.log.open(self.folder.log_file)
             announce(config, core, self._tuned_words(bool(saved)), self._shown_path)
             if not saved:
                 self._keep_earlier_best(config)
@@ -129,7 +129,7 @@ class _Job:
         elif self.holds_folder:
             self.folder.remove_if_unused()
 
-    def end_failed(self, error: Exception, held: contextlib.ExitStack) -> None:
+    def end_failed(self, error: Exception) -> None:
         is_explained = isinstance(error, RltrainError | OSError)
         if isinstance(error, RltrainError):
             message = str(error)
@@ -141,7 +141,7 @@ class _Job:
         is_fresh = self.holds_folder and not (self._is_accepted or self.folder.config_file.exists())
         records = is_fresh and (self._in_sweep or isinstance(error, EnvError))
         if records:
-            held.enter_context(also_to_file(self.folder.log_file))
+            self.log.open(self.folder.log_file)
         log.error("%s", message)
         with contextlib.suppress(OSError):
             if records or self._is_accepted:

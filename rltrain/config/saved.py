@@ -8,6 +8,7 @@ from omegaconf import OmegaConf
 from rltrain.base.errors import RltrainError
 from rltrain.base.trees import walk
 from rltrain.config.components import Node
+from rltrain.migrations.saved import LATER_KEYS
 
 # None of these changes what is learned from a given step.
 _FREE = {
@@ -30,7 +31,6 @@ _FREE = {
 }
 DEVICE_KEYS = ("device", "trainer.tf32", "trainer.overlap", "trainer.replay_on")
 """These may change too. No resume is exact that involves a GPU."""
-_ABSENT = "(not set)"
 
 
 def config_text(config: Node) -> str:
@@ -40,7 +40,7 @@ def config_text(config: Node) -> str:
 def check_same_run(saved: Node, config: Node, env_steps: int, folder: Path) -> None:
     before, after = flat_settings(saved), flat_settings(config)
     changes = [
-        f"{key}: {before.get(key, _ABSENT)} -> {after.get(key, _ABSENT)}"
+        f"{key}: {before.get(key, _default(key))} -> {after.get(key, _default(key))}"
         for key in before | after
         if before.get(key) != after.get(key)
         and not is_free(key)
@@ -60,6 +60,10 @@ def check_same_run(saved: Node, config: Node, env_steps: int, folder: Path) -> N
         )
 
 
+def _default(key: str) -> Any:
+    return LATER_KEYS.get(key) or "(not set)"
+
+
 def _has_moved(key: str, before: Any, after: Any) -> bool:
     """An opponent's folder. The checkpoint knows its weights, and tells if they are others now."""
     are_folders = key.endswith("opponent") and all(Path(str(name)).is_absolute() for name in (before, after))
@@ -69,6 +73,8 @@ def _has_moved(key: str, before: Any, after: Any) -> bool:
 def flat_settings(config: Node) -> dict[str, Any]:
     """NaN becomes text, so that it equals itself. Null counts as not set, except to an env."""
     flat = {".".join(map(str, path)): "nan" if value != value else value for path, value in walk(config)}
+    # A user's own class may or may not have been given a later key's default.
+    flat = {key: value for key, value in flat.items() if LATER_KEYS.get(key, ...) != value}
     return flat | {
         f"env.kwargs.{key}": "null" for key, value in (config["env"].get("kwargs") or {}).items() if value is None
     }

@@ -208,7 +208,7 @@ def _cure(env: Any) -> str:
     if isinstance(env, gym.vector.VectorEnv):
         return " Set env.vectorized=true."
     if hasattr(env, "agent_iter"):
-        return " If it is a two-player, turn-based game, add env=pettingzoo."
+        return " Add env=pettingzoo, which takes two-player, turn-based games."
     return f" {PARALLEL_CURE}" if hasattr(env, "possible_agents") else ""
 
 

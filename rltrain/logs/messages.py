@@ -3,8 +3,8 @@
 import contextlib
 import logging
 import sys
-from collections.abc import Iterator
 from pathlib import Path
+from typing import Self
 
 from rltrain.system.terminal import terminal
 
@@ -35,23 +35,44 @@ def show_messages() -> None:
     _PACKAGE.propagate = False
 
 
-@contextlib.contextmanager
-def also_to_file(path: Path) -> Iterator[None]:
-    """What users' own modules log goes there too."""
-    handler = _File(path, encoding="utf-8", delay=True)
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-    root = logging.getLogger()
-    # Python shows a warning by itself only while there is no handler.
-    others = [handler] if root.handlers or logging.lastResort is None else [handler, logging.lastResort]
-    level, handlers = root.level, [*root.handlers]
-    _PACKAGE.addHandler(handler)
-    root.handlers = [*handlers, *others]
-    root.setLevel(min(level, logging.INFO))
-    try:
-        yield
-    finally:
-        _PACKAGE.removeHandler(handler)
-        root.handlers = [kept for kept in root.handlers if kept not in others]
-        root.setLevel(level)
-        with contextlib.suppress(OSError):
-            handler.close()
+class RunLog(logging.Handler):
+    """As a context manager it takes the package's messages, and what users' own modules log.
+
+    They are held until `open`, since a run that is refused leaves no file.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._held: list[logging.LogRecord] = []
+        self._file: _File | None = None
+
+    def __enter__(self) -> Self:
+        root = logging.getLogger()
+        # Python shows a warning by itself only while there is no handler.
+        self._added = [self] if root.handlers or logging.lastResort is None else [self, logging.lastResort]
+        self._root_level = root.level
+        root.setLevel(min(root.level, logging.INFO))
+        root.handlers = [*root.handlers, *self._added]
+        _PACKAGE.addHandler(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        root = logging.getLogger()
+        _PACKAGE.removeHandler(self)
+        root.handlers = [handler for handler in root.handlers if handler not in self._added]
+        root.setLevel(self._root_level)
+        if self._file:
+            with contextlib.suppress(OSError):
+                self._file.close()
+
+    def open(self, path: Path) -> None:
+        self._file = _File(path, encoding="utf-8", delay=True)
+        self._file.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        for record in self._held:
+            self._file.emit(record)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._file:
+            self._file.emit(record)
+        else:
+            self._held.append(record)

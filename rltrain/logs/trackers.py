@@ -13,15 +13,20 @@ from rltrain.system.files import write_text
 _MLFLOW_FORBIDS, _MLFLOW_LONGEST = re.compile(r"[^\w\-. /]"), 6000
 
 
+def _goes_on(run_dir: Path, id_file: Path) -> bool:
+    """A folder with no checkpoint starts over, perhaps with other settings."""
+    return id_file.exists() and any(run_dir.glob("checkpoints/state-*.npz"))
+
+
 class MlflowLogger:
     extra = "mlflow"
 
-    def __init__(self, run_dir: Path, start_step: int, tracking_uri: str | None, experiment: str) -> None:
+    def __init__(self, run_dir: Path, tracking_uri: str | None, experiment: str) -> None:
         from mlflow import MlflowClient
         from mlflow.exceptions import MlflowException
 
         self._client, file = MlflowClient(tracking_uri), run_dir / "mlflow.id"
-        self._id, self._last_step = file.read_text().strip() if start_step > 1 and file.exists() else "", 0
+        self._id, self._last_step = file.read_text().strip() if _goes_on(run_dir, file) else "", 0
         # The run may be in another store than the one that is named now.
         with contextlib.suppress(MlflowException):
             if self._id:
@@ -51,7 +56,9 @@ class MlflowLogger:
         from mlflow.entities import Param
 
         params = [Param(_MLFLOW_FORBIDS.sub("_", key), str(value)[:_MLFLOW_LONGEST]) for key, value in settings.items()]
-        self._client.log_batch(self._id, params=params)
+        # A parameter cannot be changed once it is logged.
+        logged = self._client.get_run(self._id).data.params
+        self._client.log_batch(self._id, params=[param for param in params if param.key not in logged])
 
     def log_status(self, status: str) -> None:
         self._client.set_terminated(self._id, {"finished": "FINISHED", "failed": "FAILED"}.get(status, "KILLED"))
@@ -63,7 +70,6 @@ class WandbLogger:
     def __init__(
         self,
         run_dir: Path,
-        start_step: int,
         project: str,
         entity: str | None,
         mode: Literal["online", "offline"] | None,
@@ -71,7 +77,7 @@ class WandbLogger:
         import wandb
 
         file = run_dir / "wandb.id"
-        if start_step == 1 or not file.exists():
+        if not _goes_on(run_dir, file):
             write_text(file, secrets.token_hex(8))
         # It would otherwise take over the terminal, and a sweep's jobs would share one run.
         settings = wandb.Settings(console="off", quiet=True, reinit="create_new")
@@ -86,7 +92,7 @@ class WandbLogger:
         self._run.log(scalars | {"env_steps": step})
 
     def log_settings(self, settings: dict[str, Any]) -> None:
-        self._run.config.update(settings)
+        self._run.config.update(settings, allow_val_change=True)
 
     def log_status(self, status: str) -> None:
         self._run.summary["status"] = status

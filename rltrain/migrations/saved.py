@@ -56,7 +56,8 @@ def migrate_config(config: dict[str, Any]) -> dict[str, Any]:
         section, _, name = key.rpartition(".")
         # Only a whole config, which has a trainer, gains a whole section.
         holder = migrated.get(section) if section else "trainer" in migrated and migrated
-        if isinstance(holder, dict):
+        # A user's own class was written without it.
+        if isinstance(holder, dict) and str(holder.get("_target_", "rltrain.")).startswith("rltrain."):
             holder.setdefault(name, copy.deepcopy(default))
     return migrated
 

@@ -44,11 +44,15 @@ def restore_envs(
         _replay_episodes(engine, out, ledger, shown, own_seats, {})
         saved = {row: state | {"before_episode": state["built"]} for row, state in engine.env_states().items()}
         lacking = ["its state_dict()"] if any(state["now"] for state in saved.values()) else []
+    if engine.env_states().keys() != saved.keys():
+        # Envs that are one object have been shared out among other workers.
+        lacking += ["the envs' state"] if any(state["now"] or state["unsaved"] for state in saved.values()) else []
+        saved = {}
     strayed = _replay_episodes(engine, out, ledger, shown, own_seats, saved)
+    if not saved:
+        return strayed, lacking
     engine.load_env_states({row: state["now"] for row, state in saved.items()})
     restored = engine.env_states()
-    if restored.keys() != saved.keys():
-        return strayed, ["the envs' state, which was saved from other workers,"]
     differing = (
         name for row, state in saved.items() for name in changed_names(state["unsaved"], restored[row]["unsaved"])
     )

@@ -127,10 +127,11 @@ class Rounds:
         if counts["engine_faults"] or is_game:
             scalars["train/engine_faults"] = counts["engine_faults"]
         batch, learned = self.learner.drain()
-        if batch:
+        if "agent/td_error" in learned:
             learned["agent/lr"] = self.model.agent.hyperparameters(self.progress, self.updates).get("lr", math.nan)
-            self.diagnosis.check_observations(batch.states)
             self.diagnosis.check_values(learned)
+        if batch:
+            self.diagnosis.check_observations(batch.states)
         if self.has_had_a_chance and self.progress >= _SHARE_TO_FIND_A_REWARD:
             self.diagnosis.check_signal()
         return scalars | learned

@@ -87,7 +87,7 @@ def test_tuned_priorities_do_not_leak_into_uniform_replay(train):
 
 
 def test_an_env_id_implies_general_settings(rltrain):
-    config = yaml.safe_load(rltrain("env.id=Acrobot-v1", "--cfg", "job", "seed=4").out)
+    config = yaml.safe_load(rltrain("env.id=Acrobot-v1", "agent=dqn", "--cfg", "job", "seed=4").out)
     assert (config["trainer"]["stop_at_return"], config["network"]["hidden"], config["seed"]) == (None, None, 4)
 
 

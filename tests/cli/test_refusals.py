@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from rltrain.training.loop import Trainer
+
 REFUSALS = {
     "agent.gamma=1.5": "agent.gamma: must be a finite number of at least 0 and at most 1, not 1.5",
     "agent.lr=nan": "agent.lr: must be a finite number",
@@ -48,10 +50,10 @@ REFUSALS = {
     "env.id=toys:Toy +env.kwargs.lenght=3": "unexpected keyword argument 'lenght'",
     "env.kwargs.length=3": "Write: +env.kwargs.length=3",
     "hydra.run.dir=résultats": """Write: 'hydra.run.dir="résultats"'""",
-    "agent=sac": "SAC cannot act in Discrete(2). These can: dqn, iqn, ppo, rainbow.",
-    "env=pendulum": "These can: crossq, ppo, sac, td3.",
+    "agent=sac": "SAC cannot act in Discrete(2). These can: auto, dqn, iqn, ppo, rainbow.",
+    "env=pendulum agent=dqn": "These can: auto, crossq, ppo, sac, td3.",
     "agent=td3 env.id=toys:Spaces +env.kwargs.actions=unbounded": "Add env.action_bounds=[-1,1]",
-    "env.id=toys:Spaces +env.kwargs.actions=multi_discrete": "The action space MultiDiscrete([2 2]) is not supported",
+    "env.id=toys:Spaces +env.kwargs.actions=text": "The action space Text(1, 4",
     "env.id=toys:Spaces +env.kwargs.observations=text": "The observation space Text is not supported",
     "device=cuda:99": "device: cuda:99 is not there",
     "device=gpu": "device: must be auto, cpu, cuda or cuda:N",
@@ -67,7 +69,9 @@ REFUSALS = {
 
 
 @pytest.mark.parametrize(("arguments", "message"), REFUSALS.items(), ids=list(REFUSALS))
-def test_a_refusal_is_one_line_and_leaves_nothing(rltrain, arguments, message):
+def test_a_refusal_is_one_line_and_leaves_nothing(rltrain, monkeypatch, arguments, message):
+    # So that a case that is no longer refused fails at once.
+    monkeypatch.setattr(Trainer, "train", lambda *_: pytest.fail("it trains"))
     result = rltrain(*arguments.split())
     assert message in result.err
     assert (result.status, len(result.err.splitlines())) == (1, 1)

@@ -49,8 +49,8 @@ def test_a_spec_survives_json(name):
 
 def test_actions_reach_the_env_on_its_own_scale():
     box = EnvSpec(toys.SPACES["scalar"], toys.ACTIONS["box"])
-    assert box.env_actions(np.float32([[0, 0], [-1, 1], [5, -5]])).tolist() == [[0.5, 10], [0, 30], [1, -10]]
-    assert EnvSpec(toys.SPACES["scalar"], toys.ACTIONS["discrete"]).env_actions(np.arange(3)).tolist() == [-1, 0, 1]
+    assert box.actions.to_env(np.float32([[0, 0], [-1, 1], [5, -5]])).tolist() == [[0.5, 10], [0, 30], [1, -10]]
+    assert EnvSpec(toys.SPACES["scalar"], toys.ACTIONS["discrete"]).actions.to_env(np.arange(3)).tolist() == [-1, 0, 1]
 
 
 def test_warm_up_is_stored_on_the_agents_scale(train):

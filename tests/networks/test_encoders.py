@@ -2,6 +2,7 @@ import pytest
 import toys
 from torch import nn
 
+from rltrain.data.actions import ActionLayout
 from rltrain.networks.control_heads import PolicyAndValue
 from rltrain.networks.encoders import Encoder
 from rltrain.networks.inputs import ImageSpace
@@ -16,5 +17,7 @@ from rltrain.networks.inputs import ImageSpace
     ],
 )
 def test_ppo_takes_tanh_unless_it_has_images_or_is_told_otherwise(space, chosen, expected):
-    network = PolicyAndValue(lambda space: Encoder(space, hidden=[4], activation=chosen), space, 2, None)
+    network = PolicyAndValue(
+        lambda space: Encoder(space, hidden=[4], activation=chosen), space, ActionLayout((2,), 0), 0.0
+    )
     assert {type(encoder.dense[-1]) for encoder in network.encoders} == {expected}

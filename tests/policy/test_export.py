@@ -38,9 +38,8 @@ def saved_policy(overrides, observations, actions, masks=False):
     model = build_model(description, spec, torch.device("cpu"))
     for name, moments in model.state["normalizer"].items():
         moments["scale"].fill_(3 if name != "returns" else 1)
-    return description | {"weights": model.arrays(optimizers=False), "env_steps": 0, "progress": 1.0}, Policy(
-        model, 0, 1.0, 0
-    )
+    saved = description | {"weights": model.arrays(optimizers=False), "env_steps": 0, "progress": 1.0}
+    return saved, Policy(saved, 0)
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,18 @@ def test_a_closed_pipe_loses_nothing_and_a_hang_up_saves():
     words = tiny(["env.id=rigs:Signals", f"+env.kwargs.number={signal.SIGHUP:d}", "hydra.run.dir=run"])
     reader, writer = os.pipe()
     os.close(reader)
-    command = ["sh", "-c", '"$@" 2>&-', "-", sys.executable, "-m", "rltrain", *words]
+    command = [
+        "env",
+        "--default-signal=HUP",
+        "sh",
+        "-c",
+        'exec "$@" 2>&-',
+        "-",
+        sys.executable,
+        "-m",
+        "rltrain",
+        *words,
+    ]
     status = subprocess.run(command, stdout=writer, env=environment | {"PYTHONPATH": str(USER)}).returncode
     os.close(writer)
     summary = json.loads(Path("run/summary.json").read_text())

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from rltrain import BatchOutMinimalBuffers, Collect, DirectSampler, DirectSamplerCore, SamplerExecutionMode
 from rltrain.base.errors import EnvError
 from rltrain.sampler.hooks import StepsHook
-from rltrain.training.evaluation import Evaluator
+from rltrain.training.evaluation import Evaluator, FreshEnvs
 
 
 def first_action(observations, masks):
@@ -96,7 +96,7 @@ def test_episodes_are_a_quota_for_each_env():
 
 def test_evaluation_does_not_favour_short_episodes():
     with DirectSamplerCore.build([functools.partial(toys.Toy, n) for n in (1, 100)], evaluation=True) as core:
-        assert Evaluator(core, first_action, 10, 1000).evaluate()["return_mean"] == 50.5
+        assert Evaluator(FreshEnvs(lambda: core, 0), 10, 1000).evaluate(first_action)["return_mean"] == 50.5
 
 
 def test_evaluation_of_an_endless_env_is_cut(train):

@@ -84,7 +84,7 @@ def test_names_are_short_flat_and_free_of_what_an_override_cannot_hold():
         "a.lr-1e-3_b.lr-64x64_init_from-best_one_seed-0",
         f"a.lr--1_b.lr-none_init_from-{'x' * 20}_seed-1",
     ]
-    assert name_for({"id": "a"}, ["id"], ["id-A"]) == "id-a_2"
+    assert name_for({"id": "A"}, ["id"], ["id-a"]) == "id-A_2"
 
 
 def test_an_extension_can_be_taken_back_and_a_compared_key_is_kept(sweep, rltrain, stopping_after):

@@ -138,7 +138,7 @@ ACTIONS = {
     "box": spaces.Box(np.float32([0, -10]), np.float32([1, 30])),
     "grid": spaces.Box(-2, 2, (2, 2), np.float64),
     "unbounded": spaces.Box(-np.inf, np.inf, (1,)),
-    "multi_discrete": spaces.MultiDiscrete([2, 2]),
+    "text": spaces.Text(4),
 }
 
 
@@ -201,10 +201,15 @@ class Chatty(Toy):
         return super().pay(action)
 
 
+class Native(gym.vector.VectorWrapper):
+    """Passes for a native vector env, whose rows cannot be reset one by one."""
+
+    unwrapped = property(lambda self: self)
+
+
 def vector(num_envs, mode, hidden=False, masked=False):
     env = gym.vector.SyncVectorEnv([Masked if masked else lambda: Toy(3)] * num_envs, autoreset_mode=mode)
-    # Behind a wrapper it counts as a native vector env, whose rows cannot be reset one by one.
-    return gym.vector.VectorWrapper(env) if hidden else env
+    return Native(env) if hidden else env
 
 
 gym.register("Toy-v0", Toy)
@@ -252,6 +257,13 @@ class Fragile(Toy):
             Path(f"held-{os.getpid()}").touch()
             time.sleep(0.5)
         return float(action)
+
+    def state_dict(self):
+        """Its count of steps is the test's, and no part of the task."""
+        return {}
+
+    def load_state_dict(self, state):
+        pass
 
     def render(self):
         return np.full((20, 40, 3), 50 * self.t, np.uint8)
