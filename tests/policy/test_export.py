@@ -86,8 +86,8 @@ def test_a_torch_file_names_its_inputs_after_the_keys():
 
 def test_a_file_that_would_act_differently_is_not_written(monkeypatch):
     saved, _ = saved_policy("agent=sac", SPACES["scalar"], ACTIONS["box"])
-    act = export._Greedy._act
-    monkeypatch.setattr(export._Greedy, "_act", lambda *arguments: act(*arguments) + 0.01)
+    act = export.GreedyModule._act
+    monkeypatch.setattr(export.GreedyModule, "_act", lambda *arguments: act(*arguments) + 0.01)
     with pytest.raises(RltrainError, match="acts differently"):
         export.export_policy(saved, Path("policy.pt2"))
     saved, _ = saved_policy("network._target_=parts.Branching", spaces.Box(-1, 1, (2,)), ACTIONS["discrete"])
