@@ -31,6 +31,7 @@ class Agent(ABC):
 
     action_kinds: ClassVar[tuple[ActionKind, ...]]
     is_on_policy: ClassVar[bool] = False
+    """Such an agent also has `assess`, as PPO does."""
     auto_keys: ClassVar[tuple[str, ...]] = ()
     """The config keys that may be `auto`, for `auto_settings` to fill in once the env is known."""
     revision: ClassVar[int] = 1

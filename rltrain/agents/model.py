@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,7 +14,7 @@ from rltrain.agents.base import Agent, Hyper, State
 from rltrain.agents.distributions import allow_an_action
 from rltrain.agents.layouts import Layouts, check_fits, networks_of
 from rltrain.agents.optimizers import OptimizerSettings, TorchOptimizer
-from rltrain.base.fingerprint import fingerprint, is_library_code, reachable_from
+from rltrain.base.fingerprint import HOOKS, digest, fingerprint, is_code, is_library_code, reachable_from
 from rltrain.base.trees import Tree, assign, leaves, tree_map, walk
 from rltrain.compile.torch_settings import own_torch_settings
 from rltrain.data.batch import TransitionBatch
@@ -26,7 +27,9 @@ from rltrain.networks.normalizer import Normalizer
 
 Batch = TypeVar("Batch", bound=TransitionBatch)
 
-_TORCHS_OWN = {*vars(nn.Module())}
+log = logging.getLogger(__name__)
+
+_TORCHS_OWN = {"state", "param_groups", "defaults", *vars(nn.Module())}
 
 
 class Model:
@@ -97,30 +100,44 @@ class Model:
         return [path for path, _ in walk(own)] == [path for path, _ in walk(saved)]
 
     def sha256(self) -> str:
-        digest = hashlib.sha256()
+        hasher = hashlib.sha256()
         for array in leaves(self.arrays(optimizers=False)):
-            digest.update(array.tobytes())
-        return digest.hexdigest()
+            hasher.update(array.tobytes())
+        return hasher.hexdigest()
 
     def python_state(self) -> dict[str, str]:
         """The fingerprint of what a user's agent and modules keep outside `state`, where no checkpoint has it."""
         state: dict[str, str] = {}
-        for owner in self.python_objects():
-            if owner is not self.normalizer and not is_library_code(type(owner)):
-                for name, digest in (fingerprint(owner, _is_saved_or_fixed) | reachable_from(owner)).items():
-                    if not (isinstance(owner, nn.Module) and name.partition(".")[2] in _TORCHS_OWN):
-                        state[name] = state.get(name, "") + digest
+        for owner in [*self.python_objects(), *self._optimizers_and_hooks()]:
+            if owner is not self.normalizer and not is_library_code(owner if is_code(owner) else type(owner)):
+                saved = _TORCHS_OWN if isinstance(owner, nn.Module | torch.optim.Optimizer) else ()
+                own = (
+                    {"a hook": digest(owner, _is_saved_or_fixed)}
+                    if is_code(owner)
+                    else fingerprint(owner, _is_saved_or_fixed)
+                )
+                for name, part in (own | reachable_from(owner)).items():
+                    if name.partition(".")[2] not in saved:
+                        state[name] = state.get(name, "") + part
         return state
 
     def python_objects(self) -> list[Any]:
-        """The agent, its normaliser, and every module."""
+        """The agent, every module, and a user's own normaliser."""
         roots = [*self.encoders, *(network.module for network in networks_of(self.agent))]
-        return [self.agent, self.normalizer, *dict.fromkeys(module for root in roots for module in root.modules())]
+        normalizers = [] if type(self.normalizer) is Normalizer else [self.normalizer]
+        return [self.agent, *normalizers, *dict.fromkeys(module for root in roots for module in root.modules())]
 
     def use_optimizer(self, settings: OptimizerSettings) -> None:
         if type(self.agent).lr_factor is Agent.lr_factor:
             vars(self.agent)["lr_factor"] = settings.lr_factor
         for network in networks_of(self.agent):
+            if network.optimizer and settings != OptimizerSettings(
+                schedule=settings.schedule, warmup_updates=settings.warmup_updates
+            ):
+                log.warning(
+                    "%s sets a network's optimizer itself, so `optimizer` does not apply to that one.",
+                    type(self.agent).__name__,
+                )
             network.optimizer = network.optimizer or settings.build(network, self.device)
         if self.torch_optimizers():
             self.eager_reason = (
@@ -136,6 +153,12 @@ class Model:
     def is_finite(self) -> bool:
         # Buffers are left out: a user's may hold infinity on purpose, as an attention mask does.
         return all(bool(tensor.isfinite().all()) for path, tensor in walk(self.state) if "buffers" not in path)
+
+    def _optimizers_and_hooks(self) -> list[Any]:
+        modules = (owner for owner in self.python_objects() if isinstance(owner, nn.Module))
+        hooks = [hook for module in modules for name in HOOKS for hook in getattr(module, name).values()]
+        optimizers = [network.optimizer for network in networks_of(self.agent)]
+        return [*hooks, *optimizers, *(part for own in self.torch_optimizers() for part in own.parts)]
 
     def _prepare(self, state: State, observations: Tree) -> Tree:
         return self._inputs(self.normalizer.scale_observations(state["normalizer"], observations))

@@ -53,11 +53,17 @@ class OptimizerSettings:
             decay = torch.cat(pieces).to(device)
         return _PureOptimizer(_PURE[self.kind][0], self.options, decay, is_decoupled=self.kind is torch.optim.AdamW)
 
-    def construct(self, params: Any) -> torch.optim.Optimizer:
+    def construct(
+        self, params: Any, beta_1: float = 0.9, beta_2: float = 0.999, epsilon: float = 1e-8
+    ) -> torch.optim.Optimizer:
+        """The others are the agent's defaults for Adam and AdamW."""
+        defaults = (
+            {"betas": (beta_1, beta_2), "eps": epsilon} if self.kind in (torch.optim.Adam, torch.optim.AdamW) else {}
+        )
         decay = {} if self.weight_decay is None else {"weight_decay": self.weight_decay}
         # The learning rate is set at each step.
         kind: Callable[..., torch.optim.Optimizer] = self.kind
-        return kind(params, lr=1e-3, **decay, **self.options)
+        return kind(params, lr=1e-3, **decay, **defaults | self.options)
 
 
 @dataclass(frozen=True)
@@ -123,17 +129,17 @@ class TorchOptimizer:
 
     def __init__(self, settings: OptimizerSettings, network: Network, decays: dict[str, bool]) -> None:
         self._settings, self._network, self._decays = settings, network, decays
-        self._optimizers: list[torch.optim.Optimizer] = []
+        self.parts: list[torch.optim.Optimizer] = []
 
     def step(
         self, params: Tensor, gradient: Tensor, moments: Moments, lr: Tensor, **adam_defaults: float
     ) -> tuple[Tensor, Moments]:
-        if not (moments["steps"] and self._optimizers):
-            self._start(params)
+        if not (moments["steps"] and self.parts):
+            self._start(params, adam_defaults)
         self._flat.copy_(params)
         for layer, piece in zip(self._layers.values(), self._network.unflatten(gradient).values(), strict=True):
             layer.grad = piece.clone()
-        for optimizer in self._optimizers:
+        for optimizer in self.parts:
             for group in optimizer.param_groups:
                 group["lr"] = float(lr)
             needs_closure = any(p.default is p.empty for p in inspect.signature(optimizer.step).parameters.values())
@@ -141,25 +147,25 @@ class TorchOptimizer:
         return self._flat.clone(), moments | {"steps": moments["steps"] + 1}
 
     def state_dict(self) -> list[dict[str, Any]]:
-        return [optimizer.state_dict() for optimizer in self._optimizers]
+        return [optimizer.state_dict() for optimizer in self.parts]
 
     def load_state_dict(self, states: list[dict[str, Any]]) -> None:
-        for optimizer, state in zip(self._optimizers, states, strict=True):
+        for optimizer, state in zip(self.parts, states, strict=True):
             optimizer.load_state_dict(state)
 
-    def _start(self, params: Tensor) -> None:
+    def _start(self, params: Tensor, adam_defaults: dict[str, float]) -> None:
         self._flat = params.detach().clone()
         self._layers = {name: torch.nn.Parameter(view) for name, view in self._network.unflatten(self._flat).items()}
-        layers, self._optimizers = self._layers, []
+        layers, self.parts = self._layers, []
         if self._settings.kind.__name__ == "Muon":
             # It takes matrices alone, and its documentation gives the rest to AdamW.
-            self._optimizers.append(torch.optim.AdamW([t for t in layers.values() if t.ndim != 2], weight_decay=0))
+            self.parts.append(torch.optim.AdamW([t for t in layers.values() if t.ndim != 2], weight_decay=0))
             layers = {name: layer for name, layer in layers.items() if layer.ndim == 2}
         groups: list[dict[str, Any]] = [
             {"params": [layer for name, layer in layers.items() if self._decays[name]]},
             {"params": [layer for name, layer in layers.items() if not self._decays[name]], "weight_decay": 0.0},
         ]
-        self._optimizers.append(self._settings.construct([group for group in groups if group["params"]]))
+        self.parts.append(self._settings.construct([group for group in groups if group["params"]], **adam_defaults))
 
 
 def _single_use_closure() -> Callable[[], float]:

@@ -13,7 +13,6 @@ from rltrain.base.settings import NonNegative, Positive
 from rltrain.base.trees import Tree
 from rltrain.data.actions import ActionLayout
 from rltrain.data.batch import RolloutBatch
-from rltrain.migrations.saved import Columns
 from rltrain.networks.control_heads import PolicyAndValue
 from rltrain.networks.functional import Network
 from rltrain.networks.noise import Noise
@@ -50,7 +49,8 @@ class PPO(Agent):
         output, log_std, values = self.model(state["model"], batch.states)
         targets = batch.rewards + batch.discounts * self.model(state["model"], batch.next_states)[2]
         log_probs, _ = ActionDistribution(self.layout, output, log_std, batch.masks).log_prob_and_entropy(batch.actions)
-        return Columns(log_probs=log_probs, values=values, td_errors=targets - values)
+        # Subclasses rely on these names.
+        return {"log_chances": log_probs, "values": values, "errors": targets - values}
 
     def update(self, state: State, batch: RolloutBatch, noise: Noise, hyper: Hyper) -> Update:
         def mean(values: Tensor) -> Tensor:

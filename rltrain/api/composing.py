@@ -43,15 +43,16 @@ def _unique() -> str:
 
 def _defaults_list(repo: Any, overrides_list: list[Override], **others: Any) -> DefaultsList:
     listed = with_default_agent(repo, overrides_list, **others)
-    _give_each_logger_its_own_key(listed)
+    _give_each_logger_its_own_key(listed, overrides_list)
     _put_typed_files_over_presets(repo, listed, overrides_list)
     return listed
 
 
-def _give_each_logger_its_own_key(listed: DefaultsList) -> None:
+def _give_each_logger_its_own_key(listed: DefaultsList, overrides: list[Override]) -> None:
     """Hydra would merge those of `logger=[a,b]` into one node."""
     chosen = listed.overrides.override_choices.get("logger")
-    if isinstance(chosen, list) and len(chosen) > 1:
+    adds_one = any(re.fullmatch(r"logger\.\w+\._target_", override.key_or_group) for override in overrides)
+    if isinstance(chosen, list) and (len(chosen) > 1 or adds_one):
         for default in listed.defaults:
             if (path := default.config_path or "").removeprefix("logger/") in chosen and default.package == "logger":
                 default.package = path.replace("/", ".")

@@ -1,9 +1,14 @@
 """The one rule by which a command that names no agent gets DQN, as it did in the first release, and not `auto`.
 
-It does if its env has a DQN preset, if it sets a key or a class that `auto` lacks, or if its folder holds DQN.
+It does if its env has a DQN preset, if it sets a key or a class that `auto` lacks, or if its folder or the run
+that it starts from holds DQN. In a sweep with a DQN job, every job does, where DQN can run them all.
 """
 
 import contextlib
+import glob
+import re
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +26,20 @@ from rltrain.storage.folder import RunFolder
 from rltrain.storage.manifest import Manifest
 
 _DQN, _AUTO = "rltrain.agents.DQN", "rltrain.agents.Auto"
+_is_beside_dqn = ContextVar("is_beside_dqn", default=False)
+
+
+def mixes_dqn_and_auto(configs: Iterable[dict[str, Any]]) -> bool:
+    return {_DQN, _AUTO} <= {config["agent"]["_target_"] for config in configs}
+
+
+@contextlib.contextmanager
+def dqn_by_default() -> Iterator[None]:
+    token = _is_beside_dqn.set(True)
+    try:
+        yield
+    finally:
+        _is_beside_dqn.reset(token)
 
 
 def with_default_agent(repo: Any, overrides_list: list[Override], **others: Any) -> DefaultsList:
@@ -34,7 +53,11 @@ def with_default_agent(repo: Any, overrides_list: list[Override], **others: Any)
 
 
 def _is_for_dqn(repo: Any, choices: dict[str, Any], settings: dict[str, Any]) -> bool:
-    if repo.config_exists(f"tuned/dqn/{choices.get('env')}.yaml") or str(choices.get("tuned")).startswith("dqn/"):
+    if (
+        _is_beside_dqn.get()
+        or repo.config_exists(f"tuned/dqn/{choices.get('env')}.yaml")
+        or str(choices.get("tuned")).startswith("dqn/")
+    ):
         return True
     if (target := settings.get("agent._target_")) is not None:
         # Ray must not be imported before it is told to stay on this machine, and a user's module may import it.
@@ -43,6 +66,11 @@ def _is_for_dqn(repo: Any, choices: dict[str, Any], settings: dict[str, Any]) ->
     if any(f"agent.{name}" in settings for name in dqn.keys() - auto.keys()):
         return True
     agents = {agent for key in ("hydra.run.dir", "hydra.sweep.dir") for agent in _agents_in(settings.get(key))}
+    if not agents and (start := settings.get("trainer.init_from")):
+        from rltrain.policy.loading import read_policy
+
+        with contextlib.suppress(RltrainError, OSError):
+            agents = {read_policy(str(start), best=False)["config"]["agent"]["_target_"]}
     return _DQN in agents and _AUTO not in agents
 
 
@@ -67,10 +95,12 @@ def _extends_auto(target: str) -> bool:
 
 
 def _agents_in(folder: object) -> list[str]:
-    if folder is None:
+    """Nothing is composed yet, so an interpolation stands for any text."""
+    if folder is None or re.search(r"\$\{(now|unique):", str(folder)):
         return []
-    path = Path(str(folder)).expanduser()
-    with contextlib.suppress(RltrainError, OSError):
-        configs = [job.config for job in Manifest(path).jobs.values()] or [RunFolder(path).config()]
-        return [config["agent"]["_target_"] for config in configs]
-    return []
+    agents = []
+    for name in glob.glob(re.sub(r"\$\{.*?\}+", "*", glob.escape(str(Path(str(folder)).expanduser())))):
+        with contextlib.suppress(RltrainError, OSError):
+            configs = [job.config for job in Manifest(Path(name)).jobs.values()] or [RunFolder(Path(name)).config()]
+            agents += [config["agent"]["_target_"] for config in configs]
+    return agents

@@ -3,7 +3,6 @@
 import ast
 import contextlib
 import importlib.util
-import inspect
 import re
 import subprocess
 import sys
@@ -14,6 +13,7 @@ from weakref import WeakKeyDictionary
 
 from rltrain.base.errors import RltrainError
 from rltrain.base.imports import LIVE_PREFIX, locate
+from rltrain.base.live_code import own_code
 from rltrain.base.users_code import hash_of, is_users_file
 
 _first_read: WeakKeyDictionary[Any, bytes] = WeakKeyDictionary()
@@ -28,7 +28,7 @@ def users_code(config: dict[str, Any]) -> dict[str, str]:
         if name.startswith(("__main__", f"{LIVE_PREFIX}:")):
             # The rest of a script or a notebook is no part of the run.
             with contextlib.suppress(RltrainError, OSError, TypeError):
-                hashes[name] = hash_of(inspect.getsource(locate("", name)).encode())
+                hashes[name] = hash_of(own_code(locate("", name)).encode())
         else:
             waiting.append(name.partition(":")[0] if ":" in name else name.rpartition(".")[0])
     seen = set()

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.core.utils import setup_globals
@@ -23,7 +24,9 @@ from rltrain.api.job import JobFailedError
 from rltrain.api.single import run_composed
 from rltrain.base.errors import RltrainError, SettingError
 from rltrain.base.imports import LIVE_OBJECTS, LIVE_PREFIX, search_current_folder
+from rltrain.base.live_code import bound_values
 from rltrain.base.seeding import globals_state, restore_globals
+from rltrain.base.users_code import hash_of
 from rltrain.config.arguments import quoted, tidy
 from rltrain.config.hydra_errors import HYDRA_ERRORS, explain
 from rltrain.storage.folder import RunFolder
@@ -76,7 +79,8 @@ def _run(arguments: list[str]) -> Path:
     setup_globals()
     search_path = create_config_search_path("pkg://rltrain.conf")
     if "--config-dir" in flags:
-        search_path.append("command-line", f"file://{Path(flags['--config-dir']).absolute()}")
+        folder = Path(flags["--config-dir"]).absolute()
+        search_path.prepend("command-line", f"file://{folder}", anchor=SearchPathQuery(provider="schema"))
     name = flags.get("--config-name") or flags.get("-cn") or "config"
     composed = ConfigLoaderImpl(search_path).load_configuration(name, arguments[:first_flag], RunMode.RUN)
     HydraConfig.instance().set_config(composed)
@@ -100,6 +104,9 @@ def _id_of(env: Any) -> str:
     if module != "__main__" and getattr(sys.modules.get(module), name, None) is env:
         return f"{module}:{name}"
     name = f"{LIVE_PREFIX}:{name.rpartition('.')[2].strip('<>')}"
+    # Many envs go by the name `lambda` or `partial`, or come from one maker of closures.
+    if bound := bound_values(env):
+        name += f"_{hash_of(bound.encode())[:6]}"
     LIVE_OBJECTS[name] = env
     return name
 

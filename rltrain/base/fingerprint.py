@@ -12,6 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from rltrain.base.users_code import is_users_file
+
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
+"""Where a torch module keeps them."""
+
 _DEEPEST = 12
 # Of a larger array or list, only so many evenly spaced items are read.
 _MOST_NUMBERS, _MOST_ITEMS = 100_000, 2_000
@@ -46,6 +51,10 @@ def is_library_code(thing: Any) -> bool:
     return str(getattr(thing, "__module__", "")).partition(".")[0] in _LIBRARIES
 
 
+def is_code(value: Any) -> bool:
+    return isinstance(value, _CODE)
+
+
 def fingerprint(owner: Any, skips: Callable[[Any], bool] = lambda _: False) -> dict[str, str]:
     """A digest for each of `owner`'s attributes, as `Class.name`. What native code holds cannot be seen."""
     digests = {}
@@ -78,7 +87,14 @@ def reachable_from(owner: Any) -> dict[str, str]:
             found = inspect.getclosurevars(function)
             values = {**found.globals, **found.nonlocals, f"{function.__name__}'s defaults": function.__defaults__}
             waiting += [value for value in values.values() if getattr(value, "__module__", "") == function.__module__]
-            digests |= {name: digest(value, lambda _: False) for name, value in values.items()}
+            for name, value in values.items():
+                if isinstance(value, type):
+                    value = class_attributes(value)
+                elif isinstance(value, types.ModuleType) and is_users_file(
+                    getattr(value, "__file__", None) or "<frozen"
+                ):
+                    value = [vars(value).get(used) for used in function.__code__.co_names]
+                digests[name] = digests.get(name, "") + digest(value, lambda _: False)
     return digests
 
 
@@ -94,22 +110,28 @@ def changed_names(before: Mapping[str, str], after: Mapping[str, str]) -> list[s
 
 def attributes(owner: Any) -> dict[str, Any]:
     """Its own, and those of its classes that a user wrote."""
-    found = {}
-    for base in reversed(type(owner).__mro__):
-        if not is_library_code(base):
-            for name, value in vars(base).items():
-                if isinstance(value, types.MemberDescriptorType):
-                    found[name] = getattr(owner, name, None)
-                elif not (name.startswith(("__", "_abc_")) or hasattr(type(value), "__get__")):
-                    found[name] = value
-    return found | getattr(owner, "__dict__", {})
+    kinds = (vars(base).items() for base in type(owner).__mro__ if not is_library_code(base))
+    slots = (name for items in kinds for name, value in items if isinstance(value, types.MemberDescriptorType))
+    own = {name: getattr(owner, name, None) for name in slots} | getattr(owner, "__dict__", {})
+    return class_attributes(type(owner)) | own
+
+
+def class_attributes(kind: type) -> dict[str, Any]:
+    """The data in it and its bases, as far as a user wrote them."""
+    return {
+        name: value
+        for base in reversed(kind.__mro__)
+        if not is_library_code(base)
+        for name, value in vars(base).items()
+        if not (name.startswith(("__", "_abc_")) or hasattr(type(value), "__get__"))
+    }
 
 
 def _feed(hasher: Any, value: Any, skips: Callable[[Any], bool], seen: dict[int, Any], depth: int) -> None:
     if value is None or isinstance(value, int | float | complex | str | bytes | np.generic):
         hasher.update(repr(value).encode(errors="replace"))
         return
-    if not depth or id(value) in seen or isinstance(value, _CODE) or skips(value):
+    if not depth or id(value) in seen or isinstance(value, type | types.ModuleType) or skips(value):
         return
     if type(value).__module__.partition(".")[0] in _PLUMBING:
         return
@@ -128,6 +150,14 @@ def _feed(hasher: Any, value: Any, skips: Callable[[Any], bool], seen: dict[int,
 
 
 def _items_of(value: Any) -> list[Any]:
+    if isinstance(value, types.FunctionType):
+        with contextlib.suppress(ValueError):  # An empty cell.
+            return [] if is_library_code(value) else [cell.cell_contents for cell in value.__closure__ or ()]
+        return []
+    if isinstance(value, types.MethodType | types.BuiltinFunctionType):
+        return [value.__self__]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
     if isinstance(value, np.random.Generator):
         return [value.bit_generator.state]
     if isinstance(value, np.random.RandomState):

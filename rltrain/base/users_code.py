@@ -14,11 +14,15 @@ def _known_folders() -> tuple[str, ...]:
     return tuple(os.path.dirname(spec.origin or "") + os.sep for spec in specs)
 
 
+def is_library_file(file: str) -> bool:
+    return file.startswith(_known_folders())
+
+
 @functools.cache
 def is_users_file(file: str) -> bool:
     """A package that the user installed counts as theirs."""
     is_standard = file.startswith(("<frozen", sysconfig.get_path("stdlib"))) and "-packages" not in file
-    return not (is_standard or file.startswith(_known_folders()))
+    return not (is_standard or is_library_file(file))
 
 
 def hash_of(content: bytes) -> str:

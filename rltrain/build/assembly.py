@@ -92,7 +92,8 @@ def build_trainer(
     if settings.eval_video:
         with own_randomness(seed):
             camera = build_camera(config, model, executor, cleanup, seed, "trainer.eval_video")
-    writer = CheckpointWriter(folder.checkpoints, config, describe_model(config, model.spec, model.has_masks))
+    description = describe_model(config, model.spec, model.has_masks, sampler.core.traits.wrappers)
+    writer = CheckpointWriter(folder.checkpoints, config, description)
     return Trainer(rounds, scorer, folder, loggers, record, writer, camera)
 
 
@@ -128,12 +129,16 @@ def _build_sampler_and_model(config: Node, cleanup: contextlib.ExitStack, is_new
 def _load_initial_weights(model: Model, init_from: str | None) -> None:
     if not init_from:
         return
+    hint = ""
     try:
         policy = read_policy(init_from, best=False)
         check_layout(EnvSpec.from_json(policy["spec"]), model.spec, "The saved run")
+        saved_agent = policy["config"]["agent"]["_target_"].rpartition(".")[2]
+        if saved_agent != type(model.agent).__name__:
+            hint = f" They are of {saved_agent}, and this run trains {type(model.agent).__name__}."
         load_weights(model, with_names(policy))
     except CheckpointError as error:
-        raise SettingError("trainer.init_from", str(error)) from None
+        raise SettingError("trainer.init_from", f"{error}{hint}") from None
 
 
 def _load_saved_weights(model: Model, policy: dict[str, Any]) -> list[str]:

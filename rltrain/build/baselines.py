@@ -1,6 +1,7 @@
 """What a policy is compared with: random play, or the user's own rule."""
 
 import inspect
+import logging
 from operator import itemgetter
 from typing import Any
 
@@ -13,6 +14,8 @@ from rltrain.base.trees import Array, Tree, tree_map
 from rltrain.data.spaces import MASK_KEY, EnvSpec
 from rltrain.sampler.direct import BatchPolicy
 from rltrain.sampler.random_play import random_actions, random_draws
+
+log = logging.getLogger(__name__)
 
 _KEY = "--baseline"
 
@@ -35,6 +38,7 @@ class _Rule:
             raise SettingError(_KEY, f"{name} is no function.")
         self._takes_mask = "mask" in inspect.signature(self._function).parameters
         self._spec, self._num_envs, self._is_stacked = spec, num_envs, frame_stack > 1
+        self._has_warned = False
 
     def __call__(self, observations: Tree, masks: Array | None) -> Array:
         rows = range(self._num_envs)
@@ -57,6 +61,11 @@ class _Rule:
         except Exception as error:
             raise SettingError(_KEY, f"{self._name} failed with {describe(error)}") from error
         try:
-            return self._spec.actions.from_env(action)
+            row = self._spec.actions.from_env(action)
         except ValueError as error:
             raise SettingError(_KEY, f"{self._name} gave {action!r}, but {error}.") from None
+        amounts = row[len(self._spec.actions.layout.choices) :]
+        if self._spec.actions.is_bounded and (np.abs(amounts) > 1 + 1e-6).any() and not self._has_warned:
+            self._has_warned = True
+            log.warning("%s gave %s, which is clipped to the policy's %s.", self._name, action, self._spec.action_space)
+        return row

@@ -1,7 +1,6 @@
 """Builds the envs of evaluation and of videos. They are numbered on from training's."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ from rltrain.agents.actor import Actor
 from rltrain.agents.model import Model
 from rltrain.base.errors import SettingError
 from rltrain.build.opponents import build_opponent
-from rltrain.build.samplers import build_sampler, on_ray
+from rltrain.build.samplers import build_sampler, on_ray, seed_for_training
 from rltrain.compile.executor import Executor
 from rltrain.config.components import Node
 from rltrain.policy.models import check_layout
@@ -34,11 +33,16 @@ def check_evaluation(config: Node) -> None:
 
 
 def evaluation_envs(config: Node, model: Model, episodes: int, seed: int, cleanup: contextlib.ExitStack) -> FreshEnvs:
-    """For a run that borrowed its training envs, the same number of envs with the same numbers."""
-    count, first = min(episodes, config["trainer"]["eval_envs"]), _first_spare_index(config)
-    if not count:
-        count, first = config["sampler"]["num_envs"], 0
-    build = functools.partial(_started_core, config, _opponent_seater(config), first, seed=seed, num_envs=count)
+    """A run that had none of its own gets envs that are built as its training envs were."""
+    trainer, seat = config["trainer"], _opponent_seater(config)
+
+    def build() -> DirectSamplerCore:
+        if trainer["eval_envs"] and trainer["eval_episodes"]:
+            count = min(episodes, trainer["eval_envs"])
+            return _started_core(config, seat, _first_spare_index(config), seed=seed, num_envs=count)
+        seed_for_training(seed)
+        return _started_core(config, seat, 0, seed=seed, num_envs=config["sampler"]["num_envs"])
+
     envs = cleanup.enter_context(contextlib.closing(FreshEnvs(build, seed)))
     check_layout(model.spec, envs.core.spec, "The policy")
     return envs
@@ -66,7 +70,11 @@ def build_scorer(
 
 
 def build_filmed_core(config: Node, cleanup: contextlib.ExitStack, seed: int, key: str) -> DirectSamplerCore:
-    first = _first_spare_index(config) + config["trainer"]["eval_envs"] if config["trainer"]["eval_envs"] else 0
+    first = (
+        _first_spare_index(config) + config["trainer"]["eval_envs"]
+        if config["trainer"]["eval_envs"] and config["trainer"]["eval_episodes"]
+        else 0
+    )
     try:
         core = _started_core(
             config, _opponent_seater(config), first, for_video=True, seed=seed, num_envs=1, mode="inline"

@@ -44,10 +44,14 @@ def without_hook(sampler: Node) -> Node:
     return {name: value for name, value in sampler.items() if name != "hook"}
 
 
+def seed_for_training(seed: int) -> None:
+    seed_globals(derive_seed(seed, "globals"))
+    torch.manual_seed(derive_seed(seed, "globals"))
+
+
 def start_sampler(config: Node, cleanup: contextlib.ExitStack, first_index: int = 0) -> DirectSampler:
     """For training: the global generators are seeded, the envs reset, and a game's opponent is seated."""
-    seed_globals(derive_seed(config["seed"], "globals"))
-    torch.manual_seed(derive_seed(config["seed"], "globals"))
+    seed_for_training(config["seed"])
     sampler, trainer = build_sampler(config, first_index), config["trainer"]
     core = cleanup.enter_context(sampler.core)
     check_fits_env(config, core.spec)

@@ -98,7 +98,7 @@ class Executor:
                 return self._interpret(recorded)
             except UntraceableError as reason:
                 self.run_eagerly(
-                    f"The network or agent cannot be traced: {reason}. For full speed, keep values in tensors, and choose with torch.where."
+                    f"The network or agent cannot be traced: {reason}. For full speed, keep values in tensors, choose with torch.where, and give torch.distributions validate_args=False."
                 )
             except RltrainError:
                 raise

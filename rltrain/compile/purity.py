@@ -14,8 +14,8 @@ from typing import Any
 
 from rltrain.base.fingerprint import is_library_code
 from rltrain.base.seeding import globals_digest
-from rltrain.base.users_code import is_users_file
-from rltrain.compile.guards import OUTSIDE, Guard, Guards, Place
+from rltrain.base.users_code import is_library_file, is_users_file
+from rltrain.compile.guards import OUTSIDE, Guard, Guards
 
 _OUTSIDE_BUILTINS = {"open", "input", "eval", "exec", "globals"}
 
@@ -50,6 +50,15 @@ class Purity:
                 if _is_users(frame):
                     self._guard_owners(owners)
                     self._guard_frame(frame)
+            if (
+                frame.f_back
+                and not is_library_file(code.co_filename)
+                and _is_users(frame.f_back)
+                and not _is_users(frame)
+            ):
+                # Such as `dataclasses.astuple`, which reads attributes that it does not name.
+                for argument in frame.f_locals.values():
+                    self._guards.expose(argument)
 
         if not all(is_library_code(type(owner)) for owner in owners):
             self._guard_owners(owners)
@@ -61,13 +70,13 @@ class Purity:
             sys.settrace(debugger)
         if globals_digest() != random_state:
             self.problem = self.problem or "it draws random numbers from outside torch"
-        self._relevant = [g for g in self._guards if self._reads_any_attribute or self._names.issuperset(g.place.names)]
+        self._relevant = self._guards.within_reach(None if self._reads_any_attribute else self._names)
         self.holds()
 
     def _guard_owners(self, owners: Sequence[Any]) -> None:
         self.has_users_code = True
         for owner in owners:
-            self._guards.add_attributes(owner, Place(type(owner).__name__))
+            self._guards.add_attributes(owner, self._guards.root(type(owner).__name__))
 
     def _guard_frame(self, frame: types.FrameType) -> None:
         code = frame.f_code
@@ -75,19 +84,23 @@ class Purity:
         for step in dis.get_instructions(code):
             is_global = step.opname.endswith("_GLOBAL")
             if is_global:
-                self._guards.add_variable(frame.f_globals, step.argval, Place(f"the global {step.argval}"), code)
+                self._guards.add_variable(
+                    frame.f_globals, step.argval, self._guards.root(f"the global {step.argval}"), code
+                )
             if is_global and step.argval in _OUTSIDE_BUILTINS - frame.f_globals.keys():
                 self.problem = self.problem or f"{code.co_qualname} calls {step.argval}"
             if step.opname == "IMPORT_NAME":
                 if step.argval.partition(".")[0] in OUTSIDE:
                     self.problem = self.problem or f"{code.co_qualname} uses {step.argval}"
-                self._guards.add_contents(sys.modules.get(step.argval), Place(step.argval), code)
+                self._guards.add_contents(sys.modules.get(step.argval), self._guards.root(step.argval), code)
         # A function that was made during this very call has no state from an earlier one.
         if not any(code in outer.co_consts for outer in self._ran):
             # A frame knows its code, and not the function that holds the closure and the defaults.
             for function in gc.get_referrers(code):
                 if isinstance(function, types.FunctionType):
-                    self._guards.add_contents(function, Place(f"a default argument or attribute of {code.co_qualname}"))
+                    self._guards.add_contents(
+                        function, self._guards.root(f"a default argument or attribute of {code.co_qualname}")
+                    )
 
 
 def _is_users(frame: types.FrameType) -> bool:
@@ -101,4 +114,4 @@ def _is_users(frame: types.FrameType) -> bool:
 def _names_in(code: types.CodeType) -> set[str]:
     """With its strings, which may go to `getattr`."""
     constants = [item for constant in code.co_consts for item in (constant if type(constant) is tuple else [constant])]
-    return {*code.co_names, *(constant for constant in constants if isinstance(constant, str))}
+    return {*code.co_names, *(name for text in constants if isinstance(text, str) for name in text.split("."))}

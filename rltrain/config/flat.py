@@ -19,6 +19,8 @@ def settings_of(config: dict[str, Any]) -> dict[str, Any]:
     agent = config["agent"]["_target_"]
     options = {"agent": agent.rpartition(".")[2].lower() if _is_ours(agent) else agent, "buffer": buffer_option(config)}
     settings.pop("agent._target_", None)
+    if optimizer := settings.pop("optimizer._target_", None):
+        options["optimizer"] = optimizer.rpartition(".")[2].lower() if optimizer.startswith("torch.") else optimizer
     return options | settings
 
 

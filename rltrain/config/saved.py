@@ -55,7 +55,7 @@ def check_same_run(saved: Node, config: Node, env_steps: int, folder: Path) -> N
         changes.append(f"trainer.total_steps: {was} -> {now} (it must be at least {least})")
     if changes:
         raise RltrainError(
-            f"{folder} holds a run with other settings. Undo these changes, or train in a new folder, "
+            f"{folder} holds a run with other settings. Undo these changes, go on as it was with rltrain resume, or train in a new folder, "
             "from this run's weights if you like (trainer.init_from).\n  " + "\n  ".join(changes)
         )
 

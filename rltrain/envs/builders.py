@@ -20,8 +20,9 @@ from rltrain.base.trees import tree_map
 from rltrain.data.spaces import EnvSpec, space_tree, tree_space
 from rltrain.envs.batched import BatchAdapter, BatchEngine
 from rltrain.envs.engine import Engine, EngineBuilder
-from rltrain.envs.gym_engine import ONE_INSTANCE, Env, GymEngine, ScoreKeeper
+from rltrain.envs.gym_engine import Env, GymEngine, ScoreKeeper
 from rltrain.envs.habits import wrapped
+from rltrain.envs.instances import ONE_INSTANCE
 from rltrain.envs.randomness import seeded_construction
 from rltrain.envs.stacking import StackedEngine
 from rltrain.envs.vector_engine import VectorEngine, VectorEnv
@@ -94,7 +95,7 @@ class GymEnvs(EngineBuilder):
         index = self._first_index + row
         kwargs = self.kwargs | (self.eval_kwargs if self._is_evaluation else {})
         try:
-            with seeded_construction(derive_seed(self._seed, "construction", row, self._is_evaluation)), bare_argv():
+            with seeded_construction(derive_seed(self._seed, "construction", index)), bare_argv():
                 yield kwargs | ({self.index_kwarg: index} if self.index_kwarg else {})
         except RltrainError:
             raise

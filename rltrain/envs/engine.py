@@ -51,6 +51,8 @@ class Traits:
     """Whether any row can be reset to a seed at any time."""
     unsaved_normalizer: str | None = None
     warnings: Sequence[str] = ()
+    wrappers: Sequence[str] = ()
+    """Those that change observations or actions, from the innermost out."""
 
 
 class BadOutputError(Exception):
@@ -132,6 +134,9 @@ class EngineBuilder(ABC):
 class InfoTotals(dict[str, list[float]]):
     """The sum and count of each number in envs' `info`, by its tag."""
 
+    latest: Mapping[Any, Any] | None = None
+    """The last step's `info`, unless that step ended its episode."""
+
     def add(self, tag: str, total: float, count: float = 1) -> None:
         entry = self.setdefault(tag, [0.0, 0])
         entry[0] += total
@@ -152,6 +157,7 @@ class InfoTotals(dict[str, list[float]]):
 
     def add_step(self, info: Mapping[Any, Any], is_final: bool) -> None:
         self.add_info("info", info)
+        self.latest = None if is_final else info
         if is_final:
             self.add_info("final_info", info)
 
@@ -160,11 +166,14 @@ class InfoTotals(dict[str, list[float]]):
 
 
 def drained(totals: list[InfoTotals], row: int | None) -> InfoTotals:
-    """For an engine that keeps totals for each row."""
+    """For an engine that keeps totals for each row. One row is drained when its episode has ended, or is cut."""
     merged = InfoTotals()
     for own in totals if row is None else [totals[row]]:
         merged.add_totals(own)
+        if row is not None and own.latest:
+            merged.add_info("final_info", own.latest)
         own.clear()
+        own.latest = None
     return merged
 
 

@@ -5,20 +5,27 @@ import itertools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
-from weakref import WeakValueDictionary
+from typing import Any, TypeAlias
 
 import gymnasium as gym
 import numpy as np
 
-from rltrain.base.errors import EnvError, SettingError
+from rltrain.base.errors import EnvError
 from rltrain.base.trees import Tree, tree_map
 from rltrain.data.env_output import BatchOutMinimalBuffers
 from rltrain.data.spaces import MASK_KEY, EnvSpec, has_mask_key
 from rltrain.envs.engine import BadOutputError, Engine, EngineBuilder, Fault, InfoTotals, Traits, drained
 from rltrain.envs.faults import ENV_FAILURES, fault_from
-from rltrain.envs.habits import DiscreteAction, allow_short_resets
-from rltrain.envs.lasting_state import EnvState, LastingState, layers_of, unsaved_normalizer
+from rltrain.envs.habits import action_type, allow_short_resets
+from rltrain.envs.instances import Claim
+from rltrain.envs.lasting_state import (
+    EnvState,
+    LastingState,
+    layers_of,
+    shaping_wrappers,
+    stateful_observers,
+    unsaved_normalizer,
+)
 from rltrain.envs.masks import BY_METHOD, IN_INFO, IN_OBSERVATION, LATE_MASK, MaskSource, checked_mask, mask_warnings
 from rltrain.envs.observations import ObservationWriter
 from rltrain.envs.randomness import EpisodeSeeder
@@ -26,8 +33,6 @@ from rltrain.system.watchdog import Watchdog
 
 Env: TypeAlias = gym.Env[Any, Any]
 EnvBuilder: TypeAlias = Callable[[], Env]
-
-ONE_INSTANCE = "To train on a single instance, add sampler.num_envs=1 trainer.eval_envs=0."
 
 
 class ScoreKeeper(gym.Wrapper[Any, Any, Any, Any]):
@@ -44,15 +49,9 @@ class ScoreKeeper(gym.Wrapper[Any, Any, Any, Any]):
 class _Hosted:
     """One env, with what its engine keeps for it."""
 
-    _live: ClassVar[WeakValueDictionary[int, "_Hosted"]] = WeakValueDictionary()
-
     def __init__(self, env: Env) -> None:
         self.env, self.layers = env, layers_of(env)
-        self._key = id(getattr(env, "unwrapped", env))
-        if self._live.setdefault(self._key, self) is not self:
-            raise SettingError(
-                "env.id", f"it gave the same object twice, and two envs cannot share one. {ONE_INSTANCE}"
-            )
+        self._claim = Claim(env)
         allow_short_resets([layer for layer in self.layers if isinstance(layer, gym.Env)])
         self.lasting, self._seed_episode = LastingState(self.layers), EpisodeSeeder(self.layers)
         self.keeper = next((layer for layer in self.layers if isinstance(layer, ScoreKeeper)), None)
@@ -65,7 +64,7 @@ class _Hosted:
         return self.env.reset(seed=seed)
 
     def close(self) -> None:
-        self._live.pop(self._key, None)
+        self._claim.release()
         with contextlib.suppress(*ENV_FAILURES):
             self.env.close()
 
@@ -84,6 +83,7 @@ class GymEngine(Engine):
             on_failure.pop_all()
         self._observations = ObservationWriter(self.spec.observation_space)
         self._is_discrete = isinstance(self.spec.action_space, gym.spaces.Discrete)
+        self._action_type = action_type(self._hosted[0].layers)
         self._mask_source: MaskSource | None = None
         self._warnings: list[str] | None = None
         self._decisions = [0] * self.num_envs
@@ -134,7 +134,8 @@ class GymEngine(Engine):
             self._mask_source,
             wraps_rewards=first.keeper is not None,
             unsaved_normalizer=unsaved_normalizer(first.layers),
-            warnings=self._warnings or (),
+            warnings=[*(self._warnings or ()), *stateful_observers(first.layers)],
+            wrappers=shaping_wrappers(first.layers),
         )
 
     def inner_score(self, row: int) -> float:
@@ -167,7 +168,7 @@ class GymEngine(Engine):
 
     def _by_env(self, actions: Tree) -> Iterable[Tree]:
         if isinstance(actions, np.ndarray):
-            return map(DiscreteAction, actions.tolist()) if self._is_discrete else actions
+            return map(self._action_type, actions.tolist()) if self._is_discrete else actions
         return [tree_map(operator.itemgetter(row), actions) for row in range(self.num_envs)]
 
     def _write_step(self, row: int, result: Any, out: BatchOutMinimalBuffers) -> None:

@@ -1,10 +1,19 @@
 """Allows what envs written for other trainers are used to."""
 
+import dis
+import functools
 import inspect
+import itertools
+import sys
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import numpy as np
+
+from rltrain.base.fingerprint import is_library_code
+
+_ONLY_NUMPYS = set(dir(np.int64)) - set(dir(int))
 
 
 class DiscreteAction(int):
@@ -14,6 +23,28 @@ class DiscreteAction(int):
         if name.startswith("__"):
             raise AttributeError(name)
         return getattr(np.int64(self), name)
+
+
+def action_type(layers: list[Any]) -> type[int]:
+    """A plain `int`, which any serialiser takes, unless the env's code asks an action for more, as in `action.item()`."""
+    classes = [base for layer in layers for base in type(layer).__mro__ if not is_library_code(base)]
+    holders = {*classes, *(sys.modules[base.__module__] for base in classes if base.__module__ in sys.modules)}
+    functions = (value for holder in holders for value in vars(holder).values() if inspect.isfunction(value))
+    return DiscreteAction if any(_uses_a_numpy_action(function.__code__) for function in functions) else int
+
+
+@functools.cache
+def _uses_a_numpy_action(code: CodeType) -> bool:
+    if _ONLY_NUMPYS.isdisjoint(code.co_names):
+        return False
+    names = {"a", "u", *(name for name in code.co_varnames if "act" in name)}
+    names.update(code.co_varnames[1:2] if code.co_name == "step" else ())
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    return any(
+        name.argval in names and use.argval in _ONLY_NUMPYS
+        for name, use in pairs
+        if "FAST" in name.opname and use.opcode in dis.hasname
+    )
 
 
 def allow_short_resets(layers: list[Any]) -> None:

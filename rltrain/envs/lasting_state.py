@@ -5,7 +5,14 @@ from typing import Any, TypedDict
 
 import gymnasium as gym
 
-from rltrain.base.fingerprint import fingerprint, is_library_code
+from rltrain.base.fingerprint import class_attributes, digest, fingerprint, is_library_code
+
+SHARED = " (of the class)"
+"""Ends the name of an attribute that every instance shares."""
+
+UNSAVED_OBSERVATIONS = (
+    "NormalizeObservation's statistics would be missing from the saved policy. Use normalizer.observations=true"
+)
 
 _NORMALISING = (gym.wrappers.NormalizeObservation, gym.wrappers.NormalizeReward)
 _STATISTICS = ("obs_rms", "return_rms")
@@ -18,7 +25,7 @@ class EnvState(TypedDict):
     before_episode: list[Any] | None
     now: list[Any] | None
     unsaved: dict[str, str]
-    """The fingerprint of the layers that save nothing."""
+    """The fingerprint of what the layers hold. It shows what loading the others does not bring back."""
 
 
 def layers_of(env: Any) -> list[Any]:
@@ -36,19 +43,17 @@ class LastingState:
         self._layers = layers
         self._saving = [layer for layer in layers if _saves_itself(layer) or isinstance(layer, _NORMALISING)]
         self._built = self.before_episode = self._copy()
+        self._as_built = [self._fingerprint(layer) if _saves_itself(layer) else {} for layer in layers]
 
     def begin_episode(self) -> None:
         if self._saving:
             self.before_episode = self._copy()
 
     def read(self) -> EnvState:
-        def is_beside_the_point(value: Any) -> bool:
-            return isinstance(value, gym.Space) or any(value is layer for layer in self._layers)
-
         unsaved: dict[str, str] = {}
-        for layer in self._layers:
-            if not (is_library_code(type(layer)) or _saves_itself(layer)):
-                unsaved |= fingerprint(layer, is_beside_the_point)
+        for layer, as_built in zip(self._layers, self._as_built, strict=True):
+            # A layer that saves itself is trusted to be built alike each time.
+            unsaved |= {name: now for name, now in self._fingerprint(layer).items() if as_built.get(name) != now}
         return {"built": self._built, "before_episode": self.before_episode, "now": self._copy(), "unsaved": unsaved}
 
     def load(self, states: list[Any] | None) -> None:
@@ -61,6 +66,20 @@ class LastingState:
             else:
                 _load_statistics(layer, state)
 
+    def _fingerprint(self, layer: Any) -> dict[str, str]:
+        def is_beside_the_point(value: Any) -> bool:
+            return isinstance(value, gym.Space) or any(value is other for other in self._layers)
+
+        kind, own = type(layer).__name__, vars(layer)
+        if is_library_code(type(layer)):
+            # Such as the function in a `TransformReward`.
+            return {
+                f"{kind}.{name}": digest(value, is_beside_the_point) for name, value in own.items() if callable(value)
+            }
+        shared = {f"{kind}.{name}" for name in class_attributes(type(layer)) if name not in own}
+        found = fingerprint(layer, is_beside_the_point)
+        return {name + SHARED * (name in shared): value for name, value in found.items()}
+
     def _copy(self) -> list[Any] | None:
         states = [layer.state_dict() if _saves_itself(layer) else _statistics_of(layer) for layer in self._saving]
         return copy.deepcopy(states) if states else None
@@ -72,10 +91,35 @@ def unsaved_normalizer(layers: list[Any]) -> str | None:
     for layer in layers:
         if getattr(layer, "update_running_mean", False):
             if isinstance(layer, gym.wrappers.NormalizeObservation | vector.NormalizeObservation):
-                return "NormalizeObservation's statistics would be missing from the saved policy. Use normalizer.observations=true"
+                return UNSAVED_OBSERVATIONS
             if isinstance(layer, vector.NormalizeReward):
                 return "a vector NormalizeReward's statistics cannot be saved. Use normalizer.rewards=true"
     return None
+
+
+def stateful_observers(layers: list[Any]) -> list[str]:
+    """A warning for each wrapper that may be a user's own running normaliser."""
+    return [
+        f"{type(layer).__name__} changes observations and keeps state, which evaluation and a saved policy start "
+        "without. If it normalises, use normalizer.observations=true in its place."
+        for layer in layers
+        if isinstance(layer, gym.ObservationWrapper | gym.vector.VectorObservationWrapper) and _saves_itself(layer)
+    ]
+
+
+def shaping_wrappers(layers: list[Any]) -> list[str]:
+    """Those that may change observations or actions, from the innermost out."""
+    shaping = (
+        gym.ObservationWrapper,
+        gym.ActionWrapper,
+        gym.wrappers.FrameStackObservation,
+        gym.wrappers.MaxAndSkipObservation,
+    )
+    return [
+        type(layer).__name__
+        for layer in reversed(layers[:-1])
+        if isinstance(layer, shaping) or not (is_library_code(type(layer)) or isinstance(layer, gym.RewardWrapper))
+    ]
 
 
 def _saves_itself(layer: Any) -> bool:

@@ -35,8 +35,10 @@ def mask_warnings(source: MaskSource | None, layers: list[Any], observation: Any
         for layer in layers:
             names = (name for name in dir(layer) if _LIKELY_NAME.search(name) and not name.startswith("_"))
             likely += [f"{type(layer).__name__}.{name}" for name in names]
+        if not likely:
+            return []
         advice = f"If it is one, show it as {IN_INFO}, {IN_OBSERVATION} or {BY_METHOD}."
-        return [f"{name} looks like an action mask, but is not used as one. {advice}" for name in likely[:1]]
+        return [f"{likely[0]} looks like an action mask, but is not used as one. {advice}"]
     for layer in layers:
         if hasattr(type(layer), "action_masks" if source == BY_METHOD else "observation") and source != IN_INFO:
             break

@@ -16,8 +16,17 @@ from rltrain.data.spaces import MASK_KEY, EnvSpec, allocate, has_mask_key
 from rltrain.envs.engine import BadOutputError, EngineStatus, Fault, InfoTotals, Traits, drained
 from rltrain.envs.guarded import GuardedEngine
 from rltrain.envs.habits import allow_short_resets
-from rltrain.envs.lasting_state import EnvState, LastingState, layers_of, unsaved_normalizer
-from rltrain.envs.masks import BY_METHOD, IN_INFO, IN_OBSERVATION, LATE_MASK, checked_mask, mask_warnings
+from rltrain.envs.instances import Claim
+from rltrain.envs.lasting_state import (
+    UNSAVED_OBSERVATIONS,
+    EnvState,
+    LastingState,
+    layers_of,
+    shaping_wrappers,
+    stateful_observers,
+    unsaved_normalizer,
+)
+from rltrain.envs.masks import BY_METHOD, IN_INFO, IN_OBSERVATION, LATE_MASK, MaskSource, checked_mask, mask_warnings
 from rltrain.envs.observations import ObservationWriter
 from rltrain.envs.randomness import EpisodeSeeder
 
@@ -70,25 +79,24 @@ class VectorEngine(GuardedEngine):
         return ()
 
     def traits(self) -> Traits:
-        source = IN_OBSERVATION if self._mask_in_observation else BY_METHOD if self._mask_method else IN_INFO
-        normalizer = unsaved_normalizer([*self._layers(), *(self._rows[0][0] if self._rows else ())])
-        return Traits(
-            source if self._has_masks else None, False, self.is_replayable(), normalizer, self._warnings or ()
-        )
+        layers, core = [*self._layers()[:-1], *self._first_row()], self._env.unwrapped
+        normalizer = unsaved_normalizer(layers)
+        if isinstance(core, AsyncVectorEnv) and any(core.call("has_wrapper_attr", "obs_rms")):
+            normalizer = UNSAVED_OBSERVATIONS
+        warnings = [*(self._warnings or ()), *stateful_observers(layers)]
+        return Traits(self._mask_source(), False, self.is_replayable(), normalizer, warnings, shaping_wrappers(layers))
 
     def is_replayable(self) -> bool:
         # Other vector envs may ignore `reset_mask` and restart every row.
         return _is_made_of_envs(self._env) or self._mode is AutoresetMode.DISABLED
 
     def env_states(self) -> dict[int, EnvState]:
-        states = {row: lasting.read() for row, (_, lasting, _) in enumerate(self._rows)}
+        if self._rows:
+            return {row: lasting.read() for row, (_, lasting, _) in enumerate(self._rows)}
         whole = self._lasting.read()
         if isinstance(self._env.unwrapped, AsyncVectorEnv) and not _is_gymnasiums_own(self._env.unwrapped):
             whole["unsaved"]["the envs in AsyncVectorEnv's processes"] = secrets.token_hex()
-        if not states:
-            return {0: whole}
-        states[0]["unsaved"] |= whole["unsaved"]
-        return states
+        return {0: whole}
 
     def load_env_states(self, states: Mapping[int, list[Any] | None]) -> None:
         if not self._rows:
@@ -104,10 +112,27 @@ class VectorEngine(GuardedEngine):
 
     def _host_rows(self) -> None:
         """A `SyncVectorEnv`'s own envs are within reach, and get what single envs get."""
-        rows = map(layers_of, self._env.unwrapped.envs if isinstance(self._env.unwrapped, SyncVectorEnv) else ())
-        self._rows = [(layers, LastingState(layers), EpisodeSeeder(layers)) for layers in rows]
+        envs = self._env.unwrapped.envs if isinstance(self._env.unwrapped, SyncVectorEnv) else ()
+        self._claim = Claim(self._env, *envs)
+        # The vector wrappers' state is saved with the first row's.
+        self._rows = [
+            (layers, LastingState(layers if row else [*self._layers(), *layers]), EpisodeSeeder(layers))
+            for row, layers in enumerate(map(layers_of, envs))
+        ]
         for layers, _, _ in self._rows:
             allow_short_resets(layers)
+
+    def _close_env(self) -> None:
+        self._claim.release()
+        super()._close_env()
+
+    def _first_row(self) -> list[Any]:
+        return self._rows[0][0] if self._rows else [self._env.unwrapped]
+
+    def _mask_source(self) -> MaskSource | None:
+        if not self._has_masks:
+            return None
+        return IN_OBSERVATION if self._mask_in_observation else BY_METHOD if self._mask_method else IN_INFO
 
     def _as_dict(self, info: Any) -> dict[str, Any]:
         """`DictInfoToList` gives a list."""
@@ -145,7 +170,7 @@ class VectorEngine(GuardedEngine):
         self._has_masks = self._has_masks or (self.spec.mask_size > 0 and MASK_KEY in info)
         if self._warnings is None and self.spec.mask_size:
             keys = [key for key in info if not str(key).startswith("_")]
-            self._warnings = [] if self._has_masks else mask_warnings(None, [], observations, dict.fromkeys(keys))
+            self._warnings = mask_warnings(self._mask_source(), self._first_row(), observations, dict.fromkeys(keys))
         self._write_observations(observations, out.obs, chosen)
         out.masks[chosen] = self._masks(observations, info)[chosen] if self._has_masks else 1
         out.decision_id[chosen] = out.engine_status[chosen] = self._ended[chosen] = 0

@@ -95,16 +95,9 @@ def _migrate_training(training: dict[str, Any]) -> None:
 
 
 def migrate_columns(columns: dict[str, Any]) -> dict[str, Any]:
-    """A rollout's, as they were saved or as a user's agent names them."""
+    """A rollout's, as they were saved or as an agent's `assess` names them."""
     kept = {name: column for name, column in columns.items() if name not in _RENAMED_COLUMNS}
     return kept | {new: columns[old] for old, new in _RENAMED_COLUMNS.items() if old in columns}
-
-
-class Columns(dict[str, Any]):
-    """Also answers to the old names, which a user's agent may ask for."""
-
-    def __missing__(self, name: str) -> Any:
-        return self[_RENAMED_COLUMNS[name]]
 
 
 def _with_public_targets(node: Any) -> Any:

@@ -34,7 +34,7 @@ class Normalizer:
     def __post_init__(self) -> None:
         if self.signed_log and not self.observations:
             raise SettingError("signed_log", "is unused without normalizer.observations=true.")
-        self.returns: Array = np.zeros(0)
+        self.running_returns: Array = np.zeros(0)
         """Each env's discounted return so far."""
 
     def initial_state(self, observation_space: Space) -> dict[str, Any]:
@@ -100,9 +100,9 @@ class Normalizer:
     def _discounted_returns(self, block: TrajectoryBlock, gamma: float, reward_clip: float) -> Array:
         """Of the rewards as the agent gets them. They run on through time limits, as its values do."""
         returns = block.rewards[: block.length].astype(np.float64).clip(-reward_clip, reward_clip)
-        if len(self.returns) < block.envs.stop:
-            self.returns = np.pad(self.returns, (0, block.envs.stop - len(self.returns)))
-        running = self.returns[block.envs.start : block.envs.stop]
+        if len(self.running_returns) < block.envs.stop:
+            self.running_returns = np.pad(self.running_returns, (0, block.envs.stop - len(self.running_returns)))
+        running = self.running_returns[block.envs.start : block.envs.stop]
         for step in range(block.length):
             returns[step] += gamma * running
             carried = np.where(block.terminated[step], 0, np.where(block.same_seat[step], 1, -1) * returns[step])

@@ -123,7 +123,10 @@ def _as_onnx(
     written = next(entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx"))
     # torch keeps its own opset, with no error, where it cannot convert.
     if opset and written != opset:
-        raise SettingError("--opset", f"this network cannot be written at opset {opset}. Try {written}.")
+        raise SettingError(
+            "--opset",
+            f"torch writes opset {written}, and cannot convert this network's operations to {opset}. Try {written}.",
+        )
     for node in proto.graph.node:
         del node.metadata_props[:]
     # A runtime that stops at an old opset refuses a newer file format too.

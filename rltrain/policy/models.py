@@ -1,6 +1,8 @@
 """Builds a model from the three config sections that describe it, for training or from a saved policy."""
 
 import logging
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,17 +20,23 @@ log = logging.getLogger(__name__)
 _BASES: dict[str, type] = {"agent": Agent, "network": nn.Module, "normalizer": Normalizer}
 
 
-def describe_model(config: Node, spec: EnvSpec, has_masks: bool) -> dict[str, Any]:
+def describe_model(config: Node, spec: EnvSpec, has_masks: bool, wrappers: Sequence[str] = ()) -> dict[str, Any]:
+    """`wrappers` are those found on the live env."""
     sections = {name: config[name] for name in _BASES}
     layout = {"spec": spec.to_json(), "spec_hash": spec.hash, "has_masks": has_masks}
-    return {"config": sections, "env": describe_env(config["env"]), **layout}
+    return {"config": sections, "env": describe_env(config["env"], wrappers), **layout}
 
 
-def describe_env(env: Node) -> dict[str, Any]:
+def describe_env(env: Node, wrappers: Sequence[str] = ()) -> dict[str, Any]:
     """What stands between the env's own observations and the policy's. It leaves out kwargs, which may hold paths."""
     steps = [wrapper["_target_"] for wrapper in env.get("wrappers") or []]
     if env["_target_"].endswith("AtariEnvs"):
         steps.append("Atari's preprocessing")
+    else:
+        named = {re.split("[.:]", step)[-1] for step in steps} | (
+            {"FilterObservation"} if env.get("drop_keys") else set()
+        )
+        steps = [name for name in wrappers if name not in named] + steps
     return {"id": env.get("id"), "wrappers": steps, "frame_stack": env.get("frame_stack", 1)}
 
 

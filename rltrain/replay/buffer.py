@@ -90,7 +90,7 @@ class ReplayBuffer:
         self._takes_ages = self.priority is not None and takes_ages(self.priority)
         self._last_indices: tuple[object, Array] = (object(), self._all_envs)
         self._last_batch: TransitionBatch | None = None
-        self._own_names = {*vars(self), "_own_names"}
+        self._own_names = {*vars(self), "_own_names"} - {"gamma", "n_step", "reward_clip"}
 
     def __len__(self) -> int:
         return int(np.minimum(self._heads // self.num_envs, self.capacity // self.num_envs).sum())
@@ -258,8 +258,7 @@ class ReplayBuffer:
 
     def unsaved_state(self) -> dict[str, str]:
         rule = getattr(self.priority, "func", self.priority)
-        unsaved = {} if hasattr(rule, "state_dict") else fingerprint(rule) | reachable_from(rule)
-        return unsaved | added_attributes(self, self._own_names)
+        return fingerprint(rule) | reachable_from(rule) | added_attributes(self, self._own_names)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["layout"] != self._describe_layout():

@@ -61,6 +61,9 @@ class BatchBase:
 class ActBatch(BatchBase):
     """Actions. A discrete one takes the fewest bytes that hold it: one for up to 256 actions."""
 
+    _space: Any = None
+    """One that the first release pickled has none, and needs none."""
+
     def __init__(self, capacity: int, action_space: Space) -> None:
         self._start: int | None = None
         self._space = action_space
@@ -92,7 +95,8 @@ class ActBatch(BatchBase):
         super().push(i, rows - self._start if self._start else rows)
 
     def sample(self, indices: Any) -> Tree:
-        return action_tree(self._space, super().sample(indices))
+        rows = super().sample(indices)
+        return action_tree(self._space, rows) if rows.dtype.names else rows
 
     def sample_into(self, indices: Array, out: Array) -> None:
         if self._start is None:

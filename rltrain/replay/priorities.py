@@ -26,4 +26,6 @@ class Lap:
 
 def takes_ages(rule: PriorityRule) -> bool:
     parameters = list(inspect.signature(getattr(rule, "forward", rule)).parameters.values())
-    return len(parameters) > 2 and (parameters[2].default is inspect.Parameter.empty or parameters[2].name == "ages")
+    return len(parameters) > 2 and (
+        parameters[2].default is inspect.Parameter.empty or parameters[2].name in ("age", "ages")
+    )

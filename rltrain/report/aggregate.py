@@ -54,6 +54,10 @@ def aggregate(groups: Sequence[Group], given_ranges: Mapping[str, tuple[float, f
     result = Aggregate(ranges={name: _range_of(name, envs[name], given_ranges) for name in shared})
     if left_out := [name for name in envs if name not in shared]:
         result.notes.append(f"The aggregate leaves out {', '.join(left_out)}, which not every setting has run on.")
+    tied = [name for name, (low, high) in result.ranges.items() if low == high]
+    if tied and tied != shared:
+        result.notes.append(f"The aggregate leaves out {', '.join(tied)}, where every run has the same score.")
+        shared = [name for name in shared if name not in tied]
     scores = [[_normalised(members, name, *result.ranges[name]) for name in shared] for _, members in settings]
     if any(len({len(own) for own in by_name}) > 1 for by_name in scores):
         result.notes.append("Envs have unequal numbers of runs, so those with more weigh more in the aggregate's IQM.")
@@ -123,7 +127,7 @@ def _range_of(
 
 
 def _normalised(groups: Sequence[Group], name: str, low: float, high: float) -> Array:
-    """Where every run ties, each counts as 1."""
+    """Where every run ties on every env, each counts as 1."""
     scores = np.array([run.summary["eval_return"] for group in groups if env_name(group) == name for run in group.runs])
     return (scores - low) / (high - low) if high > low else np.ones(len(scores))
 

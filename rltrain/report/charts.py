@@ -110,8 +110,8 @@ def aggregate_charts(aggregate: Aggregate) -> list[Chart]:
         ),
     ]
     if others := [rows[0]["improvement"][label] for label in labels[1:]]:
-        spans = [(0.5, 0.5, 0.5), *((other["ci_low"], other["probability"], other["ci_high"]) for other in others)]
-        charts.append(_intervals("improvement", "Probability that the first improves on each", labels, spans))
+        spans = [(other["ci_low"], other["probability"], other["ci_high"]) for other in others]
+        charts.append(_intervals("improvement", f"Probability of improvement by {labels[0]}", labels[1:], spans))
     return charts
 
 
@@ -123,7 +123,7 @@ def _intervals(name: str, title: str, labels: Sequence[str], spans: Sequence[tup
         (low, middle, high), (top, bottom) = frame.across(span), frame.up(len(spans) - place - np.array([0.25, 0.75]))
         band = f"{low},{top} {high},{top} {high},{bottom} {low},{bottom}"
         series.append(Series(label, colour, f"{middle},{top} {middle},{bottom}", band))
-    return Chart(name, title, "with 95% stratified bootstrap intervals", "", series, frame.x_ticks, [])
+    return Chart(name, title, "estimates with 95% stratified bootstrap intervals", "", series, frame.x_ticks, [])
 
 
 def _summarize(row: Row, column: int) -> Array:

@@ -19,7 +19,7 @@ _TASK = (
     "trainer.eval_stochastic",
 )  # fmt: skip
 # Each of these brings keys and defaults of its own.
-_FAMILY = ("env.id", "agent", "buffer", "network._target_")
+_FAMILY = ("env.id", "agent", "buffer", "optimizer", "network._target_")
 _NAMED_DIFFERENCES = {
     "preset": "their presets",
     "trainer.total_steps": "their budgets",

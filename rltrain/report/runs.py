@@ -56,6 +56,11 @@ def find_runs(roots: Sequence[Path]) -> Found:
                     if not (folder / job.name / "summary.json").exists():
                         found.unfinished[folder / job.name] = "not started"
                         found.left_out_settings.append(settings_of(job.config))
+                    elif manifest.search and (trainer := job.config["trainer"])["total_steps"] < (
+                        trainer["schedule_steps"] or 0
+                    ):
+                        found.unfinished[folder / job.name] = f"pruned or paused at step {trainer['total_steps']:,}"
+                        seen.add((folder / job.name).resolve())
             elif ("summary.json" in files and {"config.yaml", "train.log"} & set(files)) or RunFolder(
                 folder
             ).checkpoints.states():
@@ -74,6 +79,8 @@ def _read(folder: Path, found: Found) -> None:
         elif summary["status"] != "finished":
             status = "running or killed" if summary["status"] == "running" else summary["status"]
             found.unfinished[folder] = f"{status} at step {summary['env_steps']:,}"
+        elif summary["eval_return"] is None and summary.get("score_source") == "training":
+            found.unfinished[folder] = "finished with no score, since no training episode ended"
         elif not np.isfinite(score_of(summary)):
             found.failed[folder] = "its score is not a finite number"
         else:

@@ -173,6 +173,13 @@ class DirectSamplerCore:
     def env_states(self) -> dict[int, EnvState]:
         return self._engine.env_states()
 
+    def load_built_states(self) -> None:
+        """Envs that save their state get back what they were built with."""
+        self._engine.load_env_states({row: state["built"] for row, state in self.env_states().items()})
+
+    def has_unsaved_randomness(self) -> bool:
+        return self._engine.has_unsaved_randomness()
+
     @contextlib.contextmanager
     def lent(self, faults: FaultHandler) -> Iterator["DirectSamplerCore"]:
         """An evaluation core on the same envs. Episodes that have not begun then begin again, and others are cut."""
@@ -180,7 +187,7 @@ class DirectSamplerCore:
         self._earlier_info, states = self.drain_info(), engine.env_states()
         rows = list(range(self.num_envs))
         begun = [row for row in rows if ledger.started_at[row] < ledger.steps]
-        engine.load_env_states({row: state["built"] for row, state in states.items()})
+        self.load_built_states()
         borrower = DirectSamplerCore(engine, self.out, ledger.seed, faults, evaluation=True)
         borrower.score = self.score
         try:
@@ -204,7 +211,7 @@ class DirectSamplerCore:
             "cut_next": self._cut_next,
             "left_broken": self.faults.left_broken,
             "envs": storable_states(self._engine),
-            "has_unsaved_randomness": self._engine.has_unsaved_randomness(),
+            "has_unsaved_randomness": self.has_unsaved_randomness(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> list[str]:

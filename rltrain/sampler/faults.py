@@ -9,6 +9,7 @@ import numpy as np
 from rltrain.base.errors import EnvError
 from rltrain.base.trees import Array
 from rltrain.envs.engine import Engine, EngineStatus, Fault
+from rltrain.envs.instances import ONE_INSTANCE
 from rltrain.sampler.episodes import EpisodeLedger
 from rltrain.system.watchdog import Watchdog
 
@@ -77,4 +78,7 @@ def _report(ledger: EpisodeLedger, row: int, detail: str) -> str:
     length = ledger.steps - ledger.started_at[row]
     moment = f"step {length} of its episode" if length else "in reset"
     kind = "Evaluation env" if ledger.is_evaluation else "Env"
-    return f"{kind} {row} failed at step {ledger.steps * len(ledger.started_at)} ({moment}): {detail.rstrip()}"
+    # An env may connect to its simulator only at its first reset.
+    may_be_scarce = not ledger.steps and (row or ledger.is_evaluation)
+    hint = f"\nIf only one env can run at a time: {ONE_INSTANCE}" if may_be_scarce else ""
+    return f"{kind} {row} failed at step {ledger.steps * len(ledger.started_at)} ({moment}): {detail.rstrip()}{hint}"

@@ -1,5 +1,6 @@
 """Validates a batch of jobs, and finds each one's folder by its config."""
 
+import contextlib
 import copy
 import json
 import logging
@@ -13,6 +14,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
+from rltrain.api.default_agent import dqn_by_default, mixes_dqn_and_auto
 from rltrain.base.errors import RltrainError
 from rltrain.base.overrides import typed_values, varying_keys
 from rltrain.base.settings import Natural, check
@@ -70,6 +72,10 @@ class Planner:
                 which = " ".join(f"{key}={value}" for key, value in typed_values(overrides).items() if key in swept)
                 named = f" This one is: {which}" if which else ""
                 raise RltrainError(f"{error}\nNo job was started.{named}") from None
+        if mixes_dqn_and_auto(draft.config for draft in drafts):
+            self._by_other_overrides.clear()
+            with contextlib.suppress(RltrainError), dqn_by_default():
+                drafts = [_with_its_agent(self.draft(draft.overrides), draft) for draft in drafts]
         _warn_of_repeats(drafts, swept)
         return self.place(drafts)
 
@@ -84,8 +90,9 @@ class Planner:
         spare = defaultdict(list)
         # A trial may go on with its own folders alone.
         prefix = f"trial-{stem}" if stem else ""
-        for job in (job for job in manifest.jobs.values() if job.name not in claimed and job.name.startswith(prefix)):
-            spare[_identity(job.config, loose_but_for=swept)].append(job)
+        for job in manifest.jobs.values():
+            if job.name not in claimed and job.name.startswith(prefix):
+                spare[_identity(job.config, loose_but_for=swept)].append(job)
         taken = {name.lower() for name in manifest.jobs}
         for draft, values in zip(drafts, typed, strict=True):
             if (identity := _identity(draft.config)) not in names:
@@ -100,6 +107,10 @@ class Planner:
             manifest.jobs[draft.name] = draft
         manifest.save()
         return list(drafts)
+
+
+def _with_its_agent(job: Job, alone: Job) -> Job:
+    return job if job.config == alone.config else replace(job, command=[*job.command, "agent=dqn"])
 
 
 def _warn_of_repeats(drafts: Sequence[Job], swept: Sequence[str]) -> None:

@@ -234,7 +234,9 @@ def _shortened(job: Job, percent: int) -> Job:
     if percent < 100:
         # On a whole round, which would otherwise stay short.
         round_steps = job.config["sampler"]["num_envs"] * job.config["sampler"]["steps_per_collect"]
-        part = math.ceil(trainer["total_steps"] * percent / 100 / round_steps) * round_steps
+        warm_up = trainer["learning_starts"] if isinstance(trainer["learning_starts"], int) else 0
+        steps = warm_up + (trainer["total_steps"] - warm_up) * percent / 100
+        part = math.ceil(steps / round_steps) * round_steps
         lengths["total_steps"] = min(part, trainer["total_steps"])
     return replace(job, config=job.config | {"trainer": trainer | lengths})
 

@@ -139,6 +139,8 @@ class Supervisor(Launcher):
     def _status(self, job: Job) -> str:
         summary = self.manifest.folder_of(job).summary()
         if self._is_done(job):
+            if summary["eval_return"] is None:
+                return f"finished     no score after {summary['env_steps']:,} steps, since no training episode ended"
             kind = "training return" if summary.get("score_source") == "training" else "score"
             return f"finished     {kind} {score_of(summary):.5g} after {summary['env_steps']:,} steps"
         if summary.get("status") == "failed":

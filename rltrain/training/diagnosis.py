@@ -20,7 +20,7 @@ from rltrain.sampler.episodes import Episode
 
 log = logging.getLogger(__name__)
 
-_LARGE, _SMALL = 50.0, 1e-3
+_LARGE, _SMALL, _ROUNDED_ZERO = 50.0, 1e-3, 1e-14
 _FAR_PAST_BOUNDS = 2.0
 """In widths of the bounds themselves."""
 _RECENT_EPISODES = 20
@@ -64,9 +64,9 @@ class Diagnosis:
                 self._check_bounds(leaf_name(path), values, space)
                 self._check_scale(leaf_name(path), values)
 
-    def check_values(self, scalars: dict[str, float]) -> None:
+    def check_values(self, scalars: dict[str, float], reward_clip: float) -> None:
         """`scalars` are those of a line of the curves."""
-        model, largest = self._model, max(-self._rewards[0], self._rewards[1], 0)
+        model, largest = self._model, min(max(-self._rewards[0], self._rewards[1], 0), reward_clip)
         if not model.normalizer.rewards and largest and not _SMALL <= largest <= 10 * _LARGE:
             self._warn(
                 "rewards",
@@ -76,7 +76,7 @@ class Diagnosis:
         if value is None or model.agent.gamma == 1:
             return
         scale = float(model.state["normalizer"]["returns"]["scale"]) if model.normalizer.rewards else 1.0
-        least, most = (-largest, largest) if model.spec.is_game else self._rewards
+        least, most = (-largest, largest) if model.spec.is_game else np.clip(self._rewards, -largest, largest)
         # A soft agent's values hold an entropy bonus too.
         bonus = scalars.get("agent/temperature", 0) * (abs(scalars.get("agent/entropy", 0)) + model.spec.action_size)
         low = (min(0, least * scale) - bonus) / (1 - model.agent.gamma)
@@ -94,7 +94,7 @@ class Diagnosis:
         if self._rewards[0] == self._rewards[1] and self._scores[0] >= self._scores[1]:
             self._warn(
                 "signal",
-                f"Rewards never vary: each so far was {self._rewards[0]:g}, so there is nothing to learn from. Check the "
+                f"Rewards never vary: each so far was {self._rewards[0] + 0.0:g}, so there is nothing to learn from. Check the "
                 "env's reward, or explore for longer with a higher trainer.total_steps.",
             )
 
@@ -114,7 +114,7 @@ class Diagnosis:
             )
         self._warn(
             "score",
-            f"The final score, {significant(score)}, is no better than the {significant(random)} of random play at the "
+            f"The final score, {significant(score)}, is {'no' if score <= random else 'not clearly'} better than the {significant(random)} of random play at the "
             f"start. {advice}",
         )
 
@@ -139,7 +139,7 @@ class Diagnosis:
 
     def _check_scale(self, name: str, values: Array) -> None:
         sizes = np.sqrt(np.square(values).mean(axis=0)).ravel()
-        odd = sizes[(sizes > _LARGE) | ((sizes > 0) & (sizes < _SMALL))]
+        odd = sizes[(sizes > _LARGE) | ((sizes > _ROUNDED_ZERO) & (sizes < _SMALL))]
         if odd.size and not self._model.normalizer.observations:
             self._warn(
                 "inputs",

@@ -14,6 +14,7 @@ from rltrain.agents.model import Model
 from rltrain.base.fingerprint import changed_names
 from rltrain.base.seeding import derive_seed, globals_state, restore_globals, seed_globals
 from rltrain.compile.executor import Executor
+from rltrain.envs.lasting_state import SHARED
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.direct import BatchPolicy, DirectSampler
 from rltrain.sampler.episodes import Episode
@@ -70,8 +71,11 @@ class FreshEnvs:
                 self.core.close()
                 self.core = self._build()
             self.core.faults = faults
-        self._is_used = True
+        is_first, self._is_used = not self._is_used, True
+        before = _fingerprint(self.core) if is_first else {}
         yield self.core
+        if is_first:
+            _warn_of_lasting([name for name in changed_names(before, _fingerprint(self.core)) if name.endswith(SHARED)])
 
     def close(self) -> None:
         self.core.close()
@@ -86,8 +90,7 @@ class BorrowedEnvs:
         self._core, self._prepare, self._longest_wait, self._last_step = core, prepare, longest_wait, last_step
         self.num_envs = core.num_envs
         self._faults = FaultHandler(core.faults.max_restarts, core.faults.max_fault_rate)
-        self._unsaved: dict[str, str] | None = None
-        self._has_warned = False
+        self._is_checked = False
 
     def are_free(self, due_step: float) -> bool:
         ledger, waited = self._core.episodes, self._core.env_steps - due_step
@@ -102,17 +105,32 @@ class BorrowedEnvs:
             with own_randomness(core.episodes.seed):
                 core.reset_all_envs()
                 self._prepare(core)
-            self._check_forgets(core)
+            before = {} if self._is_checked else _fingerprint(core)
             yield core
+            if not self._is_checked and core.episodes.completed.any():
+                self._check_forgets(core, before)
 
-    def _check_forgets(self, core: DirectSamplerCore) -> None:
-        earlier, self._unsaved = self._unsaved, core.env_states()[0]["unsaved"]
-        if earlier is not None and not self._has_warned and (names := changed_names(earlier, self._unsaved)):
-            self._has_warned = True
-            log.warning(
-                "%s lasts from one evaluation to the next, so the same weights may score differently. Give the env "
-                "state_dict() and load_state_dict(state).", names[0],
-            )  # fmt: skip
+    def _check_forgets(self, core: DirectSamplerCore, before: dict[str, str]) -> None:
+        """Begins the same evaluation again, which must find the envs as it did."""
+        self._is_checked = True
+        with own_randomness(core.episodes.seed):
+            core.load_built_states()
+            core.rewind()
+        # What a step has only added is taken for a by-product of that step.
+        names = [name for name in changed_names(before, _fingerprint(core)) if name in before]
+        _warn_of_lasting(names + ["A worker's global random generator"] * core.has_unsaved_randomness())
+
+
+def _fingerprint(core: DirectSamplerCore) -> dict[str, str]:
+    return next((state["unsaved"] for state in core.env_states().values()), {})
+
+
+def _warn_of_lasting(names: list[str]) -> None:
+    if names:
+        log.warning(
+            "%s lasts from one evaluation to the next, so the same weights may score differently. Keep such state in "
+            "the env, and give it state_dict() and load_state_dict(state).", names[0],
+        )  # fmt: skip
 
 
 class QuotaHook(DirectSamplerHook):
@@ -157,7 +175,8 @@ class Evaluator:
             if not DirectSampler(core, self._hook).collect(policy, pause):
                 return None
             core.faults.episodes_before += int(core.episodes.completed.sum())
-        self.episodes = episodes = sorted(e for e in core.drain_episodes() if e.number < self._hook.quotas[e.env])
+            played = core.drain_episodes()
+        self.episodes = episodes = sorted(e for e in played if e.number < self._hook.quotas[e.env])
         scores, cut = [e.score for e in episodes], sum(e.was_cut for e in episodes)
         if cut and not self._has_warned:
             self._has_warned = True

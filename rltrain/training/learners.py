@@ -30,6 +30,7 @@ class BufferLearner(ABC, Generic[B]):
     ) -> None:
         self.buffer, self._model, self._executor, self._settings = buffer, model, executor, settings
         self.updates = self._reported_updates = 0
+        self.reward_clip = buffer.reward_clip
         self.seconds = {"sample": 0.0, "update": 0.0}
         self._batch = buffer.empty_batch(settings.batch_size, model.has_masks)
         self._updater = Updater(model, self._batch, executor, random, settings.bf16)
@@ -71,7 +72,7 @@ class BufferLearner(ABC, Generic[B]):
             "updates": self.updates,
             "optimizers": {name: part for name, part in self._model.arrays().items() if name.endswith("optimizer")},
             "torch_optimizers": [optimizer.state_dict() for optimizer in self._model.torch_optimizers()],
-            "running_returns": self._model.normalizer.returns,
+            "running_returns": self._model.normalizer.running_returns,
             "learner": self._updater.state_dict(),
             "buffer": self.buffer.state_to_save(),
             "unsaved": self.buffer.unsaved_state(),
@@ -82,7 +83,7 @@ class BufferLearner(ABC, Generic[B]):
         self._model.load(state["optimizers"])
         for optimizer, saved in zip(self._model.torch_optimizers(), state["torch_optimizers"], strict=True):
             optimizer.load_state_dict(saved)
-        self._model.normalizer.returns = np.array(state["running_returns"])
+        self._model.normalizer.running_returns = np.array(state["running_returns"])
         self._updater.load_state_dict(state["learner"])
         self.buffer.load_state_dict(state["buffer"])
         lost = [] if state["unsaved"] is None else changed_names(state["unsaved"], self.buffer.unsaved_state())

@@ -73,10 +73,10 @@ class Trainer:
         """Returns once the run has finished or was asked to stop, and is saved."""
         rounds, pause = self.rounds, stop.is_set
 
-        def pause_or_lend() -> bool:
+        def pause_or_evaluate() -> bool:
             return pause() or self._scorer.can_score(self._next_evaluation_step())
 
-        pause_collecting = pause_or_lend if self._scorer.interrupts_rounds else pause
+        pause_collecting = pause_or_evaluate if self._scorer.interrupts_rounds else pause
         report_step = self._next_report_step()
         with self._display, contextlib.closing(self._curves):
             while not (self.is_finished or pause()):
@@ -92,7 +92,7 @@ class Trainer:
                     raise
                 rounds.learn(pause)
             score = self.record.eval_return
-            if self.is_finished and score is not None and rounds.has_had_a_chance and not rounds.model.spec.is_game:
+            if self.is_finished and score is not None and rounds.has_enough_updates and not rounds.model.spec.is_game:
                 rounds.diagnosis.check_final_score(score)
             self._save()
 

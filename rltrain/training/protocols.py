@@ -60,6 +60,7 @@ class ExperienceSource(Resumable, Protocol):
 class Learner(Resumable, Protocol):
     updates: int
     needs_whole_rounds: bool
+    reward_clip: float
     seconds: dict[str, float]
     """Where its time went. The loop reads and clears these."""
 

@@ -54,7 +54,7 @@ class Rounds:
         return min(1.0, self.source.env_steps / self._schedule_steps)
 
     @property
-    def has_had_a_chance(self) -> bool:
+    def has_enough_updates(self) -> bool:
         """A shorter run is a smoke test, of which no learning is expected."""
         return self.updates >= _UPDATES_TO_JUDGE_BY
 
@@ -129,10 +129,10 @@ class Rounds:
         batch, learned = self.learner.drain()
         if "agent/td_error" in learned:
             learned["agent/lr"] = self.model.agent.hyperparameters(self.progress, self.updates).get("lr", math.nan)
-            self.diagnosis.check_values(learned)
+            self.diagnosis.check_values(learned, self.learner.reward_clip)
         if batch:
             self.diagnosis.check_observations(batch.states)
-        if self.has_had_a_chance and self.progress >= _SHARE_TO_FIND_A_REWARD:
+        if self.has_enough_updates and self.progress >= _SHARE_TO_FIND_A_REWARD and not self.settings.init_from:
             self.diagnosis.check_signal()
         return scalars | learned
 

@@ -74,3 +74,8 @@ def test_any_torch_class_says_that_it_is_eager_and_resumes_exactly(train, stoppi
     )
     resumed = train(overrides, folder="run")
     assert (resumed.weights, resumed.summary["resume_exact"]) == (train(overrides).weights, True)
+
+
+def test_a_torch_adam_gets_the_agents_epsilon(train):
+    weights = {train(f"+optimizer.amsgrad=true agent.adam_epsilon={value}").weights for value in (0.1, 0.001)}
+    assert len(weights) == 2

@@ -1,3 +1,4 @@
+import functools
 import logging
 import os
 import signal
@@ -10,6 +11,7 @@ from jupyter_client.manager import run_kernel
 from support import USER, tiny
 
 import rltrain as package
+from rltrain.base.live_code import own_code
 
 
 def surroundings():
@@ -78,3 +80,22 @@ def test_it_runs_in_a_jupyter_kernel_with_classes_from_a_cell(tmp_path):
     assert reply["content"]["status"] == "ok", reply["content"]
     assert "RESULT finished True" in "".join(said)
     assert "Warning" not in "".join(said)
+
+
+def test_factories_of_one_name_are_told_apart():
+    Path("configs/experiment").mkdir(parents=True)
+    Path("configs/experiment/seeded.yaml").write_text("# @package _global_\nseed: 3")
+    words = [*tiny(["trainer.total_steps=2"]), "+experiment=seeded", "--config-dir", "configs"]
+    assert package.train(*words, env=functools.partial(toys.Toy, 3), run_dir="run").summary["eval_return"] == 3
+    with pytest.raises(package.RltrainError, match=r"env\.id: "):
+        package.train(*words, env=functools.partial(toys.Toy, 7), run_dir="run")
+
+
+def test_the_code_of_a_class_in_a_script_takes_in_its_helpers():
+    script = "SIGN = {}\ndef shaped(x): return {} * SIGN\nclass Mine:\n    def pay(self): return shaped(1)\nseed = {}"
+    texts = []
+    for number, values in enumerate([(1, "x", 0), (1, "x", 1), (-1, "x", 0), (1, "-x", 0)]):
+        (file := Path(f"script{number}.py").absolute()).write_text(script.format(*values))
+        exec(compile(file.read_text(), file, "exec"), names := {"__name__": "script"})
+        texts.append(own_code(names["Mine"]))
+    assert [text == texts[0] for text in texts] == [True, True, False, False]

@@ -43,3 +43,16 @@ def test_a_folder_keeps_its_agent(rltrain):
     assert "already finished" in rltrain(*words, "hydra.run.dir=old").out
     rltrain("-m", *words, "agent=dqn", "hydra.sweep.dir=sweep")
     assert "Jobs: 1, of which 1 have finished" in rltrain("-m", *words, "hydra.sweep.dir=sweep").out
+
+
+def test_dqn_is_kept_by_a_warm_start_an_interpolated_folder_and_a_sweeps_other_job(rltrain):
+    words = ["env.id=toys:Match", *SHORT]
+    rltrain(*words, "agent=dqn", "hydra.run.dir=runs/0")
+    for word in ("trainer.init_from=runs/0", "hydra.run.dir=runs/${seed}"):
+        assert agent_of(rltrain(*words, word, "--cfg", "job")) == "DQN"
+    Path("configs/experiment").mkdir(parents=True)
+    for name, text in {"old": "agent: {dueling: true}", "plain": "agent: {lr: 0.1}"}.items():
+        Path(f"configs/experiment/{name}.yaml").write_text(f"# @package _global_\n{text}")
+    rltrain("-cd", "configs", "-m", *words, "+experiment=plain,old", "hydra.sweep.dir=sweep")
+    configs = [yaml.safe_load(file.read_text()) for file in Path("sweep").glob("*/config.yaml")]
+    assert [config["agent"]["_target_"] for config in configs] == ["rltrain.agents.DQN"] * 2

@@ -52,3 +52,14 @@ def test_a_counting_buffer_is_traced_and_unmoved_by_evaluation(train):
 )
 def test_shapes_and_keys_are_checked(train, mistake, message):
     assert message in train(f"agent._target_=edits.Careless +agent.mistake={mistake} trainer.compile=eager").err
+
+
+@pytest.mark.parametrize(("network", "expected"), [("Hooked", "eager"), ("Stock", "traced")])
+def test_hooks_are_watched_and_torchs_own_books_are_not(network, expected):
+    overrides = f"network._target_=edits.{network}"
+    (weights, mode), (eager, _) = weights_after(overrides, "traced"), weights_after(overrides, "eager")
+    assert (mode, np.array_equal(weights, eager)) == (expected, True)
+
+
+def test_rltrains_own_state_does_not_make_a_users_network_eager(train):
+    assert train("network._target_=edits.CountsInABuffer network.hidden=null normalizer.rewards=true").err == ""

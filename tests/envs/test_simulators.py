@@ -1,3 +1,4 @@
+import edits
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -28,6 +29,7 @@ def resumed(train, stopping_after):
         f"env.id=toys:Match {NORMALIZE.format('Reward')}",
         "env.id=rigs:Unseeded",
         "env.id=rigs:wrapped_vector env.vectorized=true",
+        "env.id=rigs:wrapped_vector env.vectorized=true env.wrappers=[rigs.CountsBatches] sampler.num_envs=1",
     ],
 )
 def test_lasting_state_and_every_generator_resume_exactly(train, resumed, overrides):
@@ -40,6 +42,10 @@ def test_lasting_state_and_every_generator_resume_exactly(train, resumed, overri
     [
         ("env.id=rigs:Curriculum", "Curriculum.episodes came back different"),
         ("env.id=rigs:HiddenLength trainer.eval_max_steps=5", "HiddenLength.length came back different"),
+        ("env.id=rigs:HalfSaved", "HalfSaved.wins came back different"),
+        ("env.id=rigs:annealed", "TransformReward.func came back different"),
+        ("optimizer._target_=edits.CountingOptimizer", "CountingOptimizer.count is kept outside"),
+        ("network._target_=edits.Hooked network.hidden=null", "Fading.calls is kept outside"),
         ("env.id=rigs:BadlySavedDays", "not exact"),
         ("agent._target_=edits.OwnOptimizer", "OwnOptimizer.optimizer is kept outside the agent's state"),
     ],
@@ -68,6 +74,7 @@ def test_an_episode_that_is_too_long_to_replay_is_cut_at_once(monkeypatch):
     ("overrides", "message"),
     [
         (NORMALIZE.format("Observation"), "missing from the saved policy. Use normalizer.observations=true"),
+        ("env.id=rigs:one_object_twice env.vectorized=true", "it gave the same object twice"),
         ("env.id=rigs:Overflowing", "observation holds 300, which its space's dtype uint8 cannot"),
         ("env.id=rigs:Boundless agent=sac", "needs bounded actions"),
         ("env.id=rigs:Mission", "in observation['mission']. To leave it out, add 'env.drop_keys=[mission]'"),
@@ -89,6 +96,7 @@ def test_a_message_leads_to_the_place_and_the_cure(train, overrides, message):
     "overrides",
     [
         "env.id=rigs:OldHabits-v0",
+        "env.id=toys:Remote",
         "env.id=rigs:OldHabits env.max_episode_steps=5 sampler=processes sampler.num_workers=1 trainer.eval_every=null",
         "env.wrappers=[{_target_:rigs.WantsTuple,shape:[1,2]}]",
         "env.id=rigs:Mission env.drop_keys=[mission]",
@@ -115,6 +123,8 @@ def test_an_env_may_change_torchs_settings(train, mode):
     ("overrides", "found", "warning"),
     [
         ("env.id=toys:Masked", "from info['action_mask']", ""),
+        ("env.id=rigs:misnamed_vector env.vectorized=true", "from action_masks()", "from beneath Same"),
+        ("env.wrappers=[rigs.Centring]", "none found", "Centring changes observations and keeps state"),
         ("env.id=rigs:Misnamed", "none found", "info['mask'] looks like an action mask"),
         (
             "env.id=toys:Masked +env.kwargs.way=method env.wrappers=[rigs.Same]",
@@ -131,3 +141,10 @@ def test_start_up_says_where_the_mask_is(train, overrides, found, warning):
 def test_gymnasiums_own_seeding_is_left_as_it_was(train):
     train("env.id=rigs:Unseeded trainer.total_steps=2")
     assert gym.spaces.Box(0, 1).sample() != gym.spaces.Box(0, 1).sample()
+
+
+def test_a_rule_whose_state_is_in_a_class_is_named(train, stopping_after):
+    with stopping_after(151):
+        train("buffer.priority._target_=edits.by_clock", folder="run")
+    edits.forget()
+    assert "Clock is in no state_dict" in train("buffer.priority._target_=edits.by_clock", folder="run").err

@@ -125,3 +125,25 @@ def test_the_interval_is_students():
     # The standard error is 1, and tables give 12.706 and 2.262 for 1 and 9 degrees of freedom.
     assert mean_interval(np.array([-1.0, 1.0]))[1] == pytest.approx(12.706, abs=2e-3)
     assert mean_interval(np.array([-3.0, 3.0] * 5))[1] == pytest.approx(2.262, abs=1e-3)
+
+
+@pytest.mark.parametrize("more", ["trainer.eval_envs=0", ""])
+def test_eval_builds_the_map_that_the_run_was_scored_on(train, scores, more):
+    run = train(f"env.id=rigs:Map sampler.num_envs=1 trainer.total_steps=60 {more}")
+    assert scores(run)["return_mean"] == run.summary["eval_return"]
+
+
+@pytest.mark.parametrize(
+    ("env", "name"), [(f"Days {ONE}", "Days.day"), ("SharedDays", "SharedDays.day (of the class)")]
+)
+def test_one_evaluation_is_enough_to_find_what_lasts(train, env, name):
+    assert f"{name} lasts from one" in train(f"env.id=rigs:{env} trainer.eval_every=null trainer.total_steps=60").err
+
+
+def test_one_instance_that_was_never_evaluated_can_be_later(train, scores):
+    assert scores(train("env.id=rigs:Rig sampler.num_envs=1 trainer.eval_episodes=0"))["episodes"] == 10
+
+
+def test_a_cut_episode_succeeds_by_its_last_step(train):
+    run = train("env.id=rigs:SucceedsLate +env.kwargs.length=0 trainer.eval_max_steps=5 trainer.total_steps=60")
+    assert run.summary["success_rate"] == 1

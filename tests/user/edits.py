@@ -1,9 +1,10 @@
 """A researcher's edits."""
 
 import itertools
+import sys
 import time
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 import torch
@@ -54,10 +55,25 @@ class Schedule:
         self.now = 0
 
 
+@dataclass
+class Pair:
+    left: int = 0
+
+
+class Clock:
+    ticks = 0
+
+    @classmethod
+    def advance(cls):
+        cls.ticks += 1
+        return cls.ticks
+
+
 def forget():
     global PHASE, _advance
     SEEN["updates"], PHASE, _advance, Stateful.total = 0, 0.0, _counter(), 0
     _remembering.__defaults__[0].clear()
+    Clock.ticks = Stateful.Inner.level = 0
 
 
 @dataclass(kw_only=True, eq=False)
@@ -67,7 +83,12 @@ class Stateful(DQN):
     place: str = "attribute"
     total = 0
 
+    class Inner:
+        level = 0
+
     def build(self):
+        self.listed = [Schedule()]
+        self.alias, self.seen, self.pair, self.knobs = self.listed[0], SEEN, Pair(), sys.modules[__name__]
         self.count, self.schedule, self.ticks = 0, Schedule(), itertools.count()
         self.tensor, self.array, self.random = torch.zeros(()), np.zeros(1), np.random.default_rng(0)
         return super().build()
@@ -76,8 +97,13 @@ class Stateful(DQN):
         global PHASE
         if self.place == "schedule":
             self.schedule.now = updates
-        if self.place == "phase":
+        if self.place in ("phase", "module"):
             PHASE = updates
+        if self.place in ("alias", "global_alias", "inner_class", "astuple"):
+            self.listed[0].now = self.seen["updates"] = self.Inner.level = self.pair.left = updates
+        if self.place == "late_hook" and updates == 20:
+            layer = next(part for part in self.q.module.modules() if isinstance(part, nn.Linear))
+            layer.register_forward_hook(lambda *arguments: arguments[2] / 2)
         if self.place == "setting":
             self.double = updates < 20
         return super().hyperparameters(progress, updates)
@@ -125,6 +151,14 @@ CLOCKS = {
     "generator": lambda agent: 40 * agent.random.random(),
     "schedule": lambda agent: agent.schedule.now,
     "phase": lambda agent: PHASE,
+    "alias": lambda agent: agent.alias.now,
+    "global_alias": lambda agent: SEEN["updates"],
+    "inner_class": lambda agent: agent.Inner.level,
+    "module": lambda agent: agent.knobs.PHASE,
+    "astuple": lambda agent: astuple(agent.pair)[0],
+    "classmethod": lambda agent: Clock.advance(),
+    "data": lambda agent: agent.tensor.data.add_(1),
+    "late_hook": lambda agent: 0,
     "setting": lambda agent: 0,
     "time": lambda agent: time.time(),
     "nowhere": lambda agent: 99,
@@ -212,3 +246,41 @@ class SavedAnnealed(Annealed):
 
     def load_state_dict(self, state):
         self.calls = state["calls"]
+
+
+class Fading:
+    calls = 0
+
+    def __call__(self, module, inputs, output):
+        self.calls += 1
+        return output / (1 + self.calls // 20)
+
+
+class Hooked(nn.Sequential):
+    def __init__(self, space):
+        super().__init__(nn.Linear(space.shape[0], 4))
+        self[0].register_forward_hook(Fading())
+
+
+class Stock(nn.Linear):
+    """torch's own layers that keep books, or have a second path."""
+
+    def __init__(self, space):
+        super().__init__(space.shape[0], 8)
+        self.gru = nn.GRU(4, 4, batch_first=True)
+        self.attention = nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True)
+
+    def forward(self, observations):
+        return self.attention(self.gru(super().forward(observations).view(-1, 2, 4))[0]).flatten(1)
+
+
+class CountingOptimizer(torch.optim.SGD):
+    count = 0
+
+    def step(self):
+        self.count += 1
+        super().step()
+
+
+def by_clock(batch, td_errors):
+    return td_errors.abs() + Clock.advance()

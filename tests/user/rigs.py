@@ -252,3 +252,75 @@ def worst_legal(observation, mask):
 
 def out_of_range(observation):
     return 7
+
+
+class HalfSaved(SavedDays):
+    wins = 0
+
+    def pay(self, action):
+        self.wins += 1
+        return super().pay(action)
+
+
+def annealed():
+    steps = []
+    return gym.wrappers.TransformReward(Toy(), lambda reward: steps.append(0) or reward * (len(steps) < 110))
+
+
+class CountsBatches(gym.vector.VectorRewardWrapper):
+    count = 0
+
+    def rewards(self, rewards):
+        self.count += 1
+        return rewards * (self.count < 90)
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+def one_object_twice(num_envs):
+    return gym.vector.SyncVectorEnv([singleton] * num_envs)
+
+
+def misnamed_vector(num_envs):
+    return gym.vector.SyncVectorEnv([lambda: Same(Masked(way="method"))] * num_envs)
+
+
+class Map(Toy):
+    def __init__(self):
+        super().__init__()
+        self.prize = self.np_random.random() + np.random.rand()
+
+    def pay(self, action):
+        return self.prize
+
+
+class SharedDays(Toy):
+    day = 0
+
+    def reset(self, *, seed=None, options=None):
+        SharedDays.day += 1
+        return super().reset(seed=seed)
+
+
+class SucceedsLate(Toy):
+    def info(self):
+        return {"is_success": self.t >= 3}
+
+
+class Centring(gym.ObservationWrapper):
+    def observation(self, observation):
+        return observation
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+def scaled():
+    return gym.wrappers.TransformObservation(Toy(), lambda observation: observation / 2, None)

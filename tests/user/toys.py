@@ -5,6 +5,7 @@ import random
 import signal
 import subprocess
 import time
+import xmlrpc.client
 from pathlib import Path
 
 import gymnasium as gym
@@ -48,6 +49,11 @@ class Toy(gym.Env):
 class Constant(Toy):
     def observe(self):
         return np.ones(2, np.float32)
+
+
+class Remote(Toy):
+    def pay(self, action):
+        return float(len(xmlrpc.client.dumps((action,))) > 0)
 
 
 class Match(Toy):

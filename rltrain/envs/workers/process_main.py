@@ -21,10 +21,10 @@ def serve(connection_descriptor: int, memory_descriptor: int, crash_descriptor: 
     # A simulator that inherited the pipe would hide this process's death.
     os.set_inheritable(connection_descriptor, False)
     connection = Connection(connection_descriptor)
-    shard = Shard(memory_descriptor)
     with contextlib.suppress(EOFError, ConnectionError):
         sys.path[:], seed = connection.recv()
         seed_globals(seed)
+        shard = Shard(memory_descriptor, torch_seed=seed)
         command = ""
         while command != "close":
             command, arguments = connection.recv()

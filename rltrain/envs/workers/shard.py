@@ -1,6 +1,7 @@
 """What runs inside a worker: an engine for its share of the envs, writing into shared memory."""
 
 import mmap
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,8 +28,9 @@ def shared_arrays(arena: Arena, spec: EnvSpec, num_envs: int) -> tuple[BatchOutM
 class Shard:
     engine: Engine | None = None
 
-    def __init__(self, memory_descriptor: int) -> None:
-        self._descriptor = memory_descriptor
+    def __init__(self, memory_descriptor: int, torch_seed: int | None = None) -> None:
+        """Only a process has a `torch_seed`, since a thread shares the run's generator."""
+        self._descriptor, self._torch_seed = memory_descriptor, torch_seed
         self._first_globals = ""
 
     def run(self, command: str, arguments: Sequence[Any]) -> Any:
@@ -41,10 +43,12 @@ class Shard:
     def build(self, builder: EngineBuilder, rows: range, timeout_seconds: float | None) -> EnvSpec:
         self._rows = rows
         self.engine = self._engine = builder.build_engine(rows, timeout_seconds)
+        if torch := self._own_torch():
+            torch.manual_seed(self._torch_seed)
         return self._engine.spec
 
     def has_unsaved_randomness(self) -> bool:
-        return self._first_globals not in ("", globals_digest())
+        return self._first_globals not in ("", self._globals_digest())
 
     def attach(self, num_envs: int) -> None:
         out, actions = shared_arrays(Arena(mmap.mmap(self._descriptor, 0)), self._engine.spec, num_envs)
@@ -53,9 +57,17 @@ class Shard:
 
     def step(self) -> Sequence[Fault]:
         # Not taken earlier, since a thread shares these generators with the run's set-up.
-        self._first_globals = self._first_globals or globals_digest()
+        self._first_globals = self._first_globals or self._globals_digest()
         # A copy, since an env may keep its last action.
         return self._engine.step(tree_map(np.copy, self._actions), self._out)
 
     def reset(self, rows: Sequence[int], seeds: Sequence[int]) -> Sequence[Fault]:
         return self._engine.reset(rows, seeds, self._out)
+
+    def _own_torch(self) -> Any:
+        """A worker has torch only if an env has imported it."""
+        return None if self._torch_seed is None else sys.modules.get("torch")
+
+    def _globals_digest(self) -> str:
+        torch = self._own_torch()
+        return globals_digest() + (torch.get_rng_state().numpy().tobytes().hex() if torch else "")
