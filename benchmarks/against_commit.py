@@ -3,6 +3,7 @@
 Usage: against_commit.py COMMIT [weights] [speed]
 """
 
+import contextlib
 import statistics
 import subprocess
 import sys
@@ -37,14 +38,20 @@ def speed(earlier):
         print(f"{name}: {then / now:.2f} times as fast", flush=True)
 
 
-def main():
-    commit, *parts = sys.argv[1:]
+@contextlib.contextmanager
+def checkout(commit):
+    """Environment variables under which `python -m rltrain` runs that commit."""
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.run(["git", "archive", commit, "rltrain", "conf"], check=True, capture_output=True)
         subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
         Path(folder, "conf").rename(Path(folder, "rltrain/conf"))
         # With no safe path, `python -m` would find this checkout first.
-        earlier = {"PYTHONPATH": folder, "PYTHONSAFEPATH": "1"}
+        yield {"PYTHONPATH": folder, "PYTHONSAFEPATH": "1"}
+
+
+def main():
+    commit, *parts = sys.argv[1:]
+    with checkout(commit) as earlier:
         for part in parts or ("weights", "speed"):
             {"weights": weights, "speed": speed}[part](earlier)
 
