@@ -1,15 +1,20 @@
 # @package _global_
+# Each `auto` follows from the spaces and the step budget.
 agent:
   _target_: rltrain.agents.Auto
   gamma: 0.99
-  lr: 1.0e-3
-  final_lr_fraction: 0.02
+  lr: 2.0e-3
+  final_lr_fraction: 0.0
   max_grad_norm: null
-  polyak: 0.02
+  polyak: 0.05
+  shrink: 0.3
+  hold_steps: auto
+  # These four are for choices.
+  gap_gain: 0.5
   explore_start: 1.0
-  explore_final: 0.05
-  explore_fraction: 0.2
-  hold_steps: 32
+  explore_middle: 0.05
+  explore_fraction: 0.1
+  # These three are for amounts.
   actor_every_updates: 2
   initial_temperature: 0.01
   entropy_per_action: -1.0
@@ -24,9 +29,9 @@ normalizer:
   unit_free: true
   clip: 5.0
 buffer:
-  n_step: auto
+  capacity: auto
+  n_step: 2
 trainer:
-  # These follow from the spaces and the step budget.
   learning_starts: auto
   updates_per_step: auto
   batch_size: 128

@@ -1,5 +1,5 @@
 # @package _global_
 buffer:
   per:
-    alpha: 0.4
+    alpha: 0.5
     normalize: batch

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import hardshrink
 
 from rltrain.agents.adam import initial_moments, minimize
 from rltrain.agents.base import Agent, Hyper, State, Update, UpdateFunction
 from rltrain.agents.distributions import best_choices, by_head, chosen, join_actions, split_actions
-from rltrain.agents.losses import td_loss, weighted_mean
 from rltrain.agents.soft import actions_and_bonus, improve_actor, soft_action, temperature_state
 from rltrain.base.settings import Count, Fraction, Positive, Rate
 from rltrain.base.trees import Tree
@@ -22,22 +22,27 @@ from rltrain.data.actions import ActionLayout
 from rltrain.data.batch import TransitionBatch
 from rltrain.data.spaces import EnvSpec
 from rltrain.networks.control_heads import actor_network
-from rltrain.networks.factored import FactoredCritics
-from rltrain.networks.functional import Network, blend
+from rltrain.networks.factored import Estimates, FactoredCritics
+from rltrain.networks.functional import Network, Weights, blend
 from rltrain.networks.noise import Noise
 
 # The temperature may have to cross several powers of ten within a short run.
 _TEMPERATURE_LR_FACTOR = 10
+# In scaled returns, as errors are. The floor keeps a state that is fitted exactly from taking all the weight.
+_FIRST_SPREAD, _LEAST_SPREAD = 0.1, 1e-3
+_SPREAD_LOSS_WEIGHT = 0.03
 
 
 @dataclass(kw_only=True, eq=False)
 class Auto(Agent):
     action_kinds = ("discrete", "multi_discrete", "bounded", "unbounded", "hybrid")
-    auto_keys = ("trainer.updates_per_step", "trainer.learning_starts", "buffer.n_step")
+    auto_keys = ("agent.hold_steps", "trainer.updates_per_step", "trainer.learning_starts", "buffer.capacity")
 
     polyak: Rate
+    shrink: Fraction
+    gap_gain: Fraction
     explore_start: Fraction
-    explore_final: Fraction
+    explore_middle: Fraction
     explore_fraction: Fraction
     hold_steps: Count
     actor_every_updates: Count
@@ -46,11 +51,14 @@ class Auto(Agent):
 
     @classmethod
     def auto_settings(cls, spec: EnvSpec, total_steps: int) -> dict[str, Any]:
-        layout = spec.actions.layout
+        amounts = spec.actions.layout.amounts
         return {
-            "trainer.updates_per_step": min(0.5 if layout.amounts else 0.25, 100_000 / total_steps),
+            # Many actuators that are all held throw a body over, and it then learns to crawl.
+            "agent.hold_steps": max(32 // max(amounts, 1) ** 2, 1),
+            "trainer.updates_per_step": 0.5 if amounts else min(max(60_000 / total_steps, 1 / 16), 1 / 4),
             "trainer.learning_starts": min(total_steps // 20, 5000),
-            "buffer.n_step": 3 if layout.is_discrete else 1,
+            # The first, worst steps are forgotten by the end.
+            "buffer.capacity": min(max(total_steps * 3 // 4, 10_000), 1_000_000),
         }
 
     def longest_hold(self) -> int:
@@ -72,16 +80,17 @@ class Auto(Agent):
     def hyperparameters(self, progress: float, updates: int) -> dict[str, float]:
         hyper = super().hyperparameters(progress, updates)
         if self.layout.choices:
-            explored = progress / self.explore_fraction if progress < self.explore_fraction else 1.0
-            hyper["epsilon"] = self.explore_start + (self.explore_final - self.explore_start) * explored
-        return hyper | {"polyak": self.polyak, "target_entropy": self.entropy_per_action * self.layout.amounts}
+            hyper |= {"epsilon": self._epsilon(progress), "gap_gain": self.gap_gain}
+        if self.layout.amounts:
+            hyper["target_entropy"] = self.entropy_per_action * self.layout.amounts
+        return hyper | {"polyak": self.polyak, "shrink": self.shrink}
 
     def act(self, state: State, observations: Tree, masks: Tensor | None, noise: Noise | None, hyper: Hyper) -> Tensor:
         layout, amounts, choices = self.layout, None, None
         if layout.amounts:
             amounts = soft_action(self.actor(state["actor"], observations), noise)
         if layout.choices:
-            scores = self.critics(state["critics"], observations, amounts).mean(1)[:, 1:]
+            scores = self.critics(state["critics"], observations, amounts).advantages.mean(1)
             choices = best_choices(layout, scores, masks)
             if noise:
                 at_random = best_choices(layout, noise.uniform(*scores.shape), masks)
@@ -90,7 +99,7 @@ class Auto(Agent):
 
     def update_cycle(self) -> Sequence[UpdateFunction]:
         if not self.layout.amounts:
-            return [self.update_critics]
+            return [self.update]
         return [self.update_critics] * (self.actor_every_updates - 1) + [self.update]
 
     def update(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> Update:
@@ -99,24 +108,38 @@ class Auto(Agent):
             return state, td_errors, metrics
 
         def value_of(amounts: Tensor) -> Tensor:
-            output = self.critics(state["critics"], batch.states, amounts)
-            return torch.minimum(*self._best_values(output, output.detach(), batch.masks).chunk(2, dim=1))
+            estimates = self.critics(state["critics"], batch.states, amounts)
+            return torch.minimum(*self._best_values(estimates, estimates, batch.masks).chunk(2, dim=1))
 
         temperature_lr = hyper["lr"] * _TEMPERATURE_LR_FACTOR
         improved, actor_metrics = improve_actor(self.actor, state, batch.states, value_of, noise, hyper, temperature_lr)
-        return improved, td_errors, metrics | actor_metrics
+        return improved | {"actor": _shrunk(improved["actor"], hyper)}, td_errors, metrics | actor_metrics
 
     def update_critics(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> Update:
         critics = self.critics.trainable(state["critics"])
         choices, amounts = split_actions(self.layout, batch.actions)
-        values = self._values(critics(batch.states, amounts if self.layout.amounts else None), choices)
+        estimates = critics(batch.states, amounts if self.layout.amounts else None)
+        values = self._values(estimates, choices)
         targets = batch.rewards + batch.discounts * self._next_values(state, batch, noise)
-        loss = weighted_mean(td_loss(values, targets, huber=False), batch.weights / batch.weights.mean())
-        weights, moments, norm = minimize(loss, critics, state["critics_optimizer"], hyper)
+        importance = batch.weights / batch.weights.sum()
+        centre = critics.buffers["centre"].lerp((importance * targets).sum(), hyper["polyak"])
+        if self.layout.choices:
+            # Advantage learning (Bellemare et al. 2016) widens each choice's gap to the best one.
+            gaps = self._best_values(estimates, estimates, batch.masks) - values
+            targets = targets - hyper["gap_gain"] * gaps.detach()
+        errors = values - targets
+        loss, spread_loss = _losses(errors, estimates.log_spread, importance)
+        weights, moments, norm = minimize(loss + spread_loss, critics, state["critics_optimizer"], hyper)
+        weights = _shrunk(weights, hyper) | {"buffers": weights["buffers"] | {"centre": centre}}
         target = blend(state["target_critics"], weights, hyper["polyak"])
         state = state | {"critics": weights, "critics_optimizer": moments, "target_critics": target}
         metrics = {"loss/critic": loss, "agent/q_mean": values.mean(), "agent/grad_norm": norm}
-        return state, (targets - values).abs().amax(1, keepdim=True), metrics
+        return state, errors.abs().amax(1, keepdim=True), metrics
+
+    def _epsilon(self, progress: float) -> float:
+        if progress < self.explore_fraction:
+            return self.explore_start + (self.explore_middle - self.explore_start) * progress / self.explore_fraction
+        return self.explore_middle * (1 - progress) / (1 - self.explore_fraction or 1)
 
     def _next_values(self, state: State, batch: TransitionBatch, noise: Noise) -> Tensor:
         amounts, bonus = None, None
@@ -127,14 +150,33 @@ class Auto(Agent):
         values = self._best_values(judge, picker, batch.next_masks).amin(1, keepdim=True)
         return values if bonus is None else values + bonus
 
-    def _values(self, output: Tensor, choices: Tensor) -> Tensor:
+    def _values(self, estimates: Estimates, choices: Tensor) -> Tensor:
         """[B, critics]: the state's value, plus the mean over heads of the choices' centred advantages."""
         if not self.layout.choices:
-            return output[..., 0]
-        runs = [run - run.mean(-1, keepdim=True) for run in by_head(self.layout, output[..., 1:])]
-        return output[..., 0] + chosen(runs, choices[:, None].expand(-1, output.shape[1], -1)).mean(-1)
+            return estimates.value
+        runs = [run - run.mean(-1, keepdim=True) for run in by_head(self.layout, estimates.advantages)]
+        return estimates.value + chosen(runs, choices[:, None].expand(-1, estimates.value.shape[1], -1)).mean(-1)
 
-    def _best_values(self, judge: Tensor, picker: Tensor, masks: Tensor | None) -> Tensor:
+    def _best_values(self, judge: Estimates, picker: Estimates, masks: Tensor | None) -> Tensor:
         if not self.layout.choices:
-            return judge[..., 0]
-        return self._values(judge, best_choices(self.layout, picker.mean(1)[:, 1:], masks))
+            return judge.value
+        return self._values(judge, best_choices(self.layout, picker.advantages.detach().mean(1), masks))
+
+
+def _losses(errors: Tensor, log_spread: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
+    """The values' loss, and that of the spreads, which follow the size of the errors.
+
+    Each squared error counts in inverse proportion to its spread (Seitzer et al. 2022), so that the large errors of
+    states that a good policy avoids do not hide the small ones of states that it lives in.
+    """
+    spread, sizes = _FIRST_SPREAD * log_spread.detach().clamp(-20, 20).exp(), errors.detach().abs()
+    weights = importance / (spread + _LEAST_SPREAD)
+    loss = (weights / weights.sum(0) * errors.square()).sum() / 2
+    # A bounded slope, so that one outlier cannot throw the layers that the values share.
+    slopes = (spread - sizes - _LEAST_SPREAD / 10) / (spread + sizes + _LEAST_SPREAD / 10)
+    return loss, _SPREAD_LOSS_WEIGHT * sizes.mean() * (importance * slopes * log_spread).sum()
+
+
+def _shrunk(weights: Weights, hyper: Hyper) -> Weights:
+    """Decoupled weight decay. A weight with no gradient would end up as a denormal number, which is slow."""
+    return weights | {"params": hardshrink(weights["params"] * (1 - hyper["lr"] * hyper["shrink"]), 1e-15)}

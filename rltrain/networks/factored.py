@@ -1,5 +1,7 @@
 """A critic for any action: amounts go in, and a value for each choice of each head comes out."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
@@ -14,15 +16,32 @@ _HIDDEN_AFTER_OWN_ENCODER = [256]
 _OUTPUT_GAIN = 0.1
 
 
+class Estimates(NamedTuple):
+    """Each begins with [batch, critics]."""
+
+    value: Tensor
+    log_spread: Tensor
+    """The log of how large a TD error to expect here."""
+    advantages: Tensor
+    """One for each choice, head after head."""
+
+
 class FactoredCritics(nn.Module):
-    """Gives [batch, critics, 1 + all choices]: a state's value, then each choice's advantage."""
+    """Values are offsets from `centre`, which is set and not learned.
+
+    The layers would otherwise spend their precision on a constant that may be hundreds of times what an action changes.
+    """
+
+    centre: Tensor
 
     def __init__(self, encoder: EncoderFactory, space: Space, layout: ActionLayout, count: int) -> None:
         super().__init__()
         self.critics = nn.ModuleList(_Critic(encoder(space), space, layout) for _ in range(count))
+        self.register_buffer("centre", torch.zeros(()))
 
-    def forward(self, observations: Tree, amounts: Tensor | None) -> Tensor:
-        return torch.stack([critic(observations, amounts) for critic in self.critics], dim=1)
+    def forward(self, observations: Tree, amounts: Tensor | None) -> Estimates:
+        output = torch.stack([critic(observations, amounts) for critic in self.critics], dim=1)
+        return Estimates(self.centre + output[..., 0] * _OUTPUT_GAIN, output[..., 1], output[..., 2:] * _OUTPUT_GAIN)
 
 
 class _Critic(nn.Module):
@@ -35,11 +54,11 @@ class _Critic(nn.Module):
             self.body, widths, activation, norm = encoder, _HIDDEN_AFTER_OWN_ENCODER, "relu", nn.LayerNorm
         inputs = feature_size(self.body, space) + layout.amounts
         self.layers = dense(inputs, widths, activation, norm)
-        self.output = nn.Linear([inputs, *widths][-1], 1 + layout.mask_size)
+        self.output = nn.Linear([inputs, *widths][-1], 2 + layout.mask_size)
         nn.init.zeros_(self.output.weight)
         nn.init.zeros_(self.output.bias)
 
     def forward(self, observations: Tree, amounts: Tensor | None) -> Tensor:
         features = self.body(observations)
         output: Tensor = self.output(self.layers(features if amounts is None else torch.cat([features, amounts], 1)))
-        return output * _OUTPUT_GAIN
+        return output
