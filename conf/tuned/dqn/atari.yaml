@@ -1,4 +1,7 @@
 # @package _global_
+buffer:
+  per:
+    normalize: batch
 agent:
   lr: 1.0e-4
   final_lr_fraction: 1.0

@@ -7,6 +7,9 @@ network:
   hidden: []
   width: 2
   spectral_norm: true
+buffer:
+  per:
+    normalize: batch
 agent:
   munchausen: true
   noisy: true

@@ -4,6 +4,9 @@ network:
   hidden: []
 normalizer:
   rewards: false
+buffer:
+  per:
+    normalize: batch
 agent:
   head_hidden: 512
   lr: 6.25e-5
