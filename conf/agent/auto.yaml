@@ -7,7 +7,7 @@ agent:
   final_lr_fraction: 0.0
   max_grad_norm: null
   polyak: 0.05
-  shrink: 0.3
+  shrink: auto
   hold_steps: auto
   # These four are for choices.
   gap_gain: 0.5

@@ -36,7 +36,13 @@ _SPREAD_LOSS_WEIGHT = 0.03
 @dataclass(kw_only=True, eq=False)
 class Auto(Agent):
     action_kinds = ("discrete", "multi_discrete", "bounded", "unbounded", "hybrid")
-    auto_keys = ("agent.hold_steps", "trainer.updates_per_step", "trainer.learning_starts", "buffer.capacity")
+    auto_keys = (
+        "agent.hold_steps",
+        "agent.shrink",
+        "trainer.updates_per_step",
+        "trainer.learning_starts",
+        "buffer.capacity",
+    )
 
     polyak: Rate
     shrink: Fraction
@@ -52,10 +58,12 @@ class Auto(Agent):
     @classmethod
     def auto_settings(cls, spec: EnvSpec, total_steps: int) -> dict[str, Any]:
         amounts = spec.actions.layout.amounts
+        updates, fewest, most = (10_000 * amounts, 1 / 4, 1.0) if amounts else (60_000, 1 / 16, 1 / 4)
         return {
             # Many actuators that are all held throw a body over, and it then learns to crawl.
             "agent.hold_steps": max(32 // max(amounts, 1) ** 2, 1),
-            "trainer.updates_per_step": 0.5 if amounts else min(max(60_000 / total_steps, 1 / 16), 1 / 4),
+            "agent.shrink": 0.3 / max(amounts, 1),
+            "trainer.updates_per_step": min(max(updates / total_steps, fewest), most),
             "trainer.learning_starts": min(total_steps // 20, 5000),
             # The first, worst steps are forgotten by the end.
             "buffer.capacity": min(max(total_steps * 3 // 4, 10_000), 1_000_000),
