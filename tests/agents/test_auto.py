@@ -1,0 +1,176 @@
+"""With their output weights at 0, as they start, the critics give their biases whatever they see."""
+
+import math
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from support import CPU, composed, flat
+
+from rltrain.agents import Auto
+from rltrain.build.derived import derive
+from rltrain.data.batch import TransitionBatch
+from rltrain.data.spaces import EnvSpec
+from rltrain.networks.noise import Noise
+from rltrain.policy.loading import read_policy
+from rltrain.policy.models import build_model, describe_model
+
+OBSERVATIONS = spaces.Box(-5, 5, (3,))
+HYBRID = spaces.Dict(amount=spaces.Box(0, 8, (1,)), choice=spaces.Discrete(2))
+
+
+def model_for(actions, *overrides):
+    spec = EnvSpec(OBSERVATIONS, actions)
+    config = composed("agent=auto", "tuned=none", "network.hidden=[8]", *overrides)
+    derive(config, spec=spec)
+    return build_model(describe_model(config, spec, True), spec, CPU)
+
+
+def set_critics(model, name, *outputs, centre=0.0):
+    """Each critic's output is a value and its advantages."""
+    tensors = model.agent.critics.unflatten(model.state[name]["params"])
+    for critic, (value, *advantages) in enumerate(outputs):
+        tensors[f"critics.{critic}.output.bias"].copy_(10 * torch.tensor([value, 0.0, *advantages]))
+    model.state[name]["buffers"]["centre"].fill_(centre)
+
+
+def batch_of(actions, rewards, discounts, weights, masks=None, next_masks=None):
+    rewards, discounts, weights = (torch.tensor(column).float()[:, None] for column in (rewards, discounts, weights))
+    masks, next_masks = (mask and torch.tensor(mask).bool() for mask in (masks, next_masks))
+    states, indices = torch.ones(len(actions), 3), torch.arange(len(actions))
+    return TransitionBatch(
+        states, -states, torch.tensor(actions), rewards, discounts == 0, discounts, weights, indices, masks, next_masks
+    )
+
+
+def update(model, batch):
+    hyper = {name: torch.tensor(value) for name, value in model.agent.hyperparameters(0, 0).items()}
+    noise = Noise({"normal": torch.zeros(100), "uniform": torch.zeros(100)})
+    state, errors, metrics = model.agent.update(model.state, batch, noise, hyper)
+    return state, errors.ravel().tolist(), {name: value.item() for name, value in metrics.items()}
+
+
+def test_a_discrete_action():
+    model = model_for(spaces.Discrete(3))
+    # Advantages are centred, so the choices are worth 1, 2, 6 online, and 9, 5, 4 to the target.
+    set_critics(model, "critics", [2, 0, 1, 5], centre=1)
+    set_critics(model, "target_critics", [4, 5, 1, 0], centre=2)
+    masks, next_masks = [[1, 1, 1], [1, 1, 0], [1, 1, 1]], [[1, 1, 1], [1, 1, 0], [1, 1, 1]]
+    batch = batch_of([[2], [0], [1]], [1, 2, 7], [0.5, -0.5, 0], [0.2, 0.1, 0.1], masks, next_masks)
+    state, errors, metrics = update(model, batch)
+    # The online critic picks among the legal, and the target judges: 1 + 4/2, 2 - 5/2 for an opponent's turn, and 7.
+    # Half of each gap to the best legal choice, 0, 1 and 4, comes off: 3, -1 and 5, for values of 6, 1 and 2.
+    assert errors == pytest.approx([3, 2, 3])
+    assert metrics["loss/critic"] == pytest.approx((9 / 2 + 4 / 4 + 9 / 4) / 2)
+    centre = 1 + 0.05 * (3 / 2 - 0.5 / 4 + 7 / 4 - 1)
+    assert state["critics"]["buffers"]["centre"].item() == pytest.approx(centre)
+    assert state["target_critics"]["buffers"]["centre"].item() == pytest.approx(2 + 0.05 * (centre - 2))
+
+
+def test_a_multi_discrete_action():
+    model = model_for(spaces.MultiDiscrete([2, 3]))
+    set_critics(model, "critics", [1, -2, 2, 3, 0, -3])
+    set_critics(model, "target_critics", [2, 1, -1, 6, -2, -4])
+    batch = batch_of([[0, 1], [1, 0]], [1, 0], [0.5, 1], [1, 1], [[1] * 5] * 2, [[1] * 5, [1, 0, 0, 1, 1]])
+    _, errors, metrics = update(model, batch)
+    # Values are 1 + (-2 + 0)/2 and 1 + (2 + 3)/2, the best. Next values are 2 + (-1 + 6)/2, and 2 + (1 - 2)/2 masked.
+    # So the targets are 1 + 4.5/2 - 3.5/2 and 1.5.
+    assert errors == pytest.approx([1.5, 2])
+    assert metrics["loss/critic"] == pytest.approx((1.5**2 + 2**2) / 4)
+
+
+def test_a_hybrid_action():
+    model = model_for(HYBRID, "agent.initial_temperature=2", "agent.lr=1e-9")
+    # The actor gives a standard normal, and the noise is 0.
+    model.state["actor"]["params"].zero_()
+    bonus = 2 * 0.5 * math.log(2 * math.pi)
+    # Together the two prefer the second choice, though one of them does not.
+    set_critics(model, "critics", [1, -3, 3], [2, 1, -1])
+    set_critics(model, "target_critics", [5, 1, -1], [0, -6, 6])
+    _, errors, metrics = update(model, batch_of([[0, 0.3]], [1], [0.5], [1]))
+    # The lower next value is 4. The critics' values are -2 and 3, and their gaps 6 and -2.
+    target = 1 + 0.5 * (4 + bonus)
+    first, second = target - 3 + 2, target + 1 - 3
+    assert errors == pytest.approx([first])
+    assert metrics["loss/critic"] == pytest.approx((first**2 + second**2) / 2)
+    # The lower of 4 and 1, and the step that the centre has just taken.
+    assert metrics["loss/actor"] == pytest.approx(-bonus - 1 - 0.05 * target)
+
+
+def test_an_error_counts_for_less_where_large_ones_are_expected():
+    model = model_for(spaces.Discrete(2), "network.hidden=[]")
+    # Spreads of 0.1 and 0.4.
+    model.agent.critics.unflatten(model.state["critics"]["params"])["critics.0.output.weight"][1, 0] = math.log(4)
+    batch = batch_of([[0], [0]], [0.3, 0.2], [0, 0], [1, 1])
+    batch.states = torch.tensor([[0.0, 1, 0], [1, 0, 0]])
+    state, errors, metrics = update(model, batch)
+    assert errors == pytest.approx([0.3, 0.2])
+    assert metrics["loss/critic"] == pytest.approx((0.09 / 0.101 + 0.04 / 0.401) / (1 / 0.101 + 1 / 0.401) / 2)
+    falling, rising, _ = model.agent.critics.unflatten(state["critics"]["params"])["critics.0.output.weight"][1]
+    assert falling < math.log(4) - 2e-3
+    assert rising > 1e-3
+
+
+def test_weights_with_no_gradient_shrink_to_exactly_zero():
+    model = model_for(spaces.Discrete(2), "agent.lr=0.5", "agent.shrink=0.5")
+    model.state["critics"]["params"][:2] = torch.tensor([2, 1.1e-15])
+    state, _, _ = update(model, batch_of([[0]], [1], [0], [1]))
+    assert state["critics"]["params"][:2].tolist() == [1.5, 0]
+
+
+def test_exploration_falls_quickly_and_then_to_nothing():
+    agent = model_for(spaces.Discrete(2)).agent
+    epsilons = [agent.hyperparameters(progress, 0)["epsilon"] for progress in (0, 0.05, 0.1, 0.55, 1)]
+    assert epsilons == pytest.approx([1, 0.525, 0.05, 0.025, 0])
+
+
+@pytest.mark.parametrize(
+    ("actions", "steps", "updates_per_step"),
+    [
+        (spaces.Discrete(2), 50_000, 1 / 4),
+        (spaces.Discrete(2), 10**7, 1 / 16),
+        (HYBRID, 3000, 1),
+        (spaces.Box(-1, 1, (6,)), 100_000, 0.6),
+        (HYBRID, 10**6, 1 / 4),
+    ],
+)
+def test_the_budget_sets_the_pace(actions, steps, updates_per_step):
+    settings = Auto.auto_settings(EnvSpec(OBSERVATIONS, actions), steps)
+    assert settings.keys() == set(Auto.auto_keys)
+    assert settings["trainer.updates_per_step"] == updates_per_step
+
+
+class InUnits(gym.Wrapper):
+    """Its last sensor never moves."""
+
+    def __init__(self, env_id, factor, offset, reward_factor):
+        super().__init__(gym.make(env_id, max_episode_steps=30))
+        self.factor, self.offset, self.reward_factor = factor, offset, reward_factor
+        self.observation_space = spaces.Box(-np.inf, np.inf, (self.env.observation_space.shape[0] + 1,), np.float64)
+
+    def convert(self, observation):
+        return np.append(observation, 1.0) * self.factor + self.offset
+
+    def reset(self, **arguments):
+        observation, info = self.env.reset(**arguments)
+        return self.convert(observation), info
+
+    def step(self, action):
+        observation, reward, *rest = self.env.step(action)
+        return self.convert(observation), reward * self.reward_factor, *rest
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
+def test_units_do_not_change_what_is_learned(train, env_id):
+    def learned(**units):
+        kwargs = [f"+env.kwargs.{name}={value}" for name, value in (units | {"env_id": env_id}).items()]
+        run = train(f"agent=auto env.id={__name__}:InUnits trainer.total_steps=120 trainer.compile=eager", *kwargs)
+        assert run.status == 0, run.err
+        weights = read_policy(run.folder, best=False)["weights"]
+        return flat({name: part for name, part in weights.items() if name != "normalizer"})
+
+    plain = learned(factor=1.0, offset=0.0, reward_factor=1.0)
+    assert learned(factor=1e-9, offset=0.0, reward_factor=1e4) == pytest.approx(plain, abs=1e-4)
+    assert learned(factor=1e3, offset=1e9, reward_factor=1e-4) == pytest.approx(plain, abs=1e-4)
