@@ -48,6 +48,7 @@ network:
   hidden: null
   activation: null
   layer_norm: null
+  memory: null
 
 # The learning rate is agent.lr. A key that is null keeps the agent's default, or else torch's.
 optimizer:

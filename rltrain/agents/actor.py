@@ -16,6 +16,7 @@ from rltrain.compile.steps import Program, Step
 from rltrain.compile.torch_settings import own_torch_settings
 from rltrain.data.batch import aligned_zeros
 from rltrain.data.spaces import allocate
+from rltrain.networks.memory import STATE_SIZE
 from rltrain.networks.noise import Noise
 
 
@@ -43,13 +44,27 @@ class Actor:
         self._masks = np.ones((size, spec.mask_size), np.bool_) if model.has_masks or takes_masks else None
         self._actions: Array = allocate(spec.agent_action_space, size, zeros=aligned_zeros)
 
-        def act(noise: Noise, state: State, observations: Tree, masks: Tensor | None, hyper: Tensor) -> Tensor:
-            return model.act(state, observations, masks, noise if random else None, self.hyper.by_name(hyper))
+        self.memories = aligned_zeros((size, model.recall.size if model.recall else 0), np.float32)
+        """What the last call acted on."""
+        self.next_memories = aligned_zeros(self.memories.shape, np.float32)
+        """What the next will. Zeros begin an episode."""
 
-        def bound(noise: dict[str, Tensor], **others: Any) -> Tensor:
+        def act(
+            noise: Noise, state: State, observations: Tree, masks: Tensor | None, hyper: Tensor, **memory: Tensor
+        ) -> Tree:
+            function: Any = model.act_with_memory if memory else model.act
+            return function(state, observations, masks, noise if random else None, self.hyper.by_name(hyper), **memory)
+
+        def bound(noise: dict[str, Tensor], **others: Any) -> Tree:
             return act(Noise(noise), **others)
 
         inputs = tree_map(torch.from_numpy, {"observations": self._observations, "masks": self._masks})
+        outputs: Tree = torch.from_numpy(self._actions)
+        if model.recall:
+            inputs["memories"], outputs = (
+                torch.from_numpy(self.memories),
+                (outputs, torch.from_numpy(self.next_memories)),
+            )
         weights = without_optimizers(model.learned)
         self.publish: Program = lambda: None
         """Hands the newest weights to an actor that runs beside learning."""
@@ -64,14 +79,20 @@ class Actor:
         )
         inputs["noise"] = self._noise.vectors
         self.noise: dict[str, Array] = tree_map(Tensor.numpy, self._noise.vectors)
-        step = Step("acting", bound, inputs, torch.from_numpy(self._actions), kept=(model.learned, weights))
+        step = Step("acting", bound, inputs, outputs, kept=(model.learned, weights))
         self._program = executor.bind("acting" if explores else "scoring", step)
 
     def __call__(self, observations: Tree, masks: Array | None, keeps_noise: bool = False) -> Array:
         assign(self._observations, observations)
         if self._masks is not None:
             self._masks[:] = True if masks is None else masks
+        if self.memories.size:
+            self.memories[:] = self.next_memories
         if not keeps_noise:
             self._noise.refresh()
         self._program()
         return self._actions
+
+    def replace_actions(self, actions: Array) -> None:
+        """These were taken in place of the last call's, and are what it is to remember."""
+        self.next_memories[:, STATE_SIZE:-1] = actions.reshape(len(actions), -1)

@@ -43,6 +43,7 @@ class Auto(Agent):
         "trainer.learning_starts",
         "buffer.capacity",
     )
+    memory_teacher, memory_lr_factor = "critics", 0.5
 
     polyak: Rate
     shrink: Fraction

@@ -32,6 +32,9 @@ class Agent(ABC):
     action_kinds: ClassVar[tuple[ActionKind, ...]]
     is_on_policy: ClassVar[bool] = False
     """Such an agent also has `assess`, as PPO does."""
+    memory_teacher: ClassVar[str | None] = None
+    """The attribute that holds the `Network` whose loss also trains a memory. With none, the agent takes no memory."""
+    memory_lr_factor: ClassVar[float] = 1.0
     auto_keys: ClassVar[tuple[str, ...]] = ()
     """The config keys that may be `auto`, for `auto_settings` to fill in once the env is known."""
     revision: ClassVar[int] = 1

@@ -1,6 +1,7 @@
 """An agent with its state, and the steps that take raw observations and rewards to it."""
 
 import dataclasses
+import functools
 import hashlib
 import logging
 from collections.abc import Callable
@@ -10,18 +11,21 @@ import gymnasium
 import torch
 from torch import Tensor, nn
 
-from rltrain.agents.base import Agent, Hyper, State
+from rltrain.agents.base import Agent, Hyper, State, Update, UpdateFunction
 from rltrain.agents.distributions import allow_an_action
 from rltrain.agents.layouts import Layouts, check_fits, networks_of
 from rltrain.agents.optimizers import OptimizerSettings, TorchOptimizer
+from rltrain.agents.recall import Recall
 from rltrain.base.fingerprint import HOOKS, digest, fingerprint, is_code, is_library_code, reachable_from
 from rltrain.base.trees import Tree, assign, leaves, tree_map, walk
 from rltrain.compile.torch_settings import own_torch_settings
 from rltrain.data.batch import TransitionBatch
 from rltrain.data.spaces import EnvSpec, Space
-from rltrain.networks.encoders import EncoderFactory
+from rltrain.migrations.saved import migrate_columns
+from rltrain.networks.encoders import Encoder, EncoderFactory
 from rltrain.networks.functional import Network
 from rltrain.networks.inputs import Inputs
+from rltrain.networks.memory import Memory
 from rltrain.networks.noise import Noise
 from rltrain.networks.normalizer import Normalizer
 
@@ -47,6 +51,7 @@ class Model:
         network: EncoderFactory,
         normalizer: Normalizer,
         device: torch.device,
+        has_memory: bool = False,
     ) -> None:
         self.spec, self.has_masks, self.normalizer, self.device = spec, has_masks, normalizer, device
         self._inputs = Inputs(spec.observation_space, device)
@@ -58,8 +63,18 @@ class Model:
             return self.encoders[-1]
 
         spaces = {"observation_space": self._inputs.space, "action_space": spec.agent_action_space}
-        self.agent = build_agent(network=encoder, **spaces)
-        initial = self.agent.build()
+        self.recall: Recall | None = None
+        if has_memory:
+            first = encoder(self._inputs.space)
+            memory = Memory(first, self._inputs.space, spec.actions.layout)
+            heads = (
+                first.like if isinstance(first, Encoder) else functools.partial(Encoder, hidden=[128], layer_norm=True)
+            )
+            self.agent = build_agent(network=heads, **spaces | {"observation_space": memory.feature_space})
+            self.recall = Recall(memory, self.agent)
+        else:
+            self.agent = build_agent(network=encoder, **spaces)
+        initial = self.agent.build() | (self.recall.initial_state() if self.recall else {})
         self._layouts = Layouts(self.agent, initial)
         self.learned: State = tree_map(lambda tensor: tensor.to(device, copy=True), initial)
         self.state: State = self.learned | {"normalizer": normalizer.initial_state(spec.observation_space)}
@@ -67,14 +82,49 @@ class Model:
     def act(self, state: State, observations: Tree, masks: Tensor | None, noise: Noise | None, hyper: Hyper) -> Tensor:
         return self.agent.act(state, self._prepare(state, observations), masks, noise, hyper)
 
+    def act_with_memory(
+        self,
+        state: State,
+        observations: Tree,
+        masks: Tensor | None,
+        noise: Noise | None,
+        hyper: Hyper,
+        memories: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """The actions, and the memories for the next step."""
+        assert self.recall
+        return self.recall.act(state, self._prepare(state, observations), masks, noise, hyper, memories)
+
+    def update(
+        self, function: UpdateFunction, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper
+    ) -> Update:
+        """`function` is one of the agent's cycle."""
+        batch = self.prepare_batch(state, batch)
+        return (
+            self.recall.update(function, state, batch, noise, hyper)
+            if self.recall
+            else function(state, batch, noise, hyper)
+        )
+
+    def assess(self, state: State, batch: TransitionBatch) -> dict[str, Tensor]:
+        """Of an on-policy agent."""
+        batch = self.prepare_batch(state, batch)
+        agent: Any = self.agent
+        return migrate_columns(agent.assess(state, self.recall.with_features(state, batch) if self.recall else batch))
+
     def prepare_batch(self, state: State, batch: Batch) -> Batch:
         # A time limit may leave a state with no legal action, and so with no value to bootstrap from.
         discounts = batch.discounts
         if batch.next_masks is not None:
             discounts = discounts * allow_an_action(self.spec.actions.layout, batch.next_masks)
+        if sequences := batch.sequences:
+            shape = sequences["memories"].shape[:2]
+            prepared = self._prepare(state, tree_map(lambda part: part.flatten(0, 1), sequences["states"]))
+            sequences = sequences | {"states": tree_map(lambda part: part.unflatten(0, shape), prepared)}
         return dataclasses.replace(
             batch,
             discounts=discounts,
+            sequences=sequences,
             states=self._prepare(state, batch.states),
             next_states=self._prepare(state, batch.next_states),
             rewards=self.normalizer.scale_rewards(state["normalizer"], batch.rewards),

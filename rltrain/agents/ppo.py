@@ -22,6 +22,7 @@ from rltrain.networks.noise import Noise
 class PPO(Agent):
     action_kinds = ("discrete", "multi_discrete", "bounded", "unbounded", "hybrid")
     is_on_policy = True
+    memory_teacher, memory_lr_factor = "model", 3.0
 
     clip_range: Positive
     value_weight: NonNegative

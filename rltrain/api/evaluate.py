@@ -67,7 +67,7 @@ def evaluate(folder: RunFolder, request: Request) -> dict[str, Any]:
         scores = (evaluator.evaluate(player.at(policy["progress"])) or {}) | {"env_steps": policy["env_steps"]}
         if baseline:
             ours = np.array([episode.score for episode in evaluator.episodes])
-            scores["baseline"] = {"name": request.baseline} | (evaluator.evaluate(baseline) or {})
+            scores["baseline"] = {"name": request.baseline} | (evaluator.evaluate(lambda _: baseline) or {})
             differences = ours - [episode.score for episode in evaluator.episodes]
             low, high = mean_interval(differences) if episodes > 1 else (None, None)
             scores["difference"] = {"mean": float(differences.mean()), "ci_low": low, "ci_high": high}

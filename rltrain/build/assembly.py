@@ -18,7 +18,7 @@ from rltrain.build.evaluators import build_camera, build_filmed_core, build_scor
 from rltrain.build.loggers import build_loggers, logger_nodes
 from rltrain.build.opponents import build_opponent
 from rltrain.build.optimizer import use_optimizer
-from rltrain.build.placement import build_buffer, build_executor
+from rltrain.build.placement import build_buffer, build_executor, check_memory_fits
 from rltrain.build.samplers import on_ray, start_sampler
 from rltrain.build.sizes import check_sizes
 from rltrain.build.sources import build_source, check_source, connect_source
@@ -44,7 +44,7 @@ def dry_run(config: Node) -> None:
     try:
         with contextlib.ExitStack() as cleanup:
             sampler, model = _build_sampler_and_model(config, cleanup, is_new=True)
-            build_buffer(config, sampler.core, may_use_device=False)
+            build_buffer(config, sampler.core, model.recall.size if model.recall else 0, may_use_device=False)
             _load_initial_weights(model, config["trainer"]["init_from"])
     except EnvError:
         pass
@@ -69,7 +69,9 @@ def build_trainer(
     """
     sampler, model = _build_sampler_and_model(config, cleanup, is_new=not checkpoint)
     seed, settings = config["seed"], factory("trainer", config["trainer"])()
-    buffer, learner_class = build_buffer(config, sampler.core, may_use_device=True)
+    buffer, learner_class = build_buffer(
+        config, sampler.core, model.recall.size if model.recall else 0, may_use_device=True
+    )
     if checkpoint:
         reasons = _load_saved_weights(model, checkpoint["policy"])
     else:
@@ -108,6 +110,7 @@ def _build_sampler_and_model(config: Node, cleanup: contextlib.ExitStack, is_new
             raise SettingError("env.wrappers", f"{problem} in its place.")
         log.warning("%s in a new run.", problem)
     derive(config, spec=core.spec)
+    check_memory_fits(config, core.spec)
     if core.spec.is_game:
         # Built here too, so that a wrong one is refused before the folder is touched.
         build_opponent("trainer.eval_opponent", trainer["eval_opponent"], core)

@@ -14,7 +14,7 @@ from rltrain.config.components import Node
 from rltrain.policy.models import check_layout
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.games.match import Opponent
-from rltrain.training.evaluation import BorrowedEnvs, Evaluator, FreshEnvs, ModelPlayer
+from rltrain.training.evaluation import BorrowedEnvs, Evaluator, FreshEnvs, ModelPlayer, playing
 from rltrain.training.scoring import EvaluationScorer, Scorer, TrainingScorer
 from rltrain.training.video import Camera
 
@@ -88,7 +88,7 @@ def build_camera(
     config: Node, model: Model, executor: Executor, cleanup: contextlib.ExitStack, seed: int, key: str
 ) -> Camera:
     core = build_filmed_core(config, cleanup, seed, key)
-    return Camera(core, Actor(model, 1, executor), config["trainer"]["eval_max_steps"], key)
+    return Camera(core, playing(Actor(model, 1, executor), core), config["trainer"]["eval_max_steps"], key)
 
 
 def _first_spare_index(config: Node) -> int:

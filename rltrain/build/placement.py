@@ -14,8 +14,11 @@ from rltrain.compile.executor import Executor
 from rltrain.config.components import Node, factory, target_of
 from rltrain.cuda.executor import GpuExecutor
 from rltrain.cuda.learner import DeviceReplayLearner
+from rltrain.data.spaces import EnvSpec
+from rltrain.policy.models import has_memory
 from rltrain.replay.buffer import ReplayBuffer, load_kernels
 from rltrain.replay.memory import bytes_per_row
+from rltrain.replay.rollout import RolloutBuffer
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.training.learners import BufferLearner, ReplayLearner, RolloutLearner
 from rltrain.training.protocols import Buffer
@@ -24,12 +27,32 @@ log = logging.getLogger(__name__)
 
 LearnerClass: TypeAlias = type[BufferLearner[Any]]
 
+_FOR_MEMORY = {
+    ReplayBuffer: "rltrain.replay.sequences.SequenceReplay",
+    RolloutBuffer: "rltrain.replay.sequence_rollout.SequenceRollout",
+}
 # The rest is for the side pool of final frames, and for the update.
 _SHARE_OF_DEVICE = 0.6
 
 
 def uses_gpu(config: Node) -> bool:
     return bool(config["device"] != "cpu")
+
+
+def check_memory_fits(config: Node, spec: EnvSpec) -> None:
+    """Refuses what a memory does not work with."""
+    if not has_memory(config["network"]):
+        return
+    agent = target_of("agent", config["agent"])
+    others = {
+        f"{agent.__name__}, but with agent=auto or agent=ppo": agent.memory_teacher is None,
+        "two-player games": spec.is_game,
+        "sampler=ray": on_ray(config),
+        "a buffer of your own": target_of("buffer", config["buffer"]) not in _FOR_MEMORY,
+        "device=cuda": uses_gpu(config),
+    }
+    if clashing := [name for name, clashes in others.items() if clashes]:
+        raise SettingError("network.memory", f"does not work with {clashing[0]}.")
 
 
 def build_executor(config: Node) -> Executor:
@@ -41,11 +64,16 @@ def build_executor(config: Node) -> Executor:
     return GpuExecutor(compile_mode(config), torch.device(config["device"]), overlaps, trainer["tf32"])
 
 
-def build_buffer(config: Node, core: DirectSamplerCore, may_use_device: bool) -> tuple[Buffer, LearnerClass]:
+def build_buffer(
+    config: Node, core: DirectSamplerCore, memory_size: int, may_use_device: bool
+) -> tuple[Buffer, LearnerClass]:
     """With the class that learns from it."""
-    node, extra = config["buffer"], {}
+    node = config["buffer"]
+    extra: dict[str, Any] = {}
     learner: LearnerClass = RolloutLearner if is_on_policy(config) else ReplayLearner
-    if may_use_device and _goes_on_device(config, core):
+    if memory_size:
+        node, extra = node | {"_target_": _FOR_MEMORY[target_of("buffer", node)]}, {"memory_size": memory_size}
+    elif may_use_device and _goes_on_device(config, core):
         node = node | {"_target_": "rltrain.cuda.replay.DeviceReplay"}
         extra, learner = {"device": torch.device(config["device"])}, DeviceReplayLearner
     supplied = {
@@ -56,9 +84,11 @@ def build_buffer(config: Node, core: DirectSamplerCore, may_use_device: bool) ->
         "gamma": config["agent"]["gamma"],
         "frame_stack": config["env"].get("frame_stack", 1),
     }
+    if memory_size and learner is RolloutLearner:
+        del supplied["num_envs"], supplied["frame_stack"]
     buffer: Buffer = factory("buffer", node)(**supplied, **extra)
     for name in ("gamma", "num_envs"):
-        if getattr(buffer, name, supplied[name]) != supplied[name]:
+        if hasattr(buffer, name) and getattr(buffer, name) != supplied[name]:
             raise SettingError(
                 "buffer._target_",
                 f"its {name} is {getattr(buffer, name)}, and the run's is {supplied[name]}. Let its constructor take "

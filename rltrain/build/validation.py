@@ -7,7 +7,7 @@ import logging
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -24,6 +24,7 @@ from rltrain.build.samplers import on_ray
 from rltrain.config.components import Node, clean, first_parameter, target_of
 from rltrain.config.saved import DEVICE_KEYS
 from rltrain.distributed.connection import keep_local
+from rltrain.policy.models import encoder_node, has_memory
 
 _SECTIONS = (
     "seed",
@@ -70,7 +71,14 @@ def validated(config: Node, typed_keys: Collection[str] = ()) -> Node:
     agent_keys = {field.name for agent in BUILT_IN_AGENTS.values() for field in dataclasses.fields(agent)}
     clean("agent", config["agent"], (*_SPACES, "network"), leftovers("agent", agent_keys), auto_keys)
     network = target_of("network", config["network"])
+    if config["network"]["_target_"].startswith("rltrain."):
+        config["network"]["memory"] = check("network.memory", config["network"].get("memory"), Literal["gru"] | None)
+    memory, config["network"] = (
+        {"memory": "gru"} if has_memory(config["network"]) else {},
+        encoder_node(config["network"]),
+    )
     clean("network", config["network"], first_parameter(network), leftovers("network", _ENCODER_KEYS), auto_keys)
+    config["network"] |= memory
     config["optimizer"] = validated_optimizer(config["optimizer"])
     clean("normalizer", config["normalizer"])
     clean("trainer", config["trainer"], auto_keys=auto_keys)

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from torch import Tensor, from_numpy
 
 from rltrain.base.trees import Array, Tree, leaves, tree_map
-from rltrain.data.spaces import Space, space_tree
+from rltrain.data.spaces import Space, allocate, space_tree
 from rltrain.migrations.saved import migrate_columns
 
 
@@ -51,6 +51,8 @@ class TransitionBatch:
     """[B]: names transitions, not slots, so a late priority for an overwritten one is dropped."""
     masks: Tensor | None = None
     next_masks: Tensor | None = None
+    sequences: Tree = None
+    """For an agent with a memory: the stretches of episodes that lead up to these transitions. See `new_sequences`."""
     arrays: BatchArrays = field(init=False, repr=False)
 
     def reclaim(self) -> BatchArrays:
@@ -135,6 +137,21 @@ class BatchLayout:
             frame_bytes, as_bytes(actions), rewards, dones, discounts, weights, indices, id(batch), dict(vars(batch))
         )
         return batch
+
+
+def new_sequences(observation_space: Space, batch: TransitionBatch, length: int, count: int, memory_size: int) -> Tree:
+    """`states` and `memories` are [length, count]. The rest has a row for each transition.
+
+    `steps` is where in those, flattened, its state is. `last_steps` and `last_actions` are of the step that leads to
+    its next state.
+    """
+    return {
+        "states": tree_map(from_numpy, allocate(observation_space, length, count, zeros=aligned_zeros)),
+        "memories": from_numpy(aligned_zeros((length, count, memory_size), np.float32)),
+        "steps": torch.zeros_like(batch.indices),
+        "last_steps": torch.zeros_like(batch.indices),
+        "last_actions": torch.zeros_like(batch.actions),
+    }
 
 
 def fields_of(batch: TransitionBatch) -> dict[str, Tree]:

@@ -22,16 +22,18 @@ class TrajectoryBlock:
     same_seat: Array
     masks: Array | None
     next_masks: Array | None
+    memories: Array | None
+    """What an agent with a memory had before the step."""
     dropped: Array
     """The step is no transition, because the env failed or was resetting, or an opponent is yet to answer."""
     cut_before: Array
     """The episode that was running before this step ended with no final transition."""
 
-    def __init__(self, spec: EnvSpec, num_envs: int, has_masks: bool, first_env: int = 0) -> None:
+    def __init__(self, spec: EnvSpec, num_envs: int, has_masks: bool, first_env: int = 0, memory_size: int = 0) -> None:
         self.envs = range(first_env, first_env + num_envs)
         """Which of the run's envs these are."""
         self._spec, self._num_envs, self._has_masks = spec, num_envs, has_masks
-        self.length = 0
+        self.length, self._memory_size = 0, memory_size
         self.is_regular = True
         """No step is dropped and no episode cut."""
         self._allocate(1)
@@ -42,12 +44,14 @@ class TrajectoryBlock:
             self.dropped[:] = self.cut_before[:] = False
             self.is_regular = True
 
-    def begin_step(self, out: BatchOutMinimalBuffers, actions: Array) -> None:
+    def begin_step(self, out: BatchOutMinimalBuffers, actions: Array, memories: Array | None = None) -> None:
         step = self.length
         if step == self._capacity:
             self._grow(2 * step)
         assign_step(self.states, step, out.obs)
         self.actions[step] = actions
+        if self.memories is not None:
+            self.memories[step] = memories
         if self.masks is not None:
             self.masks[step] = out.masks
 
@@ -100,7 +104,9 @@ class TrajectoryBlock:
             self._arrays[name] = np.zeros(shape, np.bool_)
         for name in ("masks", "next_masks"):
             self._arrays[name] = np.zeros((*shape, spec.mask_size), np.uint8) if self._has_masks else None
-        vars(self).update(self._arrays)
+        if self._memory_size:
+            self._arrays["memories"] = np.zeros((*shape, self._memory_size), np.float32)
+        vars(self).update({"memories": None} | self._arrays)
 
 
 def assign_step(target: Tree, step: int, source: Tree) -> None:

@@ -43,6 +43,11 @@ class Encoder(nn.Module):
         self._has_chosen_activation, self._inputs = bool(activation), feature_size(self.body, observation_space)
         self.dense = dense(self._inputs, self.hidden, self.activation, self.norm)
 
+    def like(self, space: Space) -> "Encoder":
+        """The same dense layers, over a vector."""
+        activation = self.activation if self._has_chosen_activation else None
+        return Encoder(space, hidden=self.hidden, activation=activation, layer_norm=self.norm is not None)
+
     def default_to(self, activation: Activation) -> None:
         """Rebuilds the dense layers, unless the config names an activation."""
         if not self._has_chosen_activation:

@@ -1,5 +1,6 @@
 """Calls an ordinary `nn.Module` with weights that are passed in."""
 
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 import torch
@@ -20,11 +21,20 @@ class Optimizer(Protocol):
         """On flat vectors. `moments` has two like `params`, `mean` and `square`, and the count `steps`."""
 
 
+@dataclass
+class Upstream:
+    """Features that another network gave this one during an update, and the loss's gradient with respect to them."""
+
+    features: Tensor
+    gradient: Tensor | None = None
+
+
 class Network:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.optimizer: Optimizer | None = None
         """Unless the agent's `build` sets one, it is the config's."""
+        self.upstream: Upstream | None = None
         self._may_write_buffers = not all(is_library_code(type(part)) for part in module.modules())
         self._trainable = {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self._trainable.items()}
@@ -77,7 +87,12 @@ class TrainableNetwork:
         return output
 
     def gradient(self, loss: Tensor) -> Tensor:
-        pieces = torch.autograd.grad(loss, list(self._leaves.values()), materialize_grads=True)
+        upstream, leaves = self._network.upstream, list(self._leaves.values())
+        pieces = list(
+            torch.autograd.grad(loss, [*leaves, upstream.features] if upstream else leaves, materialize_grads=True)
+        )
+        if upstream:
+            upstream.gradient = pieces.pop()
         return torch.cat([piece.reshape(-1) for piece in pieces])
 
 

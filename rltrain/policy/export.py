@@ -23,7 +23,7 @@ from rltrain.policy.loading import Policy
 from rltrain.policy.models import restore_model
 from rltrain.system.files import replacing
 
-_CHECKED_SIZES = (1, 3, 200)
+_CHECKED_SIZES, _EPISODE_STEPS = (1, 3, 200), 50
 # Rounding may tip a near tie between two discrete actions.
 _TIES_ALLOWED = 2
 
@@ -56,14 +56,36 @@ def export_policy(saved: dict[str, Any], path: Path, opset: int | None = None) -
                 f"For any batch size, its forward must have x.shape[0] for len(x), and branch on no value.{hint}"
             ) from error
     policy = Policy(saved)
-    for inputs, actions in outputs:
-        _check(actions, leaves(policy.act(*unflatten(model, inputs))), model)
+    if model.recall:
+        _check(*_play_episodes(act, policy, model), model)
+    else:
+        for inputs, actions in outputs:
+            _check(actions, leaves(policy.act(*unflatten(model, inputs))), model)
     with replacing(path) as file:
         file.write(content)
     lines = [f"Inputs: {_describe(module.names, example)}. Output: {_describe(module.output_names, outputs[0][1])}."]
     if left_out:
         lines.append(f"Not in the file, so apply these to the env as in training: {', '.join(left_out)}.")
+    if model.recall:
+        lines.append("Give memory zeros at an episode's start, and after that the last step's next_memory.")
     return lines + _on_nan(act, example)
+
+
+def _play_episodes(
+    act: Callable[[list[Array]], list[Array]], policy: Policy, model: Model
+) -> tuple[list[Array], list[Array]]:
+    """The file's actions and the policy's, over whole episodes in which each carries its own memory."""
+    *inputs, memories = _sample(model, max(_CHECKED_SIZES))
+    from_file, from_policy = [], []
+    for step in range(len(memories)):
+        if step % _EPISODE_STEPS == 0:
+            memory, own = np.zeros_like(memories[:1]), np.zeros_like(memories[0])
+        *parts, memory = act([*(array[step : step + 1] for array in inputs), memory])
+        from_file.append(parts)
+        from_policy.append(leaves(policy._act(*unflatten(model, [array[step] for array in inputs]), False, own)))
+    return [np.concatenate(part) for part in zip(*from_file, strict=True)], [
+        np.stack(part) for part in zip(*from_policy, strict=True)
+    ]
 
 
 def _left_out(env: dict[str, Any]) -> list[str]:
@@ -92,7 +114,7 @@ def _sample(model: Model, size: int) -> list[Array]:
     if model.has_masks:
         heads = [random.random((size, n)) for n in model.spec.actions.layout.choices]
         inputs.append(np.hstack([(draws < 0.5) | (draws == draws.max(axis=1, keepdims=True)) for draws in heads]))
-    return inputs
+    return [*inputs, np.zeros((size, model.recall.size), np.float32)] if model.recall else inputs
 
 
 def _program(module: GreedyModule, example: list[Array]) -> torch.export.ExportedProgram:

@@ -37,9 +37,10 @@ class GreedyModule(nn.Module):
     def _act(self, inputs: tuple[Tensor, ...]) -> Tensor | tuple[Tensor, ...]:
         model = self._model
         observations, masks = unflatten(model, inputs)
-        actions = model.act(model.state, observations, None if masks is None else masks != 0, None, self._hyper)
+        arguments = (model.state, observations, None if masks is None else masks != 0, None, self._hyper)
+        actions, *memory = model.act_with_memory(*arguments, inputs[-1]) if model.recall else (model.act(*arguments),)
         rows = actions[:, None] if model.spec.is_discrete else actions
-        parts = tuple(_to_env(part, rows) for part in leaves(model.spec.actions.parts))
+        parts = (*(_to_env(part, rows) for part in leaves(model.spec.actions.parts)), *memory)
         return parts if len(parts) > 1 else parts[0]
 
 
@@ -62,7 +63,7 @@ def _output_names(model: Model) -> list[str]:
         while name in names:
             name += "_"
         names.append(name)
-    return names
+    return [*names, "next_memory"] if model.recall else names
 
 
 def _as_name(path: TreePath) -> str:
@@ -72,19 +73,21 @@ def _as_name(path: TreePath) -> str:
 def _input_names(model: Model, outputs: list[str]) -> list[str]:
     """Each observation array's keys, as a Python name."""
     names: list[str] = []
-    mask = ["mask"] if model.has_masks else []
-    reserved = {*outputs, "self", *keyword.kwlist, *mask}
+    last = [name for name, is_there in (("mask", model.has_masks), ("memory", model.recall)) if is_there]
+    reserved = {*outputs, "self", *keyword.kwlist, *last}
     for path, _ in walk(space_tree(model.spec.observation_space)):
         name = _as_name(path)
         while not name.isidentifier() or name in reserved or name in names:
             name = f"observation_{name}".rstrip("_")
         names.append(name)
-    return names + mask
+    return names + last
 
 
 def unflatten(model: Model, inputs: Any) -> tuple[Any, Any]:
     remaining = iter(inputs)
-    return tree_map(lambda _: next(remaining), space_tree(model.spec.observation_space)), next(remaining, None)
+    return tree_map(lambda _: next(remaining), space_tree(model.spec.observation_space)), next(
+        remaining
+    ) if model.has_masks else None
 
 
 class _PoolByWindows(nn.Module):

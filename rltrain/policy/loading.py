@@ -32,7 +32,7 @@ class Policy:
         self._actors: dict[tuple[int, bool], Actor] = {}
 
     def start(self, *, stochastic: bool = False) -> "EpisodeActor":
-        """An actor for one episode, which takes the env's observations one at a time and stacks their frames."""
+        """An actor for one episode, which takes the env's observations one at a time and keeps their frames and its memory."""
         return EpisodeActor(self, self._saved["env"]["frame_stack"], stochastic)
 
     def __getstate__(self) -> tuple[dict[str, Any], np.random.Generator]:
@@ -48,12 +48,27 @@ class Policy:
 
         `stochastic` explores as the agent did when it was saved. With no mask, every action counts as legal.
         """
+        if self._model.recall:
+            raise ValueError(
+                "This policy has a memory. Call policy.start() for each episode, and act with what that returns."
+            )
+        return self._act(observation, mask, stochastic, None)
+
+    def _act(self, observation: Tree, mask: Any, stochastic: bool, memory: Array | None) -> Any:
+        """`memory` is one episode's, and is changed in place."""
         if mask is None and self._model.has_masks and isinstance(observation, dict):
             mask = observation.get(MASK_KEY)
         batch, is_single = self._as_batch(observation)
         size, spec = len(leaves(batch)[0]), self._model.spec
         masks = self._as_masks(mask, size, is_single)
-        actions = spec.actions.to_env(self._actor(size, stochastic)(batch, masks))
+        actor = self._actor(size, stochastic)
+        if memory is not None:
+            if not is_single:
+                raise ValueError("An episode's actor takes one observation at a time.")
+            actor.next_memories[0] = memory
+        actions = spec.actions.to_env(actor(batch, masks))
+        if memory is not None:
+            memory[:] = actor.next_memories[0]
         if not is_single:
             return actions
         return int(actions[0]) if isinstance(self.action_space, Discrete) else tree_map(itemgetter(0), actions)
@@ -104,11 +119,12 @@ class EpisodeActor:
     def __init__(self, policy: Policy, frame_stack: int, stochastic: bool) -> None:
         self._policy, self._stochastic = policy, stochastic
         self._frames: deque[Tree] = deque(maxlen=frame_stack)
-        self._spaces = space_tree(policy.observation_space)
+        self._spaces, recall = space_tree(policy.observation_space), policy._model.recall
+        self._memory = np.zeros(recall.size, np.float32) if recall else None
 
     def __call__(self, observation: Tree, mask: Any = None) -> Any:
         if (size := self._frames.maxlen or 1) == 1:
-            return self._policy.act(observation, mask, stochastic=self._stochastic)
+            return self._policy._act(observation, mask, self._stochastic, self._memory)
         for path, space in walk(self._spaces):
             if (shape := _part_of(observation, path).shape) != space.shape[1:]:
                 raise ValueError(f"{leaf_name(path)} has shape {shape}, not {space.shape[1:]}. Give it one frame.")
@@ -118,7 +134,7 @@ class EpisodeActor:
         stack = tree_map(lambda *frames: np.stack(frames), *self._frames)
         if isinstance(observation, dict) and MASK_KEY in observation:
             stack.setdefault(MASK_KEY, observation[MASK_KEY])
-        return self._policy.act(stack, mask, stochastic=self._stochastic)
+        return self._policy._act(stack, mask, self._stochastic, self._memory)
 
 
 def _part_of(observation: Tree, path: TreePath) -> Array:

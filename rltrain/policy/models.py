@@ -44,8 +44,18 @@ def build_model(description: dict[str, Any], spec: EnvSpec, device: torch.device
     sections = description["config"]
     for name, base in _BASES.items():
         _check_classes(name, sections[name], base)
-    agent, network, normalizer = (factory(name, sections[name]) for name in _BASES)
-    return Model(spec, description["has_masks"], agent, network, normalizer(), device)
+    nodes = sections | {"network": encoder_node(sections["network"])}
+    agent, network, normalizer = (factory(name, nodes[name]) for name in _BASES)
+    return Model(spec, description["has_masks"], agent, network, normalizer(), device, has_memory(sections["network"]))
+
+
+def has_memory(network: Node) -> bool:
+    return network.get("memory") == "gru"
+
+
+def encoder_node(network: Node) -> Node:
+    """Less the key that is rltrain's. Any other value of it is left for a user's class that has such an argument."""
+    return {key: value for key, value in network.items() if key != "memory" or value not in (None, "gru")}
 
 
 def restore_model(policy: dict[str, Any]) -> Model:

@@ -161,6 +161,7 @@ class ReplayBuffer:
                 if block.dropped[step].any():
                     rows = (step, np.flatnonzero(~block.dropped[step]))
                     envs = own_envs[rows[1]]
+            self._before_step(envs, block, rows)
             if len(envs) and type(self).add is not ReplayBuffer.add:
                 self._add_checked(envs, block, rows)
             elif len(envs):
@@ -181,13 +182,7 @@ class ReplayBuffer:
             raise ValueError(f"out holds {len(arrays.indices)} transitions, not {n}.")
         uniform, slots, _, frames = self._scratch_for(n)
         self._tree.draw(self._random.random(out=uniform), slots, self.beta, self._weigh_in_batch, arrays.weights)
-        kernels.read_windows(
-            self._steps, frames, self.num_envs, self.n_step, self.gamma, self.reward_clip,
-            arrays.indices, arrays.rewards, arrays.dones, arrays.discounts,
-        )  # fmt: skip
-        self._frames.read(frames, arrays.frame_bytes)
-        self._actions.sample_into(slots, arrays.action_bytes)
-        self._last_indices, self._last_batch = (out.indices, arrays.indices), out
+        self._read_transitions(frames, out)
         return out
 
     def empty_batch(self, n: int, has_masks: bool = False) -> TransitionBatch:
@@ -201,12 +196,15 @@ class ReplayBuffer:
         td_errors = _flat(td_errors)
         if len(indices) != len(td_errors) or indices.dtype.kind not in "iu":
             raise ValueError(f"There must be one integer index for each of the {len(td_errors)} TD errors.")
-        errors, slots, named, _ = self._scratch_for(len(indices))
-        errors[:], named[:] = td_errors, indices
-        (alpha, epsilon), floor = self._exponent_and_epsilon, 0.0
-        if self.priority is not None and np.isfinite(errors).all():
+        epsilon, floor = self._exponent_and_epsilon[1], 0.0
+        if self.priority is not None and np.isfinite(td_errors).all():
             # A rule's priorities stand as they are, except that none is so small as never to be drawn again.
-            errors[:], epsilon, floor = self._ruled(self.priority, named, errors), 0.0, epsilon
+            td_errors, epsilon, floor = self._ruled(self.priority, indices, td_errors), 0.0, epsilon
+        self._write_priorities(indices, td_errors, epsilon, floor)
+
+    def _write_priorities(self, indices: Array, sizes: Array, epsilon: float, floor: float) -> None:
+        errors, slots, named, _ = self._scratch_for(len(indices))
+        errors[:], named[:], alpha = sizes, indices, self._exponent_and_epsilon[0]
         count, largest = kernels.reprioritize(
             self._steps, self._tree.leaves, named, errors, alpha, epsilon, floor, slots
         )
@@ -287,6 +285,17 @@ class ReplayBuffer:
 
     __setstate__ = load_state_dict
 
+    def _read_transitions(self, frames: Array, out: TransitionBatch) -> None:
+        """The first half of `frames` holds the transitions' slots, and the second is scratch."""
+        arrays = out.arrays
+        kernels.read_windows(
+            self._steps, frames, self.num_envs, self.n_step, self.gamma, self.reward_clip,
+            arrays.indices, arrays.rewards, arrays.dones, arrays.discounts,
+        )  # fmt: skip
+        self._frames.read(frames, arrays.frame_bytes)
+        self._actions.sample_into(frames[: len(arrays.indices)], arrays.action_bytes)
+        self._last_indices, self._last_batch = (out.indices, arrays.indices), out
+
     def _ruled(self, rule: PriorityRule, indices: Array, td_errors: Array) -> Array:
         batch = self._last_batch
         if not (isinstance(rule, Lap) or (batch and np.array_equal(indices, self._last_indices[1]))):
@@ -301,6 +310,9 @@ class ReplayBuffer:
                 f"{len(priorities)} in all."
             )
         return priorities
+
+    def _before_step(self, envs: Array, block: TrajectoryBlock, rows: Any) -> None:
+        """For a subclass that has columns of its own."""
 
     def _ages(self, indices: Array) -> Array:
         """In env steps, summed over envs."""

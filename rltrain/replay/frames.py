@@ -98,14 +98,14 @@ class FrameStore:
             self.previous[rows] = (rows - self._num_envs) % self._size
 
     def read(self, addresses: Array, out: list[Array]) -> None:
-        """Fills the flat bytes of one array for each column."""
+        """Fills the flat bytes of one array for each column, or for each of the first few."""
         stacks = addresses
         if self._stack > 1:
             chain = [addresses]
             for _ in range(self._stack - 1):
                 chain.insert(0, self.previous[chain[0]])
             stacks = np.stack(chain, axis=1).reshape(-1)
-        for position, column in enumerate(self.columns):
+        for position, column in enumerate(self.columns[: len(out)]):
             column.sample_into(stacks if position < len(self._leaves) else addresses, out[position])
 
     def pool_rows_behind(self, slots: Array) -> Array:

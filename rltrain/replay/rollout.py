@@ -69,6 +69,7 @@ class RolloutBuffer:
         kept = ~steps["dropped"]
         names = ("states", "next_states", "actions", "rewards", "discounts", "masks", "next_masks")
         self._rows = {name: tree_map(lambda array: array[kept], steps[name]) for name in names}
+        self._note_rows(steps, kept)
         if not (count := int(kept.sum())):
             return
         assessed = self._assess_all(count, assess)
@@ -81,7 +82,7 @@ class RolloutBuffer:
         del self._rows["next_states"], self._rows["next_masks"]
         self._rows |= {"advantages": advantages, "returns": advantages + assessed["values"]}
         self._rows["log_probs"] = assessed["log_probs"]
-        epochs = [self._in_batches(self._random.permutation(count)) for _ in range(self._epochs)]
+        epochs = [self._shuffled(count) for _ in range(self._epochs)]
         self._plan = np.concatenate(epochs)
 
     def sample(self, n: int, out: TransitionBatch) -> TransitionBatch:
@@ -105,10 +106,22 @@ class RolloutBuffer:
 
     def _assess_all(self, count: int, assess: Callable[[], dict[str, Array]]) -> dict[str, Array]:
         pieces = []
-        for rows in self._in_batches(np.arange(count)):
+        batches = self._in_order(count)
+        for rows in batches:
             self._fill(rows)
             pieces.append(tree_map(np.copy, assess()))
-        return {name: np.concatenate([piece[name] for piece in pieces])[:count, 0] for name in pieces[0]}
+        rows = batches.ravel()
+        places = np.flatnonzero(rows >= 0)[np.argsort(rows[rows >= 0])]
+        return {name: np.concatenate([piece[name] for piece in pieces])[places, 0] for name in pieces[0]}
+
+    def _note_rows(self, steps: dict[str, Any], kept: Array) -> None:
+        """For a subclass that needs more of the round."""
+
+    def _in_order(self, count: int) -> Array:
+        return self._in_batches(np.arange(count))
+
+    def _shuffled(self, count: int) -> Array:
+        return self._in_batches(self._random.permutation(count))
 
     def _in_batches(self, order: Array) -> Array:
         padded = np.resize(order, math.ceil(len(order) / self._size) * self._size)

@@ -55,6 +55,10 @@ class EpisodeLedger:
         # NumPy takes several times longer to add arrays of two dtypes than to convert one first.
         self.scores += rewards.astype(np.float64)
 
+    def unbegun(self) -> list[int]:
+        """The rows whose episode is about to take its first step."""
+        return [row for row, start in enumerate(self.started_at) if start == self.steps]
+
     def seeds(self, rows: Sequence[int]) -> list[int]:
         return [episode_seed(self.seed, row, self.numbers[row], self.is_evaluation) for row in rows]
 

@@ -1,10 +1,11 @@
 """Scores a policy on seeds of its own, and on envs that remember nothing of earlier evaluations."""
 
 import contextlib
+import functools
 import logging
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from rltrain.agents.actor import Actor
 from rltrain.agents.model import Model
 from rltrain.base.fingerprint import changed_names
 from rltrain.base.seeding import derive_seed, globals_state, restore_globals, seed_globals
+from rltrain.base.trees import Array, Tree
 from rltrain.compile.executor import Executor
 from rltrain.envs.lasting_state import SHARED
 from rltrain.sampler.core import DirectSamplerCore
@@ -23,6 +25,9 @@ from rltrain.sampler.games.outcomes import outcome_rates
 from rltrain.sampler.hooks import Collect, DirectSamplerHook
 
 log = logging.getLogger(__name__)
+
+Player: TypeAlias = Callable[[DirectSamplerCore], BatchPolicy]
+"""Gives the policy that plays these envs."""
 
 _SUCCESS_KEYS = ("is_success", "success")
 
@@ -146,6 +151,16 @@ class QuotaHook(DirectSamplerHook):
         return self._step if (core.episodes.completed < self.quotas).any() else None
 
 
+def playing(actor: Actor, core: DirectSamplerCore) -> BatchPolicy:
+    """Clears each env's memory at the start of its episodes."""
+
+    def act(observations: Tree, masks: Array | None) -> Array:
+        actor.next_memories[core.episodes.unbegun()] = 0
+        return actor(observations, masks)
+
+    return act if actor.memories.size else actor
+
+
 class ModelPlayer:
     """A model as evaluation plays it: greedily, or exploring with the same random numbers each time."""
 
@@ -153,10 +168,10 @@ class ModelPlayer:
         self._seed, self._random = derive_seed(seed, "scored acting"), np.random.default_rng(0)
         self._actor = Actor(model, num_envs, executor, self._random if stochastic else None, is_scored=True)
 
-    def at(self, progress: float) -> BatchPolicy:
+    def at(self, progress: float) -> Player:
         self._random.bit_generator.state = np.random.default_rng(self._seed).bit_generator.state
         self._actor.hyper.refresh(progress, 0)
-        return self._actor
+        return functools.partial(playing, self._actor)
 
 
 class Evaluator:
@@ -168,11 +183,11 @@ class Evaluator:
         """The last evaluation's, in an order that is the same for every policy."""
         self._has_warned = False
 
-    def evaluate(self, policy: BatchPolicy, pause: Callable[[], bool] | None = None) -> dict[str, Any] | None:
+    def evaluate(self, player: Player, pause: Callable[[], bool] | None = None) -> dict[str, Any] | None:
         """The scores, or `None` if `pause` cut the evaluation short."""
         with self.envs.use() as core, own_randomness(core.episodes.seed):
             faults_before = core.faults.engine_faults
-            if not DirectSampler(core, self._hook).collect(policy, pause):
+            if not DirectSampler(core, self._hook).collect(player(core), pause):
                 return None
             core.faults.episodes_before += int(core.episodes.completed.sum())
             played = core.drain_episodes()

@@ -21,6 +21,9 @@ class LocalSource:
     def __init__(self, sampler: DirectSampler, model: Model, executor: Executor, random: np.random.Generator) -> None:
         self._sampler, self._core, self._random = sampler, sampler.core, random
         self._actor = Actor(model, sampler.core.num_envs, executor, random)
+        self._has_memory = model.recall is not None
+        if self._has_memory:
+            sampler.core.record_memories(self._actor.memories)
         self._hold = Hold(model.agent.longest_hold(), random)
         self._draws: Array | None = None
         """The warm-up's, while it lasts."""
@@ -31,10 +34,16 @@ class LocalSource:
 
         def act(observations: Tree, masks: Array | None) -> Array:
             self.env_steps = core.env_steps
+            if self._has_memory:
+                self._actor.next_memories[core.episodes.unbegun()] = 0
             if (hyper := plan.exploration()) is None:
                 if self._hold.is_over() or self._draws is None:
                     self._draws = random_draws(layout, core.num_envs, masks is not None, self._random)
-                return random_actions(layout, self._draws, masks)
+                actions = random_actions(layout, self._draws, masks)
+                if self._has_memory:
+                    self._actor(observations, masks, keeps_noise=True)
+                    self._actor.replace_actions(actions)
+                return actions
             if self._draws is not None:
                 self._draws, self._hold.steps_left = None, 0
             self._actor.hyper.set(hyper)
@@ -64,11 +73,16 @@ class LocalSource:
 
     def state_dict(self) -> dict[str, Any]:
         held = {"steps_left": self._hold.steps_left, "draws": self._draws, "noise": self._actor.noise}
-        return self._sampler.state_dict() | {"held": held if self._hold.steps_left else None}
+        return self._sampler.state_dict() | {
+            "held": held if self._hold.steps_left else None,
+            "memories": self._actor.next_memories,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> list[str]:
         reasons = self._sampler.load_state_dict(state)
         self.env_steps = self._core.env_steps
+        if self._has_memory:
+            self._actor.next_memories[:] = state["memories"]
         if held := state.get("held"):
             self._hold.steps_left, self._draws = held["steps_left"], held["draws"]
             assign(self._actor.noise, held["noise"])

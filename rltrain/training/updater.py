@@ -17,7 +17,6 @@ from rltrain.base.trees import Array, Tree, tree_map, walk
 from rltrain.compile.executor import Executor
 from rltrain.compile.steps import Step
 from rltrain.data.batch import TransitionBatch, fields_of
-from rltrain.migrations.saved import migrate_columns
 from rltrain.networks.noise import Noise
 from rltrain.networks.precision import in_bf16
 
@@ -68,7 +67,7 @@ class Updater:
 
         def assess(state: State, batch: Tree) -> Any:
             with in_bf16(self._halved, self._model.device):
-                return migrate_columns(self._model.agent.assess(state, self._prepare(state, batch)))  # type: ignore[attr-defined]
+                return self._model.assess(state, type(self.batch)(**batch))
 
         inputs = {"state": self._model.state, "batch": fields_of(self.batch)}
         outputs = tree_map(
@@ -101,15 +100,12 @@ class Updater:
         for (names, totals), saved in zip(self._totals, state["totals"], strict=True):
             totals.copy_(torch.tensor([saved.get(name, 0.0) for name in (*names, "count")]))
 
-    def _prepare(self, state: State, batch: Tree) -> TransitionBatch:
-        return self._model.prepare_batch(state, type(self.batch)(**batch))
-
     def _step_for(self, function: UpdateFunction) -> tuple[NoiseFeed, Step]:
         model, fields = self._model, fields_of(self.batch)
 
         def update(noise: Noise, state: State, batch: Tree, hyper: Tensor) -> Update:
             with in_bf16(self._halved, model.device):
-                results = function(state, self._prepare(state, batch), noise, self._hyper.by_name(hyper))
+                results = model.update(function, state, type(self.batch)(**batch), noise, self._hyper.by_name(hyper))
             state, td_errors, metrics = _checked(results, model.state, len(self.td_errors))
             return state, td_errors, metrics | {"agent/td_error": td_errors.detach().abs().mean()}
 

@@ -96,7 +96,7 @@ def test_episodes_are_a_quota_for_each_env():
 
 def test_evaluation_does_not_favour_short_episodes():
     with DirectSamplerCore.build([functools.partial(toys.Toy, n) for n in (1, 100)], evaluation=True) as core:
-        assert Evaluator(FreshEnvs(lambda: core, 0), 10, 1000).evaluate(first_action)["return_mean"] == 50.5
+        assert Evaluator(FreshEnvs(lambda: core, 0), 10, 1000).evaluate(lambda _: first_action)["return_mean"] == 50.5
 
 
 def test_evaluation_of_an_endless_env_is_cut(train):

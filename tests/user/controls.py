@@ -67,3 +67,18 @@ class Guarded(Toy):
         heads = tuple(np.int8(np.arange(size) == legal) for size, legal in zip(self.sizes, self.legal, strict=True))
         nested = (None, {"a": np.int8(self.legal[:2]), "b": heads[2:]})
         return {"action_mask": {"flat": np.concatenate(heads), "heads": heads, "nested": nested}[self.form]}
+
+
+class Cue(Toy):
+    """Shows a sign at its first step alone, and pays at its third for the action that it stands for."""
+
+    def __init__(self):
+        super().__init__(length=3)
+
+    def observe(self):
+        if self.t == 0:
+            self.sign = self.np_random.choice([-1, 1])
+        return np.float32([self.sign if self.t == 0 else 0, self.t])
+
+    def pay(self, action):
+        return float(self.t == 2 and action == (self.sign > 0))

@@ -1,0 +1,58 @@
+"""What turns an observation and the episode so far into the features that an agent acts on.
+
+A *memory* is one row of numbers: the GRU's state, the previous action, and the number of steps so far. At an episode's
+start it is all zeros.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from rltrain.base.trees import Tree, tree_map
+from rltrain.data.actions import ActionLayout
+from rltrain.data.spaces import Space
+from rltrain.networks.encoders import Encoder, feature_size
+from rltrain.networks.gru import Gru
+from rltrain.networks.layers import dense
+
+STATE_SIZE = 64
+_EMBEDDING = 64
+
+
+class Memory(nn.Module):
+    def __init__(self, encoder: nn.Module, space: Space, layout: ActionLayout) -> None:
+        """Of the built-in encoder it takes the part before the dense layers, which the agent's heads then have."""
+        super().__init__()
+        self._layout, self.size = layout, STATE_SIZE + len(layout.choices) + layout.amounts + 1
+        self.body = encoder.body if isinstance(encoder, Encoder) else encoder
+        inputs = feature_size(self.body, space) + layout.mask_size + layout.amounts
+        self.embedding = dense(inputs, [_EMBEDDING], "relu", nn.LayerNorm)
+        self.gru = Gru(_EMBEDDING, STATE_SIZE)
+        self.feature_space = spaces.Box(-torch.inf, torch.inf, (_EMBEDDING + STATE_SIZE,))
+
+    def forward(self, observations: Tree, memories: Tensor, is_sequence: bool = False) -> Tensor:
+        """Features, which end in the new state. Sequences are [steps, batch], and only their first states are read."""
+        if not is_sequence:
+            embedded = self._embed(observations, memories)
+            return torch.cat([embedded, self.gru(embedded, memories[:, :STATE_SIZE])], dim=1)
+        flat = tree_map(lambda part: part.flatten(0, 1), (observations, memories))
+        embedded = self._embed(*flat).unflatten(0, memories.shape[:2])
+        states = self.gru.unroll(embedded, memories[0, :, :STATE_SIZE], memories[..., -1:].sign())
+        return torch.cat([embedded, states], dim=2)
+
+    def _embed(self, observations: Tree, memories: Tensor) -> Tensor:
+        heads = len(self._layout.choices)
+        previous: Sequence[Tensor] = [
+            memories[:, STATE_SIZE + head, None] == torch.arange(n, device=memories.device)
+            for head, n in enumerate(self._layout.choices)
+        ]
+        action = torch.cat([*(hot.float() for hot in previous), memories[:, STATE_SIZE + heads : -1]], dim=1)
+        embedded: Tensor = self.embedding(torch.cat([self.body(observations), action * memories[:, -1:].sign()], dim=1))
+        return embedded
+
+
+def next_memories(features: Tensor, actions: Tensor, memories: Tensor) -> Tensor:
+    rows = actions[:, None] if actions.ndim == 1 else actions
+    return torch.cat([features[:, -STATE_SIZE:], rows.float(), memories[:, -1:] + 1], dim=1)
