@@ -38,15 +38,17 @@ class Encoder(nn.Module):
             raise SettingError("kind", f"{kind} needs images of a size that this env lacks. Use network=auto.")
         self.body = _Concatenate([_body(k, part, width, spectral_norm) for k, part in zip(kinds, parts, strict=True)])
         self.hidden = _HIDDEN[kinds[0] if len(parts) == 1 else "mlp"] if hidden is None else hidden
+        self._has_chosen_hidden = hidden is not None
         self.activation: Activation = activation or "relu"
         self.norm = nn.LayerNorm if layer_norm else None
         self._has_chosen_activation, self._inputs = bool(activation), feature_size(self.body, observation_space)
         self.dense = dense(self._inputs, self.hidden, self.activation, self.norm)
 
     def like(self, space: Space) -> "Encoder":
-        """The same dense layers, over a vector."""
+        """The same dense layers, over a memory's features. Unless the config sizes them, small ones do."""
         activation = self.activation if self._has_chosen_activation else None
-        return Encoder(space, hidden=self.hidden, activation=activation, layer_norm=self.norm is not None)
+        hidden = self.hidden if self._has_chosen_hidden else [64, 64]
+        return Encoder(space, hidden=hidden, activation=activation, layer_norm=self.norm is not None)
 
     def default_to(self, activation: Activation) -> None:
         """Rebuilds the dense layers, unless the config names an activation."""
