@@ -234,6 +234,12 @@ def rescaled_cartpole():
     return Rescaled(gym.make("CartPole-v1"), reward_factor=1e-4)
 
 
+def pendulum_without_velocity():
+    return gym.wrappers.TransformObservation(
+        gym.make("Pendulum-v1"), lambda full: full[:2], gym.spaces.Box(-1, 1, (2,))
+    )
+
+
 def rescaled_pendulum():
     return Rescaled(gym.make("Pendulum-v1"), reward_factor=1e4)
 
