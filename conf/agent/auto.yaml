@@ -12,7 +12,7 @@ agent:
   # These four are for choices.
   gap_gain: 0.5
   explore_start: 1.0
-  explore_middle: 0.05
+  explore_middle: auto
   explore_fraction: 0.1
   # These three are for amounts.
   actor_every_updates: 2
@@ -30,7 +30,7 @@ normalizer:
   clip: 5.0
 buffer:
   capacity: auto
-  n_step: 2
+  n_step: auto
 trainer:
   learning_starts: auto
   updates_per_step: auto

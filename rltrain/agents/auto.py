@@ -37,11 +37,8 @@ _SPREAD_LOSS_WEIGHT = 0.03
 class Auto(Agent):
     action_kinds = ("discrete", "multi_discrete", "bounded", "unbounded", "hybrid")
     auto_keys = (
-        "agent.hold_steps",
-        "agent.shrink",
-        "trainer.updates_per_step",
-        "trainer.learning_starts",
-        "buffer.capacity",
+        *("agent.shrink", "agent.hold_steps", "agent.explore_middle"),
+        *("buffer.capacity", "buffer.n_step", "trainer.learning_starts", "trainer.updates_per_step"),
     )
     memory_teacher, memory_lr_factor = "critics", 0.5
 
@@ -60,15 +57,21 @@ class Auto(Agent):
     def auto_settings(cls, spec: EnvSpec, total_steps: int) -> dict[str, Any]:
         amounts = spec.actions.layout.amounts
         updates, fewest, most = (10_000 * amounts, 1 / 4, 1.0) if amounts else (60_000, 1 / 16, 1 / 4)
-        return {
-            # Many actuators that are all held throw a body over, and it then learns to crawl.
-            "agent.hold_steps": max(32 // max(amounts, 1) ** 2, 1),
+        settings = {
             "agent.shrink": 0.3 / max(amounts, 1),
-            "trainer.updates_per_step": min(max(updates / total_steps, fewest), most),
-            "trainer.learning_starts": min(total_steps // 20, 5000),
+            # Many motors that are all held throw a body over, and it then learns to crawl.
+            "agent.hold_steps": max(32 // max(amounts, 1) ** 2, 1),
+            "agent.explore_middle": 0.05,
             # The first, worst steps are forgotten by the end.
             "buffer.capacity": min(max(total_steps * 3 // 4, 10_000), 1_000_000),
+            "buffer.n_step": 2,
+            "trainer.learning_starts": min(total_steps // 20, 5000),
+            "trainer.updates_per_step": min(max(updates / total_steps, fewest), most),
         }
+        if spec.is_game:
+            # Self-play meets other lines of play only by exploring, and a longer window would take in those moves.
+            settings |= {"agent.hold_steps": 1, "agent.explore_middle": 0.5, "buffer.n_step": 1}
+        return settings
 
     def longest_hold(self) -> int:
         return self.hold_steps

@@ -142,6 +142,12 @@ def test_the_budget_sets_the_pace(actions, steps, updates_per_step):
     assert settings["trainer.updates_per_step"] == updates_per_step
 
 
+def test_a_game_explores_more_and_bootstraps_sooner():
+    alone, game = (Auto.auto_settings(EnvSpec(OBSERVATIONS, spaces.Discrete(9), seats), 10**5) for seats in (1, 2))
+    assert game["agent.explore_middle"] > alone["agent.explore_middle"]
+    assert game["buffer.n_step"] < alone["buffer.n_step"]
+
+
 class InUnits(gym.Wrapper):
     """Its last sensor never moves."""
 
