@@ -54,7 +54,7 @@ class Step:
     @contextlib.contextmanager
     def inputs_kept(self) -> Iterator[None]:
         """A function may change an input in place, which its runs under a tracer must not do for good."""
-        saved = [(tensor, tensor.clone()) for tensor in leaves(self.inputs)]
+        saved = [(tensor, tensor.clone()) for tensor in leaves(self.inputs) if 0 not in tensor.stride()]
         try:
             yield
         finally:

@@ -70,6 +70,9 @@ class LastingState:
         def is_beside_the_point(value: Any) -> bool:
             return isinstance(value, gym.Space) or any(value is other for other in self._layers)
 
+        if _saves_itself(layer) and isinstance(state := layer.state_dict(), dict) and not state:
+            # That is how a user says that nothing lasts.
+            return {}
         kind, own = type(layer).__name__, vars(layer)
         if is_library_code(type(layer)):
             # Such as the function in a `TransformReward`.

@@ -29,6 +29,8 @@ class RolloutBuffer:
     """Hands out each round `epochs` times, in shuffled batches."""
 
     is_on_policy = True
+    assess: Callable[[], dict[str, Array]]
+    """Set by the learner: the policy's `log_probs`, `values` and `td_errors` for what is in `empty_batch`'s batch."""
 
     def __init__(
         self,
@@ -47,7 +49,7 @@ class RolloutBuffer:
         self._rows: dict[str, Any] = {}
         self._plan = np.zeros((0, 0), np.int64)
         """The rows of each batch still to come. Negative ones only fill up an epoch's last batch."""
-        self._own_names = {*vars(self), "_own_names", "_batch", "_size"}
+        self._own_names = {*vars(self), "_own_names", "_batch", "_size", "assess"}
 
     def empty_batch(self, n: int, has_masks: bool = False) -> RolloutBatch:
         plain = self._layout.allocate(n, self._mask_size if has_masks else 0, aligned_zeros)
@@ -60,8 +62,7 @@ class RolloutBuffer:
     def batches_left(self) -> int:
         return len(self._plan)
 
-    def add_rollout(self, block: TrajectoryBlock, assess: Callable[[], dict[str, Array]]) -> None:
-        """`assess` gives the policy's `log_probs`, `values` and `td_errors` for what is in `empty_batch`'s batch."""
+    def add_block(self, block: TrajectoryBlock) -> None:
         steps = block.state_dict()
         signs = np.where(steps["same_seat"], self._gamma, -self._gamma)
         steps["discounts"] = np.where(steps["terminated"], 0, signs).astype(np.float32)
@@ -72,7 +73,7 @@ class RolloutBuffer:
         self._note_rows(steps, kept)
         if not (count := int(kept.sum())):
             return
-        assessed = self._assess_all(count, assess)
+        assessed = self._assess_all(count)
         td_errors = np.zeros(kept.shape, np.float32)
         td_errors[kept] = assessed["td_errors"]
         # A trace passes unchanged through a step that is no transition, as an opponent's move is.
@@ -98,18 +99,21 @@ class RolloutBuffer:
         return added_attributes(self, self._own_names)
 
     def state_to_save(self) -> dict[str, Any]:
+        return self.state_views()
+
+    def state_views(self) -> dict[str, Any]:
         return {"rows": self._rows, "plan": self._plan, "random": self._random.bit_generator.state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._rows, self._plan = tree_map(np.array, state["rows"]), np.array(state["plan"])
         self._random.bit_generator.state = state["random"]
 
-    def _assess_all(self, count: int, assess: Callable[[], dict[str, Array]]) -> dict[str, Array]:
+    def _assess_all(self, count: int) -> dict[str, Array]:
         pieces = []
         batches = self._in_order(count)
         for rows in batches:
             self._fill(rows)
-            pieces.append(tree_map(np.copy, assess()))
+            pieces.append(tree_map(np.copy, self.assess()))
         rows = batches.ravel()
         places = np.flatnonzero(rows >= 0)[np.argsort(rows[rows >= 0])]
         return {name: np.concatenate([piece[name] for piece in pieces])[places, 0] for name in pieces[0]}

@@ -122,10 +122,10 @@ class RolloutLearner(BufferLearner[Rollout]):
 
     def _bind(self) -> None:
         super()._bind()
-        self._assess = self._updater.bind_assessment()
+        self.buffer.assess = self._updater.bind_assessment()
 
     def _add(self, block: TrajectoryBlock) -> None:
-        self.buffer.add_rollout(block, self._assess)
+        self.buffer.add_block(block)
 
     def _take_td_errors(self, td_errors: Array) -> None:
         if not np.isfinite(td_errors).all():

@@ -108,7 +108,9 @@ class Replay(Buffer, Protocol):
 
 
 class Rollout(Buffer, Protocol):
+    assess: Callable[[], dict[str, Array]]
+
     @property
     def batches_left(self) -> int: ...
 
-    def add_rollout(self, block: TrajectoryBlock, assess: Callable[[], dict[str, Array]]) -> None: ...
+    def add_block(self, block: TrajectoryBlock) -> None: ...

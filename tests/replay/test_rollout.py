@@ -31,7 +31,8 @@ def one_epoch(block, reward_clip=None):
         td_errors = batch.rewards + batch.discounts * batch.next_states - batch.states
         return {"values": batch.states.numpy(), "td_errors": td_errors.numpy(), "log_probs": -batch.states.numpy()}
 
-    buffer.add_rollout(block, assess)
+    buffer.assess = assess
+    buffer.add_block(block)
     while buffer.batches_left:
         buffer.sample(4, batch)
         assert (batch.log_probs == -batch.states).all()

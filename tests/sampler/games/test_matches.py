@@ -38,7 +38,8 @@ def returns_by_gae(core):
     def assess():
         return {"td_errors": batch.rewards.numpy(), "values": np.zeros((1, 1)), "log_probs": np.zeros((1, 1))}
 
-    buffer.add_rollout(core.block, assess)
+    buffer.assess = assess
+    buffer.add_block(core.block)
     return buffer.state_views()["rows"]["returns"].tolist()
 
 
