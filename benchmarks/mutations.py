@@ -42,7 +42,7 @@ BREAKS = [
     ("IQN chooses with its target's draws", "agents/iqn.py", "(1 if self.double else 2)", "1", f"{BY_HAND} -k overvalue"),
     ("CrossQ's running means lag", "agents/crossq.py", "buffers | moved", "buffers", CROSSQ),
 
-    ("replay: filling rows count", "replay/rollout.py", "rows >= 0", "1", ROLLOUT),
+    ("replay: filling rows count", "replay/rollout.py", "= rows >= 0", "= 1", ROLLOUT),
     ("replay: windows cross a truncation", "replay/kernels.py", "WINDOW_END if truncated[i] else 0", "0", TRANSITIONS),
     ("replay: a block's cuts are ignored", "replay/buffer.py", "self.cut(own_envs[block.cut_before[step]])", "pass", TRANSITIONS),
     ("replay: dropped steps are stored", "replay/buffer.py", "block.dropped[step].any()", "False", TRANSITIONS),
@@ -59,7 +59,7 @@ BREAKS = [
     ("sampler: scores carry over", "sampler/episodes.py", "self.scores[row] = 0", "pass", SAMPLER),
     ("sampler: a pause loses the round", "sampler/direct.py", "if not self._in_round:", "if True:", SAMPLER),
 
-    ("normalizer: no clipping", "networks/normalizer.py", ".clamp(-self.clip, self.clip)", "", NORMALIZER),
+    ("normalizer: no clipping", "networks/normalizer.py", ".clamp(-self.clip, self.clip)\n", "\n", NORMALIZER),
     ("normalizer: the log loses its sign", "networks/normalizer.py", "batch.sign() * ", "", NORMALIZER),
     ("normalizer: variance ignores the mean's move", "networks/normalizer.py", " - shift**2", "", NORMALIZER),
     ("normalizer: returns cross a termination", "networks/normalizer.py", "block.terminated[step]", "False", NORMALIZER),

@@ -7,7 +7,6 @@ import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import gymnasium
 import torch
 from torch import Tensor, nn
 
@@ -15,15 +14,14 @@ from rltrain.agents.base import Agent, Hyper, State, Update, UpdateFunction
 from rltrain.agents.distributions import allow_an_action
 from rltrain.agents.layouts import Layouts, check_fits, networks_of
 from rltrain.agents.optimizers import OptimizerSettings, TorchOptimizer
+from rltrain.agents.python_state import python_state
 from rltrain.agents.recall import Recall
-from rltrain.base.fingerprint import HOOKS, digest, fingerprint, is_code, is_library_code, reachable_from
 from rltrain.base.trees import Tree, assign, leaves, tree_map, walk
 from rltrain.compile.torch_settings import own_torch_settings
 from rltrain.data.batch import TransitionBatch
 from rltrain.data.spaces import EnvSpec, Space
 from rltrain.migrations.saved import migrate_columns
 from rltrain.networks.encoders import Encoder, EncoderFactory
-from rltrain.networks.functional import Network
 from rltrain.networks.inputs import Inputs
 from rltrain.networks.memory import Memory
 from rltrain.networks.noise import Noise
@@ -32,8 +30,6 @@ from rltrain.networks.normalizer import Normalizer
 Batch = TypeVar("Batch", bound=TransitionBatch)
 
 log = logging.getLogger(__name__)
-
-_TORCHS_OWN = {"state", "param_groups", "defaults", *vars(nn.Module())}
 
 
 class Model:
@@ -156,20 +152,9 @@ class Model:
         return hasher.hexdigest()
 
     def python_state(self) -> dict[str, str]:
-        """The fingerprint of what a user's agent and modules keep outside `state`, where no checkpoint has it."""
-        state: dict[str, str] = {}
-        for owner in [*self.python_objects(), *self._optimizers_and_hooks()]:
-            if owner is not self.normalizer and not is_library_code(owner if is_code(owner) else type(owner)):
-                saved = _TORCHS_OWN if isinstance(owner, nn.Module | torch.optim.Optimizer) else ()
-                own = (
-                    {"a hook": digest(owner, _is_saved_or_fixed)}
-                    if is_code(owner)
-                    else fingerprint(owner, _is_saved_or_fixed)
-                )
-                for name, part in (own | reachable_from(owner)).items():
-                    if name.partition(".")[2] not in saved:
-                        state[name] = state.get(name, "") + part
-        return state
+        owners = [owner for owner in self.python_objects() if owner is not self.normalizer]
+        owners += [network.optimizer for network in networks_of(self.agent)]
+        return python_state([*owners, *(part for optimizer in self.torch_optimizers() for part in optimizer.parts)])
 
     def python_objects(self) -> list[Any]:
         """The agent, every module, and a user's own normaliser."""
@@ -180,10 +165,9 @@ class Model:
     def use_optimizer(self, settings: OptimizerSettings) -> None:
         if type(self.agent).lr_factor is Agent.lr_factor:
             vars(self.agent)["lr_factor"] = settings.lr_factor
+        schedule_alone = OptimizerSettings(schedule=settings.schedule, warmup_updates=settings.warmup_updates)
         for network in networks_of(self.agent):
-            if network.optimizer and settings != OptimizerSettings(
-                schedule=settings.schedule, warmup_updates=settings.warmup_updates
-            ):
+            if network.optimizer and settings != schedule_alone:
                 log.warning(
                     "%s sets a network's optimizer itself, so `optimizer` does not apply to that one.",
                     type(self.agent).__name__,
@@ -204,18 +188,8 @@ class Model:
         # Buffers are left out: a user's may hold infinity on purpose, as an attention mask does.
         return all(bool(tensor.isfinite().all()) for path, tensor in walk(self.state) if "buffers" not in path)
 
-    def _optimizers_and_hooks(self) -> list[Any]:
-        modules = (owner for owner in self.python_objects() if isinstance(owner, nn.Module))
-        hooks = [hook for module in modules for name in HOOKS for hook in getattr(module, name).values()]
-        optimizers = [network.optimizer for network in networks_of(self.agent)]
-        return [*hooks, *optimizers, *(part for own in self.torch_optimizers() for part in own.parts)]
-
     def _prepare(self, state: State, observations: Tree) -> Tree:
         return self._inputs(self.normalizer.scale_observations(state["normalizer"], observations))
-
-
-def _is_saved_or_fixed(value: Any) -> bool:
-    return isinstance(value, Network | gymnasium.Space)
 
 
 def without_optimizers(state: State) -> State:

@@ -40,7 +40,7 @@ def is_measurement(space: Space) -> bool:
 
 class _Leaf:
     prepare: Callable[[Tensor], Tensor]
-    space: spaces.Box[Any]
+    space: "spaces.Box[Any]"  # Not generic before Gymnasium 1.4.
 
     def __init__(self, space: Space, device: torch.device) -> None:
         if bounds := integer_bounds(space):

@@ -5,10 +5,9 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import spaces
 
-from rltrain.base.errors import DivergedError, RltrainError, SettingError
+from rltrain.base.errors import DivergedError, SettingError
 from rltrain.base.fingerprint import added_attributes, fingerprint, reachable_from
 from rltrain.base.settings import Count, Fraction, Natural, NonNegative, Positive, Repeats, checked
 from rltrain.base.trees import Array, Tree, leaves, tree_map
@@ -17,11 +16,12 @@ from rltrain.data.batch import BatchLayout, TransitionBatch, aligned_zeros
 from rltrain.data.spaces import Space
 from rltrain.data.trajectory import TrajectoryBlock
 from rltrain.replay import kernels
+from rltrain.replay.arguments import as_column, as_flat
 from rltrain.replay.columns import ActBatch
 from rltrain.replay.frames import FrameStore
 from rltrain.replay.memory import check_fits
 from rltrain.replay.per import PerConfig, WeightNormalizer
-from rltrain.replay.priorities import Lap, PriorityRule, takes_ages
+from rltrain.replay.priorities import Lap, PriorityRule, priorities_by, takes_ages
 from rltrain.replay.tree import PriorityTree
 
 _NO_REWARDS, _NO_FLAGS = np.zeros(0, np.float32), np.zeros(0, np.bool_)
@@ -130,16 +130,16 @@ class ReplayBuffer:
         `same_seat` is false where the next state is the opponent's to move. A state that is not its env's
         last next state starts a new episode, and the old one counts as truncated.
         """
-        envs = self._all_envs if env_ids is None else self._checked_envs(env_ids)
+        envs = self._all_envs if env_ids is None else checked_envs(env_ids, self.num_envs)
         count, frames = len(envs), self._frames
         mask_size = frames.mask_size if masks is None or len(self) else self._mask_size
         before = frames.checked("states", states, masks, count, mask_size)
         after = frames.checked("next_states", next_states, next_masks, count, mask_size)
         actions = self._actions.checked(actions, count)
-        rewards = _column("rewards", rewards, np.float32, count)
-        terminated = _column("terminated", terminated, np.bool_, count)
-        truncated = _column("truncated", truncated, np.bool_, count)
-        same_seat = _NO_FLAGS if same_seat is None else _column("same_seat", same_seat, np.bool_, count)
+        rewards = as_column("rewards", rewards, np.float32, count)
+        terminated = as_column("terminated", terminated, np.bool_, count)
+        truncated = as_column("truncated", truncated, np.bool_, count)
+        same_seat = _NO_FLAGS if same_seat is None else as_column("same_seat", same_seat, np.bool_, count)
         if not math.isfinite(sum(rewards.tolist())):
             raise ValueError(f"rewards must be finite, not {rewards}.")
         if self._stack > 1:
@@ -169,7 +169,7 @@ class ReplayBuffer:
 
     def cut(self, env_ids: Any) -> None:
         """Ends these envs' episodes as truncations."""
-        self._append(self._checked_envs(env_ids))
+        self._append(checked_envs(env_ids, self.num_envs))
 
     def sample(self, n: int, out: TransitionBatch | None = None) -> TransitionBatch:
         """Draws `n` transitions with replacement, into `out` if it is given."""
@@ -192,8 +192,8 @@ class ReplayBuffer:
     def update_priorities(self, indices: Any, td_errors: Any) -> None:
         """Sets priorities from TD errors of any sign, given as NumPy arrays or torch tensors."""
         # Asking torch for a NumPy view takes as long as the rest of a small update.
-        indices = self._last_indices[1] if indices is self._last_indices[0] else _flat(indices)
-        td_errors = _flat(td_errors)
+        indices = self._last_indices[1] if indices is self._last_indices[0] else as_flat(indices)
+        td_errors = as_flat(td_errors)
         if len(indices) != len(td_errors) or indices.dtype.kind not in "iu":
             raise ValueError(f"There must be one integer index for each of the {len(td_errors)} TD errors.")
         epsilon, floor = self._exponent_and_epsilon[1], 0.0
@@ -220,7 +220,7 @@ class ReplayBuffer:
         scalars = {"size": len(self), "beta": self.beta}
         if batch is None:
             return scalars
-        indices, weights = _flat(batch.indices), _flat(batch.weights)
+        indices, weights = as_flat(batch.indices), as_flat(batch.weights)
         scalars["sample_age"] = self._ages(indices).mean()
         if self.per and self.per.alpha:
             powers = self._tree.leaves[indices % self._size]
@@ -300,16 +300,7 @@ class ReplayBuffer:
         batch = self._last_batch
         if not (isinstance(rule, Lap) or (batch and np.array_equal(indices, self._last_indices[1]))):
             raise ValueError("A priority rule needs the batch, so the indices must be those of the last sample().")
-        # The errors of training are float32, and a rule may add them to the batch's own numbers.
-        dtype = np.float64 if isinstance(rule, Lap) else np.float32
-        columns = [td_errors, self._ages(indices)] if self._takes_ages else [td_errors]
-        priorities = _flat(rule(batch, *(torch.from_numpy(column.astype(dtype)[:, None]) for column in columns)))
-        if len(priorities) != len(indices) or not (np.isfinite(priorities) & (priorities >= 0)).all():
-            raise RltrainError(
-                f"buffer.priority must give {len(indices)} finite numbers that are not negative, and gave {priorities[:4]}, "
-                f"{len(priorities)} in all."
-            )
-        return priorities
+        return priorities_by(rule, batch, td_errors, self._ages(indices) if self._takes_ages else None)
 
     def _before_step(self, envs: Array, block: TrajectoryBlock, rows: Any) -> None:
         """For a subclass that has columns of its own."""
@@ -367,13 +358,6 @@ class ReplayBuffer:
         )  # fmt: skip
         self._tree.repair(self._touched, count)
 
-    def _checked_envs(self, env_ids: Any) -> Array:
-        envs = _flat(env_ids)
-        valid = not envs.size or (envs.dtype.kind in "iu" and envs.min() >= 0 and envs.max() < self.num_envs)
-        if not valid or len(set(envs.tolist())) != len(envs):
-            raise ValueError(f"env_ids must be different whole numbers from 0 to {self.num_envs - 1}, not {envs}.")
-        return envs.astype(np.int64)
-
     def _scratch_for(self, n: int) -> tuple[Array, Array, Array, Array]:
         """n floats, then the two halves of 2n integers, then all of those."""
         if n not in self._scratch:
@@ -387,17 +371,3 @@ def load_kernels() -> None:
     buffer = ReplayBuffer(spaces.Discrete(1), spaces.Discrete(1), 1, PerConfig())
     buffer.add([0], [0], [0], [0], [False], [False])
     buffer.update_priorities(buffer.sample(1).indices, [0])
-
-
-def _column(name: str, values: Any, dtype: Any, count: int) -> Array:
-    column: Array = np.ascontiguousarray(values, dtype)
-    if column.size != count:
-        raise ValueError(f"{name} must have one value for each of the {count} envs, not shape {column.shape}.")
-    return column if column.ndim == 1 else column.reshape(-1)
-
-
-def _flat(values: Any) -> Array:
-    if isinstance(values, torch.Tensor):
-        values = (values.float() if values.dtype is torch.bfloat16 else values).numpy(force=True)
-    array: Array = np.asarray(values)
-    return array if array.ndim == 1 else array.reshape(-1)
