@@ -16,7 +16,7 @@ from rltrain.data.batch import BatchLayout, TransitionBatch, aligned_zeros
 from rltrain.data.spaces import Space
 from rltrain.data.trajectory import TrajectoryBlock
 from rltrain.replay import kernels
-from rltrain.replay.arguments import as_column, as_flat
+from rltrain.replay.arguments import as_column, as_flat, checked_envs
 from rltrain.replay.columns import ActBatch
 from rltrain.replay.frames import FrameStore
 from rltrain.replay.memory import check_fits
