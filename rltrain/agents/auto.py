@@ -20,7 +20,7 @@ from rltrain.base.settings import Count, Fraction, Positive, Rate
 from rltrain.base.trees import Tree
 from rltrain.data.actions import ActionLayout
 from rltrain.data.batch import TransitionBatch
-from rltrain.data.spaces import EnvSpec
+from rltrain.data.spaces import EnvSpec, space_bytes
 from rltrain.networks.control_heads import actor_network
 from rltrain.networks.factored import Estimates, FactoredCritics
 from rltrain.networks.functional import Network, Weights, blend
@@ -31,6 +31,7 @@ _TEMPERATURE_LR_FACTOR = 10
 # In scaled returns, as errors are. The floor keeps a state that is fitted exactly from taking all the weight.
 _FIRST_SPREAD, _LEAST_SPREAD = 0.1, 1e-3
 _SPREAD_LOSS_WEIGHT = 0.03
+_MOST_REPLAY_BYTES = 4 * 10**9
 
 
 @dataclass(kw_only=True, eq=False)
@@ -41,6 +42,8 @@ class Auto(Agent):
         *("buffer.capacity", "buffer.n_step", "trainer.learning_starts", "trainer.updates_per_step"),
     )
     memory_teacher, memory_lr_factor = "critics", 0.5
+    # At their very end it would neither learn nor explore.
+    progress_when_extended = 0.9
 
     polyak: Rate
     shrink: Fraction
@@ -57,13 +60,14 @@ class Auto(Agent):
     def auto_settings(cls, spec: EnvSpec, total_steps: int) -> dict[str, Any]:
         amounts = spec.actions.layout.amounts
         updates, fewest, most = (10_000 * amounts, 1 / 4, 1.0) if amounts else (60_000, 1 / 16, 1 / 4)
+        most_that_fit = _MOST_REPLAY_BYTES // space_bytes(spec.observation_space)
         settings = {
             "agent.shrink": 0.3 / max(amounts, 1),
             # Many motors that are all held throw a body over, and it then learns to crawl.
             "agent.hold_steps": max(32 // max(amounts, 1) ** 2, 1),
             "agent.explore_middle": 0.05,
             # The first, worst steps are forgotten by the end.
-            "buffer.capacity": min(max(total_steps * 3 // 4, 10_000), 1_000_000),
+            "buffer.capacity": min(max(total_steps * 3 // 4, 10_000), 1_000_000, most_that_fit),
             "buffer.n_step": 2,
             "trainer.learning_starts": min(total_steps // 20, 5000),
             "trainer.updates_per_step": min(max(updates / total_steps, fewest), most),

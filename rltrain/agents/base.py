@@ -35,6 +35,8 @@ class Agent(ABC):
     memory_teacher: ClassVar[str | None] = None
     """The attribute that holds the `Network` whose loss also trains a memory. With none, the agent takes no memory."""
     memory_lr_factor: ClassVar[float] = 1.0
+    progress_when_extended: ClassVar[float] = 1.0
+    """Where the schedules stand once a run has gone past their end."""
     auto_keys: ClassVar[tuple[str, ...]] = ()
     """The config keys that may be `auto`, for `auto_settings` to fill in once the env is known."""
     revision: ClassVar[int] = 1

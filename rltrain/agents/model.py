@@ -21,7 +21,7 @@ from rltrain.compile.torch_settings import own_torch_settings
 from rltrain.data.batch import TransitionBatch
 from rltrain.data.spaces import EnvSpec, Space
 from rltrain.migrations.saved import migrate_columns
-from rltrain.networks.encoders import Encoder, EncoderFactory
+from rltrain.networks.encoders import Encoder, EncoderFactory, can_be_split
 from rltrain.networks.inputs import Inputs
 from rltrain.networks.memory import Memory
 from rltrain.networks.noise import Noise
@@ -63,9 +63,7 @@ class Model:
         if has_memory:
             first = encoder(self._inputs.space)
             memory = Memory(first, self._inputs.space, spec.actions.layout)
-            heads = (
-                first.like if isinstance(first, Encoder) else functools.partial(Encoder, hidden=[128], layer_norm=True)
-            )
+            heads = first.like if can_be_split(first) else functools.partial(Encoder, hidden=[128], layer_norm=True)
             self.agent = build_agent(network=heads, **spaces | {"observation_space": memory.feature_space})
             self.recall = Recall(memory, self.agent)
         else:

@@ -75,6 +75,10 @@ class Recall:
         weights, moments, norm = minimize(
             torch.sum(batch.states * upstream.gradient), memory, state["memory_optimizer"], hyper
         )
+        if self._agent.is_on_policy and weights["buffers"]:
+            statistics = self.network.trainable(state["memory"])
+            statistics(batch.sequences["states"], batch.sequences["memories"], True)
+            weights["buffers"] = statistics.buffers
         return (
             learned | {"memory": weights, "memory_optimizer": moments},
             td_errors,

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from rltrain.base.numbers import significant
 from rltrain.base.trees import leaves
+from rltrain.config.components import target_of
 from rltrain.config.flat import buffer_option
 from rltrain.sampler.games.outcomes import describe_rates, rates_among
 
@@ -40,10 +41,12 @@ def announce(config: dict[str, Any], core: "DirectSamplerCore", tuned: str | Non
         log.debug("It stops early at an evaluation of %g (trainer.stop_at_return).", trainer["stop_at_return"])
     log.debug("Tuned settings: %s.", tuned or "none")
     log.debug("Folder: %s", path)
-    if trainer["total_steps"] > trainer["schedule_steps"] and config["agent"].get("final_lr_fraction", 1) < 0.1:
+    progress = target_of("agent", config["agent"]).progress_when_extended
+    lr_fraction = 1 - progress + progress * config["agent"].get("final_lr_fraction", 1)
+    if trainer["total_steps"] > trainer["schedule_steps"] and lr_fraction < 0.1:
         log.warning(
             "After step %s the learning rate stays at %g of agent.lr. For new schedules, use trainer.init_from.",
-            f"{trainer['schedule_steps']:,}", config["agent"]["final_lr_fraction"],
+            f"{trainer['schedule_steps']:,}", lr_fraction,
         )  # fmt: skip
     if (
         trainer["updates_per_step"]

@@ -25,7 +25,7 @@ from rltrain.build.sources import build_source, check_source, connect_source
 from rltrain.config.components import Node, factory, target_of
 from rltrain.data.spaces import EnvSpec
 from rltrain.policy.loading import read_policy
-from rltrain.policy.models import build_model, check_layout, describe_model, load_weights, with_names
+from rltrain.policy.models import build_model, check_layout, describe_model, has_memory, load_weights, with_names
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.direct import DirectSampler
 from rltrain.storage.checkpoints import CheckpointWriter
@@ -136,6 +136,8 @@ def _load_initial_weights(model: Model, init_from: str | None) -> None:
     try:
         policy = read_policy(init_from, best=False)
         check_layout(EnvSpec.from_json(policy["spec"]), model.spec, "The saved run")
+        if has_memory(policy["config"]["network"]) != bool(model.recall):
+            raise CheckpointError("network.memory must be as it was in the saved run.")
         saved_agent = policy["config"]["agent"]["_target_"].rpartition(".")[2]
         if saved_agent != type(model.agent).__name__:
             hint = f" They are of {saved_agent}, and this run trains {type(model.agent).__name__}."

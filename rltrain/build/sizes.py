@@ -3,7 +3,8 @@
 from rltrain.agents.model import Model
 from rltrain.base.trees import walk
 from rltrain.config.components import Node, naming
-from rltrain.replay.memory import check_fits, space_bytes
+from rltrain.data.spaces import space_bytes
+from rltrain.replay.memory import check_fits
 from rltrain.system.resources import check_memory
 
 # An activation is kept for the backward pass, has a gradient, and is worked out for the next state too.

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rltrain.base.errors import RltrainError
-from rltrain.base.trees import Array, Tree, tree_map, walk
+from rltrain.base.trees import Array, Tree, leaves, tree_map, walk
 from rltrain.data.actions import ActionLayout, ActionMap
 
 Space: TypeAlias = spaces.Space[Any]
@@ -198,3 +199,7 @@ def has_mask_key(observation_space: Space, action_space: Space) -> bool:
 
 def _brief(leaf: Space) -> str:
     return f"{leaf.dtype}{list(leaf.shape)}" if isinstance(leaf, spaces.Box) else str(leaf)
+
+
+def space_bytes(space: Space) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves(space_tree(space)))

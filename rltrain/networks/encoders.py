@@ -1,7 +1,7 @@
 """The built-in encoder: a convolution for each image, then dense layers over everything."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -58,6 +58,11 @@ class Encoder(nn.Module):
     def forward(self, observations: Tree) -> Tensor:
         features: Tensor = self.dense(self.body(observations))
         return features
+
+
+def can_be_split(encoder: nn.Module) -> TypeGuard[Encoder]:
+    """Whether it is its `body` and then its dense layers. A subclass with its own `forward` may be anything."""
+    return isinstance(encoder, Encoder) and type(encoder).forward is Encoder.forward
 
 
 def feature_size(encoder: nn.Module, observation_space: Space) -> int:

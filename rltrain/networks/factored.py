@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from rltrain.base.trees import Tree
 from rltrain.data.actions import ActionLayout
 from rltrain.data.spaces import Space
-from rltrain.networks.encoders import Encoder, EncoderFactory, feature_size
+from rltrain.networks.encoders import EncoderFactory, can_be_split, feature_size
 from rltrain.networks.layers import dense
 
 _HIDDEN_AFTER_OWN_ENCODER = [256]
@@ -47,7 +47,7 @@ class FactoredCritics(nn.Module):
 class _Critic(nn.Module):
     def __init__(self, encoder: nn.Module, space: Space, layout: ActionLayout) -> None:
         super().__init__()
-        if isinstance(encoder, Encoder):
+        if can_be_split(encoder):
             self.body: nn.Module = encoder.body
             widths, activation, norm = encoder.hidden, encoder.activation, encoder.norm
         else:

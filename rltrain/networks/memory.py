@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from rltrain.base.trees import Tree, tree_map
 from rltrain.data.actions import ActionLayout
 from rltrain.data.spaces import Space
-from rltrain.networks.encoders import Encoder, feature_size
+from rltrain.networks.encoders import can_be_split, feature_size
 from rltrain.networks.gru import Gru
 from rltrain.networks.layers import dense
 
@@ -26,7 +26,7 @@ class Memory(nn.Module):
         """Of the built-in encoder it takes the part before the dense layers, which the agent's heads then have."""
         super().__init__()
         self._layout, self.size = layout, STATE_SIZE + len(layout.choices) + layout.amounts + 1
-        self.body = encoder.body if isinstance(encoder, Encoder) else encoder
+        self.body = encoder.body if can_be_split(encoder) else encoder
         inputs = feature_size(self.body, space) + layout.mask_size + layout.amounts
         self.embedding = dense(inputs, [_EMBEDDING], "relu", nn.LayerNorm)
         self.gru = Gru(_EMBEDDING, STATE_SIZE)

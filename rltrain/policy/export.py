@@ -68,7 +68,7 @@ def export_policy(saved: dict[str, Any], path: Path, opset: int | None = None) -
         lines.append(f"Not in the file, so apply these to the env as in training: {', '.join(left_out)}.")
     if model.recall:
         lines.append("Give memory zeros at an episode's start, and after that the last step's next_memory.")
-    return lines + _on_nan(act, example)
+    return lines + _on_nan(lambda inputs: act(inputs)[: len(leaves(model.spec.actions.parts))], example)
 
 
 def _play_episodes(

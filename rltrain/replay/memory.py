@@ -1,10 +1,7 @@
 """Refuses a replay that cannot fit, before hours of training fill it."""
 
-import math
-
 from rltrain.base.errors import SettingError
-from rltrain.base.trees import leaves
-from rltrain.data.spaces import Space, space_tree
+from rltrain.data.spaces import Space, space_bytes
 from rltrain.replay.kernels import STEP
 from rltrain.system.resources import memory_limit
 
@@ -31,7 +28,3 @@ def check_fits(observation_space: Space, action_space: Space, rows: int, frame_s
         )
     if rows > 2**30:
         raise SettingError("capacity", f"must be below {2**30:,}, since frames are linked by 32-bit addresses.")
-
-
-def space_bytes(space: Space) -> int:
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves(space_tree(space)))

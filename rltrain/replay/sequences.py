@@ -75,7 +75,7 @@ class SequenceReplay(ReplayBuffer):
     def _sequences_of(self, slots: Array) -> tuple[Array, Array, Array]:
         """Each one's indices as [steps, sequences], how many steps it has, and how many of those can be learned from.
 
-        Past its end, a sequence repeats its last step.
+        Past its end, a sequence begins again, so that a batch norm sees each of its steps about as often.
         """
         drawn, stride = self._steps["index"][slots], self.num_envs
         heads, into = self._heads[drawn % stride], self._counts[slots].astype(np.int64) % LENGTH
@@ -88,7 +88,7 @@ class SequenceReplay(ReplayBuffer):
         )
         is_usable = goes_on & (ahead < LENGTH - first_counts % LENGTH) & (self._tree.leaves[indices % self._size] > 0)
         lengths = goes_on.sum(axis=0)
-        return first + np.minimum(ahead, lengths - 1) * stride, lengths, is_usable.sum(axis=0)
+        return first + ahead % lengths * stride, lengths, is_usable.sum(axis=0)
 
     def _write_priorities(self, indices: Array, sizes: Array, epsilon: float, floor: float) -> None:
         """A sequence's is 0.9 of its largest size in the batch, and 0.1 of their mean."""

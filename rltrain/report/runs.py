@@ -37,6 +37,8 @@ class Found:
     left_out_settings: list[dict[str, Any]] = field(default_factory=list)
     """Of those failed and unfinished runs that have a config."""
     swept_keys: set[str] = field(default_factory=set)
+    left_to_the_agent: dict[Path, list[str]] = field(default_factory=dict)
+    """For a job, the swept keys that were `auto`. Their values differ from env to env."""
 
 
 def find_runs(roots: Sequence[Path]) -> Found:
@@ -51,8 +53,11 @@ def find_runs(roots: Sequence[Path]) -> Found:
                 inner.clear()
             elif FILE_NAME in files:
                 manifest = Manifest(folder)
-                found.swept_keys.update(manifest.swept_keys())
+                found.swept_keys.update(swept := manifest.swept_keys())
                 for job in manifest.jobs.values():
+                    found.left_to_the_agent[folder / job.name] = [
+                        key for key, value in settings_of(job.config).items() if value == "auto" and key in swept
+                    ]
                     if not (folder / job.name / "summary.json").exists():
                         found.unfinished[folder / job.name] = "not started"
                         found.left_out_settings.append(settings_of(job.config))
@@ -84,7 +89,8 @@ def _read(folder: Path, found: Found) -> None:
         elif not np.isfinite(score_of(summary)):
             found.failed[folder] = "its score is not a finite number"
         else:
-            found.finished.append(Run(folder, _settings(folder) | _code_of(summary), summary, _curve(folder, summary)))
+            settings = _settings(folder) | dict.fromkeys(found.left_to_the_agent.get(folder, ()), "auto")
+            found.finished.append(Run(folder, settings | _code_of(summary), summary, _curve(folder, summary)))
             return
         if (folder / "config.yaml").exists():
             found.left_out_settings.append(_settings(folder) | _code_of(summary))

@@ -18,6 +18,7 @@ from rltrain.training.protocols import CollectionStats, ExperienceSource, Learne
 from rltrain.training.settings import TrainerSettings
 
 _UPDATES_TO_JUDGE_BY, _SHARE_TO_FIND_A_REWARD = 64, 0.25
+_STEPS_OF_AN_ENDLESS_ENV = 5000
 
 
 class Rounds:
@@ -51,6 +52,8 @@ class Rounds:
 
     @property
     def progress(self) -> float:
+        if min(self.source.env_steps, self.settings.total_steps) > self._schedule_steps:
+            return self.model.agent.progress_when_extended
         return min(1.0, self.source.env_steps / self._schedule_steps)
 
     @property
@@ -132,7 +135,8 @@ class Rounds:
             self.diagnosis.check_values(learned, self.learner.reward_clip)
         if batch:
             self.diagnosis.check_observations(batch.states)
-        if self.has_enough_updates and self.progress >= _SHARE_TO_FIND_A_REWARD and not self.settings.init_from:
+        is_due = self.has_enough_updates and self.progress >= _SHARE_TO_FIND_A_REWARD and not self.settings.init_from
+        if is_due and (counts["episodes"] or self.source.env_steps >= _STEPS_OF_AN_ENDLESS_ENV):
             self.diagnosis.check_signal()
         return scalars | learned
 

@@ -6,8 +6,10 @@ from support import small_model
 
 from rltrain import PerConfig, load_policy
 from rltrain.agents.recall import Recall
+from rltrain.base.trees import walk
 from rltrain.data.trajectory import TrajectoryBlock
 from rltrain.networks.gru import Gru
+from rltrain.policy.loading import read_policy
 from rltrain.replay import sequences
 from rltrain.replay.sequences import SequenceReplay
 
@@ -57,6 +59,7 @@ def test_unrolling_gives_what_acting_gave_and_no_sequence_leaks(train, monkeypat
         if "ppo" in overrides:
             follows &= batch.weights.view(*memories.shape[:2])[1:] > 0
         else:
+            follows = follows.cumprod(0).bool()
             assert (seeds == seeds[0]).all()
             assert (batch.next_states[:, 1] == times.flatten()[given["last_steps"]] + 1).all() or not seeds.any()
         torch.testing.assert_close(features[:-1, :, -64:][follows], memories[1:, :, :64][follows])
@@ -149,3 +152,26 @@ def test_it_deploys(train, rltrain):
 )
 def test_what_it_does_not_work_with_is_named(train, overrides, name):
     assert f"network.memory: does not work with {name}" in train(GRU, overrides).err
+
+
+@pytest.mark.parametrize("overrides", ["agent=auto", f"agent=ppo {GRU}"])
+def test_an_encoders_subclass_keeps_its_forward(train, overrides):
+    assert "my own forward" in train(overrides, "network._target_=edits.Broken").err
+
+
+@pytest.mark.parametrize("agent", ["auto", "ppo"])
+def test_a_batch_norm_sees_the_steps_as_they_come(train, monkeypatch, agent):
+    monkeypatch.setattr(sequences, "LENGTH", 16)
+    network = "network._target_=edits.Normed network.hidden=null network.layer_norm=null normalizer.observations=false"
+    run = train(GRU, SHORT, f"agent={agent} env.id=controls:Cue trainer.compile=eager", network)
+    # The second input counts 0, 1, 2.
+    means = [
+        array
+        for path, array in walk(read_policy(run.folder, False)["weights"]["memory"])
+        if "running_mean" in str(path)
+    ]
+    assert means[0][1] == pytest.approx(1, abs=0.15)
+
+
+def test_a_warm_start_needs_the_same_memory(train, trained):
+    assert "network.memory must be" in train(GRU, f"agent=auto trainer.init_from={trained().folder}").err

@@ -151,3 +151,9 @@ def test_a_failing_logger_costs_no_training(train, trained, rltrain):
     assert "parts.py, line" in failed.err
     failed.status = rltrain("resume", failed.folder, "logger=none").status
     assert failed.weights == trained().weights
+
+
+def test_an_extended_run_of_auto_goes_on_learning(train):
+    train("agent=auto agent.lr=0.01 trainer.total_steps=96", folder="run")
+    run = train("agent=auto agent.lr=0.01 trainer.total_steps=192", folder="run")
+    assert [line["agent/lr"] for line in run.metrics if "agent/lr" in line][-1] == pytest.approx(0.001)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from rltrain import ReplayBuffer
+from rltrain import Encoder, ReplayBuffer
 from rltrain.agents import DQN
 
 SEEN = {"updates": 0}
@@ -284,3 +284,13 @@ class CountingOptimizer(torch.optim.SGD):
 
 def by_clock(batch, td_errors):
     return td_errors.abs() + Clock.advance()
+
+
+class Broken(Encoder):
+    def forward(self, observations):
+        raise RuntimeError("my own forward")
+
+
+class Normed(nn.BatchNorm1d):
+    def __init__(self, space):
+        super().__init__(space.shape[0], momentum=0.3)
