@@ -50,6 +50,9 @@ class SequenceRollout(RolloutBuffer):
 
     def _as_batches(self, stretches: Array) -> Array:
         padded = np.pad(stretches, ((0, -len(stretches) % self._count), (0, 0)), constant_values=-1)
+        # Other rows fill up, from the last one back, so that a batch norm does not see one of them over and over.
+        filling = padded < 0
+        padded[filling] -= np.arange(filling.sum()) % (padded.max() + 1)
         return padded.reshape(-1, self._count, LENGTH).swapaxes(1, 2).reshape(-1, self._size)
 
     def _fill(self, rows: Array) -> None:
