@@ -69,15 +69,16 @@ def summary():
 
 
 def test_a_local_ray_learns_holds_the_pace_and_leaves_nothing_behind(island):
+    # Long enough for the second actor, which may start seconds after the first.
     overrides = (
         "env.id=toys:Match sampler=ray sampler.num_envs=3 sampler.num_workers=2 sampler.steps_per_collect=8 "
-        "agent.lr=1e-2 trainer.total_steps=1000 sampler.exploration_spread=7 sampler.weights_every_updates=5 "
-        "agent.epsilon_final=0.5 normalizer.rewards=true trainer.log_every=250 trainer.eval_every=null"
+        "agent.lr=1e-2 trainer.total_steps=6000 sampler.exploration_spread=7 sampler.weights_every_updates=5 "
+        "agent.epsilon_final=0.5 normalizer.rewards=true trainer.log_every=1000 trainer.eval_every=null"
     )
     assert "Warning" not in finished(island.rltrain(*tiny(overrides.split()), "hydra.run.dir=run"))
     result, last = summary(), lines()[-1]
     assert (result["eval_return"], result["updates"]) == (5, (result["env_steps"] - 40) // 4)
-    assert result["env_steps"] in (1000, 1001)
+    assert result["env_steps"] in (6000, 6001)
     # One actor plays at an epsilon of a half and one almost greedily. Both at a half would score 3.75.
     assert 4.0 < last["train/return"] < 5
     assert last["ray/policy_lag"] > 0
