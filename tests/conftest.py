@@ -24,12 +24,6 @@ from support import USER, tiny
 from rltrain import cli
 from rltrain.system.signals import StopRequest
 
-# Compiled programs then refuse an input of the wrong dtype or stride.
-os.environ["AOTI_RUNTIME_CHECK_INPUTS"] = "1"
-# The kernels are still optimised, and only the glue between them is not. All builds share its precompiled header.
-os.environ["AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL"] = "O0"
-# Inductor would try out each instruction set that the CPU lists, in a process that imports torch.
-os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 # Idle BLAS threads spin in every process that the tests start.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 torch.set_num_threads(1)

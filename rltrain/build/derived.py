@@ -2,15 +2,15 @@
 
 import logging
 
-from rltrain.compile.aot import has_compiler
 from rltrain.compile.executor import CompileMode
+from rltrain.compile.native.libraries import has_compiler
 from rltrain.config.components import Node, factory, target_of
 from rltrain.data.spaces import EnvSpec
 
 log = logging.getLogger(__name__)
 
 # About where a cold compile pays for itself within one run.
-_UPDATES_WORTH_COMPILING = 50_000
+_UPDATES_WORTH_COMPILING = 3000
 
 
 def derive(config: Node, saved: Node | None = None, spec: EnvSpec | None = None) -> None:

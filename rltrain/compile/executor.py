@@ -1,21 +1,26 @@
-"""Turns a step into a program, in the fastest way that works for it."""
+"""Turns a step into a program, in the fastest way that works for it.
+
+The modules that use torch's private names are imported only where a failure leads to a slower way.
+"""
 
 import contextlib
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
 
 from rltrain.base.errors import RltrainError, describe
 from rltrain.base.trees import Tree, tree_map
-from rltrain.compile.aot import compile_trace
-from rltrain.compile.interpreter import interpret
+from rltrain.compile.native.libraries import compiler_version
 from rltrain.compile.purity import Purity
-from rltrain.compile.steps import HOT_ROLES, Program, Role, Step
+from rltrain.compile.steps import HOT_ROLES, Program, Role, Step, UntraceableError
 from rltrain.compile.torch_settings import own_torch_settings
-from rltrain.compile.tracing import Trace, UntraceableError, trace
+
+if TYPE_CHECKING:
+    from rltrain.compile.native.emission import Kernel
+    from rltrain.compile.tracing import Trace
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +38,7 @@ class Executor:
         self.compiled_programs = 0
         self._notices: set[str] = set()
         self._purity = Purity()
+        self._kernels: dict[Kernel, int] = {}
 
     @own_torch_settings()
     def dry_run(self, function: Callable[..., Tree], inputs: Tree, owners: Sequence[Any]) -> Tree:
@@ -65,6 +71,8 @@ class Executor:
     def ready(self) -> str:
         """Call once every step is bound. Names all that sets the last bits of the results."""
         hardware = torch.backends.cpu.get_cpu_capability() if self.device.type == "cpu" else self.device.type
+        if self.compiled_programs and self.device.type == "cpu":
+            return f"compiled by {compiler_version()} with torch {torch.__version__} on {hardware}"
         return f"{'compiled' if self.compiled_programs else 'uncompiled'} by torch {torch.__version__} on {hardware}"
 
     def _is_pure(self) -> bool:
@@ -87,6 +95,8 @@ class Executor:
         # How a program was prepared must leave no mark on the run's random numbers.
         with torch.random.fork_rng(devices=[]), step.inputs_kept():
             try:
+                from rltrain.compile.tracing import trace
+
                 recorded = trace(step.writes)
                 if self.mode == "compiled" and role in HOT_ROLES:
                     try:
@@ -94,7 +104,10 @@ class Executor:
                         self.compiled_programs += 1
                         return program
                     except Exception as error:
-                        self._notice(f"Running {step.name} traced, since compiling failed: {describe(error)}")
+                        self.mode = "traced"
+                        self._notice(
+                            f"Running traced, which is slower. Compiling {step.name} failed: {describe(error)}"
+                        )
                 return self._interpret(recorded)
             except UntraceableError as reason:
                 self.run_eagerly(
@@ -106,10 +119,14 @@ class Executor:
                 self.run_eagerly(f"Tracing failed: {describe(error).splitlines()[0]}")
         return step.run_eagerly
 
-    def _compile(self, name: str, recorded: Trace) -> Program:
-        return compile_trace(name, recorded)
+    def _compile(self, name: str, recorded: "Trace") -> Program:
+        from rltrain.compile.native.program import compile_trace
 
-    def _interpret(self, recorded: Trace) -> Program:
+        return compile_trace(name, recorded, self._kernels)
+
+    def _interpret(self, recorded: "Trace") -> Program:
+        from rltrain.compile.interpreter import interpret
+
         return interpret(recorded)
 
     def _notice(self, message: str) -> None:

@@ -104,7 +104,7 @@ class Guards(list[Guard]):
         elif isinstance(value, _PLAIN) or not self._is_new(value, "", place):
             return
         elif isinstance(value, Tensor):
-            self.append(Guard(place, lambda: value._version, value._version))
+            self.append(Guard(place, functools.partial(_version_of, value), _version_of(value)))
             if value.is_cpu and not value.is_sparse and value.numel() <= _LARGEST_COMPARED:
                 # A write through `.data` leaves the version as it is.
                 self.append(Guard(place, functools.partial(torch.equal, value, value.detach().clone()), True))
@@ -192,6 +192,11 @@ def _reached(starts: list[Place], names: Container[str] | None) -> set[Place]:
                 reached.add(place)
                 waiting.append(place)
     return reached
+
+
+def _version_of(tensor: Tensor) -> Any:
+    """How often it has been changed in place. Where torch does not say, no two answers are the same."""
+    return getattr(tensor, "_version", object())
 
 
 def _is_same(value: Any, expected: Any) -> bool:

@@ -8,14 +8,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.jit._fuser import optimized_execution
 
 from rltrain.compile.tracing import Trace
 
 
 def interpret(trace: Trace) -> Callable[[], object]:
     # TorchScript's optimizer is slow to start, and its fusions would change the bits.
-    with trace.undone(), warnings.catch_warnings(action="ignore"), torch.no_grad(), optimized_execution(False):
+    with (
+        trace.undone(),
+        warnings.catch_warnings(action="ignore"),
+        torch.no_grad(),
+        torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
+    ):
         script = torch.jit.trace(_Replay(trace), (), check_trace=False)
         script()
     return _Method(script)
@@ -23,10 +27,11 @@ def interpret(trace: Trace) -> Callable[[], object]:
 
 class _Method:
     def __init__(self, script: Any) -> None:
-        self._script, self._forward = script, script.forward
+        # The public `inference_mode` takes as long as a small network does.
+        self._script, self._forward, self._inference_mode = script, script.forward, torch._C._InferenceMode
 
     def __call__(self) -> None:
-        with torch._C._InferenceMode(True):
+        with self._inference_mode(True):
             self._forward()
 
 

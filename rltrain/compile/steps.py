@@ -21,6 +21,10 @@ HOT_ROLES: tuple[Role, ...] = ("acting", "learning")
 """Only these are compiled."""
 
 
+class UntraceableError(Exception):
+    """The function does something that a fixed list of tensor operations cannot repeat."""
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
     """Writes `function(**inputs)` into `outputs`. The two may share tensors."""

@@ -16,12 +16,10 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rltrain.compile.steps import UntraceableError
+
 aten = torch.ops.aten
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
-
-
-class UntraceableError(Exception):
-    """The function does something that a fixed list of tensor operations cannot repeat."""
 
 
 @dataclass
@@ -90,31 +88,40 @@ def _record(function: Callable[[], Sequence[tuple[Tensor, Tensor]]]) -> Trace:
 
 
 def _has_effect(node: fx.Node) -> bool:
-    if not isinstance(node.target, torch._ops.OpOverload):
+    if node.op != "call_function" or node.target is operator.getitem:
         return node.op == "output"
+    is_evaluating = node.target in _BATCH_NORMS and not node.args[5]
+    return (changes_arguments(node.target) and not is_evaluating) or _is_random(node)
+
+
+def changes_arguments(operation: Any) -> bool:
     # Batch norm updates its running statistics without declaring it.
-    updates_statistics = node.target in _BATCH_NORMS and bool(node.args[5])
-    return bool(node.target._schema.is_mutable) or updates_statistics or _is_random(node)
+    return bool(operation._schema.is_mutable) or operation in _BATCH_NORMS
 
 
 def _is_random(node: fx.Node) -> bool:
-    if node.target is aten._scaled_dot_product_flash_attention_for_cpu.default:
+    if "scaled_dot_product_flash_attention_for_cpu" in str(node.target):
         return any(node.args[3:4])
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
-class _Recorder(TorchDispatchMode):
+class DispatchMode(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.graph = fx.Graph()
-        self.inputs: dict[fx.Node, Tensor] = {}
-        # Holding each tensor keeps its id from being reused.
-        self._seen: dict[int, tuple[Tensor, fx.Node]] = {}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         """Saying yes would import the whole of dynamo."""
         return False
+
+
+class _Recorder(DispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.graph = fx.Graph()
+        self.inputs: dict[fx.Node, Tensor] = {}
+        # Holding each tensor keeps its id from being reused.
+        self._seen: dict[int, tuple[Tensor, fx.Node]] = {}
 
     def node(self, tensor: Tensor) -> fx.Node:
         if id(tensor) not in self._seen:

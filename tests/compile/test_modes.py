@@ -1,17 +1,16 @@
-import threading
+import sys
 
 import numpy as np
 import pytest
 import torch
 from support import AGENTS, DISCRETE, flat, random_batch, small_model, updater_for
 
-from rltrain.compile import aot
 from rltrain.compile.executor import Executor
+from rltrain.compile.native import libraries
 from rltrain.compile.steps import Step
-from rltrain.compile.tracing import trace
 from rltrain.storage.checkpoints import Checkpoints
 
-needs_compiler = pytest.mark.skipif(not aot.has_compiler(), reason="there is no C++ compiler")
+needs_compiler = pytest.mark.skipif(not libraries.has_compiler(), reason="there is no C++ compiler")
 
 
 VARIANTS = {
@@ -47,13 +46,8 @@ def test_traced_convolutions_agree_with_eager(train):
 
 
 @needs_compiler
-@pytest.mark.parametrize(
-    "agent", [name if name in ("dqn", "td3") else pytest.param(name, marks=pytest.mark.slow) for name in AGENTS]
-)
-def test_compiled_updates_agree_with_eager(agent, monkeypatch):
-    if agent == "td3":
-        monkeypatch.setattr("rltrain.compile.rewrites._PREFERS_ONEDNN", True)
-        monkeypatch.setattr("rltrain.compile.rewrites._LARGE", 0)
+@pytest.mark.parametrize("agent", AGENTS)
+def test_compiled_updates_agree_with_eager(agent):
     (errors, weights), (compiled_errors, compiled_weights) = (
         after_updates(agent, mode) for mode in ("eager", "compiled")
     )
@@ -62,51 +56,9 @@ def test_compiled_updates_agree_with_eager(agent, monkeypatch):
     assert np.mean(np.abs(compiled_weights - weights) < 1e-5) > 0.8
 
 
-def products(pairs):
-    return tuple(torch.bmm(a, b) if a.ndim == 3 else torch.addmm(b[0], a, b) for a, b in pairs)
-
-
-def products_in_every_layout():
-    """Two tests share this program, since even the smallest takes seconds to build."""
-    torch.manual_seed(0)
-    draw = torch.randn
-    pairs = (
-        (draw(3, 19, 3), draw(3, 21, 3).mT),
-        (draw(3, 33, 17).mT, draw(3, 33, 2)),
-        (draw(33, 3, 17).permute(1, 2, 0), draw(3, 33, 8)[..., ::2]),
-        (draw(19, 8)[:, 1::2], draw(4, 1).expand(4, 9)),
-        (draw(19, 8), draw(9, 8).mT),
-    )
-    return Step("products", products, {"pairs": pairs}, tuple(map(torch.zeros_like, products(pairs))))
-
-
-@needs_compiler
-def test_jobs_that_share_the_cache_build_once_and_replace_a_damaged_program(monkeypatch):
-    step, builds = products_in_every_layout(), []
-    recorded = trace(step.writes)
-    package = aot.cache_folder() / f"{aot.cache_key(recorded)}.pt2"
-    package.parent.mkdir(exist_ok=True)
-    package.write_bytes(b"cut short")
-    build = aot._build
-    monkeypatch.setattr(aot, "_build", lambda *arguments: builds.append(build(*arguments)))
-    other = threading.Thread(target=aot.compile_trace, args=("products", recorded))
-    other.start()
-    aot.compile_trace("products", recorded)()
-    other.join()
-    assert len(builds) == 1
-    torch.testing.assert_close(step.outputs, products(**step.inputs))
-
-
-@needs_compiler
-def test_rewritten_products_agree_with_eager_in_every_layout():
-    step, executor = products_in_every_layout(), Executor("compiled")
-    executor.bind("learning", step)()
-    assert executor.compiled_programs == 1
-    torch.testing.assert_close(step.outputs, products(**step.inputs))
-
-
 @needs_compiler
 def test_a_compiled_run_shares_its_cache_and_resumes_exactly(train, stopping_after, monkeypatch):
+    monkeypatch.setenv("RLTRAIN_CACHE_DIR", "cache")
     unbroken = train("trainer.compile=true")
     assert ("Compiling the update" in unbroken.out, unbroken.err) == (True, "")
     with stopping_after(200):
@@ -118,19 +70,37 @@ def test_a_compiled_run_shares_its_cache_and_resumes_exactly(train, stopping_aft
     assert not train("trainer.compile=true trainer.total_steps=260", folder="stopped").summary["resume_exact"]
 
 
-def test_the_key_covers_whatever_changes_the_program(monkeypatch):
-    def key(overrides=""):
-        model = small_model(f"network._target_=parts.Scaled {overrides}")
-        states, actions = torch.zeros(1, 3), torch.zeros(1, dtype=torch.int64)
-        return aot.cache_key(trace(lambda: [(actions, model.act(model.state, states, None, None, {}))]))
+def lacking_module(patch):
+    patch.setitem(sys.modules, "torch.utils._python_dispatch", None)
+    for name in ("tracing", "interpreter"):
+        patch.delitem(sys.modules, f"rltrain.compile.{name}", raising=False)
 
-    keys = [key(), key("+network.power=2"), key("agent.dueling=true")]
-    # A captured tensor is an input of the program, so its values need no new one.
-    assert key("+network.offset=3.0") == keys[0]
-    monkeypatch.setattr(torch, "__version__", "9.9")
-    keys.append(key())
-    monkeypatch.setattr(aot.binding, "get_host_cpu_name", lambda: "another")
-    assert len({*keys, key()}) == 5
+
+def lacking_schemas(patch):
+    patch.setattr("rltrain.compile.tracing.changes_arguments", lambda operation: operation._no_schema)
+
+
+@pytest.mark.parametrize(
+    ("remove", "overrides"),
+    [
+        (lacking_module, ""),
+        (lacking_schemas, ""),
+        (lambda patch: patch.delattr(torch._C, "_InferenceMode"), ""),
+        (lambda patch: patch.setattr(torch.Tensor, "_version", property()), "network._target_=parts.Scaled network.hidden=null"),
+        pytest.param(
+            lambda patch: patch.delattr(torch._ops.OpOverload, "decompose"),
+            "trainer.compile=true",
+            marks=needs_compiler,
+        ),
+    ],
+    ids=["TorchDispatchMode", "_schema", "_InferenceMode", "_version", "decompose"],
+)
+def test_a_torch_that_lacks_a_private_name_trains_slower_with_one_line(train, trained, monkeypatch, remove, overrides):
+    expected = trained(overrides.replace("trainer.compile=true", "")).weights
+    remove(monkeypatch)
+    run = train(overrides)
+    assert run.weights == expected
+    assert ["slower" in line for line in run.err.splitlines()] == [True]
 
 
 def test_writes_do_not_disturb_later_reads():

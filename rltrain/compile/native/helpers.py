@@ -1,0 +1,52 @@
+"""Threads that take a share of large products and loops. Whether they do changes no bit of the results."""
+
+import ctypes
+import functools
+import os
+import threading
+import time
+
+from rltrain.system.load import Load
+
+_CHECK_SECONDS, _REST_SECONDS = 0.25, 3.0
+
+
+class Helpers:
+    """`trainer.threads` asks for `threads - 1` of them. With none asked for, there is one while a core is idle."""
+
+    def __init__(self, runtime: ctypes.CDLL, threads: int) -> None:
+        self._runtime, self._count = runtime, max(threads - 1, 1)
+        self._are_wanted, self._load = threads > 1, Load()
+        # Launchers and schedulers say with this how many cores a job may take.
+        may_be_spare = threads == 1 and os.environ.get("OMP_NUM_THREADS") != "1"
+        self._check_at = time.monotonic() + _CHECK_SECONDS if may_be_spare else float("inf")
+
+    def wake(self) -> bool:
+        """Returns whether they are to help with the call that follows."""
+        if (now := time.monotonic()) >= self._check_at:
+            were_wanted, self._are_wanted = self._are_wanted, self._load.leaves_cores(2)
+            # Two jobs that both went for one idle core must not go on taking turns at it.
+            self._check_at = now + (_REST_SECONDS if were_wanted and not self._are_wanted else _CHECK_SECONDS)
+        if self._are_wanted:
+            for number in range(self._count):
+                _alarm_of(self._runtime, number, os.getpid()).set()
+        return self._are_wanted
+
+
+_alarms: dict[tuple[int, int, int], threading.Event] = {}
+
+
+def _alarm_of(runtime: ctypes.CDLL, number: int, process: int) -> threading.Event:
+    """Each mailbox of a loaded runtime has one thread, which serves every run of the process."""
+    key = ctypes.cast(runtime.help, ctypes.c_void_p).value or 0, number, process
+    if key not in _alarms:
+        _alarms[key] = threading.Event()
+        serve = functools.partial(_serve, runtime, number, _alarms[key])
+        threading.Thread(target=serve, name="rltrain helper", daemon=True).start()
+    return _alarms[key]
+
+
+def _serve(runtime: ctypes.CDLL, number: int, alarm: threading.Event) -> None:
+    while alarm.wait():
+        alarm.clear()
+        runtime.help(ctypes.c_longlong(number))

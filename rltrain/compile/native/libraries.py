@@ -1,0 +1,115 @@
+"""Builds C++ into a shared library, and keeps that on disk."""
+
+import atexit
+import contextlib
+import ctypes
+import functools
+import hashlib
+import logging
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from llvmlite import binding
+
+log = logging.getLogger(__name__)
+
+_FLAGS = [
+    *("-std=c++17", "-O3", "-shared", "-fPIC", "-w", "-fno-exceptions", "-fopenmp-simd"),
+    # Results stay within IEEE's rules, except that a product and a sum may be rounded once.
+    *("-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"),
+    *(
+        ("-march=native", "-mprefer-vector-width=512")
+        if platform.machine() in ("x86_64", "AMD64")
+        else ("-mcpu=native",)
+    ),
+]
+_SUFFIX = ".dll" if sys.platform == "win32" else ".so"
+
+
+def compiler() -> str | None:
+    names = [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "clang++"]
+    return next(filter(None, map(shutil.which, names)), None)
+
+
+def has_compiler() -> bool:
+    return compiler() is not None
+
+
+def compiler_version() -> str:
+    return _version_of(compiler() or "")
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "rltrain"
+    return Path(os.environ.get("RLTRAIN_CACHE_DIR") or default)
+
+
+def cache_key(source: str) -> str:
+    machine = (sys.platform, binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
+    return _digest(repr((source, _FLAGS, machine, compiler_version())).encode())
+
+
+def own_source(name: str) -> str:
+    return Path(__file__).with_name(name).read_text("utf-8")
+
+
+def load_libraries(name: str, sources: Sequence[str]) -> list[ctypes.CDLL]:
+    """One for each source, which may use `elements.h`. `name` says what they are for."""
+    folder, sources = _writable_folder(cache_folder()), [own_source("elements.h") + source for source in sources]
+    found = {source: _cached(folder, cache_key(source)) for source in sources}
+    if missing := [source for source, file in found.items() if file is None]:
+        log.info("Compiling %s. This happens once, and is kept in %s", name, folder)
+        with ThreadPoolExecutor() as pool:
+            found |= zip(missing, pool.map(functools.partial(_build, folder), missing), strict=True)
+    return [ctypes.CDLL(str(found[source])) for source in sources]
+
+
+def _writable_folder(folder: Path) -> Path:
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        return folder.absolute()
+    return _folder_for_this_process()
+
+
+@functools.cache
+def _folder_for_this_process() -> Path:
+    folder = tempfile.mkdtemp(prefix="rltrain-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+def _cached(folder: Path, key: str) -> Path | None:
+    """A file's name ends in the hash of its content, since loading a damaged one could crash the process."""
+    files = sorted(folder.glob(f"{key}-*{_SUFFIX}"))
+    return next((file for file in files if file.stem.endswith(_digest(file.read_bytes()))), None)
+
+
+def _build(folder: Path, source: str) -> Path:
+    """Jobs that share the folder may each build the same library, and so need no lock."""
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        Path(scratch, "program.cpp").write_text(source, "utf-8")
+        command = [compiler() or "", *_FLAGS, "program.cpp", "-o", f"program{_SUFFIX}"]
+        result = subprocess.run(command, cwd=scratch, capture_output=True, text=True, errors="replace")
+        if result.returncode:
+            errors = [line for line in result.stderr.splitlines() if "error" in line]
+            raise RuntimeError(errors[0] if errors else f"{command[0]} ended with status {result.returncode}")
+        built, key = Path(scratch, f"program{_SUFFIX}"), cache_key(source)
+        return _cached(folder, key) or built.replace(folder / f"{key}-{_digest(built.read_bytes())}{_SUFFIX}")
+
+
+@functools.cache
+def _version_of(program: str) -> str:
+    result = subprocess.run([program, "--version"], capture_output=True, text=True, errors="replace")
+    return result.stdout.partition("\n")[0]
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:24]

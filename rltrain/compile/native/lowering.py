@@ -1,0 +1,164 @@
+"""Runs a trace once more, and notes each step as an `Operation` on the very tensors that torch made."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from rltrain.compile.native.decompositions import DECOMPOSITIONS
+from rltrain.compile.native.formulas import C_TYPES, COMPARISONS, ELEMENTWISE, REDUCTIONS, cast, literal
+from rltrain.compile.native.operations import Access, Operation, Product, Statement, TorchCall, storage_of
+from rltrain.compile.tracing import DispatchMode, Trace, changes_arguments
+
+_EMPTY = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_FILLED = {"scalar_tensor", "zero_"} | {
+    form.format(name) for name in ("zeros", "ones", "full") for form in ("{}", "new_{}", "{}_like")
+}
+_TAKE_THE_RESULT = {name for name, rule in DECOMPOSITIONS.items() if "result" in inspect.signature(rule).parameters}
+
+
+class Lowering(DispatchMode):
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self.operations: list[Operation] = []
+        self.temporaries: dict[int, int] = {}
+        """The size of each storage that the program fills for itself. Every other stays where it is."""
+        self.fixed: list[Tensor] = [tensor.detach() for tensor in trace.tensors]
+        # A storage is known by its address, which no other may take over.
+        self._held: list[Any] = []
+        with trace.undone(), self:
+            fx.Interpreter(fx.GraphModule({}, trace.graph)).run(*self.fixed)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        with self:
+            # torch's own shorthands, such as `matmul`, which the decompositions use.
+            if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
+        result = func(*args, **kwargs)
+        self._held.append(result)
+        inputs, outputs = tensors_in((args, kwargs)), tensors_in(result)
+        given = set(map(storage_of, inputs))
+        is_view = outputs and all(storage_of(output) in given for output in outputs) and not changes_arguments(func)
+        if is_view or (outputs and not any(map(Tensor.numel, outputs))):
+            return result
+        is_plain = func.namespace == "aten" and "out" not in kwargs
+        is_plain &= all(t.dtype in C_TYPES and (t.numel() or name == "cat") for t in inputs + outputs)
+        if is_plain and name in DECOMPOSITIONS:
+            extra = {"result": result} if name in _TAKE_THE_RESULT else {}
+            with self:
+                parts = DECOMPOSITIONS[name](*args, **kwargs, **extra)
+                if parts is not NotImplemented:
+                    return _laid_out(parts, result)
+        for output in outputs:
+            if storage_of(output) not in given and output.numel():
+                self.temporaries[storage_of(output)] = output.untyped_storage().nbytes()
+        if not (is_plain and self._lower(name, result, args, kwargs)):
+            returned = enumerate(result if isinstance(result, tuple | list) else [result])
+            new = {i: t for i, t in returned if t is not None and t.numel() and storage_of(t) not in given}
+            written = [*new.values(), *(inputs if changes_arguments(func) else ())]
+            reads, writes = ([Access.of(tensor) for tensor in tensors] for tensors in (inputs, written))
+            self.operations.append(TorchCall(func, (args, kwargs), new, reads, writes))
+        return result
+
+    def _lower(self, name: str, result: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+        if name in _EMPTY:
+            return True
+        if name in _FILLED:
+            self._store(result, [], literal(result.reshape(-1)[0].item(), result.dtype))
+        elif name in ("arange", "linspace") and not tensors_in(args):
+            self.fixed.append(result.clone())
+            self._store(result, self.fixed[-1:], "{0}")
+        elif name == "copy_":
+            self._store(result, [args[1]], "{0}")
+        elif name == "mm" and result.dtype is torch.float32:
+            self.operations.append(Product(result, *args))
+        elif name in REDUCTIONS:
+            self._reduce(name, result, *args[:2])
+        elif name in ("gather", "scatter_add") and args[0].ndim and args[2].ndim:
+            self._follow_index(result, *args)
+        else:
+            return self._elementwise(name.removesuffix("_"), result, args, kwargs)
+        return True
+
+    def _elementwise(self, name: str, result: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+        rule = ELEMENTWISE.get(name)
+        if rule is None or not _takes(rule, args, kwargs):
+            return False
+        dtype = torch.result_type(*args) if name in COMPARISONS else args[0].dtype if name == "isnan" else result.dtype
+        sources: list[Tensor] = []
+
+        def expression(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                sources.append(value)
+                return cast(f"{{{len(sources) - 1}}}", dtype)
+            return literal(value, dtype) if isinstance(value, int | float) else value
+
+        formula = rule(*map(expression, args), **{key: expression(value) for key, value in kwargs.items()})
+        self._store(result, sources, formula)
+        return True
+
+    def _store(self, target: Tensor, sources: Sequence[Tensor], formula: str) -> None:
+        order = _memory_order(target)
+        accesses = [Access.of(source.expand(target.shape), order) for source in sources]
+        self.operations.append(Statement(Access.of(target, order), accesses, formula))
+
+    def _reduce(self, name: str, result: Tensor, source: Tensor, dim: Any = None) -> None:
+        listed = [dim] if isinstance(dim, int) else dim
+        is_all = listed is None or not (listed or name in ("any", "all"))
+        axes = range(source.ndim) if is_all else [axis % max(source.ndim, 1) for axis in listed]
+        target = result.view([1 if axis in axes else n for axis, n in enumerate(source.shape)]).expand(source.shape)
+        order, (formula, initial) = _memory_order(source), REDUCTIONS[name]
+        if name == "sum":
+            formula = formula.replace("{0}", cast("{0}", result.dtype))
+        accesses = Access.of(target, order), [Access.of(source, order)]
+        self.operations.append(Statement(*accesses, formula, "reduce", literal(initial, result.dtype)))
+
+    def _follow_index(self, result: Tensor, x: Tensor, dim: int, index: Tensor, added: Tensor | None = None) -> None:
+        """`gather`, or with something `added`, `scatter_add`."""
+        indexed = x if added is None else result
+        strides = [0 if axis == dim % x.ndim else stride for axis, stride in enumerate(indexed.stride())]
+        start = Access.of(indexed.as_strided(index.shape, strides), is_indirect=True)
+        place = f"checked({{0}}, {x.shape[dim]}, failed) * {indexed.stride(dim)}"
+        if added is None:
+            self.operations.append(Statement(Access.of(result), [Access.of(index), start], f"(&{{1}})[{place}]"))
+            return
+        self._store(result, [x], "{0}")
+        sources = [Access.of(index), Access.of(added.as_strided(index.shape, added.stride()))]
+        self.operations.append(Statement(start, sources, f"(&{{target}})[{place}] += {{1}}", "scatter"))
+
+
+def tensors_in(arguments: Any) -> list[Tensor]:
+    found: list[Any] = []
+    fx.node.map_aggregate(arguments, found.append)
+    return [item for item in found if isinstance(item, Tensor)]
+
+
+def _takes(rule: Callable[..., str], args: Any, kwargs: dict[str, Any]) -> bool:
+    """Not so for a form with more options, such as a division that rounds."""
+    try:
+        inspect.signature(rule).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
+def _laid_out(parts: Any, expected: Any) -> Any:
+    """The trace's later views were recorded on the strides that torch gives its own results."""
+    if isinstance(expected, tuple):
+        return tuple(
+            None if wanted is None else _laid_out(*pair)
+            for *pair, wanted in zip(parts, expected, expected, strict=True)
+        )
+    is_alike = (parts.shape, parts.dtype) == (expected.shape, expected.dtype)
+    if is_alike and Access.of(parts).loops == Access.of(expected).loops:
+        return parts
+    return torch.empty_like(expected).copy_(parts)
+
+
+def _memory_order(tensor: Tensor) -> list[int]:
+    strides = tensor.stride()
+    return sorted(range(tensor.ndim), key=lambda axis: -(strides[axis] or math.inf))
