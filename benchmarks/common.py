@@ -11,6 +11,11 @@ from pathlib import Path
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
+def on_one_core():
+    """For this process and its children, since XLA starts threads whatever it is told. Linux only."""
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+
+
 def timed(command, **environment):
     """A whole process's standard output and seconds."""
     started = time.perf_counter()
@@ -27,6 +32,12 @@ def train(*overrides, folder=None, **environment):
         command = [sys.executable, "-m", "rltrain", f'hydra.run.dir="{folder}"', *overrides]
         _, seconds = timed(command, **environment)
         return json.loads((folder / "summary.json").read_text()) | {"wall_seconds": seconds}
+
+
+def processor_seconds(function, *arguments, **options):
+    """What the function returns, and the time of the processes that it ran, any compiler's included."""
+    before, result, after = os.times(), function(*arguments, **options), os.times()
+    return result, after.children_user + after.children_system - before.children_user - before.children_system
 
 
 def evaluate(folder, episodes, *options):

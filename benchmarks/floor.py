@@ -14,8 +14,7 @@ from collections import Counter
 
 import gymnasium as gym
 import torch
-from common import train
-from loop_speed import SHARED, WORKLOADS
+from loop_speed import WORKLOADS
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rltrain import cli
@@ -68,14 +67,12 @@ def main():
     # The counted runs cut their evaluations short on purpose.
     logging.disable(logging.WARNING)
     for name in sys.argv[1:] or [name for name in WORKLOADS if not name.endswith("no-compiler")]:
-        steps, overrides, _ = WORKLOADS[name]
-        overrides = [*SHARED.split(), *overrides.split()]
-        runs = [train(*overrides, f"trainer.total_steps={2 * steps}") for _ in range(3)]
-        loop = statistics.median(run["train_seconds"] / run["env_steps"] for run in runs)
+        work = WORKLOADS[name]
+        loop, overrides = statistics.median(work.seconds_a_step() for _ in range(3)), work.overrides
         # The difference of two runs leaves out set-up and warm-up.
         counts = products(overrides, LONG) - products(overrides, SHORT)
         matrices = sum(count * product_seconds(layouts) for layouts, count in counts.items()) / (LONG - SHORT)
-        env = env_seconds("Pendulum-v1" if name == "sac" else "CartPole-v1")
+        env = env_seconds("Pendulum-v1" if work.algorithm == "SAC" else "CartPole-v1")
         print(
             f"{name}: {loop / (matrices + env):.1f} times its floor; {loop * 1e6:.0f} µs a step, "
             f"against {matrices * 1e6:.0f} of products and {env * 1e6:.0f} of env",

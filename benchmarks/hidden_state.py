@@ -29,10 +29,7 @@ VARIANTS = {"gru": "network.memory=gru", "none": "network.memory=null", "stack":
 def run(task, agent, variant, seed, steps):
     folder = RUNS / f"{task}-{agent}-{variant}-{steps}" / f"seed-{seed}"
     settings = f"env=gym env.id={TASKS[task][0]} agent={agent} seed={seed} trainer.total_steps={steps}"
-    # Seeds share one compile.
-    summary = train(
-        *settings.split(), VARIANTS[variant], "trainer.compile=true", "trainer.eval_every=null", folder=folder
-    )
+    summary = train(*settings.split(), VARIANTS[variant], "trainer.eval_every=null", folder=folder)
     return evaluate(folder, EPISODES)["return_mean"], summary["train_seconds"]
 
 

@@ -1,89 +1,78 @@
-"""Whole training loops beside Stable-Baselines3, at equal settings and with the same updates at the same cadence.
+"""Whole training loops on one core, beside each peer that has the algorithm, at equal sizes and equal updates.
 
-Usage: loop_speed.py [--cold] [WORKLOAD ...]
+Usage: loop_speed.py [WORKLOAD ...]
 """
 
 import statistics
 import sys
-import tempfile
-import time
+from pathlib import Path
+from typing import NamedTuple
 
-import gymnasium as gym
-import torch
-from common import cold_caches, train
-from stable_baselines3 import DQN, PPO, SAC
-from stable_baselines3.common.env_util import make_vec_env
+from common import on_one_core, timed, train
 
 ROUNDS = 3
 SHARED = "tuned=none trainer.stop_at_return=null trainer.eval_every=null trainer.eval_episodes=1"
+SETTINGS = {
+    "DQN": "agent=dqn trainer.updates_per_step=1 agent.double=false trainer.learning_starts=100 "
+    "agent.exploration_fraction=0.1 agent.final_lr_fraction=1",
+    "SAC": "env=pendulum agent=sac trainer.learning_starts=100",
+    "PPO": "agent=ppo sampler.steps_per_collect=32 buffer.epochs=20 network.activation=tanh "
+    "normalizer.observations=false normalizer.rewards=false agent.final_lr_fraction=1",
+}
+# RLtools has no DQN, and its PPO takes no discrete actions.
+PEERS = {name: ["stable_baselines3", "sbx"] for name in SETTINGS}
+PEERS["SAC"] += ["rltools+mkl", "rltools+blas"]
 
 
-def dqn(width, batch, steps, compile):
-    overrides = (
-        f"network.hidden=[{width},{width}] trainer.batch_size={batch} trainer.updates_per_step=1 agent.double=false "
-        f"trainer.learning_starts=100 agent.exploration_fraction=0.1 agent.final_lr_fraction=1 trainer.compile={compile}"
-    )
-    settings = {"learning_rate": 5e-4, "learning_starts": 100, "train_freq": 1, "target_update_interval": 250}
-    layers = {"net_arch": [width, width]}
-    return steps, overrides, lambda: DQN("MlpPolicy", "CartPole-v1", batch_size=batch, policy_kwargs=layers, **settings)
+class Workload(NamedTuple):
+    algorithm: str
+    width: int
+    batch: int
+    steps: int
+    has_compiler: bool = True
 
+    @property
+    def overrides(self):
+        sizes = f"network.hidden=[{self.width},{self.width}] trainer.batch_size={self.batch}"
+        return f"{SHARED} {SETTINGS[self.algorithm]} {sizes} trainer.compile={self.has_compiler}".split()
 
-def sac():
-    overrides = "env=pendulum agent=sac trainer.learning_starts=100 trainer.compile=true"
-    return 1500, overrides, lambda: SAC("MlpPolicy", gym.make("Pendulum-v1"), learning_starts=100)
+    def run(self, **environment):
+        return train(*self.overrides, f"trainer.total_steps={self.steps}", **environment)
 
+    def seconds_a_step(self, **environment):
+        """The warm-up's steps have no update, and so are not counted."""
+        return self.run(**environment)["train_seconds"] / (self.steps - (0 if self.algorithm == "PPO" else 100))
 
-def ppo():
-    overrides = (
-        "agent=ppo sampler.steps_per_collect=32 trainer.batch_size=256 buffer.epochs=20 network.hidden=[64,64] "
-        "network.activation=tanh normalizer.observations=false normalizer.rewards=false agent.final_lr_fraction=1 "
-        "trainer.compile=true"
-    )
-    return (
-        20_480,
-        overrides,
-        lambda: PPO("MlpPolicy", make_vec_env("CartPole-v1", 8), n_steps=32, batch_size=256, n_epochs=20),
-    )
+    def peers_seconds_a_step(self, peer):
+        # A fifth of the steps is seconds of a peer's time.
+        steps = self.steps // 5
+        sizes = map(str, (self.width, self.batch, steps))
+        output, _ = timed([sys.executable, Path(__file__).with_name("peers.py"), peer, self.algorithm, *sizes])
+        return float(output.split()[-1]) / steps
 
 
 WORKLOADS = {
-    "dqn-64": dqn(64, 32, 5000, "true"),
-    "dqn-256": dqn(256, 64, 4000, "true"),
-    "dqn-64-no-compiler": dqn(64, 32, 5000, "auto"),
-    "sac": sac(),
-    "ppo": ppo(),
+    "dqn-64": Workload("DQN", 64, 32, 15_000),
+    "dqn-256": Workload("DQN", 256, 64, 6000),
+    "dqn-64-no-compiler": Workload("DQN", 64, 32, 6000, has_compiler=False),
+    "sac-64": Workload("SAC", 64, 256, 3000),
+    "sac-256": Workload("SAC", 256, 256, 1000),
+    "ppo": Workload("PPO", 64, 256, 51_200),
 }
 
 
-def peer_seconds(build, steps):
-    model = build()
-    started = time.perf_counter()
-    model.learn(steps)
-    return time.perf_counter() - started
-
-
 def main():
-    torch.set_num_threads(1)
-    for name in [word for word in sys.argv[1:] if word != "--cold"] or WORKLOADS:
-        steps, overrides, build = WORKLOADS[name]
-        overrides = [*SHARED.split(), *overrides.split(), f"trainer.total_steps={steps}"]
-        environment = {"CXX": "no-such-compiler"} if name.endswith("no-compiler") else {}
-        with tempfile.TemporaryDirectory() as scratch:
-            if "--cold" in sys.argv:
-                environment |= cold_caches(scratch)
-            first = train(*overrides, **environment)
-            peer_seconds(build, 300)
-            # In turns, so that a slow minute hits both alike.
-            rounds = [(train(*overrides, **environment), peer_seconds(build, steps)) for _ in range(ROUNDS)]
-        ours = statistics.median(run["train_seconds"] for run, _ in rounds)
-        theirs = statistics.median(seconds for _, seconds in rounds)
-        ratios = ", ".join(f"{seconds / run['train_seconds']:.1f}" for run, seconds in rounds)
-        start_ups = [run["wall_seconds"] - run["train_seconds"] for run in (first, rounds[-1][0])]
-        print(
-            f"{name}: {theirs / ours:.1f}x (rounds: {ratios}); {steps / ours:.0f} against {steps / theirs:.0f} steps/s; "
-            f"start-up {start_ups[0]:.0f} s in the first run, then {start_ups[1]:.0f} s",
-            flush=True,
+    on_one_core()
+    for name in sys.argv[1:] or WORKLOADS:
+        work = WORKLOADS[name]
+        peers = PEERS[work.algorithm]
+        # In turns, so that a slow minute hits all alike.
+        rounds = [[work.seconds_a_step(), *map(work.peers_seconds_a_step, peers)] for _ in range(ROUNDS)]
+        ours, *theirs = map(statistics.median, zip(*rounds, strict=True))
+        ratios = (
+            f"{seconds / ours:.2f}x {peer} ({1 / seconds:,.0f})" for peer, seconds in zip(peers, theirs, strict=True)
         )
+        print(f"{name}: {1 / ours:,.0f} steps/s; {', '.join(ratios)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ Usage: suite.py [ROW ...] [--seeds 0,1,2] [--peer | --uniform | --cpu-against CO
 import argparse
 import functools
 import json
-import resource
 import statistics
 import time
 from pathlib import Path
@@ -18,7 +17,7 @@ import numpy as np
 import real_units
 import torch
 from against_commit import checkout
-from common import train
+from common import processor_seconds, train
 from stable_baselines3 import DQN, PPO, SAC
 
 from rltrain import load_policy
@@ -80,16 +79,12 @@ def timed_run(row, seed, *overrides, **options):
     """The processor seconds of the whole process, and of any compiler that it starts."""
     env = "minatar" if row.env_id.startswith("MinAtar") else "gym"
     settings = f"env={env} env.id={row.env_id} tuned=none seed={seed} trainer.total_steps={row.steps}"
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    train(*settings.split(), f"trainer.eval_every={row.steps // 10}", "trainer.eval_episodes=5", *overrides, **options)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    evaluation = f"trainer.eval_every={row.steps // 10} trainer.eval_episodes=5"
+    return processor_seconds(train, *f"{settings} {evaluation}".split(), *overrides, **options)[1]
 
 
 def run_auto(row, seed, folder, *overrides):
-    # On a long row, seeds that share one compile soon make up for it.
-    compiles = "true" if row.steps >= 100_000 else "auto"
-    seconds = timed_run(row, seed, "agent=auto", f"trainer.compile={compiles}", *overrides, folder=folder)
+    seconds = timed_run(row, seed, "agent=auto", *overrides, folder=folder)
     policy = load_policy(folder)
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     curve = statistics.mean(line["eval/return"] for line in lines if "eval/return" in line)

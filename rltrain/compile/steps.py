@@ -12,12 +12,12 @@ from rltrain.base.trees import Tree, descend, leaves, tree_map, walk
 from rltrain.compile.torch_settings import own_torch_settings
 
 Program: TypeAlias = Callable[[], object]
-Role: TypeAlias = Literal["acting", "learning", "scoring", "publishing"]
-"""Scoring is greedy acting, or valuing a rollout. Publishing copies the weights that acting reads."""
+Role: TypeAlias = Literal["acting", "learning", "assessing", "scoring", "publishing"]
+"""Assessing values a rollout, and scoring is an evaluation's acting. Publishing copies the weights that acting reads."""
 Twins: TypeAlias = dict[int, Tensor]
 """For the id of a host tensor, its copy on the device."""
 
-HOT_ROLES: tuple[Role, ...] = ("acting", "learning")
+HOT_ROLES: tuple[Role, ...] = ("acting", "learning", "assessing")
 """Only these are compiled."""
 
 

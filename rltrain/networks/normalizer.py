@@ -103,10 +103,11 @@ class Normalizer:
         if len(self.running_returns) < block.envs.stop:
             self.running_returns = np.pad(self.running_returns, (0, block.envs.stop - len(self.running_returns)))
         running = self.running_returns[block.envs.start : block.envs.stop]
-        for step in range(block.length):
-            returns[step] += gamma * running
-            carried = np.where(block.terminated[step], 0, np.where(block.same_seat[step], 1, -1) * returns[step])
-            running[:] = np.where(block.dropped[step], running, carried)
+        steps = slice(block.length)
+        carried = np.where(block.terminated[steps], 0.0, np.where(block.same_seat[steps], 1.0, -1.0))
+        for own, share, is_dropped in zip(returns, carried, block.dropped, strict=False):
+            own += gamma * running
+            np.multiply(share, own, out=running, where=block.is_regular or ~is_dropped)
         return returns
 
 
@@ -115,8 +116,8 @@ def _merge(moments: dict[str, Tensor], values: Array) -> tuple[Any, Any]:
     count, mean, variance = (moments[name].numpy(force=True) for name in ("count", "mean", "variance"))
     share = len(values) / (count + len(values))
     deviations = values - mean
-    shift = deviations.mean(axis=0) * share
-    variance = (1 - share) * variance + share * (deviations**2).mean(axis=0) - shift**2
+    shift = deviations.sum(axis=0) / len(values) * share
+    variance = (1 - share) * variance + share * ((deviations**2).sum(axis=0) / len(values)) - shift**2
     mean, variance = mean + shift, np.maximum(variance, 0)
     _write(moments, count=count + len(values), mean=mean, variance=variance)
     return mean, variance
@@ -124,4 +125,4 @@ def _merge(moments: dict[str, Tensor], values: Array) -> tuple[Any, Any]:
 
 def _write(moments: dict[str, Tensor], **values: Any) -> None:
     for name, value in values.items():
-        moments[name].copy_(torch.from_numpy(np.asarray(value)))
+        moments[name].numpy()[...] = value

@@ -263,7 +263,8 @@ class ReplayBuffer:
             raise ValueError(f"This state is of a buffer with {state['layout']}, not {self._describe_layout()}.")
         filled = len(state["steps"])
         self._steps[filled : self._filled()] = self._tree.leaves[filled : self._filled()] = 0
-        self._steps[:filled], self._actions.buf[:filled] = state["steps"], state["actions"]
+        self._steps[:filled] = state["steps"]
+        self._actions.load(state["actions"])
         self._frames.load_state_dict(state["frames"])
         self._tree.leaves[:filled] = state["leaves"]
         self._tree.rebuild()

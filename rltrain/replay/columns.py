@@ -1,5 +1,6 @@
 """The columns of the replay ring. Each owns the bytes that the kernels read."""
 
+import mmap
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,6 +48,16 @@ class BatchBase:
 
     def empty(self, count: int) -> Array:
         return np.empty((count, *self._rows.shape[1:]), self._rows.dtype)
+
+    def load(self, saved: Array) -> None:
+        """Overwrites the first rows of `buf`."""
+        if not (isinstance(saved, np.memmap) and isinstance(saved.base, mmap.mmap)):
+            self.buf[: len(saved)] = saved
+            return
+        # Copying through a checkpoint's map would make the whole file resident, beside the ring.
+        with open(str(saved.filename), "rb") as file:
+            file.seek(saved.offset)
+            file.readinto(self.buf[: len(saved)].reshape(saved.shape).data)
 
     def grow_spare(self, size: int) -> None:
         spare = np.zeros((size, self.m), np.uint8)

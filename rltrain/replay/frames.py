@@ -125,7 +125,8 @@ class FrameStore:
         if state["mask_size"] and not self.mask_size:
             self.add_masks(state["mask_size"])
         for column, ring, pool in zip(self.columns, state["ring"], state["pool"], strict=True):
-            column.buf[: len(ring)], column.spare = ring, np.array(pool)
+            column.load(ring)
+            column.spare = np.array(pool)
         self._expected = [np.array(array) for array in state["expected"]]
         if self._stack > 1:
             in_ring, in_pool = state["previous"]

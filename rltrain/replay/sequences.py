@@ -66,7 +66,7 @@ class SequenceReplay(ReplayBuffer):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._memories.buf[: len(state["memories"])] = state["memories"]
+        self._memories.load(state["memories"])
 
     def _before_step(self, envs: Array, block: TrajectoryBlock, rows: Any) -> None:
         assert block.memories is not None

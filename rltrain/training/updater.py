@@ -74,7 +74,7 @@ class Updater:
             lambda tensor: torch.zeros(tensor.shape),
             self._executor.dry_run(assess, inputs, self._model.python_objects()),
         )
-        program = self._executor.bind("scoring", Step("assessing", assess, inputs, outputs, self._model.learned))
+        program = self._executor.bind("assessing", Step("assessing", assess, inputs, outputs, self._model.learned))
         arrays: dict[str, Array] = tree_map(Tensor.numpy, outputs)
 
         def call() -> dict[str, Array]:

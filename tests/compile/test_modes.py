@@ -86,7 +86,10 @@ def lacking_schemas(patch):
         (lacking_module, ""),
         (lacking_schemas, ""),
         (lambda patch: patch.delattr(torch._C, "_InferenceMode"), ""),
-        (lambda patch: patch.setattr(torch.Tensor, "_version", property()), "network._target_=parts.Scaled network.hidden=null"),
+        (
+            lambda patch: patch.setattr(torch.Tensor, "_version", property()),
+            "network._target_=parts.Scaled network.hidden=null",
+        ),
         pytest.param(
             lambda patch: patch.delattr(torch._ops.OpOverload, "decompose"),
             "trainer.compile=true",
