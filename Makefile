@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint benchmarks-setup gpu
+OLDEST ?= .venv-oldest
+
+.PHONY: run test test-oldest lint benchmarks-setup gpu
 
 run: .venv/core
 	$(BIN)/rltrain $(ARGS)
@@ -9,10 +11,16 @@ run: .venv/core
 test: .venv/dev
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
+# The same tests, on the lowest version of each dependency that pyproject.toml allows.
+test-oldest: $(OLDEST)/installed
+	PYTHONDONTWRITEBYTECODE= $(OLDEST)/bin/pytest -n 2 --dist worksteal $(ARGS)
+
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
+	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
 	$(BIN)/lint-imports
 
 benchmarks-setup: .venv/dev
@@ -30,4 +38,9 @@ gpu: benchmarks-setup
 
 .venv/dev: .venv/core
 	$(BIN)/pip install -q --no-compile -c constraints.txt -e ".[all,dev]"
+	touch $@
+
+$(OLDEST)/installed: pyproject.toml | .venv/dev
+	$(BIN)/uv venv -q --clear --seed --python $(BIN)/python $(OLDEST)
+	$(BIN)/uv pip install -q --python $(OLDEST) --resolution lowest-direct -e ".[all,dev]"
 	touch $@

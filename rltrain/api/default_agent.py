@@ -62,7 +62,7 @@ def _is_for_dqn(repo: Any, choices: dict[str, Any], settings: dict[str, Any]) ->
     if (target := settings.get("agent._target_")) is not None:
         # Ray must not be imported before it is told to stay on this machine, and a user's module may import it.
         return "ray" in choices.values() or not _extends_auto(str(target))
-    dqn, auto = (yaml.safe_load((CONF / f"agent/{name}.yaml").read_text())["agent"] for name in ("dqn", "auto"))
+    dqn, auto = (yaml.safe_load((CONF / f"agent/{name}.yaml").read_text("utf-8"))["agent"] for name in ("dqn", "auto"))
     if any(f"agent.{name}" in settings for name in dqn.keys() - auto.keys()):
         return True
     agents = {agent for key in ("hydra.run.dir", "hydra.sweep.dir") for agent in _agents_in(settings.get(key))}

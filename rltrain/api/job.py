@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import shlex
 import traceback
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from rltrain.build.announcements import announce, conclude, describe_score
 from rltrain.config.saved import check_same_run, config_text, goal_of
 from rltrain.logs.messages import RunLog, show_messages
 from rltrain.storage.folder import RunFolder, score_of, shown_path
+from rltrain.system import shell
 from rltrain.system.files import write_text
 from rltrain.system.signals import Stopped, StopRequest
 
@@ -74,11 +74,12 @@ class _Job:
         load_libraries()
         from rltrain.build.assembly import build_trainer
         from rltrain.build.derived import derive
+        from rltrain.build.placement import mention_idle_gpu
         from rltrain.build.validation import prepare_imports, validated
 
         prepare_imports(config)
         config = validated(config, self._origin.typed_keys)
-        code = users_code(config)
+        code, leaves_device_open = users_code(config), config["device"] == "auto"
         saved, checkpoint = self._saved_run()
         if saved:
             derive(config, saved)
@@ -94,6 +95,10 @@ class _Job:
         def accept(core: "DirectSamplerCore") -> None:
             self.log.open(self.folder.log_file)
             announce(config, core, self._tuned_words(bool(saved)), self._shown_path)
+            if not self.folder.lock.spans_machines:
+                log.warning("This file system has no locks. Let no other machine write to %s.", self._shown_path)
+            if leaves_device_open:
+                mention_idle_gpu(config)
             if not saved:
                 self._keep_earlier_best(config)
                 self.folder.write_summary("running", afresh=True)
@@ -158,7 +163,7 @@ class _Job:
     def _provenance(self, code: dict[str, str]) -> dict[str, Any]:
         """That of the run's start. Each later start adds its own under `resumes`."""
         now: dict[str, Any] = {
-            "command": shlex.join(self._origin.command),
+            "command": shell.join(self._origin.command),
             "commit": git_commit(),
             "tuned": self._origin.tuned,
         }

@@ -50,7 +50,7 @@ def git_commit() -> str | None:
     """Of the current folder, with `-dirty` if tracked files differ from it."""
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=10).stdout.strip()
+        return subprocess.run(command, capture_output=True, check=True, timeout=10).stdout.decode().strip()
     return None
 
 

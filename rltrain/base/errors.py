@@ -1,13 +1,15 @@
 """Failures whose message is the whole story, so the command line prints them with no traceback."""
 
 import difflib
+import os
 import re
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
 # Lines of these only pass a call on, or say what rltrain itself got wrong.
-_CALLERS = re.compile(r"-packages/(hydra|omegaconf|torch|ray|numpy|gymnasium/envs/registration)")
+_CALLERS = re.compile(r"-packages[/\\](hydra|omegaconf|torch|ray|numpy|gymnasium[/\\]envs[/\\]registration)")
+_STANDARD_LIBRARY = os.path.dirname(traceback.__file__) + os.sep
 
 
 class RltrainError(Exception):
@@ -54,13 +56,17 @@ def describe(error: BaseException) -> str:
     text = f"{type(error).__name__}: {error}"
     if isinstance(error, SyntaxError):
         return f"{type(error).__name__}: {error.msg} ({error.filename}, line {error.lineno})"
-    package = str(Path(__file__).parents[1])
+    package = str(Path(__file__).parents[1]) + os.sep
     frames = [
         frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith((package, "<"))
     ]
     installed = [frame for frame in frames if "-packages" in frame.filename and not _CALLERS.search(frame.filename)]
-    own = [frame for frame in frames if "/lib/python" not in frame.filename] or installed
+    own = [frame for frame in frames if not _is_installed(frame.filename)] or installed
     if not own:
         return text
     # A bare `assert` has no message.
     return f"{text}{'' if str(error) else own[-1].line} ({own[-1].filename}, line {own[-1].lineno})"
+
+
+def _is_installed(file: str) -> bool:
+    return file.startswith(_STANDARD_LIBRARY) or bool(re.search(r"[/\\](site|dist)-packages[/\\]", file))

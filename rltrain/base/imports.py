@@ -6,7 +6,6 @@ import gc
 import importlib
 import importlib.util
 import os
-import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,7 +39,8 @@ _EXTRA_MODULES = {
 def require_extra(extra: str, key: str, subject: str) -> None:
     if not all(map(importlib.util.find_spec, _EXTRA_MODULES[extra])):
         # This Python's own pip, which takes the extra's list from the rltrain that is installed.
-        command = shlex.join([sys.executable, "-m", "pip", "install", f"rltrain[{extra}]"])
+        python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+        command = f'{python} -m pip install "rltrain[{extra}]"'
         limit = ", and Python 3.12 or older" if extra == "weiss" and sys.version_info >= (3, 13) else ""
         raise SettingError(key, f"{subject} needs the {extra} extra{limit}. Run: {command}")
 

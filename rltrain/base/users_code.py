@@ -30,4 +30,4 @@ def hash_of(content: bytes) -> str:
 
 
 def shown_name(file: Path) -> str:
-    return str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file)
+    return (file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file).as_posix()

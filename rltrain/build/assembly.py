@@ -18,7 +18,7 @@ from rltrain.build.evaluators import build_camera, build_filmed_core, build_scor
 from rltrain.build.loggers import build_loggers, logger_nodes
 from rltrain.build.opponents import build_opponent
 from rltrain.build.optimizer import use_optimizer
-from rltrain.build.placement import build_buffer, build_executor, check_memory_fits
+from rltrain.build.placement import build_buffer, build_executor, check_device, check_memory_fits
 from rltrain.build.samplers import on_ray, start_sampler
 from rltrain.build.sizes import check_sizes
 from rltrain.build.sources import build_source, check_source, connect_source
@@ -38,13 +38,24 @@ from rltrain.training.video import draw
 log = logging.getLogger(__name__)
 
 
-def dry_run(config: Node) -> None:
-    """Raises what would refuse this run. An env's own failure is left for the run to meet and to log."""
+def dry_run(config: Node, runs_here: bool) -> None:
+    """Raises what would refuse this run. An env's own failure is left for the run to meet and to log.
+
+    A run for another machine checks its device and its memory there.
+    """
     config = copy.deepcopy(config)
+    if runs_here:
+        check_device(config["device"])
     try:
         with contextlib.ExitStack() as cleanup:
-            sampler, model = _build_sampler_and_model(config, cleanup, is_new=True)
-            build_buffer(config, sampler.core, model.recall.size if model.recall else 0, may_use_device=False)
+            sampler, model = _build_sampler_and_model(config, cleanup, is_new=True, on_cpu=True)
+            try:
+                check_sizes(config, model)
+            except SettingError:
+                if runs_here:
+                    raise
+            else:
+                build_buffer(config, sampler.core, model.recall.size if model.recall else 0, may_use_device=False)
             _load_initial_weights(model, config["trainer"]["init_from"])
     except EnvError:
         pass
@@ -67,7 +78,9 @@ def build_trainer(
 
     `code` is the hash of each of the user's files.
     """
+    check_device(config["device"])
     sampler, model = _build_sampler_and_model(config, cleanup, is_new=not checkpoint)
+    check_sizes(config, model)
     seed, settings = config["seed"], factory("trainer", config["trainer"])()
     buffer, learner_class = build_buffer(
         config, sampler.core, model.recall.size if model.recall else 0, may_use_device=True
@@ -80,7 +93,7 @@ def build_trainer(
     connect_source(config)
     accept(sampler.core)
 
-    executor = build_executor(config)
+    executor = build_executor(config, model, cleanup)
     generators = {name: np.random.default_rng(derive_seed(seed, name)) for name in ("acting", "learning")}
     source = build_source(config, sampler, model, executor, generators["acting"], cleanup)
     learner = learner_class(buffer, model, executor, generators["learning"], settings)
@@ -99,7 +112,9 @@ def build_trainer(
     return Trainer(rounds, scorer, folder, loggers, record, writer, camera)
 
 
-def _build_sampler_and_model(config: Node, cleanup: contextlib.ExitStack, is_new: bool) -> tuple[DirectSampler, Model]:
+def _build_sampler_and_model(
+    config: Node, cleanup: contextlib.ExitStack, is_new: bool, on_cpu: bool = False
+) -> tuple[DirectSampler, Model]:
     seed, trainer = config["seed"], config["trainer"]
     sampler = start_sampler(config, cleanup, first_index=config["sampler"]["num_envs"] if on_ray(config) else 0)
     # After the envs, which may have set it for themselves.
@@ -120,12 +135,12 @@ def _build_sampler_and_model(config: Node, cleanup: contextlib.ExitStack, is_new
         with contextlib.ExitStack() as trial, own_randomness(seed):
             draw(build_filmed_core(config, trial, seed, "trainer.eval_video"), "trainer.eval_video")
     torch.manual_seed(derive_seed(seed, "weights"))
-    model = build_model(describe_model(config, core.spec, core.has_masks), core.spec, torch.device(config["device"]))
+    device = torch.device("cpu" if on_cpu else config["device"])
+    model = build_model(describe_model(config, core.spec, core.has_masks), core.spec, device)
     if core.spec.is_game and trainer["opponent"] == "self":
         model.agent.check_self_play()
     use_optimizer(config["optimizer"], model)
     check_source(config, model)
-    check_sizes(config, model)
     return sampler, model
 
 

@@ -1,10 +1,13 @@
 """Where a run's updates and its replay go."""
 
+import contextlib
+import gc
 import logging
 from typing import Any, TypeAlias
 
 import torch
 
+from rltrain.agents.model import Model
 from rltrain.base.errors import SettingError
 from rltrain.base.seeding import derive_seed
 from rltrain.build.derived import compile_mode
@@ -39,6 +42,18 @@ def uses_gpu(config: Node) -> bool:
     return bool(config["device"] != "cpu")
 
 
+def check_device(device: str) -> None:
+    """Refuses one that this machine lacks."""
+    if device.startswith("cuda") and int(device.partition(":")[2] or 0) >= (count := torch.cuda.device_count()):
+        raise SettingError("device", f"{device} is not there: torch sees {count} GPUs. Use device=cpu.")
+
+
+def mention_idle_gpu(config: Node) -> None:
+    could_use_one = not (has_memory(config["network"]) or config["buffer"].get("priority"))
+    if could_use_one and not uses_gpu(config) and torch.cuda.device_count():
+        log.debug("This machine's GPU stays idle. device=cuda would use it, on a path that is still untested.")
+
+
 def check_memory_fits(config: Node, spec: EnvSpec) -> None:
     """Refuses what a memory does not work with."""
     if not has_memory(config["network"]):
@@ -55,13 +70,19 @@ def check_memory_fits(config: Node, spec: EnvSpec) -> None:
         raise SettingError("network.memory", f"does not work with {clashing[0]}.")
 
 
-def build_executor(config: Node) -> Executor:
+def build_executor(config: Node, model: Model, cleanup: contextlib.ExitStack) -> Executor:
     if not uses_gpu(config):
         return Executor(compile_mode(config))
     trainer = config["trainer"]
     # An on-policy agent must act with the very weights that it then improves.
     overlaps = trainer["overlap"] and not is_on_policy(config)
-    return GpuExecutor(compile_mode(config), torch.device(config["device"]), overlaps, trainer["tf32"])
+    if any(isinstance(part, torch.nn.RNNBase) for part in model.python_objects()):
+        # cuDNN's RNNs give no gradients in evaluation mode, in which PPO learns and actors learn through critics.
+        cleanup.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+        torch.backends.cudnn.enabled = False
+    executor = GpuExecutor(compile_mode(config), torch.device(config["device"]), overlaps, trainer["tf32"])
+    cleanup.callback(executor.close)
+    return executor
 
 
 def build_buffer(
@@ -105,6 +126,9 @@ def replay_bytes(config: Node, core: DirectSamplerCore) -> int:
 
 
 def free_bytes(device: str) -> int:
+    # What a sweep's earlier jobs have left, to the collector or in torch's cache, would count as used.
+    gc.collect()
+    torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(torch.device(device).index or 0)[0]
 
 

@@ -9,8 +9,6 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
-
 from rltrain.agents.base import Agent
 from rltrain.base.errors import SettingError, suggest
 from rltrain.base.imports import LIVE_PREFIX, require_extra
@@ -123,13 +121,8 @@ def _check_sections(config: Node) -> None:
 
 def _check_device(device: Any) -> str:
     name = str(device).lower()
-    match = re.fullmatch(r"auto|cpu|(cuda)(?::(\d+))?", name)
-    if not match:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
         raise SettingError("device", f"must be auto, cpu, cuda or cuda:N, not {device!r}.")
-    if match[1] and int(match[2] or 0) >= torch.cuda.device_count():
-        raise SettingError(
-            "device", f"{name} is not there: torch sees {torch.cuda.device_count()} GPUs. Use device=cpu."
-        )
     return name
 
 

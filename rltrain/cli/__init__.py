@@ -32,7 +32,7 @@ def main() -> None:
 def _run(arguments: list[str]) -> int:
     if arguments in (["--help"], ["-h"]):
         # Hydra would print the same, after seconds of listing every config.
-        print(yaml.safe_load((CONF / "hydra/help/rltrain.yaml").read_text())["template"])
+        print(yaml.safe_load((CONF / "hydra/help/rltrain.yaml").read_text("utf-8"))["template"])
         return 0
     if "--version" in arguments:
         print("rltrain", import_module("importlib.metadata").version("rltrain"))

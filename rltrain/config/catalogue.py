@@ -15,7 +15,7 @@ def known_keys() -> dict[str, list[str]]:
     """Each key, with the options that have it, such as `buffer=per`. Keys that are always there have none."""
     keys: dict[str, list[str]] = {}
     for file in [CONF / "config.yaml", *sorted(CONF.glob("*/*.yaml"))]:
-        text, group = file.read_text(), file.parent.name if file.parent != CONF else ""
+        text, group = file.read_text("utf-8"), file.parent.name if file.parent != CONF else ""
         if group in ("hydra", "priorities"):
             continue
         content = _keys_only(yaml.safe_load(text) or {})

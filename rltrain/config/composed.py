@@ -67,7 +67,9 @@ def _tuned_options(context: HydraConf) -> dict[str, Path]:
     sources = [CONF, *(Path(source.path) for source in context.runtime.config_sources if source.schema == "file")]
     folders = [source / "tuned" for source in sources]
     return {
-        str(file.relative_to(folder).with_suffix("")): file for folder in folders for file in folder.rglob("*.yaml")
+        file.relative_to(folder).with_suffix("").as_posix(): file
+        for folder in folders
+        for file in folder.rglob("*.yaml")
     }
 
 

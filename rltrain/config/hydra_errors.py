@@ -1,7 +1,6 @@
 """Rewrites Hydra's complaints as a line that names the key and says what to type."""
 
 import re
-import shlex
 from itertools import pairwise
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rltrain.base.errors import RltrainError, SettingError, suggest
 from rltrain.config.catalogue import GROUPS, known_keys
+from rltrain.system import shell
 
 HYDRA_ERRORS = (
     HydraException,
@@ -51,7 +51,7 @@ def explain(error: Exception, arguments: list[str]) -> RltrainError:
         key, _, value = match[1].partition("=")
         if re.fullmatch(r"\d{1,3}(,\d{3})*,000", value):
             return SettingError(key, f"commas separate the values of a sweep. Write: {key}={value.replace(',', '_')}")
-        return SettingError(key, f"to sweep over {value}, add -m. For a list, write {shlex.quote(f'{key}=[{value}]')}")
+        return SettingError(key, f"to sweep over {value}, add -m. For a list, write {shell.quote(f'{key}=[{value}]')}")
     if isinstance(error, UnicodeError):
         return RltrainError(f"A config file is not UTF-8 text. Save it as UTF-8. ({text})")
     if isinstance(error, OmegaConfBaseException) and error.full_key:
@@ -65,9 +65,10 @@ def _needs_quotes(override: str) -> RltrainError:
     if not value or not re.fullmatch(r"[+~]{0,2}[\w./@]+", key, re.ASCII):
         return RltrainError(f"{override!r} is not an override. Write key=value, with no spaces around the =.")
     if value.startswith(("[", "{")):
-        return SettingError(key, f"{value} cannot be read. Close each bracket, and put text in quotes: '{key}=[1,2]'")
+        example = shell.quote(f"{key}=[1,2]")
+        return SettingError(key, f"{value} cannot be read. Close each bracket, and put text in quotes: {example}")
     quoted = '"' + value.replace('"', '\\"') + '"'
-    return SettingError(key, f"Hydra needs this value in quotes. Write: {shlex.quote(f'{key}={quoted}')}")
+    return SettingError(key, f"Hydra needs this value in quotes. Write: {shell.quote(f'{key}={quoted}')}")
 
 
 def _unknown_key(key: str, arguments: list[str]) -> RltrainError:
@@ -76,7 +77,7 @@ def _unknown_key(key: str, arguments: list[str]) -> RltrainError:
     has_own_class = any(argument.lstrip("+").startswith(f"{section}._target_=") for argument in arguments)
     is_own_group = any(Path(folder, key).is_dir() for flag, folder in pairwise(arguments) if flag == "--config-dir")
     if key.startswith(("env.kwargs.", "env.eval_kwargs.")) or has_own_class or is_own_group:
-        return SettingError(key, f"a new key needs a plus. Write: {shlex.quote('+' + typed)}")
+        return SettingError(key, f"a new key needs a plus. Write: {shell.quote('+' + typed)}")
     keys = known_keys()
     if keys.get(key):
         return SettingError(key, f"is unused by the options chosen. It belongs to {', '.join(keys[key])}.")

@@ -40,6 +40,8 @@ class GpuExecutor(Executor):
         super().__init__(mode, device)
         self.overlaps = overlaps
         self.captured_programs = 0
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        """Kept until `close`, even when no longer run: destroying one frees the cuBLAS workspace that others use."""
         self._backend: Any = torch.get_device_module(device)
         self._backend.set_device(device.index or 0)
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
@@ -79,16 +81,22 @@ class GpuExecutor(Executor):
     def output_for(self, indices: Tensor) -> Tensor:
         return torch.full_like(indices, -1)
 
+    def close(self) -> None:
+        """Destroys the graphs now. Left to the collector, they would go while a sweep's next job runs its own."""
+        # After a fault on the device every call raises, and the first has been reported.
+        with contextlib.suppress(RuntimeError):
+            self._backend.synchronize()
+        self._graphs.clear()
+
     def _as_one(self, role: Role, steps: Sequence[Step], stream: Any) -> Program:
         programs = [self._prepare(role, step) for step in steps]
         run = functools.partial(_run_in_turn, programs)
         replays = [program for program in programs if isinstance(program, _Replay)]
-        # A graph would freeze what was drawn on the host.
-        if len(replays) < len(programs) or (
-            self.device.type == "cuda" and any(r.recorded.draws_on_host for r in replays)
-        ):
+        if len(replays) < len(programs):
             return run
         with contextlib.ExitStack() as trial:
+            trial.enter_context(torch.random.fork_rng(devices=[]))
+            hosts_generator = torch.get_rng_state()
             for replay in replays:
                 trial.enter_context(replay.recorded.undone())
             trial.callback(self._backend.synchronize)
@@ -97,22 +105,29 @@ class GpuExecutor(Executor):
             with self._backend.stream(stream):
                 for _ in range(_WARM_UP_RUNS):
                     run()
+            draws_on_host = not torch.equal(hosts_generator, torch.get_rng_state())
+        if self.device.type != "cuda":
+            return run
+        if draws_on_host:
+            self._notice("Running with no CUDA graph, which is slower. One would freeze numbers drawn on the host.")
+            return run
         try:
-            return self._capture(run, stream) if self.device.type == "cuda" else run
+            return self._capture(run, stream)
         except RuntimeError as error:
             self._notice(f"Running with no CUDA graph, which is slower. Capturing one failed: {describe(error)}")
             return run
 
     def _capture(self, run: Program, stream: Any) -> Program:
-        graph = torch.cuda.CUDAGraph()
+        position = len(self._graphs)
+        self._graphs.append(torch.cuda.CUDAGraph())
         # A capture that fails does not put the current stream back by itself.
-        with self._backend.stream(self._main), torch.cuda.graph(graph, stream=stream):
+        with self._backend.stream(self._main), torch.cuda.graph(self._graphs[position], stream=stream):
             run()
         self.captured_programs += 1
 
         # A graph holds addresses alone. Holding `run` keeps the tensors behind them alive.
         def replay(_captured: Program = run) -> None:
-            graph.replay()
+            self._graphs[position].replay()
 
         return replay
 

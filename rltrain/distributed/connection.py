@@ -17,6 +17,7 @@ from rltrain.base.errors import SettingError, describe
 from rltrain.base.trees import Tree
 from rltrain.distributed.shipping import shipping
 from rltrain.distributed.worker import REAL_HOME, USERS_FOLDER
+from rltrain.system.files import HOME_VARIABLE
 
 log = logging.getLogger(__name__)
 
@@ -71,9 +72,9 @@ def _home_with_a_cluster_file() -> Iterator[None]:
     """With no such file, a starting Ray asks cloud metadata addresses where it is, even with usage statistics off."""
     home = Path(tempfile.mkdtemp(prefix="rltrain-ray-"))
     atexit.register(shutil.rmtree, home, ignore_errors=True)
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    os.environ.update({REAL_HOME: str(Path.home()), "HOME": str(home)})
+    (home / "ray_bootstrap_config.yaml").write_bytes(b"{}\n")
+    os.environ.update({REAL_HOME: str(Path.home()), HOME_VARIABLE: str(home)})
     try:
         yield
     finally:
-        os.environ["HOME"] = os.environ.pop(REAL_HOME)
+        os.environ[HOME_VARIABLE] = os.environ.pop(REAL_HOME)

@@ -13,6 +13,7 @@ from pathlib import Path
 from rltrain.base.errors import RltrainError
 from rltrain.base.trees import Tree, leaves
 from rltrain.distributed.worker import last_line
+from rltrain.system.files import link_or_copy
 
 
 @contextlib.contextmanager
@@ -30,7 +31,7 @@ def shipping(configs: Tree) -> Iterator[dict[str, str]]:
     # One folder of links. Ray knows a shipped folder by its contents alone, and would miss a package's new name.
     with tempfile.TemporaryDirectory() as folder:
         for path in (*modules, *Path.cwd().glob(".rayignore")):
-            Path(folder, path.name).symlink_to(path)
+            link_or_copy(path, Path(folder, path.name))
         try:
             yield {"working_dir": folder}
         except RuntimeEnvSetupError as error:

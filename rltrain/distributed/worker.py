@@ -5,13 +5,14 @@ import os
 import textwrap
 
 from rltrain.base.imports import search_current_folder
+from rltrain.system.files import HOME_VARIABLE
 
 REAL_HOME, USERS_FOLDER = "RLTRAIN_REAL_HOME", "RLTRAIN_USERS_FOLDER"
 
 
 def enter_worker() -> None:
     if REAL_HOME in os.environ:
-        os.environ["HOME"] = os.environ.pop(REAL_HOME)
+        os.environ[HOME_VARIABLE] = os.environ.pop(REAL_HOME)
     # Where a node has the user's folder, relative paths mean what they do there. Shipped modules still come first.
     with contextlib.suppress(OSError):
         os.chdir(os.environ.get(USERS_FOLDER, "."))

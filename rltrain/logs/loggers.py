@@ -2,14 +2,13 @@
 
 import json
 import math
-import os
 import struct
 import textwrap
 import time
 from pathlib import Path
 from typing import Any, Protocol
 
-from rltrain.system.files import replacing
+from rltrain.system.files import replacing, sync
 
 
 class Logger(Protocol):
@@ -35,7 +34,7 @@ class JsonLinesLogger:
         self._file.write(json.dumps({"step": step} | scalars).encode() + b"\n")
 
     def sync(self) -> None:
-        os.fsync(self._file.fileno())
+        sync(self._file)
 
     def close(self) -> None:
         self._file.close()

@@ -26,7 +26,7 @@ class MlflowLogger:
         from mlflow.exceptions import MlflowException
 
         self._client, file = MlflowClient(tracking_uri), run_dir / "mlflow.id"
-        self._id, self._last_step = file.read_text().strip() if _goes_on(run_dir, file) else "", 0
+        self._id, self._last_step = file.read_text("utf-8").strip() if _goes_on(run_dir, file) else "", 0
         # The run may be in another store than the one that is named now.
         with contextlib.suppress(MlflowException):
             if self._id:
@@ -82,7 +82,7 @@ class WandbLogger:
         # It would otherwise take over the terminal, and a sweep's jobs would share one run.
         settings = wandb.Settings(console="off", quiet=True, reinit="create_new")
         self._run = wandb.init(
-            id=file.read_text().strip(), resume="allow", name=run_dir.name, dir=run_dir,
+            id=file.read_text("utf-8").strip(), resume="allow", name=run_dir.name, dir=run_dir,
             project=project, entity=entity, mode=mode, settings=settings,
         )  # fmt: skip
         # Its own step may never go back, as ours does after a kill.

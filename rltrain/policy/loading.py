@@ -1,5 +1,6 @@
 """A saved policy, from raw observation to env action."""
 
+import copy
 from collections import deque
 from operator import itemgetter
 from pathlib import Path
@@ -171,7 +172,8 @@ def read_policy(run_or_file: str | Path, best: bool) -> dict[str, Any]:
         # In format 1, only the run's config tells.
         has_config = RunFolder(path).config_file.exists() or Checkpoints(path).states()
         saved["env"] = describe_env(RunFolder(path).config()["env"] if has_config else {"_target_": ""})
-    return dict(saved)
+    # Large arrays are maps of the file, which on Windows would keep a run from replacing it.
+    return copy.deepcopy(dict(saved))
 
 
 def load_policy(run_dir: str | Path, *, best: bool = False, seed: int | None = None) -> Policy:

@@ -26,8 +26,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _kernel(function: F) -> F:
-    options: dict[str, Any] = {"cache": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
-    return cast(F, numba.njit(**options)(function))
+    options: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+    try:
+        return cast(F, numba.njit(cache=True, **options)(function))
+    except RuntimeError:
+        # Numba can write neither beside this file nor in the home folder, so each process compiles for itself.
+        return cast(F, numba.njit(**options)(function))
 
 
 @_kernel

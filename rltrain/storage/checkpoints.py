@@ -9,6 +9,7 @@ from typing import Any
 
 from rltrain.base.errors import CheckpointError
 from rltrain.storage.archive import DamagedArchiveError, read_archive, write_archive
+from rltrain.system.files import remove_unless_open
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ class Checkpoints:
         self._write(path, state)
         for stale in older:
             if stale != self._last_whole:
-                stale.unlink()
+                remove_unless_open(stale)
         self._last_whole = path
 
     def save_best(self, policy: dict[str, Any]) -> None:

@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import shlex
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Self
@@ -15,8 +14,9 @@ from omegaconf.errors import OmegaConfBaseException
 from rltrain.base.errors import RltrainError
 from rltrain.migrations.saved import migrate_config
 from rltrain.storage.checkpoints import Checkpoints
-from rltrain.system.files import write_text
-from rltrain.system.locks import try_lock
+from rltrain.system.files import patiently, write_text
+from rltrain.system.locks import ProcessLock
+from rltrain.system.shell import quote
 
 log = logging.getLogger(__name__)
 
@@ -25,26 +25,24 @@ _PACKAGES = ("rltrain", "torch", "gymnasium", "numpy", "numba", "hydra-core")
 
 
 class RunFolder:
-    """As a context manager it holds the folder's lock, which the kernel frees however the process ends."""
+    """As a context manager it holds the folder's lock, which is freed however the process ends."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
         self.config_file = self.path / "config.yaml"
         self.summary_file = self.path / "summary.json"
         self.log_file = self.path / "train.log"
-        self.lock_file = self.path / ".lock"
+        self.lock = ProcessLock(self.path / ".lock")
         self.checkpoints = Checkpoints(self.path)
 
     def __enter__(self) -> Self:
         self.path.mkdir(parents=True, exist_ok=True)
-        self._lock = self.lock_file.open("a")
-        if not try_lock(self._lock):
-            self._lock.close()
+        if not self.lock.try_acquire():
             raise RltrainError(f"Another process is writing to {self.path}. Wait for it, or choose another folder.")
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._lock.close()
+        self.lock.release()
 
     @classmethod
     def of_run(cls, path: str | Path) -> Self:
@@ -68,7 +66,7 @@ class RunFolder:
     def summary(self) -> dict[str, Any]:
         """Empty if there is none, or none that can be read: a checkpoint holds all that it says."""
         try:
-            summary = dict(json.loads(self.summary_file.read_bytes()))
+            summary = dict(json.loads(patiently(self.summary_file.read_bytes)))
         except (FileNotFoundError, ValueError, TypeError):
             return {}
         return summary if {"status", "env_steps"} <= summary.keys() else {}
@@ -83,7 +81,7 @@ class RunFolder:
 
     def is_in_use(self) -> bool:
         """By another process. Asking takes the lock for a moment."""
-        if not self.lock_file.exists():
+        if not self.lock.path.exists():
             return False
         try:
             with self:
@@ -93,7 +91,7 @@ class RunFolder:
 
     def record_failure(self, problem: str) -> None:
         """For a run that could not do so itself."""
-        with self, self.log_file.open("a") as log:
+        with self, self.log_file.open("a", encoding="utf-8") as log:
             print(problem, file=log)
             self.write_summary("failed", error=problem)
 
@@ -110,9 +108,11 @@ class RunFolder:
 
     def remove_if_unused(self) -> None:
         """Leaves nothing behind of a run that was refused."""
-        if set(self.path.iterdir()) <= {self.lock_file}:
-            self.lock_file.unlink(missing_ok=True)
-            if self.path.resolve() != Path.cwd():
+        if all(file.name.startswith(self.lock.path.name) for file in self.path.iterdir()):
+            # Windows removes no file that is open.
+            self.lock.release()
+            self.lock.path.unlink(missing_ok=True)
+            if self.path.resolve() != Path.cwd() and not any(self.path.iterdir()):
                 self.path.rmdir()
 
 
@@ -132,4 +132,4 @@ def score_of(summary: dict[str, Any]) -> float:
 
 def shown_path(path: Path) -> str:
     """As it can be pasted into a shell."""
-    return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
+    return quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))

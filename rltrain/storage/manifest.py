@@ -10,7 +10,7 @@ from rltrain.base.errors import RltrainError
 from rltrain.base.overrides import typed_values, varying_keys
 from rltrain.migrations.saved import migrate_config
 from rltrain.storage.folder import RunFolder
-from rltrain.system.files import write_text
+from rltrain.system.files import patiently, write_text
 
 FILE_NAME, FORMAT = "sweep.json", 1
 
@@ -32,7 +32,8 @@ class Manifest:
     def __init__(self, folder: Path) -> None:
         self.folder, self.file = folder, folder / FILE_NAME
         try:
-            saved: Any = json.loads(self.file.read_bytes()) if self.file.exists() else {"format": FORMAT, "jobs": []}
+            empty = {"format": FORMAT, "jobs": []}
+            saved: Any = json.loads(patiently(self.file.read_bytes)) if self.file.exists() else empty
             if saved["format"] != FORMAT:
                 raise RltrainError(f"{self.file} has format {saved['format']}. Upgrade rltrain.")
             self.jobs = {job["name"]: Job(**job | {"config": migrate_config(job["config"])}) for job in saved["jobs"]}

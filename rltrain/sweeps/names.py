@@ -18,11 +18,13 @@ def name_for(values: Mapping[str, str], keys: Sequence[str], taken: Collection[s
     labels = {key: parts[-1] if endings[parts[-1]] == 1 else ".".join(parts) for key, parts in words.items()}
     parts = {key: f"{_plain(labels[key])}-{_plain(values[key])[-_VALUE_LENGTH:]}" for key in keys if key in values}
     seed = [parts.pop("seed")] if "seed" in parts else []
-    name = "_".join(filter(None, ["_".join(parts.values())[:_NAME_LENGTH], *seed])) or "job"
+    name = "_".join(filter(None, ["_".join(parts.values())[:_NAME_LENGTH], *seed]))
+    # Windows would drop a final dot.
+    name = name.rstrip(".") or "job"
     choices = itertools.chain([name], (f"{name}_{serial}" for serial in itertools.count(2)))
     return next(choice for choice in choices if choice.lower() not in taken)
 
 
 def _plain(text: str) -> str:
-    last_part = text.strip("'\"").rstrip("/").rpartition("/")[2]
+    last_part = text.strip("'\"").replace("\\", "/").rstrip("/").rpartition("/")[2]
     return "x".join(re.findall(r"[A-Za-z0-9_.+-]+", re.sub(r"[\s:]+", "_", last_part))).strip(".") or "none"

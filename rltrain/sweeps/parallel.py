@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import logging
 import multiprocessing
 import os
@@ -9,26 +10,33 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from multiprocessing import forkserver
+from typing import Any
 
 from rltrain.storage.manifest import Job, Manifest
+from rltrain.system.processes import START_METHOD, pass_on_stop, signal_main_thread
 from rltrain.system.signals import Stopped, StopRequest
 
 log = logging.getLogger(__name__)
+
+_PRELOAD = "rltrain.sweeps.preload"
 
 worker_must_stop = threading.Event()
 _worker_is_busy = threading.Lock()
 
 
-def start_fork_server() -> None:
-    """It imports torch once for all workers, while the jobs are being validated."""
+def prepare_workers(joblib_options: dict[str, Any]) -> None:
     from joblib.externals.loky.backend import context
 
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ.setdefault(name, "1")
-    context.set_start_method("forkserver", force=True)
-    multiprocessing.set_forkserver_preload(["rltrain.sweeps.preload"])
-    forkserver.ensure_running()
+    context.set_start_method(START_METHOD, force=True)
+    joblib_options.update(initializer=importlib.import_module, initargs=(_PRELOAD,))
+    if START_METHOD == "forkserver":
+        from multiprocessing import forkserver
+
+        # It imports torch once for all workers, while the jobs are being validated.
+        multiprocessing.set_forkserver_preload([_PRELOAD])
+        forkserver.ensure_running()
 
 
 def launch_side_by_side(launch: Callable[[Sequence[Job]], None], manifest: Manifest, jobs: Sequence[Job]) -> None:
@@ -37,7 +45,7 @@ def launch_side_by_side(launch: Callable[[Sequence[Job]], None], manifest: Manif
 
     def stop_workers() -> None:
         for worker in multiprocessing.active_children():
-            worker.terminate()
+            pass_on_stop(worker)
         # joblib kills its workers once this returns.
         while any(manifest.folder_of(job).is_in_use() for job in jobs):
             time.sleep(0.05)
@@ -84,7 +92,7 @@ def _follow_supervisor() -> None:
 
     def follow(parent: multiprocessing.process.BaseProcess) -> None:
         parent.join()
-        os.kill(os.getpid(), signal.SIGTERM)
+        signal_main_thread(signal.SIGTERM)
         worker_must_stop.set()
         with _worker_is_busy:
             os._exit(1)

@@ -31,7 +31,8 @@ log = logging.getLogger(__name__)
 
 
 class Planner:
-    def __init__(self, manifest: Manifest, context: HydraContext, sweep_config: DictConfig) -> None:
+    def __init__(self, manifest: Manifest, context: HydraContext, sweep_config: DictConfig, runs_here: bool) -> None:
+        self._runs_here = runs_here
         self._manifest, self._loader, self._sweep_config = manifest, context.config_loader, sweep_config
         self._checked = {_identity(job.config | {"seed": 0}) for job in manifest.jobs.values()}
         self._by_other_overrides: dict[tuple[str, ...], Job] = {}
@@ -55,7 +56,7 @@ class Planner:
         prepare_imports(config)
         config = validated(config, typed)
         if (identity := _identity(config | {"seed": 0})) not in self._checked:
-            dry_run(config)
+            dry_run(config, self._runs_here)
             self._checked.add(identity)
         job = Job("", list(overrides), config, tuned_name(context), own_config_files(context), command)
         if not re.search(r"\$\{[^}]*(seed|hydra:|now:)", str(OmegaConf.to_container(composed))):

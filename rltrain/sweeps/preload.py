@@ -1,16 +1,16 @@
-"""Imported by the fork server alone. Every worker starts as a copy of what this leaves."""
+"""Readies a joblib worker. Where there is a fork server, every worker starts as a copy of what this leaves there."""
 
 import importlib
 import signal
 
 from rltrain.base.imports import load_libraries
 from rltrain.sweeps.parallel import worker_must_stop
+from rltrain.system.signals import stop_signals
 from rltrain.system.terminal import outlive_closed_output
 
 # Between jobs a signal is only noted: a worker that died of it would take the others along before they had saved.
-for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-    if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
-        signal.signal(number, lambda *_: worker_must_stop.set())
+for number in stop_signals():
+    signal.signal(number, lambda *_: worker_must_stop.set())
 outlive_closed_output()
 
 load_libraries()

@@ -3,7 +3,6 @@
 import logging
 import math
 import re
-import shlex
 import statistics
 import sys
 from collections.abc import Mapping, Sequence
@@ -28,6 +27,7 @@ from rltrain.config.flat import INCIDENTAL
 from rltrain.storage.folder import shown_path
 from rltrain.storage.manifest import Job
 from rltrain.sweeps.supervisor import Supervisor
+from rltrain.system import shell
 from rltrain.system.resources import usable_cores
 
 log = logging.getLogger(__name__)
@@ -111,7 +111,9 @@ class OptunaSearch(Sweeper):
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         file = self._supervisor.manifest.folder / "optuna.log"
         try:
-            storage = self._storage or JournalStorage(journal.JournalFileBackend(str(file)))
+            # The default lock is a symbolic link, which takes a privilege on Windows.
+            lock = journal.JournalFileOpenLock(str(file))
+            storage = self._storage or JournalStorage(journal.JournalFileBackend(str(file), lock))
             study = optuna.create_study(
                 storage=storage,
                 pruner=optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING),
@@ -215,7 +217,7 @@ class OptunaSearch(Sweeper):
         except ValueError:
             raise RltrainError("Every trial failed.") from None
         overrides = [*self._space.fixed, *as_overrides(best.params)]
-        command = shlex.join(["rltrain", *config_flags(sys.argv[1:]), *overrides])
+        command = shell.join(["rltrain", *config_flags(sys.argv[1:]), *overrides])
         log.info(
             "The best is trial %d, at %.5g. Having been picked, it will score lower on new seeds.",
             best.number,

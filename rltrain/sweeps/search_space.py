@@ -44,7 +44,7 @@ def read_space(arguments: list[str], config: DictConfig, loader: Any, searched: 
     overrides = {override.key_or_group: override for override in parse(arguments)}
     if not any(override.is_sweep_override() for key, override in overrides.items() if key not in ("seed", *averaged)):
         file = CONF / "hydra/search" / f"{config.hydra.runtime.choices['agent']}.yaml"
-        own = yaml.safe_load(file.read_text()) if file.exists() else {}
+        own = yaml.safe_load(file.read_text("utf-8")) if file.exists() else {}
         has_own_network = not config.network._target_.startswith("rltrain.")
         for key, text in own.items():
             is_used = OmegaConf.select(config, key, default=...) is not ...

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 5.0
-_WITH_THE_TERMINAL = ("BasicLauncher", "JoblibLauncher")
+_ON_THIS_MACHINE = ("BasicLauncher", "JoblibLauncher")
 
 
 class Supervisor(Launcher):
@@ -64,7 +64,7 @@ class Supervisor(Launcher):
         is_ours = launcher["_target_"].startswith("rltrain.")
         self._launcher: Any = _own_launcher(launcher) if is_ours else self._build_launcher(self._task)
         if self.kind == "JoblibLauncher":
-            parallel.start_fork_server()
+            parallel.prepare_workers(self._launcher.joblib)
 
     @functools.cached_property
     def planner(self) -> "Planner":
@@ -72,7 +72,7 @@ class Supervisor(Launcher):
         load_libraries()
         from rltrain.sweeps.planning import Planner
 
-        return Planner(self.manifest, self._context, self._config)
+        return Planner(self.manifest, self._context, self._config, runs_here=self.kind in _ON_THIS_MACHINE)
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         if self.manifest.search:
@@ -107,7 +107,7 @@ class Supervisor(Launcher):
             if self.kind == "JoblibLauncher" and self._share_cores(waiting) > 1:
                 parallel.launch_side_by_side(launch, self.manifest, waiting)
             else:
-                with contextlib.nullcontext() if self.kind in _WITH_THE_TERMINAL else self._watching(waiting):
+                with contextlib.nullcontext() if self.kind in _ON_THIS_MACHINE else self._watching(waiting):
                     train(self.manifest, waiting) if train else launch(waiting)
         return [score_of(self.manifest.folder_of(job).summary()) if self._is_done(job) else math.nan for job in jobs]
 

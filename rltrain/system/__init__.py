@@ -1,1 +1,1 @@
-"""All that differs by operating system: files, locks, signals, memory and cores."""
+"""All that differs by operating system: files, locks, processes, signals, quoting, memory and cores."""

@@ -1,12 +1,16 @@
 """How many cores and how much memory this process may use."""
 
+import contextlib
 import os
-import resource
-from pathlib import Path
+import sys
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import psutil
 
 from rltrain.base.errors import SettingError
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def usable_cores() -> int:
@@ -14,10 +18,31 @@ def usable_cores() -> int:
 
 
 def memory_limit() -> int:
-    limits = [Path(file).read_text().strip() for file in _CONTAINER_LIMITS if os.access(file, os.R_OK)]
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    capped = [limit for limit in resource.getrlimit(resource.RLIMIT_AS)[:1] if limit > 0]
-    return min([physical, *capped, *(int(limit) for limit in limits if limit.isdigit())])
+    limits = [psutil.virtual_memory().total]
+    if sys.platform == "linux":
+        limits += [psutil.Process().rlimit(psutil.RLIMIT_AS)[0], *_cgroup_limits()]
+    return min(limit for limit in limits if limit > 0)
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """Slurm sets the limit some levels above the process's own group, and a container shows it at the root."""
+    for line in _text_of(_OWN_CGROUPS).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            root, name = _CGROUP_ROOT, "memory.max"
+        elif "memory" in controllers.split(","):
+            root, name = _CGROUP_ROOT / controllers, "memory.limit_in_bytes"
+        else:
+            continue
+        group = PurePosixPath(path.lstrip("/"))
+        limits = (_text_of(root / folder / name).strip() for folder in (group, *group.parents))
+        yield from (int(limit) for limit in limits if limit.isdigit())
+
+
+def _text_of(file: Path) -> str:
+    with contextlib.suppress(OSError):
+        return os.fsdecode(file.read_bytes())
+    return ""
 
 
 def check_memory(key: str, subject: str, needed_bytes: float) -> None:

@@ -1,4 +1,4 @@
-"""SIGINT, SIGTERM and SIGHUP as a request to stop, which training honours where it can save."""
+"""Ctrl-C and its like as a request to stop, which training honours where it can save."""
 
 import contextlib
 import os
@@ -15,6 +15,17 @@ from rltrain.system.watchdog import Watchdog
 # A wrapper such as `uv run` passes on a Ctrl-C that the terminal has already delivered.
 _ECHO_SECONDS = 0.02
 _SHOW_CURSOR = b"\x1b[?25h\n"
+
+
+def signals_named(*names: str) -> list[signal.Signals]:
+    """Those that this system has."""
+    return [getattr(signal, name) for name in names if hasattr(signal, name)]
+
+
+def stop_signals() -> list[signal.Signals]:
+    # Under `nohup` a hang-up stays ignored.
+    hang_up = [number for number in signals_named("SIGHUP") if signal.getsignal(number) is not signal.SIG_IGN]
+    return [*signals_named("SIGINT", "SIGTERM", "SIGBREAK"), *hang_up]
 
 
 class Stopped(BaseException):
@@ -39,9 +50,7 @@ class StopRequest:
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         on_main_thread = threading.current_thread() is threading.main_thread()
-        # Under `nohup` a hang-up stays ignored.
-        hang_up = () if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else (signal.SIGHUP,)
-        numbers = (signal.SIGINT, signal.SIGTERM, *hang_up) if on_main_thread else ()
+        numbers = stop_signals() if on_main_thread else []
         previous = {number: signal.signal(number, self._receive) for number in numbers}
         try:
             yield

@@ -40,7 +40,7 @@ def output_to_stderr() -> Iterator[None]:
             yield
     finally:
         sys.stdout.flush()
-        ctypes.CDLL(None).fflush(None)
+        ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None).fflush(None)
         os.dup2(original, 1)
         os.close(original)
 
@@ -62,6 +62,8 @@ def outlive_closed_output() -> None:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
-        if getattr(sys, name) is getattr(sys, f"__{name}__"):
+        # A Windows console takes Unicode only through Python's own stream.
+        is_console = sys.platform == "win32" and os.isatty(descriptor)
+        if getattr(sys, name) is getattr(sys, f"__{name}__") and not is_console:
             raw = io.BufferedWriter(_Forgiving(descriptor, "w", closefd=False))
             setattr(sys, name, io.TextIOWrapper(raw, errors="backslashreplace", line_buffering=True))

@@ -1,12 +1,16 @@
 """Breaks the main thread out of an env call that takes too long."""
 
+import functools
 import signal
 import threading
 from types import FrameType
-from typing import ClassVar
+from typing import Any, ClassVar
 
-# Ignored by default and claimed by no job scheduler, so a stray one does no harm.
-SIGNAL = signal.SIGURG
+from rltrain.system.processes import signal_main_thread
+
+# SIGURG is ignored by default and claimed by no job scheduler, so a stray one does no harm. Windows has only SIGINT
+# to end a sleep with, and the watchdog then shares it with Ctrl-C.
+SIGNAL: int = getattr(signal, "SIGURG", signal.SIGINT)
 _HURRIED_SECONDS = 8.0
 
 
@@ -25,7 +29,9 @@ class Watchdog:
         self.call = 0
         self._stopped = threading.Event()
         if timeout_seconds and threading.current_thread() is threading.main_thread():
-            signal.signal(SIGNAL, Watchdog._interrupt)
+            handler = signal.getsignal(SIGNAL)
+            if getattr(handler, "func", None) is not Watchdog._interrupt:
+                signal.signal(SIGNAL, functools.partial(Watchdog._interrupt, handler))
             threading.Thread(target=self._watch, args=(timeout_seconds,), daemon=True).start()
 
     @classmethod
@@ -45,10 +51,12 @@ class Watchdog:
             watched = call
             if waited >= self.limit(timeout_seconds):
                 Watchdog._overdue, waited = (self, call), 0.0
-                signal.pthread_kill(threading.main_thread().ident or 0, SIGNAL)
+                signal_main_thread(SIGNAL)
 
     @staticmethod
-    def _interrupt(_signal: int, _frame: FrameType | None) -> None:
+    def _interrupt(earlier_handler: Any, number: int, frame: FrameType | None) -> None:
         overdue, Watchdog._overdue = Watchdog._overdue, None
         if overdue and overdue[0].call == overdue[1]:
             raise EnvHung
+        if not overdue and callable(earlier_handler):
+            earlier_handler(number, frame)

@@ -86,7 +86,7 @@ def test_a_missing_extra_gives_the_install_command(rltrain, monkeypatch, env, ex
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda name, *rest: None if name in hidden else find_spec(name, *rest)
     )
-    assert f"-m pip install 'rltrain[{extra}]'" in rltrain(f"env={env}").err
+    assert f'-m pip install "rltrain[{extra}]"' in rltrain(f"env={env}").err
 
 
 @pytest.mark.parametrize("override", ["env.id=broken:Env", "network._target_=broken.Net"])

@@ -52,7 +52,7 @@ def test_a_size_past_its_limit_gets_one_line(rltrain, words):
 def test_jobs_that_differ_in_seed_are_composed_once_unless_it_is_referred_to(sweep, monkeypatch, more, compositions):
     drafts, seen = [], []
     monkeypatch.setattr(Planner, "place", lambda _, jobs: drafts.extend(jobs) or [])
-    monkeypatch.setattr("rltrain.sweeps.planning.dry_run", seen.append)
+    monkeypatch.setattr("rltrain.sweeps.planning.dry_run", lambda config, _: seen.append(config))
     monkeypatch.setattr("rltrain.sweeps.planning.prepare_imports", lambda config: seen.append(None))
     assert sweep("env.id=toys:Toy seed=1,2,3 agent.lr=0.1,0.2", more).out.startswith("Checking 6 jobs.")
     assert (seen.count(None), sorted(job.config["seed"] for job in drafts)) == (compositions, [1, 1, 2, 2, 3, 3])

@@ -3,13 +3,11 @@
 import contextlib
 import queue
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
 import traceback
 from abc import ABC, abstractmethod
-from multiprocessing import Pipe
 from typing import Any
 
 import cloudpickle
@@ -17,6 +15,7 @@ import numpy as np
 
 from rltrain.envs.faults import format_stack
 from rltrain.envs.workers.shard import Shard
+from rltrain.system.processes import Child
 
 
 class WorkerDiedError(Exception):
@@ -88,23 +87,11 @@ class ProcessWorker(Worker):
     watchdog_seconds = 3.0
 
     def __init__(self, memory_descriptor: int) -> None:
-        self._connection, theirs = Pipe()
         # The worker's faulthandler writes here, so that a crash in native code leaves a traceback.
-        self._last_words = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        descriptors = (theirs.fileno(), memory_descriptor, self._last_words.fileno())
-        # A fresh interpreter inherits no torch, no locks and no `__main__`. Its own session keeps
-        # Ctrl-C from reaching it before the run has saved.
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "rltrain.envs.workers.process_main", *map(str, descriptors)],
-            pass_fds=descriptors,
-            stdin=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        theirs.close()
-        # Once its input closes, as it does however this process ends, the guard kills the worker's whole
-        # group: a worker stuck inside an env, and any simulator that an env started.
-        guard = f'trap "" INT TERM USR1 USR2; read _; kill -s KILL -- -{self._process.pid} 2>/dev/null'
-        self._guard = subprocess.Popen(["sh", "-c", guard], stdin=subprocess.PIPE, start_new_session=True)
+        self._last_words = tempfile.TemporaryFile("w+", encoding="utf-8")  # noqa: SIM115
+        # A fresh interpreter inherits no torch, no locks and no `__main__`.
+        self._child = Child("rltrain.envs.workers.process_main", [memory_descriptor, self._last_words.fileno()])
+        self._connection = self._child.connection
         self._connection.send((sys.path, np.random.randint(2**31)))
 
     def send(self, command: str, *arguments: Any) -> None:
@@ -113,15 +100,12 @@ class ProcessWorker(Worker):
             self._connection.send_bytes(cloudpickle.dumps((command, arguments)))
 
     def stack(self) -> str:
-        self._process.send_signal(signal.SIGABRT)
+        self._child.abort()
         return self._obituary().partition("\n")[2]
 
     def stop(self, grace_seconds: float) -> None:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(grace_seconds)
-        self._guard.communicate(b"\n")
-        self._process.wait()
-        self._connection.close()
+        self._child.wait(grace_seconds)
+        self._child.kill()
         self._last_words.close()
 
     def _receive(self, timeout_seconds: float | None) -> Any:
@@ -133,9 +117,7 @@ class ProcessWorker(Worker):
         raise TimeoutError
 
     def _obituary(self) -> str:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(2)
-        code = self._process.returncode or 0
+        code = self._child.wait(2) or 0
         cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
         self._last_words.seek(0)
         return f"its process {cause}.\n{self._last_words.read().partition('Extension modules')[0].strip()}"

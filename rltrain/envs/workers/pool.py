@@ -3,8 +3,6 @@
 import contextlib
 import itertools
 import mmap
-import os
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,6 +18,7 @@ from rltrain.envs.gym_engine import agreed_spec
 from rltrain.envs.lasting_state import EnvState
 from rltrain.envs.workers.handles import Worker, WorkerDiedError
 from rltrain.envs.workers.shard import shared_arrays
+from rltrain.system.files import memory_file
 from rltrain.system.watchdog import Watchdog
 
 _POLL_SECONDS = 0.25
@@ -40,8 +39,7 @@ class EnginePool(Engine):
         self._builder, self._worker_type, self._timeout = builder, worker_type, timeout_seconds
         edges = [num_envs * index // num_workers for index in range(num_workers + 1)]
         self._shares = [range(start, stop) for start, stop in itertools.pairwise(edges)]
-        # A file with no name: the kernel frees it when the last process that holds it is gone.
-        self._file = tempfile.TemporaryFile(dir="/dev/shm" if os.path.isdir("/dev/shm") else None)  # noqa: SIM115
+        self._file = memory_file()
         self._workers: dict[range, Worker] = {}
         try:
             for share in self._shares:
