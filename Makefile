@@ -42,5 +42,5 @@ gpu: benchmarks-setup
 
 $(OLDEST)/installed: pyproject.toml | .venv/dev
 	$(BIN)/uv venv -q --clear --seed --python $(BIN)/python $(OLDEST)
-	$(BIN)/uv pip install -q --python $(OLDEST) --resolution lowest-direct -e ".[all,dev]"
+	$(BIN)/uv pip install -q --python $(OLDEST) --resolution lowest-direct -e ".[all,test]"
 	touch $@

@@ -1,6 +1,7 @@
 """Where there are no process groups: a program that kills a process and its descendants once its own input ends."""
 
 import contextlib
+import os
 import signal
 import sys
 import threading
@@ -10,6 +11,8 @@ import psutil
 from rltrain.system.signals import stop_signals
 
 _POLL_SECONDS = 1.0
+# Windows has no name for it, and ends the process whatever the number.
+_KILL = 9
 
 
 def guard(pid: int) -> None:
@@ -29,8 +32,9 @@ def guard(pid: int) -> None:
             reader.join(_POLL_SECONDS)
     reader.join()
     for process in family:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
+        with contextlib.suppress(OSError):
+            if process.is_running():
+                os.kill(process.pid, _KILL)
 
 
 if __name__ == "__main__":

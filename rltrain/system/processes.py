@@ -50,9 +50,8 @@ class Child:
 
     def kill(self) -> None:
         self._guard.communicate(b"\n")
-        self._process.kill()
-        self._process.wait()
         self.connection.close()
+        self._process.wait()
 
 
 def inherited() -> tuple[Connection, list[int]]:

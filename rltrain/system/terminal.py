@@ -66,4 +66,5 @@ def outlive_closed_output() -> None:
         is_console = sys.platform == "win32" and os.isatty(descriptor)
         if getattr(sys, name) is getattr(sys, f"__{name}__") and not is_console:
             raw = io.BufferedWriter(_Forgiving(descriptor, "w", closefd=False))
-            setattr(sys, name, io.TextIOWrapper(raw, errors="backslashreplace", line_buffering=True))
+            encoding = getattr(getattr(sys, name), "encoding", "utf-8")
+            setattr(sys, name, io.TextIOWrapper(raw, encoding, errors="backslashreplace", line_buffering=True))

@@ -7,7 +7,7 @@ import sys
 import zipfile
 from pathlib import Path
 
-from support import USER, are_gone, blocks, field, summaries, wait_for
+from support import USER, are_gone, blocks, field, linux_only, summaries, wait_for
 
 
 def install_wheel(site):
@@ -26,6 +26,7 @@ def descendants(pid):
     return children + [further for child in children for further in descendants(child)]
 
 
+@linux_only
 def test_the_tutorial(tmp_path, monkeypatch):
     install_wheel(tmp_path / "site")
     Path("empty").mkdir()

@@ -1,5 +1,10 @@
 """Each test runs the GPU's executor and replay on the CPU, where streams do nothing, and on a GPU if there is one."""
 
+import contextlib
+import gc
+import sys
+import weakref
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -16,11 +21,13 @@ from rltrain.base.trees import leaves, tree_map
 from rltrain.build import placement
 from rltrain.compile.steps import Step
 from rltrain.cuda.executor import GpuExecutor
+from rltrain.cuda.learner import DeviceReplayLearner
 from rltrain.cuda.replay import DeviceReplay
 from rltrain.data.batch import fields_of
 from rltrain.networks.noise import Noise
 from rltrain.policy.models import build_model, describe_model
 from rltrain.storage.checkpoints import Checkpoints
+from rltrain.training.learners import RolloutLearner
 
 
 @pytest.fixture(params=DEVICES)
@@ -86,14 +93,19 @@ def test_acting_sees_weights_only_when_they_are_published(device):
     assert np.isnan(actor(observations, None)).all()
 
 
+class MockGraph:
+    def replay(self):
+        pass
+
+
 class MockCapture(GpuExecutor):
     """On a CPU, decides what to capture as it would on a GPU."""
 
     def _as_one(self, *arguments):
         with (
             mock.patch.object(self, "device", torch.device("cuda")),
-            mock.patch("torch.cuda.CUDAGraph"),
-            mock.patch("torch.cuda.graph"),
+            mock.patch("torch.cuda.CUDAGraph", MockGraph),
+            mock.patch("torch.cuda.graph", lambda graph, stream: contextlib.nullcontext()),
         ):
             return super()._as_one(*arguments)
 
@@ -104,6 +116,85 @@ def test_acting_and_publishing_are_captured_once_traced(device, mode, graphs):
     executor = kind(mode, torch.device(device), overlaps=True, tf32=False)
     Actor(model_on(device, "agent=td3"), 1, executor, np.random.default_rng(0))(np.ones((1, 3), np.float32), None)
     assert executor.captured_programs == graphs
+
+
+def test_no_graph_is_destroyed_before_its_run_ends_nor_outlives_it(train, monkeypatch):
+    graphs, alive_at_each_capture = [], []
+
+    def note(graph):
+        alive_at_each_capture.append(sum(earlier() is not None for earlier in graphs))
+        graphs.append(weakref.ref(graph))
+
+    monkeypatch.setattr(MockGraph, "__init__", note)
+    monkeypatch.setattr(placement, "uses_gpu", lambda _: True)
+    monkeypatch.setattr(placement, "free_bytes", lambda _: 10**8)
+    monkeypatch.setattr(placement, "GpuExecutor", MockCapture)
+    # The update is bound again, as when replay's tables move.
+    store = DeviceReplayLearner.store
+    monkeypatch.setattr(DeviceReplayLearner, "store", lambda self, block: (self.buffer.on_move(), store(self, block)))
+    with collector_off():
+        assert train("trainer.total_steps=8").status == 0
+        assert [graph for graph in graphs if graph()] == []
+    assert len(graphs) > 5
+    assert alive_at_each_capture == list(range(len(graphs)))
+
+
+@contextlib.contextmanager
+def collector_off():
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def test_earlier_jobs_hold_no_memory_when_the_next_measures_it(sweep, monkeypatch):
+    events = []
+
+    def measure(_):
+        events.append(sum(type(thing) is DeviceReplay for thing in gc.get_objects()))
+        return 10**8, 10**8
+
+    monkeypatch.setattr(placement, "uses_gpu", lambda _: True)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", measure)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append("emptied"))
+    with collector_off():
+        assert sweep("seed=0,1 trainer.total_steps=48").status == 0
+    assert events == ["emptied", 0] * 2
+
+
+def test_a_draw_on_the_host_is_not_captured(device):
+    kind = GpuExecutor if device == "cuda" else MockCapture
+    executor, target = kind("traced", torch.device(device), overlaps=False, tf32=False), torch.zeros(())
+    normal, before = torch.distributions.Normal(0.0, 1.0, validate_args=False), torch.get_rng_state()
+    program = executor.bind("acting", Step("drawing", lambda x: x + normal.sample(), {"x": torch.zeros(())}, target))
+    assert torch.equal(before, torch.get_rng_state())
+    assert (executor.mode, len({(program(), target.item()) for _ in range(3)})) == ("traced", 3)
+
+
+class Recurrent(torch.nn.Module):
+    def __init__(self, space):
+        super().__init__()
+        self.rnn = torch.nn.GRU(1, 8, batch_first=True)
+
+    def forward(self, observations):
+        return self.rnn(observations[..., None])[0][:, -1]
+
+
+@pytest.mark.parametrize("has_rnn", [False, True])
+def test_an_rnn_trains_without_cudnn(train, device, monkeypatch, has_rnn):
+    seen, update = set(), RolloutLearner.update
+    monkeypatch.setitem(sys.modules, "mine", SimpleNamespace(Recurrent=Recurrent))
+    monkeypatch.setattr(RolloutLearner, "update", lambda *both: seen.add(torch.backends.cudnn.enabled) or update(*both))
+    network = "network._target_=mine.Recurrent network.hidden=null" if has_rnn else ""
+    run = train(f"agent=ppo device={device} trainer.total_steps=40", network)
+    assert (run.status, seen, torch.backends.cudnn.enabled) == (0, {not has_rnn}, True), run.err
+
+
+@pytest.mark.parametrize(("gpus", "words", "mentions"), [(1, "", 1), (1, "device=cpu", 0), (0, "", 0)])
+def test_an_idle_gpu_is_mentioned_once(train, monkeypatch, gpus, words, mentions):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    assert train("trainer.total_steps=48", words).out.count("device=cuda") == mentions
 
 
 def test_late_results_come_one_call_late_and_others_at_once(device):

@@ -3,6 +3,7 @@ import zipfile
 
 import numpy as np
 import pytest
+from support import linux_only
 
 from rltrain import RltrainError, load_policy
 from rltrain.storage import archive
@@ -57,6 +58,7 @@ def test_with_no_whole_checkpoint_nothing_starts_over(train, trained):
     assert len(run.metrics) == 6
 
 
+@linux_only
 def test_a_full_disk_leaves_the_last_checkpoint(train, trained):
     run = trained(folder="run")
     (run.folder / "checkpoints/state-00000002.npz.partial").symlink_to("/dev/full")

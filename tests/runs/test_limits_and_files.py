@@ -1,13 +1,12 @@
 import json
 import os
-import resource
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import USER, tiny
+from support import USER, linux_only, tiny
 
 from rltrain import load_policy
 from rltrain.sweeps.planning import Planner
@@ -30,8 +29,11 @@ TOO_LARGE = {
 }
 
 
+@linux_only
 @pytest.mark.parametrize("words", TOO_LARGE)
 def test_a_size_past_its_limit_gets_one_line(rltrain, words):
+    import resource
+
     Path("configs/experiment").mkdir(parents=True)
     Path("configs/experiment/deep.yaml").write_text("a: " + "[" * 3000 + "]" * 3000)
     Path("configs/experiment/endless.yaml").write_text("a: &a [*a]")
@@ -58,6 +60,7 @@ def test_jobs_that_differ_in_seed_are_composed_once_unless_it_is_referred_to(swe
     assert (seen.count(None), sorted(job.config["seed"] for job in drafts)) == (compositions, [1, 1, 2, 2, 3, 3])
 
 
+@linux_only
 def test_a_closed_pipe_loses_nothing_and_a_hang_up_saves():
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
     words = tiny(["env.id=rigs:Signals", f"+env.kwargs.number={signal.SIGHUP:d}", "hydra.run.dir=run"])
@@ -125,5 +128,5 @@ def test_a_failed_runs_best_policy_is_kept(train):
     best = load_policy("run", best=True)._model.sha256()
     assert train(failing, folder="run").status == 1
     assert load_policy("run", best=True)._model.sha256() == best
-    assert "kept as run/checkpoints/best-earlier-1.npz" in train(folder="run").out
+    assert f"kept as {Path('run/checkpoints/best-earlier-1.npz')}" in train(folder="run").out
     assert load_policy("run/checkpoints/best-earlier-1.npz")._model.sha256() == best

@@ -1,4 +1,5 @@
 import functools
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +36,8 @@ def sampler_with(fault, mode, **settings):
 
 @pytest.mark.parametrize(("fault", "mode"), CASES)
 def test_a_fault_names_the_env_the_step_and_the_cause(fault, mode, monkeypatch):
+    if fault in ("crash", "spin") and sys.platform == "win32":
+        pytest.skip("Windows ends a process with no signal that would leave a traceback")
     if fault == "spin":
         # The time that a worker gets to report a hang itself, which this one never does.
         monkeypatch.setattr(ProcessWorker, "watchdog_seconds", 0.1)

@@ -4,7 +4,7 @@ import os
 import signal
 from pathlib import Path
 
-from support import are_gone, field, tiny, wait_for
+from support import are_gone, field, linux_only, tiny, wait_for
 
 FRAGILE = ["env.id=toys:Fragile", "hydra.sweep.dir=sweep"]
 
@@ -49,6 +49,7 @@ def test_a_preempted_job_saves_requeues_and_resumes(fork, trained):
     assert field("weights_sha256")["job"] == trained(FRAGILE[0]).weights
 
 
+@linux_only
 def test_the_slurm_config_is_one_that_submitit_takes(sweep, monkeypatch):
     # A stand-in for the cluster's own command, which keeps the script and refuses it.
     Path("sbatch").write_text('#!/bin/sh\ncp "$1" script\nexit 1\n')

@@ -15,6 +15,10 @@ class ForkServer:
     """Runs one command at a time, each in a session of its own."""
 
     def __init__(self):
+        if sys.platform != "linux":
+            import pytest
+
+            pytest.skip("only Linux can safely fork a process that has loaded torch")
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
         self._server = subprocess.Popen([sys.executable, __file__], start_new_session=True, **pipes)
         self._folder = tempfile.TemporaryDirectory()

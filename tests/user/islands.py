@@ -8,7 +8,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-UNSHARE = ["unshare", "-n"] if os.getuid() == 0 else ["unshare", "-rn"]
 RAY = Path(sys.executable).with_name("ray")
 HEAD = "127.0.0.1:6379"
 
@@ -17,9 +16,12 @@ class Island:
     """Raises `OSError` where no namespace can be made."""
 
     def __init__(self):
+        if sys.platform != "linux":
+            raise OSError("only Linux has network namespaces")
+        unshare = ["unshare", "-n" if os.getuid() == 0 else "-rn"]
         script = "ip link set lo up && echo up && exec cat"
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self._holder = subprocess.Popen([*UNSHARE, "sh", "-c", script], **pipes)
+        self._holder = subprocess.Popen([*unshare, "sh", "-c", script], **pipes)
         if self._holder.stdout.readline() != b"up\n":
             raise OSError("no network namespace can be made here")
         # Short, since Ray keeps sockets in it.

@@ -1,7 +1,7 @@
 """Envs that are scarce, remember, or have other trainers' habits. Workers import this file, so it leaves torch alone."""
 
 import argparse
-import os
+import signal
 from collections import deque
 from decimal import Decimal
 from pathlib import Path
@@ -226,7 +226,7 @@ class Signals(Toy):
         print("stepping", flush=True)
         self.steps += 1
         if self.steps == 20:
-            os.kill(os.getpid(), self.number)
+            signal.raise_signal(self.number)
         return 1.0
 
 

@@ -2,10 +2,13 @@
 
 import json
 import re
+import sys
 import time
 from pathlib import Path
 
 import numpy as np
+import psutil
+import pytest
 import torch
 from gymnasium import spaces
 from hydra import compose, initialize_config_module
@@ -24,6 +27,7 @@ CPU = torch.device("cpu")
 DISCRETE = ["dqn", "rainbow", "iqn", "ppo"]
 CONTINUOUS = ["sac", "td3", "crossq", "ppo"]
 AGENTS = ["dqn", "rainbow", "iqn", "sac", "td3", "crossq", "ppo"]
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it uses calls or files that only Linux has")
 
 
 def tiny(overrides):
@@ -106,17 +110,17 @@ def wait_for(condition, seconds=90):
 
 def blocks(page, language):
     """The manual's examples."""
-    return re.findall(f"```{language}\n(.*?)```", (USER.parents[1] / "docs" / page).read_text(), re.DOTALL)
+    return re.findall(f"```{language}\n(.*?)```", (USER.parents[1] / "docs" / page).read_text("utf-8"), re.DOTALL)
 
 
 def are_gone(pids):
     def state(pid):
         try:
-            return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
-        except OSError:
-            return "Z"
+            return psutil.Process(int(pid)).status()
+        except psutil.NoSuchProcess:
+            return psutil.STATUS_ZOMBIE
 
-    return all(state(pid) == "Z" for pid in pids)
+    return all(state(pid) == psutil.STATUS_ZOMBIE for pid in pids)
 
 
 def summaries(sweep):

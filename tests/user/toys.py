@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import subprocess
+import sys
 import time
 import xmlrpc.client
 from pathlib import Path
@@ -244,7 +245,7 @@ class WithSimulator(Toy):
     def __init__(self):
         super().__init__()
         with Path("simulators").open("a") as file:
-            print(subprocess.Popen(["sleep", "100"]).pid, file=file)
+            print(subprocess.Popen([sys.executable, "-S", "-c", "import time; time.sleep(100)"]).pid, file=file)
 
 
 class Fragile(Toy):
@@ -257,7 +258,7 @@ class Fragile(Toy):
     def pay(self, action):
         self.steps += 1
         if self.steps == 30 and self.way == "crash":
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
         assert self.steps != 30 or not self.way.endswith("raise"), f"told to {self.way}"
         if self.steps > 30 and Path("hold").exists():
             Path(f"held-{os.getpid()}").touch()
