@@ -101,6 +101,12 @@ class Inventory(Timed):
         return (shortfall / self.PALLET).round().clip(0, 5).astype(np.int64)
 
 
+def base_stock(observation):
+    """`Inventory`'s rule, as `rltrain eval --baseline` takes one."""
+    gap = 2 * observation["forecast"] + 45 - observation["on_hand"] - observation["in_transit"]
+    return np.clip(np.round(gap / 50), 0, 5).astype(np.int64)
+
+
 class TenProducts(Inventory):
     def __init__(self):
         super().__init__([120, 80, 100, 60, 140, 90, 110, 70, 130, 50])

@@ -10,6 +10,8 @@ defaults:
   - env: cartpole
   # An agent's own priority exponent. In the agent's file it would leak into the other buffers.
   - optional priorities: ${buffer}_${agent}
+  # An offline agent's. In the agent's file, an env's own budget would replace it.
+  - optional budget: ${agent}
   - optional tuned: ${agent}/${env}
   - override hydra/help: rltrain
   - override hydra/job_logging: none
@@ -43,6 +45,12 @@ sampler:
   hook:
     _target_: rltrain.StepsHook
 
+data:
+  _target_: rltrain.DataSettings
+  source: null
+  updates: null
+  share: 0.5
+
 network:
   _target_: rltrain.Encoder
   hidden: null
@@ -68,7 +76,7 @@ normalizer:
 
 trainer:
   _target_: rltrain.TrainerSettings
-  # All lengths and periods are in env steps, summed over envs.
+  # All lengths and periods are in env steps, summed over envs. With total_steps at 0, they are in updates.
   total_steps: 100_000
   schedule_steps: null
   learning_starts: 1000

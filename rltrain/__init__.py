@@ -50,6 +50,7 @@ _NAMES_BY_MODULE = {
     "data.batch": "TransitionBatch",
     "data.env_output": "BatchOutMinimalBuffers",
     "data.trajectory": "TrajectoryBuffer",
+    "datasets.sources": "DataSettings",
     "distributed.settings": "RaySettings",
     "envs.atari": "AtariEnvs",
     "envs.batched": "BatchEngine",

@@ -31,6 +31,7 @@ normalizer:
 buffer:
   capacity: auto
   n_step: auto
+  hindsight: auto
 trainer:
   learning_starts: auto
   updates_per_step: auto

@@ -3,6 +3,7 @@ _target_: rltrain.ReplayBuffer
 capacity: 1_000_000
 n_step: 1
 reward_clip: null
+hindsight: null
 min_priority: 1.0
 per:
   _target_: rltrain.PerConfig

@@ -2,6 +2,7 @@ _target_: rltrain.ReplayBuffer
 capacity: 1_000_000
 n_step: 1
 reward_clip: null
+hindsight: null
 # Your own rule from a batch and its TD errors to priorities.
 priority:
   _target_: null

@@ -2,12 +2,14 @@
 
 from rltrain.agents.auto import Auto
 from rltrain.agents.base import Agent
+from rltrain.agents.bc import BC
 from rltrain.agents.crossq import CrossQ
 from rltrain.agents.dqn import DQN
+from rltrain.agents.iql import IQL
 from rltrain.agents.iqn import IQN
 from rltrain.agents.ppo import PPO
 from rltrain.agents.rainbow import Rainbow
 from rltrain.agents.sac import SAC
 from rltrain.agents.td3 import TD3
 
-__all__ = ["DQN", "IQN", "PPO", "SAC", "TD3", "Agent", "Auto", "CrossQ", "Rainbow"]
+__all__ = ["BC", "DQN", "IQL", "IQN", "PPO", "SAC", "TD3", "Agent", "Auto", "CrossQ", "Rainbow"]

@@ -14,7 +14,7 @@ from torch.nn.functional import hardshrink
 
 from rltrain.agents.adam import initial_moments, minimize
 from rltrain.agents.base import Agent, Hyper, State, Update, UpdateFunction
-from rltrain.agents.distributions import best_choices, by_head, chosen, join_actions, split_actions
+from rltrain.agents.distributions import best_choices, join_actions, split_actions, values_of
 from rltrain.agents.soft import actions_and_bonus, improve_actor, soft_action, temperature_state
 from rltrain.base.settings import Count, Fraction, Positive, Rate
 from rltrain.base.trees import Tree
@@ -39,7 +39,13 @@ class Auto(Agent):
     action_kinds = ("discrete", "multi_discrete", "bounded", "unbounded", "hybrid")
     auto_keys = (
         *("agent.shrink", "agent.hold_steps", "agent.explore_middle"),
-        *("buffer.capacity", "buffer.n_step", "trainer.learning_starts", "trainer.updates_per_step"),
+        *(
+            "buffer.capacity",
+            "buffer.n_step",
+            "buffer.hindsight",
+            "trainer.learning_starts",
+            "trainer.updates_per_step",
+        ),
     )
     memory_teacher, memory_lr_factor = "critics", 0.5
     # At their very end it would neither learn nor explore.
@@ -69,6 +75,7 @@ class Auto(Agent):
             # The first, worst steps are forgotten by the end.
             "buffer.capacity": min(max(total_steps * 3 // 4, 10_000), 1_000_000, most_that_fit),
             "buffer.n_step": 2,
+            "buffer.hindsight": 0.8 if spec.has_goals else None,
             "trainer.learning_starts": min(total_steps // 20, 5000),
             "trainer.updates_per_step": min(max(updates / total_steps, fewest), most),
         }
@@ -135,7 +142,7 @@ class Auto(Agent):
         critics = self.critics.trainable(state["critics"])
         choices, amounts = split_actions(self.layout, batch.actions)
         estimates = critics(batch.states, amounts if self.layout.amounts else None)
-        values = self._values(estimates, choices)
+        values = values_of(self.layout, estimates, choices)
         targets = batch.rewards + batch.discounts * self._next_values(state, batch, noise)
         importance = batch.weights / batch.weights.sum()
         centre = critics.buffers["centre"].lerp((importance * targets).sum(), hyper["polyak"])
@@ -166,17 +173,10 @@ class Auto(Agent):
         values = self._best_values(judge, picker, batch.next_masks).amin(1, keepdim=True)
         return values if bonus is None else values + bonus
 
-    def _values(self, estimates: Estimates, choices: Tensor) -> Tensor:
-        """[B, critics]: the state's value, plus the mean over heads of the choices' centred advantages."""
-        if not self.layout.choices:
-            return estimates.value
-        runs = [run - run.mean(-1, keepdim=True) for run in by_head(self.layout, estimates.advantages)]
-        return estimates.value + chosen(runs, choices[:, None].expand(-1, estimates.value.shape[1], -1)).mean(-1)
-
     def _best_values(self, judge: Estimates, picker: Estimates, masks: Tensor | None) -> Tensor:
         if not self.layout.choices:
             return judge.value
-        return self._values(judge, best_choices(self.layout, picker.advantages.detach().mean(1), masks))
+        return values_of(self.layout, judge, best_choices(self.layout, picker.advantages.detach().mean(1), masks))
 
 
 def _losses(errors: Tensor, log_spread: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:

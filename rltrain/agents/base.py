@@ -32,6 +32,9 @@ class Agent(ABC):
     action_kinds: ClassVar[tuple[ActionKind, ...]]
     is_on_policy: ClassVar[bool] = False
     """Such an agent also has `assess`, as PPO does."""
+    suits_offline: ClassVar[bool] = False
+    """Whether it keeps to the actions that its data shows, and so can learn from a data set alone."""
+    learns_from_rewards: ClassVar[bool] = True
     memory_teacher: ClassVar[str | None] = None
     """The attribute that holds the `Network` whose loss also trains a memory. With none, the agent takes no memory."""
     memory_lr_factor: ClassVar[float] = 1.0

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rltrain.agents.losses import gaussian_log_density, only_legal
 from rltrain.data.actions import ActionLayout
+from rltrain.networks.factored import Estimates
 from rltrain.networks.noise import Noise
 
 
@@ -27,6 +28,14 @@ def chosen(runs: list[Tensor], choices: Tensor) -> Tensor:
     """The scores of [..., heads] choices, from what `by_head` gave."""
     pieces = choices.split([run.shape[-2] for run in runs], dim=-1) if len(runs) > 1 else [choices]
     return _joined([run.gather(-1, piece[..., None])[..., 0] for run, piece in zip(runs, pieces, strict=True)])
+
+
+def values_of(layout: ActionLayout, estimates: Estimates, choices: Tensor) -> Tensor:
+    """[B, critics]: the state's value, plus the mean over heads of the choices' centred advantages."""
+    if not layout.choices:
+        return estimates.value
+    runs = [run - run.mean(-1, keepdim=True) for run in by_head(layout, estimates.advantages)]
+    return estimates.value + chosen(runs, choices[:, None].expand(-1, estimates.value.shape[1], -1)).mean(-1)
 
 
 def allow_an_action(layout: ActionLayout, masks: Tensor) -> Tensor:

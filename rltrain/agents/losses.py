@@ -37,6 +37,11 @@ def td_loss(values: Tensor, targets: Tensor, huber: bool) -> Tensor:
     return 0.5 * (values - targets).square()
 
 
+def expectile_loss(errors: Tensor, expectile: Tensor) -> Tensor:
+    """Errors are targets less values. Above 0.5, its minimum lies above the targets' mean (Newey and Powell 1987)."""
+    return torch.where(errors > 0, expectile, 1 - expectile) * errors.square()
+
+
 def project(probabilities: Tensor, atoms: Tensor, low: float, high: float) -> Tensor:
     """Moves mass at `atoms` onto evenly spaced ones from `low` to `high` (Bellemare et al. 2017)."""
     last = probabilities.shape[1] - 1

@@ -44,12 +44,23 @@ def dqn_by_default() -> Iterator[None]:
 
 def with_default_agent(repo: Any, overrides_list: list[Override], **others: Any) -> DefaultsList:
     listed = create_defaults_list(repo, overrides_list=overrides_list, **others)
+    if _is_for_data_alone(repo, listed, overrides_list):
+        overrides_list = [*overrides_list, OverridesParser.create().parse_override("env=none")]
+        listed = create_defaults_list(repo, overrides_list=overrides_list, **others)
     choices = listed.overrides.known_choices
     is_named = "agent" in listed.overrides.override_choices or choices.get("agent") != "auto"
     if is_named or not _is_for_dqn(repo, choices, _own_settings(repo, listed, overrides_list)):
         return listed
     dqn = OverridesParser.create().parse_override("agent=dqn")
     return create_defaults_list(repo, overrides_list=[*overrides_list, dqn], **others)
+
+
+def _is_for_data_alone(repo: Any, listed: DefaultsList, overrides: list[Override]) -> bool:
+    """Data with no env named must not meet the default env."""
+    if "env" in listed.overrides.override_choices or listed.overrides.known_choices.get("env") != "cartpole":
+        return False
+    settings = _own_settings(repo, listed, overrides)
+    return bool(settings.get("data.source")) and not settings.keys() & {"env.id", "env._target_"}
 
 
 def _is_for_dqn(repo: Any, choices: dict[str, Any], settings: dict[str, Any]) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rltrain.base.budget import has_env
 from rltrain.base.errors import SettingError
 from rltrain.base.overrides import typed_values
 from rltrain.build.baselines import build_baseline
@@ -43,7 +44,7 @@ class Request:
 
 
 def evaluate(folder: RunFolder, request: Request) -> dict[str, Any]:
-    config, policy = _with_overrides(folder.config(), request.overrides), read_policy(folder.path, request.best)
+    config, policy = saved_run(folder, request.overrides, request.best)
     model, trainer = restore_model(policy), config["trainer"]
     torch.set_num_threads(trainer["threads"])
     if request.opponent and not model.spec.is_game:
@@ -65,6 +66,7 @@ def evaluate(folder: RunFolder, request: Request) -> dict[str, Any]:
         evaluator = Evaluator(envs, episodes, trainer["eval_max_steps"])
         player = ModelPlayer(model, envs.num_envs, executor, seed, stochastic)
         scores = (evaluator.evaluate(player.at(policy["progress"])) or {}) | {"env_steps": policy["env_steps"]}
+        scores |= {} if policy["env_steps"] else {"updates": policy.get("updates", 0)}
         if baseline:
             ours = np.array([episode.score for episode in evaluator.episodes])
             scores["baseline"] = {"name": request.baseline} | (evaluator.evaluate(lambda _: baseline) or {})
@@ -74,10 +76,22 @@ def evaluate(folder: RunFolder, request: Request) -> dict[str, Any]:
     return scores | {"stochastic": stochastic} | ({"opponent": trainer["eval_opponent"]} if model.spec.is_game else {})
 
 
+def saved_run(folder: RunFolder, overrides: Sequence[str], best: bool) -> tuple[Node, dict[str, Any]]:
+    """Its config, with an env that its policy can act in, and that policy."""
+    saved, policy = folder.config(), read_policy(folder.path, best)
+    config = _with_overrides(saved, overrides)
+    if not has_env(config):
+        raise SettingError("env.id", "this run had no env. Name one, as in env.id=my_env:MyEnv.")
+    if not has_env(saved) and config["env"]["frame_stack"] == 1:
+        wrapper = {"_target_": "rltrain.envs.data_spaces.AsInData", "_partial_": True, "spec": policy["spec"]}
+        config["env"]["wrappers"].append(wrapper)
+    return config, policy
+
+
 def _with_overrides(config: Node, overrides: Sequence[str]) -> Node:
     keys = list(typed_values(overrides))
     if others := [key for key in keys if not key.startswith("env.")]:
-        raise SettingError(others[0], "rltrain eval takes only env.KEY=VALUE. See rltrain eval --help.")
+        raise SettingError(others[0], "rltrain eval and record take only env.KEY=VALUE. See their --help.")
     if not keys:
         return config
     config = overridden(config, list(overrides))

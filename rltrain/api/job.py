@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rltrain.api.provenance import git_commit, users_code
+from rltrain.base.budget import clock_of, position_of
 from rltrain.base.errors import CheckpointError, EnvError, RltrainError, describe
 from rltrain.base.imports import load_libraries, search_current_folder
 from rltrain.build.announcements import announce, conclude, describe_score
@@ -92,7 +93,7 @@ class _Job:
             self.folder.write_summary("running", provenance=self._provenance(code))
             write_text(self.folder.config_file, config_text(config))
 
-        def accept(core: "DirectSamplerCore") -> None:
+        def accept(core: "DirectSamplerCore | None") -> None:
             self.log.open(self.folder.log_file)
             announce(config, core, self._tuned_words(bool(saved)), self._shown_path)
             if not self.folder.lock.spans_machines:
@@ -130,7 +131,7 @@ class _Job:
         if self._is_accepted:
             self.folder.write_summary("interrupted")
             advice = "" if self._in_sweep else f" To go on: rltrain resume {self._shown_path}"
-            log.info("Stopped at step %s.%s", f"{self.folder.summary()['env_steps']:,}", advice)
+            log.info("Stopped at %s.%s", position_of(self.folder.summary()), advice)
         elif self.holds_folder:
             self.folder.remove_if_unused()
 
@@ -204,9 +205,9 @@ class _Job:
     ) -> float | None:
         """The score of a run that has nothing left to do. Raises if the run cannot go on with `config`."""
         summary = self.folder.summary()
-        env_steps = checkpoint["policy"]["env_steps"] if checkpoint else summary["env_steps"]
-        check_same_run(saved, config, env_steps, self.folder.path)
-        if self.folder.has_finished(goal_of(config)) and summary["env_steps"] == env_steps:
+        step, _ = clock_of(checkpoint["policy"] if checkpoint else summary)
+        check_same_run(saved, config, step, self.folder.path)
+        if self.folder.has_finished(goal_of(config)) and clock_of(summary)[0] == step:
             log.info("%s has already finished, with %s.", self._shown_path, describe_score(summary))
             return score_of(summary)
         if not checkpoint:

@@ -22,6 +22,7 @@ _EXTRA_MODULES = {
     "atari": ["ale_py"],
     "box2d": ["Box2D"],
     "joblib": ["joblib", "hydra_plugins", "hydra_plugins.hydra_joblib_launcher"],
+    "minari": ["minari", "h5py"],
     "minatar": ["minatar"],
     "mlflow": ["mlflow"],
     "mujoco": ["mujoco"],

@@ -2,35 +2,45 @@
 
 import contextlib
 import copy
+import functools
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
 from rltrain.agents.model import Model
+from rltrain.base.budget import has_env, is_offline, position_of
 from rltrain.base.errors import CheckpointError, EnvError, SettingError
 from rltrain.base.fingerprint import changed_names
 from rltrain.base.seeding import derive_seed
+from rltrain.build.data import load_data, open_data, spec_from
 from rltrain.build.derived import derive
+from rltrain.build.env_fit import check_fits_env
 from rltrain.build.evaluators import build_camera, build_filmed_core, build_scorer
+from rltrain.build.hindsight import build_goal_rule
 from rltrain.build.loggers import build_loggers, logger_nodes
 from rltrain.build.opponents import build_opponent
 from rltrain.build.optimizer import use_optimizer
-from rltrain.build.placement import build_buffer, build_executor, check_device, check_memory_fits
-from rltrain.build.samplers import on_ray, start_sampler
+from rltrain.build.placement import LearnerClass, build_buffer, build_executor, check_device, check_memory_fits
+from rltrain.build.samplers import on_ray, seed_for_training, start_sampler
 from rltrain.build.sizes import check_sizes
 from rltrain.build.sources import build_source, check_source, connect_source
 from rltrain.config.components import Node, factory, target_of
 from rltrain.data.spaces import EnvSpec
+from rltrain.datasets.pieces import DataSet
 from rltrain.policy.loading import read_policy
 from rltrain.policy.models import build_model, check_layout, describe_model, has_memory, load_weights, with_names
+from rltrain.replay.goals import GoalRule
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.direct import DirectSampler
 from rltrain.storage.checkpoints import CheckpointWriter
 from rltrain.storage.folder import RunFolder
 from rltrain.training.evaluation import own_randomness
+from rltrain.training.held_out import HeldOutScorer
+from rltrain.training.learners import ReplayLearner
 from rltrain.training.loop import Record, Trainer
 from rltrain.training.rounds import Rounds
 from rltrain.training.video import draw
@@ -48,14 +58,15 @@ def dry_run(config: Node, runs_here: bool) -> None:
         check_device(config["device"])
     try:
         with contextlib.ExitStack() as cleanup:
-            sampler, model = _build_sampler_and_model(config, cleanup, is_new=True, on_cpu=True)
+            parts = _build_first_parts(config, cleanup, is_new=True, on_cpu=True)
+            model = parts.model
             try:
                 check_sizes(config, model)
             except SettingError:
                 if runs_here:
                     raise
             else:
-                build_buffer(config, sampler.core, model.recall.size if model.recall else 0, may_use_device=False)
+                _build_own_buffer(config, parts, may_use_device=False)
             _load_initial_weights(model, config["trainer"]["init_from"])
     except EnvError:
         pass
@@ -70,7 +81,7 @@ def build_trainer(
     folder: RunFolder,
     checkpoint: dict[str, Any] | None,
     cleanup: contextlib.ExitStack,
-    accept: Callable[[DirectSamplerCore], None],
+    accept: Callable[[DirectSamplerCore | None], None],
     sweep_values: dict[str, str],
     code: dict[str, str],
 ) -> Trainer:
@@ -79,25 +90,31 @@ def build_trainer(
     `code` is the hash of each of the user's files.
     """
     check_device(config["device"])
-    sampler, model = _build_sampler_and_model(config, cleanup, is_new=not checkpoint)
+    parts = _build_first_parts(config, cleanup, is_new=not checkpoint)
+    model, core = parts.model, parts.sampler.core if parts.sampler else None
     check_sizes(config, model)
     seed, settings = config["seed"], factory("trainer", config["trainer"])()
-    buffer, learner_class = build_buffer(
-        config, sampler.core, model.recall.size if model.recall else 0, may_use_device=True
-    )
+    buffer, learner_class = _build_own_buffer(config, parts, may_use_device=True)
     if checkpoint:
         reasons = _load_saved_weights(model, checkpoint["policy"])
     else:
         _load_initial_weights(model, settings.init_from)
-    scorer_for = build_scorer(config, model, sampler.core, cleanup)
+    held_out = None
+    if parts.data:
+        buffer, held_out = load_data(config, parts.data, model, buffer, parts.goal_rule, is_new=not checkpoint)
+    scorer_for = (
+        build_scorer(config, model, core, cleanup) if core else functools.partial(HeldOutScorer, held_out, model)
+    )
     connect_source(config)
-    accept(sampler.core)
+    accept(core)
 
     executor = build_executor(config, model, cleanup)
     generators = {name: np.random.default_rng(derive_seed(seed, name)) for name in ("acting", "learning")}
-    source = build_source(config, sampler, model, executor, generators["acting"], cleanup)
+    source = build_source(config, parts.sampler, model, executor, generators["acting"], cleanup)
     learner = learner_class(buffer, model, executor, generators["learning"], settings)
-    rounds = Rounds(settings, source, learner, model, generators, sampler.core.score)
+    rounds = Rounds(
+        settings, source, learner, model, generators, core.score if core else "inner", config["data"]["updates"] or 0
+    )
     scorer = scorer_for(executor)
     record = Record(executor.ready(), model.agent.revision, code)
     if checkpoint:
@@ -107,25 +124,66 @@ def build_trainer(
     if settings.eval_video:
         with own_randomness(seed):
             camera = build_camera(config, model, executor, cleanup, seed, "trainer.eval_video")
-    description = describe_model(config, model.spec, model.has_masks, sampler.core.traits.wrappers)
+    description = describe_model(config, model.spec, model.has_masks, core.traits.wrappers if core else ())
     writer = CheckpointWriter(folder.checkpoints, config, description)
     return Trainer(rounds, scorer, folder, loggers, record, writer, camera)
 
 
-def _build_sampler_and_model(
-    config: Node, cleanup: contextlib.ExitStack, is_new: bool, on_cpu: bool = False
-) -> tuple[DirectSampler, Model]:
+@dataclass(frozen=True)
+class _FirstParts:
+    sampler: DirectSampler | None
+    data: DataSet | None
+    goal_rule: GoalRule | None
+    model: Model
+
+
+def _build_first_parts(config: Node, cleanup: contextlib.ExitStack, is_new: bool, on_cpu: bool = False) -> _FirstParts:
     seed, trainer = config["seed"], config["trainer"]
-    sampler = start_sampler(config, cleanup, first_index=config["sampler"]["num_envs"] if on_ray(config) else 0)
+    sampler = _start_envs(config, cleanup, is_new) if has_env(config) else None
     # After the envs, which may have set it for themselves.
     torch.set_num_threads(trainer["threads"])
+    core = sampler.core if sampler else None
+    data = open_data(config, core.spec if core else None)
+    if core:
+        spec, has_masks = core.spec, core.has_masks
+    else:
+        assert data
+        seed_for_training(seed)
+        check_fits_env(config, spec := spec_from(data, config["env"]))
+        has_masks = data.has_masks
+    # A resumed run has shown that it can do with what it has.
+    is_hindsight_optional = config["buffer"].get("hindsight") == "auto" or not is_new
+    derive(config, spec=spec)
+    check_memory_fits(config, spec)
+    goal_rule = build_goal_rule(config, core, is_hindsight_optional)
+    torch.manual_seed(derive_seed(seed, "weights"))
+    device = torch.device("cpu" if on_cpu else config["device"])
+    model = build_model(describe_model(config, spec, has_masks), spec, device)
+    if goal_rule:
+        model.normalizer.swaps_goals = True
+    if spec.is_game and trainer["opponent"] == "self":
+        model.agent.check_self_play()
+    use_optimizer(config["optimizer"], model)
+    check_source(config, model)
+    return _FirstParts(sampler, data, goal_rule, model)
+
+
+def _build_own_buffer(config: Node, parts: _FirstParts, may_use_device: bool) -> tuple[Any, LearnerClass]:
+    """For the steps that the run takes itself. An offline run has none."""
+    if parts.sampler is None or is_offline(config):
+        return None, ReplayLearner
+    memory_size = parts.model.recall.size if parts.model.recall else 0
+    return build_buffer(config, parts.sampler.core, memory_size, may_use_device, parts.goal_rule)
+
+
+def _start_envs(config: Node, cleanup: contextlib.ExitStack, is_new: bool) -> DirectSampler:
+    seed, trainer = config["seed"], config["trainer"]
+    sampler = start_sampler(config, cleanup, first_index=config["sampler"]["num_envs"] if on_ray(config) else 0)
     core = sampler.core
     if problem := core.traits.unsaved_normalizer:
         if is_new:
             raise SettingError("env.wrappers", f"{problem} in its place.")
         log.warning("%s in a new run.", problem)
-    derive(config, spec=core.spec)
-    check_memory_fits(config, core.spec)
     if core.spec.is_game:
         # Built here too, so that a wrong one is refused before the folder is touched.
         build_opponent("trainer.eval_opponent", trainer["eval_opponent"], core)
@@ -134,14 +192,7 @@ def _build_sampler_and_model(
             raise SettingError("trainer.eval_video", "is unused, since the logger has no log_gif method.")
         with contextlib.ExitStack() as trial, own_randomness(seed):
             draw(build_filmed_core(config, trial, seed, "trainer.eval_video"), "trainer.eval_video")
-    torch.manual_seed(derive_seed(seed, "weights"))
-    device = torch.device("cpu" if on_cpu else config["device"])
-    model = build_model(describe_model(config, core.spec, core.has_masks), core.spec, device)
-    if core.spec.is_game and trainer["opponent"] == "self":
-        model.agent.check_self_play()
-    use_optimizer(config["optimizer"], model)
-    check_source(config, model)
-    return sampler, model
+    return sampler
 
 
 def _load_initial_weights(model: Model, init_from: str | None) -> None:
@@ -172,7 +223,7 @@ def _load_saved_weights(model: Model, policy: dict[str, Any]) -> list[str]:
 def _restore(rounds: Rounds, checkpoint: dict[str, Any], fresh: Record, reasons: list[str]) -> Record:
     record = Record(**checkpoint["record"])
     reasons = reasons + rounds.load_state_dict(checkpoint["training"])
-    log.info("Resuming from step %s.", f"{rounds.source.env_steps:,}")
+    log.info("Resuming from %s.", position_of(checkpoint["policy"]))
     if record.execution != fresh.execution:
         reasons.append(f"updates ran {record.execution}, and now run {fresh.execution}")
     if record.agent_revision != fresh.agent_revision:

@@ -2,6 +2,7 @@
 
 import logging
 
+from rltrain.base.budget import budget_of, is_offline
 from rltrain.compile.executor import CompileMode
 from rltrain.compile.native.libraries import has_compiler
 from rltrain.config.components import Node, factory, target_of
@@ -19,19 +20,25 @@ def derive(config: Node, saved: Node | None = None, spec: EnvSpec | None = None)
     for key in agent.auto_keys:
         section, name = key.split(".")
         if config[section].get(name) == "auto":
-            steps = config["trainer"]["schedule_steps"] or config["trainer"]["total_steps"]
+            steps = config["trainer"]["schedule_steps"] or budget_of(config)
             config[section][name] = saved[section].get(name) if saved else agent.auto_settings(spec, steps)[key]
+    if config["buffer"].get("hindsight", 0) is None:
+        del config["buffer"]["hindsight"]
     trainer, per = config["trainer"], config["buffer"].get("per")
     earlier = saved["trainer"] if saved else {}
     if trainer["schedule_steps"] is None:
-        trainer["schedule_steps"] = earlier.get("schedule_steps", trainer["total_steps"])
-    settings = factory("trainer", trainer)()
+        trainer["schedule_steps"] = earlier.get("schedule_steps", budget_of(config))
+    settings, data_updates = factory("trainer", trainer)(), config["data"]["updates"] or 0
+
+    def updates_by(steps: int) -> int:
+        return int(steps if is_offline(config) else data_updates + settings.replay_updates_by(steps))
+
     if per and per.get("n_opts_final", 1) is None:
         saved_per = (saved and saved["buffer"].get("per")) or {}
-        per["n_opts_final"] = saved_per.get("n_opts_final", max(1, settings.replay_updates_by(settings.schedule_steps)))
+        per["n_opts_final"] = saved_per.get("n_opts_final", max(1, updates_by(settings.schedule_steps)))
     if trainer["compile"] == "auto":
-        steps = max(settings.total_steps, settings.schedule_steps)
-        updates = steps * config["buffer"].get("epochs", 0) // settings.batch_size or settings.replay_updates_by(steps)
+        steps = max(budget_of(config), settings.schedule_steps)
+        updates = steps * config["buffer"].get("epochs", 0) // settings.batch_size or updates_by(steps)
         trainer["compile"] = earlier.get("compile", updates >= _UPDATES_WORTH_COMPILING and has_compiler())
     if config["device"] == "auto":
         config["device"] = "cpu"

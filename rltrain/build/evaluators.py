@@ -6,6 +6,7 @@ from typing import Any
 
 from rltrain.agents.actor import Actor
 from rltrain.agents.model import Model
+from rltrain.base.budget import is_offline
 from rltrain.base.errors import SettingError
 from rltrain.build.opponents import build_opponent
 from rltrain.build.samplers import build_sampler, on_ray, seed_for_training
@@ -64,7 +65,9 @@ def build_scorer(
 
     def finish(executor: Executor) -> Scorer:
         player = ModelPlayer(model, envs.num_envs, executor, seed, trainer["eval_stochastic"])
-        return EvaluationScorer(Evaluator(envs, episodes, max_steps), player, interrupts_rounds=borrows)
+        return EvaluationScorer(
+            Evaluator(envs, episodes, max_steps), player, interrupts_rounds=borrows and not is_offline(config)
+        )
 
     return finish
 

@@ -11,6 +11,7 @@ from rltrain.agents.model import Model
 from rltrain.base.errors import SettingError
 from rltrain.base.seeding import derive_seed
 from rltrain.build.derived import compile_mode
+from rltrain.build.hindsight import replay_node
 from rltrain.build.samplers import on_ray
 from rltrain.build.validation import is_on_policy
 from rltrain.compile.executor import Executor
@@ -20,6 +21,7 @@ from rltrain.cuda.learner import DeviceReplayLearner
 from rltrain.data.spaces import EnvSpec
 from rltrain.policy.models import has_memory
 from rltrain.replay.buffer import ReplayBuffer, load_kernels
+from rltrain.replay.goals import GoalRule
 from rltrain.replay.memory import bytes_per_row
 from rltrain.replay.rollout import RolloutBuffer
 from rltrain.sampler.core import DirectSamplerCore
@@ -86,11 +88,11 @@ def build_executor(config: Node, model: Model, cleanup: contextlib.ExitStack) ->
 
 
 def build_buffer(
-    config: Node, core: DirectSamplerCore, memory_size: int, may_use_device: bool
+    config: Node, core: DirectSamplerCore, memory_size: int, may_use_device: bool, rule: GoalRule | None = None
 ) -> tuple[Buffer, LearnerClass]:
     """With the class that learns from it."""
-    node = config["buffer"]
-    extra: dict[str, Any] = {}
+    extra: dict[str, Any]
+    node, extra = replay_node(config["buffer"], rule)
     learner: LearnerClass = RolloutLearner if is_on_policy(config) else ReplayLearner
     if memory_size:
         node, extra = node | {"_target_": _FOR_MEMORY[target_of("buffer", node)]}, {"memory_size": memory_size}
@@ -135,6 +137,10 @@ def free_bytes(device: str) -> int:
 def _goes_on_device(config: Node, core: DirectSamplerCore) -> bool:
     choice = config["trainer"]["replay_on"]
     if not uses_gpu(config) or choice == "host" or target_of("buffer", config["buffer"]) is not ReplayBuffer:
+        return False
+    if key := "data.source" if config["data"]["source"] else config["buffer"].get("hindsight") and "buffer.hindsight":
+        if choice == "device":
+            raise SettingError("trainer.replay_on", f"must be host or auto with {key}.")
         return False
     needed, free = replay_bytes(config, core), free_bytes(config["device"])
     sizes = f"replay needs {needed / 1e9:.1f} GB, and {config['device']} has {free / 1e9:.1f} GB free"

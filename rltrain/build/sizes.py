@@ -26,7 +26,7 @@ def check_sizes(config: Node, model: Model) -> None:
     quantiles = getattr(model.agent, "quantiles", 1)
     per_row = 5 * transition + _BYTES_PER_ACTIVATION * quantiles * (units + quantiles)
     check_memory("trainer.batch_size", f"an update on {batch:,} transitions", batch * per_row)
-    if isinstance(buffer.get("capacity"), int):
+    if isinstance(buffer.get("capacity"), int) and config["trainer"]["total_steps"]:
         with naming("buffer", buffer):
             stack = config["env"].get("frame_stack", 1)
             check_fits(spec.observation_space, spec.agent_action_space, buffer["capacity"], stack, mask_size)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from rltrain.agents.model import Model
+from rltrain.base.budget import is_offline
 from rltrain.base.errors import EnvError
 from rltrain.base.seeding import derive_seed
 from rltrain.build.samplers import inline, on_ray, start_sampler, without_hook
@@ -18,6 +19,7 @@ from rltrain.distributed.connection import connect
 from rltrain.distributed.settings import RaySettings
 from rltrain.policy.models import build_model, check_layout, describe_model
 from rltrain.sampler.direct import DirectSampler
+from rltrain.training.held_out import NoEnvs
 from rltrain.training.local_source import LocalSource
 from rltrain.training.protocols import ExperienceSource
 
@@ -28,18 +30,20 @@ def check_source(config: Node, model: Model) -> None:
 
 
 def connect_source(config: Node) -> None:
-    if on_ray(config):
+    if on_ray(config) and not is_offline(config):
         connect("sampler.address", config["sampler"]["address"], config)
 
 
 def build_source(
     config: Node,
-    sampler: DirectSampler,
+    sampler: DirectSampler | None,
     model: Model,
     executor: Executor,
     random: np.random.Generator,
     cleanup: contextlib.ExitStack,
 ) -> ExperienceSource:
+    if sampler is None or is_offline(config):
+        return NoEnvs()
     if not on_ray(config):
         return LocalSource(sampler, model, executor, random)
     from rltrain.distributed.source import RaySource

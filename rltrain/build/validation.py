@@ -12,7 +12,8 @@ from typing import Any, Literal
 from rltrain.agents.base import Agent
 from rltrain.base.errors import SettingError, suggest
 from rltrain.base.imports import LIVE_PREFIX, require_extra
-from rltrain.base.settings import Natural, check
+from rltrain.base.settings import Fraction, Natural, check
+from rltrain.build.data import validate_data
 from rltrain.build.env_fit import BUILT_IN_AGENTS
 from rltrain.build.evaluators import check_evaluation
 from rltrain.build.loggers import validate_loggers
@@ -30,6 +31,7 @@ _SECTIONS = (
     "env",
     "sampler",
     "buffer",
+    "data",
     "agent",
     "network",
     "optimizer",
@@ -60,7 +62,7 @@ def validated(config: Node, typed_keys: Collection[str] = ()) -> Node:
     _check_sections(config)
     config["seed"] = check("seed", config["seed"], Natural)
     config["device"] = _check_device(config["device"])
-    validate_env(config["env"])
+    validate_env(config["env"], may_be_unnamed=isinstance(config["data"], dict) and bool(config["data"].get("source")))
     _validate_sampler(config["sampler"], typed_keys)
     has_priority_floor = isinstance(config["buffer"], dict) and bool(config["buffer"].get("min_priority"))
     derived = _agent_class(config).derived_settings(config["agent"], has_priority_floor)
@@ -86,6 +88,7 @@ def validated(config: Node, typed_keys: Collection[str] = ()) -> Node:
         config["trainer"]["init_from"] = str(Path(start).expanduser().absolute())
     validate_loggers(config["logger"])
     _validate_buffer(config, auto_keys)
+    validate_data(config, _agent_class(config), typed_keys)
     check_evaluation(config)
     if on_ray(config) and str(config["env"].get("id")).startswith((f"{LIVE_PREFIX}:", "__main__:")):
         raise SettingError("sampler", "Ray's actors must be able to import the env. Move it to a module.")
@@ -126,9 +129,13 @@ def _check_device(device: Any) -> str:
     return name
 
 
-def validate_env(env: Node) -> None:
+def validate_env(env: Node, may_be_unnamed: bool = False) -> None:
     target_of("env", env)
     if "id" in env and env["id"] is None:
+        if may_be_unnamed:
+            validate_env(named := env | {"id": "unnamed"})
+            env |= named | {"id": None}
+            return
         raise SettingError("env.id", "this family of envs needs one. Add env.id=NAME.")
     wrappers = env.pop("wrappers", None) or []
     clean("env", env)
@@ -181,7 +188,13 @@ def _validate_buffer(config: Node, auto_keys: Collection[str]) -> None:
     is_derived = per is not None and per.get("n_opts_final", 1) is None
     if is_derived:
         buffer["per"]["n_opts_final"] = 1
+    hindsight = buffer.pop("hindsight", None)
     clean("buffer", buffer, (*_SPACES, "seed", "num_envs", "gamma", "frame_stack"), auto_keys=auto_keys)
+    if hindsight != "auto" or "buffer.hindsight" not in auto_keys:
+        hindsight = check("buffer.hindsight", hindsight, Fraction | None)
+    if hindsight and is_rollout:
+        raise SettingError("buffer.hindsight", "needs replay, and this agent uses none. Use agent=auto.")
+    buffer |= {"hindsight": hindsight} if hindsight else {}
     if is_derived:
         buffer["per"]["n_opts_final"] = None
 

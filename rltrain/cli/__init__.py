@@ -12,7 +12,7 @@ from rltrain.logs.messages import show_messages
 from rltrain.system.signals import Stopped
 from rltrain.system.terminal import outlive_closed_output
 
-_COMMANDS = {"resume": "resume", "eval": "evaluate", "report": "report", "export": "export"}
+_COMMANDS = {"resume": "resume", "eval": "evaluate", "report": "report", "export": "export", "record": "record"}
 
 
 def main() -> None:

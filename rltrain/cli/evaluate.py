@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
+from rltrain.base.budget import position_of
 from rltrain.base.errors import SettingError
 from rltrain.base.imports import load_libraries
 from rltrain.base.numbers import significant
@@ -58,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _in_words(scores: dict[str, Any], video: Path | None) -> Iterator[str]:
     yield (
-        f"The policy from step {scores['env_steps']:,} scores {significant(scores['return_mean'])} "
+        f"The policy from {position_of(scores)} scores {significant(scores['return_mean'])} "
         f"(standard deviation {significant(scores['return_std'])}) over {scores['episodes']} episodes."
     )
     if "opponent" in scores:

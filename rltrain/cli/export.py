@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Annotated
 
+from rltrain.base.budget import position_of
 from rltrain.base.errors import SettingError
 from rltrain.base.imports import require_extra
 from rltrain.base.settings import Range, check
@@ -32,5 +33,5 @@ def main(arguments: list[str]) -> int:
 
     saved = read_policy(source, options.best)
     lines = export_policy(saved, output, opset)
-    print(f"Wrote {output}, and checked it against the policy from step {saved['env_steps']:,}.", *lines, sep="\n")
+    print(f"Wrote {output}, and checked it against the policy from {position_of(saved)}.", *lines, sep="\n")
     return 0

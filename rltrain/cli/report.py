@@ -37,9 +37,14 @@ def main(arguments: list[str]) -> int:
     if options.json:
         groups = [row.figures for ranking in report.rankings for row in ranking.rows]
         verdicts = [verdict for ranking in report.rankings for verdict in ranking.verdicts]
-        failed, unfinished = (list(map(str, runs)) for runs in report.left_out.values())
+        failed, unfinished, unscored = (list(map(str, runs)) for runs in report.left_out.values())
         figures = {"groups": groups, "aggregate": report.aggregate.rows, "ranges": report.aggregate.ranges}
-        print(json.dumps(figures | {"failed": failed, "unfinished": unfinished, "notes": report.notes + verdicts}))
+        print(
+            json.dumps(
+                figures
+                | {"failed": failed, "unfinished": unfinished, "unscored": unscored, "notes": report.notes + verdicts}
+            )
+        )
     else:
         _print(report)
     print(ending, file=sys.stderr if options.json else sys.stdout)

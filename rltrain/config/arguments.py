@@ -33,7 +33,7 @@ def tidy(arguments: list[str]) -> list[str]:
             flags.append(argument)
         else:
             hint = (
-                suggest(argument, ("resume", "eval", "report", "export"))
+                suggest(argument, ("resume", "eval", "report", "export", "record"))
                 or " Write key=value with no spaces, or see rltrain --help."
             )
             raise RltrainError(f"{argument!r} is neither a command nor an override.{hint}")
@@ -77,7 +77,7 @@ def checked_output(flag: str, path: Path, suffixes: list[str]) -> Path:
 def _with_option_as_text(override: str) -> str:
     """Hydra crashes on a group's option that reads as null, a truth value or a number."""
     key, _, value = override.partition("=")
-    if key in ("tuned", "logger") and value.lower() in ("null", "none", "false"):
+    if key in ("tuned", "logger", "env") and value.lower() in ("null", "none", "false"):
         return f"{key}=none"
     if key in GROUPS and not value:
         raise SettingError(key, "needs an option after the =. rltrain --help lists them.")

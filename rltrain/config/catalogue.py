@@ -16,7 +16,7 @@ def known_keys() -> dict[str, list[str]]:
     keys: dict[str, list[str]] = {}
     for file in [CONF / "config.yaml", *sorted(CONF.glob("*/*.yaml"))]:
         text, group = file.read_text("utf-8"), file.parent.name if file.parent != CONF else ""
-        if group in ("hydra", "priorities"):
+        if group in ("hydra", "priorities", "budget"):
             continue
         content = _keys_only(yaml.safe_load(text) or {})
         content.pop("defaults", None)

@@ -5,6 +5,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from rltrain.base.budget import budget_of, is_offline
 from rltrain.base.errors import RltrainError
 from rltrain.base.trees import walk
 from rltrain.config.components import Node
@@ -29,6 +30,7 @@ _FREE = {
         *("address", "cpus_per_actor", "rounds_ahead", "weights_every_updates"),
     ),
 }
+_OFFLINE_BUDGET = "data.updates, offline"
 DEVICE_KEYS = ("device", "trainer.tf32", "trainer.overlap", "trainer.replay_on")
 """These may change too. No resume is exact that involves a GPU."""
 
@@ -37,8 +39,12 @@ def config_text(config: Node) -> str:
     return OmegaConf.to_yaml(config)
 
 
-def check_same_run(saved: Node, config: Node, env_steps: int, folder: Path) -> None:
+def check_same_run(saved: Node, config: Node, step: int, folder: Path) -> None:
     before, after = flat_settings(saved), flat_settings(config)
+    if len({before.get("data.hash"), after.get("data.hash")} - {None}) > 1:
+        raise RltrainError(
+            f"data.source has changed since the run in {folder} began. Put the old data back, or train in a new folder."
+        )
     changes = [
         f"{key}: {before.get(key, _default(key))} -> {after.get(key, _default(key))}"
         for key in before | after
@@ -49,10 +55,12 @@ def check_same_run(saved: Node, config: Node, env_steps: int, folder: Path) -> N
     if bool(saved["trainer"]["eval_envs"]) != bool(config["trainer"]["eval_envs"]):
         # Lending the envs cuts episodes, and so changes what is learned.
         changes.append(f"trainer.eval_envs: {saved['trainer']['eval_envs']} -> {config['trainer']['eval_envs']}")
-    was, now = saved["trainer"]["total_steps"], config["trainer"]["total_steps"]
+    was, now, key = budget_of(saved), budget_of(config), "data.updates" if is_offline(saved) else "trainer.total_steps"
+    if is_offline(saved) != is_offline(config):
+        changes.append(f"trainer.total_steps: {saved['trainer']['total_steps']} -> {config['trainer']['total_steps']}")
     # An extension may be taken back, as far as it has not been trained yet.
-    if now < (least := min(was, max(env_steps, saved["trainer"]["schedule_steps"] or was))):
-        changes.append(f"trainer.total_steps: {was} -> {now} (it must be at least {least})")
+    elif now < (least := min(was, max(step, saved["trainer"]["schedule_steps"] or was))):
+        changes.append(f"{key}: {was} -> {now} (it must be at least {least})")
     if changes:
         raise RltrainError(
             f"{folder} holds a run with other settings. Undo these changes, go on as it was with rltrain resume, or train in a new folder, "
@@ -73,6 +81,8 @@ def _has_moved(key: str, before: Any, after: Any) -> bool:
 def flat_settings(config: Node) -> dict[str, Any]:
     """NaN becomes text, so that it equals itself. Null counts as not set, except to an env."""
     flat = {".".join(map(str, path)): "nan" if value != value else value for path, value in walk(config)}
+    if is_offline(config):
+        flat[_OFFLINE_BUDGET] = flat.pop("data.updates")
     # A user's own class may or may not have been given a later key's default.
     flat = {key: value for key, value in flat.items() if LATER_KEYS.get(key, ...) != value}
     return flat | {
@@ -82,10 +92,12 @@ def flat_settings(config: Node) -> dict[str, Any]:
 
 def is_free(key: str) -> bool:
     section, _, name = key.partition(".")
-    if key.startswith("env.eval_kwargs."):
+    # The data's hash says whether it is the same.
+    if key.startswith("env.eval_kwargs.") or key in (_OFFLINE_BUDGET, "data.source"):
         return True
     return section in ("logger", "tag", "tags") or key in DEVICE_KEYS or name in _FREE.get(section, ())
 
 
 def goal_of(config: Node) -> dict[str, Any]:
-    return {key: config["trainer"][key] for key in ("total_steps", "stop_at_return")}
+    goal = {key: config["trainer"][key] for key in ("total_steps", "stop_at_return")}
+    return goal | {"data_updates": budget_of(config)} if is_offline(config) else goal

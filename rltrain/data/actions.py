@@ -111,6 +111,10 @@ class ActionPart:
         clipped: Array = np.minimum(np.maximum(scaled.astype(self.space.dtype), self.low), self.high)
         return clipped
 
+    def from_env(self, values: Array) -> Array:
+        """A batch of the env's own values, as this part's columns."""
+        return np.asarray((values - self.centre) / np.where(self.radius, self.radius, 1)).reshape(len(values), -1)
+
     def flat_mask(self, mask: Any) -> Array:
         if mask is None or not self.choices:
             return np.ones(sum(self.choices), np.bool_)
@@ -167,7 +171,7 @@ class ActionMap:
             is_inside = (part.low <= values) & (values <= part.high) & (values == values.round())
             if not (is_inside if part.choices else np.isfinite(values)).all():
                 raise ValueError(f"it is outside {part.space}")
-            row[part.columns] = ((values - part.centre) / np.where(part.radius, part.radius, 1)).ravel()
+            row[part.columns] = part.from_env(values[None])[0]
         return row
 
     def flat_mask(self, mask: Any) -> Array:

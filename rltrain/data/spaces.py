@@ -5,20 +5,22 @@ import json
 import math
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
 
-from rltrain.base.errors import RltrainError
+from rltrain.base.errors import RltrainError, SettingError
 from rltrain.base.trees import Array, Tree, leaves, tree_map, walk
 from rltrain.data.actions import ActionLayout, ActionMap
 
 Space: TypeAlias = spaces.Space[Any]
 
 MASK_KEY = "action_mask"
+ACHIEVED_GOAL, DESIRED_GOAL = "achieved_goal", "desired_goal"
 
 
 def space_tree(space: Space, path: tuple[Any, ...] = ()) -> Tree:
@@ -161,6 +163,37 @@ class EnvSpec:
         text = json.dumps([layout, space_to_json(self.action_space), self.seats, self.layout])
         return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
+    @property
+    def has_goals(self) -> bool:
+        """Whether it is laid out as Gymnasium-Robotics' goal envs are."""
+        space = self.observation_space
+        return isinstance(space, spaces.Dict) and {ACHIEVED_GOAL, DESIRED_GOAL} <= space.spaces.keys()
+
+    def stacked(self, frames: int) -> "EnvSpec":
+        """With `env.frame_stack`."""
+        stacks = tree_map(lambda leaf: _stack_space(leaf, frames), space_tree(self.observation_space))
+        return replace(self, observation_space=tree_space(stacks)) if frames > 1 else self
+
+    def unstacked(self, frames: int) -> "EnvSpec":
+        """The inverse of `stacked`, except that a `MultiBinary` stays a `Box`."""
+        singles = tree_map(_frame_space, space_tree(self.observation_space)) if frames > 1 else None
+        return replace(self, observation_space=tree_space(singles)) if singles is not None else self
+
+    def bounded(self, low: float, high: float) -> "EnvSpec":
+        """With `env.action_bounds`."""
+
+        def narrowed(space: Any) -> Any:
+            if not isinstance(space, spaces.Box):
+                return space
+            if (space.low >= high).any() or (space.high <= low).any():
+                raise SettingError("env.action_bounds", f"does not fit the actions {space}.")
+            bounds = [np.clip(bound, low, high).astype(space.dtype) for bound in (space.low, space.high)]
+            return spaces.Box(bounds[0], bounds[1], dtype=space.dtype)
+
+        if not self.actions.layout.amounts:
+            raise SettingError("env.action_bounds", f"does not fit the actions {self.action_space}.")
+        return replace(self, action_space=tree_space(tree_map(narrowed, space_tree(self.action_space))))
+
     def to_json(self) -> dict[str, Any]:
         both = {"observations": space_to_json(self.observation_space), "actions": space_to_json(self.action_space)}
         return both | {"seats": self.seats, "layout": self.layout}
@@ -203,3 +236,20 @@ def _brief(leaf: Space) -> str:
 
 def space_bytes(space: Space) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves(space_tree(space)))
+
+
+def _stack_space(leaf: Space, frames: int) -> Space:
+    # Gymnasium would make this one a Box, and its categories would be taken for quantities.
+    if isinstance(leaf, spaces.MultiDiscrete):
+        return spaces.MultiDiscrete(
+            np.stack([leaf.nvec] * frames), leaf.dtype.type, start=np.stack([leaf.start] * frames)
+        )
+    return batch_space(leaf, frames)
+
+
+def _frame_space(stack: Any) -> Space:
+    if isinstance(stack, spaces.Box):
+        return spaces.Box(stack.low[0, ...], stack.high[0, ...], stack.shape[1:], stack.dtype.type)
+    if stack.nvec.ndim == 1:
+        return spaces.Discrete(stack.nvec[0], start=stack.start[0])
+    return spaces.MultiDiscrete(stack.nvec[0], stack.dtype.type, start=stack.start[0])

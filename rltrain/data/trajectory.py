@@ -38,6 +38,14 @@ class TrajectoryBlock:
         """No step is dropped and no episode cut."""
         self._allocate(1)
 
+    @classmethod
+    def of(cls, spec: EnvSpec, arrays: dict[str, Any]) -> "TrajectoryBlock":
+        """Around arrays like `state_dict`'s, with no copy. None of their steps is dropped or cut."""
+        block = cls(spec, arrays["rewards"].shape[1], arrays["masks"] is not None)
+        block._arrays, block._capacity, block.length = arrays, len(arrays["rewards"]), len(arrays["rewards"])
+        vars(block).update(arrays)
+        return block
+
     def clear(self) -> None:
         self.length = 0
         if not self.is_regular:

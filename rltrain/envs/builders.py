@@ -6,18 +6,14 @@ import os
 import pkgutil
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 import gymnasium as gym
-import numpy as np
 
 from rltrain.base.errors import RltrainError, SettingError, describe, suggest
 from rltrain.base.imports import LIVE_PREFIX, bare_argv, import_module, locate, require_extra
 from rltrain.base.seeding import derive_seed
 from rltrain.base.settings import Count, Range, checked
-from rltrain.base.trees import tree_map
-from rltrain.data.spaces import EnvSpec, space_tree, tree_space
 from rltrain.envs.batched import BatchAdapter, BatchEngine
 from rltrain.envs.engine import Engine, EngineBuilder
 from rltrain.envs.gym_engine import Env, GymEngine, ScoreKeeper
@@ -76,7 +72,7 @@ class GymEnvs(EngineBuilder):
         if self.frame_stack > 1 and engine.spec.is_game:
             raise SettingError("env.frame_stack", "would show a player what the other one saw. Leave it at 1.")
         if self.action_bounds:
-            engine.spec = _bounded(engine.spec, *self.action_bounds)
+            engine.spec = engine.spec.bounded(*self.action_bounds)
         return StackedEngine(engine, self.frame_stack) if self.frame_stack > 1 else engine
 
     def for_video(self) -> Self:
@@ -219,17 +215,3 @@ def _package_hint(name: str) -> str:
     installed = (module.name for module in pkgutil.iter_modules())
     fitting = [package for package in installed if first_word in package.lower().split("_")]
     return f" If the package {fitting[0]} registers it, write env.id={fitting[0]}:{name}." if fitting else ""
-
-
-def _bounded(spec: EnvSpec, low: float, high: float) -> EnvSpec:
-    def narrowed(space: Any) -> Any:
-        if not isinstance(space, gym.spaces.Box):
-            return space
-        if (space.low >= high).any() or (space.high <= low).any():
-            raise SettingError("env.action_bounds", f"does not fit the actions {space}.")
-        bounds = [np.clip(bound, low, high).astype(space.dtype) for bound in (space.low, space.high)]
-        return gym.spaces.Box(bounds[0], bounds[1], dtype=space.dtype)
-
-    if not spec.actions.layout.amounts:
-        raise SettingError("env.action_bounds", f"does not fit the actions {spec.action_space}.")
-    return replace(spec, action_space=tree_space(tree_map(narrowed, space_tree(spec.action_space))))

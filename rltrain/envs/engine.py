@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from rltrain.base.trees import Array, Tree
 from rltrain.data.env_output import BatchOutMinimalBuffers
 from rltrain.data.spaces import EnvSpec
+from rltrain.envs.goals import GoalFunctions
 from rltrain.envs.lasting_state import EnvState
 
 
@@ -102,6 +104,18 @@ class Engine(ABC):
     def heuristic_actions(self) -> Array | None:
         """The moves of a game engine's own player, if it has one."""
         return None
+
+    def goal_outcomes(self, achieved: Array, desired: Array) -> tuple[Array, Array | None]:
+        """A goal env's reward for each pair of goals, and if it has a function for that, whether the episode ends."""
+        return self._goal_functions(achieved, desired)
+
+    def first_layers(self) -> list[Any]:
+        """The first env's wrappers from the outermost in, and then that env."""
+        return []
+
+    @cached_property
+    def _goal_functions(self) -> GoalFunctions:
+        return GoalFunctions(self.first_layers)
 
     def render(self) -> Any:
         """A picture of the first env, if it can draw one."""

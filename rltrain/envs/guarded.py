@@ -36,6 +36,9 @@ class GuardedEngine(Engine):
         self._close_env()
         self._watchdog.stop()
 
+    def first_layers(self) -> list[Any]:
+        return self._layers()
+
     def _layers(self) -> list[Any]:
         return layers_of(self._env)
 

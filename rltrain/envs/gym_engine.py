@@ -151,6 +151,9 @@ class GymEngine(Engine):
     def drain_info(self, row: int | None = None) -> InfoTotals:
         return drained(self._info, row)
 
+    def first_layers(self) -> list[Any]:
+        return self._hosted[0].layers
+
     def render(self) -> Any:
         return self._envs[0].render()
 

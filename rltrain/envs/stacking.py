@@ -1,16 +1,13 @@
 """Frame stacking for any engine."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import MultiDiscrete
-from gymnasium.vector.utils import batch_space
 
-from rltrain.base.trees import Tree, leaves, tree_map
+from rltrain.base.trees import Tree, leaves
 from rltrain.data.env_output import BatchOutMinimalBuffers
-from rltrain.data.spaces import Space, allocate, space_tree, tree_space
+from rltrain.data.spaces import allocate
 from rltrain.envs.engine import Engine, EngineStatus, Fault, InfoTotals, Traits
 from rltrain.envs.lasting_state import EnvState
 
@@ -21,8 +18,7 @@ class StackedEngine(Engine):
     def __init__(self, engine: Engine, frames: int) -> None:
         self._engine = engine
         self.num_envs = engine.num_envs
-        stacked = tree_map(lambda leaf: _stack_space(leaf, frames), space_tree(engine.spec.observation_space))
-        self.spec = replace(engine.spec, observation_space=tree_space(stacked))
+        self.spec = engine.spec.stacked(frames)
         self._newest = allocate(engine.spec.observation_space, engine.num_envs)
 
     def step(self, actions: Tree, out: BatchOutMinimalBuffers) -> Sequence[Fault]:
@@ -55,6 +51,9 @@ class StackedEngine(Engine):
     def drain_info(self, row: int | None = None) -> InfoTotals:
         return self._engine.drain_info(row)
 
+    def first_layers(self) -> list[Any]:
+        return self._engine.first_layers()
+
     def render(self) -> Any:
         return self._engine.render()
 
@@ -73,10 +72,3 @@ class StackedEngine(Engine):
     def _fill(self, rows: list[int], out: BatchOutMinimalBuffers) -> None:
         for stack, newest in zip(leaves(out.obs), leaves(self._newest), strict=True):
             stack[rows] = newest[rows, None]
-
-
-def _stack_space(leaf: Space, frames: int) -> Space:
-    # Gymnasium would make this one a Box, and its categories would be taken for quantities.
-    if isinstance(leaf, MultiDiscrete):
-        return MultiDiscrete(np.stack([leaf.nvec] * frames), leaf.dtype.type, start=np.stack([leaf.start] * frames))
-    return batch_space(leaf, frames)

@@ -79,12 +79,15 @@ class VectorEngine(GuardedEngine):
         return ()
 
     def traits(self) -> Traits:
-        layers, core = [*self._layers()[:-1], *self._first_row()], self._env.unwrapped
+        layers, core = self.first_layers(), self._env.unwrapped
         normalizer = unsaved_normalizer(layers)
         if isinstance(core, AsyncVectorEnv) and any(core.call("has_wrapper_attr", "obs_rms")):
             normalizer = UNSAVED_OBSERVATIONS
         warnings = [*(self._warnings or ()), *stateful_observers(layers)]
         return Traits(self._mask_source(), False, self.is_replayable(), normalizer, warnings, shaping_wrappers(layers))
+
+    def first_layers(self) -> list[Any]:
+        return [*self._layers()[:-1], *self._first_row()]
 
     def is_replayable(self) -> bool:
         # Other vector envs may ignore `reset_mask` and restart every row.

@@ -4,6 +4,7 @@ import datetime
 import logging
 import sys
 import time
+from collections.abc import Mapping
 from typing import Self
 
 from rich.progress import BarColumn, Progress, TextColumn
@@ -17,14 +18,14 @@ _LINE_SECONDS = 10
 
 
 class ProgressDisplay:
-    def __init__(self, total_steps: int, start_step: int) -> None:
-        self._total, self._start_step, self._started = total_steps, start_step, time.monotonic()
+    def __init__(self) -> None:
+        self._unit, self._start_step, self._started = "", 0, time.monotonic()
         self._last_line, self._has_moved = self._started, False
         self._bar: Progress | None = None
         if sys.stdout.isatty() and terminal.is_foreground:
             columns = (BarColumn(bar_width=12), TextColumn("{task.description}", markup=False))
             self._bar = Progress(*columns, auto_refresh=False, transient=True)
-            self._task = self._bar.add_task("", total=total_steps, completed=start_step)
+            self._task = self._bar.add_task("")
 
     def __enter__(self) -> Self:
         if self._bar:
@@ -36,21 +37,23 @@ class ProgressDisplay:
             self._bar.stop()
 
     def show(
-        self, step: int, train_return: float | None, eval_return: float | None, is_evaluation: bool = False
+        self, step: int, total: int, unit: str, scores: Mapping[str, float | None], is_evaluation: bool = False
     ) -> None:
+        """A new `unit` begins a new count."""
         now = time.monotonic()
-        speed = (step - self._start_step) / (now - self._started)
+        if unit != self._unit:
+            self._unit, self._start_step, self._has_moved = unit, step, False
+        speed = (step - self._start_step) / max(now - self._started, 1e-9)
         if step > self._start_step and not self._has_moved:
             # The first round may have waited for workers to start.
             self._start_step, self._started, self._has_moved, speed = step, now, True, 0
-        parts = [f"{step:,}/{self._total:,}"]
-        scores = {"return": train_return, "eval": eval_return}
+        parts = [f"{step:,}/{total:,}"]
         parts += [f"{name} {significant(score)}" for name, score in scores.items() if score is not None]
         if speed:
-            left = datetime.timedelta(seconds=round(max(0, self._total - step) / speed))
-            parts += [f"{speed:,.0f} steps/s", f"{left} left"]
+            left = datetime.timedelta(seconds=round(max(0, total - step) / speed))
+            parts += [f"{speed:,.0f} {unit}/s", f"{left} left"]
         if self._bar:
-            self._bar.update(self._task, completed=step, description="  ".join(parts), refresh=True)
+            self._bar.update(self._task, total=total, completed=step, description="  ".join(parts), refresh=True)
         elif now - self._last_line >= _LINE_SECONDS:
             self._last_line = now
             log.info("%s", "  ".join(parts))

@@ -22,6 +22,19 @@ def actor_network(encoder: EncoderFactory, space: Space, outputs: int, renorm: b
     return nn.Sequential(body, nn.Linear(feature_size(body, space), outputs))
 
 
+class StochasticPolicy(nn.Module):
+    """Gives logits followed by means, and log standard deviations that are the same in every state."""
+
+    def __init__(self, encoder: EncoderFactory, space: Space, layout: ActionLayout) -> None:
+        super().__init__()
+        self.layers = actor_network(encoder, space, layout.mask_size + layout.amounts, renorm=False)
+        self.log_std = nn.Parameter(torch.full((layout.amounts,), -1.0)) if layout.amounts else None
+
+    def forward(self, observations: Tree) -> tuple[Tensor, Tensor | None]:
+        # The floor keeps the loss bounded where the data's own policy has no noise.
+        return self.layers(observations), None if self.log_std is None else self.log_std.clamp(-5, 1)
+
+
 class TwinCritics(nn.Module):
     """Two values of a continuous action, as [batch, 2]."""
 

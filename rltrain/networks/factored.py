@@ -13,7 +13,7 @@ from rltrain.networks.layers import dense
 
 _HIDDEN_AFTER_OWN_ENCODER = [256]
 # Adam moves each weight by about its learning rate, which at a gain of 1 drowns the small gaps between actions.
-_OUTPUT_GAIN = 0.1
+OUTPUT_GAIN = 0.1
 
 
 class Estimates(NamedTuple):
@@ -41,7 +41,7 @@ class FactoredCritics(nn.Module):
 
     def forward(self, observations: Tree, amounts: Tensor | None) -> Estimates:
         output = torch.stack([critic(observations, amounts) for critic in self.critics], dim=1)
-        return Estimates(self.centre + output[..., 0] * _OUTPUT_GAIN, output[..., 1], output[..., 2:] * _OUTPUT_GAIN)
+        return Estimates(self.centre + output[..., 0] * OUTPUT_GAIN, output[..., 1], output[..., 2:] * OUTPUT_GAIN)
 
 
 class _Critic(nn.Module):

@@ -11,7 +11,7 @@ from torch import Tensor
 from rltrain.base.errors import SettingError
 from rltrain.base.settings import Positive
 from rltrain.base.trees import Array, Tree, descend, tree_map, walk
-from rltrain.data.spaces import Space, space_tree
+from rltrain.data.spaces import ACHIEVED_GOAL, DESIRED_GOAL, Space, space_tree
 from rltrain.data.trajectory import TrajectoryBlock
 from rltrain.networks.inputs import is_measurement
 
@@ -30,6 +30,9 @@ class Normalizer:
     clip: Positive
     unit_free: bool = False
     """Adds nothing to a variance, and centres in float64, so that neither a tiny unit nor a large offset shows."""
+
+    swaps_goals = False
+    """Under hindsight, either kind of goal stands in for the other, so both get the statistics of both."""
 
     def __post_init__(self) -> None:
         if self.signed_log and not self.observations:
@@ -72,6 +75,10 @@ class Normalizer:
         for position, (path, _) in enumerate(walk(block.states)):
             if moments := state.get(f"observation{position}"):
                 values = descend(block.states, path)[: block.length][kept]
+                if self.swaps_goals and path in ((ACHIEVED_GOAL,), (DESIRED_GOAL,)):
+                    values = np.concatenate(
+                        [block.states[key][: block.length][kept] for key in (ACHIEVED_GOAL, DESIRED_GOAL)]
+                    )
                 if self.signed_log:
                     values = np.copysign(np.log(np.abs(values, dtype=np.float32) + 1), values)
                 if self.unit_free and not moments["count"]:

@@ -167,6 +167,22 @@ class ReplayBuffer:
             elif len(envs):
                 self._store(envs, [a[rows] for a in before], [a[rows] for a in after], *[a[rows] for a in others])
 
+    def add_stretch(self, block: TrajectoryBlock) -> None:
+        """Stores consecutive steps of one episode all at once, in a buffer of one env that has room for them."""
+        before, after = leaves((block.states, block.masks)), leaves((block.next_states, block.next_masks))
+        others = (block.actions, block.rewards, block.terminated, block.truncated, block.same_seat)
+        if not block.length:
+            self.cut([0])
+            return
+        self._store(self._all_envs, [a[0] for a in before], [a[0] for a in after], *[a[0] for a in others])
+        envs, head = np.zeros(block.length - 1, np.int64), self._heads.item(0)
+        if len(envs):
+            actions, *outcome = (np.ascontiguousarray(array[1:, 0]) for array in others)
+            self._actions.push(head, actions)
+            self._frames.advance_stretch(head + 1, [array[1:, 0] for array in after])
+            self._touched = np.zeros(len(envs) + self.n_step + 1, np.int64)
+            self._append(envs, *outcome)
+
     def cut(self, env_ids: Any) -> None:
         """Ends these envs' episodes as truncations."""
         self._append(checked_envs(env_ids, self.num_envs))
@@ -217,18 +233,16 @@ class ReplayBuffer:
 
     def statistics(self, batch: TransitionBatch | None = None) -> dict[str, float]:
         """The buffer's state, and the spread of a batch that was drawn from it."""
-        scalars = {"size": len(self), "beta": self.beta}
+        scalars = {"size": float(len(self)), "beta": self.beta}
         if batch is None:
             return scalars
-        indices, weights = as_flat(batch.indices), as_flat(batch.weights)
-        scalars["sample_age"] = self._ages(indices).mean()
+        indices = as_flat(batch.indices)
+        scalars["sample_age"] = float(self._ages(indices).mean())
         if self.per and self.per.alpha:
             powers = self._tree.leaves[indices % self._size]
-            priorities = powers[powers > 0] ** (1 / self.per.alpha)
-            for name, values in (("priority", priorities), ("weight", weights)):
-                if values.size:
-                    scalars |= {f"{name}_min": values.min(), f"{name}_mean": values.mean(), f"{name}_max": values.max()}
-        return {name: float(value) for name, value in scalars.items()}
+            scalars |= _spread("priority", powers[powers > 0] ** (1 / self.per.alpha))
+            scalars |= _spread("weight", as_flat(batch.weights))
+        return scalars
 
     def state_dict(self) -> dict[str, Any]:
         return copy.deepcopy(self.state_views())
@@ -241,10 +255,16 @@ class ReplayBuffer:
             "steps": self._steps[:filled],
             "actions": self._actions.buf[:filled],
             "frames": self._frames.state_dict(filled),
-            "leaves": self._tree.leaves[:filled],
             "heads": self._heads,
             "waiting": self._waiting,
             "in_lockstep": self._in_lockstep,
+            **self.sampling_state(),
+        }
+
+    def sampling_state(self) -> dict[str, Any]:
+        """All that drawing and new priorities change. It holds no transition."""
+        return {
+            "leaves": self._tree.leaves[: self._filled()],
             "largest_leaf": self._largest_leaf,
             "priority_updates": self._priority_updates,
             "random": self._random.bit_generator.state,
@@ -266,11 +286,13 @@ class ReplayBuffer:
         self._steps[:filled] = state["steps"]
         self._actions.load(state["actions"])
         self._frames.load_state_dict(state["frames"])
-        self._tree.leaves[:filled] = state["leaves"]
+        self._heads[:], self._waiting[:], self._in_lockstep = state["heads"], state["waiting"], state["in_lockstep"]
+        self.load_sampling_state(state)
+
+    def load_sampling_state(self, state: dict[str, Any]) -> None:
+        self._tree.leaves[: len(state["leaves"])] = state["leaves"]
         self._tree.rebuild()
-        self._heads[:], self._waiting[:] = state["heads"], state["waiting"]
-        self._in_lockstep, self._largest_leaf = state["in_lockstep"], state["largest_leaf"]
-        self._priority_updates = state["priority_updates"]
+        self._largest_leaf, self._priority_updates = state["largest_leaf"], state["priority_updates"]
         self._random.bit_generator.state = state["random"]
         if state.get("rule") is not None and self.priority and hasattr(self.priority, "load_state_dict"):
             self.priority.load_state_dict(state["rule"])
@@ -365,6 +387,10 @@ class ReplayBuffer:
             integers = np.zeros(2 * n, np.int64)
             self._scratch = {n: (np.zeros(n), integers[:n], integers[n:], integers)}
         return self._scratch[n]
+
+
+def _spread(name: str, values: Array) -> dict[str, float]:
+    return {f"{name}_{kind}": float(getattr(values, kind)()) for kind in ("min", "mean", "max") if values.size}
 
 
 def load_kernels() -> None:

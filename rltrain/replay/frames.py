@@ -97,6 +97,14 @@ class FrameStore:
             rows = slots if isinstance(slots, np.ndarray) else np.arange(slots, slots + self._num_envs)
             self.previous[rows] = (rows - self._num_envs) % self._size
 
+    def advance_stretch(self, slot: int, next_states: list[Array]) -> None:
+        """For one env: the frames that several steps in a row led to, from `slot` on."""
+        slots = slot + np.arange(len(next_states[0]))
+        self._push(slot, next_states)
+        if self._stack > 1:
+            self.previous[slots] = slots - 1
+        self.advance(slice(None), slots[-1:], [array[-1:] for array in next_states])
+
     def read(self, addresses: Array, out: list[Array]) -> None:
         """Fills the flat bytes of one array for each column, or for each of the first few."""
         stacks = addresses

@@ -173,6 +173,22 @@ def read_windows(
 
 
 @_kernel
+def count_steps_ahead(steps: Array, heads: Array, slots: Array, most: int, counts: Array) -> None:
+    """How many stored steps of its episode begin with each slot's own, up to `most`."""
+    size, num_envs = len(steps), len(heads)
+    for i in range(len(slots)):
+        slot, index = slots[i], steps[slots[i]]["index"]
+        stored, counts[i] = (heads[index % num_envs] - index) // num_envs, 1
+        while counts[i] < most and counts[i] < stored and not steps[slot]["flags"] & WINDOW_END:
+            following = slot + num_envs if slot + num_envs < size else slot + num_envs - size
+            # After a cut, which sets no flag, the step's next frame has moved to the pool.
+            if steps[slot]["next_frame"] != following:
+                break
+            slot = following
+            counts[i] += 1
+
+
+@_kernel
 def reprioritize(
     steps: Array,
     leaves: Array,

@@ -48,7 +48,17 @@ def build_report(
     if found.failed or found.unfinished:
         notes.append("Failed and unfinished runs count in no figure.")
     title = ", ".join(folder.resolve().name for folder in folders[:5])
-    return Report(title, rankings, overall, notes, {"Failed runs": found.failed, "Unfinished runs": found.unfinished})
+    return Report(
+        title,
+        rankings,
+        overall,
+        notes,
+        {
+            "Failed runs": found.failed,
+            "Unfinished runs": found.unfinished,
+            "Runs with no env, and so no score": found.unscored,
+        },
+    )
 
 
 def files_of(report: Report) -> dict[str, str]:

@@ -66,7 +66,8 @@ class _Frame:
 
 def curve_charts(ranking: Ranking, number: int) -> list[Chart]:
     rows, charts = ranking.rows[: len(COLOURS)], []
-    for column, (name, axis) in enumerate({"steps": "env steps", "seconds": "seconds of training"}.items()):
+    clock = "env steps" if rows[0].runs[0].summary["env_steps"] else "updates"
+    for column, (name, axis) in enumerate({"steps": clock, "seconds": "seconds of training"}.items()):
         curves = [_summarize(row, column) for row in rows]
         heights = np.concatenate([[ranking.threshold], *(curve[1:].ravel() for curve in curves)])
         frame = _Frame(_ticks(0, max(curve[0, -1] for curve in curves)), _ticks(heights.min(), heights.max()))

@@ -101,6 +101,8 @@ def task_of(run: Run) -> dict[str, Any]:
         key: value for key, value in run.settings.items() if key.startswith(_TASK) and LATER_KEYS.get(key, ...) != value
     }
     is_unevaluated = run.settings.get("trainer.eval_episodes") == 0
+    if not task["trainer.total_steps"]:
+        task["data.updates"] = run.settings["data.updates"]
     return task | {"is_pretrained": "trainer.init_from" in run.settings, "is_unevaluated": is_unevaluated}
 
 
@@ -112,11 +114,13 @@ def _telling(settings: dict[str, Any], swept: Collection[str]) -> dict[str, Any]
 
     kept = {key: value for key, value in settings.items() if key != "seed" and matters(key)}
     pace = [kept.get(f"trainer.{name}", 0) for name in ("schedule_steps", "learning_starts", "updates_per_step")]
-    updates = 0 if "auto" in pace else (pace[0] - pace[1]) * pace[2]
+    updates = 0 if "auto" in pace else (pace[0] - pace[1]) * pace[2] if kept.get("trainer.total_steps") else 0
     derived = {
-        "trainer.schedule_steps": kept.get("trainer.total_steps"),
-        "buffer.per.n_opts_final": max(1, int(updates + 1e-9)),
+        "trainer.schedule_steps": kept.get("trainer.total_steps") or kept.get("data.updates"),
+        "buffer.per.n_opts_final": max(1, int(updates + 1e-9) + kept.get("data.updates", 0)),
     }
+    if "data.source" in swept:
+        kept.pop("data.hash", None)
     return {key: value for key, value in kept.items() if key in swept or derived.get(key, ...) != value}
 
 

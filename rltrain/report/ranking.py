@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rltrain.base.budget import length_of
 from rltrain.base.trees import Array
 from rltrain.report.grouping import Group, task_of
 from rltrain.report.runs import Run
@@ -106,7 +107,8 @@ def _title(task: dict[str, Any], run: Run) -> str:
     parts = [str(task.get("env.id", "")), *(f"{key[4:]}={as_text(value)}" for key, value in limits.items())]
     if "win_rate" in run.summary:
         parts.append(f"against {task['trainer.eval_opponent']}")
-    parts.append(f"{task['trainer.total_steps']:,} steps" + (" after pretraining" if task["is_pretrained"] else ""))
+    length = length_of({"env_steps": task["trainer.total_steps"], "updates": task.get("data.updates", 0)})
+    parts.append(length + (" after pretraining" if task["is_pretrained"] else ""))
     if task["is_unevaluated"]:
         parts.append("scored by the recent training return")
     elif "trainer.eval_stochastic" in task:

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 import yaml
 
+from rltrain.base.budget import budget_of, clock_of, length_of, position_of
 from rltrain.base.errors import RltrainError
 from rltrain.base.trees import Array
 from rltrain.base.users_code import hash_of
 from rltrain.config.flat import settings_of
 from rltrain.migrations.saved import migrate_config
-from rltrain.storage.folder import RunFolder, score_of
+from rltrain.storage.folder import RunFolder, held_out_text, score_of
 from rltrain.storage.manifest import FILE_NAME, Manifest
 
 
@@ -34,6 +35,8 @@ class Found:
     finished: list[Run] = field(default_factory=list)
     failed: dict[Path, str] = field(default_factory=dict)
     unfinished: dict[Path, str] = field(default_factory=dict)
+    unscored: dict[Path, str] = field(default_factory=dict)
+    """They had no env."""
     left_out_settings: list[dict[str, Any]] = field(default_factory=list)
     """Of those failed and unfinished runs that have a config."""
     swept_keys: set[str] = field(default_factory=set)
@@ -61,17 +64,15 @@ def find_runs(roots: Sequence[Path]) -> Found:
                     if not (folder / job.name / "summary.json").exists():
                         found.unfinished[folder / job.name] = "not started"
                         found.left_out_settings.append(settings_of(job.config))
-                    elif manifest.search and (trainer := job.config["trainer"])["total_steps"] < (
-                        trainer["schedule_steps"] or 0
-                    ):
-                        found.unfinished[folder / job.name] = f"pruned or paused at step {trainer['total_steps']:,}"
+                    elif manifest.search and budget_of(job.config) < (job.config["trainer"]["schedule_steps"] or 0):
+                        found.unfinished[folder / job.name] = f"pruned or paused at step {budget_of(job.config):,}"
                         seen.add((folder / job.name).resolve())
             elif ("summary.json" in files and {"config.yaml", "train.log"} & set(files)) or RunFolder(
                 folder
             ).checkpoints.states():
                 _read(folder, found)
             seen.add(place)
-    if not (found.finished or found.failed or found.unfinished):
+    if not (found.finished or found.failed or found.unfinished or found.unscored):
         raise RltrainError(f"There is no run in {', '.join(map(str, roots))}.")
     return found
 
@@ -83,7 +84,10 @@ def _read(folder: Path, found: Found) -> None:
             found.failed[folder] = " ".join(dict.fromkeys(_ends(summary.get("error") or "no cause was recorded")))
         elif summary["status"] != "finished":
             status = "running or killed" if summary["status"] == "running" else summary["status"]
-            found.unfinished[folder] = f"{status} at step {summary['env_steps']:,}"
+            found.unfinished[folder] = f"{status} at {position_of(summary)}"
+        elif summary.get("score_source") == "none":
+            found.unscored[folder] = f"{length_of(summary)}{held_out_text(summary)}"
+            return
         elif summary["eval_return"] is None and summary.get("score_source") == "training":
             found.unfinished[folder] = "finished with no score, since no training episode ended"
         elif not np.isfinite(score_of(summary)):
@@ -119,11 +123,12 @@ def _summary_from_checkpoint(folder: Path) -> dict[str, Any]:
     policy, record, trainer = saved["policy"], saved["record"], saved["config"]["trainer"]
     score, goal = policy["eval_return"], trainer["stop_at_return"]
     has_ended = score is not None and (
-        policy["env_steps"] >= trainer["total_steps"] or (goal is not None and score >= goal)
+        clock_of(policy)[0] >= budget_of(saved["config"]) or (goal is not None and score >= goal)
     )
     summary = {
         "status": "finished" if has_ended else "interrupted",
         "env_steps": policy["env_steps"],
+        "updates": policy.get("updates", 0),
         "eval_return": score,
     }
     summary |= {"best_eval_return": checkpoints.best_score(), "train_seconds": record["train_seconds"]}
@@ -141,6 +146,7 @@ def _curve(folder: Path, summary: dict[str, Any]) -> Array:
     lines = (folder / "metrics.jsonl").read_bytes().splitlines()
     tag = "train/return" if summary.get("score_source") == "training" else "eval/return"
     rows = (json.loads(line) for line in lines if f'"{tag}"'.encode() in line and line.rstrip().endswith(b"}"))
-    seconds_a_step = summary["train_seconds"] / summary["env_steps"]
+    last_step, _ = clock_of(summary)
+    seconds_a_step = summary["train_seconds"] / last_step
     points = [(r["step"], r.get("time/train_seconds", r["step"] * seconds_a_step), r[tag]) for r in rows]
-    return np.array(points or [(summary["env_steps"], summary["train_seconds"], summary["eval_return"])], np.float64)
+    return np.array(points or [(last_step, summary["train_seconds"], summary["eval_return"])], np.float64)

@@ -113,6 +113,9 @@ class DirectSamplerCore:
         actions = self._engine.heuristic_actions()
         return None if actions is None else np.asarray(actions, np.int64) - getattr(self.spec.action_space, "start", 0)
 
+    def goal_outcomes(self, achieved: Array, desired: Array) -> tuple[Array, Array | None]:
+        return self._engine.goal_outcomes(achieved, desired)
+
     def render(self) -> Any:
         return self._engine.render()
 

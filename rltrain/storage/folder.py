@@ -12,6 +12,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rltrain.base.errors import RltrainError
+from rltrain.base.numbers import significant
 from rltrain.migrations.saved import migrate_config
 from rltrain.storage.checkpoints import Checkpoints
 from rltrain.system.files import patiently, write_text
@@ -128,6 +129,11 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def score_of(summary: dict[str, Any]) -> float:
     return math.nan if summary["eval_return"] is None else float(summary["eval_return"])
+
+
+def held_out_text(summary: dict[str, Any]) -> str:
+    losses = ", ".join(f"{name} {significant(loss)}" for name, loss in summary.get("held_out", {}).items())
+    return f" (held out: {losses})" if losses else ""
 
 
 def shown_path(path: Path) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rltrain.base.budget import budget_of, clock_of
 from rltrain.base.errors import RltrainError
 from rltrain.base.overrides import typed_values, varying_keys
 from rltrain.migrations.saved import migrate_config
@@ -62,8 +63,8 @@ class Manifest:
 
     def least_budget(self, job: Job) -> int:
         """An extension may be taken back as far as it has not been trained yet."""
-        folder, budget = self.folder_of(job), job.config["trainer"]["total_steps"]
+        folder, budget = self.folder_of(job), budget_of(job.config)
         if not folder.config_file.exists():
             return int(job.config["trainer"]["schedule_steps"] or 1)
         began_with = folder.config()["trainer"]["schedule_steps"]
-        return int(min(budget, max(began_with, folder.summary().get("env_steps", 0))))
+        return int(min(budget, max(began_with, clock_of(folder.summary())[0])))

@@ -15,6 +15,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from rltrain.api.default_agent import dqn_by_default, mixes_dqn_and_auto
+from rltrain.base.budget import budget_of
 from rltrain.base.errors import RltrainError
 from rltrain.base.overrides import typed_values, varying_keys
 from rltrain.base.settings import Natural, check
@@ -136,4 +137,4 @@ def _identity(config: Node, loose_but_for: Sequence[str] | None = None) -> str:
 
 
 def _budget(job: Job) -> int:
-    return int(job.config["trainer"]["total_steps"])
+    return budget_of(job.config)

@@ -10,6 +10,7 @@ from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf, flag_override
 
+from rltrain.base.budget import budget_of, clock_of, with_budget
 from rltrain.base.errors import SettingError
 from rltrain.base.overrides import typed_values
 from rltrain.config.resumed import overridden
@@ -56,11 +57,12 @@ class SavedJobs(Sweeper):
             config, folder = overridden(job.config, self._for_jobs), manifest.folder_of(job)
             prepare_imports(config)
             config = validated(config)
-            trained = job.config | {"trainer": job.config["trainer"] | {"total_steps": manifest.least_budget(job)}}
-            check_same_run(trained, config, folder.summary().get("env_steps", 0), folder.path)
+            trained = with_budget(job.config, manifest.least_budget(job))
+            check_same_run(trained, config, clock_of(folder.summary())[0], folder.path)
             if folder.has_finished(goal_of(config)):
                 unchanged += 1
-                job.config["trainer"] |= goal_of(config)
+                job.config["trainer"]["stop_at_return"] = config["trainer"]["stop_at_return"]
+                job.config = with_budget(job.config, budget_of(config))
             else:
                 job.config = config
         if unchanged:

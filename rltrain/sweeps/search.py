@@ -17,6 +17,7 @@ from hydra.types import HydraContext, TaskFunction
 from hydra.utils import instantiate
 from omegaconf import DictConfig
 
+from rltrain.base.budget import budget_of, has_env, is_offline, with_budget
 from rltrain.base.errors import RltrainError, SettingError, describe
 from rltrain.base.imports import require_extra
 from rltrain.base.overrides import typed_values
@@ -159,6 +160,8 @@ class OptunaSearch(Sweeper):
     def _draft(self, params: dict[str, Any]) -> list[Job]:
         words = [*self._space.fixed, *as_overrides(params)]
         jobs = [self._supervisor.planner.draft([*words, *repeat]) for repeat in self._space.repeats()]
+        if not all(has_env(job.config) for job in jobs):
+            raise SettingError("hydra/sweeper", "a search ranks scores, and with no env there are none. Name an env.")
         if self._ranges and (unknown := [job for job in jobs if self._range_of(job) is None]):
             raise SettingError("hydra.sweeper.ranges", f"has no entry for {unknown[0].config['env'].get('id')}.")
         return jobs
@@ -228,19 +231,17 @@ class OptunaSearch(Sweeper):
 
 def _shortened(job: Job, percent: int) -> Job:
     """Its schedules keep their whole length, so that the extended job is the job that was asked for."""
-    trainer = job.config["trainer"]
-    lengths = {
-        "total_steps": trainer["total_steps"],
-        "schedule_steps": trainer["schedule_steps"] or trainer["total_steps"],
-    }
-    if percent < 100:
+    trainer, budget = job.config["trainer"], budget_of(job.config)
+    config = job.config | {"trainer": trainer | {"schedule_steps": trainer["schedule_steps"] or budget}}
+    if percent < 100 and is_offline(config):
+        budget = math.ceil(budget * percent / 100)
+    elif percent < 100:
         # On a whole round, which would otherwise stay short.
-        round_steps = job.config["sampler"]["num_envs"] * job.config["sampler"]["steps_per_collect"]
+        round_steps = config["sampler"]["num_envs"] * config["sampler"]["steps_per_collect"]
         warm_up = trainer["learning_starts"] if isinstance(trainer["learning_starts"], int) else 0
-        steps = warm_up + (trainer["total_steps"] - warm_up) * percent / 100
-        part = math.ceil(steps / round_steps) * round_steps
-        lengths["total_steps"] = min(part, trainer["total_steps"])
-    return replace(job, config=job.config | {"trainer": trainer | lengths})
+        steps = warm_up + (budget - warm_up) * percent / 100
+        budget = min(math.ceil(steps / round_steps) * round_steps, budget)
+    return replace(job, config=with_budget(config, budget))
 
 
 def _anchored(word: str) -> str:

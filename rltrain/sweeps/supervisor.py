@@ -18,11 +18,12 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf, flag_override
 
 from rltrain.api.provenance import users_code
+from rltrain.base.budget import length_of, position_of
 from rltrain.base.errors import RltrainError, SettingError, describe
 from rltrain.base.imports import load_libraries, locate
 from rltrain.config.saved import goal_of
 from rltrain.migrations.saved import migrate_launcher
-from rltrain.storage.folder import RunFolder, score_of, shown_path
+from rltrain.storage.folder import RunFolder, held_out_text, score_of, shown_path
 from rltrain.storage.manifest import Job, Manifest
 from rltrain.sweeps import parallel
 from rltrain.sweeps.task import SweepTask
@@ -139,16 +140,20 @@ class Supervisor(Launcher):
     def _status(self, job: Job) -> str:
         summary = self.manifest.folder_of(job).summary()
         if self._is_done(job):
+            if summary.get("score_source") == "none":
+                return (
+                    f"finished     no score after {length_of(summary)}, since there is no env{held_out_text(summary)}"
+                )
             if summary["eval_return"] is None:
-                return f"finished     no score after {summary['env_steps']:,} steps, since no training episode ended"
+                return f"finished     no score after {length_of(summary)}, since no training episode ended"
             kind = "training return" if summary.get("score_source") == "training" else "score"
-            return f"finished     {kind} {score_of(summary):.5g} after {summary['env_steps']:,} steps"
+            return f"finished     {kind} {score_of(summary):.5g} after {length_of(summary)}"
         if summary.get("status") == "failed":
             first, *others = summary["error"].splitlines()
             return f"failed       {first} {others[-1].strip()}" if others else f"failed       {first}"
         if not summary:
             return "not started"
-        return f"{'interrupted' if summary['status'] == 'interrupted' else 'unfinished':11}  at step {summary['env_steps']:,}"
+        return f"{'interrupted' if summary['status'] == 'interrupted' else 'unfinished':11}  at {position_of(summary)}"
 
     def _share_cores(self, jobs: Sequence[Job]) -> int:
         cores, asked = usable_cores(), self._config.hydra.launcher.n_jobs

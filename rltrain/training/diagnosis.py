@@ -45,6 +45,10 @@ class Diagnosis:
         # For a round of a step or two, Python's own min and max are much quicker than NumPy's.
         _widen(self._rewards, block.rewards[: block.length].ravel().tolist())
 
+    def observe_other_rewards(self, rewards: list[float]) -> None:
+        """Those of a data set, or of goals in hindsight."""
+        _widen(self._rewards, list(filter(math.isfinite, rewards)))
+
     def observe_episodes(self, episodes: Sequence[Episode]) -> None:
         scores = [episode.score for episode in episodes]
         self._first_scores += scores[: int(min(len(scores), max(0, self.random_episodes - len(self._first_scores))))]
@@ -67,7 +71,12 @@ class Diagnosis:
     def check_values(self, scalars: dict[str, float], reward_clip: float) -> None:
         """`scalars` are those of a line of the curves."""
         model, largest = self._model, min(max(-self._rewards[0], self._rewards[1], 0), reward_clip)
-        if not model.normalizer.rewards and largest and not _SMALL <= largest <= 10 * _LARGE:
+        if (
+            model.agent.learns_from_rewards
+            and not model.normalizer.rewards
+            and largest
+            and not _SMALL <= largest <= 10 * _LARGE
+        ):
             self._warn(
                 "rewards",
                 f"Rewards reach a size of {largest:.3g}, far from 1. Add normalizer.rewards=true, or use agent=auto.",

@@ -43,7 +43,7 @@ class BufferLearner(ABC, Generic[B]):
         self._add(block)
 
     @abstractmethod
-    def updates_due(self, env_steps: int) -> int: ...
+    def updates_due(self, env_steps: int, data_updates: int) -> int: ...
 
     def update(self, progress: float) -> None:
         started = time.perf_counter()
@@ -55,6 +55,9 @@ class BufferLearner(ABC, Generic[B]):
         self.updates += 1
         self.seconds["update"] += updated - drawn
         self.seconds["sample"] += time.perf_counter() - updated + drawn - started
+
+    def other_rewards(self) -> list[float]:
+        return list(getattr(self.buffer, "other_rewards", ()))
 
     def is_finite(self) -> bool:
         return self._model.is_finite()
@@ -103,8 +106,10 @@ class BufferLearner(ABC, Generic[B]):
 
 
 class ReplayLearner(BufferLearner[Replay]):
-    def updates_due(self, env_steps: int) -> int:
-        return self._settings.replay_updates_by(env_steps) - self.updates if self.buffer.can_sample else 0
+    def updates_due(self, env_steps: int, data_updates: int) -> int:
+        return (
+            data_updates + self._settings.replay_updates_by(env_steps) - self.updates if self.buffer.can_sample else 0
+        )
 
     def _add(self, block: TrajectoryBlock) -> None:
         self.buffer.add_block(block)
@@ -117,7 +122,7 @@ class RolloutLearner(BufferLearner[Rollout]):
     # A rollout cut short would give a last update unlike all the others.
     needs_whole_rounds = True
 
-    def updates_due(self, env_steps: int) -> int:
+    def updates_due(self, env_steps: int, data_updates: int) -> int:
         return self.buffer.batches_left
 
     def _bind(self) -> None:

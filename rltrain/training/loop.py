@@ -41,6 +41,8 @@ class Record:
     eval_rates: dict[str, float] = dataclasses.field(default_factory=dict)
     """Of a game's outcomes, or of success."""
     eval_info: dict[str, float] = dataclasses.field(default_factory=dict)
+    held_out: dict[str, float] = dataclasses.field(default_factory=dict)
+    """With no env: the losses on episodes that were kept from training."""
     train_seconds: float = 0.0
     resume_exact: bool = True
 
@@ -63,8 +65,8 @@ class Trainer:
         self._scorer, self._folder = scorer, folder
         self._curves = JsonLinesLogger(folder.path, record.logged_step + 1)
         self._loggers = [self._curves, *loggers]
-        self._display = ProgressDisplay(self._settings.total_steps, self._source.env_steps)
-        self._saved_step = self._timed_step = self._source.env_steps
+        self._display = ProgressDisplay()
+        self._saved_step = self._timed_step = self.rounds.step
         self._other_seconds = {"evaluate": 0.0, "checkpoint": 0.0}
         self._clock = self._timed_at = self._show_at = time.perf_counter()
         self._save_at = self._clock + _SAVE_SECONDS
@@ -80,7 +82,7 @@ class Trainer:
         report_step = self._next_report_step()
         with self._display, contextlib.closing(self._curves):
             while not (self.is_finished or pause()):
-                if self._source.env_steps >= report_step and self._is_report_due():
+                if self.rounds.step >= report_step and self._is_report_due():
                     self._report_or_save(stop)
                     report_step = self._next_report_step()
                     continue
@@ -99,26 +101,30 @@ class Trainer:
     @property
     def is_finished(self) -> bool:
         """Every run ends on an evaluation."""
-        steps, score, goal = self._source.env_steps, self.record.eval_return, self._settings.stop_at_return
+        steps, score, goal = self.rounds.step, self.record.eval_return, self._settings.stop_at_return
         if self.record.evaluated_step != steps or not steps:
             return False
-        return steps >= self._settings.total_steps or (goal is not None and score is not None and score >= goal)
+        return steps >= self.rounds.budget or (goal is not None and score is not None and score >= goal)
 
     def summary(self) -> dict[str, Any]:
         self._count_time()
-        return {
-            "env_steps": self._source.env_steps,
-            "updates": self.rounds.updates,
-            "eval_return": self.record.eval_return,
-            "best_eval_return": self.best_return,
-            "score_source": self._scorer.source,
-            "eval_info": self.record.eval_info,
-            "train_seconds": round(self.record.train_seconds, 3),
-            "weights_sha256": self.rounds.model.sha256(),
-            "resume_exact": self.record.resume_exact,
-            "env_restarts": self._source.counts()["env_restarts"],
-            "engine_faults": self._source.counts()["engine_faults"],
-        } | self.record.eval_rates
+        return (
+            {
+                "env_steps": self._source.env_steps,
+                "updates": self.rounds.updates,
+                "eval_return": self.record.eval_return,
+                "best_eval_return": self.best_return,
+                "score_source": self._scorer.source,
+                "eval_info": self.record.eval_info,
+                "train_seconds": round(self.record.train_seconds, 3),
+                "weights_sha256": self.rounds.model.sha256(),
+                "resume_exact": self.record.resume_exact,
+                "env_restarts": self._source.counts()["env_restarts"],
+                "engine_faults": self._source.counts()["engine_faults"],
+            }
+            | self.record.eval_rates
+            | ({"held_out": self.record.held_out} if self.record.held_out else {})
+        )
 
     def _next_report_step(self) -> float:
         due = min(_next_multiple(self.record.logged_step, self._settings.log_every), self._next_evaluation_step())
@@ -126,19 +132,19 @@ class Trainer:
 
     def _is_report_due(self) -> bool:
         if self.rounds.phase == "between":
-            return self._is_scoring_due() or self._source.env_steps >= _next_multiple(
+            return self._is_scoring_due() or self.rounds.step >= _next_multiple(
                 self.record.logged_step, self._settings.log_every
             )
         return self.rounds.phase == "collecting" and self._scorer.interrupts_rounds and self._is_scoring_due()
 
     def _is_scoring_due(self) -> bool:
-        step, due = self._source.env_steps, self._next_evaluation_step()
-        if step >= self._settings.total_steps:
+        step, due = self.rounds.step, self._next_evaluation_step()
+        if step >= self.rounds.budget:
             return self.rounds.phase == "between"
         return step >= due and self._scorer.can_score(due)
 
     def _next_evaluation_step(self) -> float:
-        return min(_next_multiple(self.record.evaluated_step, self._settings.eval_every), self._settings.total_steps)
+        return min(_next_multiple(self.record.evaluated_step, self._settings.eval_every), self.rounds.budget)
 
     def _report_or_save(self, stop: StopRequest) -> None:
         """A failing evaluation env or logger leaves training intact, so it must cost none."""
@@ -154,12 +160,13 @@ class Trainer:
                 raise
 
     def _report(self, stop: StopRequest) -> None:
-        step, record, scalars = self._source.env_steps, self.record, {}
+        step, record, scalars = self.rounds.step, self.record, {}
         self.rounds.check_finite()
         if self._is_scoring_due():
             if (scores := self._score(stop)) is None:
                 return
             scalars = _as_scalars(scores) if self._scorer.source == "evaluation" else {}
+            scalars |= {f"held_out/{name}": loss for name, loss in record.held_out.items()}
         scalars |= self.rounds.drain_scalars() | self._drain_times()
         finite = {tag: value for tag, value in scalars.items() if math.isfinite(value)}
         for logger in self._loggers:
@@ -167,15 +174,15 @@ class Trainer:
         record.logged_step, record.train_return = step, scalars.get("train/return", record.train_return)
         if record.evaluated_step == step:
             self._folder.write_summary("running", **self.summary())
-            self._display.show(step, record.train_return, self._shown_score(), is_evaluation=True)
+            self._show(is_evaluation=True)
 
     def _score(self, stop: StopRequest) -> dict[str, Any] | None:
         self._count_time()
         scores = self._scorer.score(self.rounds, stop.is_set)
         if scores:
-            self.record.evaluated_step, self.record.eval_return = self._source.env_steps, scores["return_mean"]
+            self.record.evaluated_step, self.record.eval_return = self.rounds.step, scores["return_mean"]
             self.record.eval_rates = {name: rate for name, rate in scores.items() if name.endswith("_rate")}
-            self.record.eval_info = scores.get("info", {})
+            self.record.eval_info, self.record.held_out = scores.get("info", {}), scores.get("held_out", {})
             is_best = self.best_return is None or (scores["return_mean"] or 0) >= self.best_return
             if is_best and self._scorer.source == "evaluation":
                 self._writer.save_best(self._policy())
@@ -183,25 +190,30 @@ class Trainer:
         if scores and self._camera:
             gif = self._camera.film(stop.is_set)
             for log_gif in filter(None, (getattr(logger, "log_gif", None) for logger in self._loggers)):
-                log_gif(self._source.env_steps, "eval/video", gif)
+                log_gif(self.rounds.step, "eval/video", gif)
         started, self._clock = self._clock, time.perf_counter()
         self._other_seconds["evaluate"] += self._clock - started
         return scores
 
     def _save_and_show_if_due(self) -> None:
         now, every = time.perf_counter(), self._settings.checkpoint_every
-        if (
-            now >= self._save_at
-            if every == "auto"
-            else self._source.env_steps >= _next_multiple(self._saved_step, every)
-        ):
+        if now >= self._save_at if every == "auto" else self.rounds.step >= _next_multiple(self._saved_step, every):
             self._save()
         if now >= self._show_at:
             self._show_at = now + _DISPLAY_SECONDS
-            self._display.show(self._source.env_steps, self.record.train_return, self._shown_score())
+            self._show()
 
-    def _shown_score(self) -> float | None:
-        return self.record.eval_return if self._scorer.source == "evaluation" else None
+    def _show(self, is_evaluation: bool = False) -> None:
+        rounds, record = self.rounds, self.record
+        scores = {
+            "return": record.train_return,
+            "eval": record.eval_return if self._scorer.source == "evaluation" else None,
+        }
+        scores["held-out loss"] = record.held_out.get("loss_actor")
+        if rounds.learns_from_data_alone or not self._settings.total_steps:
+            self._display.show(rounds.updates, rounds.data_updates, "updates", scores, is_evaluation)
+        else:
+            self._display.show(rounds.step, rounds.budget, "steps", scores, is_evaluation)
 
     def _save(self) -> None:
         self.rounds.check_finite()
@@ -211,16 +223,17 @@ class Trainer:
         self._curves.sync()
         self.record.unsaved = self.rounds.model.python_state()
         self._writer.save_state(self._policy(), record=vars(self.record), training=self.rounds.state_dict())
-        self._saved_step = self._source.env_steps
+        self._saved_step = self.rounds.step
         self._folder.write_summary("running", **self.summary(), checkpoint_step=self._saved_step)
         self._other_seconds["checkpoint"] += self._clock - started
         self._save_at = self._clock + max(_SAVE_SECONDS, _SAVE_RATIO * (self._clock - started))
 
     def _policy(self) -> dict[str, Any]:
-        is_scored = self.record.evaluated_step == self._source.env_steps
+        is_scored = self.record.evaluated_step == self.rounds.step
         return {
             "weights": self.rounds.model.arrays(optimizers=False),
             "env_steps": self._source.env_steps,
+            "updates": self.rounds.updates,
             "progress": self.rounds.progress,
             "eval_return": self.record.eval_return if is_scored else None,
         }
@@ -231,13 +244,13 @@ class Trainer:
 
     def _drain_times(self) -> dict[str, float]:
         self._count_time()
-        elapsed, steps = self._clock - self._timed_at, self._source.env_steps - self._timed_step
+        elapsed, steps = self._clock - self._timed_at, self.rounds.step - self._timed_step
         scalars = {"time/steps_per_second": steps / (elapsed - self._other_seconds["evaluate"])}
         scalars["time/train_seconds"] = self.record.train_seconds
         for seconds in (self.rounds.seconds, self.rounds.learner.seconds, self._other_seconds):
             scalars |= {f"time/share_{name}": spent / elapsed for name, spent in seconds.items()}
             seconds.update(dict.fromkeys(seconds, 0.0))
-        self._timed_at, self._timed_step = self._clock, self._source.env_steps
+        self._timed_at, self._timed_step = self._clock, self.rounds.step
         return scalars
 
 

@@ -66,7 +66,10 @@ class Learner(Resumable, Protocol):
 
     def store(self, block: TrajectoryBlock) -> None: ...
 
-    def updates_due(self, env_steps: int) -> int: ...
+    def updates_due(self, env_steps: int, data_updates: int) -> int: ...
+
+    def other_rewards(self) -> list[float]:
+        """The least and the most of those that it learns from, and that no block had."""
 
     def update(self, progress: float) -> None:
         """Raises `DivergedError` if it sees NaN or infinity."""

@@ -35,16 +35,31 @@ class Rounds:
         model: Model,
         generators: dict[str, np.random.Generator],
         score: str,
+        data_updates: int = 0,
     ) -> None:
-        """`generators` are those that the source and the learner were given. `score` is `env.score`."""
+        """`generators` are those that the source and the learner were given. `score` is `env.score`.
+
+        `data_updates` come before the first env step.
+        """
         self._score, self._stats = score, CollectionStats()
         self.settings, self.source, self.learner, self.model = settings, source, learner, model
         self.phase: Literal["between", "collecting", "learning"] = "between"
         self.seconds = {"collect": 0.0, "store": 0.0}
         self.last_step = math.inf if learner.needs_whole_rounds else settings.total_steps
         self.diagnosis, self._generators = Diagnosis(model), generators
-        self._random_until = 0 if settings.init_from else settings.learning_starts or 0
-        self._schedule_steps = settings.schedule_steps or settings.total_steps
+        self.data_updates, self.budget = data_updates, settings.total_steps or data_updates
+        self._is_pretrained = bool(settings.init_from or data_updates)
+        self._random_until = 0 if self._is_pretrained else settings.learning_starts or 0
+        self._schedule_steps = settings.schedule_steps or self.budget
+
+    @property
+    def step(self) -> int:
+        """The run's clock."""
+        return self.source.env_steps if self.settings.total_steps else self.learner.updates
+
+    @property
+    def learns_from_data_alone(self) -> bool:
+        return self.learner.updates < self.data_updates
 
     @property
     def updates(self) -> int:
@@ -52,9 +67,9 @@ class Rounds:
 
     @property
     def progress(self) -> float:
-        if min(self.source.env_steps, self.settings.total_steps) > self._schedule_steps:
+        if min(step := self.step, self.budget) > self._schedule_steps:
             return self.model.agent.progress_when_extended
-        return min(1.0, self.source.env_steps / self._schedule_steps)
+        return min(1.0, step / self._schedule_steps)
 
     @property
     def has_enough_updates(self) -> bool:
@@ -67,7 +82,7 @@ class Rounds:
         return self.model.agent.hyperparameters(self.progress, self.learner.updates)
 
     def collect(self, pause: Callable[[], bool]) -> None:
-        if self.phase == "learning":
+        if self.phase == "learning" or self.learner.updates < self.data_updates:
             return
         self.phase, started = "collecting", time.perf_counter()
         try:
@@ -86,18 +101,17 @@ class Rounds:
 
     def learn(self, pause: Callable[[], bool]) -> None:
         if self.phase != "learning":
+            if self.learns_from_data_alone:
+                self._update(self.progress)
             return
         progress = self.progress
         self.source.publish()
-        if not self.learner.updates:
-            self.diagnosis.random_episodes = 0 if self.settings.init_from else self.source.counts()["episodes"]
-        for _ in range(self.learner.updates_due(self.source.env_steps)):
+        if self.learner.updates == self.data_updates:
+            self.diagnosis.random_episodes = 0 if self._is_pretrained else self.source.counts()["episodes"]
+        for _ in range(self.learner.updates_due(self.source.env_steps, self.data_updates)):
             if pause():
                 return
-            try:
-                self.learner.update(progress)
-            except DivergedError:
-                raise self._diverged() from None
+            self._update(progress)
         # After the updates, so that an on-policy agent learns under the statistics that it acted with.
         self.model.normalizer.observe_states(self.model.state["normalizer"], self.source.block)
         self.phase = "between"
@@ -123,13 +137,15 @@ class Rounds:
             scalars |= {f"train/{name}": mean for name, mean in both_returns(episodes, self._score).items()}
             if is_game:
                 scalars |= {f"train/{name}": rate for name, rate in outcome_rates(episodes).items()}
-        scalars["train/episodes"] = counts["episodes"]
+        if self.settings.total_steps:
+            scalars["train/episodes"] = counts["episodes"]
         scalars["train/updates"] = self.updates
         if counts["env_restarts"]:
             scalars["train/env_restarts"] = counts["env_restarts"]
         if counts["engine_faults"] or is_game:
             scalars["train/engine_faults"] = counts["engine_faults"]
         batch, learned = self.learner.drain()
+        self.diagnosis.observe_other_rewards(self.learner.other_rewards())
         if "agent/td_error" in learned:
             learned["agent/lr"] = self.model.agent.hyperparameters(self.progress, self.updates).get("lr", math.nan)
             self.diagnosis.check_values(learned, self.learner.reward_clip)
@@ -160,6 +176,12 @@ class Rounds:
         torch.set_rng_state(torch.from_numpy(np.array(state["global_random"]["torch"])))
         return reasons
 
+    def _update(self, progress: float) -> None:
+        try:
+            self.learner.update(progress)
+        except DivergedError:
+            raise self._diverged() from None
+
     def _gather(self) -> None:
         stats = self.source.drain()
         self.diagnosis.observe_episodes(stats.episodes)
@@ -169,6 +191,6 @@ class Rounds:
 
     def _diverged(self) -> DivergedError:
         return DivergedError(
-            f"Training diverged at step {self.source.env_steps}: the loss or the weights are NaN or infinite. "
+            f"Training diverged at {'step' if self.source.env_steps else 'update'} {self.source.env_steps or self.updates}: the loss or the weights are NaN or infinite. "
             "No checkpoint was overwritten. Try a lower agent.lr, or normalizer.observations=true."
         )

@@ -25,7 +25,7 @@ class EvaluationScorer:
         self._evaluator, self._player, self.interrupts_rounds = evaluator, player, interrupts_rounds
 
     def can_score(self, due_step: float) -> bool:
-        return self._evaluator.envs.are_free(due_step)
+        return not self.interrupts_rounds or self._evaluator.envs.are_free(due_step)
 
     def score(self, rounds: Rounds, pause: Callable[[], bool]) -> dict[str, Any] | None:
         return self._evaluator.evaluate(self._player.at(rounds.progress), pause)

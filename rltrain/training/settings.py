@@ -8,9 +8,9 @@ from rltrain.base.settings import Count, Episodes, Natural, Range
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerSettings:
-    """With derived values filled in. Periods are in env steps, summed over envs."""
+    """With derived values filled in. Periods are in env steps, summed over envs, or with no `total_steps`, in updates."""
 
-    total_steps: Count
+    total_steps: Annotated[int, Range(0, 1e12)]
     schedule_steps: Count | None
     learning_starts: Natural | None
     updates_per_step: Annotated[float, Range(0, 10_000, excludes_low=True)] | None

@@ -25,8 +25,16 @@ class Updater:
     """Call `bind` before the first update."""
 
     def __init__(
-        self, model: Model, batch: TransitionBatch, executor: Executor, random: np.random.Generator, bf16: bool = False
+        self,
+        model: Model,
+        batch: TransitionBatch,
+        executor: Executor,
+        random: np.random.Generator,
+        bf16: bool = False,
+        learns: bool = True,
     ) -> None:
+        """One that never `learns` only measures: the weights stay as they are."""
+        self._learns = learns
         self.batch, self.td_errors = batch, torch.zeros_like(batch.rewards)
         self.indices = batch.indices
         """The transitions that the TD errors from `update` belong to."""
@@ -51,7 +59,7 @@ class Updater:
                 steps = [around[0], replace(step, kept=(step.kept, fields_of(self.batch), self.td_errors)), around[1]]
             else:
                 steps = [step]
-            bound[function] = noise, self._executor.bind("learning", *steps)
+            bound[function] = noise, self._executor.bind("learning" if self._learns else "scoring", *steps)
         self._cycle = [bound[function] for function in self._model.agent.update_cycle()]
 
     def update(self, progress: float, updates: int) -> Array:
@@ -126,7 +134,7 @@ class Updater:
         totals = torch.zeros(len(noise.dry_result) + 1, device=model.device)
         self._totals.append((noise.dry_result, totals))
         inputs |= {"noise": noise.vectors, "totals": totals}
-        outputs = {"state": model.learned, "td_errors": self.td_errors, "totals": totals}
+        outputs = {"state": model.learned if self._learns else None, "td_errors": self.td_errors, "totals": totals}
         return noise, Step("the update", bound, inputs, outputs, kept=(model.learned, totals))
 
 

@@ -11,12 +11,15 @@ template: |-
     rltrain report DIR                             rank settings over seeds
     rltrain eval RUN [--best] [--video F.gif]      score a saved policy
     rltrain export RUN --output F.onnx             one file that acts
+    rltrain agent=iql data.source=logs.npz         learn from logs, with no env
+    rltrain record RUN --episodes N --output DIR   write a Minari data set
     rltrain --cfg job                              list every key and its value
 
   env      cartpole acrobot mountaincar lunarlander taxi pendulum
            lunarlander_continuous tictactoe connect_four weiss;
            with env.id=...: gym mujoco minatar atari pettingzoo
-  agent    auto ppo (any actions), dqn rainbow iqn (discrete), sac td3 crossq
+  agent    auto ppo (any actions), dqn rainbow iqn (discrete), sac td3 crossq;
+           with data.source=...: bc iql
   buffer   per uniform lap          sampler  inline threads processes ray
   network  auto mlp minatar nature impala
   optimizer  adam adamw rmsprop sgd     logger  tensorboard mlflow wandb none

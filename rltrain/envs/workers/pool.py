@@ -110,6 +110,10 @@ class EnginePool(Engine):
         shares = [self._ask(share, "heuristic_actions") for share in self._shares]
         return None if shares[0] is None else np.concatenate(shares)
 
+    def goal_outcomes(self, achieved: Array, desired: Array) -> tuple[Array, Array | None]:
+        outcomes: tuple[Array, Array | None] = self._ask(self._shares[0], "goal_outcomes", achieved, desired)
+        return outcomes
+
     def mark_broken(self, row: int) -> None:
         share = self._share_of(row)
         if share in self._workers:

@@ -1,0 +1,18 @@
+# @package _global_
+defaults:
+  - override /buffer: uniform
+agent:
+  _target_: rltrain.agents.BC
+  gamma: 0.99
+  lr: 1.0e-3
+  final_lr_fraction: 0.0
+  max_grad_norm: null
+network:
+  hidden: [128, 128]
+  layer_norm: true
+normalizer:
+  observations: true
+  unit_free: true
+  clip: 5.0
+trainer:
+  learning_starts: 0

@@ -1,0 +1,3 @@
+# @package _global_
+trainer:
+  total_steps: 0

@@ -1,0 +1,77 @@
+"""Implicit Q-learning (Kostrikov et al. 2022), which values no action that its data does not show."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from rltrain.agents.adam import initial_moments, minimize
+from rltrain.agents.base import Hyper, State, Update
+from rltrain.agents.bc import BC
+from rltrain.agents.distributions import split_actions, values_of
+from rltrain.agents.losses import expectile_loss, weighted_mean
+from rltrain.base.settings import NonNegative, Rate
+from rltrain.data.batch import TransitionBatch
+from rltrain.networks.control_heads import actor_network
+from rltrain.networks.factored import OUTPUT_GAIN, FactoredCritics
+from rltrain.networks.functional import Network, blend
+from rltrain.networks.noise import Noise
+
+_LARGEST_WEIGHT = 100.0
+
+
+@dataclass(kw_only=True, eq=False)
+class IQL(BC):
+    learns_from_rewards = True
+
+    expectile: Rate
+    beta: NonNegative
+    target_rate: Rate
+
+    def build(self) -> State:
+        state = super().build()
+        self.critics = Network(FactoredCritics(self.network, self.observation_space, self.layout, count=2))
+        self.value = Network(actor_network(self.network, self.observation_space, 1, renorm=False))
+        own = {"critics": self.critics.initial_weights(), "value": self.value.initial_weights()}
+        moments = {f"{name}_optimizer": initial_moments(weights["params"]) for name, weights in own.items()}
+        return state | own | moments | {"target_critics": self.critics.initial_weights()}
+
+    def hyperparameters(self, progress: float, updates: int) -> dict[str, float]:
+        own = {name: getattr(self, name) for name in ("expectile", "beta", "target_rate")}
+        return super().hyperparameters(progress, updates) | own
+
+    def update(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> Update:
+        choices, amounts = split_actions(self.layout, batch.actions)
+        inputs = batch.states, amounts if self.layout.amounts else None
+        critics, value = self.critics.trainable(state["critics"]), self.value.trainable(state["value"])
+
+        judged = values_of(self.layout, self.critics(state["target_critics"], *inputs), choices).amin(1, keepdim=True)
+        advantages = judged - _state_values(value(batch.states), state)
+        value_loss = weighted_mean(expectile_loss(advantages, hyper["expectile"]), batch.weights)
+        value_weights, value_moments, _ = minimize(value_loss, value, state["value_optimizer"], hyper)
+
+        targets = batch.rewards + batch.discounts * _state_values(self.value(state["value"], batch.next_states), state)
+        values = values_of(self.layout, critics(*inputs), choices)
+        critic_loss = weighted_mean((values - targets).square(), batch.weights)
+        weights, moments, norm = minimize(critic_loss, critics, state["critics_optimizer"], hyper)
+        weights["buffers"]["centre"] = critics.buffers["centre"].lerp(targets.mean(), hyper["target_rate"])
+
+        # In units of the advantages' own size, so that one `beta` serves rewards of any scale and any density.
+        standardised = advantages.detach() / (advantages.detach().square().mean().sqrt() + 1e-12)
+        emphasis = (hyper["beta"] * standardised).exp().clamp(max=_LARGEST_WEIGHT)
+        state, _, metrics = self.imitate(state, batch, batch.weights * emphasis / emphasis.mean(), hyper)
+
+        state |= {
+            "critics": weights,
+            "critics_optimizer": moments,
+            "value": value_weights,
+            "value_optimizer": value_moments,
+        }
+        state["target_critics"] = blend(state["target_critics"], weights, hyper["target_rate"])
+        metrics |= {"loss/critic": critic_loss, "loss/value": value_loss, "agent/q_mean": values.mean()}
+        return state, (values - targets).abs().amax(1, keepdim=True), metrics | {"agent/grad_norm": norm}
+
+
+def _state_values(output: Tensor, state: State) -> Tensor:
+    """Offsets from the same centre as the critics' are, and on their scale."""
+    centre: Tensor = state["target_critics"]["buffers"]["centre"]
+    return centre + OUTPUT_GAIN * output

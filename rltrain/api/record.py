@@ -1,0 +1,113 @@
+"""Writes a saved policy's episodes, or a baseline's, as a Minari data set."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from rltrain.api.evaluate import saved_run
+from rltrain.base.errors import SettingError
+from rltrain.base.seeding import derive_seed
+from rltrain.base.trees import tree_map
+from rltrain.build.baselines import build_baseline
+from rltrain.build.samplers import build_sampler, seed_for_training
+from rltrain.compile.executor import Executor
+from rltrain.config.components import Node
+from rltrain.datasets.minari_format import id_for, write_episodes
+from rltrain.datasets.pieces import Piece
+from rltrain.logs.progress import ProgressDisplay
+from rltrain.policy.models import check_layout, restore_model
+from rltrain.sampler.core import DirectSamplerCore
+from rltrain.sampler.direct import BatchPolicy
+from rltrain.storage.folder import RunFolder
+from rltrain.training.evaluation import ModelPlayer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    overrides: Sequence[str]
+    episodes: int
+    seed: int
+    best: bool
+    stochastic: bool
+    baseline: str | None
+    output: Path
+
+
+def record(folder: RunFolder, request: Request) -> tuple[int, float]:
+    """Returns the number of steps, and the mean of the episodes' summed rewards."""
+    config, policy = saved_run(folder, request.overrides, request.best)
+    model, stack = restore_model(policy), config["env"].get("frame_stack", 1)
+    if model.spec.is_game:
+        raise SettingError("RUN", "a two-player game cannot be recorded, since a data set has one player's steps.")
+    torch.set_num_threads(config["trainer"]["threads"])
+    # Neither training nor evaluation has played these episodes.
+    seed_for_training(seed := derive_seed(config["seed"], "recording", request.seed))
+    rewards: list[np.ndarray[Any, Any]] = []
+    with contextlib.ExitStack() as cleanup:
+        core = cleanup.enter_context(build_sampler(config, seed=seed, num_envs=1).core)
+        core.reset_all_envs()
+        check_layout(model.spec, core.spec, "The policy")
+        if request.baseline:
+            act = build_baseline(request.baseline, model.spec, 1, stack, seed)
+        else:
+            act = ModelPlayer(model, 1, Executor("traced"), seed, request.stochastic).at(policy["progress"])(core)
+        display = cleanup.enter_context(ProgressDisplay())
+
+        def episodes() -> Iterator[Piece]:
+            for number in range(request.episodes):
+                display.show(number, request.episodes, "episodes", {})
+                yield (piece := _play(core, act, config["trainer"]["eval_max_steps"], stack, number))
+                rewards.append(piece.rewards)
+
+        request.output.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=request.output.parent)))
+        about = {"dataset_id": id_for(request.output), "algorithm_name": request.baseline or type(model.agent).__name__}
+        write_episodes(scratch, core.spec.unstacked(stack), episodes(), _gymnasium_spec(config["env"]), **about)
+        request.output.mkdir(exist_ok=True)
+        (scratch / "data").rename(request.output / "data")
+    return sum(map(len, rewards)), float(np.mean([episode.sum() for episode in rewards]))
+
+
+def _play(core: DirectSamplerCore, act: BatchPolicy, max_steps: int, stack: int, number: int) -> Piece:
+    """One episode, with single frames and the env's own actions."""
+    block, out = core.block, core.out
+    block.clear()
+    while not (has_ended := bool(core.drain_episodes())) and block.length < max_steps:
+        core.step(act(out.obs, out.masks if core.has_masks else None))
+        # An episode that a fault has cut is given up.
+        if block.dropped[block.length - 1, 0]:
+            block.clear()
+    steps = tree_map(lambda column: column[:, 0].copy(), block.state_dict())
+    if not has_ended:
+        core.reset_all_envs()
+    observations, masks = tree_map(
+        lambda before, after: np.concatenate([before[:1], after]),
+        (steps["states"], steps["masks"]),
+        (steps["next_states"], steps["next_masks"]),
+    )
+    frames = tree_map(lambda stacks: stacks[:, -1], observations) if stack > 1 else observations
+    actions, ending = core.spec.actions.to_env(steps["actions"]), steps["terminated"][-1]
+    return Piece(
+        number, 0, frames, actions, steps["rewards"].astype(np.float64), masks, "terminated" if ending else "truncated"
+    )
+
+
+def _gymnasium_spec(env: Node) -> Any:
+    """With it, Minari can build the env again. It is left out unless it tells the whole story."""
+    name = str(env.get("id")).rpartition(":")[2]
+    is_plain = env["_target_"] == "rltrain.GymEnvs" and not any(
+        env[key] for key in ("wrappers", "drop_keys", "action_bounds")
+    )
+    if not (is_plain and name in gym.registry):
+        return None
+    spec = gym.spec(name)
+    return replace(
+        spec, kwargs=spec.kwargs | env["kwargs"], max_episode_steps=env["max_episode_steps"] or spec.max_episode_steps
+    )

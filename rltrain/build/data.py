@@ -1,0 +1,175 @@
+"""The `data` section: checking it, and loading its source into replay."""
+
+import logging
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rltrain.agents.base import Agent
+from rltrain.agents.model import Model
+from rltrain.base.budget import has_env, is_offline
+from rltrain.base.errors import SettingError
+from rltrain.base.seeding import derive_seed
+from rltrain.build.hindsight import replay_node
+from rltrain.config.components import Node, clean, factory
+from rltrain.data.spaces import EnvSpec
+from rltrain.datasets.checks import BlockMaker, check_same_spaces
+from rltrain.datasets.pieces import KEY, DataSet, Piece
+from rltrain.datasets.sources import hash_of_source, locate_source, open_data_set
+from rltrain.logs.progress import ProgressDisplay
+from rltrain.policy.models import has_memory
+from rltrain.replay.buffer import ReplayBuffer
+from rltrain.replay.goals import GoalRule
+from rltrain.replay.mixed import MixedReplay
+
+log = logging.getLogger(__name__)
+
+_OFFLINE_UPDATES = 50_000
+_HELD_OUT_EVERY = 10
+_STEPS_BETWEEN_SHOWS = 20_000
+_BUILT_IN_KEYS = ("per", "n_step", "reward_clip", "min_priority", "priority", "hindsight")
+
+
+def validate_data(config: Node, agent: type[Agent], typed_keys: Collection[str]) -> None:
+    """Fills in the source's full path, its hash, and the number of updates."""
+    data, name = config["data"], agent.__name__
+    clean("data", data)
+    if data["source"] is None:
+        if data["updates"] or "data.share" in typed_keys:
+            raise SettingError("data.updates" if data["updates"] else "data.share", f"is unused without {KEY}.")
+        if agent.suits_offline:
+            raise SettingError(KEY, f"{name} learns from a data set. Add {KEY}=FILE.npz, or a Minari id or folder.")
+        if is_offline(config):
+            raise SettingError("trainer.total_steps", f"must be at least 1, unless there is a {KEY} to learn from.")
+        return
+    if agent.is_on_policy:
+        raise SettingError(KEY, f"{name} learns only from its own steps. Use agent=auto, iql or bc.")
+    if has_memory(config["network"]):
+        raise SettingError(KEY, "does not work with network.memory, whose states no data set has. Try env.frame_stack.")
+    if data["updates"] is None:
+        data["updates"] = _OFFLINE_UPDATES if is_offline(config) or agent.suits_offline else 0
+    if is_offline(config):
+        _validate_offline(config, agent, typed_keys)
+    elif not has_env(config):
+        raise SettingError("trainer.total_steps", "must be 0, since no env is named. data.updates is the run's length.")
+    elif not agent.learns_from_rewards:
+        raise SettingError(
+            "trainer.total_steps", f"must be 0: {name} would only copy itself. data.updates is the run's length."
+        )
+    data["source"] = str(path := locate_source(data["source"]))
+    if data.get("hash") not in (None, found := hash_of_source(path)):
+        raise SettingError(KEY, f"{path} has changed since this run began. Put the old data back, or start a new run.")
+    data["hash"] = found
+
+
+def _validate_offline(config: Node, agent: type[Agent], typed_keys: Collection[str]) -> None:
+    trainer = config["trainer"]
+    if not config["data"]["updates"]:
+        raise SettingError("data.updates", "must be at least 1, since trainer.total_steps is 0.")
+    if not agent.suits_offline and "agent" not in typed_keys and not has_env(config):
+        raise SettingError("agent", "with no env, name one that learns from data alone: agent=iql, or agent=bc.")
+    if not agent.suits_offline:
+        log.warning(
+            "With no env steps, %s may come to trust actions that the data never shows. agent=iql does not.",
+            agent.__name__,
+        )
+    for name in ("stop_at_return", "eval_video"):
+        if not has_env(config) and trainer[name] not in (None, False):
+            raise SettingError(f"trainer.{name}", "is unused, since no env is named.")
+
+
+def open_data(config: Node, env: EnvSpec | None) -> DataSet | None:
+    if (source := config["data"]["source"]) is None:
+        return None
+    data, section = open_data_set(Path(source), config["env"].get("drop_keys", ())), config["env"]
+    if not data.lengths.sum():
+        raise SettingError(KEY, f"{source} has no steps.")
+    if env and env.is_game:
+        raise SettingError(KEY, "does not work with two-player games.")
+    if env and data.declared:
+        check_same_spaces(data.declared, env, section.get("frame_stack", 1), bool(section.get("action_bounds")))
+    return data
+
+
+def spec_from(data: DataSet, env: Node) -> EnvSpec:
+    """For a run with no env."""
+    spec = data.spec(env["action_bounds"])
+    if not data.declared:
+        hint = "" if env["action_bounds"] else " To set that, name the env, or add env.action_bounds=[LOW,HIGH]."
+        log.info("Going by its data, the policy %s.%s", spec, hint)
+    return spec.stacked(env["frame_stack"])
+
+
+def load_data(
+    config: Node, data: DataSet, model: Model, online: Any, rule: GoalRule | None, is_new: bool
+) -> tuple[MixedReplay, ReplayBuffer | None]:
+    """The replay to learn from, and with no env, one of held-out episodes. A new run's normaliser sees the first."""
+    total, maker = int(data.lengths.sum()), BlockMaker(model.spec, model.has_masks, config["env"].get("frame_stack", 1))
+    if model.has_masks and not data.has_masks:
+        log.warning("%s has no action masks, and the env has. In the data, every action counts as legal.", KEY)
+    buffers = [
+        _new_buffer(config, model, total, rule, is_held_out) for is_held_out in (False, True)[: 2 - has_env(config)]
+    ]
+    normalizer, statistics, rewards = model.normalizer, model.state["normalizer"], [np.inf, -np.inf]
+    with ProgressDisplay() as display:
+        loaded = 0
+        for piece, is_held_out in _parted(data, holds_out=len(buffers) > 1):
+            buffers[is_held_out].add_stretch(block := maker.block_of(piece))
+            if block.length and not is_held_out:
+                rewards = [min(rewards[0], float(block.rewards.min())), max(rewards[1], float(block.rewards.max()))]
+                if is_new:
+                    normalizer.observe_states(statistics, block)
+                    normalizer.observe_rewards(statistics, block, model.agent.gamma, buffers[0].reward_clip)
+            before, loaded = loaded, loaded + block.length
+            if not before or before // _STEPS_BETWEEN_SHOWS < loaded // _STEPS_BETWEEN_SHOWS:
+                display.show(loaded, total, "transitions", {})
+    normalizer.running_returns = np.zeros(0)
+    if not buffers[0].can_sample:
+        raise SettingError(KEY, "it has no step whose next observation is known. Add next_observations.")
+    maker.warn_of_time_limits(len(data.lengths))
+    held_out = buffers[1] if len(buffers) > 1 and buffers[1].can_sample else None
+    aside = f", of which {len(held_out):,} are held out" if held_out else ""
+    log.debug("Data: %s transitions in %s episodes%s.", f"{loaded:,}", f"{len(data.lengths):,}", aside)
+    return MixedReplay(buffers[0], online, config["data"]["share"], rewards), held_out
+
+
+def _new_buffer(config: Node, model: Model, capacity: int, rule: GoalRule | None, is_held_out: bool) -> ReplayBuffer:
+    """A built-in one, whatever class the run's own is. Memory that is never written costs nothing."""
+    keys = ("n_step", "reward_clip") if is_held_out else _BUILT_IN_KEYS
+    node = {"_target_": "rltrain.ReplayBuffer"} | {
+        key: config["buffer"][key] for key in keys if key in config["buffer"]
+    }
+    node, extra = replay_node(node, rule)
+    try:
+        buffer: ReplayBuffer = factory("buffer", node)(
+            model.spec.observation_space,
+            model.spec.agent_action_space,
+            capacity=max(capacity, node.get("n_step", 1)),
+            seed=derive_seed(config["seed"], "data"),
+            gamma=model.agent.gamma,
+            frame_stack=config["env"].get("frame_stack", 1),
+            **extra,
+        )
+    except SettingError as error:
+        if error.key != "buffer.capacity":
+            raise
+        raise SettingError(
+            KEY, f"its {capacity:,} steps do not fit: {error.problem.partition('. Lower')[0]}."
+        ) from None
+    return buffer
+
+
+def _parted(data: DataSet, holds_out: bool) -> Iterator[tuple[Piece, bool]]:
+    """Every tenth episode is held out, counting back from the last. Of a single episode, its last tenth is."""
+    count, border = len(data.lengths), int(data.lengths[0]) - int(data.lengths[0]) // _HELD_OUT_EVERY
+    for piece in data.pieces():
+        if not holds_out:
+            yield piece, False
+        elif count > 1:
+            yield piece, piece.episode > 0 and (count - 1 - piece.episode) % _HELD_OUT_EVERY == 0
+        elif piece.first_step < border <= piece.first_step + len(piece.rewards) - bool(piece.ending):
+            yield from zip(piece.split(border), (False, True), strict=True)
+        else:
+            yield piece, piece.first_step >= border

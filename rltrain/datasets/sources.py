@@ -1,0 +1,67 @@
+"""The `data` section, and what its `source` names."""
+
+import functools
+import hashlib
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from rltrain.base.errors import SettingError, suggest
+from rltrain.base.imports import require_extra
+from rltrain.base.settings import Fraction, Natural
+from rltrain.datasets.minari_format import MinariDataSet, folder_of_id
+from rltrain.datasets.npz import NpzDataSet
+from rltrain.datasets.pieces import KEY, DataSet
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings:
+    source: str | None
+    updates: Natural | None
+    share: Fraction
+    hash: str | None = None
+    """Of the source's files. A run fills it in, and from then on takes no other data."""
+
+
+def locate_source(name: str) -> Path:
+    """An `.npz` file, or the folder that holds a Minari data set's files."""
+    path = Path(name).expanduser().absolute()
+    if path.is_file() and path.suffix.lower() == ".npz":
+        return path
+    if path.is_file() and not (path.parent / "metadata.json").is_file():
+        raise SettingError(KEY, f"{name} is neither an .npz file nor a Minari data set. numpy.savez writes the first.")
+    is_id = not path.exists() and re.fullmatch(r"[\w-]+(/[\w-]+)*-v\d+", name)
+    if not (path.exists() or is_id):
+        nearby = suggest(path.name, (other.name for other in path.parent.glob("*")))
+        raise SettingError(KEY, f"there is no file or folder {name}.{nearby}")
+    require_extra("minari", KEY, "a Minari data set")
+    path = folder_of_id(name).absolute() if is_id else path.parent if path.is_file() else path
+    for folder in (path / "data", path):
+        if (folder / "metadata.json").is_file():
+            return folder
+    hint = f" To fetch it, run: minari download {name}" if is_id else ""
+    raise SettingError(KEY, f"there is no Minari data set in {path}.{hint}")
+
+
+def hash_of_source(path: Path) -> str:
+    """Minari's metadata is left out, since a new description changes no step."""
+    files = [path] if path.is_file() else sorted(path.rglob("*"))
+    kept = (file for file in files if file.is_file() and file.name != "metadata.json" and not file.name.startswith("."))
+    return _hash_of(
+        tuple((file, file.stat().st_mtime_ns, file.stat().st_ctime_ns, file.stat().st_size) for file in kept)
+    )
+
+
+def open_data_set(path: Path, dropped_keys: Iterable[str]) -> DataSet:
+    return NpzDataSet(path) if path.is_file() else MinariDataSet(path, dropped_keys)
+
+
+@functools.cache
+def _hash_of(files: tuple[tuple[Path, int, int, int], ...]) -> str:
+    """Cached, since each job of a sweep asks."""
+    total = hashlib.sha256()
+    for path, *_ in files:
+        with path.open("rb") as file:
+            total.update(hashlib.file_digest(file, "sha256").digest())
+    return f"sha256-{total.hexdigest()[:16]}"

@@ -1,0 +1,53 @@
+"""Lets a policy that learned with no env act in one. Its spaces were read off its data, and may be narrower."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rltrain.base.errors import SettingError
+from rltrain.base.trees import descend, tree_map, walk
+from rltrain.data.spaces import MASK_KEY, EnvSpec, has_mask_key, space_tree
+
+
+class AsInData(gym.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: gym.Env[Any, Any], spec: dict[str, Any]) -> None:
+        super().__init__(env)
+        policy, own = EnvSpec.from_json(spec), EnvSpec.without_mask(env.observation_space, env.action_space)
+        if not _fits(policy, own):
+            raise SettingError("env.id", f"the policy {policy}, but this env {own}. Name the env when you train.")
+        self._leaves, self._parts = space_tree(policy.observation_space), own.actions.parts
+        self.observation_space, self.action_space = policy.observation_space, policy.action_space
+        if has_mask_key(env.observation_space, env.action_space):
+            parts: Any = (policy.observation_space, env.observation_space)
+            self.observation_space = gym.spaces.Dict([*parts[0].items(), (MASK_KEY, parts[1][MASK_KEY])])
+
+    def reset(self, **options: Any) -> Any:
+        observation, info = self.env.reset(**options)
+        return self._shown(observation), info
+
+    def step(self, action: Any) -> Any:
+        own = tree_map(
+            lambda part, value: np.asarray(value, part.space.dtype).reshape(part.space.shape)[()], self._parts, action
+        )
+        observation, *others = self.env.step(own)
+        return self._shown(observation), *others
+
+    def _shown(self, observation: Any) -> Any:
+        return observation if isinstance(self._leaves, dict | tuple) else np.reshape(observation, self._leaves.shape)
+
+
+def _fits(policy: EnvSpec, env: EnvSpec) -> bool:
+    ours, theirs = (
+        {path: np.prod(leaf.shape) for path, leaf in walk(space_tree(spec.observation_space))} for spec in (policy, env)
+    )
+    parts = dict(walk(policy.actions.parts))
+    if ours != theirs or parts.keys() != dict(walk(env.actions.parts)).keys():
+        return False
+    for path, part in parts.items():
+        other = descend(env.actions.parts, path)
+        if part.size != other.size or (other.choices and not part.choices):
+            return False
+        if (part.low.ravel() < other.low.ravel() - 1e-6).any() or (part.high.ravel() > other.high.ravel() + 1e-6).any():
+            return False
+    return True

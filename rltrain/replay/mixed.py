@@ -1,0 +1,92 @@
+"""Replay that begins with a data set. The data has a buffer of its own, so that nothing overwrites it."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from rltrain.base.trees import Array, leaves
+from rltrain.data.batch import TransitionBatch, fields_of
+from rltrain.data.trajectory import TrajectoryBlock
+from rltrain.replay.arguments import as_flat
+from rltrain.replay.buffer import ReplayBuffer
+
+# The data's index i is given out as this less i. On a GPU, -1 stands for no transition.
+_FIRST_OF_THE_DATA = -2
+
+
+class MixedReplay:
+    """Each batch begins with `share` of its rows from the data, or with all while there is nothing else.
+
+    Either part is drawn by its own priorities, and has its own importance weights.
+    """
+
+    is_on_policy, can_sample = False, True
+
+    def __init__(self, data: ReplayBuffer, online: Any, share: float, rewards: list[float]) -> None:
+        """`online` is any replay, or `None` in a run that takes no env step. `rewards` are the data's least and most."""
+        self.data, self.online, self._share = data, online, share
+        self.reward_clip, self._rewards = data.reward_clip, rewards
+        self._parts: dict[tuple[str, int], tuple[TransitionBatch, list[tuple[Array, Array]]]] = {}
+        self._drawn: dict[str, TransitionBatch] = {}
+
+    @property
+    def other_rewards(self) -> list[float]:
+        return [*self._rewards, *getattr(self.data, "other_rewards", ())]
+
+    def empty_batch(self, n: int, has_masks: bool = False) -> TransitionBatch:
+        self._has_masks = has_masks
+        return self.data.empty_batch(n, has_masks)
+
+    def add_block(self, block: TrajectoryBlock) -> None:
+        self.online.add_block(block)
+
+    def sample(self, n: int, out: TransitionBatch) -> TransitionBatch:
+        from_data = round(self._share * n) if self.online is not None and self.online.can_sample else n
+        self._drawn = {}
+        for name, start, stop in (("data", 0, from_data), ("online", from_data, n)):
+            if stop > start:
+                self._drawn[name] = self._draw(name, out, start, stop)
+        indices = out.arrays.indices[:from_data]
+        np.subtract(_FIRST_OF_THE_DATA, indices, out=indices)
+        return out
+
+    def update_priorities(self, indices: Any, td_errors: Array) -> None:
+        indices = as_flat(indices)
+        from_data = np.count_nonzero(indices <= _FIRST_OF_THE_DATA)
+        if from_data:
+            self.data.update_priorities(_FIRST_OF_THE_DATA - indices[:from_data], td_errors[:from_data])
+        if from_data < len(indices) and self.online is not None:
+            self.online.update_priorities(indices[from_data:], td_errors[from_data:])
+
+    def statistics(self, batch: TransitionBatch | None = None) -> dict[str, float]:
+        drawn = self._drawn if batch else {}
+        own = {f"data_{name}": value for name, value in self.data.statistics(drawn.get("data")).items()}
+        own.pop("data_sample_age", None)
+        return own if self.online is None else own | self.online.statistics(drawn.get("online"))
+
+    def state_to_save(self) -> dict[str, Any]:
+        data = self.data.sampling_state()
+        # Under uniform replay they are all 1, as they are when the data is loaded.
+        data["leaves"] = data["leaves"] if self.data.per else data["leaves"][:0]
+        return {"data": data, "online": None if self.online is None else self.online.state_to_save()}
+
+    def unsaved_state(self) -> dict[str, str]:
+        return self.data.unsaved_state() | ({} if self.online is None else self.online.unsaved_state())
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.data.load_sampling_state(state["data"])
+        if self.online is not None:
+            self.online.load_state_dict(state["online"])
+
+    def _draw(self, name: str, out: TransitionBatch, start: int, stop: int) -> TransitionBatch:
+        buffer = getattr(self, name)
+        if (key := (name, stop - start)) not in self._parts:
+            part = buffer.empty_batch(stop - start, self._has_masks)
+            sources, targets = (map(Tensor.numpy, leaves(fields_of(batch))) for batch in (part, out))
+            self._parts[key] = part, [(s, t[start:stop]) for s, t in zip(sources, targets, strict=True)]
+        part, pairs = self._parts[key]
+        buffer.sample(stop - start, part)
+        for source, target in pairs:
+            target[...] = source
+        return part

@@ -1,0 +1,94 @@
+"""A run with no env: it has no source of experience and no score, and reports its losses on episodes that it never saw."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from rltrain.agents.layouts import networks_of
+from rltrain.agents.model import Model
+from rltrain.compile.executor import Executor
+from rltrain.data.trajectory import TrajectoryBlock
+from rltrain.replay.buffer import ReplayBuffer
+from rltrain.training.evaluation import own_randomness
+from rltrain.training.protocols import CollectionPlan, CollectionStats
+from rltrain.training.rounds import Rounds
+from rltrain.training.updater import Updater
+
+_BATCH_SIZE, _BATCHES = 256, 24
+
+
+class NoEnvs:
+    """The `ExperienceSource` of an offline run."""
+
+    env_steps = 0
+    block: TrajectoryBlock
+
+    def collect(self, plan: CollectionPlan, pause: Callable[[], bool]) -> bool:
+        return False
+
+    def publish(self) -> None:
+        pass
+
+    def drain(self) -> CollectionStats:
+        return CollectionStats()
+
+    def counts(self) -> Counter[str]:
+        return Counter()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> list[str]:
+        return []
+
+
+class HeldOutScorer:
+    """Runs the agent's own updates on the same batches each time, and keeps nothing of them but their losses."""
+
+    source, interrupts_rounds = "none", False
+
+    def __init__(self, buffer: ReplayBuffer | None, model: Model, executor: Executor) -> None:
+        self._buffer, self._model, self._random = buffer, model, np.random.default_rng(0)
+        if buffer is not None:
+            self._first_draw = buffer.sampling_state()
+            with self._own_optimizers_aside():
+                batch = buffer.empty_batch(_BATCH_SIZE, model.has_masks)
+                self._updater = Updater(model, batch, executor, self._random, learns=False)
+                self._updater.bind()
+
+    def can_score(self, due_step: float) -> bool:
+        return True
+
+    def score(self, rounds: Rounds, pause: Callable[[], bool]) -> dict[str, Any] | None:
+        if self._buffer is None:
+            return {"return_mean": None}
+        self._buffer.load_sampling_state(self._first_draw)
+        self._random.bit_generator.state = np.random.default_rng(0).bit_generator.state
+        with self._own_optimizers_aside():
+            for number in range(_BATCHES):
+                self._buffer.sample(_BATCH_SIZE, self._updater.batch)
+                self._updater.update(rounds.progress, number)
+        metrics = self._updater.drain_metrics().items()
+        losses = {
+            tag.replace("loss/", "loss_").removeprefix("agent/"): value
+            for tag, value in metrics
+            if "loss/" in tag or "_error" in tag
+        }
+        return {"return_mean": None, "held_out": losses}
+
+    @contextlib.contextmanager
+    def _own_optimizers_aside(self) -> Iterator[None]:
+        """A `torch.optim` object would remember these steps. And dropout draws from torch's generator."""
+        optimizers = self._model.torch_optimizers()
+        networks = {n: n.optimizer for n in networks_of(self._model.agent) if n.optimizer in optimizers}
+        for network in networks:
+            network.optimizer = None
+        try:
+            with own_randomness(0):
+                yield
+        finally:
+            for network, optimizer in networks.items():
+                network.optimizer = optimizer
