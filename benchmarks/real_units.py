@@ -96,13 +96,11 @@ class Inventory(Timed):
         return 4 * self.on_hand.sum() + 40 * (self.on_hand - left).sum() + 200 * np.count_nonzero(action)
 
     def rule(self):
-        """Base stock: up to two weeks of the forecast, and a safety stock."""
-        shortfall = 2 * self.forecast + 45 - self.on_hand - self.in_transit
-        return (shortfall / self.PALLET).round().clip(0, 5).astype(np.int64)
+        return base_stock(vars(self) | {"forecast": self.forecast})
 
 
 def base_stock(observation):
-    """`Inventory`'s rule, as `rltrain eval --baseline` takes one."""
+    """Orders up to two weeks of the forecast, and a safety stock."""
     gap = 2 * observation["forecast"] + 45 - observation["on_hand"] - observation["in_transit"]
     return np.clip(np.round(gap / 50), 0, 5).astype(np.int64)
 

@@ -2,7 +2,8 @@
 # Each `auto` follows from the spaces and the step budget.
 agent:
   _target_: rltrain.agents.Auto
-  gamma: 0.99
+  # 0.99, or less under a short time limit.
+  gamma: null
   lr: 2.0e-3
   final_lr_fraction: 0.0
   max_grad_norm: null

@@ -4,7 +4,7 @@ Its critic is factored over the heads of a discrete part (Seyde et al. 2023), an
 come from a maximum-entropy actor (Haarnoja et al. 2018), and each head then picks its best choice.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,6 +61,11 @@ class Auto(Agent):
     actor_every_updates: Count
     initial_temperature: Positive
     entropy_per_action: float
+    follows_time_limit: bool = False
+
+    @classmethod
+    def derived_settings(cls, settings: Mapping[str, Any], has_priority_floor: bool) -> dict[str, Any]:
+        return {"gamma": 0.99, "follows_time_limit": True} if settings.get("gamma", 0) is None else {}
 
     @classmethod
     def auto_settings(cls, spec: EnvSpec, total_steps: int) -> dict[str, Any]:
@@ -74,7 +79,8 @@ class Auto(Agent):
             "agent.explore_middle": 0.05,
             # The first, worst steps are forgotten by the end.
             "buffer.capacity": min(max(total_steps * 3 // 4, 10_000), 1_000_000, most_that_fit),
-            "buffer.n_step": 2,
+            # With several heads, most steps have one that explores, which a longer window would take in.
+            "buffer.n_step": 2 if len(spec.actions.layout.choices) < 2 else 1,
             "buffer.hindsight": 0.8 if spec.has_goals else None,
             "trainer.learning_starts": min(total_steps // 20, 5000),
             "trainer.updates_per_step": min(max(updates / total_steps, fewest), most),

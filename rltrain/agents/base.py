@@ -55,6 +55,9 @@ class Agent(ABC):
     final_lr_fraction: Fraction
     max_grad_norm: Positive | None
 
+    follows_time_limit = False
+    """Whether `gamma` is lowered once episodes turn out to have a short time limit."""
+
     @classmethod
     def derived_settings(cls, settings: Mapping[str, Any], has_priority_floor: bool) -> dict[str, Any]:
         """Values for those of the agent's settings that are null."""

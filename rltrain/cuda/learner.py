@@ -9,6 +9,8 @@ class DeviceReplayLearner(ReplayLearner):
     """Each update's program also draws its batch and writes its priorities."""
 
     buffer: DeviceReplay
+    # It is a constant of the compiled draw.
+    _can_change_gamma = False
 
     def is_finite(self) -> bool:
         return super().is_finite() and not self.buffer.has_diverged

@@ -63,7 +63,9 @@ class BlockMaker:
         self._terminations = 0
 
     def block_of(self, piece: Piece) -> TrajectoryBlock:
-        steps = len(piece.rewards)
+        if not (steps := len(piece.rewards)):
+            self._history = None
+            return TrajectoryBlock(self._spec, 1, self._has_masks)
 
         def refuse(is_bad: Array, problem: Callable[[int], str]) -> None:
             if is_bad.any():

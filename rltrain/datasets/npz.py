@@ -35,11 +35,12 @@ class NpzDataSet:
         self._check_shapes()
         self._rows = min(max(1, _CHUNK_BYTES // max(1, self._columns["observations"].row_bytes)), _MOST_ROWS)
         self._terminals, self._ends = np.zeros((2, self._columns["rewards"].shape[0]), np.bool_)
-        for name in ("terminals", "timeouts"):
-            self._read_flags(name)
+        faults = [self._read_flags(name) for name in ("terminals", "timeouts") if name in self._columns]
         self._ends[-1] = True
         self._starts = np.concatenate([[0], np.flatnonzero(self._ends) + 1])
         self.lengths = np.diff(self._starts)
+        if fault := next(filter(None, faults), None):
+            raise fault_at(*self._place_of(fault[0]), fault[1])
 
     def spec(self, action_bounds: list[float] | None) -> EnvSpec:
         return EnvSpec(self._observation_space(), self._action_space(action_bounds))
@@ -106,17 +107,16 @@ class NpzDataSet:
                     "row for each step, with all episodes end to end.",
                 )
 
-    def _read_flags(self, name: str) -> None:
-        chunks = self._columns[name].chunks(_MOST_ROWS) if name in self._columns else ()
-        for start, chunk in zip(itertools.count(0, _MOST_ROWS), chunks):
+    def _read_flags(self, name: str) -> tuple[int, str] | None:
+        """Returns the first row that is no flag, if any, and what is wrong with it."""
+        for start, chunk in zip(itertools.count(0, _MOST_ROWS), self._columns[name].chunks(_MOST_ROWS)):
             flags, rows = chunk.reshape(-1), slice(start, start + _MOST_ROWS)
             self._ends[rows] |= flags == 1
             if name == "terminals":
                 self._terminals[rows] = flags == 1
             if (odd := np.flatnonzero((flags != 0) & (flags != 1))).size:
-                row = start + int(odd[0])
-                self._starts = np.concatenate([[0], np.flatnonzero(self._ends[:row]) + 1])
-                raise fault_at(*self._place_of(row), f"{name} is {flags[odd[0]]}, and must be 0 or 1")
+                return start + int(odd[0]), f"{name} is {flags[odd[0]]}, and must be 0 or 1"
+        return None
 
     def _place_of(self, row: int) -> tuple[int, int]:
         episode = int(self._starts.searchsorted(row, "right")) - 1

@@ -107,7 +107,9 @@ def _sample(model: Model, size: int) -> list[Array]:
         space.seed(size)
         if isinstance(space, spaces.Box) and space.dtype.kind == "f":
             moments = model.state["normalizer"].get(f"observation{position}", {"shift": 0, "scale": 1})
-            drawn = random.normal(np.asarray(moments["shift"]), 1 / np.asarray(moments["scale"]), (size, *space.shape))
+            # An input that never varied has a scale of 0.
+            spread = 1 / np.where(np.asarray(moments["scale"]), moments["scale"], 1)
+            drawn = random.normal(np.asarray(moments["shift"]), spread, (size, *space.shape))
             inputs.append(drawn.clip(space.low, space.high).astype(space.dtype))
         else:
             inputs.append(np.array([space.sample() for _ in range(size)], space.dtype))

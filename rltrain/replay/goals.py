@@ -15,6 +15,8 @@ from rltrain.data.trajectory import TrajectoryBlock
 log = logging.getLogger(__name__)
 
 KEY = "buffer.hindsight"
+# Rounding a goal to float32 may now and then take it across the env's threshold.
+_STEPS_FOR_EACH_SLIP = 10_000
 
 
 class GoalRule:
@@ -31,6 +33,7 @@ class GoalRule:
         self._ask, self._is_stacked, self._may_refuse = ask, is_stacked, not is_optional
         self.is_trusted = True
         self._most_going_on, self._least_ending = -math.inf, math.inf
+        self._slack = 0.0
         self.rewards = [math.inf, -math.inf]
         """The least and the most that new goals have paid."""
 
@@ -59,15 +62,18 @@ class GoalRule:
                 is_off &= ~_are_close(self._ask(achieved, goals(block.next_states[DESIRED_GOAL]))[0], paid)
         except SettingError as error:
             return self.give_up(error.problem)
-        if is_off.any():
+        went_on = ~ended & ~rows(block.truncated)
+        should_have_ended = went_on & (False if ends is None else ends)
+        self._slack += len(paid) / _STEPS_FOR_EACH_SLIP - np.count_nonzero(is_off | should_have_ended)
+        if self._slack < 0 and is_off.any():
             row = is_off.argmax()
             return self.give_up(
                 f"the env's compute_reward gives {rewards[row]:g} for a step that paid {paid[row]:g}. It must give the "
                 "step's own reward, as any wrappers leave it, from the two goals alone."
             )
-        if ends is not None and (ends & ~ended & ~rows(block.truncated)).any():
+        if self._slack < 0:
             return self.give_up("the env's compute_terminated is true for a step that did not terminate.")
-        self._most_going_on = max([self._most_going_on, *rewards[~ended & ~rows(block.truncated)].tolist()])
+        self._most_going_on = max([self._most_going_on, *rewards[went_on].tolist()])
         endings = [self._least_ending, *rewards[ended].tolist()]
         self._least_ending = min((reward for reward in endings if reward > self._most_going_on), default=math.inf)
 
@@ -80,13 +86,13 @@ class GoalRule:
     def state_dict(self) -> dict[str, Any]:
         return {
             "is_trusted": self.is_trusted,
-            "limits": [self._most_going_on, self._least_ending],
+            "limits": [self._most_going_on, self._least_ending, self._slack],
             "paid": self.rewards,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.is_trusted, self.rewards[:] = state["is_trusted"], state["paid"]
-        self._most_going_on, self._least_ending = state["limits"]
+        self._most_going_on, self._least_ending, self._slack = state["limits"]
 
 
 def _are_close(rewards: Array, paid: Array) -> Array:

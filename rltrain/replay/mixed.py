@@ -31,6 +31,14 @@ class MixedReplay:
         self._drawn: dict[str, TransitionBatch] = {}
 
     @property
+    def gamma(self) -> float:
+        return self.data.gamma
+
+    @gamma.setter
+    def gamma(self, gamma: float) -> None:
+        self.data.gamma = self.online.gamma = gamma
+
+    @property
     def other_rewards(self) -> list[float]:
         return [*self._rewards, *getattr(self.data, "other_rewards", ())]
 

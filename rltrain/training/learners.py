@@ -1,5 +1,6 @@
 """The `Learner` for replay, and the one for rollouts."""
 
+import logging
 import time
 from abc import ABC, abstractmethod
 from typing import Any, Generic, TypeVar
@@ -16,13 +17,19 @@ from rltrain.data.batch import TransitionBatch
 from rltrain.data.trajectory import TrajectoryBlock
 from rltrain.training.protocols import Buffer, Replay, Rollout
 from rltrain.training.settings import TrainerSettings
+from rltrain.training.time_limit import TimeLimit
 from rltrain.training.updater import Updater
 
+log = logging.getLogger(__name__)
+
 B = TypeVar("B", bound=Buffer)
+
+_HORIZONS_IN_A_LIMIT, _LEAST_GAMMA = 2, 0.95
 
 
 class BufferLearner(ABC, Generic[B]):
     needs_whole_rounds = False
+    _can_change_gamma = True
 
     @own_torch_settings()
     def __init__(
@@ -34,10 +41,17 @@ class BufferLearner(ABC, Generic[B]):
         self.seconds = {"sample": 0.0, "update": 0.0}
         self._batch = buffer.empty_batch(settings.batch_size, model.has_masks)
         self._updater = Updater(model, self._batch, executor, random, settings.bf16)
+        can_follow = model.agent.follows_time_limit and self._can_change_gamma and hasattr(buffer, "gamma")
+        self._time_limit = (
+            TimeLimit(round(_HORIZONS_IN_A_LIMIT / (1 - model.agent.gamma + 1e-12))) if can_follow else None
+        )
         self._bind()
 
     def store(self, block: TrajectoryBlock) -> None:
         model = self._model
+        if self._time_limit and not self._time_limit.is_settled:
+            self._time_limit.observe(block)
+            self._follow(self._time_limit.steps)
         # Before the updates, or the first round's would fit values to unscaled rewards.
         model.normalizer.observe_rewards(model.state["normalizer"], block, model.agent.gamma, self.buffer.reward_clip)
         self._add(block)
@@ -78,6 +92,7 @@ class BufferLearner(ABC, Generic[B]):
             "running_returns": self._model.normalizer.running_returns,
             "learner": self._updater.state_dict(),
             "buffer": self.buffer.state_to_save(),
+            "time_limit": self._time_limit and self._time_limit.state_dict(),
             "unsaved": self.buffer.unsaved_state(),
         }
 
@@ -89,8 +104,21 @@ class BufferLearner(ABC, Generic[B]):
         self._model.normalizer.running_returns = np.array(state["running_returns"])
         self._updater.load_state_dict(state["learner"])
         self.buffer.load_state_dict(state["buffer"])
+        if self._time_limit and state.get("time_limit"):
+            self._time_limit.load_state_dict(state["time_limit"])
+            self._follow(self._time_limit.steps)
         lost = [] if state["unsaved"] is None else changed_names(state["unsaved"], self.buffer.unsaved_state())
         return [*self._executor.unsaved_state, *(f"{name} is in no state_dict, and was not saved" for name in lost[:3])]
+
+    def _follow(self, limit: int | None) -> None:
+        """What comes after an episode's end counts for nothing in its score, and on average half of it is left."""
+        if limit:
+            buffer: Any = self.buffer
+            agent = self._model.agent
+            buffer.gamma = agent.gamma = min(agent.gamma, max(_LEAST_GAMMA, 1 - _HORIZONS_IN_A_LIMIT / limit))
+            log.debug(
+                "Episodes are cut after %d steps, so gamma is %.3g. Setting agent.gamma fixes it.", limit, agent.gamma
+            )
 
     def _bind(self) -> None:
         self._updater.bind()

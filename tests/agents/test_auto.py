@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 from support import CPU, composed, flat
 
+from rltrain import ReplayBuffer
 from rltrain.agents import Auto
 from rltrain.build.derived import derive
 from rltrain.data.batch import TransitionBatch
@@ -180,3 +181,35 @@ def test_units_do_not_change_what_is_learned(train, env_id):
     plain = learned(factor=1.0, offset=0.0, reward_factor=1.0)
     assert learned(factor=1e-9, offset=0.0, reward_factor=1e4) == pytest.approx(plain, abs=1e-4)
     assert learned(factor=1e3, offset=1e9, reward_factor=1e-4) == pytest.approx(plain, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "gamma"),
+    [
+        ("+env.kwargs.terminates=false +env.kwargs.length=50", 0.96),
+        ("+env.kwargs.terminates=false +env.kwargs.length=5", 0.95),
+        ("+env.kwargs.terminates=false +env.kwargs.length=5 agent.gamma=0.99", 0.99),
+        ("+env.kwargs.length=5", 0.99),
+        # Its episodes are truncated at many lengths.
+        ("+env.kwargs.terminates=false env.id=toys:Tagged", 0.99),
+    ],
+)
+def test_gamma_follows_a_time_limit_that_the_env_does_not_declare(train, monkeypatch, overrides, gamma):
+    discounts, sample = [], ReplayBuffer.sample
+
+    def watched(*given):
+        discounts.append((batch := sample(*given)).discounts.max().item())
+        return batch
+
+    monkeypatch.setattr(ReplayBuffer, "sample", watched)
+    assert train("agent=auto env.id=toys:Toy buffer.n_step=1", overrides).status == 0
+    assert discounts[-1] == pytest.approx(gamma)
+
+
+@pytest.mark.parametrize("looks", [8, 150])
+def test_a_time_limit_is_remembered_across_a_stop(train, stopping_after, looks):
+    overrides = "agent=auto env.id=toys:Match +env.kwargs.terminates=false"
+    with stopping_after(looks):
+        assert train(overrides, folder="stopped").status == 143
+    resumed = train(overrides, folder="stopped")
+    assert (resumed.weights, resumed.summary["resume_exact"]) == (train(overrides).weights, True)

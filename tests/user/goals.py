@@ -1,0 +1,84 @@
+"""Goal envs, and a rule and an agent to go with them."""
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+def ends_at(stops, goal):
+    return goal % 2 == 0 if stops == "even" else stops
+
+
+class Line(gym.Env):
+    """A walk on whole numbers. It falls off at -3, which ends the episode whatever the goal.
+
+    The observation has the episode's seed and the step, which name any state.
+    """
+
+    action_space = spaces.Discrete(3, start=-1)
+    observation_space = spaces.Dict(
+        observation=spaces.Box(0, np.inf, (2,), np.float64),
+        achieved_goal=spaces.Box(-20, 20, (1,)),
+        desired_goal=spaces.Box(-20, 20, (1,)),
+    )
+
+    def __init__(self, stops=True, says_so=False, bonus=0):
+        self.stops, self.bonus = stops, bonus
+        if says_so:
+            self.compute_terminated = lambda achieved, desired, info: (
+                achieved[0] == desired[0] and ends_at(stops, desired[0])
+            )
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.seed, self.t, self.place, self.goal = seed, 0, 0, self.np_random.choice([-2, 1, 2, 9])
+        return self.observe(), {}
+
+    def observe(self):
+        goals = {"achieved_goal": np.float32([self.place]), "desired_goal": np.float32([self.goal])}
+        return {"observation": np.float64([self.seed, self.t]), **goals}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        """For one goal alone. Given a batch, it answers with one number and no complaint."""
+        return -float(np.linalg.norm(achieved_goal - desired_goal) > 0.5)
+
+    def step(self, action):
+        self.t, self.place = self.t + 1, self.place + action
+        is_there = self.place == self.goal
+        terminated = bool(self.place == -3 or (is_there and ends_at(self.stops, self.goal)))
+        return self.observe(), is_there - 1.0 + self.bonus, terminated, self.t == 9, {"is_success": is_there}
+
+
+class Lacking(Line):
+    compute_reward = None
+
+
+class NeedsInfo(Line):
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return info["cost"]
+
+
+class Bits(gym.Env):
+    """Random play all but never reaches its one goal, which is the same in every episode."""
+
+    action_space = spaces.Discrete(10)
+    observation_space = spaces.Dict({key: spaces.Box(0, 1, (10,)) for key in ("achieved_goal", "desired_goal")})
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.bits, self.t = np.float32(self.np_random.random(10) < 0.3), 0
+        return self.observe(), {}
+
+    def observe(self):
+        return {"achieved_goal": self.bits.copy(), "desired_goal": np.ones(10, np.float32)}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return -1.0 * (achieved_goal != desired_goal).any(axis=-1)
+
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return (achieved_goal == desired_goal).all(axis=-1)
+
+    def step(self, action):
+        self.bits[action], self.t = 1 - self.bits[action], self.t + 1
+        is_there = bool(self.bits.all())
+        return self.observe(), is_there - 1.0, is_there, self.t == 10, {"is_success": is_there}
