@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from rltrain.system.shell import quote
 from rltrain.training.loop import Trainer
 
 REFUSALS = {
@@ -15,7 +16,7 @@ REFUSALS = {
     "trainer.compile=sometimes": "trainer.compile: must be",
     "network.hidden=64": "network.hidden: must be a list",
     "network.hidden=[64,0]": "network.hidden: must be a list with each item",
-    "network.hidden=64,64": "For a list, write 'network.hidden=[64,64]'",
+    "network.hidden=64,64": f"For a list, write {quote('network.hidden=[64,64]')}",
     "network=nature": "network.kind: nature needs images",
     "buffer.per.alpha=-1": "buffer.per.alpha: must be",
     "buffer.per.normalize=most": "buffer.per.normalize: must be one of all, batch",
@@ -49,7 +50,7 @@ REFUSALS = {
     "env.id=nowhere:Env": "there is no module nowhere",
     "env.id=toys:Toy +env.kwargs.lenght=3": "unexpected keyword argument 'lenght'",
     "env.kwargs.length=3": "Write: +env.kwargs.length=3",
-    "hydra.run.dir=résultats": """Write: 'hydra.run.dir="résultats"'""",
+    "hydra.run.dir=résultats": "Write: " + quote('hydra.run.dir="résultats"'),
     "agent=sac": "SAC cannot act in Discrete(2). These can: auto, dqn, iqn, ppo, rainbow.",
     "env=pendulum agent=dqn": "These can: auto, crossq, ppo, sac, td3.",
     "agent=td3 env.id=toys:Spaces +env.kwargs.actions=unbounded": "Add env.action_bounds=[-1,1]",

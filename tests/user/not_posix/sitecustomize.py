@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import types
 import warnings
 
 MODULES = "fcntl resource termios pty tty"
@@ -45,9 +46,10 @@ class Popen(subprocess.Popen):
 
 
 if sys.platform == "linux":
-    # These have a half for each system, and choose it by `sys.platform`, which stays as it is.
-    import psutil  # noqa: F401
+    # It has a half for each system, and chooses by `sys.platform`, which stays as it is.
+    import psutil
 
+    psutil.signal = types.SimpleNamespace(**vars(signal))
     sys.modules.update(dict.fromkeys(MODULES.split()))
     for module, names in ((os, OS_CALLS), (signal, SIGNALS)):
         for name in names.split():
