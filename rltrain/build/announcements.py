@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from rltrain.base.budget import budget_of, clock_of, length_of
 from rltrain.base.numbers import significant
 from rltrain.base.trees import leaves
+from rltrain.compile.native.libraries import has_compiler
 from rltrain.config.components import target_of
 from rltrain.config.flat import buffer_option
 from rltrain.sampler.games.outcomes import describe_rates, rates_among
@@ -37,7 +38,7 @@ def announce(config: dict[str, Any], core: "DirectSamplerCore | None", tuned: st
             "Hindsight is on: %.0f%% of each batch gets a goal that its episode reached (buffer.hindsight).",
             100 * share,
         )
-    mode = {True: "compiled", False: "traced"}.get(trainer["compile"], "eager")
+    mode = {True: "compiled" if has_compiler() else "traced", False: "traced"}.get(trainer["compile"], "eager")
     envs = f"{sampler['num_envs']}, with sampler={sampler['mode']}" if core else "none"
     log.debug("Envs: %s. Updates: %s, on %s.", envs, mode, config["device"])
     if core:

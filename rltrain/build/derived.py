@@ -39,7 +39,7 @@ def derive(config: Node, saved: Node | None = None, spec: EnvSpec | None = None)
     if trainer["compile"] == "auto":
         steps = max(budget_of(config), settings.schedule_steps)
         updates = steps * config["buffer"].get("epochs", 0) // settings.batch_size or updates_by(steps)
-        trainer["compile"] = earlier.get("compile", updates >= _UPDATES_WORTH_COMPILING and has_compiler())
+        trainer["compile"] = earlier.get("compile", updates >= _UPDATES_WORTH_COMPILING)
     if config["device"] == "auto":
         config["device"] = "cpu"
 
@@ -47,6 +47,6 @@ def derive(config: Node, saved: Node | None = None, spec: EnvSpec | None = None)
 def compile_mode(config: Node) -> CompileMode:
     choice = config["trainer"]["compile"]
     if choice is True and not has_compiler():
-        log.warning("There is no C++ compiler (g++, or $CXX), so updates run traced, which is slower.")
+        log.warning("There is no C++ compiler (g++, clang++ or $CXX), so updates run traced, which is slower.")
         return "traced"
     return "eager" if choice == "eager" else "compiled" if choice else "traced"

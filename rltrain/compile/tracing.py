@@ -31,10 +31,6 @@ class Trace:
     writes: int
     """How many of the graph's last operations are those writes."""
 
-    @property
-    def draws_on_host(self) -> bool:
-        return any(_is_random(node) and node.kwargs.get("device") == torch.device("cpu") for node in self.graph.nodes)
-
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
         """Takes back what running the graph writes."""

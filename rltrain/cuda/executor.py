@@ -7,7 +7,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx
@@ -16,8 +16,10 @@ from rltrain.base.errors import describe
 from rltrain.base.trees import Tree, tree_map
 from rltrain.compile.executor import CompileMode, Executor
 from rltrain.compile.steps import Program, Role, Step
-from rltrain.compile.tracing import Trace
 from rltrain.cuda.transfers import Download, Upload
+
+if TYPE_CHECKING:
+    from rltrain.compile.tracing import Trace
 
 log = logging.getLogger(__name__)
 
@@ -131,7 +133,7 @@ class GpuExecutor(Executor):
 
         return replay
 
-    def _compile(self, name: str, recorded: Trace) -> Program:
+    def _compile(self, name: str, recorded: "Trace") -> Program:
         if (key := recorded.fingerprint()) not in self._compiled:
             log.info("Compiling %s.", name)
             self._compiled[key] = torch.compile(fx.GraphModule({}, recorded.graph), fullgraph=True, dynamic=False)
@@ -140,7 +142,7 @@ class GpuExecutor(Executor):
             replay()
         return replay
 
-    def _interpret(self, recorded: Trace) -> Program:
+    def _interpret(self, recorded: "Trace") -> Program:
         return _Replay(recorded, fx.GraphModule({}, recorded.graph))
 
 
@@ -150,7 +152,7 @@ def _run_in_turn(programs: Sequence[Program]) -> None:
 
 
 class _Replay:
-    def __init__(self, recorded: Trace, module: Callable[..., object]) -> None:
+    def __init__(self, recorded: "Trace", module: Callable[..., object]) -> None:
         self.recorded = recorded
         self._run = functools.partial(module, *(tensor.detach() for tensor in recorded.tensors))
 

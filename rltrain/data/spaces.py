@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -32,7 +31,7 @@ def space_tree(space: Space, path: tuple[Any, ...] = ()) -> Tree:
     if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         return space
     is_key = len(path) == 1 and isinstance(path[0], str)
-    drop = f" To leave it out, add {shlex.quote(f'env.drop_keys=[{path[0]}]')}." if is_key else ""
+    drop = f' To leave it out, add "env.drop_keys=[{path[0]}]".' if is_key else ""
     raise RltrainError(
         f"The observation space {type(space).__name__} is not supported, in {leaf_name(path)}.{drop} env.wrappers can "
         "turn it into Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of these."
@@ -96,6 +95,9 @@ def space_from_json(saved: dict[str, Any]) -> Space:
     if kind == "Box":
         low, high = (np.full(fields["shape"], fields[side], fields["dtype"]) for side in ("low", "high"))
         return spaces.Box(low, high, dtype=fields["dtype"])
+    if kind == "Discrete" and fields.get("dtype") == "int64":
+        # Gymnasium 1.2.0 takes no dtype.
+        return spaces.Discrete(fields["n"], start=fields["start"])
     kinds: dict[str, Callable[..., Space]] = {
         "Discrete": spaces.Discrete,
         "MultiDiscrete": spaces.MultiDiscrete,

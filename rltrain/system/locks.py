@@ -63,10 +63,3 @@ def _try_kernels_lock(file: IO[bytes]) -> bool:
     import filelock
 
     return filelock.lock_descriptor(file.fileno(), blocking=False)
-
-
-def wait_for_lock(file: IO[str]) -> None:
-    """Against other processes and threads."""
-    import filelock
-
-    filelock.lock_descriptor(file.fileno())

@@ -77,7 +77,7 @@ def test_an_episode_that_is_too_long_to_replay_is_cut_at_once(monkeypatch):
         ("env.id=rigs:one_object_twice env.vectorized=true", "it gave the same object twice"),
         ("env.id=rigs:Overflowing", "observation holds 300, which its space's dtype uint8 cannot"),
         ("env.id=rigs:Boundless agent=sac", "needs bounded actions"),
-        ("env.id=rigs:Mission", "in observation['mission']. To leave it out, add 'env.drop_keys=[mission]'"),
+        ("env.id=rigs:Mission", "in observation['mission']. To leave it out, add \"env.drop_keys=[mission]\""),
         ("env.id=MinAtar-Pong-v9", "If the package minatar registers it, write env.id=minatar:MinAtar-Pong-v9"),
         ("env.id=pettingzoo.classic.rps.rps:parallel_env", "Its players move at once"),
         ("env=atari +env.kwargs.episodic_life=true", "life_loss_info"),

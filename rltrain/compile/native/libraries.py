@@ -16,8 +16,6 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from llvmlite import binding
-
 log = logging.getLogger(__name__)
 
 _FLAGS = [
@@ -52,6 +50,9 @@ def cache_folder() -> Path:
 
 
 def cache_key(source: str) -> str:
+    # Imported late, since it loads LLVM, and a command may only be asking whether there is a compiler.
+    from llvmlite import binding
+
     machine = (sys.platform, binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
     return _digest(repr((source, _FLAGS, machine, compiler_version())).encode())
 
