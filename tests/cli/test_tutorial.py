@@ -7,6 +7,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
 from support import USER, are_gone, blocks, field, linux_only, summaries, wait_for
 
 
@@ -16,7 +17,10 @@ def install_wheel(site):
     subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "--no-build-isolation", "."], check=True)
     with zipfile.ZipFile(next(Path().glob("*.whl"))) as wheel:
         wheel.extractall(site)
-    wanted = [*Path().glob("rltrain/**/*.py"), *(Path("rltrain") / path for path in Path().glob("conf/**/*.yaml"))]
+    wanted = [
+        *(file for kind in ("py", "cpp", "h") for file in Path().glob(f"rltrain/**/*.{kind}")),
+        *(Path("rltrain") / path for path in Path().glob("conf/**/*.yaml")),
+    ]
     assert [path for path in wanted if not (site / path).exists()] == []
     assert not (site / "conf").exists()
 
@@ -33,13 +37,16 @@ def test_the_tutorial(tmp_path, monkeypatch):
     monkeypatch.chdir("empty")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
     program = f"import rltrain.cli, rltrain.conf; assert {str(tmp_path)!r} in rltrain.conf.__file__; rltrain.cli.main()"
-    sweep, report, export = (
+    first, evaluate, export, sweep, report = (
         [sys.executable, "-c", program, *shlex.split(block.replace("\\\n", ""))[1:]]
         for block in blocks("tutorial.md", "sh")
     )
     maze, use = blocks("tutorial.md", "python")
     Path("maze.py").write_text(maze)
 
+    assert "Training Auto" in subprocess.check_output(first, text=True)
+    assert summaries(".")["first"]["eval_return"] == pytest.approx(0.8, abs=0.1)
+    assert "maze:towards_the_goal scores 0.8" in subprocess.check_output(evaluate, text=True)
     with subprocess.Popen(sweep, start_new_session=True) as process:
         wait_for(lambda: any(summary["updates"] for summary in summaries("alphas").values()))
         group = descendants(process.pid)
