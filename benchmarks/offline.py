@@ -20,7 +20,7 @@ from common import evaluate, processor_seconds, timed, train
 RUNS = Path("outputs/offline")
 UPDATES = 20_000
 RULE = "benchmarks.real_units:base_stock"
-BUDGETS = (5000, 10_000, 15_000, 20_000, 30_000, 45_000, 60_000, 90_000)
+BUDGETS = (10_000, 15_000, 20_000, 30_000, 45_000, 60_000)
 
 
 class Logged(gym.Wrapper):
@@ -118,7 +118,7 @@ def d3rlpy(seeds, _):
 
 
 def inventory(seeds, overrides):
-    """The smallest budget at which the median seed's final policy passes the rule, on the same 100 episodes."""
+    """The smallest budget at which the median seed's final policy passes the rule, on the same 200 episodes."""
     env = "env.id=benchmarks.real_units:Inventory"
     data = recorded("inventory", env, 20, RULE, seeds[0] // 100)
     for name, settings in (("with", [f"data.source={data}", *overrides]), ("without", []))[: 1 if overrides else 2]:
@@ -134,7 +134,7 @@ def inventory(seeds, overrides):
                         *settings,
                         folder=folder,
                     )
-                    gains.append(evaluate(folder, 100, "--baseline", RULE)["difference"]["mean"])
+                    gains.append(evaluate(folder, 200, "--baseline", RULE)["difference"]["mean"])
             print(f"{name} data, {budget:,} steps: {', '.join(f'{gain:+,.0f}' for gain in gains)}", flush=True)
             if statistics.median(gains) > 0:
                 break

@@ -49,7 +49,7 @@ data:
   _target_: rltrain.DataSettings
   source: null
   updates: null
-  share: 0.5
+  share: null
 
 network:
   _target_: rltrain.Encoder

@@ -10,9 +10,10 @@ agent:
   polyak: 0.05
   shrink: auto
   hold_steps: auto
-  # These four are for choices.
+  # These five are for choices.
+  imitation: auto
   gap_gain: 0.5
-  explore_start: 1.0
+  explore_start: auto
   explore_middle: auto
   explore_fraction: 0.1
   # These three are for amounts.

@@ -7,8 +7,8 @@ agent:
   lr: 1.0e-3
   final_lr_fraction: 0.0
   max_grad_norm: null
-  expectile: 0.8
-  beta: 2.0
+  expectile: 0.85
+  beta: 5.0
   target_rate: 0.05
 network:
   hidden: [128, 128]

@@ -16,7 +16,7 @@ from rltrain.agents.adam import initial_moments, minimize
 from rltrain.agents.base import Agent, Hyper, State, Update, UpdateFunction
 from rltrain.agents.distributions import best_choices, join_actions, split_actions, values_of
 from rltrain.agents.soft import actions_and_bonus, improve_actor, soft_action, temperature_state
-from rltrain.base.settings import Count, Fraction, Positive, Rate
+from rltrain.base.settings import Count, Fraction, NonNegative, Positive, Rate
 from rltrain.base.trees import Tree
 from rltrain.data.actions import ActionLayout
 from rltrain.data.batch import TransitionBatch
@@ -38,7 +38,7 @@ _MOST_REPLAY_BYTES = 4 * 10**9
 class Auto(Agent):
     action_kinds = ("discrete", "multi_discrete", "bounded", "unbounded", "hybrid")
     auto_keys = (
-        *("agent.shrink", "agent.hold_steps", "agent.explore_middle"),
+        *("agent.shrink", "agent.hold_steps", "agent.explore_start", "agent.explore_middle", "agent.imitation"),
         *(
             "buffer.capacity",
             "buffer.n_step",
@@ -61,6 +61,7 @@ class Auto(Agent):
     actor_every_updates: Count
     initial_temperature: Positive
     entropy_per_action: float
+    imitation: NonNegative = 0.0
     follows_time_limit: bool = False
 
     @classmethod
@@ -68,7 +69,7 @@ class Auto(Agent):
         return {"gamma": 0.99, "follows_time_limit": True} if settings.get("gamma", 0) is None else {}
 
     @classmethod
-    def auto_settings(cls, spec: EnvSpec, total_steps: int) -> dict[str, Any]:
+    def auto_settings(cls, spec: EnvSpec, total_steps: int, has_data: bool = False) -> dict[str, Any]:
         amounts = spec.actions.layout.amounts
         updates, fewest, most = (10_000 * amounts, 1 / 4, 1.0) if amounts else (60_000, 1 / 16, 1 / 4)
         most_that_fit = _MOST_REPLAY_BYTES // space_bytes(spec.observation_space)
@@ -76,7 +77,9 @@ class Auto(Agent):
             "agent.shrink": 0.3 / max(amounts, 1),
             # Many motors that are all held throw a body over, and it then learns to crawl.
             "agent.hold_steps": max(32 // max(amounts, 1) ** 2, 1),
+            "agent.explore_start": 1.0,
             "agent.explore_middle": 0.05,
+            "agent.imitation": 0.0,
             # The first, worst steps are forgotten by the end.
             "buffer.capacity": min(max(total_steps * 3 // 4, 10_000), 1_000_000, most_that_fit),
             # With several heads, most steps have one that explores, which a longer window would take in.
@@ -85,6 +88,10 @@ class Auto(Agent):
             "trainer.learning_starts": min(total_steps // 20, 5000),
             "trainer.updates_per_step": min(max(updates / total_steps, fewest), most),
         }
+        if has_data:
+            # The data shows the way, so what is left to find lies near it.
+            settings |= {"agent.hold_steps": 1, "agent.explore_start": 0.1, "agent.explore_middle": 0.3}
+            settings["agent.imitation"] = 0.4
         if spec.is_game:
             # Self-play meets other lines of play only by exploring, and a longer window would take in those moves.
             settings |= {"agent.hold_steps": 1, "agent.explore_middle": 0.5, "buffer.n_step": 1}
@@ -109,7 +116,7 @@ class Auto(Agent):
     def hyperparameters(self, progress: float, updates: int) -> dict[str, float]:
         hyper = super().hyperparameters(progress, updates)
         if self.layout.choices:
-            hyper |= {"epsilon": self._epsilon(progress), "gap_gain": self.gap_gain}
+            hyper |= {"epsilon": self._epsilon(progress), "gap_gain": self.gap_gain, "imitation": self.imitation}
         if self.layout.amounts:
             hyper["target_entropy"] = self.entropy_per_action * self.layout.amounts
         return hyper | {"polyak": self.polyak, "shrink": self.shrink}
@@ -157,8 +164,13 @@ class Auto(Agent):
             gaps = self._best_values(estimates, estimates, batch.masks) - values
             targets = targets - hyper["gap_gain"] * gaps.detach()
         errors = values - targets
-        loss, spread_loss = _losses(errors, estimates.log_spread, importance)
-        weights, moments, norm = minimize(loss + spread_loss, critics, state["critics_optimizer"], hyper)
+        loss, side_loss = _losses(errors, estimates.log_spread, importance)
+        if self.layout.choices and self.imitation:
+            # A few logged steps cannot rank the choices that they never made. So until the errors say otherwise, the
+            # logged choice is taken for the best, as in DQfD (Hester et al. 2018).
+            logged_gaps = (importance * batch.is_logged * gaps).sum()
+            side_loss = side_loss + hyper["imitation"] * errors.detach().abs().mean() * logged_gaps
+        weights, moments, norm = minimize(loss + side_loss, critics, state["critics_optimizer"], hyper)
         weights = _shrunk(weights, hyper) | {"buffers": weights["buffers"] | {"centre": centre}}
         target = blend(state["target_critics"], weights, hyper["polyak"])
         state = state | {"critics": weights, "critics_optimizer": moments, "target_critics": target}

@@ -65,7 +65,7 @@ class Agent(ABC):
         return {"huber": has_priority_floor} if settings.get("huber", False) is None else {}
 
     @classmethod
-    def auto_settings(cls, spec: EnvSpec, total_steps: int) -> dict[str, Any]:
+    def auto_settings(cls, spec: EnvSpec, total_steps: int, has_data: bool = False) -> dict[str, Any]:
         """A value for each of `auto_keys`."""
         return {}
 

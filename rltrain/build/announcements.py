@@ -31,8 +31,6 @@ def announce(config: dict[str, Any], core: "DirectSamplerCore | None", tuned: st
         config["agent"]["_target_"].rpartition(".")[2], config["env"].get("id", config["env"]["_target_"]) or "data alone",
         " and then ".join(lengths), source, config["seed"],
     )  # fmt: skip
-    if data["source"] and trainer["total_steps"]:
-        log.debug("%.0f%% of each batch is from %s.", 100 * data["share"], data["source"])
     if share := config["buffer"].get("hindsight"):
         log.info(
             "Hindsight is on: %.0f%% of each batch gets a goal that its episode reached (buffer.hindsight).",

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _OFFLINE_UPDATES = 50_000
 _HELD_OUT_EVERY = 10
+_LEAST_SHARE, _MOST_SHARE = 0.1, 0.5
 _STEPS_BETWEEN_SHOWS = 20_000
 _BUILT_IN_KEYS = ("per", "n_step", "reward_clip", "min_priority", "priority", "hindsight")
 
@@ -37,7 +38,7 @@ def validate_data(config: Node, agent: type[Agent], typed_keys: Collection[str])
     data, name = config["data"], agent.__name__
     clean("data", data)
     if data["source"] is None:
-        if data["updates"] or "data.share" in typed_keys:
+        if data["updates"] or data["share"] is not None:
             raise SettingError("data.updates" if data["updates"] else "data.share", f"is unused without {KEY}.")
         if agent.suits_offline:
             raise SettingError(KEY, f"{name} learns from a data set. Add {KEY}=FILE.npz, or a Minari id or folder.")
@@ -132,7 +133,12 @@ def load_data(
     held_out = buffers[1] if len(buffers) > 1 and buffers[1].can_sample else None
     aside = f", of which {len(held_out):,} are held out" if held_out else ""
     log.debug("Data: %s transitions in %s episodes%s.", f"{loaded:,}", f"{len(data.lengths):,}", aside)
-    return MixedReplay(buffers[0], online, config["data"]["share"], rewards), held_out
+    if (share := config["data"]["share"]) is None:
+        # A few steps that fill half of every batch are soon learned by heart, noise and all.
+        share = min(max(total / config["trainer"]["schedule_steps"], _LEAST_SHARE), _MOST_SHARE)
+    if online is not None:
+        log.debug("The data keeps %.0f%% of each batch (data.share).", 100 * share)
+    return MixedReplay(buffers[0], online, share, rewards), held_out
 
 
 def _new_buffer(config: Node, model: Model, capacity: int, rule: GoalRule | None, is_held_out: bool) -> ReplayBuffer:

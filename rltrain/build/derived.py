@@ -21,7 +21,11 @@ def derive(config: Node, saved: Node | None = None, spec: EnvSpec | None = None)
         section, name = key.split(".")
         if config[section].get(name) == "auto":
             steps = config["trainer"]["schedule_steps"] or budget_of(config)
-            config[section][name] = saved[section].get(name) if saved else agent.auto_settings(spec, steps)[key]
+            config[section][name] = (
+                saved[section].get(name)
+                if saved
+                else agent.auto_settings(spec, steps, bool(config["data"]["source"]))[key]
+            )
     if config["buffer"].get("hindsight", 0) is None:
         del config["buffer"]["hindsight"]
     trainer, per = config["trainer"], config["buffer"].get("per")

@@ -13,6 +13,9 @@ from rltrain.base.trees import Array, Tree, leaves, tree_map
 from rltrain.data.spaces import Space, allocate, space_tree
 from rltrain.migrations.saved import migrate_columns
 
+FIRST_LOGGED_INDEX = -2
+"""A data set's transitions count down from here. On a GPU, -1 stands for no transition."""
+
 
 @dataclass(slots=True)
 class BatchArrays:
@@ -54,6 +57,11 @@ class TransitionBatch:
     sequences: Tree = None
     """For an agent with a memory: the stretches of episodes that lead up to these transitions. See `new_sequences`."""
     arrays: BatchArrays = field(init=False, repr=False)
+
+    @property
+    def is_logged(self) -> Tensor:
+        """[B, 1]: whether a transition is from `data.source`."""
+        return self.indices[:, None] <= FIRST_LOGGED_INDEX
 
     def reclaim(self) -> BatchArrays:
         """The memory to refill. Any field that a user has since replaced points at it again."""

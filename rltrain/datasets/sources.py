@@ -19,7 +19,7 @@ from rltrain.datasets.pieces import KEY, DataSet
 class DataSettings:
     source: str | None
     updates: Natural | None
-    share: Fraction
+    share: Fraction | None
     hash: str | None = None
     """Of the source's files. A run fills it in, and from then on takes no other data."""
 

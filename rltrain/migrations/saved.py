@@ -14,7 +14,7 @@ LATER_KEYS: dict[str, Any] = {
     "env.score": "inner",
     "normalizer.unit_free": False,
     "trainer.eval_stochastic": False,
-    "data": {"_target_": "rltrain.DataSettings", "source": None, "updates": None, "share": 0.5},
+    "data": {"_target_": "rltrain.DataSettings", "source": None, "updates": None, "share": None},
     "optimizer": {
         "_target_": "torch.optim.Adam",
         "weight_decay": None,

@@ -6,13 +6,10 @@ import numpy as np
 from torch import Tensor
 
 from rltrain.base.trees import Array, leaves
-from rltrain.data.batch import TransitionBatch, fields_of
+from rltrain.data.batch import FIRST_LOGGED_INDEX, TransitionBatch, fields_of
 from rltrain.data.trajectory import TrajectoryBlock
 from rltrain.replay.arguments import as_flat
 from rltrain.replay.buffer import ReplayBuffer
-
-# The data's index i is given out as this less i. On a GPU, -1 stands for no transition.
-_FIRST_OF_THE_DATA = -2
 
 
 class MixedReplay:
@@ -56,14 +53,14 @@ class MixedReplay:
             if stop > start:
                 self._drawn[name] = self._draw(name, out, start, stop)
         indices = out.arrays.indices[:from_data]
-        np.subtract(_FIRST_OF_THE_DATA, indices, out=indices)
+        np.subtract(FIRST_LOGGED_INDEX, indices, out=indices)
         return out
 
     def update_priorities(self, indices: Any, td_errors: Array) -> None:
         indices = as_flat(indices)
-        from_data = np.count_nonzero(indices <= _FIRST_OF_THE_DATA)
+        from_data = np.count_nonzero(indices <= FIRST_LOGGED_INDEX)
         if from_data:
-            self.data.update_priorities(_FIRST_OF_THE_DATA - indices[:from_data], td_errors[:from_data])
+            self.data.update_priorities(FIRST_LOGGED_INDEX - indices[:from_data], td_errors[:from_data])
         if from_data < len(indices) and self.online is not None:
             self.online.update_priorities(indices[from_data:], td_errors[from_data:])
 

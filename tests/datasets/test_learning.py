@@ -44,9 +44,9 @@ def test_iqls_targets_and_losses_by_hand():
     before, after = (0.1 * agent.value(model.state["value"], states) for states in (batch.states, batch.next_states))
     logits, _ = agent.actor(model.state["actor"], batch.states)
     # The critics start at 0.
-    emphasis = (agent.beta * -before / before.square().mean().sqrt()).exp()
+    emphasis = (agent.beta * -before / before.square().mean().sqrt()).exp().clamp(max=100)
     expected = {
-        "loss/value": (batch.weights * torch.where(before < 0, 0.8, 0.2) * before.square()).mean(),
+        "loss/value": (batch.weights * torch.where(before < 0, 0.85, 0.15) * before.square()).mean(),
         "loss/critic": (batch.weights * (batch.rewards + batch.discounts * after).square()).mean(),
         "loss/actor": -(
             batch.weights * emphasis / emphasis.mean() * logits.log_softmax(1).gather(1, batch.actions)
@@ -127,6 +127,19 @@ def test_the_data_keeps_its_share_and_its_own_priorities_after_replay_has_wrappe
     last = run.metrics[-1]
     assert last["replay/data_priority_min"] < last["replay/data_priority_max"]
     assert last["replay/priority_min"] < last["replay/priority_max"]
+
+
+def test_auto_takes_a_logged_choice_for_the_best_where_rewards_say_nothing(offline, logs):
+    arrays = logs()
+    settings = "agent=auto env.id=toys:Constant trainer.total_steps=8 data.updates=150 trainer.eval_episodes=0"
+    for choice in (0, 1):
+        # Costs alone would make the choice that was never tried look better.
+        run = offline(
+            arrays | {"actions": np.full(200, choice), "rewards": -np.linspace(1, 2, 200)},
+            settings,
+            "agent.imitation=5",
+        )
+        assert load_policy(run.folder).act(SIGNS).tolist() == [choice] * 2
 
 
 def test_a_sweep_and_its_report_count_in_updates(sweep, logs, rltrain):
