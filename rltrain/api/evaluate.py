@@ -84,7 +84,8 @@ def saved_run(folder: RunFolder, overrides: Sequence[str], best: bool) -> tuple[
         raise SettingError("env.id", "this run had no env. Name one, as in env.id=my_env:MyEnv.")
     if not has_env(saved) and config["env"]["frame_stack"] == 1:
         wrapper = {"_target_": "rltrain.envs.data_spaces.AsInData", "_partial_": True, "spec": policy["spec"]}
-        config["env"]["wrappers"].append(wrapper)
+        config["env"]["wrappers"].append(wrapper | {"dropped_keys": config["env"]["drop_keys"]})
+        config["env"]["drop_keys"] = []
     return config, policy
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from rltrain.api.evaluate import saved_run
+from rltrain.base.budget import has_env
 from rltrain.base.errors import SettingError
 from rltrain.base.seeding import derive_seed
 from rltrain.base.trees import tree_map
@@ -46,6 +47,9 @@ def record(folder: RunFolder, request: Request) -> tuple[int, float]:
     model, stack = restore_model(policy), config["env"].get("frame_stack", 1)
     if model.spec.is_game:
         raise SettingError("RUN", "a two-player game cannot be recorded, since a data set has one player's steps.")
+    if not has_env(folder.config()):
+        raise SettingError("RUN", "it had no env, so its spaces are not an env's own. Name the env when you train.")
+    name = id_for(request.output)
     torch.set_num_threads(config["trainer"]["threads"])
     # Neither training nor evaluation has played these episodes.
     seed_for_training(seed := derive_seed(config["seed"], "recording", request.seed))
@@ -68,7 +72,7 @@ def record(folder: RunFolder, request: Request) -> tuple[int, float]:
 
         request.output.parent.mkdir(parents=True, exist_ok=True)
         scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=request.output.parent)))
-        about = {"dataset_id": id_for(request.output), "algorithm_name": request.baseline or type(model.agent).__name__}
+        about = {"dataset_id": name, "algorithm_name": request.baseline or type(model.agent).__name__}
         write_episodes(scratch, core.spec.unstacked(stack), episodes(), _gymnasium_spec(config["env"]), **about)
         request.output.mkdir(exist_ok=True)
         (scratch / "data").rename(request.output / "data")

@@ -31,11 +31,6 @@ def announce(config: dict[str, Any], core: "DirectSamplerCore | None", tuned: st
         config["agent"]["_target_"].rpartition(".")[2], config["env"].get("id", config["env"]["_target_"]) or "data alone",
         " and then ".join(lengths), source, config["seed"],
     )  # fmt: skip
-    if share := config["buffer"].get("hindsight"):
-        log.info(
-            "Hindsight is on: %.0f%% of each batch gets a goal that its episode reached (buffer.hindsight).",
-            100 * share,
-        )
     mode = {True: "compiled" if has_compiler() else "traced", False: "traced"}.get(trainer["compile"], "eager")
     envs = f"{sampler['num_envs']}, with sampler={sampler['mode']}" if core else "none"
     log.debug("Envs: %s. Updates: %s, on %s.", envs, mode, config["device"])
@@ -93,7 +88,7 @@ def conclude(config: dict[str, Any], summary: dict[str, Any], path: str) -> None
 
 def describe_score(summary: dict[str, Any], episodes: int | None = None) -> str:
     if summary.get("score_source") == "none":
-        return f"no score, since there is no env{held_out_text(summary)}"
+        return f"no score, since there is no env to evaluate in{held_out_text(summary)}"
     if summary["eval_return"] is None:
         return "no score, since no training episode has ended"
     score = f"score {significant(summary['eval_return'])}"

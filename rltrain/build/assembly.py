@@ -16,11 +16,11 @@ from rltrain.base.budget import has_env, is_offline, position_of
 from rltrain.base.errors import CheckpointError, EnvError, SettingError
 from rltrain.base.fingerprint import changed_names
 from rltrain.base.seeding import derive_seed
-from rltrain.build.data import load_data, open_data, spec_from
+from rltrain.build.data import holds_out, load_data, open_data, spec_from
 from rltrain.build.derived import derive
 from rltrain.build.env_fit import check_fits_env
 from rltrain.build.evaluators import build_camera, build_filmed_core, build_scorer
-from rltrain.build.hindsight import build_goal_rule
+from rltrain.build.hindsight import announce_hindsight, build_goal_rule
 from rltrain.build.loggers import build_loggers, logger_nodes
 from rltrain.build.opponents import build_opponent
 from rltrain.build.optimizer import use_optimizer
@@ -103,7 +103,9 @@ def build_trainer(
     if parts.data:
         buffer, held_out = load_data(config, parts.data, model, buffer, parts.goal_rule, is_new=not checkpoint)
     scorer_for = (
-        build_scorer(config, model, core, cleanup) if core else functools.partial(HeldOutScorer, held_out, model)
+        build_scorer(config, model, core, cleanup)
+        if core and not holds_out(config)
+        else functools.partial(HeldOutScorer, held_out, model)
     )
     connect_source(config)
     accept(core)
@@ -119,6 +121,7 @@ def build_trainer(
     record = Record(executor.ready(), model.agent.revision, code)
     if checkpoint:
         record = _restore(rounds, checkpoint, record, reasons)
+    announce_hindsight(config, parts.goal_rule)
     loggers = build_loggers(config, folder, record.logged_step, sweep_values, cleanup)
     camera = None
     if settings.eval_video:
@@ -201,6 +204,8 @@ def _load_initial_weights(model: Model, init_from: str | None) -> None:
     hint = ""
     try:
         policy = read_policy(init_from, best=False)
+        if not has_env({"env": policy["env"]}) and policy["has_names"] and policy["spec_hash"] != model.spec.hash:
+            hint = " If that run had no env, train it again with this one named, so that it gets the env's spaces."
         check_layout(EnvSpec.from_json(policy["spec"]), model.spec, "The saved run")
         if has_memory(policy["config"]["network"]) != bool(model.recall):
             raise CheckpointError("network.memory must be as it was in the saved run.")

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 from rltrain.agents.base import Agent
@@ -81,6 +82,11 @@ def _validate_offline(config: Node, agent: type[Agent], typed_keys: Collection[s
             raise SettingError(f"trainer.{name}", "is unused, since no env is named.")
 
 
+def holds_out(config: Node) -> bool:
+    """Whether the run has nothing else to judge itself by."""
+    return is_offline(config) and not (has_env(config) and config["trainer"]["eval_episodes"])
+
+
 def open_data(config: Node, env: EnvSpec | None) -> DataSet | None:
     if (source := config["data"]["source"]) is None:
         return None
@@ -89,6 +95,14 @@ def open_data(config: Node, env: EnvSpec | None) -> DataSet | None:
         raise SettingError(KEY, f"{source} has no steps.")
     if env and env.is_game:
         raise SettingError(KEY, "does not work with two-player games.")
+    limit = section.get("max_episode_steps") or getattr(
+        gym.registry.get(section.get("id") or ""), "max_episode_steps", None
+    )
+    if limit and data.lengths.max() > limit and not data.declared:
+        log.warning(
+            "%s has an episode of %d steps, and the env's time limit is %d. If it holds several, flag their ends in timeouts.",
+            KEY, data.lengths.max(), limit,
+        )  # fmt: skip
     if env and data.declared:
         check_same_spaces(data.declared, env, section.get("frame_stack", 1), bool(section.get("action_bounds")))
     return data
@@ -111,7 +125,7 @@ def load_data(
     if model.has_masks and not data.has_masks:
         log.warning("%s has no action masks, and the env has. In the data, every action counts as legal.", KEY)
     buffers = [
-        _new_buffer(config, model, total, rule, is_held_out) for is_held_out in (False, True)[: 2 - has_env(config)]
+        _new_buffer(config, model, total, rule, is_held_out) for is_held_out in (False, True)[: 1 + holds_out(config)]
     ]
     normalizer, statistics, rewards = model.normalizer, model.state["normalizer"], [np.inf, -np.inf]
     with ProgressDisplay() as display:
@@ -168,14 +182,17 @@ def _new_buffer(config: Node, model: Model, capacity: int, rule: GoalRule | None
 
 
 def _parted(data: DataSet, holds_out: bool) -> Iterator[tuple[Piece, bool]]:
-    """Every tenth episode is held out, counting back from the last. Of a single episode, its last tenth is."""
-    count, border = len(data.lengths), int(data.lengths[0]) - int(data.lengths[0]) // _HELD_OUT_EVERY
+    """Every tenth episode is held out, counting back from the last. Where that is over a quarter of the steps, the last
+    tenth of the steps is."""
+    lengths, total = data.lengths, int(data.lengths.sum())
+    is_chosen = np.arange(len(lengths))[::-1] % _HELD_OUT_EVERY == 0
+    starts, border = np.cumsum(lengths) - lengths, total - total // _HELD_OUT_EVERY
+    by_episodes = lengths[is_chosen].sum() <= total / 4
     for piece in data.pieces():
-        if not holds_out:
-            yield piece, False
-        elif count > 1:
-            yield piece, piece.episode > 0 and (count - 1 - piece.episode) % _HELD_OUT_EVERY == 0
-        elif piece.first_step < border <= piece.first_step + len(piece.rewards) - bool(piece.ending):
-            yield from zip(piece.split(border), (False, True), strict=True)
+        first = int(starts[piece.episode]) + piece.first_step
+        if not holds_out or by_episodes:
+            yield piece, holds_out and bool(is_chosen[piece.episode])
+        elif first < border <= first + len(piece.rewards) - bool(piece.ending):
+            yield from zip(piece.split(border - first + piece.first_step), (False, True), strict=True)
         else:
-            yield piece, piece.first_step >= border
+            yield piece, first >= border

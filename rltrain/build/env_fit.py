@@ -26,5 +26,10 @@ def _check_actions(config: Node, spec: EnvSpec) -> None:
             f"{agent.__name__} needs bounded actions, not {actions}. Add env.action_bounds=[-1,1], or use agent=ppo.",
         )
     if kind not in kinds:
-        fitting = ", ".join(sorted(name for name, other in BUILT_IN_AGENTS.items() if kind in other.action_kinds))
+        usable = {
+            name: other
+            for name, other in BUILT_IN_AGENTS.items()
+            if config["data"]["source"] or not other.suits_offline
+        }
+        fitting = ", ".join(sorted(name for name, other in usable.items() if kind in other.action_kinds))
         raise SettingError("agent", f"{agent.__name__} cannot act in {actions}. These can: {fitting}.")

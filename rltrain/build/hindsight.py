@@ -31,6 +31,13 @@ def build_goal_rule(config: Node, core: DirectSamplerCore | None, is_optional: b
     return GoalRule(core.goal_outcomes, is_stacked, is_optional)
 
 
+def announce_hindsight(config: Node, rule: GoalRule | None) -> None:
+    """Once the data and any checkpoint have had their say."""
+    if rule and rule.is_trusted:
+        share = 100 * config["buffer"]["hindsight"]
+        log.info("Hindsight is on: %.0f%% of each batch gets a goal that its episode reached (%s).", share, KEY)
+
+
 def replay_node(node: Node, rule: GoalRule | None) -> tuple[Node, dict[str, GoalRule]]:
     """A buffer's node with the class that it needs, and what that class takes besides."""
     if not node.get("hindsight"):

@@ -1,4 +1,4 @@
-"""Replays a trace in TorchScript's C++ interpreter, which needs no compiler."""
+"""Replays a trace with no compiler: in TorchScript's C++ interpreter, or where torch no longer has one, from Python."""
 
 import functools
 import operator
@@ -9,10 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from rltrain.compile.torch_settings import own_torch_settings
 from rltrain.compile.tracing import Trace
 
 
 def interpret(trace: Trace) -> Callable[[], object]:
+    if not hasattr(torch.jit, "trace"):
+        return _Replay(trace).as_python()
     # TorchScript's optimizer is slow to start, and its fusions would change the bits.
     with (
         trace.undone(),
@@ -52,6 +55,15 @@ class _Replay(nn.Module):
         self._names = {node: node.name + "_" for step in self._steps for node in step.all_input_nodes if node in fixed}
         for node, name in self._names.items():
             self.register_buffer(name, fixed[node].detach())
+
+    def as_python(self) -> Callable[[], object]:
+        graph = fx.Graph()
+        copies = {node: graph.placeholder(name) for node, name in self._names.items()}
+        for node in self._steps:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        graph.output(())
+        run = functools.partial(fx.GraphModule({}, graph).forward, *map(self.get_buffer, self._names.values()))
+        return own_torch_settings()(run)
 
     def forward(self) -> Tensor:
         values = {node: getattr(self, name) for node, name in self._names.items()}

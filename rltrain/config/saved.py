@@ -57,6 +57,7 @@ def check_same_run(saved: Node, config: Node, step: int, folder: Path) -> None:
         changes.append(f"trainer.eval_envs: {saved['trainer']['eval_envs']} -> {config['trainer']['eval_envs']}")
     was, now, key = budget_of(saved), budget_of(config), "data.updates" if is_offline(saved) else "trainer.total_steps"
     if is_offline(saved) != is_offline(config):
+        changes = [change for change in changes if not change.startswith("data.updates")]
         changes.append(f"trainer.total_steps: {saved['trainer']['total_steps']} -> {config['trainer']['total_steps']}")
     # An extension may be taken back, as far as it has not been trained yet.
     elif now < (least := min(was, max(step, saved["trainer"]["schedule_steps"] or was))):

@@ -78,8 +78,10 @@ def folder_of_id(name: str) -> Path:
 def id_for(folder: Path) -> str:
     root = folder_of_id("").absolute()
     name = folder.relative_to(root).as_posix() if folder.is_relative_to(root) else folder.name
-    name = re.sub(r"[^\w/-]", "_", name)
-    return name if re.search(r"-v\d+$", name) else f"{name}-v0"
+    tidy = re.sub(r"[^\w/-]", "_", name) + ("" if re.search(r"-v\d+$", name) else "-v0")
+    if folder.is_relative_to(root) and tidy != name:
+        raise SettingError("--output", f"in Minari's own folder, the name must be an id. Use {root / tidy}.")
+    return tidy
 
 
 def write_episodes(folder: Path, spec: EnvSpec, episodes: Iterable[Piece], env_spec: Any, **metadata: str) -> None:

@@ -18,7 +18,11 @@ from rltrain.datasets.pieces import KEY, Piece, fault_at
 log = logging.getLogger(__name__)
 
 _NEEDED, _OPTIONAL = ("observations", "actions", "rewards", "terminals"), ("timeouts", "next_observations")
-_LOOK_ALIKES = {"terminals": ("dones", "done", "terminated", "terminations"), "timeouts": ("truncated", "truncations")}
+_LOOK_ALIKES = {
+    "terminals": ("dones", "done", "terminated", "terminations"),
+    "timeouts": ("truncated", "truncations"),
+    "next_observations": ("next_obs", "next_states"),
+}
 _CHUNK_BYTES, _MOST_ROWS = 2_000_000, 20_000
 # Floats that are all whole numbers, and within this span, are taken for choices.
 _MOST_FLOAT_CHOICES, _MOST_CHOICES = 32, 1024
@@ -34,9 +38,13 @@ class NpzDataSet:
         self._check_keys(path, [name for name in found if name not in self._columns])
         self._check_shapes()
         self._rows = min(max(1, _CHUNK_BYTES // max(1, self._columns["observations"].row_bytes)), _MOST_ROWS)
-        self._terminals, self._ends = np.zeros((2, self._columns["rewards"].shape[0]), np.bool_)
+        self._terminals, self._timeouts = np.zeros((2, self._columns["rewards"].shape[0]), np.bool_)
         faults = [self._read_flags(name) for name in ("terminals", "timeouts") if name in self._columns]
+        self._ends = self._terminals | self._timeouts
         self._ends[-1] = True
+        if self._timeouts.sum() > 1 and self._terminals[self._timeouts].all():
+            log.warning("%s: every time-out is flagged as terminal too. They are taken for time-outs.", KEY)
+            self._terminals &= ~self._timeouts
         self._starts = np.concatenate([[0], np.flatnonzero(self._ends) + 1])
         self.lengths = np.diff(self._starts)
         if fault := next(filter(None, faults), None):
@@ -80,7 +88,9 @@ class NpzDataSet:
             )  # fmt: skip
 
     def _check_keys(self, path: Path, others: list[str]) -> None:
-        for name in (*_NEEDED, "timeouts"):
+        if masks := [other for other in others if "mask" in other]:
+            log.warning("%s: %s is ignored. Action masks come through Minari alone.", KEY, masks[0])
+        for name in (*_NEEDED, *_OPTIONAL):
             near = [other for other in others if other in _LOOK_ALIKES.get(name, ()) or suggest(other, [name])]
             if name not in self._columns and (name in _NEEDED or near):
                 hint = (
@@ -110,10 +120,8 @@ class NpzDataSet:
     def _read_flags(self, name: str) -> tuple[int, str] | None:
         """Returns the first row that is no flag, if any, and what is wrong with it."""
         for start, chunk in zip(itertools.count(0, _MOST_ROWS), self._columns[name].chunks(_MOST_ROWS)):
-            flags, rows = chunk.reshape(-1), slice(start, start + _MOST_ROWS)
-            self._ends[rows] |= flags == 1
-            if name == "terminals":
-                self._terminals[rows] = flags == 1
+            flags = chunk.reshape(-1)
+            (self._terminals if name == "terminals" else self._timeouts)[start : start + _MOST_ROWS] = flags == 1
             if (odd := np.flatnonzero((flags != 0) & (flags != 1))).size:
                 return start + int(odd[0]), f"{name} is {flags[odd[0]]}, and must be 0 or 1"
         return None
@@ -139,9 +147,8 @@ class NpzDataSet:
         if bounds:
             return spaces.Box(bounds[0], bounds[1], shape, np.float32)
         low, high, are_whole = self._span("actions")
-        start = np.minimum(low, 0)
-        if are_whole and (high - start < (_MOST_FLOAT_CHOICES if column.dtype.kind == "f" else _MOST_CHOICES)).all():
-            counts, start = (high - start + 1).astype(np.int64), start.astype(np.int64)
+        if are_whole and (high - low < (_MOST_FLOAT_CHOICES if column.dtype.kind == "f" else _MOST_CHOICES)).all():
+            counts, start = (high - low + 1).astype(np.int64), low.astype(np.int64)
             if counts.size == 1:
                 return spaces.Discrete(counts.item(), start=start.item())
             return spaces.MultiDiscrete(counts, start=start)

@@ -1,5 +1,6 @@
 """Lets a policy that learned with no env act in one. Its spaces were read off its data, and may be narrower."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -11,7 +12,9 @@ from rltrain.data.spaces import MASK_KEY, EnvSpec, has_mask_key, space_tree
 
 
 class AsInData(gym.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, env: gym.Env[Any, Any], spec: dict[str, Any]) -> None:
+    def __init__(self, env: gym.Env[Any, Any], spec: dict[str, Any], dropped_keys: Sequence[str]) -> None:
+        if dropped_keys and isinstance(env.observation_space, gym.spaces.Dict):
+            env = gym.wrappers.FilterObservation(env, [key for key in env.observation_space if key not in dropped_keys])
         super().__init__(env)
         policy, own = EnvSpec.from_json(spec), EnvSpec.without_mask(env.observation_space, env.action_space)
         if not _fits(policy, own):
@@ -34,6 +37,8 @@ class AsInData(gym.Wrapper[Any, Any, Any, Any]):
         return self._shown(observation), *others
 
     def _shown(self, observation: Any) -> Any:
+        if isinstance(self._leaves, gym.spaces.Discrete) and observation >= self._leaves.start + self._leaves.n:
+            raise ValueError(f"the data never showed the state {observation}. Name the env when you train.")
         return observation if isinstance(self._leaves, dict | tuple) else np.reshape(observation, self._leaves.shape)
 
 

@@ -61,6 +61,8 @@ class _Batched:
     def _by_rows(self, achieved: Array, desired: Array) -> Array:
         try:
             results = [self._function(*pair, {}) for pair in zip(achieved.copy(), desired.copy(), strict=True)]
+            if results[0] is None:
+                raise NotImplementedError("it returned None")
             return np.array(results, np.float64).reshape(len(achieved))
         except Exception as error:
             if isinstance(error, NotImplementedError) and self._name == "compute_terminated":

@@ -89,6 +89,11 @@ class VectorEngine(GuardedEngine):
     def first_layers(self) -> list[Any]:
         return [*self._layers()[:-1], *self._first_row()]
 
+    def goal_outcomes(self, achieved: Array, desired: Array) -> tuple[Array, Array | None]:
+        if isinstance(self._env.unwrapped, AsyncVectorEnv):
+            raise SettingError("buffer.hindsight", "it cannot reach into an AsyncVectorEnv. Use sampler=processes.")
+        return super().goal_outcomes(achieved, desired)
+
     def is_replayable(self) -> bool:
         # Other vector envs may ignore `reset_mask` and restart every row.
         return _is_made_of_envs(self._env) or self._mode is AutoresetMode.DISABLED

@@ -44,7 +44,7 @@ class GoalRule:
         self.rewards[:] = min(self.rewards[0], float(rewards.min())), max(self.rewards[1], float(rewards.max()))
         return rewards, rewards >= self._least_ending if ends is None else ends
 
-    def observe(self, block: TrajectoryBlock) -> None:
+    def observe(self, block: TrajectoryBlock, whose: str = "") -> None:
         if not self.is_trusted or not (kept := ~block.dropped[: block.length]).any():
             return
 
@@ -68,13 +68,13 @@ class GoalRule:
         if self._slack < 0 and is_off.any():
             row = is_off.argmax()
             return self.give_up(
-                f"the env's compute_reward gives {rewards[row]:g} for a step that paid {paid[row]:g}. It must give the "
+                f"the env's compute_reward gives {rewards[row]:g} for a step{whose} that paid {paid[row]:g}. It must give the "
                 "step's own reward, as any wrappers leave it, from the two goals alone."
             )
         if self._slack < 0:
             return self.give_up("the env's compute_terminated is true for a step that did not terminate.")
-        self._most_going_on = max([self._most_going_on, *rewards[went_on].tolist()])
-        endings = [self._least_ending, *rewards[ended].tolist()]
+        self._most_going_on = max([self._most_going_on, *rewards[went_on & ~is_off].tolist()])
+        endings = [self._least_ending, *rewards[ended & ~is_off].tolist()]
         self._least_ending = min((reward for reward in endings if reward > self._most_going_on), default=math.inf)
 
     def give_up(self, problem: str) -> None:
@@ -91,6 +91,8 @@ class GoalRule:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.is_trusted and not state["is_trusted"]:
+            log.warning("Hindsight stays off, as it was when the run was saved.")
         self.is_trusted, self.rewards[:] = state["is_trusted"], state["paid"]
         self._most_going_on, self._least_ending, self._slack = state["limits"]
 

@@ -38,7 +38,7 @@ class HindsightReplay(ReplayBuffer):
         super().add_block(block)
 
     def add_stretch(self, block: TrajectoryBlock) -> None:
-        self.goal_rule.observe(block)
+        self.goal_rule.observe(block, " of the data")
         super().add_stretch(block)
 
     def sampling_state(self) -> dict[str, Any]:

@@ -119,8 +119,8 @@ def _telling(settings: dict[str, Any], swept: Collection[str]) -> dict[str, Any]
         "trainer.schedule_steps": kept.get("trainer.total_steps") or kept.get("data.updates"),
         "buffer.per.n_opts_final": max(1, int(updates + 1e-9) + kept.get("data.updates", 0)),
     }
-    if "data.source" in swept:
-        kept.pop("data.hash", None)
+    # One file may lie in two places, and two in one.
+    kept.pop("data.hash" if "data.source" in swept else "data.source", None)
     return {key: value for key, value in kept.items() if key in swept or derived.get(key, ...) != value}
 
 

@@ -14,7 +14,8 @@ _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min([cores, *_cgroup_quotas()]))
 
 
 def memory_limit() -> int:
@@ -25,18 +26,28 @@ def memory_limit() -> int:
 
 
 def _cgroup_limits() -> Iterator[int]:
-    """Slurm sets the limit some levels above the process's own group, and a container shows it at the root."""
+    for folder in _cgroup_folders("memory"):
+        limit = (_text_of(folder / "memory.max") or _text_of(folder / "memory.limit_in_bytes")).strip()
+        if limit.isdigit():
+            yield int(limit)
+
+
+def _cgroup_quotas() -> Iterator[int]:
+    """In whole cores, as `docker --cpus` sets them."""
+    for folder in _cgroup_folders("cpu"):
+        names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        words = " ".join(_text_of(folder / name) for name in names).split()
+        if len(words) == 2 and words[0].isdigit():
+            yield int(words[0]) // int(words[1])
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """Slurm sets a limit some levels above the process's own group, and a container shows it at the root."""
     for line in _text_of(_OWN_CGROUPS).splitlines():
         _, controllers, path = line.split(":", 2)
-        if not controllers:
-            root, name = _CGROUP_ROOT, "memory.max"
-        elif "memory" in controllers.split(","):
-            root, name = _CGROUP_ROOT / controllers, "memory.limit_in_bytes"
-        else:
-            continue
-        group = PurePosixPath(path.lstrip("/"))
-        limits = (_text_of(root / folder / name).strip() for folder in (group, *group.parents))
-        yield from (int(limit) for limit in limits if limit.isdigit())
+        if not controllers or controller in controllers.split(","):
+            group = PurePosixPath(path.lstrip("/"))
+            yield from (_CGROUP_ROOT / controllers / folder for folder in (group, *group.parents))
 
 
 def _text_of(file: Path) -> str:

@@ -36,7 +36,7 @@ def defaults():
             options[key][f"{value:g}" if isinstance(value, float) else shown].append(name)
     return {
         key: "; ".join(
-            f"`{value}`" + ("" if "" in names else f" {', '.join(names)}") for value, names in values.items()
+            f"`{value}`" + ("" if "" in names else f" for {', '.join(names)}") for value, names in values.items()
         )
         for key, values in options.items()
     }

@@ -37,6 +37,13 @@ def test_traced_updates_give_eagers_bits(agent):
         assert eager.tobytes() == traced.tobytes()
 
 
+def test_a_torch_with_no_torchscript_still_traces(train, trained, monkeypatch):
+    expected = trained().weights
+    monkeypatch.delattr(torch.jit, "trace", raising=False)
+    run = train()
+    assert (run.weights, run.err) == (expected, "")
+
+
 def test_traced_convolutions_agree_with_eager(train):
     overrides = "env.id=toys:Spaces +env.kwargs.observations=nested network.layer_norm=true trainer.total_steps=60"
     runs = train(overrides), train(overrides, "trainer.compile=eager")
@@ -85,7 +92,11 @@ def lacking_schemas(patch):
     [
         (lacking_module, ""),
         (lacking_schemas, ""),
-        (lambda patch: patch.delattr(torch._C, "_InferenceMode"), ""),
+        pytest.param(
+            lambda patch: patch.delattr(torch._C, "_InferenceMode"),
+            "",
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="only TorchScript's replay uses it"),
+        ),
         (
             lambda patch: patch.setattr(torch.Tensor, "_version", property()),
             "network._target_=parts.Scaled network.hidden=null",

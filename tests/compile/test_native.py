@@ -190,6 +190,32 @@ def test_any_mix_of_views_and_writes_in_place(seed):
     check(mix, torch.randn(6, 6), torch.randn(6, 6), rtol=1e-3, atol=1e-3)
 
 
+def test_a_shape_that_changes_in_place_leaves_earlier_steps_as_they_were():
+    def reshaping(a, b):
+        later = a + 1
+        return [(a @ b).t_() + 0, a.sin().t_() + 0, later.cumsum(0), later.t_() + 0, (a @ b).unsqueeze_(1).cos()]
+
+    check(reshaping, torch.randn(16, 16), torch.randn(16, 16))
+
+
+def test_long_sums_do_not_drift_and_any_number_has_a_truth_value():
+    def various(x, whole):
+        return [
+            x.mean(0),
+            x.mean(),
+            whole.clone().logical_and_(whole + 1),
+            x[0].clone().logical_or_(x[1]),
+            1 / (-0.0 * x[0]).abs(),
+        ]
+
+    check(various, torch.randn(100_000, 2) * 0.01 + 100.1, torch.tensor([2, 1, 0]), rtol=1e-6)
+
+
+def test_what_it_cannot_follow_is_refused():
+    with pytest.raises(NotImplementedError, match="negative"):
+        compiled(lambda x: [torch.fft.rfft(x).conj().imag * 2], torch.ones(8))
+
+
 def test_an_index_out_of_range_raises():
     run, _ = compiled(lambda x, index: [x.gather(0, index)], torch.ones(3), torch.tensor([0, 3]))
     with pytest.raises(RltrainError, match="out of range in the test"):

@@ -48,6 +48,7 @@ def test_minari_opens_a_recording_whose_env_gives_the_same_steps(trained, rltrai
         ):
             assert np.array([step[column] for step in steps]) == pytest.approx(recorded, abs=1e-4)
     assert len({episode.observations.tobytes() for episode in data}) == 3
+    assert "swing-v0" in rltrain("record", run.folder, "--episodes", 1, "--output", "root/swing").err
     assert "is there already" in rltrain("record", run.folder, "--episodes", 1, "--output", "root/mine/swing-v1").err
 
 

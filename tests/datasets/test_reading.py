@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rltrain.build import assembly
+from rltrain.build import assembly, data
 from rltrain.datasets import npz
 
 MATCH = "env.id=toys:Match"
@@ -42,6 +42,7 @@ def counting(terminals, timeouts):
 @pytest.mark.parametrize("has_next", [True, False])
 def test_windows_end_where_episodes_do_however_the_file_is_cut_up(offline, loaded, monkeypatch, chunk, has_next):
     monkeypatch.setattr(npz, "_MOST_ROWS", chunk)
+    monkeypatch.setattr(data, "holds_out", lambda _: False)
     arrays = counting([0, 0, 1, 0, 0, 0, 0, 0, 0, 0], [0, 0, 0, 0, 0, 1, 1, 0, 0, 0])
     if not has_next:
         del arrays["next_observations"]
@@ -49,7 +50,7 @@ def test_windows_end_where_episodes_do_however_the_file_is_cut_up(offline, loade
     assert (run.status, run.err) == (0, "")
     found = [
         (state, reward, after, discount)
-        for buffer in (loaded[0][0].data, loaded[0][1])
+        for buffer in [loaded[0][0].data]
         for [state], _, [reward], [after], [discount] in rows_of(buffer)
     ]
     first = [(0, 0.5, 2, 0.25), (1, 2, -2 if has_next else 2, 0), (2, 2, -2 if has_next else 2, 0)]
@@ -65,7 +66,6 @@ def test_windows_end_where_episodes_do_however_the_file_is_cut_up(offline, loade
     # A step whose next state is not known is left out.
     without = [(3, 5, 5, 0.25), (4, 4, 5, 0.5), (7, 11, 9, 0.25), (8, 8, 9, 0.5)]
     assert found == first + (with_next if has_next else without)
-    assert len(loaded[0][1]) == (3 if has_next else 2)
 
 
 @pytest.mark.parametrize("chunk", [1, 2, 100])
@@ -91,6 +91,19 @@ def test_a_file_as_people_save_it_gives_the_same_weights(offline, logs, continuo
     untidy["timeouts"][-1], untidy["notes"] = 0, np.array([{"by": "hand"}])
     np.savez_compressed("logs.npz", **untidy)
     assert offline(None, env).weights == expected
+
+
+@pytest.mark.parametrize(("ends", "held_out"), [([4], 10), (range(4, 100, 5), 10), (range(19, 100, 20), 20)])
+def test_little_is_held_out_whatever_the_episodes_lengths(offline, loaded, ends, held_out):
+    offline(counting([0] * 100, np.isin(range(100), ends)), "data.updates=1")
+    assert (len(loaded[0][0].data), len(loaded[0][1])) == (100 - held_out, held_out)
+
+
+def test_time_outs_that_are_flagged_as_terminal_too_still_bootstrap(offline, logs):
+    arrays = logs()
+    run = offline(arrays | {"terminals": arrays["terminals"] | arrays["timeouts"]})
+    assert "taken for time-outs" in run.err and run.weights == offline(arrays).weights
+    assert "the env's time limit is 3" in offline(arrays, MATCH, "env.max_episode_steps=3").err
 
 
 def changed(name, row, value):
@@ -148,7 +161,7 @@ def test_a_file_that_is_cut_short_or_is_none_is_named(offline, logs):
 def test_time_limits_that_are_flagged_as_terminal_or_not_at_all_get_a_warning(offline, logs):
     arrays = logs()
     assert offline(arrays).err == ""
-    as_terminal = arrays | {"terminals": np.arange(200) % 5 == 4}
+    as_terminal = arrays | {"terminals": np.arange(200) % 5 == 4, "timeouts": np.zeros(200)}
     assert "every episode ends after 5 steps, flagged as terminal" in offline(as_terminal).err
     unflagged = counting([0] * 6, [0, 0, 1, 0, 0, 0]) | {"timeouts": np.zeros(6)}
     assert "after episode 0, step 2, the next row does not begin" in offline(unflagged).err
@@ -158,6 +171,7 @@ def test_time_limits_that_are_flagged_as_terminal_or_not_at_all_get_a_warning(of
     ("actions", "overrides", "space"),
     [
         ([0.0, 2.0, 1.0, 2.0], "", "Discrete(3)"),
+        ([18, 20, 19, 22], "", "Discrete(5, start=18)"),
         ([[0, 1], [2, 0], [0, 0], [0, 0]], "", "MultiDiscrete([3 2])"),
         ([0, 5000.0, 250, 10], "", "Box(0.0, 5000.0, (1,)"),
         ([-0.99, 0.98, 0, 0], "", "Box(-1.0, 1.0, (1,)"),

@@ -2,9 +2,12 @@ from collections import Counter, defaultdict
 
 import numpy as np
 import pytest
-from goals import ends_at
+from goals import Line, ends_at
 
+from rltrain.data.spaces import EnvSpec
+from rltrain.data.trajectory import TrajectoryBlock
 from rltrain.envs.goals import GoalFunctions
+from rltrain.replay.goals import GoalRule
 from rltrain.replay.hindsight import HindsightReplay
 
 LINE = "agent=auto env.id=goals:Line"
@@ -122,3 +125,17 @@ def test_a_function_that_gets_a_batch_wrong_is_called_row_by_row():
     achieved, desired = np.random.default_rng(0).normal(size=(2, 8, 8))
     rewards, _ = GoalFunctions(lambda: [Env()])(achieved, desired)
     assert rewards == pytest.approx(np.abs(achieved - desired).sum(axis=1))
+
+
+def test_one_slip_in_many_steps_changes_no_termination():
+    spec = EnvSpec(Line.observation_space, Line.action_space)
+    rule = GoalRule(GoalFunctions(lambda: [Line()]), is_stacked=False, is_optional=False)
+
+    def observe(count, place, reward, terminated):
+        block = TrajectoryBlock(spec, count, has_masks=False)
+        block.length, block.rewards[:], block.terminated[:] = 1, reward, terminated
+        block.next_states["achieved_goal"][:] = place
+        rule.observe(block)
+
+    observe(15_000, 1, -1, False), observe(1, 0, 0, True), observe(1, 0, -1, False)
+    assert rule.is_trusted and rule.outcomes(np.float32([[0], [1]]), np.zeros((2, 1)))[1].tolist() == [True, False]

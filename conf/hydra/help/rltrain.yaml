@@ -3,7 +3,6 @@ header: ""
 footer: ""
 template: |-
   Trains a reinforcement-learning agent. With no arguments, DQN solves CartPole.
-
     rltrain env.id=my_env:MyEnv                    learn your env, with no tuning
     rltrain env=pendulum agent=sac agent.lr=1e-3   pick presets; set any key
     rltrain -m buffer.per.alpha=0,0.6 seed=0,1,2   sweep
@@ -16,10 +15,9 @@ template: |-
     rltrain --cfg job                              list every key and its value
 
   env      cartpole acrobot mountaincar lunarlander taxi pendulum
-           lunarlander_continuous tictactoe connect_four weiss;
+           lunarlander_continuous tictactoe connect_four weiss none;
            with env.id=...: gym mujoco minatar atari pettingzoo
-  agent    auto ppo (any actions), dqn rainbow iqn (discrete), sac td3 crossq;
-           with data.source=...: bc iql
+  agent    auto ppo bc iql (any), dqn rainbow iqn (discrete), sac td3 crossq
   buffer   per uniform lap          sampler  inline threads processes ray
   network  auto mlp minatar nature impala
   optimizer  adam adamw rmsprop sgd     logger  tensorboard mlflow wandb none

@@ -17,7 +17,7 @@ C_TYPES = {
 }
 
 COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_OPERATORS = {"mul": "*", "div": "/", "logical_and": "&", "logical_or": "|", "bitwise_and": "&", "bitwise_or": "|"}
+_OPERATORS = {"mul": "*", "div": "/", "bitwise_and": "&", "bitwise_or": "|"}
 
 
 def _clamp(x: str, min: str | None = None, max: str | None = None) -> str:
@@ -53,9 +53,11 @@ ELEMENTWISE: dict[str, Callable[..., str]] = {
     "addcmul": lambda x, a, b, value="1": f"{x} + {value} * {a} * {b}",
     "lerp": lambda a, b, w: f"{w} < 0.5f ? {a} + {w} * ({b} - {a}) : {b} - ({b} - {a}) * (1 - {w})",
     "neg": lambda x: f"-{x}",
-    "abs": lambda x: f"{x} < 0 ? -{x} : {x}",
+    "abs": lambda x: f"{x} <= 0 ? 0 - {x} : {x}",
     "sign": lambda x: f"{x} > 0 ? 1 : {x} < 0 ? -1 : 0",
     "isnan": lambda x: f"{x} != {x}",
+    "logical_and": lambda a, b: f"({a} != 0) & ({b} != 0)",
+    "logical_or": lambda a, b: f"({a} != 0) | ({b} != 0)",
     "logical_not": lambda x: f"!{x}",
     "reciprocal": lambda x: f"1 / {x}",
     "rsqrt": lambda x: f"1 / sqrt_of({x})",

@@ -7,7 +7,6 @@ import functools
 import hashlib
 import logging
 import os
-import platform
 import shutil
 import subprocess
 import sys
@@ -16,24 +15,15 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from rltrain.system.toolchain import LIBRARY_SUFFIX, compiler, library_flags
+
 log = logging.getLogger(__name__)
 
 _FLAGS = [
-    *("-std=c++17", "-O3", "-shared", "-fPIC", "-w", "-fno-exceptions", "-fopenmp-simd"),
+    *("-std=c++17", "-O3", "-w", "-fno-exceptions", "-fopenmp-simd"),
     # Results stay within IEEE's rules, except that a product and a sum may be rounded once.
     *("-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"),
-    *(
-        ("-march=native", "-mprefer-vector-width=512")
-        if platform.machine() in ("x86_64", "AMD64")
-        else ("-mcpu=native",)
-    ),
 ]
-_SUFFIX = ".dll" if sys.platform == "win32" else ".so"
-
-
-def compiler() -> str | None:
-    names = [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "clang++"]
-    return next(filter(None, map(shutil.which, names)), None)
 
 
 def has_compiler() -> bool:
@@ -54,7 +44,7 @@ def cache_key(source: str) -> str:
     from llvmlite import binding
 
     machine = (sys.platform, binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
-    return _digest(repr((source, _FLAGS, machine, compiler_version())).encode())
+    return _digest(repr((source, _FLAGS, library_flags(), machine, compiler_version())).encode())
 
 
 def own_source(name: str) -> str:
@@ -89,7 +79,7 @@ def _folder_for_this_process() -> Path:
 
 def _cached(folder: Path, key: str) -> Path | None:
     """A file's name ends in the hash of its content, since loading a damaged one could crash the process."""
-    files = sorted(folder.glob(f"{key}-*{_SUFFIX}"))
+    files = sorted(folder.glob(f"{key}-*{LIBRARY_SUFFIX}"))
     return next((file for file in files if file.stem.endswith(_digest(file.read_bytes()))), None)
 
 
@@ -97,13 +87,13 @@ def _build(folder: Path, source: str) -> Path:
     """Jobs that share the folder may each build the same library, and so need no lock."""
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         Path(scratch, "program.cpp").write_text(source, "utf-8")
-        command = [compiler() or "", *_FLAGS, "program.cpp", "-o", f"program{_SUFFIX}"]
+        command = [compiler() or "", *_FLAGS, *library_flags(), "program.cpp", "-o", f"program{LIBRARY_SUFFIX}"]
         result = subprocess.run(command, cwd=scratch, capture_output=True, text=True, errors="replace")
         if result.returncode:
             errors = [line for line in result.stderr.splitlines() if "error" in line]
             raise RuntimeError(errors[0] if errors else f"{command[0]} ended with status {result.returncode}")
-        built, key = Path(scratch, f"program{_SUFFIX}"), cache_key(source)
-        return _cached(folder, key) or built.replace(folder / f"{key}-{_digest(built.read_bytes())}{_SUFFIX}")
+        built, key = Path(scratch, f"program{LIBRARY_SUFFIX}"), cache_key(source)
+        return _cached(folder, key) or built.replace(folder / f"{key}-{_digest(built.read_bytes())}{LIBRARY_SUFFIX}")
 
 
 @functools.cache

@@ -17,6 +17,7 @@ _EMPTY = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_stride
 _FILLED = {"scalar_tensor", "zero_"} | {
     form.format(name) for name in ("zeros", "ones", "full") for form in ("{}", "new_{}", "{}_like")
 }
+_LONGEST_SUM = 1024
 _TAKE_THE_RESULT = {name for name, rule in DECOMPOSITIONS.items() if "result" in inspect.signature(rule).parameters}
 
 
@@ -38,12 +39,16 @@ class Lowering(DispatchMode):
             # torch's own shorthands, such as `matmul`, which the decompositions use.
             if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
+        if name in ("resize_", "resize_as_", "set_"):
+            raise NotImplementedError(f"{name} moves a tensor's memory")
         result = func(*args, **kwargs)
         self._held.append(result)
         inputs, outputs = tensors_in((args, kwargs)), tensors_in(result)
+        if any(tensor.is_neg() for tensor in inputs):
+            raise NotImplementedError("a view stands for the negative of its memory")
         given = set(map(storage_of, inputs))
         is_view = outputs and all(storage_of(output) in given for output in outputs) and not changes_arguments(func)
-        if is_view or (outputs and not any(map(Tensor.numel, outputs))):
+        if is_view or torch.Tag.inplace_view in func.tags or (outputs and not any(map(Tensor.numel, outputs))):
             return result
         is_plain = func.namespace == "aten" and "out" not in kwargs
         is_plain &= all(t.dtype in C_TYPES and (t.numel() or name == "cat") for t in inputs + outputs)
@@ -61,7 +66,8 @@ class Lowering(DispatchMode):
             new = {i: t for i, t in returned if t is not None and t.numel() and storage_of(t) not in given}
             written = [*new.values(), *(inputs if changes_arguments(func) else ())]
             reads, writes = ([Access.of(tensor) for tensor in tensors] for tensors in (inputs, written))
-            self.operations.append(TorchCall(func, (args, kwargs), new, reads, writes))
+            arguments, new = _as_they_are(((args, kwargs), new))
+            self.operations.append(TorchCall(func, arguments, new, reads, writes))
         return result
 
     def _lower(self, name: str, result: Any, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -75,7 +81,14 @@ class Lowering(DispatchMode):
         elif name == "copy_":
             self._store(result, [args[1]], "{0}")
         elif name == "mm" and result.dtype is torch.float32:
-            self.operations.append(Product(result, *args))
+            self.operations.append(Product(*_as_they_are((result, *args))))
+        elif name == "sum" and result.dtype is torch.float32 and args[0].numel() > _LONGEST_SUM * result.numel():
+            # One running total of float32 would drift.
+            total = torch.empty_like(result, dtype=torch.float64)
+            self._held.append(total)
+            self.temporaries[storage_of(total)] = total.untyped_storage().nbytes()
+            self._reduce(name, total, *args[:2])
+            self._store(result, [total], "{0}")
         elif name in REDUCTIONS:
             self._reduce(name, result, *args[:2])
         elif name in ("gather", "scatter_add") and args[0].ndim and args[2].ndim:
@@ -135,6 +148,11 @@ def tensors_in(arguments: Any) -> list[Tensor]:
     found: list[Any] = []
     fx.node.map_aggregate(arguments, found.append)
     return [item for item in found if isinstance(item, Tensor)]
+
+
+def _as_they_are(arguments: Any) -> Any:
+    """A later `t_()` or `squeeze_()` changes a tensor's shape, and not that of another view."""
+    return fx.node.map_aggregate(arguments, lambda item: item.detach() if isinstance(item, Tensor) else item)
 
 
 def _takes(rule: Callable[..., str], args: Any, kwargs: dict[str, Any]) -> bool:
