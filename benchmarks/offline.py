@@ -168,6 +168,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("part", choices=parts)
     parser.add_argument("overrides", nargs="*", default=[], help="for IQL, or for the runs with data")
-    parser.add_argument("--seeds", default="0,1,2", help="tune on 100 and up, which have other data too")
+    parser.add_argument("--seeds", default="0,1,2", help="each hundred has data of its own; tune on 100 and up")
     arguments = parser.parse_intermixed_args()
     parts[arguments.part]([int(seed) for seed in arguments.seeds.split(",")], arguments.overrides)

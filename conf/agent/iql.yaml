@@ -8,7 +8,7 @@ agent:
   final_lr_fraction: 0.0
   max_grad_norm: null
   expectile: 0.85
-  beta: 5.0
+  beta: 0.5
   target_rate: 0.05
 network:
   hidden: [128, 128]

@@ -16,7 +16,7 @@ from rltrain.networks.factored import OUTPUT_GAIN, FactoredCritics
 from rltrain.networks.functional import Network, blend
 from rltrain.networks.noise import Noise
 
-_LARGEST_WEIGHT = 100.0
+_LARGEST_WEIGHT, _SHARPEST = 100.0, 10.0
 
 
 @dataclass(kw_only=True, eq=False)
@@ -44,8 +44,8 @@ class IQL(BC):
         inputs = batch.states, amounts if self.layout.amounts else None
         critics, value = self.critics.trainable(state["critics"]), self.value.trainable(state["value"])
 
-        judged = values_of(self.layout, self.critics(state["target_critics"], *inputs), choices).amin(1, keepdim=True)
-        advantages = judged - _state_values(value(batch.states), state)
+        judged = values_of(self.layout, self.critics(state["target_critics"], *inputs), choices)
+        advantages = judged.amin(1, keepdim=True) - _state_values(value(batch.states), state)
         value_loss = weighted_mean(expectile_loss(advantages, hyper["expectile"]), batch.weights)
         value_weights, value_moments, _ = minimize(value_loss, value, state["value_optimizer"], hyper)
 
@@ -55,9 +55,9 @@ class IQL(BC):
         weights, moments, norm = minimize(critic_loss, critics, state["critics_optimizer"], hyper)
         weights["buffers"]["centre"] = critics.buffers["centre"].lerp(targets.mean(), hyper["target_rate"])
 
-        # In units of the advantages' own size, so that one `beta` serves rewards of any scale and any density.
-        standardised = advantages.detach() / (advantages.detach().square().mean().sqrt() + 1e-12)
-        emphasis = (hyper["beta"] * standardised).exp().clamp(max=_LARGEST_WEIGHT)
+        sharpness = _sharpness(advantages.detach(), judged[:, :1] - judged[:, 1:])
+        standardised = advantages.detach() / _size(advantages.detach())
+        emphasis = (hyper["beta"] * sharpness * standardised).exp().clamp(max=_LARGEST_WEIGHT)
         state, _, metrics = self.imitate(state, batch, batch.weights * emphasis / emphasis.mean(), hyper)
 
         state |= {
@@ -68,7 +68,17 @@ class IQL(BC):
         }
         state["target_critics"] = blend(state["target_critics"], weights, hyper["target_rate"])
         metrics |= {"loss/critic": critic_loss, "loss/value": value_loss, "agent/q_mean": values.mean()}
+        metrics["agent/sharpness"] = sharpness
         return state, (values - targets).abs().amax(1, keepdim=True), metrics | {"agent/grad_norm": norm}
+
+
+def _sharpness(advantages: Tensor, disagreements: Tensor) -> Tensor:
+    """How far the advantages stand out from the critics' own noise. Following noise only thins out the data."""
+    return (_size(advantages) / _size(disagreements)).clamp(max=_SHARPEST)
+
+
+def _size(values: Tensor) -> Tensor:
+    return values.square().mean().sqrt() + 1e-12
 
 
 def _state_values(output: Tensor, state: State) -> Tensor:

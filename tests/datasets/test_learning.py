@@ -8,6 +8,7 @@ import torch
 from support import field, random_batch, small_model, updater_for
 
 from rltrain import load_policy
+from rltrain.agents import iql
 from rltrain.agents.losses import expectile_loss
 from rltrain.replay.mixed import MixedReplay
 
@@ -43,8 +44,8 @@ def test_iqls_targets_and_losses_by_hand():
     batch, agent = random_batch(model), model.agent
     before, after = (0.1 * agent.value(model.state["value"], states) for states in (batch.states, batch.next_states))
     logits, _ = agent.actor(model.state["actor"], batch.states)
-    # The critics start at 0.
-    emphasis = (agent.beta * -before / before.square().mean().sqrt()).exp().clamp(max=100)
+    # The critics both start at 0, so nothing speaks against the greatest sharpness.
+    emphasis = (10 * agent.beta * -before / before.square().mean().sqrt()).exp().clamp(max=100)
     expected = {
         "loss/value": (batch.weights * torch.where(before < 0, 0.85, 0.15) * before.square()).mean(),
         "loss/critic": (batch.weights * (batch.rewards + batch.discounts * after).square()).mean(),
@@ -58,6 +59,11 @@ def test_iqls_targets_and_losses_by_hand():
     assert {name: metrics[name] for name in expected} == pytest.approx(
         {k: v.item() for k, v in expected.items()}, rel=1e-4
     )
+
+
+def test_advantages_count_for_as_much_as_they_stand_out_from_the_critics_disagreement():
+    advantages = torch.tensor([3.0, -3.0])
+    assert [iql._sharpness(advantages, torch.tensor([gap, -gap])).item() for gap in (6, 1, 0.01)] == [0.5, 3, 10]
 
 
 def test_with_no_env_it_claims_no_score_and_measuring_changes_nothing(offline, logs, rltrain):
