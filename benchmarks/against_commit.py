@@ -1,6 +1,6 @@
 """This checkout beside an earlier commit: whether each agent reaches the same weights, and each loop's speed.
 
-Usage: against_commit.py COMMIT [weights] [speed] [second_core] [cold]
+Usage: against_commit.py COMMIT [weights] [speed] [second_core] [cold] [a workload of loop_speed.py ...]
 """
 
 import contextlib
@@ -67,7 +67,10 @@ def main():
     commit, *parts = sys.argv[1:]
     with checkout(commit) as earlier:
         for part in parts or ("weights", "speed"):
-            {"weights": weights, "speed": speed, "second_core": second_core, "cold": cold}[part](earlier)
+            if part in WORKLOADS:
+                speed(earlier, [part])
+            else:
+                {"weights": weights, "speed": speed, "second_core": second_core, "cold": cold}[part](earlier)
 
 
 if __name__ == "__main__":

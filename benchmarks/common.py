@@ -47,4 +47,5 @@ def evaluate(folder, episodes, *options):
 
 def cold_caches(folder):
     """Environment variables that point every cache at an empty folder."""
+    # Earlier commits compile with Inductor.
     return {name: f"{folder}/{name}" for name in ("RLTRAIN_CACHE_DIR", "NUMBA_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}

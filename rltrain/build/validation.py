@@ -216,6 +216,8 @@ def _validate_priority(buffer: Node, device: str) -> None:
 def _warn_of_idle_keys(config: Node, typed_keys: Collection[str]) -> None:
     """Not refused, since a sweep over a switch has to set these for both sides."""
     idle = _agent_class(config).idle_keys(config["agent"])
+    if not config["optimizer"]["_target_"].endswith((".Adam", ".AdamW")):
+        idle["agent.adam_epsilon"] = "with this optimizer"
     if config["device"] in ("auto", "cpu"):
         idle |= dict.fromkeys(DEVICE_KEYS[1:], "on the CPU")
     for key, when in idle.items():

@@ -79,3 +79,9 @@ def test_any_torch_class_says_that_it_is_eager_and_resumes_exactly(train, stoppi
 def test_a_torch_adam_gets_the_agents_epsilon(train):
     weights = {train(f"+optimizer.amsgrad=true agent.adam_epsilon={value}").weights for value in (0.1, 0.001)}
     assert len(weights) == 2
+
+
+def test_adams_epsilon_is_not_dropped_in_silence(train):
+    assert (
+        "agent.adam_epsilon has no effect" in train("optimizer=sgd agent.adam_epsilon=1e-3 trainer.total_steps=60").err
+    )
