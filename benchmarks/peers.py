@@ -23,7 +23,7 @@ def like_stable_baselines(package, algorithm, width, batch, steps):
         "SAC": ("Pendulum-v1", 1, {}),
         "PPO": ("CartPole-v1", 8, {"n_steps": 32, "n_epochs": 20}),
     }[algorithm]
-    layers = {"n_units": width} if (package, algorithm) == ("sbx", "DQN") else {"net_arch": [width, width]}
+    layers = {"net_arch": [width, width]}
     kind = getattr(importlib.import_module(package), algorithm)
     model = kind("MlpPolicy", make_vec_env(env, count), batch_size=batch, policy_kwargs=layers, **settings)
     # JAX compiles here.
