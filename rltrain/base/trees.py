@@ -21,7 +21,7 @@ def leaves(tree: Tree) -> list[Any]:
 def tree_map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Applies `function` leaf by leaf. The first tree gives the structure and the order."""
     if isinstance(tree, dict):
-        return {key: tree_map(function, tree[key], *(other[key] for other in others)) for key in tree}
+        return {key: tree_map(function, tree[key], *[other[key] for other in others]) for key in tree}
     if isinstance(tree, tuple):
         return tuple(tree_map(function, *branches) for branches in zip(tree, *others, strict=True))
     return None if tree is None else function(tree, *others)

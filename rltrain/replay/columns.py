@@ -114,7 +114,7 @@ class ActBatch(BatchBase):
             kernels.gather(self.buf, self.spare, indices, out)
             return
         actions = out.view(np.int64)
-        actions[:] = self._rows[indices]
+        actions[:] = self._rows.take(indices)
         if self._start:
             actions += self._start
 

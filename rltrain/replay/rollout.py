@@ -128,13 +128,13 @@ class RolloutBuffer:
         return self._in_batches(self._random.permutation(count))
 
     def _in_batches(self, order: Array) -> Array:
-        padded = np.resize(order, math.ceil(len(order) / self._size) * self._size)
-        padded[len(order) :] -= len(order)
-        return padded.reshape(-1, self._size)
+        if missing := -len(order) % self._size:
+            order = np.concatenate([order, np.resize(order, missing) - len(order)])
+        return order.reshape(-1, self._size)
 
     def _fill(self, rows: Array) -> None:
         def copy(source: Array, target: Array) -> None:
-            target[:] = source[rows].reshape(target.shape)
+            target[:] = source.take(rows, 0).reshape(target.shape)
 
         tree_map(copy, self._rows, self._batch)
         self._batch["weights"][:, 0] = rows >= 0

@@ -286,7 +286,7 @@ class DirectSamplerCore:
         if self.match and timed_out:
             # Whoever was moving, so that the best checkpoint is never one that stalls.
             paid = 0 if was_cut else self.match.own_rewards(self.out.rewards)[row]
-            self.episodes.scores[row] += self.match.timeout_reward - paid
+            self.episodes.scores[row] += float(self.match.timeout_reward - paid)
         info = self._engine.drain_info(row).means() if self._evaluation else None
         self.episodes.finish(row, was_cut, timed_out, other_score, info)
 

@@ -1,5 +1,6 @@
 """The episodes in flight: their seeds, returns, lengths, and the actions that would replay them."""
 
+import operator
 from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -35,7 +36,7 @@ class EpisodeLedger:
         """Lockstep steps so far."""
         self.numbers = [-1] * num_envs
         self.started_at = [0] * num_envs
-        self.scores = np.zeros(num_envs)
+        self.scores = [0.0] * num_envs
         self.completed = np.zeros(num_envs, np.int64)
         self.actions: deque[Array] = deque(maxlen=0 if evaluation else REPLAY_LIMIT)
         self.finished: list[Episode] = []
@@ -45,15 +46,15 @@ class EpisodeLedger:
         for row in rows:
             self.numbers[row] += 1
             self.started_at[row] = self.steps
-            self.scores[row] = 0
+            self.scores[row] = 0.0
         longest = self.steps - min(self.started_at)
         while len(self.actions) > longest:
             self.actions.popleft()
         return self.seeds(rows)
 
     def add_rewards(self, rewards: Array) -> None:
-        # NumPy takes several times longer to add arrays of two dtypes than to convert one first.
-        self.scores += rewards.astype(np.float64)
+        # For a few envs, NumPy's conversion and sum take several times as long.
+        self.scores = list(map(operator.add, self.scores, rewards.tolist()))
 
     def unbegun(self) -> list[int]:
         """The rows whose episode is about to take its first step."""
@@ -82,7 +83,7 @@ class EpisodeLedger:
             "steps": self.steps,
             "numbers": self.numbers,
             "started_at": self.started_at,
-            "scores": self.scores,
+            "scores": np.array(self.scores, np.float64),
             "completed": self.completed,
             "actions": np.array(self.actions),
             "finished": [list(episode) for episode in self.finished],
@@ -90,6 +91,6 @@ class EpisodeLedger:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps, self.numbers, self.started_at = state["steps"], state["numbers"], state["started_at"]
-        self.scores[:], self.completed[:] = state["scores"], state["completed"]
+        self.scores, self.completed[:] = state["scores"].tolist(), state["completed"]
         self.actions = deque(np.array(state["actions"]), maxlen=REPLAY_LIMIT)
         self.finished = [Episode(*fields) for fields in state["finished"]]

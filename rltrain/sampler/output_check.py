@@ -10,6 +10,8 @@ from rltrain.data.env_output import BatchOutMinimalBuffers
 from rltrain.data.spaces import EnvSpec, leaf_name
 from rltrain.envs.engine import EngineStatus, Fault
 
+_FEW = 32
+
 
 class OutputCheck:
     def __init__(self, out: BatchOutMinimalBuffers, spec: EnvSpec) -> None:
@@ -38,8 +40,8 @@ class OutputCheck:
 
     def _numbers(self) -> list[Fault]:
         for flat in self._flat:
-            # One dot product finds NaN and infinity several times faster than `isfinite(...).all()`.
-            if not math.isfinite(np.vdot(flat, flat)):
+            # Either sum finds NaN and infinity several times faster than `isfinite(...).all()`.
+            if not math.isfinite(sum(flat.tolist()) if len(flat) <= _FEW else np.vdot(flat, flat)):
                 return self._find_numbers()
         return []
 

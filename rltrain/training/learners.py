@@ -1,6 +1,7 @@
 """The `Learner` for replay, and the one for rollouts."""
 
 import logging
+import math
 import time
 from abc import ABC, abstractmethod
 from typing import Any, Generic, TypeVar
@@ -161,5 +162,5 @@ class RolloutLearner(BufferLearner[Rollout]):
         self.buffer.add_block(block)
 
     def _take_td_errors(self, td_errors: Array) -> None:
-        if not np.isfinite(td_errors).all():
+        if not math.isfinite(np.vdot(td_errors, td_errors)):
             raise DivergedError("A TD error is NaN or infinite.")
