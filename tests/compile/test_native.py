@@ -1,8 +1,10 @@
 """Compiled programs against torch itself, operation by operation."""
 
+import itertools
 import math
 import random
 import threading
+import types
 
 import pytest
 import torch
@@ -251,6 +253,20 @@ def test_a_helper_comes_only_while_a_core_is_idle_and_allowed(monkeypatch, free,
     monkeypatch.setenv("OMP_NUM_THREADS", limit)
     (runtime,) = libraries.load_libraries("the test", [libraries.own_source("runtime.cpp")])
     assert helpers.Helpers(runtime, threads=1).wake() is helps
+
+
+def test_a_helper_that_keeps_losing_its_core_rests_longer_each_time(monkeypatch):
+    clock, asked = [0.0], []
+    answers = iter([True, False, True, False, True, False, True, True, False, True])
+    monkeypatch.setattr(helpers, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(load.Load, "leaves_cores", lambda *_: asked.append(clock[0]) or next(answers))
+    monkeypatch.setattr(helpers, "_alarm_of", lambda *_: threading.Event())
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    helper = helpers.Helpers(None, threads=1)
+    while len(asked) < 10:
+        clock[0] += 0.25
+        helper.wake()
+    assert [4 * (after - before) for before, after in itertools.pairwise(asked)] == [1, 1, 1, 2, 1, 4, 1, 1, 1]
 
 
 def test_a_damaged_library_is_built_again_and_a_read_only_cache_is_done_without(monkeypatch, tmp_path):

@@ -8,7 +8,8 @@ import time
 
 from rltrain.system.load import Load
 
-_CHECK_SECONDS, _REST_SECONDS = 0.25, 3.0
+_CHECK_SECONDS, _LONGEST_REST = 0.25, 16
+"""The rest is counted in checks."""
 
 
 class Helpers:
@@ -16,7 +17,7 @@ class Helpers:
 
     def __init__(self, runtime: ctypes.CDLL, threads: int) -> None:
         self._runtime, self._count = runtime, max(threads - 1, 1)
-        self._are_wanted, self._load = threads > 1, Load()
+        self._are_wanted, self._load, self._rest = threads > 1, Load(), 1
         # Launchers and schedulers say with this how many cores a job may take.
         may_be_spare = threads == 1 and os.environ.get("OMP_NUM_THREADS") != "1"
         self._check_at = time.monotonic() + _CHECK_SECONDS if may_be_spare else float("inf")
@@ -25,8 +26,10 @@ class Helpers:
         """Returns whether they are to help with the call that follows."""
         if (now := time.monotonic()) >= self._check_at:
             were_wanted, self._are_wanted = self._are_wanted, self._load.leaves_cores(2)
-            # Two jobs that both went for one idle core must not go on taking turns at it.
-            self._check_at = now + (_REST_SECONDS if were_wanted and not self._are_wanted else _CHECK_SECONDS)
+            self._check_at = now + _CHECK_SECONDS * (self._rest if were_wanted and not self._are_wanted else 1)
+            if were_wanted:
+                # Two jobs that both go for one idle core must not go on taking turns at it, but a blip should cost little.
+                self._rest = 1 if self._are_wanted else min(2 * self._rest, _LONGEST_REST)
         if self._are_wanted:
             for number in range(self._count):
                 _alarm_of(self._runtime, number, os.getpid()).set()
