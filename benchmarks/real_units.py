@@ -181,7 +181,7 @@ class ServerPool(Timed):
 
 
 class Blender(Timed):
-    """Two valves, in m³/s, keep a tank's level and temperature as its outflow wanders. The agent was not tuned on it."""
+    """Two valves, in m³/s, keep a tank's level and temperature as its outflow wanders."""
 
     length = 120
     # Level in metres; the tank and its setpoint in kelvin; outflow in m³/s; air pressure in pascals, which is of no use.

@@ -2,8 +2,7 @@
 # Each `auto` follows from the spaces and the step budget.
 agent:
   _target_: rltrain.agents.Auto
-  # 0.99, or less under a short time limit.
-  gamma: null
+  gamma: auto
   lr: 2.0e-3
   final_lr_fraction: 0.0
   max_grad_norm: null
@@ -16,14 +15,15 @@ agent:
   explore_start: auto
   explore_middle: auto
   explore_fraction: 0.1
-  # These three are for amounts.
+  # These four are for amounts.
+  always_pessimistic: auto
   actor_every_updates: 2
   initial_temperature: 0.01
   entropy_per_action: -1.0
 sampler:
   steps_per_collect: 8
 network:
-  hidden: [128, 128]
+  hidden: auto
   layer_norm: true
 normalizer:
   observations: true

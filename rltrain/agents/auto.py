@@ -32,6 +32,7 @@ _TEMPERATURE_LR_FACTOR = 10
 _FIRST_SPREAD, _LEAST_SPREAD = 0.1, 1e-3
 _SPREAD_LOSS_WEIGHT = 0.03
 _MOST_REPLAY_BYTES = 4 * 10**9
+_MANY_AMOUNTS = 3
 
 
 @dataclass(kw_only=True, eq=False)
@@ -39,13 +40,9 @@ class Auto(Agent):
     action_kinds = ("discrete", "multi_discrete", "bounded", "unbounded", "hybrid")
     auto_keys = (
         *("agent.shrink", "agent.hold_steps", "agent.explore_start", "agent.explore_middle", "agent.imitation"),
-        *(
-            "buffer.capacity",
-            "buffer.n_step",
-            "buffer.hindsight",
-            "trainer.learning_starts",
-            "trainer.updates_per_step",
-        ),
+        *("agent.gamma", "agent.always_pessimistic", "network.hidden"),
+        *("buffer.capacity", "buffer.n_step", "buffer.hindsight"),
+        *("trainer.learning_starts", "trainer.updates_per_step"),
     )
     memory_teacher, memory_lr_factor = "critics", 0.5
     # At their very end it would neither learn nor explore.
@@ -62,11 +59,12 @@ class Auto(Agent):
     initial_temperature: Positive
     entropy_per_action: float
     imitation: NonNegative = 0.0
+    always_pessimistic: bool = True
     follows_time_limit: bool = False
 
     @classmethod
     def derived_settings(cls, settings: Mapping[str, Any], has_priority_floor: bool) -> dict[str, Any]:
-        return {"gamma": 0.99, "follows_time_limit": True} if settings.get("gamma", 0) is None else {}
+        return {"gamma": "auto", "follows_time_limit": True} if settings.get("gamma", 0) in (None, "auto") else {}
 
     @classmethod
     def auto_settings(cls, spec: EnvSpec, total_steps: int, has_data: bool = False) -> dict[str, Any]:
@@ -74,7 +72,11 @@ class Auto(Agent):
         updates, fewest, most = (10_000 * amounts, 1 / 4, 1.0) if amounts else (60_000, 1 / 16, 1 / 4)
         most_that_fit = _MOST_REPLAY_BYTES // space_bytes(spec.observation_space)
         settings = {
-            "agent.shrink": 0.3 / max(amounts, 1),
+            "agent.gamma": 0.99,
+            "agent.shrink": 0.3,
+            # Updates on data alone meet no step that would correct a hopeful value.
+            "agent.always_pessimistic": has_data,
+            "network.hidden": [128, 128],
             # Many motors that are all held throw a body over, and it then learns to crawl.
             "agent.hold_steps": max(32 // max(amounts, 1) ** 2, 1),
             "agent.explore_start": 1.0,
@@ -88,6 +90,10 @@ class Auto(Agent):
             "trainer.learning_starts": min(total_steps // 20, 5000),
             "trainer.updates_per_step": min(max(updates / total_steps, fewest), most),
         }
+        if amounts >= _MANY_AMOUNTS:
+            # Their effects on one another take a larger network, and more updates with less noise, to learn.
+            settings |= {"network.hidden": [128, 128, 128], "agent.shrink": 0.3 / amounts, "agent.gamma": 0.98}
+            settings["trainer.updates_per_step"] = min(max(2 * updates / total_steps, fewest), most)
         if has_data:
             # The data shows the way, so what is left to find lies near it.
             settings |= {"agent.hold_steps": 1, "agent.explore_start": 0.1, "agent.explore_middle": 0.3}
@@ -111,6 +117,7 @@ class Auto(Agent):
         self.actor = Network(actor_network(self.network, space, 2 * layout.amounts, renorm=False))
         actor = self.actor.initial_weights()
         state |= {"actor": actor, "actor_optimizer": initial_moments(actor["params"])}
+        state["is_pessimistic"] = torch.tensor(float(self.always_pessimistic))
         return state | temperature_state(self.initial_temperature)
 
     def hyperparameters(self, progress: float, updates: int) -> dict[str, float]:
@@ -145,13 +152,15 @@ class Auto(Agent):
 
         def value_of(amounts: Tensor) -> Tensor:
             estimates = self.critics(state["critics"], batch.states, amounts)
-            return torch.minimum(*self._best_values(estimates, estimates, batch.masks).chunk(2, dim=1))
+            return _agreed(self._best_values(estimates, estimates, batch.masks), state)
 
         temperature_lr = hyper["lr"] * _TEMPERATURE_LR_FACTOR
         improved, actor_metrics = improve_actor(self.actor, state, batch.states, value_of, noise, hyper, temperature_lr)
         return improved | {"actor": _shrunk(improved["actor"], hyper)}, td_errors, metrics | actor_metrics
 
     def update_critics(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> Update:
+        if self.layout.amounts:
+            state = state | {"is_pessimistic": torch.maximum(state["is_pessimistic"], batch.dones.float().amax())}
         critics = self.critics.trainable(state["critics"])
         choices, amounts = split_actions(self.layout, batch.actions)
         estimates = critics(batch.states, amounts if self.layout.amounts else None)
@@ -188,13 +197,24 @@ class Auto(Agent):
             amounts, bonus = actions_and_bonus(self.actor, state, batch.next_states, noise)
         judge = self.critics(state["target_critics"], batch.next_states, amounts)
         picker = self.critics(state["critics"], batch.next_states, amounts) if self.layout.choices else judge
-        values = self._best_values(judge, picker, batch.next_masks).amin(1, keepdim=True)
+        values = _agreed(self._best_values(judge, picker, batch.next_masks), state)
         return values if bonus is None else values + bonus
 
     def _best_values(self, judge: Estimates, picker: Estimates, masks: Tensor | None) -> Tensor:
         if not self.layout.choices:
             return judge.value
         return values_of(self.layout, judge, best_choices(self.layout, picker.advantages.detach().mean(1), masks))
+
+
+def _agreed(values: Tensor, state: State) -> Tensor:
+    """One value from the critics': their mean, and the lower once a termination has been seen.
+
+    Where an episode can end early, a hopeful value leads to a fall. Elsewhere the lower one only slows learning.
+    """
+    if values.shape[1] == 1:
+        return values
+    first, second = values.chunk(2, dim=1)
+    return torch.where(state["is_pessimistic"] > 0, torch.minimum(first, second), (first + second) / 2)
 
 
 def _losses(errors: Tensor, log_spread: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:

@@ -19,13 +19,16 @@ def derive(config: Node, saved: Node | None = None, spec: EnvSpec | None = None)
     agent = target_of("agent", config["agent"])
     for key in agent.auto_keys:
         section, name = key.split(".")
-        if config[section].get(name) == "auto":
+        if config[section].get(name) != "auto":
+            continue
+        if not saved:
             steps = config["trainer"]["schedule_steps"] or budget_of(config)
-            config[section][name] = (
-                saved[section].get(name)
-                if saved
-                else agent.auto_settings(spec, steps, bool(config["data"]["source"]))[key]
-            )
+            config[section][name] = agent.auto_settings(spec, steps, bool(config["data"]["source"]))[key]
+        elif name in saved[section]:
+            config[section][name] = saved[section][name]
+        else:
+            # The run is older than the key, and the class's default is how it behaved.
+            del config[section][name]
     if config["buffer"].get("hindsight", 0) is None:
         del config["buffer"]["hindsight"]
     trainer, per = config["trainer"], config["buffer"].get("per")

@@ -83,7 +83,7 @@ def test_a_multi_discrete_action():
 
 
 def test_a_hybrid_action():
-    model = model_for(HYBRID, "agent.initial_temperature=2", "agent.lr=1e-9")
+    model = model_for(HYBRID, "agent.initial_temperature=2", "agent.lr=1e-9", "agent.always_pessimistic=true")
     # The actor gives a standard normal, and the noise is 0.
     model.state["actor"]["params"].zero_()
     bonus = 2 * 0.5 * math.log(2 * math.pi)
@@ -98,6 +98,30 @@ def test_a_hybrid_action():
     assert metrics["loss/critic"] == pytest.approx((first**2 + second**2) / 2)
     # The lower of 4 and 1, and the step that the centre has just taken.
     assert metrics["loss/actor"] == pytest.approx(-bonus - 1 - 0.05 * target)
+
+
+def test_the_mean_of_two_critics_counts_until_an_episode_has_terminated():
+    model = model_for(spaces.Box(-1, 1, (1,)), "agent.initial_temperature=1e-12", "agent.lr=1e-9", "agent.polyak=1e-9")
+    set_critics(model, "critics", [1], [3])
+    set_critics(model, "target_critics", [10], [30])
+    going_on, ending = batch_of([[0.3]], [1], [0.5], [1]), batch_of([[0.3], [0.3]], [1, 1], [0.5, 0], [1, 1])
+    found = []
+    for batch in (going_on, going_on, ending, going_on):
+        state, errors, metrics = update(model, batch)
+        model.state["is_pessimistic"] = state["is_pessimistic"]
+        found += [errors[0], -metrics["loss/actor"]]
+    assert found == pytest.approx([10, 2, 10, 2, 5, 1, 5, 1], abs=1e-5)
+
+
+def test_many_amounts_get_a_deeper_network_and_a_shorter_horizon_unless_they_are_set():
+    def settled(amounts, *overrides):
+        config = composed("agent=auto", "tuned=none", *overrides)
+        derive(config, spec=EnvSpec(OBSERVATIONS, spaces.Box(-1, 1, (amounts,))))
+        return len(config["network"]["hidden"]), config["agent"]["gamma"], "follows_time_limit" in config["agent"]
+
+    assert settled(2) == (2, 0.99, True)
+    assert settled(3) == settled(3, "agent.gamma=null") == (3, 0.98, True)
+    assert settled(3, "agent.gamma=0.9", "network.hidden=[8]") == (1, 0.9, False)
 
 
 def test_an_error_counts_for_less_where_large_ones_are_expected():
@@ -133,7 +157,8 @@ def test_exploration_falls_quickly_and_then_to_nothing():
         (spaces.Discrete(2), 50_000, 1 / 4),
         (spaces.Discrete(2), 10**7, 1 / 16),
         (HYBRID, 3000, 1),
-        (spaces.Box(-1, 1, (6,)), 100_000, 0.6),
+        (spaces.Box(-1, 1, (6,)), 200_000, 0.6),
+        (spaces.Box(-1, 1, (2,)), 40_000, 0.5),
         (HYBRID, 10**6, 1 / 4),
     ],
 )
