@@ -3,7 +3,7 @@
 agent:
   _target_: rltrain.agents.Auto
   gamma: auto
-  lr: 2.0e-3
+  lr: auto
   final_lr_fraction: 0.0
   max_grad_norm: null
   polyak: 0.05

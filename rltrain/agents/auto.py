@@ -40,7 +40,7 @@ class Auto(Agent):
     action_kinds = ("discrete", "multi_discrete", "bounded", "unbounded", "hybrid")
     auto_keys = (
         *("agent.shrink", "agent.hold_steps", "agent.explore_start", "agent.explore_middle", "agent.imitation"),
-        *("agent.gamma", "agent.always_pessimistic", "network.hidden"),
+        *("agent.gamma", "agent.lr", "agent.always_pessimistic", "network.hidden"),
         *("buffer.capacity", "buffer.n_step", "buffer.hindsight"),
         *("trainer.learning_starts", "trainer.updates_per_step"),
     )
@@ -73,6 +73,7 @@ class Auto(Agent):
         most_that_fit = _MOST_REPLAY_BYTES // space_bytes(spec.observation_space)
         settings = {
             "agent.gamma": 0.99,
+            "agent.lr": 2e-3,
             "agent.shrink": 0.3,
             # Updates on data alone meet no step that would correct a hopeful value.
             "agent.always_pessimistic": has_data,
@@ -92,7 +93,8 @@ class Auto(Agent):
         }
         if amounts >= _MANY_AMOUNTS:
             # Their effects on one another take a larger network, and more updates with less noise, to learn.
-            settings |= {"network.hidden": [128, 128, 128], "agent.shrink": 0.3 / amounts, "agent.gamma": 0.98}
+            settings |= {"agent.gamma": 0.98, "agent.lr": 1e-3, "agent.shrink": 0.3 / amounts}
+            settings["network.hidden"] = [128, 128, 128]
             settings["trainer.updates_per_step"] = min(max(2 * updates / total_steps, fewest), most)
         if has_data:
             # The data shows the way, so what is left to find lies near it.
