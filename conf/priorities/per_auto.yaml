@@ -1,5 +1,5 @@
 # @package _global_
 buffer:
   per:
-    alpha: 0.5
+    alpha: auto
     normalize: batch

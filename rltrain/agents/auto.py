@@ -41,7 +41,7 @@ class Auto(Agent):
     auto_keys = (
         *("agent.shrink", "agent.hold_steps", "agent.explore_start", "agent.explore_middle", "agent.imitation"),
         *("agent.gamma", "agent.lr", "agent.always_pessimistic", "network.hidden"),
-        *("buffer.capacity", "buffer.n_step", "buffer.hindsight"),
+        *("buffer.capacity", "buffer.n_step", "buffer.hindsight", "buffer.per.alpha"),
         *("trainer.learning_starts", "trainer.updates_per_step"),
     )
     memory_teacher, memory_lr_factor = "critics", 0.5
@@ -87,6 +87,7 @@ class Auto(Agent):
             "buffer.capacity": min(max(total_steps * 3 // 4, 10_000), 1_000_000, most_that_fit),
             # With several heads, most steps have one that explores, which a longer window would take in.
             "buffer.n_step": 2 if len(spec.actions.layout.choices) < 2 else 1,
+            "buffer.per.alpha": 0.5,
             "buffer.hindsight": 0.8 if spec.has_goals else None,
             "trainer.learning_starts": min(total_steps // 20, 5000),
             "trainer.updates_per_step": min(max(updates / total_steps, fewest), most),
@@ -94,7 +95,7 @@ class Auto(Agent):
         if amounts >= _MANY_AMOUNTS:
             # Their effects on one another take a larger network, and more updates with less noise, to learn.
             settings |= {"agent.gamma": 0.98, "agent.lr": 1e-3, "agent.shrink": 0.3 / amounts}
-            settings["network.hidden"] = [128, 128, 128]
+            settings |= {"network.hidden": [128, 128, 128], "buffer.per.alpha": 0.2}
             settings["trainer.updates_per_step"] = min(max(2 * updates / total_steps, fewest), most)
         if has_data:
             # The data shows the way, so what is left to find lies near it.

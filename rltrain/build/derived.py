@@ -18,17 +18,17 @@ def derive(config: Node, saved: Node | None = None, spec: EnvSpec | None = None)
     """Fills in each `auto` and `null`: from a saved run's config, or else for a new run's env."""
     agent = target_of("agent", config["agent"])
     for key in agent.auto_keys:
-        section, name = key.split(".")
-        if config[section].get(name) != "auto":
+        *path, name = key.split(".")
+        if (section := _section(config, path)).get(name) != "auto":
             continue
         if not saved:
             steps = config["trainer"]["schedule_steps"] or budget_of(config)
-            config[section][name] = agent.auto_settings(spec, steps, bool(config["data"]["source"]))[key]
-        elif name in saved[section]:
-            config[section][name] = saved[section][name]
+            section[name] = agent.auto_settings(spec, steps, bool(config["data"]["source"]))[key]
+        elif name in _section(saved, path):
+            section[name] = _section(saved, path)[name]
         else:
             # The run is older than the key, and the class's default is how it behaved.
-            del config[section][name]
+            del section[name]
     if config["buffer"].get("hindsight", 0) is None:
         del config["buffer"]["hindsight"]
     trainer, per = config["trainer"], config["buffer"].get("per")
@@ -49,6 +49,12 @@ def derive(config: Node, saved: Node | None = None, spec: EnvSpec | None = None)
         trainer["compile"] = earlier.get("compile", updates >= _UPDATES_WORTH_COMPILING)
     if config["device"] == "auto":
         config["device"] = "cpu"
+
+
+def _section(config: Node, path: list[str]) -> Node:
+    for name in path:
+        config = config.get(name) or {}
+    return config
 
 
 def compile_mode(config: Node) -> CompileMode:

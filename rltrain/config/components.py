@@ -56,9 +56,8 @@ def clean(
         elif full_key in auto_keys and node[name] == "auto":
             continue
         elif name in parameters:
-            node[name] = _clean_value(
-                full_key, node[name], parameters[name].annotation, is_ours or _extends_ours(target)
-            )
+            is_strict = is_ours or _extends_ours(target)
+            node[name] = _clean_value(full_key, node[name], parameters[name].annotation, is_strict, auto_keys)
         elif not takes_any:
             known = [known for known in parameters if known not in supplied]
             hint = suggest(str(name), known) or f" It takes: {', '.join(known) or 'nothing'}."
@@ -101,10 +100,10 @@ def first_parameter(target: Any) -> list[str]:
     return list(_parameters(target)[0])[:1]
 
 
-def _clean_value(key: str, value: Any, annotation: Any, is_strict: bool) -> Any:
+def _clean_value(key: str, value: Any, annotation: Any, is_strict: bool, auto_keys: Collection[str]) -> Any:
     if isinstance(value, dict) and "_target_" in value:
         if not value.get("_partial_"):
-            clean(key, value)
+            clean(key, value, auto_keys=auto_keys)
         return value
     try:
         cleaned = check(key, value, annotation)
