@@ -120,7 +120,7 @@ class Auto(Agent):
         self.actor = Network(actor_network(self.network, space, 2 * layout.amounts, renorm=False))
         actor = self.actor.initial_weights()
         state |= {"actor": actor, "actor_optimizer": initial_moments(actor["params"])}
-        state["is_pessimistic"] = torch.tensor(float(self.always_pessimistic))
+        state["has_terminated"] = torch.zeros(())
         return state | temperature_state(self.initial_temperature)
 
     def hyperparameters(self, progress: float, updates: int) -> dict[str, float]:
@@ -155,7 +155,7 @@ class Auto(Agent):
 
         def value_of(amounts: Tensor) -> Tensor:
             estimates = self.critics(state["critics"], batch.states, amounts)
-            return _agreed(self._best_values(estimates, estimates, batch.masks), state)
+            return self._agreed(self._best_values(estimates, estimates, batch.masks), state)
 
         temperature_lr = hyper["lr"] * _TEMPERATURE_LR_FACTOR
         improved, actor_metrics = improve_actor(self.actor, state, batch.states, value_of, noise, hyper, temperature_lr)
@@ -163,7 +163,7 @@ class Auto(Agent):
 
     def update_critics(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> Update:
         if self.layout.amounts:
-            state = state | {"is_pessimistic": torch.maximum(state["is_pessimistic"], batch.dones.float().amax())}
+            state = state | {"has_terminated": torch.maximum(state["has_terminated"], batch.dones.float().amax())}
         critics = self.critics.trainable(state["critics"])
         choices, amounts = split_actions(self.layout, batch.actions)
         estimates = critics(batch.states, amounts if self.layout.amounts else None)
@@ -200,24 +200,24 @@ class Auto(Agent):
             amounts, bonus = actions_and_bonus(self.actor, state, batch.next_states, noise)
         judge = self.critics(state["target_critics"], batch.next_states, amounts)
         picker = self.critics(state["critics"], batch.next_states, amounts) if self.layout.choices else judge
-        values = _agreed(self._best_values(judge, picker, batch.next_masks), state)
+        values = self._agreed(self._best_values(judge, picker, batch.next_masks), state)
         return values if bonus is None else values + bonus
+
+    def _agreed(self, values: Tensor, state: State) -> Tensor:
+        """One value from the critics': their mean, and the lower once a termination has been seen.
+
+        Where an episode can end early, a hopeful value leads to a fall. Elsewhere the lower one only slows learning.
+        """
+        if not self.layout.amounts:
+            return values
+        first, second = values.chunk(2, dim=1)
+        lower = torch.minimum(first, second)
+        return lower if self.always_pessimistic else lower.where(state["has_terminated"] > 0, (first + second) / 2)
 
     def _best_values(self, judge: Estimates, picker: Estimates, masks: Tensor | None) -> Tensor:
         if not self.layout.choices:
             return judge.value
         return values_of(self.layout, judge, best_choices(self.layout, picker.advantages.detach().mean(1), masks))
-
-
-def _agreed(values: Tensor, state: State) -> Tensor:
-    """One value from the critics': their mean, and the lower once a termination has been seen.
-
-    Where an episode can end early, a hopeful value leads to a fall. Elsewhere the lower one only slows learning.
-    """
-    if values.shape[1] == 1:
-        return values
-    first, second = values.chunk(2, dim=1)
-    return torch.where(state["is_pessimistic"] > 0, torch.minimum(first, second), (first + second) / 2)
 
 
 def _losses(errors: Tensor, log_spread: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:

@@ -212,6 +212,8 @@ def _load_initial_weights(model: Model, init_from: str | None) -> None:
         saved_agent = policy["config"]["agent"]["_target_"].rpartition(".")[2]
         if saved_agent != type(model.agent).__name__:
             hint = f" They are of {saved_agent}, and this run trains {type(model.agent).__name__}."
+        elif hidden := policy["config"]["network"].get("hidden"):
+            hint += f" That run had network.hidden=[{','.join(map(str, hidden))}]." if isinstance(hidden, list) else ""
         load_weights(model, with_names(policy))
     except CheckpointError as error:
         raise SettingError("trainer.init_from", f"{error}{hint}") from None

@@ -20,9 +20,10 @@ from rltrain.build.loggers import validate_loggers
 from rltrain.build.opponents import settled_name
 from rltrain.build.optimizer import validated_optimizer
 from rltrain.build.samplers import on_ray
-from rltrain.config.components import Node, clean, first_parameter, target_of
+from rltrain.config.components import Node, clean, first_parameter, forwards_to, target_of
 from rltrain.config.saved import DEVICE_KEYS
 from rltrain.distributed.connection import keep_local
+from rltrain.networks.encoders import Encoder
 from rltrain.policy.models import encoder_node, has_memory
 
 _SECTIONS = (
@@ -65,6 +66,9 @@ def validated(config: Node, typed_keys: Collection[str] = ()) -> Node:
     validate_env(config["env"], may_be_unnamed=isinstance(config["data"], dict) and bool(config["data"].get("source")))
     _validate_sampler(config["sampler"], typed_keys)
     has_priority_floor = isinstance(config["buffer"], dict) and bool(config["buffer"].get("min_priority"))
+    if "agent.gamma" in typed_keys:
+        # A saved config has this beside the gamma that `auto` came to.
+        config["agent"].pop("follows_time_limit", None)
     derived = _agent_class(config).derived_settings(config["agent"], has_priority_floor)
     config["agent"] |= derived
     auto_keys = _agent_class(config).auto_keys
@@ -77,7 +81,11 @@ def validated(config: Node, typed_keys: Collection[str] = ()) -> Node:
         {"memory": "gru"} if has_memory(config["network"]) else {},
         encoder_node(config["network"]),
     )
+    offered = [name for name, value in config["network"].items() if value is not None]
     clean("network", config["network"], first_parameter(network), leftovers("network", _ENCODER_KEYS), auto_keys)
+    if forwards_to(network, Encoder) and (lost := [name for name in offered if name not in config["network"]]):
+        keys = ", ".join(f"network.{name}" for name in lost)
+        log.warning("%s does not name %s among its arguments, and so goes without.", network.__name__, keys)
     config["network"] |= memory
     config["optimizer"] = validated_optimizer(config["optimizer"])
     clean("normalizer", config["normalizer"])

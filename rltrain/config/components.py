@@ -116,7 +116,14 @@ def _clean_value(key: str, value: Any, annotation: Any, is_strict: bool, auto_ke
 
 
 def _does_without(parameter: inspect.Parameter | None, value: Any) -> bool:
-    return parameter is None or (value is None and parameter.default is not inspect.Parameter.empty)
+    if parameter is None or parameter.default is inspect.Parameter.empty:
+        return parameter is None
+    return value is None or (value == "auto" and parameter.default is not None)
+
+
+def forwards_to(target: Any, base: type) -> bool:
+    """Whether it is a subclass that takes any keyword, and so looks as if it got all of its base's settings."""
+    return isinstance(target, type) and issubclass(target, base) and _parameters(target)[1]
 
 
 def _extends_ours(target: Any) -> bool:

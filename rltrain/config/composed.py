@@ -1,5 +1,6 @@
 """Catches the mistakes that Hydra's composition lets pass."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,12 @@ def plain_config(composed: DictConfig) -> dict[str, Any]:
         config: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise explain(error, []) from None
-    # A key of the user's own is in use if another refers to it.
     unresolved = str(OmegaConf.to_container(composed))
+    automatic = OmegaConf.load(CONF / "agent/auto.yaml")
+    for key in re.findall(r"\$\{(\w[\w.]*)\}", unresolved):
+        if OmegaConf.select(automatic, key) == "auto" == OmegaConf.select(composed, key):
+            raise SettingError(key, "another key refers to it, but auto has no value until the env is built. Set it.")
+    # A key of the user's own is in use if another refers to it.
     own = config.keys() - OmegaConf.load(CONF / "config.yaml").keys() - {path.name for path in CONF.iterdir()}
     referred_to = {key for key in own if f"${{{key}" in unresolved}
     return migrate_config({key: value for key, value in config.items() if key not in referred_to})

@@ -118,7 +118,9 @@ class BufferLearner(ABC, Generic[B]):
             agent = self._model.agent
             buffer.gamma = agent.gamma = min(agent.gamma, max(_LEAST_GAMMA, 1 - _HORIZONS_IN_A_LIMIT / limit))
             log.debug(
-                "Episodes are cut after %d steps, so gamma is %.3g. Setting agent.gamma fixes it.", limit, agent.gamma
+                "Episodes are cut after %d steps, so gamma is %.3g. To keep another, set agent.gamma.",
+                limit,
+                agent.gamma,
             )
 
     def _bind(self) -> None:

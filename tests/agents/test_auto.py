@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 from support import CPU, composed, flat
 
-from rltrain import ReplayBuffer
+from rltrain import Encoder, ReplayBuffer
 from rltrain.agents import Auto
 from rltrain.build.derived import derive
 from rltrain.data.batch import TransitionBatch
@@ -108,7 +108,7 @@ def test_the_mean_of_two_critics_counts_until_an_episode_has_terminated():
     found = []
     for batch in (going_on, going_on, ending, going_on):
         state, errors, metrics = update(model, batch)
-        model.state["is_pessimistic"] = state["is_pessimistic"]
+        model.state["has_terminated"] = state["has_terminated"]
         found += [errors[0], -metrics["loss/actor"]]
     assert found == pytest.approx([10, 2, 10, 2, 5, 1, 5, 1], abs=1e-5)
 
@@ -231,6 +231,38 @@ def test_gamma_follows_a_time_limit_that_the_env_does_not_declare(train, monkeyp
     monkeypatch.setattr(ReplayBuffer, "sample", watched)
     assert train("agent=auto env.id=toys:Toy buffer.n_step=1", overrides).status == 0
     assert discounts[-1] == pytest.approx(gamma)
+
+
+def test_a_typed_gamma_overrules_a_saved_configs_following_of_the_time_limit(train):
+    toy = "agent=auto env.id=toys:Toy +env.kwargs.terminates=false +env.kwargs.length=5 agent.gamma=0.99"
+    assert train(toy, "+agent.follows_time_limit=true", folder="saved").weights == train(toy).weights
+
+
+def test_a_key_cannot_refer_to_one_that_is_still_auto(train):
+    run = train("agent=auto env.id=toys:Toy +env.kwargs.length=${agent.gamma}")
+    assert run.status == 1
+    assert "agent.gamma: another key refers to it" in run.err
+
+
+class Forwarding(Encoder):
+    def __init__(self, observation_space, **settings):
+        super().__init__(observation_space, **settings)
+
+
+class OwnWidth(torch.nn.Linear):
+    def __init__(self, observation_space, hidden=7):
+        super().__init__(observation_space.shape[0], hidden)
+
+
+def test_a_users_network_keeps_its_own_default_and_hears_of_settings_that_pass_it_by(caplog):
+    def network(name):
+        config = composed("agent=auto", "tuned=none", f"network._target_={__name__}.{name}")
+        return {key: value for key, value in config["network"].items() if key != "_target_"}
+
+    assert network("OwnWidth") == {}
+    assert not caplog.text
+    assert network("Forwarding") == {}
+    assert "does not name network.hidden, network.layer_norm" in caplog.text
 
 
 @pytest.mark.parametrize("looks", [8, 150])
