@@ -49,9 +49,9 @@ log = logging.getLogger(__name__)
 
 
 def dry_run(config: Node, runs_here: bool) -> None:
-    """Raises what would refuse this run. An env's own failure is left for the run to meet and to log.
+    """Raises what would refuse this run. An env's failure to reset is left for the run to meet and to log.
 
-    A run for another machine checks its device and its memory there.
+    A run for another machine checks its device and its memory there, and an env that cannot be built here.
     """
     config = copy.deepcopy(config)
     if runs_here:
@@ -72,8 +72,9 @@ def dry_run(config: Node, runs_here: bool) -> None:
         pass
     except SettingError as error:
         is_the_envs_own = error.key == "env.id" and isinstance(error.__cause__, Exception | SystemExit)
-        if not is_the_envs_own or isinstance(error.__cause__, TypeError | ImportError | SyntaxError):
+        if runs_here or not is_the_envs_own or isinstance(error.__cause__, TypeError | ImportError | SyntaxError):
             raise
+        log.warning("Each job will check itself, since on this machine %s", error.problem)
 
 
 def build_trainer(

@@ -88,7 +88,9 @@ def naming(key: str, node: Node) -> Iterator[None]:
     try:
         yield
     except SettingError as error:
-        raise error if "." in error.key else SettingError(f"{key}.{error.key}", error.problem) from None
+        if "." in error.key:
+            raise
+        raise SettingError(f"{key}.{error.key}", error.problem) from None
     except (RltrainError, OSError):
         raise
     except Exception as error:

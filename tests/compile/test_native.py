@@ -273,6 +273,8 @@ def test_a_damaged_library_is_built_again_and_a_read_only_cache_is_done_without(
     def answer(number):
         return libraries.load_libraries("the test", [f"EXPORT int answer() {{ return {number}; }}"])[0].answer()
 
+    said = []
+    monkeypatch.setattr(libraries.log, "info", lambda text, *_: said.append("cannot be written" in text))
     monkeypatch.setenv("RLTRAIN_CACHE_DIR", "first")
     assert (answer(1), answer(2)) == (1, 2)
     (tmp_path / "second").mkdir()
@@ -283,6 +285,7 @@ def test_a_damaged_library_is_built_again_and_a_read_only_cache_is_done_without(
     (tmp_path / "file").touch()
     monkeypatch.setenv("RLTRAIN_CACHE_DIR", "file/cache")
     assert answer(3) == 3
+    assert said == [False, False, False, True]
 
 
 def test_the_key_covers_the_processor_and_the_compiler(monkeypatch):

@@ -135,6 +135,14 @@ def test_a_login_node_submits_what_it_could_not_run_itself(sweep, cgroup, monkey
     assert Path("submitted").exists()
 
 
+def test_an_env_that_needs_another_machine_is_left_to_its_jobs(sweep):
+    Path("on_gpu.py").write_text("def make():\n    raise RuntimeError('no GPU here')\n")
+    assert "No job was started" in sweep("env.id=on_gpu:make").err
+    assert "No job was started" in sweep("env.id=on_gpu:typo hydra/launcher=submitit_local").err
+    assert "Each job will check itself" in sweep("env.id=on_gpu:make hydra/launcher=submitit_local").err
+    assert "no GPU here" in field("error")["job"]
+
+
 def test_a_job_checks_its_own_device(sweep):
     assert sweep("device=cuda:99 hydra/launcher=submitit_local").status == 1
     assert field("error")["job"].startswith("device: cuda:99 is not there")

@@ -56,7 +56,10 @@ def load_libraries(name: str, sources: Sequence[str]) -> list[ctypes.CDLL]:
     folder, sources = _writable_folder(cache_folder()), [own_source("elements.h") + source for source in sources]
     found = {source: _cached(folder, cache_key(source)) for source in sources}
     if missing := [source for source, file in found.items() if file is None]:
-        log.info("Compiling %s. This happens once, and is kept in %s", name, folder)
+        if folder == cache_folder().absolute():
+            log.info("Compiling %s. This happens once, and is kept in %s", name, folder)
+        else:
+            log.info("Compiling %s. To keep it, set RLTRAIN_CACHE_DIR: %s cannot be written.", name, cache_folder())
         with ThreadPoolExecutor() as pool:
             found |= zip(missing, pool.map(functools.partial(_build, folder), missing), strict=True)
     return [ctypes.CDLL(str(found[source])) for source in sources]
