@@ -1,7 +1,7 @@
 """`agent=auto` with no preset on a suite of envs: the final policy's score, as the median of three seeds.
 
 Runs are kept under outputs/suite, so finished ones are reused and stopped ones go on. Delete it after a change.
-Usage: suite.py [ROW ...] [--seeds 0,1,2] [--peer | --uniform | --cpu-against COMMIT]
+Usage: suite.py [ROW ...] [--seeds 10,11,12] [--peer | --uniform | --cpu-against COMMIT]
 """
 
 import argparse
@@ -171,7 +171,7 @@ def cpu_ratio(earlier, name, seeds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
-    parser.add_argument("--seeds", default="0,1,2", help="tune on 100 and up")
+    parser.add_argument("--seeds", default="10,11,12", help="tune on others")
     modes = parser.add_mutually_exclusive_group()
     modes.add_argument("--peer", action="store_true", help="score Stable-Baselines3's defaults")
     modes.add_argument("--uniform", action="store_true", help="compare with buffer=uniform")

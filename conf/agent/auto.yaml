@@ -16,7 +16,7 @@ agent:
   explore_middle: auto
   explore_fraction: 0.1
   # These four are for amounts.
-  always_pessimistic: auto
+  pessimistic_fraction: auto
   actor_every_updates: 2
   initial_temperature: 0.01
   entropy_per_action: -1.0

@@ -40,7 +40,7 @@ class Auto(Agent):
     action_kinds = ("discrete", "multi_discrete", "bounded", "unbounded", "hybrid")
     auto_keys = (
         *("agent.shrink", "agent.hold_steps", "agent.explore_start", "agent.explore_middle", "agent.imitation"),
-        *("agent.gamma", "agent.lr", "agent.always_pessimistic", "network.hidden"),
+        *("agent.gamma", "agent.lr", "agent.pessimistic_fraction", "network.hidden"),
         *("buffer.capacity", "buffer.n_step", "buffer.hindsight", "buffer.per.alpha"),
         *("trainer.learning_starts", "trainer.updates_per_step"),
     )
@@ -59,7 +59,7 @@ class Auto(Agent):
     initial_temperature: Positive
     entropy_per_action: float
     imitation: NonNegative = 0.0
-    always_pessimistic: bool = True
+    pessimistic_fraction: Fraction = 1.0
     follows_time_limit: bool = False
 
     @classmethod
@@ -74,9 +74,8 @@ class Auto(Agent):
         settings = {
             "agent.gamma": 0.99,
             "agent.lr": 2e-3,
-            "agent.shrink": 0.3,
-            # Updates on data alone meet no step that would correct a hopeful value.
-            "agent.always_pessimistic": has_data,
+            "agent.shrink": 0.3 / max(amounts, 1),
+            "agent.pessimistic_fraction": 0.0,
             "network.hidden": [128, 128],
             # Many motors that are all held throw a body over, and it then learns to crawl.
             "agent.hold_steps": max(32 // max(amounts, 1) ** 2, 1),
@@ -86,7 +85,7 @@ class Auto(Agent):
             # The first, worst steps are forgotten by the end.
             "buffer.capacity": min(max(total_steps * 3 // 4, 10_000), 1_000_000, most_that_fit),
             # With several heads, most steps have one that explores, which a longer window would take in.
-            "buffer.n_step": 2 if len(spec.actions.layout.choices) < 2 else 1,
+            "buffer.n_step": 1 if len(spec.actions.layout.choices) > 1 else 3 if amounts == 2 else 2,
             "buffer.per.alpha": 0.5,
             "buffer.hindsight": 0.8 if spec.has_goals else None,
             "trainer.learning_starts": min(total_steps // 20, 5000),
@@ -94,13 +93,14 @@ class Auto(Agent):
         }
         if amounts >= _MANY_AMOUNTS:
             # Their effects on one another take a larger network, and more updates with less noise, to learn.
-            settings |= {"agent.gamma": 0.98, "agent.lr": 1e-3, "agent.shrink": 0.3 / amounts}
+            settings |= {"agent.gamma": 0.98, "agent.lr": 1e-3, "agent.pessimistic_fraction": 0.25}
             settings |= {"network.hidden": [128, 128, 128], "buffer.per.alpha": 0.2}
             settings["trainer.updates_per_step"] = min(max(2 * updates / total_steps, fewest), most)
         if has_data:
             # The data shows the way, so what is left to find lies near it.
             settings |= {"agent.hold_steps": 1, "agent.explore_start": 0.1, "agent.explore_middle": 0.3}
-            settings["agent.imitation"] = 0.4
+            # Updates on data alone meet no step that would correct a hopeful value.
+            settings |= {"agent.imitation": 0.4, "agent.pessimistic_fraction": 1.0}
         if spec.is_game:
             # Self-play meets other lines of play only by exploring, and a longer window would take in those moves.
             settings |= {"agent.hold_steps": 1, "agent.explore_middle": 0.5, "buffer.n_step": 1}
@@ -129,6 +129,7 @@ class Auto(Agent):
             hyper |= {"epsilon": self._epsilon(progress), "gap_gain": self.gap_gain, "imitation": self.imitation}
         if self.layout.amounts:
             hyper["target_entropy"] = self.entropy_per_action * self.layout.amounts
+            hyper["is_pessimistic"] = float(progress < self.pessimistic_fraction or self.pessimistic_fraction == 1)
         return hyper | {"polyak": self.polyak, "shrink": self.shrink}
 
     def act(self, state: State, observations: Tree, masks: Tensor | None, noise: Noise | None, hyper: Hyper) -> Tensor:
@@ -155,7 +156,7 @@ class Auto(Agent):
 
         def value_of(amounts: Tensor) -> Tensor:
             estimates = self.critics(state["critics"], batch.states, amounts)
-            return self._agreed(self._best_values(estimates, estimates, batch.masks), state)
+            return self._agreed(self._best_values(estimates, estimates, batch.masks), state, hyper)
 
         temperature_lr = hyper["lr"] * _TEMPERATURE_LR_FACTOR
         improved, actor_metrics = improve_actor(self.actor, state, batch.states, value_of, noise, hyper, temperature_lr)
@@ -168,7 +169,7 @@ class Auto(Agent):
         choices, amounts = split_actions(self.layout, batch.actions)
         estimates = critics(batch.states, amounts if self.layout.amounts else None)
         values = values_of(self.layout, estimates, choices)
-        targets = batch.rewards + batch.discounts * self._next_values(state, batch, noise)
+        targets = batch.rewards + batch.discounts * self._next_values(state, batch, noise, hyper)
         importance = batch.weights / batch.weights.sum()
         centre = critics.buffers["centre"].lerp((importance * targets).sum(), hyper["polyak"])
         if self.layout.choices:
@@ -194,25 +195,25 @@ class Auto(Agent):
             return self.explore_start + (self.explore_middle - self.explore_start) * progress / self.explore_fraction
         return self.explore_middle * (1 - progress) / (1 - self.explore_fraction or 1)
 
-    def _next_values(self, state: State, batch: TransitionBatch, noise: Noise) -> Tensor:
+    def _next_values(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> Tensor:
         amounts, bonus = None, None
         if self.layout.amounts:
             amounts, bonus = actions_and_bonus(self.actor, state, batch.next_states, noise)
         judge = self.critics(state["target_critics"], batch.next_states, amounts)
         picker = self.critics(state["critics"], batch.next_states, amounts) if self.layout.choices else judge
-        values = self._agreed(self._best_values(judge, picker, batch.next_masks), state)
+        values = self._agreed(self._best_values(judge, picker, batch.next_masks), state, hyper)
         return values if bonus is None else values + bonus
 
-    def _agreed(self, values: Tensor, state: State) -> Tensor:
-        """One value from the critics': their mean, and the lower once a termination has been seen.
+    def _agreed(self, values: Tensor, state: State, hyper: Hyper) -> Tensor:
+        """One value from the critics': the lower at first, or once a termination has been seen, and else their mean.
 
-        Where an episode can end early, a hopeful value leads to a fall. Elsewhere the lower one only slows learning.
+        A hopeful value leads to a fall, or to a first habit that lasts. Otherwise the lower one only slows learning.
         """
         if not self.layout.amounts:
             return values
         first, second = values.chunk(2, dim=1)
-        lower = torch.minimum(first, second)
-        return lower if self.always_pessimistic else lower.where(state["has_terminated"] > 0, (first + second) / 2)
+        is_pessimistic = hyper["is_pessimistic"] + state["has_terminated"] > 0
+        return torch.minimum(first, second).where(is_pessimistic, (first + second) / 2)
 
     def _best_values(self, judge: Estimates, picker: Estimates, masks: Tensor | None) -> Tensor:
         if not self.layout.choices:

@@ -83,7 +83,7 @@ def test_a_multi_discrete_action():
 
 
 def test_a_hybrid_action():
-    model = model_for(HYBRID, "agent.initial_temperature=2", "agent.lr=1e-9", "agent.always_pessimistic=true")
+    model = model_for(HYBRID, "agent.initial_temperature=2", "agent.lr=1e-9", "agent.pessimistic_fraction=1")
     # The actor gives a standard normal, and the noise is 0.
     model.state["actor"]["params"].zero_()
     bonus = 2 * 0.5 * math.log(2 * math.pi)
@@ -111,6 +111,16 @@ def test_the_mean_of_two_critics_counts_until_an_episode_has_terminated():
         model.state["has_terminated"] = state["has_terminated"]
         found += [errors[0], -metrics["loss/actor"]]
     assert found == pytest.approx([10, 2, 10, 2, 5, 1, 5, 1], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("amounts", "has_data", "expected"), [(2, False, [0, 0, 0, 0]), (3, False, [1, 1, 0, 0]), (2, True, [1, 1, 1, 1])]
+)
+def test_the_lower_critic_counts_early_with_many_amounts_and_always_with_data(amounts, has_data, expected):
+    actions = spaces.Box(-1, 1, (amounts,))
+    fraction = Auto.auto_settings(EnvSpec(OBSERVATIONS, actions), 1000, has_data)["agent.pessimistic_fraction"]
+    agent = model_for(actions, f"agent.pessimistic_fraction={fraction}").agent
+    assert [agent.hyperparameters(progress, 0)["is_pessimistic"] for progress in (0, 0.2, 0.3, 1)] == expected
 
 
 def test_many_amounts_get_a_deeper_network_and_a_shorter_horizon_unless_they_are_set():
