@@ -73,7 +73,9 @@ class Executor:
         hardware = torch.backends.cpu.get_cpu_capability() if self.device.type == "cpu" else self.device.type
         if self.compiled_programs and self.device.type == "cpu":
             return f"compiled by {compiler_version()} with torch {torch.__version__} on {hardware}"
-        return f"{'compiled' if self.compiled_programs else 'uncompiled'} by torch {torch.__version__} on {hardware}"
+        # TorchScript adds a bias after its product, which in a wide layer rounds differently from eager.
+        way = "compiled" if self.compiled_programs else "eagerly" if self.mode == "eager" else "uncompiled"
+        return f"{way} by torch {torch.__version__} on {hardware}"
 
     def _is_pure(self) -> bool:
         if not self._purity.holds():

@@ -63,14 +63,16 @@ class Purity:
         if not all(is_library_code(type(owner)) for owner in owners):
             self._guard_owners(owners)
         random_state, debugger = globals_digest(), sys.gettrace()
-        # The collector's callbacks, such as JAX's, are no part of the function.
-        callbacks, gc.callbacks[:] = list(gc.callbacks), []
+        # What the collector runs, such as an old env's `__del__` or JAX's callbacks, is no part of the function.
+        was_collecting = gc.isenabled()
+        gc.disable()
         sys.settrace(on_call)
         try:
             yield
         finally:
             sys.settrace(debugger)
-            gc.callbacks[:0] = callbacks
+            if was_collecting:
+                gc.enable()
         if globals_digest() != random_state:
             self.problem = self.problem or "it draws random numbers from outside torch"
         self._relevant = self._guards.within_reach(None if self._reads_any_attribute else self._names)

@@ -37,6 +37,13 @@ def test_traced_updates_give_eagers_bits(agent):
         assert eager.tobytes() == traced.tobytes()
 
 
+def test_an_eager_run_that_goes_on_traced_is_not_called_exact(train, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "rltrain.compile.tracing", None)
+        assert "Running eagerly" in train(folder="run").err
+    assert "updates ran eagerly" in train("trainer.total_steps=260", folder="run").err
+
+
 def test_a_torch_with_no_torchscript_still_traces(train, trained, monkeypatch):
     expected = trained().weights
     monkeypatch.delattr(torch.jit, "trace", raising=False)

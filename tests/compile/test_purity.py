@@ -1,7 +1,12 @@
+import gc
+import time
+
 import edits
 import numpy as np
 import pytest
 from support import flat, random_batch, small_model, updater_for
+
+from rltrain.compile.purity import Purity
 
 
 def weights_after(overrides, mode):
@@ -59,6 +64,24 @@ def test_hooks_are_watched_and_torchs_own_books_are_not(network, expected):
     overrides = f"network._target_=edits.{network}"
     (weights, mode), (eager, _) = weights_after(overrides, "traced"), weights_after(overrides, "eager")
     assert (mode, np.array_equal(weights, eager)) == (expected, True)
+
+
+def test_what_the_collector_runs_is_no_part_of_the_function():
+    class Simulator:
+        def __del__(self):
+            closed.append(time.time())
+
+    purity, closed = Purity(), []
+    gc.collect()
+    old = Simulator()
+    old.cycle = old
+    del old
+    gc.callbacks.append(callback := lambda *_: time.time())
+    with purity.observing([]):
+        list(map(list, [()] * 200_000))
+    gc.callbacks.remove(callback)
+    gc.collect()
+    assert (purity.holds(), purity.has_users_code, len(closed), gc.isenabled()) == (True, False, 1, True)
 
 
 def test_rltrains_own_state_does_not_make_a_users_network_eager(train):
