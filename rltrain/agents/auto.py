@@ -93,7 +93,8 @@ class Auto(Agent):
         }
         if amounts >= _MANY_AMOUNTS:
             # Their effects on one another take a larger network, and more updates with less noise, to learn.
-            settings |= {"agent.gamma": 0.98, "agent.lr": 1e-3, "agent.pessimistic_fraction": 0.25}
+            # A longer window takes in the noise of them all. HalfCheetah then mostly learns to run on its head.
+            settings |= {"buffer.n_step": 1, "agent.lr": 1e-3, "agent.pessimistic_fraction": 0.25}
             settings |= {"network.hidden": [128, 128, 128], "buffer.per.alpha": 0.2}
             settings["trainer.updates_per_step"] = min(max(2 * updates / total_steps, fewest), most)
         if has_data:

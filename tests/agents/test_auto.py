@@ -123,17 +123,17 @@ def test_the_lower_critic_counts_early_with_many_amounts_and_always_with_data(am
     assert [agent.hyperparameters(progress, 0)["is_pessimistic"] for progress in (0, 0.2, 0.3, 1)] == expected
 
 
-def test_many_amounts_get_a_deeper_network_and_a_shorter_horizon_unless_they_are_set():
+def test_many_amounts_get_a_deeper_network_and_a_shorter_window_unless_they_are_set():
     def settled(amounts, *overrides):
         config = composed("agent=auto", "tuned=none", *overrides)
         derive(config, spec=EnvSpec(OBSERVATIONS, spaces.Box(-1, 1, (amounts,))))
         agent, alpha = config["agent"], (config["buffer"].get("per") or {}).get("alpha")
-        return len(config["network"]["hidden"]), agent["gamma"], "follows_time_limit" in agent, alpha
+        return len(config["network"]["hidden"]), config["buffer"]["n_step"], "follows_time_limit" in agent, alpha
 
-    assert settled(2) == (2, 0.99, True, 0.5)
-    assert settled(3) == settled(3, "agent.gamma=null") == (3, 0.98, True, 0.2)
-    assert settled(3, "agent.gamma=0.9", "network.hidden=[8]", "buffer.per.alpha=0.7") == (1, 0.9, False, 0.7)
-    assert settled(3, "buffer=uniform") == (3, 0.98, True, None)
+    assert (settled(1), settled(2)) == ((2, 2, True, 0.5), (2, 3, True, 0.5))
+    assert settled(3) == settled(3, "agent.gamma=null") == (3, 1, True, 0.2)
+    assert settled(3, "agent.gamma=0.9", "network.hidden=[8]", "buffer.per.alpha=0.7") == (1, 1, False, 0.7)
+    assert settled(3, "buffer=uniform") == (3, 1, True, None)
 
 
 def test_an_error_counts_for_less_where_large_ones_are_expected():
