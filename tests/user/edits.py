@@ -291,6 +291,11 @@ class Broken(Encoder):
         raise RuntimeError("my own forward")
 
 
+class Doubled(Encoder):
+    def forward(self, observations):
+        return 2 * super().forward(observations)
+
+
 class Normed(nn.BatchNorm1d):
     def __init__(self, space):
         super().__init__(space.shape[0], momentum=0.3)
