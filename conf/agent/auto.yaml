@@ -17,14 +17,15 @@ agent:
   explore_fraction: 0.1
   # These four are for amounts.
   pessimistic_fraction: auto
-  actor_every_updates: 2
+  actor_every_updates: auto
   initial_temperature: 0.01
   entropy_per_action: -1.0
 sampler:
   steps_per_collect: 8
 network:
   hidden: auto
-  layer_norm: true
+  activation: auto
+  layer_norm: auto
 normalizer:
   observations: true
   rewards: true

@@ -33,6 +33,7 @@ _FIRST_SPREAD, _LEAST_SPREAD = 0.1, 1e-3
 _SPREAD_LOSS_WEIGHT = 0.03
 _MOST_REPLAY_BYTES = 4 * 10**9
 _MANY_AMOUNTS = 3
+_AMOUNTS_OF_A_BODY = 6
 
 
 @dataclass(kw_only=True, eq=False)
@@ -40,7 +41,8 @@ class Auto(Agent):
     action_kinds = ("discrete", "multi_discrete", "bounded", "unbounded", "hybrid")
     auto_keys = (
         *("agent.shrink", "agent.hold_steps", "agent.explore_start", "agent.explore_middle", "agent.imitation"),
-        *("agent.gamma", "agent.lr", "agent.pessimistic_fraction", "network.hidden"),
+        *("agent.gamma", "agent.lr", "agent.pessimistic_fraction", "agent.actor_every_updates"),
+        *("network.hidden", "network.activation", "network.layer_norm"),
         *("buffer.capacity", "buffer.n_step", "buffer.hindsight", "buffer.per.alpha"),
         *("trainer.learning_starts", "trainer.updates_per_step"),
     )
@@ -76,7 +78,10 @@ class Auto(Agent):
             "agent.lr": 2e-3,
             "agent.shrink": 0.3 / max(amounts, 1),
             "agent.pessimistic_fraction": 0.0,
+            "agent.actor_every_updates": 2,
             "network.hidden": [128, 128],
+            "network.activation": None,
+            "network.layer_norm": True,
             # Many motors that are all held throw a body over, and it then learns to crawl.
             "agent.hold_steps": max(32 // max(amounts, 1) ** 2, 1),
             "agent.explore_start": 1.0,
@@ -97,6 +102,10 @@ class Auto(Agent):
             settings |= {"buffer.n_step": 1, "agent.lr": 1e-3, "agent.pessimistic_fraction": 0.25}
             settings |= {"network.hidden": [128, 128, 128], "buffer.per.alpha": 0.2}
             settings["trainer.updates_per_step"] = min(max(2 * updates / total_steps, fewest), most)
+        if amounts >= _AMOUNTS_OF_A_BODY and not has_data:
+            # A steadier learner keeps the first gait that it finds. With fewer motors, this one collapses late.
+            settings |= {"network.layer_norm": False, "network.activation": "silu", "agent.shrink": 0.01}
+            settings |= {"agent.lr": 2e-3, "agent.actor_every_updates": 1}
         if has_data:
             # The data shows the way, so what is left to find lies near it.
             settings |= {"agent.hold_steps": 1, "agent.explore_start": 0.1, "agent.explore_middle": 0.3}

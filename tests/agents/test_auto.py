@@ -136,6 +136,23 @@ def test_many_amounts_get_a_deeper_network_and_a_shorter_window_unless_they_are_
     assert settled(3, "buffer=uniform") == (3, 1, True, None)
 
 
+@pytest.mark.parametrize(
+    ("amounts", "data", "overrides", "expected"),
+    [
+        (5, None, "", (True, None, 2)),
+        (6, None, "", (False, "silu", 1)),
+        (6, "logs.npz", "", (True, None, 2)),
+        (6, None, "network.layer_norm=true network.activation=relu agent.actor_every_updates=3", (True, "relu", 3)),
+    ],
+)
+def test_a_body_goes_without_layer_norm_unless_there_is_data(amounts, data, overrides, expected):
+    config = composed("agent=auto", "tuned=none", *overrides.split())
+    config["data"]["source"] = data
+    derive(config, spec=EnvSpec(OBSERVATIONS, spaces.Box(-1, 1, (amounts,))))
+    network = config["network"]
+    assert (network["layer_norm"], network["activation"], config["agent"]["actor_every_updates"]) == expected
+
+
 def test_an_error_counts_for_less_where_large_ones_are_expected():
     model = model_for(spaces.Discrete(2), "network.hidden=[]")
     # Spreads of 0.1 and 0.4.
@@ -272,7 +289,7 @@ def test_a_users_network_keeps_its_own_default_and_hears_of_settings_that_pass_i
     assert network("OwnWidth") == {}
     assert not caplog.text
     assert network("Forwarding") == {}
-    assert "does not name network.hidden, network.layer_norm" in caplog.text
+    assert "does not name network.hidden, network.activation, network.layer_norm" in caplog.text
 
 
 @pytest.mark.parametrize("looks", [8, 150])
