@@ -157,6 +157,7 @@ def _build_first_parts(config: Node, cleanup: contextlib.ExitStack, is_new: bool
         has_masks = data.has_masks
     # A resumed run has shown that it can do with what it has.
     is_hindsight_optional = config["buffer"].get("hindsight") == "auto" or not is_new
+    _inherit_network(config["network"], trainer["init_from"])
     derive(config, spec=spec)
     check_memory_fits(config, spec)
     goal_rule = build_goal_rule(config, core, is_hindsight_optional)
@@ -197,6 +198,16 @@ def _start_envs(config: Node, cleanup: contextlib.ExitStack, is_new: bool) -> Di
         with contextlib.ExitStack() as trial, own_randomness(seed):
             draw(build_filmed_core(config, trial, seed, "trainer.eval_video"), "trainer.eval_video")
     return sampler
+
+
+def _inherit_network(network: Node, init_from: str | None) -> None:
+    """Each `auto` becomes what the initial weights were trained with."""
+    if not init_from or "auto" not in network.values():
+        return
+    # Loading the weights reports it.
+    with contextlib.suppress(CheckpointError):
+        saved = read_policy(init_from, best=False)["config"]["network"]
+        network |= {name: value for name, value in saved.items() if network.get(name) == "auto"}
 
 
 def _load_initial_weights(model: Model, init_from: str | None) -> None:

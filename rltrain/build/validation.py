@@ -81,6 +81,10 @@ def validated(config: Node, typed_keys: Collection[str] = ()) -> Node:
         {"memory": "gru"} if has_memory(config["network"]) else {},
         encoder_node(config["network"]),
     )
+    is_encoder = isinstance(network, type) and issubclass(network, Encoder)
+    if config["network"].get("activation") == "auto" and not is_encoder:
+        # Only an Encoder is known to take an activation by its name.
+        config["network"]["activation"] = None
     offered = [name for name, value in config["network"].items() if value is not None]
     clean("network", config["network"], first_parameter(network), leftovers("network", _ENCODER_KEYS), auto_keys)
     if forwards_to(network, Encoder) and (lost := [name for name in offered if name not in config["network"]]):

@@ -17,6 +17,7 @@ from rltrain.data.spaces import EnvSpec
 from rltrain.networks.noise import Noise
 from rltrain.policy.loading import read_policy
 from rltrain.policy.models import build_model, describe_model
+from rltrain.storage.folder import read_config
 
 OBSERVATIONS = spaces.Box(-5, 5, (3,))
 HYBRID = spaces.Dict(amount=spaces.Box(0, 8, (1,)), choice=spaces.Discrete(2))
@@ -277,7 +278,7 @@ class Forwarding(Encoder):
 
 
 class OwnWidth(torch.nn.Linear):
-    def __init__(self, observation_space, hidden=7):
+    def __init__(self, observation_space, hidden=7, activation=None):
         super().__init__(observation_space.shape[0], hidden)
 
 
@@ -290,6 +291,15 @@ def test_a_users_network_keeps_its_own_default_and_hears_of_settings_that_pass_i
     assert not caplog.text
     assert network("Forwarding") == {}
     assert "does not name network.hidden, network.activation, network.layer_norm" in caplog.text
+
+
+def test_initial_weights_bring_the_network_that_they_were_trained_in(train):
+    settings = "agent=auto env.id=toys:Match"
+    first = train(settings, "network.layer_norm=false network.activation=tanh")
+    second = train(settings, f"trainer.init_from={first.folder}")
+    assert second.status == 0, second.err
+    network = read_config(second.folder / "config.yaml")["network"]
+    assert (network["layer_norm"], network["activation"]) == (False, "tanh")
 
 
 @pytest.mark.parametrize("looks", [8, 150])
