@@ -8,7 +8,7 @@ from rltrain.base.budget import budget_of, clock_of, length_of
 from rltrain.base.numbers import significant
 from rltrain.base.trees import leaves
 from rltrain.compile.native.libraries import has_compiler
-from rltrain.config.components import target_of
+from rltrain.config.components import is_subclass, target_of
 from rltrain.config.flat import buffer_option
 from rltrain.networks.encoders import Encoder
 from rltrain.sampler.games.outcomes import describe_rates, rates_among
@@ -45,8 +45,7 @@ def announce(config: dict[str, Any], core: "DirectSamplerCore | None", tuned: st
     log.debug("Tuned settings: %s.", tuned or "none")
     log.debug("Folder: %s", path)
     agent, network = (target_of(section, config[section]) for section in ("agent", "network"))
-    is_encoder = isinstance(network, type) and issubclass(network, Encoder)
-    if issubclass(agent, ActorCritic) and is_encoder and network.forward is not Encoder.forward:
+    if issubclass(agent, ActorCritic) and is_subclass(network, Encoder) and network.forward is not Encoder.forward:
         # Calling it would change the layout of weights that are already saved.
         log.warning(
             "%s's critics use the body of %s, and skip its forward. To have it run, subclass nn.Module and hold the "

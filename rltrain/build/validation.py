@@ -20,7 +20,7 @@ from rltrain.build.loggers import validate_loggers
 from rltrain.build.opponents import settled_name
 from rltrain.build.optimizer import validated_optimizer
 from rltrain.build.samplers import on_ray
-from rltrain.config.components import Node, clean, first_parameter, forwards_to, target_of
+from rltrain.config.components import Node, clean, first_parameter, forwards_to, is_subclass, target_of
 from rltrain.config.saved import DEVICE_KEYS
 from rltrain.distributed.connection import keep_local
 from rltrain.networks.encoders import Encoder
@@ -81,8 +81,7 @@ def validated(config: Node, typed_keys: Collection[str] = ()) -> Node:
         {"memory": "gru"} if has_memory(config["network"]) else {},
         encoder_node(config["network"]),
     )
-    is_encoder = isinstance(network, type) and issubclass(network, Encoder)
-    if config["network"].get("activation") == "auto" and not is_encoder:
+    if config["network"].get("activation") == "auto" and not is_subclass(network, Encoder):
         # Only an Encoder is known to take an activation by its name.
         config["network"]["activation"] = None
     offered = [name for name, value in config["network"].items() if value is not None]

@@ -123,9 +123,14 @@ def _does_without(parameter: inspect.Parameter | None, value: Any) -> bool:
     return value is None or (value == "auto" and parameter.default is not None)
 
 
+def is_subclass(target: Any, base: type) -> bool:
+    """A `_target_` may also be a function."""
+    return isinstance(target, type) and issubclass(target, base)
+
+
 def forwards_to(target: Any, base: type) -> bool:
     """Whether it is a subclass that takes any keyword, and so looks as if it got all of its base's settings."""
-    return isinstance(target, type) and issubclass(target, base) and _parameters(target)[1]
+    return is_subclass(target, base) and _parameters(target)[1]
 
 
 def _extends_ours(target: Any) -> bool:
