@@ -1,0 +1,91 @@
+"""Runs, sweeps and searches of format 2, each stopped about halfway. ee1dbee wrote `format_2/`.
+
+`expected.json` holds what that release made of each run: its evaluation, and its actions for twelve observations.
+`unbroken_weights.npz` holds the final weights of the same runs where they were not stopped.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import released_2
+from support import field, flat
+
+from rltrain import load_policy
+from rltrain.storage.checkpoints import Checkpoints
+
+FORMAT_2 = Path(__file__).parent / "format_2"
+EXPECTED = json.loads((FORMAT_2 / "expected.json").read_text())
+
+
+def copy_of(name):
+    return shutil.copytree(FORMAT_2 / name, Path(name).absolute())
+
+
+def summary_of(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def observations_for(name):
+    env = released_2.Walk() if name == "hindsight" else released_2.Heater()
+    return [env.reset(seed=seed)[0] for seed in range(12)]
+
+
+def numbers(actions):
+    parts = [list(action.values()) if isinstance(action, dict) else [action] for action in actions]
+    return np.array([np.hstack(row) for row in parts], float)
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_policy_acts_and_scores_as_it_did(rltrain, name):
+    folder = copy_of(name)
+    actor = load_policy(folder).start()
+    actions = [actor(observation) for observation in observations_for(name)]
+    assert numbers(actions) == pytest.approx(numbers(EXPECTED[name]["actions"]), abs=1e-3)
+    latest, best = (json.loads(rltrain("eval", folder, "--json", *flag).out) for flag in ([], ["--best"]))
+    assert latest["return_mean"] == pytest.approx(EXPECTED[name]["eval_return"], abs=1e-4)
+    assert best["return_mean"] == pytest.approx(summary_of(folder)["best_eval_return"], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", [name for name in EXPECTED if name != "td3"])
+def test_an_exported_policy_acts_as_it_did(rltrain, name):
+    assert rltrain("export", copy_of(name), "--output", "policy.onnx").status == 0
+    session, actions = onnxruntime.InferenceSession("policy.onnx"), []
+    shapes = {port.name: port.shape for port in session.get_inputs()}
+    memory = {"memory": np.zeros((1, shapes["memory"][1]), np.float32)} if "memory" in shapes else {}
+    for observation in observations_for(name):
+        parts = observation if isinstance(observation, dict) else {"observation": observation}
+        results = session.run(None, {key: part[None] for key, part in parts.items()} | memory)
+        outputs = dict(zip((port.name for port in session.get_outputs()), results, strict=True))
+        memory = memory and {"memory": outputs.pop("next_memory")}
+        actions.append({key: output[0] for key, output in outputs.items()})
+    assert numbers(actions) == pytest.approx(numbers(EXPECTED[name]["actions"]), abs=1e-3)
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_run_resumes_to_the_weights_of_an_unbroken_one(rltrain, name):
+    """Only to rounding, since the fixtures may come from another processor."""
+    folder = copy_of(name)
+    halfway = flat(Checkpoints(folder).load_latest()["policy"]["weights"])
+    moved_data = [f"data.source={shutil.copy(FORMAT_2 / 'logs.npz', '.')}"] if name == "iql" else []
+    resumed = rltrain("resume", folder, *moved_data)
+    assert (resumed.status, summary_of(folder)["status"]) == (0, "finished"), resumed.err
+    final = flat(Checkpoints(folder).load_latest()["policy"]["weights"])
+    with np.load(FORMAT_2 / "unbroken_weights.npz") as unbroken:
+        assert np.linalg.norm(final - unbroken[name]) < 0.05 * np.linalg.norm(halfway - unbroken[name])
+
+
+@pytest.mark.parametrize(("name", "agent"), [("sweep", "Auto"), ("search", "Auto"), ("search_dqn", "DQN")])
+def test_a_sweep_goes_on_with_its_agent(rltrain, name, agent):
+    """The command of `search_dqn` names no agent, and got DQN because it searches one of DQN's keys."""
+    first = min(copy_of(name).glob("*/summary.json")).parent
+    finished = summary_of(first)
+    result = rltrain("resume", name)
+    assert (result.status, result.out.count("] Resuming")) == (0, 1), result.err
+    assert result.out.count(f"] Training {agent} on") == 2
+    assert list(field("status", name).values()) == ["finished"] * 3
+    assert summary_of(first) == finished
+    assert sum(group["n"] for group in json.loads(rltrain("report", name, "--json").out)["groups"]) == 3
