@@ -1,6 +1,6 @@
 """Trees: arrays or tensors nested in dicts and tuples. `None` is an empty branch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -48,3 +48,15 @@ def assign(target: Tree, source: Tree) -> None:
         tree_map(assign, target, source)
     elif target is not None:
         target[...] = source
+
+
+def merged(base: Mapping[str, Any], overlay: Mapping[str, Any]) -> dict[str, Any]:
+    """`base` with the keys of `overlay` set, at any depth. Lists, and a node with another `_target_`, are replaced whole."""
+    result = dict(base)
+    for key, value in overlay.items():
+        earlier = result.get(key)
+        if isinstance(earlier, Mapping) and isinstance(value, Mapping):
+            is_same_class = value.get("_target_") in (None, earlier.get("_target_"))
+            value = merged(earlier, value) if is_same_class else value
+        result[key] = value
+    return result

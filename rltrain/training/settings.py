@@ -18,7 +18,7 @@ class TrainerSettings:
     eval_every: Count | None
     eval_episodes: Episodes
     eval_envs: Annotated[int, Range(0, 100_000)]
-    eval_max_steps: Count
+    eval_max_steps: Count | None
     eval_stochastic: bool
     eval_video: bool
     opponent: str
