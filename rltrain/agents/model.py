@@ -26,6 +26,7 @@ from rltrain.networks.inputs import Inputs
 from rltrain.networks.memory import Memory
 from rltrain.networks.noise import Noise
 from rltrain.networks.normalizer import Normalizer
+from rltrain.networks.revision import LATEST_REVISION, building
 
 Batch = TypeVar("Batch", bound=TransitionBatch)
 
@@ -48,8 +49,10 @@ class Model:
         normalizer: Normalizer,
         device: torch.device,
         has_memory: bool = False,
+        revision: int = LATEST_REVISION,
     ) -> None:
         self.spec, self.has_masks, self.normalizer, self.device = spec, has_masks, normalizer, device
+        self.revision = revision
         self._inputs = Inputs(spec.observation_space, device)
         self.eager_reason: str | None = None
         self.encoders: list[nn.Module] = []
@@ -60,15 +63,16 @@ class Model:
 
         spaces = {"observation_space": self._inputs.space, "action_space": spec.agent_action_space}
         self.recall: Recall | None = None
-        if has_memory:
-            first = encoder(self._inputs.space)
-            memory = Memory(first, self._inputs.space, spec.actions.layout)
-            heads = first.like if can_be_split(first) else functools.partial(Encoder, hidden=[128], layer_norm=True)
-            self.agent = build_agent(network=heads, **spaces | {"observation_space": memory.feature_space})
-            self.recall = Recall(memory, self.agent)
-        else:
-            self.agent = build_agent(network=encoder, **spaces)
-        initial = self.agent.build() | (self.recall.initial_state() if self.recall else {})
+        with building(revision):
+            if has_memory:
+                first = encoder(self._inputs.space)
+                memory = Memory(first, self._inputs.space, spec.actions.layout)
+                heads = first.like if can_be_split(first) else functools.partial(Encoder, hidden=[128], layer_norm=True)
+                self.agent = build_agent(network=heads, **spaces | {"observation_space": memory.feature_space})
+                self.recall = Recall(memory, self.agent)
+            else:
+                self.agent = build_agent(network=encoder, **spaces)
+            initial = self.agent.build() | (self.recall.initial_state() if self.recall else {})
         self._layouts = Layouts(self.agent, initial)
         self.learned: State = tree_map(lambda tensor: tensor.to(device, copy=True), initial)
         self.state: State = self.learned | {"normalizer": normalizer.initial_state(spec.observation_space)}

@@ -17,7 +17,7 @@ from rltrain.config.components import Node, factory
 from rltrain.data.spaces import EnvSpec
 from rltrain.distributed.connection import connect
 from rltrain.distributed.settings import RaySettings
-from rltrain.policy.models import build_model, check_layout, describe_model
+from rltrain.policy.models import build_model, check_layout, describe_built
 from rltrain.sampler.direct import DirectSampler
 from rltrain.training.held_out import NoEnvs
 from rltrain.training.local_source import LocalSource
@@ -48,7 +48,7 @@ def build_source(
         return LocalSource(sampler, model, executor, random)
     from rltrain.distributed.source import RaySource
 
-    build = functools.partial(_build_in_actor, config, describe_model(config, model.spec, model.has_masks))
+    build = functools.partial(_build_in_actor, config, describe_built(config, model))
     return cleanup.enter_context(contextlib.closing(RaySource(build, config["seed"], _ray_settings(config), model)))
 
 

@@ -14,6 +14,7 @@ from rltrain.base.errors import CheckpointError, SettingError
 from rltrain.config.components import Node, factory, target_of
 from rltrain.data.spaces import EnvSpec
 from rltrain.networks.normalizer import Normalizer
+from rltrain.networks.revision import LATEST_REVISION
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,13 @@ def describe_model(config: Node, spec: EnvSpec, has_masks: bool, wrappers: Seque
     """`wrappers` are those found on the live env."""
     sections = {name: config[name] for name in _BASES}
     layout = {"spec": spec.to_json(), "spec_hash": spec.hash, "has_masks": has_masks}
-    return {"config": sections, "env": describe_env(config["env"], wrappers), **layout}
+    env = describe_env(config["env"], wrappers)
+    return {"config": sections, "env": env, "network_revision": LATEST_REVISION, **layout}
+
+
+def describe_built(config: Node, model: Model, wrappers: Sequence[str] = ()) -> dict[str, Any]:
+    """All that `build_model` needs in order to build this very model again, less its weights."""
+    return describe_model(config, model.spec, model.has_masks, wrappers) | {"network_revision": model.revision}
 
 
 def describe_env(env: Node, wrappers: Sequence[str] = ()) -> dict[str, Any]:
@@ -40,13 +47,17 @@ def describe_env(env: Node, wrappers: Sequence[str] = ()) -> dict[str, Any]:
     return {"id": env.get("id"), "wrappers": steps, "frame_stack": env.get("frame_stack", 1)}
 
 
-def build_model(description: dict[str, Any], spec: EnvSpec, device: torch.device) -> Model:
-    sections = description["config"]
+def build_model(
+    description: dict[str, Any], spec: EnvSpec, device: torch.device, saved: dict[str, Any] | None = None
+) -> Model:
+    """`saved` is a policy whose weights will be loaded into it, and so decides the revision of its networks."""
+    sections, origin = description["config"], saved or description
     for name, base in _BASES.items():
         _check_classes(name, sections[name], base)
     nodes = sections | {"network": encoder_node(sections["network"])}
     agent, network, normalizer = (factory(name, nodes[name]) for name in _BASES)
-    return Model(spec, description["has_masks"], agent, network, normalizer(), device, has_memory(sections["network"]))
+    memory, revision = has_memory(sections["network"]), origin.get("network_revision", 1)
+    return Model(spec, description["has_masks"], agent, network, normalizer(), device, memory, revision)
 
 
 def has_memory(network: Node) -> bool:

@@ -1,0 +1,27 @@
+"""Which release's networks to build. Saved weights fit only the architecture that they were trained in.
+
+Revision 1 differs in three ways. Its Nature convolutions have no padding. Critics use only the `body` of most
+subclasses of `Encoder`. Its normaliser casts observations to float32 before it centres them.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+LATEST_REVISION = 2
+
+# A context variable, since a user's class may construct an `Encoder` itself, and passes it no revision.
+_revision = ContextVar("revision", default=LATEST_REVISION)
+
+
+@contextlib.contextmanager
+def building(revision: int) -> Iterator[None]:
+    token = _revision.set(revision)
+    try:
+        yield
+    finally:
+        _revision.reset(token)
+
+
+def is_first_revision() -> bool:
+    return _revision.get() == 1
