@@ -7,6 +7,8 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
+from rltrain.base.redaction import redacted
+
 # Lines of these only pass a call on, or say what rltrain itself got wrong.
 _CALLERS = re.compile(r"-packages[/\\](hydra|omegaconf|torch|ray|numpy|gymnasium[/\\]envs[/\\]registration)")
 _STANDARD_LIBRARY = os.path.dirname(traceback.__file__) + os.sep
@@ -14,6 +16,9 @@ _STANDARD_LIBRARY = os.path.dirname(traceback.__file__) + os.sep
 
 class RltrainError(Exception):
     """The base of every failure that rltrain explains itself."""
+
+    def __str__(self) -> str:
+        return redacted(super().__str__())
 
 
 class SettingError(RltrainError, ValueError):
@@ -25,7 +30,7 @@ class SettingError(RltrainError, ValueError):
         self.problem = problem
 
     def __str__(self) -> str:
-        return f"{self.key}: {self.problem}"
+        return f"{self.key}: {redacted(self.problem)}"
 
 
 class EnvError(RltrainError):
@@ -53,7 +58,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 def describe(error: BaseException) -> str:
     """An exception in one line, with the innermost file and line of the user's own code, or else of a package's."""
-    text = f"{type(error).__name__}: {error}"
+    text = f"{type(error).__name__}: {redacted(str(error))}"
     if isinstance(error, SyntaxError):
         return f"{type(error).__name__}: {error.msg} ({error.filename}, line {error.lineno})"
     package = str(Path(__file__).parents[1]) + os.sep

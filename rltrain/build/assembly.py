@@ -29,6 +29,7 @@ from rltrain.build.samplers import on_ray, seed_for_training, start_sampler
 from rltrain.build.sizes import check_sizes
 from rltrain.build.sources import build_source, check_source, connect_source
 from rltrain.config.components import Node, factory, target_of
+from rltrain.config.secrets import comparison_tags
 from rltrain.data.spaces import EnvSpec
 from rltrain.datasets.pieces import DataSet
 from rltrain.policy.loading import read_policy
@@ -119,7 +120,8 @@ def build_trainer(
         settings, source, learner, model, generators, core.score if core else "inner", config["data"]["updates"] or 0
     )
     scorer = scorer_for(executor)
-    record = Record(executor.ready(), model.agent.revision, code)
+    variables = {f"the environment variable {name}": tag for name, tag in comparison_tags(config["env"]).items()}
+    record = Record(executor.ready(), model.agent.revision, code | variables)
     if checkpoint:
         record = _restore(rounds, checkpoint, record, reasons)
     announce_hindsight(config, parts.goal_rule)

@@ -22,6 +22,7 @@ from rltrain.build.optimizer import validated_optimizer
 from rltrain.build.samplers import on_ray
 from rltrain.config.components import Node, clean, first_parameter, forwards_to, is_subclass, target_of
 from rltrain.config.saved import DEVICE_KEYS
+from rltrain.config.secrets import revealed
 from rltrain.distributed.connection import keep_local
 from rltrain.networks.encoders import Encoder
 from rltrain.policy.models import encoder_node, has_memory
@@ -61,6 +62,8 @@ def validated(config: Node, typed_keys: Collection[str] = ()) -> Node:
         return [name for name in names if f"{section}.{name}" not in typed_keys or config[section].get(name) is None]
 
     _check_sections(config)
+    # A missing variable is refused now, since loggers are built only after the folder is written to.
+    revealed(config)
     config["seed"] = check("seed", config["seed"], Natural)
     config["device"] = _check_device(config["device"])
     validate_env(config["env"], may_be_unnamed=isinstance(config["data"], dict) and bool(config["data"].get("source")))

@@ -12,6 +12,7 @@ from hydra.utils import instantiate
 from rltrain.base.errors import RltrainError, SettingError, describe, suggest
 from rltrain.base.imports import locate
 from rltrain.base.settings import check
+from rltrain.config.secrets import for_instantiate, is_reference, value_of
 from rltrain.migrations.saved import LATER_KEYS
 
 Node: TypeAlias = dict[str, Any]
@@ -72,7 +73,7 @@ def factory(key: str, node: Node) -> Callable[..., Any]:
     """The node's constructor with its settings filled in. It passes on the keywords that the class takes."""
     parameters, takes_any = _parameters(target_of(key, node))
     with naming(key, node):
-        constructor = instantiate(node, _partial_=True, _convert_="all")
+        constructor = instantiate(for_instantiate(key, node), _partial_=True, _convert_="all")
 
     def construct(*positional: Any, **offered: Any) -> Any:
         with naming(key, node):
@@ -107,6 +108,12 @@ def _clean_value(key: str, value: Any, annotation: Any, is_strict: bool, auto_ke
         if not value.get("_partial_"):
             clean(key, value, auto_keys=auto_keys)
         return value
+    if is_reference(value):
+        text = value_of(key, value)
+        is_number = isinstance(text, str) and isinstance(
+            _clean_value(key, text, annotation, is_strict, ()), int | float
+        )
+        return f"${{oc.decode:{value}}}" if is_number else value
     try:
         cleaned = check(key, value, annotation)
     except SettingError:

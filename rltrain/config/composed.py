@@ -13,12 +13,13 @@ from rltrain.base.errors import SettingError, suggest
 from rltrain.base.users_code import hash_of, shown_name
 from rltrain.config.catalogue import CONF
 from rltrain.config.hydra_errors import explain
+from rltrain.config.secrets import resolved
 from rltrain.migrations.saved import migrate_config
 
 
 def plain_config(composed: DictConfig) -> dict[str, Any]:
     try:
-        config: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+        config = resolved(composed)
     except OmegaConfBaseException as error:
         raise explain(error, []) from None
     unresolved = str(OmegaConf.to_container(composed))

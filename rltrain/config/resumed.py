@@ -8,6 +8,7 @@ from omegaconf import OmegaConf
 from rltrain.base.errors import SettingError, suggest
 from rltrain.config.catalogue import CONF
 from rltrain.config.hydra_errors import HYDRA_ERRORS, explain
+from rltrain.config.secrets import resolved
 from rltrain.migrations.saved import migrate_config
 
 
@@ -22,10 +23,9 @@ def overridden(saved: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
                 _switch_group(config, key, value)
             else:
                 OmegaConf.update(config, key, value)
+        return migrate_config(resolved(config))
     except HYDRA_ERRORS as error:
         raise explain(error, overrides) from None
-    plain: Any = OmegaConf.to_container(config)
-    return migrate_config(plain)
 
 
 def _switch_group(config: Any, group: str, option: Any) -> None:

@@ -9,6 +9,7 @@ from rltrain.base.budget import budget_of, is_offline
 from rltrain.base.errors import RltrainError
 from rltrain.base.trees import walk
 from rltrain.config.components import Node
+from rltrain.config.secrets import revealed, variables_in
 from rltrain.migrations.saved import LATER_KEYS
 
 # None of these changes what is learned from a given step.
@@ -50,6 +51,7 @@ def check_same_run(saved: Node, config: Node, step: int, folder: Path) -> None:
         for key in before | after
         if before.get(key) != after.get(key)
         and not is_free(key)
+        and not _was_stored_by_value(before.get(key), after.get(key))
         and not _has_moved(key, before.get(key), after.get(key))
     ]
     if bool(saved["trainer"]["eval_envs"]) != bool(config["trainer"]["eval_envs"]):
@@ -71,6 +73,11 @@ def check_same_run(saved: Node, config: Node, step: int, folder: Path) -> None:
 
 def _default(key: str) -> Any:
     return LATER_KEYS.get(key) or "(not set)"
+
+
+def _was_stored_by_value(before: Any, after: Any) -> bool:
+    """Formats 1 and 2 stored the value of a secret, where the same command now gives its reference."""
+    return bool(variables_in(after)) and before == revealed(after)
 
 
 def _has_moved(key: str, before: Any, after: Any) -> bool:

@@ -6,9 +6,16 @@ import sys
 from pathlib import Path
 from typing import Self
 
+from rltrain.base.redaction import redacted
 from rltrain.system.terminal import terminal
 
 _PACKAGE = logging.getLogger("rltrain")
+
+
+def _without_secrets(record: logging.LogRecord, text: str) -> str:
+    """rltrain's progress lines quote no argument and no exception, and their figures must stay as they are."""
+    is_progress = record.name.partition(".")[0] == _PACKAGE.name and record.levelno < logging.WARNING
+    return text if is_progress else redacted(text)
 
 
 class _Terminal(logging.Handler):
@@ -17,13 +24,16 @@ class _Terminal(logging.Handler):
             return
         prefix = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
         job = f"[{terminal.job}] " if terminal.job else ""
-        line = f"{prefix}{job}{record.getMessage()}\n"
+        line = f"{prefix}{job}{_without_secrets(record, record.getMessage())}\n"
         # The streams are looked up each time, since the progress bar replaces them.
         with contextlib.suppress(OSError):
             print(line, end="", file=sys.stderr if prefix else sys.stdout, flush=True)
 
 
 class _File(logging.FileHandler):
+    def format(self, record: logging.LogRecord) -> str:
+        return f"{logging.Formatter().formatTime(record)} {_without_secrets(record, super().format(record))}"
+
     def handleError(self, record: logging.LogRecord) -> None:
         """A full disk is reported once, by whatever cannot do without it."""
 
@@ -67,7 +77,6 @@ class RunLog(logging.Handler):
 
     def open(self, path: Path) -> None:
         self._file = _File(path, encoding="utf-8", delay=True)
-        self._file.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
         for record in self._held:
             self._file.emit(record)
 
