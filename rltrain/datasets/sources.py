@@ -20,6 +20,7 @@ class DataSettings:
     source: str | None
     updates: Natural | None
     share: Fraction | None
+    clip_actions: bool = False
     hash: str | None = None
     """Of the source's files. A run fills it in, and from then on takes no other data."""
 
