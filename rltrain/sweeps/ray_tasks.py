@@ -5,7 +5,7 @@ import logging
 import socket
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +35,8 @@ class RayLauncher:
 
     def __post_init__(self) -> None:
         require_extra("ray", "hydra/launcher", "ray")
-        for name, annotation in self.__annotations__.items():
-            setattr(self, name, check(f"hydra.launcher.{name}", getattr(self, name), annotation))
+        for field in fields(self):
+            setattr(self, field.name, check(f"hydra.launcher.{field.name}", getattr(self, field.name), field.type))
         if not self.address:
             keep_local()
 
@@ -50,7 +50,9 @@ class RayLauncher:
             stop.is_deferred = True
             self._check_fits(ray.cluster_resources())
             amounts = {"num_cpus": self.num_cpus, "num_gpus": self.num_gpus, "memory": int(self.memory_gb * 1e9)}
-            task: Any = ray.remote(_train).options(**amounts, resources=self.resources, max_retries=self.max_retries)
+            # Ray frees GPU memory by ending the worker with its job, but only if `ray.remote` itself gets `num_gpus`.
+            options: dict[str, Any] = amounts | {"resources": self.resources, "max_retries": self.max_retries}
+            task: Any = ray.remote(**options)(_train)
             pending = {task.remote(manifest.folder, job.name): manifest.folder_of(job) for job in jobs}
             while pending and not stop.is_set():
                 for future in ray.wait(list(pending), timeout=_POLL_SECONDS)[0]:
