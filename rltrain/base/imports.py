@@ -5,6 +5,7 @@ import functools
 import gc
 import importlib
 import importlib.util
+import inspect
 import os
 import sys
 from collections.abc import Iterator
@@ -35,6 +36,8 @@ _EXTRA_MODULES = {
     "wandb": ["wandb"],
     "weiss": ["weiss_sim"],
 }
+# These have no wheels for later versions.
+_NEWEST_PYTHON = {"box2d": (3, 13), "weiss": (3, 12)}
 
 
 def require_extra(extra: str, key: str, subject: str) -> None:
@@ -42,7 +45,8 @@ def require_extra(extra: str, key: str, subject: str) -> None:
         # This Python's own pip, which takes the extra's list from the rltrain that is installed.
         python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
         command = f'{python} -m pip install "rltrain[{extra}]"'
-        limit = ", and Python 3.12 or older" if extra == "weiss" and sys.version_info >= (3, 13) else ""
+        newest = _NEWEST_PYTHON.get(extra)
+        limit = f", and Python 3.{newest[1]} or older" if newest and sys.version_info[:2] > newest else ""
         raise SettingError(key, f"{subject} needs the {extra} extra{limit}. Run: {command}")
 
 
@@ -90,6 +94,16 @@ def import_module(key: str, name: str) -> ModuleType:
         else:
             problem = f"importing {name} failed: {describe(error)}"
         raise SettingError(key, problem) from error
+
+
+def signature(function: Any) -> inspect.Signature:
+    """`inspect.signature` for users' code, whose annotations may name what is imported only for type checkers."""
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
+    else:
+        return inspect.signature(function)
 
 
 def locate(key: str, name: str) -> Any:

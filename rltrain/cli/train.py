@@ -1,11 +1,14 @@
 """`rltrain [overrides]` and `rltrain -m [overrides]`: Hydra composes the config, and runs a job for each."""
 
+import argparse
 import functools
 import os
 import sys
+from types import SimpleNamespace
 from typing import Any
 
 import hydra
+from hydra._internal import utils as hydra_utils
 from hydra._internal.hydra import Hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
@@ -44,8 +47,14 @@ def task(composed: DictConfig) -> float:
         raise SystemExit(1) from None
 
 
+class _HydraParser(argparse.ArgumentParser):
+    def _check_help(self, action: argparse.Action) -> None:
+        """From Python 3.14 on, argparse checks each help text here. That of Hydra's `--shell-completion` is no string."""
+
+
 @functools.cache
 def _adjust_hydra() -> None:
+    vars(hydra_utils)["argparse"] = SimpleNamespace(**vars(argparse) | {"ArgumentParser": _HydraParser})
     # Hydra then raises its errors for us to explain.
     os.environ["HYDRA_FULL_ERROR"] = "1"
     read_mode = Hydra.get_mode
