@@ -50,6 +50,7 @@ data:
   source: null
   updates: null
   share: null
+  clip_actions: false
 
 network:
   _target_: rltrain.Encoder

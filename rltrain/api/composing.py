@@ -4,16 +4,20 @@ import contextlib
 import functools
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 from hydra._internal import config_loader_impl
 from hydra._internal.defaults_list import DefaultsList
+from hydra.conf import HydraConf
 from hydra.core.override_parser.types import Override
 from hydra.plugins.config_source import ConfigSource
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from rltrain.api.default_agent import with_default_agent
+from rltrain.config.components import Node
+from rltrain.config.composed import checked_config, chosen_keys
 
 # An agent or an env has presets of its own, which are meant to be laid over it.
 _KEEP_THEIR_PLACE = ("agent", "env", "tuned")
@@ -34,6 +38,18 @@ def rltrains_hydra() -> Iterator[None]:
         yield
     finally:
         loader.create_defaults_list, source._get_header_dict = before[0], staticmethod(before[1])
+
+
+def job_config(composed: DictConfig, context: HydraConf, typed: Collection[str], run_dir: Path | None) -> Node:
+    """One job's plain config. `typed` are the keys on its command line, and `run_dir` is its folder, if that is known."""
+    config = checked_config(composed, context, typed)
+    sections = [config.get(name) for name in ("trainer", "agent", "network", "normalizer")]
+    if all(isinstance(section, dict) for section in sections) and isinstance(config["trainer"].get("init_from"), str):
+        # It imports torch, which a mistyped command should not have to wait for.
+        from rltrain.build.initial_weights import inherit_settings
+
+        inherit_settings(config, chosen_keys(context, typed), run_dir)
+    return config
 
 
 @functools.cache

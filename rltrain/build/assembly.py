@@ -21,6 +21,7 @@ from rltrain.build.derived import derive
 from rltrain.build.env_fit import check_fits_env
 from rltrain.build.evaluators import build_camera, build_filmed_core, build_scorer
 from rltrain.build.hindsight import announce_hindsight, build_goal_rule
+from rltrain.build.initial_weights import initial_policy, load_initial_weights, warn_of_other_settings
 from rltrain.build.loggers import build_loggers, logger_nodes
 from rltrain.build.opponents import build_opponent
 from rltrain.build.optimizer import use_optimizer
@@ -32,8 +33,13 @@ from rltrain.config.components import Node, factory, target_of
 from rltrain.config.secrets import comparison_tags
 from rltrain.data.spaces import EnvSpec
 from rltrain.datasets.pieces import DataSet
-from rltrain.policy.loading import read_policy
-from rltrain.policy.models import build_model, check_layout, describe_model, has_memory, load_weights, with_names
+from rltrain.policy.models import (
+    build_model,
+    check_layout,
+    describe_built,
+    describe_model,
+    load_weights,
+)
 from rltrain.replay.goals import GoalRule
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.direct import DirectSampler
@@ -54,12 +60,12 @@ def dry_run(config: Node, runs_here: bool) -> None:
 
     A run for another machine checks its device and its memory there, and an env that cannot be built here.
     """
-    config = copy.deepcopy(config)
+    config, initial = copy.deepcopy(config), initial_policy(config)
     if runs_here:
         check_device(config["device"])
     try:
         with contextlib.ExitStack() as cleanup:
-            parts = _build_first_parts(config, cleanup, is_new=True, on_cpu=True)
+            parts = _build_first_parts(config, cleanup, initial, is_new=True, on_cpu=True)
             model = parts.model
             try:
                 check_sizes(config, model)
@@ -68,7 +74,8 @@ def dry_run(config: Node, runs_here: bool) -> None:
                     raise
             else:
                 _build_own_buffer(config, parts, may_use_device=False)
-            _load_initial_weights(model, config["trainer"]["init_from"])
+            if initial:
+                load_initial_weights(model, initial)
     except EnvError:
         pass
     except SettingError as error:
@@ -92,15 +99,18 @@ def build_trainer(
     `code` is the hash of each of the user's files.
     """
     check_device(config["device"])
-    parts = _build_first_parts(config, cleanup, is_new=not checkpoint)
+    policy = checkpoint["policy"] if checkpoint else initial_policy(config)
+    parts = _build_first_parts(config, cleanup, policy, is_new=not checkpoint)
     model, core = parts.model, parts.sampler.core if parts.sampler else None
     check_sizes(config, model)
     seed, settings = config["seed"], factory("trainer", config["trainer"])()
     buffer, learner_class = _build_own_buffer(config, parts, may_use_device=True)
+    description = describe_built(config, model, core.traits.wrappers if core else ())
     if checkpoint:
-        reasons = _load_saved_weights(model, checkpoint["policy"])
-    else:
-        _load_initial_weights(model, settings.init_from)
+        reasons = _load_saved_weights(model, policy)
+    elif policy:
+        load_initial_weights(model, policy)
+        warn_of_other_settings(policy, description)
     held_out = None
     if parts.data:
         buffer, held_out = load_data(config, parts.data, model, buffer, parts.goal_rule, is_new=not checkpoint)
@@ -130,7 +140,6 @@ def build_trainer(
     if settings.eval_video:
         with own_randomness(seed):
             camera = build_camera(config, model, executor, cleanup, seed, "trainer.eval_video")
-    description = describe_model(config, model.spec, model.has_masks, core.traits.wrappers if core else ())
     writer = CheckpointWriter(folder.checkpoints, config, description)
     return Trainer(rounds, scorer, folder, loggers, record, writer, camera)
 
@@ -143,7 +152,10 @@ class _FirstParts:
     model: Model
 
 
-def _build_first_parts(config: Node, cleanup: contextlib.ExitStack, is_new: bool, on_cpu: bool = False) -> _FirstParts:
+def _build_first_parts(
+    config: Node, cleanup: contextlib.ExitStack, policy: dict[str, Any] | None, is_new: bool, on_cpu: bool = False
+) -> _FirstParts:
+    """`policy` is the saved one whose weights the model will get."""
     seed, trainer = config["seed"], config["trainer"]
     sampler = _start_envs(config, cleanup, is_new) if has_env(config) else None
     # After the envs, which may have set it for themselves.
@@ -159,13 +171,12 @@ def _build_first_parts(config: Node, cleanup: contextlib.ExitStack, is_new: bool
         has_masks = data.has_masks
     # A resumed run has shown that it can do with what it has.
     is_hindsight_optional = config["buffer"].get("hindsight") == "auto" or not is_new
-    _inherit_network(config["network"], trainer["init_from"])
     derive(config, spec=spec)
     check_memory_fits(config, spec)
     goal_rule = build_goal_rule(config, core, is_hindsight_optional)
     torch.manual_seed(derive_seed(seed, "weights"))
     device = torch.device("cpu" if on_cpu else config["device"])
-    model = build_model(describe_model(config, spec, has_masks), spec, device)
+    model = build_model(describe_model(config, spec, has_masks), spec, device, policy)
     if goal_rule:
         model.normalizer.swaps_goals = True
     if spec.is_game and trainer["opponent"] == "self":
@@ -200,37 +211,6 @@ def _start_envs(config: Node, cleanup: contextlib.ExitStack, is_new: bool) -> Di
         with contextlib.ExitStack() as trial, own_randomness(seed):
             draw(build_filmed_core(config, trial, seed, "trainer.eval_video"), "trainer.eval_video")
     return sampler
-
-
-def _inherit_network(network: Node, init_from: str | None) -> None:
-    """Each `auto` becomes what the initial weights were trained with."""
-    if not init_from or "auto" not in network.values():
-        return
-    # Loading the weights reports it.
-    with contextlib.suppress(CheckpointError):
-        saved = read_policy(init_from, best=False)["config"]["network"]
-        network |= {name: value for name, value in saved.items() if network.get(name) == "auto"}
-
-
-def _load_initial_weights(model: Model, init_from: str | None) -> None:
-    if not init_from:
-        return
-    hint = ""
-    try:
-        policy = read_policy(init_from, best=False)
-        if not has_env({"env": policy["env"]}) and policy["has_names"] and policy["spec_hash"] != model.spec.hash:
-            hint = " If that run had no env, train it again with this one named, so that it gets the env's spaces."
-        check_layout(EnvSpec.from_json(policy["spec"]), model.spec, "The saved run")
-        if has_memory(policy["config"]["network"]) != bool(model.recall):
-            raise CheckpointError("network.memory must be as it was in the saved run.")
-        saved_agent = policy["config"]["agent"]["_target_"].rpartition(".")[2]
-        if saved_agent != type(model.agent).__name__:
-            hint = f" They are of {saved_agent}, and this run trains {type(model.agent).__name__}."
-        elif hidden := policy["config"]["network"].get("hidden"):
-            hint += f" That run had network.hidden=[{','.join(map(str, hidden))}]." if isinstance(hidden, list) else ""
-        load_weights(model, with_names(policy))
-    except CheckpointError as error:
-        raise SettingError("trainer.init_from", f"{error}{hint}") from None
 
 
 def _load_saved_weights(model: Model, policy: dict[str, Any]) -> list[str]:

@@ -1,7 +1,7 @@
 """Catches the mistakes that Hydra's composition lets pass."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rltrain.base.errors import SettingError, suggest
+from rltrain.base.trees import walk
 from rltrain.base.users_code import hash_of, shown_name
 from rltrain.config.catalogue import CONF
 from rltrain.config.hydra_errors import explain
@@ -81,10 +82,23 @@ def _tuned_options(context: HydraConf) -> dict[str, Path]:
 
 def own_config_files(context: HydraConf) -> dict[str, str]:
     """The hash of each of the user's files that was chosen."""
+    return {shown_name(file): hash_of(file.read_bytes()) for file in _own_files(context)}
+
+
+def chosen_keys(context: HydraConf, typed: Collection[str]) -> Callable[[str], bool]:
+    """Tells whether the user set a key: on the command line, by picking an option of its group, or in a file.
+
+    A file's keys are matched by their last name alone, since its package may put them in any section.
+    """
+    names = {path[-1] for file in _own_files(context) for path, _ in walk(OmegaConf.to_container(OmegaConf.load(file)))}
+    return lambda key: key in typed or key.rpartition(".")[2] in names or (key == "network.kind" and "network" in typed)
+
+
+def _own_files(context: HydraConf) -> list[Path]:
     chosen = [
         context.job.config_name or "",
         *(f"{group.partition('@')[0]}/{name}" for group, name in context.runtime.choices.items()),
     ]
     folders = [Path(source.path) for source in context.runtime.config_sources if source.schema == "file"]
     files = (folder / f"{name.removesuffix('.yaml')}.yaml" for folder in folders for name in chosen)
-    return {shown_name(file): hash_of(file.read_bytes()) for file in files if file.is_file()}
+    return [file for file in files if file.is_file()]

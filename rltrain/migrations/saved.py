@@ -15,6 +15,7 @@ LATER_KEYS: dict[str, Any] = {
     "normalizer.unit_free": False,
     "trainer.eval_stochastic": False,
     "data": {"_target_": "rltrain.DataSettings", "source": None, "updates": None, "share": None},
+    "data.clip_actions": False,
     "optimizer": {
         "_target_": "torch.optim.Adam",
         "weight_decay": None,
