@@ -14,6 +14,7 @@ from rltrain.base.errors import CheckpointError, EnvError, RltrainError, describ
 from rltrain.base.imports import load_libraries, search_current_folder
 from rltrain.build.announcements import announce, conclude, describe_score
 from rltrain.config.saved import check_same_run, config_text, goal_of
+from rltrain.config.secrets import salted_digests, warn_of_changed_variables
 from rltrain.logs.messages import RunLog, show_messages
 from rltrain.storage.folder import RunFolder, score_of, shown_path
 from rltrain.system import shell
@@ -84,13 +85,14 @@ class _Job:
         saved, checkpoint = self._saved_run()
         if saved:
             derive(config, saved)
+            warn_of_changed_variables(config, self.folder.summary().get("provenance", {}))
             if (score := self._finished_score(saved, config, checkpoint)) is not None:
                 self._warn_of_edits(code)
                 return score
 
         def commit() -> None:
             self._is_accepted = True
-            self.folder.write_summary("running", provenance=self._provenance(code))
+            self.folder.write_summary("running", provenance=self._provenance(config, code))
             write_text(self.folder.config_file, config_text(config))
 
         def accept(core: "DirectSamplerCore | None") -> None:
@@ -161,14 +163,14 @@ class _Job:
             return f"{self._origin.tuned} (tuned=none turns them off)"
         return self._origin.tuned or ("as saved" if is_resumed else None)
 
-    def _provenance(self, code: dict[str, str]) -> dict[str, Any]:
+    def _provenance(self, config: dict[str, Any], code: dict[str, str]) -> dict[str, Any]:
         """That of the run's start. Each later start adds its own under `resumes`."""
         now: dict[str, Any] = {
             "command": shell.join(self._origin.command),
             "commit": git_commit(),
             "tuned": self._origin.tuned,
         }
-        now |= {"files": code, "config_files": self._origin.config_files}
+        now |= {"files": code, "config_files": self._origin.config_files, "variables": salted_digests(config)}
         first = self.folder.summary().get("provenance")
         if not first or not self.folder.checkpoints.states():
             return now | {"resumes": []}

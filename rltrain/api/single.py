@@ -7,10 +7,11 @@ from typing import Any
 from hydra.conf import HydraConf
 from omegaconf import DictConfig, OmegaConf
 
+from rltrain.api.composing import job_config
 from rltrain.api.job import Origin, run_job
 from rltrain.base.errors import SettingError
 from rltrain.base.overrides import typed_values
-from rltrain.config.composed import checked_config, own_config_files, tuned_name
+from rltrain.config.composed import own_config_files, tuned_name
 from rltrain.storage.folder import RunFolder
 
 
@@ -25,4 +26,4 @@ def run_composed(composed: DictConfig, context: HydraConf, command: Sequence[str
     origin = Origin(
         command=list(command), typed_keys=typed, tuned=tuned_name(context), config_files=own_config_files(context)
     )
-    return run_job(path, lambda: checked_config(composed, context, typed), origin)
+    return run_job(path, lambda: job_config(composed, context, typed, path), origin)

@@ -14,17 +14,19 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
+from rltrain.api.composing import job_config
 from rltrain.api.default_agent import dqn_by_default, mixes_dqn_and_auto
 from rltrain.base.budget import budget_of
-from rltrain.base.errors import RltrainError
+from rltrain.base.errors import RltrainError, SettingError
 from rltrain.base.overrides import typed_values, varying_keys
 from rltrain.base.settings import Natural, check
 from rltrain.build.assembly import dry_run
 from rltrain.build.validation import prepare_imports, validated
 from rltrain.config.arguments import config_flags
 from rltrain.config.components import Node
-from rltrain.config.composed import checked_config, own_config_files, tuned_name
+from rltrain.config.composed import own_config_files, tuned_name
 from rltrain.config.saved import flat_settings, is_free
+from rltrain.config.secrets import revealed
 from rltrain.storage.manifest import Job, Manifest
 from rltrain.sweeps.names import name_for
 
@@ -53,7 +55,7 @@ class Planner:
         context, typed = HydraConfig.get(), typed_values(overrides)
         with read_write(composed), open_dict(composed):
             del composed["hydra"]
-        config = checked_config(composed, context, typed)
+        config = job_config(composed, context, typed, None)
         prepare_imports(config)
         config = validated(config, typed)
         if (identity := _identity(config | {"seed": 0})) not in self._checked:
@@ -129,6 +131,9 @@ def _warn_of_repeats(drafts: Sequence[Job], swept: Sequence[str]) -> None:
 
 def _identity(config: Node, loose_but_for: Sequence[str] | None = None) -> str:
     """A loose identity leaves out what may change on resume, unless the sweep is comparing it."""
+    # Older sweeps stored the values of environment variables, where the same command now gives references.
+    with contextlib.suppress(SettingError):
+        config = revealed(config)
     settings = flat_settings(config)
     if loose_but_for is not None:
         compared = tuple(loose_but_for)
