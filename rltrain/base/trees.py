@@ -60,3 +60,12 @@ def merged(base: Mapping[str, Any], overlay: Mapping[str, Any]) -> dict[str, Any
             value = merged(earlier, value) if is_same_class else value
         result[key] = value
     return result
+
+
+def map_text(function: Callable[[TreePath, str], Any], node: Any, path: TreePath = ()) -> Any:
+    """Applies `function` to each string in nested dicts, lists and tuples, and leaves all other values as they are."""
+    if isinstance(node, dict):
+        return {key: map_text(function, value, (*path, key)) for key, value in node.items()}
+    if type(node) in (list, tuple):
+        return type(node)(map_text(function, value, (*path, index)) for index, value in enumerate(node))
+    return function(path, node) if isinstance(node, str) else node

@@ -18,7 +18,7 @@ from omegaconf.resolvers import oc
 
 from rltrain.base.errors import SettingError
 from rltrain.base.redaction import register_secret
-from rltrain.base.trees import TreePath
+from rltrain.base.trees import TreePath, map_text
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +42,10 @@ def resolved(config: DictConfig) -> dict[str, Any]:
         OmegaConf.register_new_resolver("deferred.env", _defer_env, replace=True)
         OmegaConf.register_new_resolver("deferred.decode", _defer_decode, replace=True)
         renamed = functools.partial(re.sub, r"\$\{\s*oc\.(env|decode)\s*:", r"${deferred.\1:")
-        deferring = OmegaConf.create(_map_text(lambda _, text: renamed(text), raw))
+        deferring = OmegaConf.create(map_text(lambda _, text: renamed(text), raw))
         OmegaConf.copy_cache(config, deferring)
     plain = {name: _plain((deferring if name in _SECTIONS else config)[name]) for name in raw}
-    settled: dict[str, Any] = _map_text(functools.partial(_settle, config), plain)
+    settled: dict[str, Any] = map_text(functools.partial(_settle, config), plain)
     return settled
 
 
@@ -61,7 +61,7 @@ def value_of(key: str, reference: str) -> Any:
     """Reads the variables. From then on, this process's messages show the reference in place of their values."""
     names = variables_in(reference)
     for name in names:
-        register_secret(os.environ.get(name, ""), f"${{oc.env:{name}}}")
+        register_secret(name)
     try:
         return _plain(OmegaConf.create([reference])[0])
     except OmegaConfBaseException as error:
@@ -72,7 +72,7 @@ def value_of(key: str, reference: str) -> Any:
 
 def revealed(config: Any) -> Any:
     """A copy with each reference replaced by its value, to compare and never to store. A missing variable is refused."""
-    return _map_text(lambda path, text: value_of(_key(path), text) if is_reference(text) else text, config)
+    return map_text(lambda path, text: value_of(_key(path), text) if is_reference(text) else text, config)
 
 
 def for_instantiate(key: str, node: Any) -> Any:
@@ -84,7 +84,7 @@ def for_instantiate(key: str, node: Any) -> Any:
         value = value_of(_key((key, *path)), text)
         return {"_target_": f"{__name__}.{_call.__name__}", "function": lambda: value}
 
-    return _map_text(as_call, node)
+    return map_text(as_call, node)
 
 
 def salted_digests(node: Any) -> dict[str, str]:
@@ -172,15 +172,7 @@ def _key(path: TreePath) -> str:
     return ".".join(map(str, path))
 
 
-def _map_text(function: Callable[[TreePath, str], Any], node: Any, path: TreePath = ()) -> Any:
-    if isinstance(node, dict):
-        return {key: _map_text(function, value, (*path, key)) for key, value in node.items()}
-    if isinstance(node, list):
-        return [_map_text(function, value, (*path, index)) for index, value in enumerate(node)]
-    return function(path, node) if isinstance(node, str) else node
-
-
 def _texts(node: Any) -> list[tuple[TreePath, str]]:
     found: list[tuple[TreePath, str]] = []
-    _map_text(lambda path, text: found.append((path, text)), node)
+    map_text(lambda path, text: found.append((path, text)), node)
     return found

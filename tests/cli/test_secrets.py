@@ -22,6 +22,7 @@ def _variables(monkeypatch):
     monkeypatch.setenv("TOKEN", PASSWORD)
     monkeypatch.setenv("PORT", "8443")
     monkeypatch.setattr(redaction, "_references", {})
+    monkeypatch.setattr(redaction, "_variables", {})
     monkeypatch.setattr(vault, "RECEIVED", [])
 
 
@@ -85,10 +86,11 @@ def test_digests_are_salted_and_tell_a_change(monkeypatch):
     assert [name for name, tag in secrets.comparison_tags(node).items() if tag != tags[name]] == ["PORT"]
 
 
-def test_redaction_covers_other_spellings_and_spares_figures():
-    redaction.register_secret("db://me:p%40ss-word@host", "${oc.env:URL}")
-    redaction.register_secret("8443", "${oc.env:PORT}")
-    redaction.register_secret("1", "${oc.env:ONE}")
+def test_redaction_covers_other_spellings_and_spares_figures(monkeypatch):
+    monkeypatch.setenv("URL", "db://me:p%40ss-word@host")
+    monkeypatch.setenv("ONE", "1")
+    for variable in ("URL", "PORT", "ONE"):
+        redaction.register_secret(variable)
     text = redaction.redacted("p@ss-word refused at host:8443, 1 time in 184430 steps")
     assert text == "${oc.env:URL} refused at host:${oc.env:PORT}, 1 time in 184430 steps" == redaction.redacted(text)
 
