@@ -1,6 +1,7 @@
 """The `env` config group: builds engines from a Gymnasium id, a class or a factory."""
 
 import contextlib
+import copy
 import functools
 import os
 import pkgutil
@@ -14,6 +15,7 @@ from rltrain.base.errors import RltrainError, SettingError, describe, suggest
 from rltrain.base.imports import LIVE_PREFIX, bare_argv, import_module, locate, require_extra
 from rltrain.base.seeding import derive_seed
 from rltrain.base.settings import Count, Range, checked
+from rltrain.base.trees import merged
 from rltrain.envs.batched import BatchAdapter, BatchEngine
 from rltrain.envs.engine import Engine, EngineBuilder
 from rltrain.envs.gym_engine import Env, GymEngine, ScoreKeeper
@@ -89,7 +91,7 @@ class GymEnvs(EngineBuilder):
     def _building(self, row: int) -> Iterator[dict[str, Any]]:
         """Gives an env's kwargs, and explains its failure."""
         index = self._first_index + row
-        kwargs = self.kwargs | (self.eval_kwargs if self._is_evaluation else {})
+        kwargs = merged(self.kwargs, self.eval_kwargs) if self._is_evaluation else self.kwargs
         try:
             with seeded_construction(derive_seed(self._seed, "construction", index)), bare_argv():
                 yield kwargs | ({self.index_kwarg: index} if self.index_kwarg else {})
@@ -135,7 +137,7 @@ class GymEnvs(EngineBuilder):
         source = self._find()
         if isinstance(source, str):
             # The engine checks what matters on every step, and names the env and the step.
-            env = gym.make(source, self.max_episode_steps, disable_env_checker=True, **kwargs)
+            env = gym.make(source, self.max_episode_steps, disable_env_checker=True, **_over_registered(source, kwargs))
         else:
             env = source(**kwargs)
             if not isinstance(env, gym.Env):
@@ -148,8 +150,10 @@ class GymEnvs(EngineBuilder):
     def _make_vector(self, count: int, /, **kwargs: Any) -> VectorEnv:
         source = self._find()
         kwargs |= {"max_episode_steps": self.max_episode_steps} if self.max_episode_steps else {}
-        make: Callable[..., Any] = functools.partial(gym.make_vec, source) if isinstance(source, str) else source
-        env = make(num_envs=count, **kwargs)
+        if isinstance(source, str):
+            env = gym.make_vec(source, num_envs=count, **_over_registered(source, kwargs))
+        else:
+            env = source(num_envs=count, **kwargs)
         if getattr(env, "num_envs", None) != count:
             raise SettingError("env.vectorized", f"{self.id}(num_envs={count}) must give a vector env of that size.")
         env = self._wrap(env)
@@ -193,6 +197,12 @@ class GymEnvs(EngineBuilder):
         for namespace, family in (("ALE/", "env=atari"), ("MinAtar/", "env=minatar")):
             if name.startswith(namespace) and name not in gym.registry:
                 raise SettingError("env.id", f"{name} belongs to a family with settings of its own. Add {family}.")
+
+
+def _over_registered(name: str, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Gymnasium would replace a whole dict among an id's registered arguments, though only one of its keys is set."""
+    registered = {key: value for key, value in gym.registry[name].kwargs.items() if isinstance(kwargs.get(key), dict)}
+    return merged(copy.deepcopy(registered), kwargs)
 
 
 def _own_copy(value: Any) -> Any:
