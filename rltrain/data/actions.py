@@ -121,6 +121,8 @@ class ActionPart:
         flat = _raveled(mask)
         if isinstance(self.space, spaces.MultiBinary) and flat.size == self.size and flat.dtype != np.bool_:
             # As `MultiBinary.sample` has it: 0 and 1 force that value, and 2 leaves it free.
+            if (others := flat[~np.isin(flat, (0, 1, 2))]).size:
+                raise ValueError(f"it holds {others[0]}, but each entry for {self.space} must be 0, 1 or 2")
             return np.column_stack([flat != 1, flat != 0]).ravel()
         if flat.size != sum(self.choices):
             raise ValueError(f"{self.space} needs a mask with an entry for each of its {sum(self.choices)} choices")
@@ -177,14 +179,38 @@ class ActionMap:
     def flat_mask(self, mask: Any) -> Array:
         """One env's mask, which may be flat already or have the action's own structure. Raises `ValueError`."""
         if not isinstance(mask, dict) and (flat := _raveled(mask)).size == self.layout.mask_size:
-            return flat.astype(np.bool_, copy=False)
+            return boolean_mask(flat)
         try:
             if mask is None:
                 raise ValueError("there is none")
             pieces = [part.flat_mask(descend(mask, path)) for path, part in walk(self.parts) if part.choices]
         except (KeyError, IndexError, TypeError):
             raise ValueError(f"it needs {self.layout.mask_size} entries, or one for each discrete part") from None
-        return np.concatenate(pieces).astype(np.bool_)
+        return boolean_mask(np.concatenate(pieces))
+
+    def why_no_action(self, mask: Array) -> str:
+        """Completes "the mask ...", for one flat mask that `allow_an_action` refuses."""
+        if not mask.any():
+            return "allows no action (1 marks a legal action, and 0 an illegal one)"
+        names = [
+            "action" + "".join(f"[{key!r}]" for key in (*path, *index))
+            for path, part in walk(self.parts)
+            if part.choices
+            for index in np.ndindex(part.space.shape)
+        ]
+        has_a_value = np.logical_or.reduceat(mask != 0, self.layout.head_starts)
+        return f"allows no value for {names[has_a_value.argmin()]} (where it has no effect, allow any one value)"
+
+
+def boolean_mask(mask: Array) -> Array:
+    """Raises `ValueError` for entries other than 0 and 1: a cast would invert a mask that is added to logits."""
+    legal = mask.astype(np.bool_, copy=False)
+    if legal is not mask and (is_other := legal != mask).any():
+        raise ValueError(
+            f"it holds {mask[is_other][0]}, but each entry must be 1 for a legal action or 0 for an illegal one. "
+            "If it is meant to be added to logits, give `mask == 0`"
+        )
+    return legal
 
 
 def _parts_of(space: spaces.Space[Any]) -> Tree:

@@ -103,6 +103,8 @@ class BatchAdapter(GuardedEngine):
             raise BadOutputError("it wrote spec_hash, which rltrain does. Set the attribute `layout` instead.")
         if not (self._env.has_masks or out.masks.all()):
             raise BadOutputError("it wrote masks, which nothing would obey. Set has_masks = True.")
+        if self._env.has_masks and (highest := out.masks.max(initial=0)) > 1:
+            raise BadOutputError(f"its action mask holds {highest}, but each entry must be 1 (legal) or 0 (illegal).")
         for path, (low, high) in self._bounds:
             values = descend(out.obs, path)[out.engine_status == 0]
             if not ((low <= values) & (values < high)).all():

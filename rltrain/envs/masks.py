@@ -23,9 +23,7 @@ def checked_mask(spec: EnvSpec, mask: Any) -> Array:
     try:
         return spec.actions.flat_mask(mask)
     except ValueError as error:
-        raise BadOutputError(
-            f"its action mask must have shape ({spec.mask_size},), not be {mask!r}: {error}."
-        ) from None
+        raise BadOutputError(f"its action mask, {mask!r}, does not fit {spec.action_space}: {error}.") from None
 
 
 def mask_warnings(source: MaskSource | None, layers: list[Any], observation: Any, info: Mapping[Any, Any]) -> list[str]:

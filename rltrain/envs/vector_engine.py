@@ -1,5 +1,6 @@
 """Runs a Gymnasium vector env, and hides its autoreset."""
 
+import contextlib
 import itertools
 import operator
 import secrets
@@ -11,8 +12,10 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from rltrain.base.errors import SettingError
 from rltrain.base.trees import Array, Tree, descend, tree_map, walk
+from rltrain.data.actions import boolean_mask
 from rltrain.data.env_output import BatchOutMinimalBuffers
 from rltrain.data.spaces import MASK_KEY, EnvSpec, allocate, has_mask_key
+from rltrain.envs.autoreset import Autoreset
 from rltrain.envs.engine import BadOutputError, EngineStatus, Fault, InfoTotals, Traits, drained
 from rltrain.envs.guarded import GuardedEngine
 from rltrain.envs.habits import allow_short_resets
@@ -39,9 +42,8 @@ class VectorEngine(GuardedEngine):
         env = self._env
         self.num_envs = env.num_envs
         self.spec = EnvSpec.without_mask(self._observation_space(), env.single_action_space)
-        # The attribute comes first because `metadata` is shared by every instance of a class.
-        mode = getattr(env, "autoreset_mode", None) or env.metadata.get("autoreset_mode", "NextStep")
-        self._mode = AutoresetMode(mode)
+        self._autoreset = Autoreset(self._layers())
+        self._mode = self._autoreset.mode
         self._mask_in_observation = has_mask_key(env.single_observation_space, env.single_action_space)
         self._mask_method = _mask_method(env.unwrapped) if self.spec.mask_size else None
         self._has_masks = self._mask_in_observation or self._mask_method is not None
@@ -197,10 +199,11 @@ class VectorEngine(GuardedEngine):
             raise BadOutputError(LATE_MASK)
         out.decision_id[:] = np.where(self._ended, 0, out.decision_id + 1)
         out.engine_status[:] = np.where(self._ended, EngineStatus.STARTED, EngineStatus.OK)
+        self._autoreset.check_reset_step(self._ended, out)
         self._ended = out.terminated | out.truncated
-        if self._mode is AutoresetMode.SAME_STEP:
-            for row in np.flatnonzero(self._ended):
-                self._show_final(row, info, out)
+        for row in np.flatnonzero(self._ended).tolist():
+            if (final := self._autoreset.final_observation(row, info, out)) is not None:
+                self._show_final(row, final, info, out)
         if info:
             self._add_info(info, out)
 
@@ -211,8 +214,7 @@ class VectorEngine(GuardedEngine):
             shown = info.get("final_info", {}) if is_final and self._mode is AutoresetMode.SAME_STEP else info
             self._info[row].add_step(_info_of(shown, row), is_final)
 
-    def _show_final(self, row: Any, info: dict[str, Any], out: BatchOutMinimalBuffers) -> None:
-        final = info["final_obs"][row]
+    def _show_final(self, row: int, final: Tree, info: dict[str, Any], out: BatchOutMinimalBuffers) -> None:
         for path, shown in walk(out.obs):
             descend(self._first_obs, path)[row] = shown[row]
             shown[row] = descend(final, path)
@@ -232,7 +234,9 @@ class VectorEngine(GuardedEngine):
         else:
             masks = (observations if self._mask_in_observation else info)[MASK_KEY]
         if isinstance(masks, np.ndarray) and masks.shape == self._first_masks.shape:
-            return masks.astype(np.bool_, copy=False)
+            # The check of each row, below, says what is wrong.
+            with contextlib.suppress(ValueError):
+                return boolean_mask(masks)
         return np.array([checked_mask(self.spec, _row_of(masks, row)) for row in range(self.num_envs)])
 
 

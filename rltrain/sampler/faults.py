@@ -37,11 +37,12 @@ class FaultHandler:
         is_stopping = Watchdog.is_hurried and not ledger.is_evaluation
         bad_output = [fault for fault in bad_output if status[fault.row] in (0, EngineStatus.STARTED)]
         for fault in (*faults, *bad_output):
+            report = _report(ledger, fault.row, fault.detail)
             if is_stopping:
                 # The signal that is stopping the run may have ended this env's simulator too.
-                log.warning("%s\nSaving without its episode.", _report(ledger, fault.row, fault.detail))
+                log.warning("%s\nSaving without its episode.", report)
             else:
-                self._charge_restart(_report(ledger, fault.row, fault.detail))
+                self._charge_restart(report + _single_instance_hint(ledger, fault))
         own_codes = np.flatnonzero((status != 0) & (status < EngineStatus.RAISED)).tolist()
         for row in own_codes:
             report = _report(ledger, row, f"its engine_status is {status[row]}.")
@@ -78,7 +79,12 @@ def _report(ledger: EpisodeLedger, row: int, detail: str) -> str:
     length = ledger.steps - ledger.started_at[row]
     moment = f"step {length} of its episode" if length else "in reset"
     kind = "Evaluation env" if ledger.is_evaluation else "Env"
-    # An env may connect to its simulator only at its first reset.
-    may_be_scarce = not ledger.steps and (row or ledger.is_evaluation)
-    hint = f"\nIf only one env can run at a time: {ONE_INSTANCE}" if may_be_scarce else ""
-    return f"{kind} {row} failed at step {ledger.steps * len(ledger.started_at)} ({moment}): {detail.rstrip()}{hint}"
+    return f"{kind} {row} failed at step {ledger.steps * len(ledger.started_at)} ({moment}): {detail.rstrip()}"
+
+
+def _single_instance_hint(ledger: EpisodeLedger, fault: Fault) -> str:
+    """An env may connect to its simulator only at its first reset, and fail there if another env holds it."""
+    is_a_later_env = fault.row or ledger.is_evaluation
+    if ledger.steps or not is_a_later_env or fault.status == EngineStatus.BAD_OUTPUT:
+        return ""
+    return f"\nIf only one env can run at a time: {ONE_INSTANCE}"

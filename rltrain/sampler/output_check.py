@@ -16,7 +16,7 @@ _FEW = 32
 class OutputCheck:
     def __init__(self, out: BatchOutMinimalBuffers, spec: EnvSpec) -> None:
         self.has_masks = False
-        self._out, self._is_game, self._layout = out, spec.is_game, spec.actions.layout
+        self._out, self._is_game, self._actions = out, spec.is_game, spec.actions
         self._decisions = out.decision_id.copy()
         self._floats = {leaf_name(path): leaf for path, leaf in walk(out.obs) if leaf.dtype.kind == "f"}
         self._floats["reward"] = out.rewards
@@ -49,13 +49,14 @@ class OutputCheck:
         """Someone must be to move, and have a move."""
         out, problems = self._out, {}
         if self.has_masks:
-            problems["its action mask allows no action"] = ~self._layout.allow_an_action(out.masks)
+            for row in np.flatnonzero(live & ~self._actions.layout.allow_an_action(out.masks)).tolist():
+                problems[row] = f"its action mask {self._actions.why_no_action(out.masks[row])}"
         if self._is_game:
-            problems["its actor is neither 0 nor 1"] = out.actor.view(np.uint8) > 1
+            for row in np.flatnonzero(live & (out.actor.view(np.uint8) > 1)).tolist():
+                problems[row] = "its actor is neither 0 nor 1"
         return [
             Fault(row, EngineStatus.BAD_OUTPUT, f"{problem}, though its episode goes on.")
-            for problem, rows in problems.items()
-            for row in np.flatnonzero(live & rows).tolist()
+            for row, problem in problems.items()
         ]
 
     def _find_numbers(self) -> list[Fault]:
