@@ -55,6 +55,8 @@ class Traits:
     warnings: Sequence[str] = ()
     wrappers: Sequence[str] = ()
     """Those that change observations or actions, from the innermost out."""
+    time_limit: int | None = None
+    """The step at which a `TimeLimit` wrapper truncates an episode."""
 
 
 class BadOutputError(Exception):
@@ -146,19 +148,26 @@ class EngineBuilder(ABC):
 
 
 class InfoTotals(dict[str, list[float]]):
-    """The sum and count of each number in envs' `info`, by its tag."""
+    """The sum, count, minimum and maximum of each number in envs' `info`, by its tag."""
 
     latest: Mapping[Any, Any] | None = None
     """The last step's `info`, unless that step ended its episode."""
 
-    def add(self, tag: str, total: float, count: float = 1) -> None:
-        entry = self.setdefault(tag, [0.0, 0])
-        entry[0] += total
-        entry[1] += count
+    def add(self, tag: str, value: float) -> None:
+        self._merge(tag, value, 1, value, value)
 
     def add_totals(self, others: "InfoTotals") -> None:
-        for tag, (total, count) in others.items():
-            self.add(tag, total, count)
+        for tag, entry in others.items():
+            self._merge(tag, *entry)
+
+    def _merge(self, tag: str, total: float, count: float, low: float, high: float) -> None:
+        entry = self.setdefault(tag, [0.0, 0, low, high])
+        entry[0] += total
+        entry[1] += count
+        if low < entry[2]:
+            entry[2] = low
+        if high > entry[3]:
+            entry[3] = high
 
     def add_info(self, prefix: str, info: Mapping[Any, Any]) -> None:
         for key, value in info.items():
@@ -176,7 +185,7 @@ class InfoTotals(dict[str, list[float]]):
             self.add_info("final_info", info)
 
     def means(self) -> dict[str, float]:
-        return {tag: total / count for tag, (total, count) in self.items() if count}
+        return {tag: total / count for tag, (total, count, _, _) in self.items() if count}
 
 
 def drained(totals: list[InfoTotals], row: int | None) -> InfoTotals:

@@ -24,6 +24,7 @@ from rltrain.envs.lasting_state import (
     layers_of,
     shaping_wrappers,
     stateful_observers,
+    time_limit,
     unsaved_normalizer,
 )
 from rltrain.envs.masks import BY_METHOD, IN_INFO, IN_OBSERVATION, LATE_MASK, MaskSource, checked_mask, mask_warnings
@@ -136,6 +137,7 @@ class GymEngine(Engine):
             unsaved_normalizer=unsaved_normalizer(first.layers),
             warnings=[*(self._warnings or ()), *stateful_observers(first.layers)],
             wrappers=shaping_wrappers(first.layers),
+            time_limit=time_limit(first.layers),
         )
 
     def inner_score(self, row: int) -> float:

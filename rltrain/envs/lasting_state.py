@@ -100,6 +100,11 @@ def unsaved_normalizer(layers: list[Any]) -> str | None:
     return None
 
 
+def time_limit(layers: list[Any]) -> int | None:
+    limits = [layer._max_episode_steps for layer in layers if isinstance(layer, gym.wrappers.TimeLimit)]
+    return min(limits, default=None)
+
+
 def stateful_observers(layers: list[Any]) -> list[str]:
     """A warning for each wrapper that may be a user's own running normaliser."""
     return [

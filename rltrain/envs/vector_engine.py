@@ -27,6 +27,7 @@ from rltrain.envs.lasting_state import (
     layers_of,
     shaping_wrappers,
     stateful_observers,
+    time_limit,
     unsaved_normalizer,
 )
 from rltrain.envs.masks import BY_METHOD, IN_INFO, IN_OBSERVATION, LATE_MASK, MaskSource, checked_mask, mask_warnings
@@ -86,7 +87,8 @@ class VectorEngine(GuardedEngine):
         if isinstance(core, AsyncVectorEnv) and any(core.call("has_wrapper_attr", "obs_rms")):
             normalizer = UNSAVED_OBSERVATIONS
         warnings = [*(self._warnings or ()), *stateful_observers(layers)]
-        return Traits(self._mask_source(), False, self.is_replayable(), normalizer, warnings, shaping_wrappers(layers))
+        wrappers, limit = shaping_wrappers(layers), time_limit(layers)
+        return Traits(self._mask_source(), False, self.is_replayable(), normalizer, warnings, wrappers, limit)
 
     def first_layers(self) -> list[Any]:
         return [*self._layers()[:-1], *self._first_row()]

@@ -8,7 +8,7 @@ import numpy as np
 
 from rltrain.base.errors import SettingError
 from rltrain.base.settings import MOST_WORKERS, EnvCount, check
-from rltrain.base.trees import Array
+from rltrain.base.trees import Array, Tree
 from rltrain.data.env_output import BatchOutMinimalBuffers
 from rltrain.data.trajectory import TrajectoryBlock, TrajectoryBuffer
 from rltrain.envs.engine import Engine, EngineBuilder, EngineStatus, Fault, InfoTotals, Traits
@@ -116,6 +116,9 @@ class DirectSamplerCore:
     def goal_outcomes(self, achieved: Array, desired: Array) -> tuple[Array, Array | None]:
         return self._engine.goal_outcomes(achieved, desired)
 
+    def first_layers(self) -> list[Any]:
+        return self._engine.first_layers()
+
     def render(self) -> Any:
         return self._engine.render()
 
@@ -137,8 +140,11 @@ class DirectSamplerCore:
             self.match.seed(self.episodes)
         self.reset_all_envs()
 
-    def step(self, actions: Array) -> None:
-        """Steps every env with an agent's actions, and resets those whose episode is over."""
+    def step(self, actions: Array, env_actions: Tree | None = None) -> None:
+        """Steps every env with an agent's actions, and resets those whose episode is over.
+
+        `env_actions` are the same actions in the env's own form, which it then gets with no rounding or clipping.
+        """
         out, episodes, block, match = self.out, self.episodes, self.block, self.match
         if match:
             actions = match.choose(actions, out, episodes)
@@ -146,7 +152,8 @@ class DirectSamplerCore:
             block.begin_step(out, actions, self._memories)
             episodes.actions.append(actions.copy())
         episodes.steps += 1
-        env_actions = self.spec.actions.to_env(actions)
+        if env_actions is None:
+            env_actions = self.spec.actions.to_env(actions)
         faults = self._engine.step(env_actions, out)
         episodes.add_rewards(match.own_rewards(out.rewards) if match else out.rewards)
         if not self._evaluation:
@@ -287,7 +294,7 @@ class DirectSamplerCore:
             # Whoever was moving, so that the best checkpoint is never one that stalls.
             paid = 0 if was_cut else self.match.own_rewards(self.out.rewards)[row]
             self.episodes.scores[row] += float(self.match.timeout_reward - paid)
-        info = self._engine.drain_info(row).means() if self._evaluation else None
+        info = self._engine.drain_info(row) if self._evaluation else None
         self.episodes.finish(row, was_cut, timed_out, other_score, info)
 
     def _reset(self, rows: list[int]) -> None:

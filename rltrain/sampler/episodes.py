@@ -9,6 +9,7 @@ import numpy as np
 
 from rltrain.base.seeding import episode_seed
 from rltrain.base.trees import Array
+from rltrain.envs.engine import InfoTotals
 
 REPLAY_LIMIT = 200_000
 """Steps of actions that are kept. A longer episode cannot be restored."""
@@ -25,8 +26,8 @@ class Episode(NamedTuple):
     """It is a game, and a limit ended it."""
     other_score: float | None = None
     """With wrappers: the return above them if the score is taken beneath, or the reverse."""
-    info: dict[str, float] | None = None
-    """In evaluation: the mean of each number in its `info`, by tag."""
+    info: InfoTotals | None = None
+    """In evaluation: the totals of each number in its `info`, by tag."""
 
 
 class EpisodeLedger:
@@ -64,7 +65,7 @@ class EpisodeLedger:
         return [episode_seed(self.seed, row, self.numbers[row], self.is_evaluation) for row in rows]
 
     def finish(
-        self, row: int, was_cut: bool, timed_out: bool, other_score: float | None, info: dict[str, float] | None
+        self, row: int, was_cut: bool, timed_out: bool, other_score: float | None, info: InfoTotals | None
     ) -> None:
         length = self.steps - self.started_at[row]
         self.finished.append(

@@ -16,6 +16,7 @@ from rltrain.base.fingerprint import changed_names
 from rltrain.base.seeding import derive_seed, globals_state, restore_globals, seed_globals
 from rltrain.base.trees import Array, Tree
 from rltrain.compile.executor import Executor
+from rltrain.envs.engine import InfoTotals
 from rltrain.envs.lasting_state import SHARED
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.direct import BatchPolicy, DirectSampler
@@ -221,7 +222,7 @@ def _info_figures(episodes: Sequence[Episode]) -> dict[str, Any]:
     """`info` is of each episode's last step, or for a key that it lacks there, of its steps on average."""
     ends: dict[str, list[float]] = {}
     for episode in episodes:
-        by_tag = sorted((episode.info or {}).items(), key=lambda pair: pair[0].startswith("final_info/"))
+        by_tag = sorted((episode.info or InfoTotals()).means().items(), key=lambda pair: pair[0].startswith("final_info/"))
         for key, value in {tag.partition("/")[2]: value for tag, value in by_tag}.items():
             ends.setdefault(key, []).append(value)
     info = {key: statistics.fmean(values) for key, values in ends.items() if np.isfinite(values).all()}
