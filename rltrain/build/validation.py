@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import inspect
 import logging
 import re
 from collections.abc import Collection, Iterable
@@ -11,7 +10,7 @@ from typing import Any, Literal
 
 from rltrain.agents.base import Agent
 from rltrain.base.errors import SettingError, suggest
-from rltrain.base.imports import LIVE_PREFIX, require_extra
+from rltrain.base.imports import LIVE_PREFIX, require_extra, signature
 from rltrain.base.settings import Fraction, Natural, check
 from rltrain.build.data import validate_data
 from rltrain.build.env_fit import BUILT_IN_AGENTS
@@ -171,10 +170,7 @@ def _validate_sampler(sampler: Node, typed_keys: Collection[str]) -> None:
     hook_class = target_of("sampler.hook", hook)
     if not hasattr(hook_class, "next_collect"):
         raise SettingError("sampler.hook._target_", f"{hook['_target_']} has no next_collect method.")
-    if (
-        "sampler.steps_per_collect" in typed_keys
-        and "steps_per_collect" not in inspect.signature(hook_class).parameters
-    ):
+    if "sampler.steps_per_collect" in typed_keys and "steps_per_collect" not in signature(hook_class).parameters:
         raise SettingError("sampler.steps_per_collect", f"is unused, since {hook['_target_']} does not take it.")
     if sampler.get("num_workers") and sampler.get("mode") == "inline":
         raise SettingError(

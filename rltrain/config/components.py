@@ -10,7 +10,7 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
 from rltrain.base.errors import RltrainError, SettingError, describe, suggest
-from rltrain.base.imports import locate
+from rltrain.base.imports import locate, signature
 from rltrain.base.settings import check
 from rltrain.config.secrets import for_instantiate, is_reference, value_of
 from rltrain.migrations.saved import LATER_KEYS
@@ -145,6 +145,6 @@ def _extends_ours(target: Any) -> bool:
 
 
 def _parameters(target: Any) -> tuple[dict[str, inspect.Parameter], bool]:
-    everything = inspect.signature(target).parameters
+    everything = signature(target).parameters
     named = {name: p for name, p in everything.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
     return named, any(p.kind is p.VAR_KEYWORD for p in everything.values())
