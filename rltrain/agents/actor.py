@@ -79,7 +79,7 @@ class Actor:
         )
         inputs["noise"] = self._noise.vectors
         self.noise: dict[str, Array] = tree_map(Tensor.numpy, self._noise.vectors)
-        step = Step("acting", bound, inputs, outputs, kept=(model.learned, weights))
+        step = Step("acting", bound, inputs, outputs, kept=(model.learned, weights), data=inputs["observations"])
         self._program = executor.bind("acting" if explores else "scoring", step)
 
     def __call__(self, observations: Tree, masks: Array | None, keeps_noise: bool = False) -> Array:

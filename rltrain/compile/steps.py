@@ -35,6 +35,8 @@ class Step:
     outputs: Tree
     kept: Tree = None
     """The tensors that live on the model's device. The host fills or reads the others through NumPy."""
+    data: Tree = None
+    """The inputs that come from an env, if it has any. A comparison with eager shows more if these are new."""
 
     @own_torch_settings()
     def writes(self) -> list[tuple[Tensor, Tensor]]:
@@ -74,8 +76,11 @@ class Step:
         def swap(tree: Tree, twins: Twins) -> Tree:
             return tree_map(lambda tensor: twins.get(id(tensor), tensor), tree)
 
-        return replace(self, inputs=swap(self.inputs, input_twins), outputs=swap(self.outputs, output_twins))
+        inputs, data = swap((self.inputs, self.data), input_twins)
+        return replace(self, inputs=inputs, data=data, outputs=swap(self.outputs, output_twins))
 
-    def run_eagerly(self) -> None:
-        for destination, value in self.writes():
+    def run_eagerly(self, probe: contextlib.AbstractContextManager[object] | None = None) -> None:
+        with probe or contextlib.nullcontext():
+            writes = self.writes()
+        for destination, value in writes:
             destination.copy_(value)

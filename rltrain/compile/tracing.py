@@ -13,13 +13,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
+from rltrain.compile.probes import Probe
 from rltrain.compile.steps import UntraceableError
 
 aten = torch.ops.aten
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
+_ESCAPES = ("numpy", "tolist", "data_ptr", "__dlpack__", "__float__", "__int__", "__index__", "__complex__", "__bool__")
+"""The methods that hand a tensor's values to Python, where a trace would keep them as constants."""
 
 
 @dataclass
@@ -30,6 +32,15 @@ class Trace:
     tensors: list[Tensor]
     writes: int
     """How many of the graph's last operations are those writes."""
+    probed: list[Tensor]
+    """Where the graph leaves a copy of each value that its probe saw."""
+    dtypes: set[torch.dtype]
+    elements: int
+    """How many numbers it works out, as a measure of its cost."""
+
+    @property
+    def is_random(self) -> bool:
+        return any(map(_is_random, self.graph.nodes))
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
@@ -57,9 +68,9 @@ class Trace:
         return hashlib.sha256(repr((layouts, steps)).encode()).hexdigest()
 
 
-def trace(function: Callable[[], Sequence[tuple[Tensor, Tensor]]]) -> Trace:
+def trace(function: Callable[[], Sequence[tuple[Tensor, Tensor]]], probe: type[Probe] | None = None) -> Trace:
     """`function` reads whichever tensors it likes, and returns (destination, value) pairs."""
-    first, second = _record(function), _record(function)
+    first, second = _record(function, probe), _record(function, probe)
     if first.fingerprint() != second.fingerprint() or not all(map(_same_values, first.tensors, second.tensors)):
         raise UntraceableError("it does something different each time that it is called")
     return first
@@ -69,18 +80,35 @@ def _same_values(first: Tensor, second: Tensor) -> bool:
     return first is second or torch.equal(first, second)
 
 
-def _record(function: Callable[[], Sequence[tuple[Tensor, Tensor]]]) -> Trace:
-    recorder = _Recorder()
-    with _RefuseEscapes(), recorder:
-        writes = function()
+def _record(function: Callable[[], Sequence[tuple[Tensor, Tensor]]], probe: type[Probe] | None) -> Trace:
+    recorder, visits = _Recorder(), []
     graph = recorder.graph
-    for destination, value in writes:
-        graph.call_function(aten.copy_.default, (recorder.node(destination), recorder.node(value)))
+
+    def visit(value: Tensor) -> Tensor:
+        visits.append((value, recorder.node(value), next(iter(reversed(graph.nodes)))))
+        return value
+
+    random_state = torch.get_rng_state()
+    try:
+        with _refusing_escapes(recorder), probe(visit) if probe else contextlib.nullcontext(), recorder:
+            writes = function()
+    finally:
+        # Only if the function drew from it, since other threads' draws would be taken back too.
+        if any(map(_is_random, graph.nodes)):
+            torch.set_rng_state(random_state)
+    probed = [torch.zeros_like(value) for value, _, _ in visits]
+    for copy, (_, node, latest) in zip(probed, visits, strict=True):
+        destination = recorder.node(copy)
+        with graph.inserting_after(latest):
+            graph.call_function(aten.copy_.default, (destination, node))
+    for output, value in writes:
+        graph.call_function(aten.copy_.default, (recorder.node(output), recorder.node(value)))
     graph.output(())
     for node in reversed(graph.nodes):
         if not node.users and not _has_effect(node):
             graph.erase_node(node)
-    return Trace(graph, [recorder.inputs[node] for node in graph.nodes if node.op == "placeholder"], len(writes))
+    tensors = [recorder.inputs[node] for node in graph.nodes if node.op == "placeholder"]
+    return Trace(graph, tensors, len(writes), probed, recorder.dtypes, recorder.elements)
 
 
 def _has_effect(node: fx.Node) -> bool:
@@ -116,6 +144,8 @@ class _Recorder(DispatchMode):
         super().__init__()
         self.graph = fx.Graph()
         self.inputs: dict[fx.Node, Tensor] = {}
+        self.dtypes: set[torch.dtype] = set()
+        self.elements = 0
         # Holding each tensor keeps its id from being reused.
         self._seen: dict[int, tuple[Tensor, fx.Node]] = {}
 
@@ -142,6 +172,8 @@ class _Recorder(DispatchMode):
             )
         if isinstance(result, Tensor):
             self._seen[id(result)] = result, node
+            self.dtypes.add(result.dtype)
+            self.elements += 0 if func.is_view else result.numel()
         elif isinstance(result, list | tuple):
             for position, item in enumerate(result):
                 if isinstance(item, Tensor):
@@ -155,10 +187,24 @@ def _depends_on_values(func: Any, args: Any) -> bool:
     return torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
 
 
-class _RefuseEscapes(TorchFunctionMode):
-    """These read a tensor's values with no operation that the recorder could see."""
+@contextlib.contextmanager
+def _refusing_escapes(recorder: _Recorder) -> Iterator[None]:
+    """Patches the class. A `TorchFunctionMode` is off in backward passes and inside `torch.tensor([x, y])`."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__):
-            raise UntraceableError(f"it takes values out of torch ({func.__name__})")
-        return func(*args, **kwargs or {})
+    def refusing(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            # The stack is this thread's own, so other threads' tensors work as ever.
+            if recorder in _get_current_dispatch_mode_stack():
+                raise UntraceableError(f"it takes a tensor's values into Python (Tensor.{name})")
+            return method(*args, **kwargs)
+
+        return call
+
+    with contextlib.ExitStack() as patches:
+        for name in _ESCAPES:
+            if name in vars(Tensor):
+                patches.callback(setattr, Tensor, name, vars(Tensor)[name])
+            else:
+                patches.callback(delattr, Tensor, name)
+            setattr(Tensor, name, refusing(name, getattr(Tensor, name)))
+        yield

@@ -50,7 +50,7 @@ class GpuExecutor(Executor):
         self._main, self._side, self._rehearsing = _streams(device)
         self._compiled: dict[str, Callable[..., object]] = {}
 
-    def bind(self, role: Role, *steps: Step) -> Program:
+    def bind(self, role: Role, *steps: Step, number: int = 0) -> Program:
         """The steps run in turn, with one copy to the device before them and one back after."""
         upload = Upload([tensor for step in steps for tensor in step.on_host(step.inputs)], self.device)
         results = [tensor for step in steps for tensor in step.on_host(step.outputs)]
@@ -59,8 +59,9 @@ class GpuExecutor(Executor):
         moved = [step.moved(upload.twins, download.twins) for step in steps]
         stream = self._side if role == "acting" and self.overlaps else self._main
         # Graphs captured on one stream share cuBLAS's workspace, so they must not run at the same time.
-        run = self._as_one(role, moved, self._side if stream is self._side else self._rehearsing)
-        run = self._guarded(run, functools.partial(_run_in_turn, [step.run_eagerly for step in moved]))
+        programs, traces = zip(*(self._prepare(role, step) for step in moved), strict=True)
+        run = self._as_one(programs, self._side if stream is self._side else self._rehearsing)
+        run = self._supervised(role, number, moved, run, traces)
         self._backend.synchronize()
 
         def program() -> None:
@@ -90,8 +91,7 @@ class GpuExecutor(Executor):
             self._backend.synchronize()
         self._graphs.clear()
 
-    def _as_one(self, role: Role, steps: Sequence[Step], stream: Any) -> Program:
-        programs = [self._prepare(role, step) for step in steps]
+    def _as_one(self, programs: Sequence[Program], stream: Any) -> Program:
         run = functools.partial(_run_in_turn, programs)
         replays = [program for program in programs if isinstance(program, _Replay)]
         if len(replays) < len(programs):
@@ -136,7 +136,10 @@ class GpuExecutor(Executor):
     def _compile(self, name: str, recorded: "Trace") -> Program:
         if (key := recorded.fingerprint()) not in self._compiled:
             log.info("Compiling %s.", name)
-            self._compiled[key] = torch.compile(fx.GraphModule({}, recorded.graph), fullgraph=True, dynamic=False)
+            # Inductor's own random numbers would make dropout differ from eager's.
+            self._compiled[key] = torch.compile(
+                fx.GraphModule({}, recorded.graph), fullgraph=True, dynamic=False, options={"fallback_random": True}
+            )
         replay = _Replay(recorded, self._compiled[key])
         with recorded.undone():
             replay()

@@ -36,7 +36,7 @@ class BufferLearner(ABC, Generic[B]):
     def __init__(
         self, buffer: B, model: Model, executor: Executor, random: np.random.Generator, settings: TrainerSettings
     ) -> None:
-        self.buffer, self._model, self._executor, self._settings = buffer, model, executor, settings
+        self.buffer, self._model, self.executor, self._settings = buffer, model, executor, settings
         self.updates = self._reported_updates = 0
         self.reward_clip = buffer.reward_clip
         self.seconds = {"sample": 0.0, "update": 0.0}
@@ -92,13 +92,14 @@ class BufferLearner(ABC, Generic[B]):
             "torch_optimizers": [optimizer.state_dict() for optimizer in self._model.torch_optimizers()],
             "running_returns": self._model.normalizer.running_returns,
             "learner": self._updater.state_dict(),
+            "checks": self.executor.state_dict(),
             "buffer": self.buffer.state_to_save(),
             "time_limit": self._time_limit and self._time_limit.state_dict(),
             "unsaved": self.buffer.unsaved_state(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> list[str]:
-        self.updates = self._reported_updates = state["updates"]
+        self.updates = self._reported_updates = self.executor.updates = state["updates"]
         self._model.load(state["optimizers"])
         for optimizer, saved in zip(self._model.torch_optimizers(), state["torch_optimizers"], strict=True):
             optimizer.load_state_dict(saved)
@@ -109,7 +110,7 @@ class BufferLearner(ABC, Generic[B]):
             self._time_limit.load_state_dict(state["time_limit"])
             self._follow(self._time_limit.steps)
         lost = [] if state["unsaved"] is None else changed_names(state["unsaved"], self.buffer.unsaved_state())
-        return [*self._executor.unsaved_state, *(f"{name} is in no state_dict, and was not saved" for name in lost[:3])]
+        return [*self.executor.unsaved_state, *(f"{name} is in no state_dict, and was not saved" for name in lost[:3])]
 
     def _follow(self, limit: int | None) -> None:
         """What comes after an episode's end counts for nothing in its score, and on average half of it is left."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from rltrain.base.trees import Array
+from rltrain.compile.executor import Executor
 from rltrain.data.batch import TransitionBatch
 from rltrain.data.trajectory import TrajectoryBlock
 from rltrain.envs.engine import InfoTotals
@@ -58,6 +59,7 @@ class ExperienceSource(Resumable, Protocol):
 
 
 class Learner(Resumable, Protocol):
+    executor: Executor
     updates: int
     needs_whole_rounds: bool
     reward_clip: float

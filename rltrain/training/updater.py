@@ -53,13 +53,16 @@ class Updater:
         if not around:
             self.indices, self._td_array = self._executor.output_for(self.batch.indices), self.td_errors.numpy().ravel()
         bound = {}
-        for function, (noise, step) in self._steps.items():
+        for number, (function, (noise, step)) in enumerate(self._steps.items()):
             step = replace(step, outputs=step.outputs | {"indices": self.indices})
             if around:
                 steps = [around[0], replace(step, kept=(step.kept, fields_of(self.batch), self.td_errors)), around[1]]
             else:
                 steps = [step]
-            bound[function] = noise, self._executor.bind("learning" if self._learns else "scoring", *steps)
+            bound[function] = (
+                noise,
+                self._executor.bind("learning" if self._learns else "scoring", *steps, number=number),
+            )
         self._cycle = [bound[function] for function in self._model.agent.update_cycle()]
 
     def update(self, progress: float, updates: int) -> Array:
@@ -68,6 +71,8 @@ class Updater:
         self._hyper.refresh(progress, updates)
         noise.refresh()
         program()
+        if self._learns:
+            self._executor.updates = updates + 1
         return self._td_array
 
     def bind_assessment(self) -> Callable[[], dict[str, Array]]:
@@ -82,7 +87,9 @@ class Updater:
             lambda tensor: torch.zeros(tensor.shape),
             self._executor.dry_run(assess, inputs, self._model.python_objects()),
         )
-        program = self._executor.bind("assessing", Step("assessing", assess, inputs, outputs, self._model.learned))
+        program = self._executor.bind(
+            "assessing", Step("assessing", assess, inputs, outputs, self._model.learned, inputs["batch"])
+        )
         arrays: dict[str, Array] = tree_map(Tensor.numpy, outputs)
 
         def call() -> dict[str, Array]:
@@ -135,7 +142,7 @@ class Updater:
         self._totals.append((noise.dry_result, totals))
         inputs |= {"noise": noise.vectors, "totals": totals}
         outputs = {"state": model.learned if self._learns else None, "td_errors": self.td_errors, "totals": totals}
-        return noise, Step("the update", bound, inputs, outputs, kept=(model.learned, totals))
+        return noise, Step("the update", bound, inputs, outputs, kept=(model.learned, totals), data=fields)
 
 
 def _checked(results: Any, built: State, size: int) -> Update:

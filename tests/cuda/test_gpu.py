@@ -95,7 +95,7 @@ def test_acting_sees_weights_only_when_they_are_published(device):
 
 class MockGraph:
     def replay(self):
-        pass
+        self.run()
 
 
 class MockCapture(GpuExecutor):
@@ -108,6 +108,11 @@ class MockCapture(GpuExecutor):
             mock.patch("torch.cuda.graph", lambda graph, stream: contextlib.nullcontext()),
         ):
             return super()._as_one(*arguments)
+
+    def _capture(self, run, stream):
+        replay = super()._capture(run, stream)
+        self._graphs[-1].run = run
+        return replay
 
 
 @pytest.mark.parametrize(("mode", "graphs"), [("traced", 2), ("eager", 0)])
