@@ -234,6 +234,7 @@ def _restore(rounds: Rounds, checkpoint: dict[str, Any], fresh: Record, reasons:
     if edited := [name for name, digest in fresh.code.items() if record.code.get(name, digest) != digest]:
         reasons.append(f"{', '.join(edited)} has changed since the run was saved")
     record.code = fresh.code
+    rounds.learner.executor.load_state_dict(checkpoint["training"].get("checks"), is_exact=not reasons)
     if reasons:
         log.warning("The resume is not exact: %s.", "; ".join(reasons))
         record.resume_exact, record.execution, record.agent_revision = False, fresh.execution, fresh.agent_revision
