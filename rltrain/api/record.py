@@ -20,8 +20,8 @@ from rltrain.build.baselines import build_baseline
 from rltrain.build.samplers import build_sampler, seed_for_training
 from rltrain.compile.executor import Executor
 from rltrain.config.components import Node
-from rltrain.datasets.minari_format import id_for, write_episodes
-from rltrain.datasets.pieces import Piece
+from rltrain.config.secrets import variables_in
+from rltrain.datasets.minari_format import Episode, check_can_store, id_for, write_episodes
 from rltrain.logs.progress import ProgressDisplay
 from rltrain.policy.models import check_layout, restore_model
 from rltrain.sampler.core import DirectSamplerCore
@@ -50,6 +50,7 @@ def record(folder: RunFolder, request: Request) -> tuple[int, float]:
     if not has_env(folder.config()):
         raise SettingError("RUN", "it had no env, so its spaces are not an env's own. Name the env when you train.")
     name = id_for(request.output)
+    check_can_store(model.spec.unstacked(stack))
     torch.set_num_threads(config["trainer"]["threads"])
     # Neither training nor evaluation has played these episodes.
     seed_for_training(seed := derive_seed(config["seed"], "recording", request.seed))
@@ -64,14 +65,14 @@ def record(folder: RunFolder, request: Request) -> tuple[int, float]:
             act = ModelPlayer(model, 1, Executor("traced"), seed, request.stochastic).at(policy["progress"])(core)
         display = cleanup.enter_context(ProgressDisplay())
 
-        def episodes() -> Iterator[Piece]:
+        def episodes() -> Iterator[Episode]:
             for number in range(request.episodes):
                 display.show(number, request.episodes, "episodes", {})
-                yield (piece := _play(core, act, config["trainer"]["eval_max_steps"], stack, number))
-                rewards.append(piece.rewards)
+                yield (episode := _play(core, act, config["trainer"]["eval_max_steps"], stack))
+                rewards.append(episode.rewards)
 
         request.output.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=request.output.parent)))
+        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix=".", dir=request.output.parent)))
         about = {"dataset_id": name, "algorithm_name": request.baseline or type(model.agent).__name__}
         write_episodes(scratch, core.spec.unstacked(stack), episodes(), _gymnasium_spec(config["env"]), **about)
         request.output.mkdir(exist_ok=True)
@@ -79,7 +80,7 @@ def record(folder: RunFolder, request: Request) -> tuple[int, float]:
     return sum(map(len, rewards)), float(np.mean([episode.sum() for episode in rewards]))
 
 
-def _play(core: DirectSamplerCore, act: BatchPolicy, max_steps: int, stack: int, number: int) -> Piece:
+def _play(core: DirectSamplerCore, act: BatchPolicy, max_steps: int, stack: int) -> Episode:
     """One episode, with single frames and the env's own actions."""
     block, out = core.block, core.out
     block.clear()
@@ -97,21 +98,25 @@ def _play(core: DirectSamplerCore, act: BatchPolicy, max_steps: int, stack: int,
         (steps["next_states"], steps["next_masks"]),
     )
     frames = tree_map(lambda stacks: stacks[:, -1], observations) if stack > 1 else observations
-    actions, ending = core.spec.actions.to_env(steps["actions"]), steps["terminated"][-1]
-    return Piece(
-        number, 0, frames, actions, steps["rewards"].astype(np.float64), masks, "terminated" if ending else "truncated"
-    )
+    actions = core.spec.actions.to_env(steps["actions"])
+    return Episode(frames, actions, steps["rewards"].astype(np.float64), masks, bool(steps["terminated"][-1]))
 
 
 def _gymnasium_spec(env: Node) -> Any:
-    """With it, Minari can build the env again. It is left out unless it tells the whole story."""
+    """With it, Minari can build the env again. It is left out unless it describes the env fully, and holds no secret."""
     name = str(env.get("id")).rpartition(":")[2]
     is_plain = env["_target_"] == "rltrain.GymEnvs" and not any(
         env[key] for key in ("wrappers", "drop_keys", "action_bounds")
     )
-    if not (is_plain and name in gym.registry):
+    if not is_plain or name not in gym.registry or variables_in(env):
         return None
     spec = gym.spec(name)
-    return replace(
+    spec = replace(
         spec, kwargs=spec.kwargs | env["kwargs"], max_episode_steps=env["max_episode_steps"] or spec.max_episode_steps
     )
+    try:
+        spec.to_json()
+    except (TypeError, ValueError):
+        # Its entry point is a callable, or an argument is no JSON value.
+        return None
+    return spec

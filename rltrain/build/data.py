@@ -1,7 +1,8 @@
 """The `data` section: checking it, and loading its source into replay."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,15 @@ from rltrain.agents.model import Model
 from rltrain.base.budget import has_env, is_offline
 from rltrain.base.errors import SettingError
 from rltrain.base.seeding import derive_seed
+from rltrain.base.trees import Array
 from rltrain.build.hindsight import replay_node
-from rltrain.config.components import Node, clean, factory
+from rltrain.config.components import Node, clean, factory, target_of
 from rltrain.data.spaces import EnvSpec
-from rltrain.datasets.checks import BlockMaker, check_same_spaces
+from rltrain.datasets.blocks import BlockMaker
+from rltrain.datasets.checks import StepChecker, check_same_spaces
 from rltrain.datasets.pieces import KEY, DataSet, Piece
 from rltrain.datasets.sources import hash_of_source, locate_source, open_data_set
+from rltrain.datasets.table import REVISION, Purpose
 from rltrain.logs.progress import ProgressDisplay
 from rltrain.policy.models import has_memory
 from rltrain.replay.buffer import ReplayBuffer
@@ -39,8 +43,9 @@ def validate_data(config: Node, agent: type[Agent], typed_keys: Collection[str])
     data, name = config["data"], agent.__name__
     clean("data", data)
     if data["source"] is None:
-        if data["updates"] or data["share"] is not None:
-            raise SettingError("data.updates" if data["updates"] else "data.share", f"is unused without {KEY}.")
+        for key in ("updates", "share", "clip_actions"):
+            if data.get(key) or (key == "share" and data[key] is not None):
+                raise SettingError(f"data.{key}", f"is unused without {KEY}.")
         if agent.suits_offline:
             raise SettingError(KEY, f"{name} learns from a data set. Add {KEY}=FILE.npz, or a Minari id or folder.")
         if is_offline(config):
@@ -87,41 +92,61 @@ def holds_out(config: Node) -> bool:
     return is_offline(config) and not (has_env(config) and config["trainer"]["eval_episodes"])
 
 
-def open_data(config: Node, env: EnvSpec | None) -> DataSet | None:
+@dataclass(frozen=True)
+class Logs:
+    data: DataSet
+    purpose: Purpose
+    saved_spec: EnvSpec | None
+    """That of the checkpoint, in a resumed run."""
+
+    @property
+    def has_masks(self) -> bool:
+        return self.data.has_masks
+
+
+def open_data(config: Node, env: EnvSpec | None, checkpoint: dict[str, Any] | None = None) -> Logs | None:
     if (source := config["data"]["source"]) is None:
         return None
-    data, section = open_data_set(Path(source), config["env"].get("drop_keys", ())), config["env"]
+    revision = checkpoint["training"]["buffer"].get("revision", 1) if checkpoint else REVISION
+    purpose, section = Purpose(target_of("agent", config["agent"]).learns_from_rewards, revision), config["env"]
+    data = open_data_set(Path(source), section.get("drop_keys", ()), purpose)
     if not data.lengths.sum():
         raise SettingError(KEY, f"{source} has no steps.")
     if env and env.is_game:
         raise SettingError(KEY, "does not work with two-player games.")
+    if data.is_shuffled and section.get("frame_stack", 1) > 1:
+        raise SettingError("env.frame_stack", f"needs the steps in order, and the rows of {source} are shuffled.")
     limit = section.get("max_episode_steps") or getattr(
         gym.registry.get(section.get("id") or ""), "max_episode_steps", None
     )
-    if limit and data.lengths.max() > limit and not data.declared:
+    if limit and data.lengths.max() > limit and not (data.declared or data.is_shuffled):
         log.warning(
             "%s has an episode of %d steps, and the env's time limit is %d. If it holds several, flag their ends in timeouts.",
             KEY, data.lengths.max(), limit,
         )  # fmt: skip
     if env and data.declared:
         check_same_spaces(data.declared, env, section.get("frame_stack", 1), bool(section.get("action_bounds")))
-    return data
+    return Logs(data, purpose, EnvSpec.from_json(checkpoint["policy"]["spec"]) if checkpoint else None)
 
 
-def spec_from(data: DataSet, env: Node) -> EnvSpec:
+def spec_from(logs: Logs, env: Node) -> EnvSpec:
     """For a run with no env."""
-    spec = data.spec(env["action_bounds"])
-    if not data.declared:
+    if logs.saved_spec:
+        return logs.saved_spec
+    spec = logs.data.spec(env["action_bounds"])
+    if not logs.data.declared:
         hint = "" if env["action_bounds"] else " To set that, name the env, or add env.action_bounds=[LOW,HIGH]."
         log.info("Going by its data, the policy %s.%s", spec, hint)
     return spec.stacked(env["frame_stack"])
 
 
 def load_data(
-    config: Node, data: DataSet, model: Model, online: Any, rule: GoalRule | None, is_new: bool
+    config: Node, logs: Logs, model: Model, online: Any, rule: GoalRule | None, is_new: bool
 ) -> tuple[MixedReplay, ReplayBuffer | None]:
     """The replay to learn from, and with no env, one of held-out episodes. A new run's normaliser sees the first."""
-    total, maker = int(data.lengths.sum()), BlockMaker(model.spec, model.has_masks, config["env"].get("frame_stack", 1))
+    data, stack = logs.data, config["env"].get("frame_stack", 1)
+    checker = StepChecker(model.spec.unstacked(stack), model.has_masks, config["data"].get("clip_actions", False))
+    total, maker = int(data.lengths.sum()), BlockMaker(model.spec, stack)
     if model.has_masks and not data.has_masks:
         log.warning("%s has no action masks, and the env has. In the data, every action counts as legal.", KEY)
     buffers = [
@@ -129,21 +154,27 @@ def load_data(
     ]
     normalizer, statistics, rewards = model.normalizer, model.state["normalizer"], [np.inf, -np.inf]
     with ProgressDisplay() as display:
-        loaded = 0
-        for piece, is_held_out in _parted(data, holds_out=len(buffers) > 1):
-            buffers[is_held_out].add_stretch(block := maker.block_of(piece))
-            if block.length and not is_held_out:
-                rewards = [min(rewards[0], float(block.rewards.min())), max(rewards[1], float(block.rewards.max()))]
-                if is_new:
+        loaded, hold_out = 0, _HoldOut(data.lengths)
+        for piece in data.pieces():
+            columns, is_held_out = checker.columns_of(piece), np.zeros(len(piece.rows), np.bool_)
+            if len(buffers) > 1:
+                is_held_out, is_cut = hold_out.of(piece)
+                columns["truncated"] = columns["truncated"] | is_cut
+            for block, is_aside in maker.blocks_of(columns, is_held_out):
+                buffers[is_aside].add_stretch(block)
+                if not is_aside:
+                    rewards = [min(rewards[0], float(block.rewards.min())), max(rewards[1], float(block.rewards.max()))]
+                if is_new and not is_aside:
                     normalizer.observe_states(statistics, block)
                     normalizer.observe_rewards(statistics, block, model.agent.gamma, buffers[0].reward_clip)
-            before, loaded = loaded, loaded + block.length
+            before, loaded = loaded, loaded + len(piece.rows)
             if not before or before // _STEPS_BETWEEN_SHOWS < loaded // _STEPS_BETWEEN_SHOWS:
                 display.show(loaded, total, "transitions", {})
     normalizer.running_returns = np.zeros(0)
     if not buffers[0].can_sample:
         raise SettingError(KEY, "it has no step whose next observation is known. Add next_observations.")
-    maker.warn_of_time_limits(len(data.lengths))
+    if is_new:
+        checker.audit(len(data.lengths), model.agent.learns_from_rewards)
     held_out = buffers[1] if len(buffers) > 1 and buffers[1].can_sample else None
     aside = f", of which {len(held_out):,} are held out" if held_out else ""
     log.debug("Data: %s transitions in %s episodes%s.", f"{loaded:,}", f"{len(data.lengths):,}", aside)
@@ -152,7 +183,7 @@ def load_data(
         share = min(max(total / config["trainer"]["schedule_steps"], _LEAST_SHARE), _MOST_SHARE)
     if online is not None:
         log.debug("The data keeps %.0f%% of each batch (data.share).", 100 * share)
-    return MixedReplay(buffers[0], online, share, rewards), held_out
+    return MixedReplay(buffers[0], online, share, rewards, logs.purpose.revision), held_out
 
 
 def _new_buffer(config: Node, model: Model, capacity: int, rule: GoalRule | None, is_held_out: bool) -> ReplayBuffer:
@@ -181,18 +212,16 @@ def _new_buffer(config: Node, model: Model, capacity: int, rule: GoalRule | None
     return buffer
 
 
-def _parted(data: DataSet, holds_out: bool) -> Iterator[tuple[Piece, bool]]:
-    """Every tenth episode is held out, counting back from the last. Where that is over a quarter of the steps, the last
-    tenth of the steps is."""
-    lengths, total = data.lengths, int(data.lengths.sum())
-    is_chosen = np.arange(len(lengths))[::-1] % _HELD_OUT_EVERY == 0
-    starts, border = np.cumsum(lengths) - lengths, total - total // _HELD_OUT_EVERY
-    by_episodes = lengths[is_chosen].sum() <= total / 4
-    for piece in data.pieces():
-        first = int(starts[piece.episode]) + piece.first_step
-        if not holds_out or by_episodes:
-            yield piece, holds_out and bool(is_chosen[piece.episode])
-        elif first < border <= first + len(piece.rewards) - bool(piece.ending):
-            yield from zip(piece.split(border - first + piece.first_step), (False, True), strict=True)
-        else:
-            yield piece, first >= border
+class _HoldOut:
+    """Every tenth episode, counting back from the last. If that is over a quarter of the steps, the last tenth of them."""
+
+    def __init__(self, lengths: Array) -> None:
+        total = int(lengths.sum())
+        self._is_chosen = np.arange(len(lengths))[::-1] % _HELD_OUT_EVERY == 0
+        self._border = None if lengths[self._is_chosen].sum() <= total / 4 else total - total // _HELD_OUT_EVERY
+
+    def of(self, piece: Piece) -> tuple[Array, Array]:
+        """Which rows are held out, and which end an episode early because the next is."""
+        if self._border is None:
+            return self._is_chosen[piece.episodes], np.zeros(len(piece.rows), np.bool_)
+        return piece.rows >= self._border, piece.rows == self._border - 1

@@ -1,6 +1,5 @@
 """Checks logged steps against a spec, and gives them the form that a sampler's have."""
 
-import logging
 import math
 from collections.abc import Callable
 from operator import itemgetter
@@ -13,10 +12,9 @@ from rltrain.base.errors import SettingError
 from rltrain.base.trees import Array, Tree, TreePath, descend, leaves, tree_map, walk
 from rltrain.data.actions import ActionPart
 from rltrain.data.spaces import EnvSpec, integer_bounds, leaf_name, space_tree
-from rltrain.data.trajectory import TrajectoryBlock
-from rltrain.datasets.pieces import KEY, Piece, fault_at
-
-log = logging.getLogger(__name__)
+from rltrain.datasets.audit import ActionAudit, ObservationAudit, OutcomeAudit
+from rltrain.datasets.columns import is_one_hot
+from rltrain.datasets.pieces import KEY, Piece
 
 # In units of half an action's range: what float32 makes of a bound.
 _ROUNDING = 1e-6
@@ -51,122 +49,142 @@ def _is_alike(first: ActionPart, second: ActionPart, has_own_bounds: bool) -> bo
     return are_free or np.allclose([first.low, first.high], [second.low, second.high], rtol=_ROUNDING, atol=0)
 
 
-class BlockMaker:
-    """Takes a data set's pieces in order. `spec` is the agent's, so its observations are stacks if `frame_stack` says so."""
+class StepChecker:
+    """Takes a data set's pieces in order. `spec` describes single frames, even if the agent sees stacks."""
 
-    def __init__(self, spec: EnvSpec, has_masks: bool, frame_stack: int) -> None:
-        self._spec, self._has_masks, self._stack = spec, has_masks, frame_stack
+    def __init__(self, spec: EnvSpec, has_masks: bool, clips_actions: bool = False) -> None:
+        self._spec, self._has_masks, self._clips_actions = spec, has_masks, clips_actions
         self._spaces = space_tree(spec.observation_space)
-        self._history: Tree = None
-        """The frames before the next piece's first."""
-        self._final_lengths: set[int | None] = set()
-        self._terminations = 0
+        self._observation_audits = {
+            path: ObservationAudit(leaf_name(path), space)
+            for path, space in walk(self._spaces)
+            if isinstance(space, spaces.Box) and space.dtype.itemsize > 1
+        }
+        self._action_audits = {
+            path: ActionAudit(_action_name(path), part) for path, part in walk(spec.actions.parts) if not part.choices
+        }
+        self._outcome_audit = OutcomeAudit()
 
-    def block_of(self, piece: Piece) -> TrajectoryBlock:
-        if not (steps := len(piece.rewards)):
-            self._history = None
-            return TrajectoryBlock(self._spec, 1, self._has_masks)
-
-        def refuse(is_bad: Array, problem: Callable[[int], str]) -> None:
-            if is_bad.any():
-                row = int(is_bad.reshape(len(is_bad), -1).any(axis=1).argmax())
-                raise fault_at(piece.episode, piece.first_step + row, problem(row))
-
-        parts = iter([self._observations(piece, *pair, refuse) for pair in walk(self._spaces)])
-        frames = tree_map(lambda _: next(parts), self._spaces)
-        observations = self._stacked(frames, piece) if self._stack > 1 else frames
-        actions = self._actions(piece, refuse)
+    def columns_of(self, piece: Piece) -> dict[str, Any]:
+        """The piece in the agent's form, under `TrajectoryBlock`'s names."""
+        pairs = {path: self._observations(piece, path, space) for path, space in walk(self._spaces)}
+        states, next_states = (self._as_tree([pair[side] for pair in pairs.values()]) for side in (0, 1))
+        actions = self._actions(piece)
+        saved = _column(piece, "the reward", piece.rewards, ())
         with np.errstate(over="ignore"):
-            rewards = _column(piece, "the reward", piece.rewards, (), steps).astype(np.float32)
-        refuse(~np.isfinite(rewards), lambda row: f"the reward is {piece.rewards[row]}, which is no finite float32")
-        masks = self._masks(piece, actions, refuse) if self._has_masks else None
-        is_last, never = np.arange(steps) == steps - 1, np.zeros(steps, np.bool_)
-        columns = {
-            **dict(zip(("states", "masks"), tree_map(itemgetter(slice(-1)), (observations, masks)), strict=True)),
-            **dict(
-                zip(
-                    ("next_states", "next_masks"),
-                    tree_map(itemgetter(slice(1, None)), (observations, masks)),
-                    strict=True,
-                )
-            ),
-            **{name: is_last & (piece.ending == name) for name in ("terminated", "truncated")},
+            rewards = saved.astype(np.float32)
+        _refuse(piece, ~np.isfinite(rewards), lambda row: f"the reward is {saved[row]}, which is no finite float32")
+        self._outcome_audit.add(piece, saved)
+        masks = self._masks(piece, actions) if self._has_masks else None
+        return {
+            "states": states,
+            "next_states": next_states,
+            "masks": None if masks is None else masks[:-1],
+            "next_masks": None if masks is None else masks[1:],
             "actions": actions,
             "rewards": rewards,
-            "same_seat": ~never,
-            "dropped": never,
-            "cut_before": never,
+            "terminated": piece.terminated,
+            "truncated": piece.truncated,
         }
-        if piece.ending == "terminated":
-            self._terminations += 1
-            self._final_lengths.add(piece.first_step + steps)
-        return TrajectoryBlock.of(self._spec, tree_map(lambda column: column[:, None], columns))
 
-    def warn_of_time_limits(self, episodes: int) -> None:
-        """Call it after the last piece. One episode may have been left open."""
-        if self._terminations >= max(2, episodes - 1) and len(self._final_lengths) == 1 and self._final_lengths != {1}:
-            log.warning(
-                "%s: every episode ends after %d steps, flagged as terminal. If that is a time limit, flag it as one "
-                "(timeouts, or Minari's truncations), or values will be wrong near the end.", KEY, *self._final_lengths,
-            )  # fmt: skip
+    def audit(self, episodes: int, learns_from_rewards: bool) -> None:
+        """Call it after the last piece."""
+        for observations in self._observation_audits.values():
+            observations.finish()
+        for actions in self._action_audits.values():
+            actions.finish()
+        if learns_from_rewards:
+            self._outcome_audit.finish(episodes)
 
-    def _observations(self, piece: Piece, path: TreePath, space: Any, refuse: Callable[..., None]) -> Array:
-        name, shape = leaf_name(path), space.shape[self._stack > 1 :]
-        saved = _column(piece, name, _part(piece, name, piece.observations, path), shape, len(piece.rewards) + 1)
-        with np.errstate(over="ignore", invalid="ignore"):
-            values = saved.astype(space.dtype, copy=False)
-        if space.dtype.kind == "f":
-            refuse(~np.isfinite(values), lambda row: f"{name} holds NaN or infinity: {saved[row]}")
-            return values
-        low, high = integer_bounds(space) or ((0, 2) if isinstance(space, spaces.MultiBinary) else (-np.inf, np.inf))
-        low, high = (np.asarray(bound)[0] if self._stack > 1 and np.ndim(bound) else bound for bound in (low, high))
-        is_bad = (values != saved) | (values < low) | (values >= high)
-        refuse(is_bad, lambda row: f"{name} is {saved[row]}, which is outside {space}")
-        return values
+    def _as_tree(self, arrays: list[Array]) -> Tree:
+        remaining = iter(arrays)
+        return tree_map(lambda _: next(remaining), self._spaces)
 
-    def _stacked(self, frames: Tree, piece: Piece) -> Tree:
-        """As `StackedEngine` does, with no copy for each stack."""
-        history = self._history or tree_map(lambda part: part[:1].repeat(self._stack - 1, axis=0), (frames,))
-        padded = tree_map(lambda *both: np.concatenate(both), history, (frames,))
-        self._history = None if piece.ending else tree_map(lambda part: part[-self._stack : -1], padded)
-        windows = np.lib.stride_tricks.sliding_window_view
-        return tree_map(lambda part: np.moveaxis(windows(part, self._stack, axis=0), -1, 1), padded[0])
+    def _observations(self, piece: Piece, path: TreePath, space: Any) -> list[Array]:
+        """One leaf of the observations, and of the next ones."""
+        name, pair = leaf_name(path), []
+        for ahead, tree in enumerate((piece.observations, piece.next_observations)):
+            saved = _column(piece, name, _part(piece, name, tree, path), space.shape)
+            pair.append(_as_dtype_of(space, piece, name, saved, ahead))
+            if audit := self._observation_audits.get(path):
+                # Any other next observation is the following row's observation.
+                rows = np.flatnonzero(piece.terminated | piece.truncated) if ahead else np.arange(len(saved))
+                audit.add(piece, saved[rows], rows, ahead)
+        return pair
 
-    def _actions(self, piece: Piece, refuse: Callable[..., None]) -> Array:
+    def _actions(self, piece: Piece) -> Array:
         layout = self._spec.actions.layout
-        rows = np.zeros((len(piece.rewards), len(layout.choices) + layout.amounts))
+        rows = np.zeros((len(piece.rows), len(layout.choices) + layout.amounts))
         for path, part in walk(self._spec.actions.parts):
-            name = leaf_name(path).replace("observation", "action", 1)
-            saved = _column(piece, name, _part(piece, name, piece.actions, path), part.space.shape, len(rows))
-            values, slack = (
-                saved.astype(np.float64),
-                0 if part.choices else _ROUNDING * (part.radius + abs(part.centre)),
-            )
-            is_inside = np.isfinite(values) & (part.low - slack <= values) & (values <= part.high + slack)
-            is_bad = ~is_inside | (part.is_whole & (values != values.round()))
-            refuse(is_bad, lambda row, n=name, s=saved, p=part: f"{n} is {s[row]}, which is outside {p.space}")
-            rows[:, part.columns] = part.from_env(values.clip(part.low, part.high))
-            is_far = np.abs(rows[:, part.columns]) > (np.inf if part.is_bounded else 1)
-            refuse(
-                is_far, lambda row, n=name, s=saved: f"{n} is {s[row]}, and unbounded. Add env.action_bounds=[LOW,HIGH]"
-            )
+            rows[:, part.columns] = self._action_part(piece, path, part)
         return rows.reshape(len(rows), *(layout.space.shape or ())).astype(layout.space.dtype)
 
-    def _masks(self, piece: Piece, actions: Array, refuse: Callable[..., None]) -> Array:
-        """The last may be missing. With none, every action counts as legal."""
+    def _action_part(self, piece: Piece, path: TreePath, part: ActionPart) -> Array:
+        name = _action_name(path)
+        logged = np.asarray(_part(piece, name, piece.actions, path))
+        if logged.shape[1:] == part.choices and part.choices > (1,) and logged.ndim == 2:
+            _refuse(piece, ~is_one_hot(logged), lambda row: f"{name} is {logged[row]}, which is not one-hot")
+            logged = part.low.item() + logged.argmax(axis=1)
+        saved = _column(piece, name, logged, part.space.shape)
+        values = saved.astype(np.float64)
+
+        def outside(row: int) -> str:
+            return f"{name} is {saved[row]}, which is outside {part.space}"
+
+        _refuse(piece, ~np.isfinite(values) | (part.is_whole & (values != values.round())), outside)
+        slack = 0 if part.choices else _ROUNDING * (part.radius + abs(part.centre))
+        if part.space.dtype == np.float64:
+            slack = np.minimum(slack, 0.01 * part.radius)
+        is_outside = (values < part.low - slack) | (values > part.high + slack)
+        if not (audit := self._action_audits.get(path)):
+            _refuse(piece, is_outside, outside)
+        else:
+            audit.add(values, is_outside)
+            if not self._clips_actions:
+                cure = "If the env clips its actions, add data.clip_actions=true"
+                _refuse(piece, is_outside, lambda row: f"{outside(row)}. {audit.scaling_hint() or cure}")
+        scaled = part.from_env(values.clip(part.low, part.high))
+        is_far = np.abs(scaled) > (np.inf if part.is_bounded else 1)
+        _refuse(piece, is_far, lambda row: f"{name} is {saved[row]}, and unbounded. Add env.action_bounds=[LOW,HIGH]")
+        return scaled
+
+    def _masks(self, piece: Piece, actions: Array) -> Array:
+        """With one more row than the piece. Where there is none, every action counts as legal."""
         masks = np.ones((len(actions) + 1, self._spec.mask_size), np.uint8)
         if piece.masks is None:
             return masks
         if (rows := len(leaves(piece.masks)[0])) not in (len(actions), len(masks)):
-            raise fault_at(piece.episode, piece.first_step, f"there are {rows} masks for {len(actions)} steps")
+            raise piece.fault(0, f"there are {rows} masks for {len(actions)} steps")
         for row in range(rows):
             try:
                 masks[row] = self._spec.actions.flat_mask(tree_map(itemgetter(row), piece.masks))
             except ValueError as error:
-                raise fault_at(piece.episode, piece.first_step + row, f"the mask does not fit: {error}") from None
+                raise piece.fault(0, f"the mask does not fit: {error}", steps_ahead=row) from None
         is_legal = self._spec.actions.layout.are_legal(actions, masks[:-1])
-        refuse(~is_legal, lambda row: f"the mask forbids the action {tree_map(itemgetter(row), piece.actions)}")
+        _refuse(piece, ~is_legal, lambda row: f"the mask forbids the action {tree_map(itemgetter(row), piece.actions)}")
         return masks
+
+
+def _as_dtype_of(space: Any, piece: Piece, name: str, saved: Array, steps_ahead: int) -> Array:
+    with np.errstate(over="ignore", invalid="ignore"):
+        values: Array = saved.astype(space.dtype, copy=False)
+    if space.dtype.kind == "f":
+        _refuse(piece, ~np.isfinite(values), lambda row: f"{name} holds NaN or infinity: {saved[row]}", steps_ahead)
+        return values
+    low, high = integer_bounds(space) or ((0, 2) if isinstance(space, spaces.MultiBinary) else (-np.inf, np.inf))
+    is_bad = (values != saved) | (values < low) | (values >= high)
+    _refuse(piece, is_bad, lambda row: f"{name} is {saved[row]}, which is outside {space}", steps_ahead)
+    return values
+
+
+def _refuse(piece: Piece, is_bad: Array, problem: Callable[[int], str], steps_ahead: int = 0) -> None:
+    if is_bad.any():
+        row = int(is_bad.reshape(len(is_bad), -1).any(axis=1).argmax())
+        raise piece.fault(row, problem(row), steps_ahead)
+
+
+def _action_name(path: TreePath) -> str:
+    return leaf_name(path).replace("observation", "action", 1)
 
 
 def _part(piece: Piece, name: str, tree: Tree, path: TreePath) -> Any:
@@ -175,17 +193,14 @@ def _part(piece: Piece, name: str, tree: Tree, path: TreePath) -> Any:
     try:
         return descend(tree, path)
     except (KeyError, IndexError):
-        raise fault_at(piece.episode, piece.first_step, f"{name} is missing") from None
+        raise piece.fault(0, f"{name} is missing") from None
 
 
-def _column(piece: Piece, name: str, values: Any, shape: tuple[int, ...], rows: int) -> Array:
+def _column(piece: Piece, name: str, values: Any, shape: tuple[int, ...]) -> Array:
     """Axes of length 1 may be added or left out."""
-    array = np.asarray(values)
+    array, rows = np.asarray(values), len(piece.rows)
     if [n for n in array.shape[1:] if n != 1] != [n for n in shape if n != 1] or array.dtype.kind not in "biuf":
-        problem = f"{name} is {array.dtype} of shape {array.shape[1:]}, and its space has shape {shape}"
-        raise fault_at(piece.episode, piece.first_step, problem)
+        raise piece.fault(0, f"{name} is {array.dtype} of shape {array.shape[1:]}, and its space has shape {shape}")
     if array.size != rows * math.prod(shape):
-        raise fault_at(
-            piece.episode, piece.first_step + min(rows, len(array)), f"{name} has {len(array)} rows, not {rows}"
-        )
+        raise piece.fault(0, f"{name} has {len(array)} rows, not {rows}", steps_ahead=min(rows, len(array)))
     return array.reshape(rows, *shape)

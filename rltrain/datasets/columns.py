@@ -1,59 +1,87 @@
-"""An `.npz` file's arrays, read some rows at a time. NumPy would load each whole, and float64 is twice what replay keeps."""
+"""Logged arrays that are read some rows at a time, and summaries of their values."""
 
-import contextlib
 import math
-import zipfile
-import zlib
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
 
 import numpy as np
-from numpy.lib import format as npy
 
-from rltrain.base.errors import SettingError
 from rltrain.base.trees import Array
-from rltrain.datasets.pieces import KEY
+
+_CHUNK_BYTES, _MOST_ROWS = 2_000_000, 20_000
+# Relative differences below this are rounding errors of float64, and carry no information.
+_FLOAT64_NOISE = 1e-13
 
 
-def columns_of(path: Path) -> dict[str, "Column"]:
-    with _opened(path) as archive:
-        return {name.removesuffix(".npy"): Column(path, name) for name in archive.namelist() if name.endswith(".npy")}
+class Column(Protocol):
+    """An array with a row for each step."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def chunks(self, rows: int) -> Iterator[Array]: ...
 
 
-class Column:
-    def __init__(self, path: Path, member: str) -> None:
-        self._path, self._member = path, member
-        with self._reading():
-            self.row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+class ArrayColumn:
+    def __init__(self, array: Array) -> None:
+        self._array, self.shape, self.dtype = array, array.shape, array.dtype
 
     def chunks(self, rows: int) -> Iterator[Array]:
-        with self._reading() as member:
-            # A table that is stored by columns, as pandas gives it, has no row until its last column is read.
-            whole = (
-                np.frombuffer(member.read(), self.dtype).reshape(self.shape, order="F") if self._by_columns else None
-            )
-            for start in range(0, self.shape[0], rows):
-                shape = (min(rows, self.shape[0] - start), *self.shape[1:])
-                if whole is None:
-                    yield np.frombuffer(member.read(shape[0] * self.row_bytes), self.dtype).reshape(shape)
-                else:
-                    yield whole[start : start + rows]
-
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[zipfile.ZipExtFile]:
-        with _opened(self._path) as archive, archive.open(self._member) as member:
-            assert isinstance(member, zipfile.ZipExtFile)
-            read_header = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
-            self.shape, self._by_columns, self.dtype = read_header(member)
-            yield member
+        return (self._array[start : start + rows] for start in range(0, len(self._array), rows))
 
 
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            yield archive
-    except SettingError:
-        raise
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
-        raise SettingError(KEY, f"{path} is damaged, or is not what numpy.savez writes: {error}.") from None
+def chunk_rows(column: Column) -> int:
+    row_bytes = math.prod(column.shape[1:]) * column.dtype.itemsize
+    return min(max(1, _CHUNK_BYTES // max(1, row_bytes)), _MOST_ROWS)
+
+
+def chunks_of(column: Column) -> Iterator[Array]:
+    return column.chunks(chunk_rows(column))
+
+
+def read_flat(column: Column) -> Array:
+    """A whole column that has one number in each row."""
+    return np.concatenate([chunk.reshape(-1) for chunk in chunks_of(column)])
+
+
+def read_rows(column: Column, rows: Array) -> Array:
+    """These rows, each flattened, as float64. It reads no further than the last of them."""
+    found, start = np.zeros((*rows.shape, math.prod(column.shape[1:]))), 0
+    for chunk in chunks_of(column):
+        is_here = (start <= rows) & (rows < start + len(chunk))
+        found[is_here] = chunk.reshape(len(chunk), -1)[rows[is_here] - start]
+        if (start := start + len(chunk)) > rows.max(initial=0):
+            break
+    return found
+
+
+class ValueRange:
+    """The least and greatest value in each position of a row, and the largest error of rounding it to float32."""
+
+    def __init__(self, chunks: Iterable[Array] = ()) -> None:
+        self.low, self.high, self._error = np.array(np.inf), np.array(-np.inf), np.array(0.0)
+        self.are_whole = True
+        for chunk in chunks:
+            self.add(chunk)
+
+    def add(self, chunk: Array) -> None:
+        # Values that are not finite are refused later, where their place is known.
+        values = np.nan_to_num(chunk.astype(np.float64), posinf=0, neginf=0)
+        self.low, self.high = np.minimum(self.low, values.min(axis=0)), np.maximum(self.high, values.max(axis=0))
+        self.are_whole = self.are_whole and bool((values == values.round()).all())
+        with np.errstate(over="ignore"):
+            self._error = np.maximum(self._error, np.abs(values.astype(np.float32) - values).max(axis=0))
+
+    def is_blurred_by_float32(self, tolerance: float) -> Array:
+        """For each position, whether rounding moves a value by more than `tolerance` times the range."""
+        spread = self.high - self.low
+        varies = spread > (0 if self.are_whole else _FLOAT64_NOISE * np.abs(self.high))
+        return np.asarray(varies & (self._error > tolerance * spread))
+
+
+def fits_float32(dtype: np.dtype[Any]) -> bool:
+    return np.can_cast(dtype, np.float32)
+
+
+def is_one_hot(rows: Array) -> Array:
+    return np.asarray(((rows == 1).sum(axis=1) == 1) & ((rows != 0).sum(axis=1) == 1))

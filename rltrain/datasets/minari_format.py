@@ -1,23 +1,41 @@
 """Minari's data sets, which Minari itself reads and writes."""
 
 import contextlib
+import logging
 import re
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
 from rltrain.base.errors import RltrainError, SettingError, describe
-from rltrain.base.trees import leaves
-from rltrain.data.spaces import MASK_KEY, EnvSpec, has_mask_key
+from rltrain.base.trees import Array, Tree, leaves, tree_map, walk
+from rltrain.data.spaces import MASK_KEY, EnvSpec, allocate, has_mask_key, leaf_name, space_tree
+from rltrain.datasets.checks import check_same_spaces
 from rltrain.datasets.pieces import KEY, Piece, fault_at
+
+log = logging.getLogger(__name__)
+
+
+class Episode(NamedTuple):
+    """Observations and masks have one more row than actions and rewards."""
+
+    observations: Tree
+    actions: Tree
+    rewards: Array
+    masks: Tree
+    is_terminated: bool
 
 
 class MinariDataSet:
+    is_shuffled = False
+
     def __init__(self, folder: Path, dropped_keys: Iterable[str] = ()) -> None:
         import minari
+        from minari.dataset.minari_storage import is_image_space
 
         self._folder = folder
         with self._reading():
@@ -31,12 +49,19 @@ class MinariDataSet:
         self.declared: EnvSpec | None = EnvSpec.without_mask(observations, data.action_space)
         self._has_mask_key = has_mask_key(observations, data.action_space)
         self.has_masks = bool(self.declared.mask_size) and first is not None and self._masks_of(first) is not None
+        images = [path for path, leaf in walk(space_tree(self.declared.observation_space)) if is_image_space(leaf)]
+        if images and data.storage.jpeg_encoding:
+            log.warning(
+                "%s: Minari has stored %s as lossy JPEG, so the pictures differ from the env's, and fine detail and colour "
+                "may be gone. Record the data set again with jpeg_encoding=False.", KEY, leaf_name(images[0]),
+            )  # fmt: skip
 
     def spec(self, action_bounds: list[float] | None) -> EnvSpec:
         assert self.declared
         return self.declared.bounded(*action_bounds) if action_bounds else self.declared
 
     def pieces(self) -> Iterator[Piece]:
+        starts = np.cumsum(self.lengths) - self.lengths
         with self._reading():
             for episode in self._data.iterate_episodes():
                 steps, number = len(episode.rewards), int(episode.id)
@@ -52,8 +77,20 @@ class MinariDataSet:
                 masks = self._masks_of(episode) if self.has_masks else None
                 if self.has_masks and masks is None:
                     raise fault_at(number, 0, f"it has no {MASK_KEY}, and the first episode has")
-                ending: Any = "terminated" if np.ravel(episode.terminations)[-1:].any() else "truncated"
-                yield Piece(number, 0, episode.observations, episode.actions, episode.rewards, masks, ending)
+                is_last, is_terminal = np.arange(steps) == steps - 1, np.ravel(episode.terminations)[-1:].any()
+                if steps:
+                    yield Piece(
+                        rows=starts[number] + np.arange(steps),
+                        episodes=np.full(steps, number),
+                        steps=np.arange(steps),
+                        observations=tree_map(lambda rows: rows[:-1], episode.observations),
+                        next_observations=tree_map(lambda rows: rows[1:], episode.observations),
+                        actions=episode.actions,
+                        rewards=episode.rewards,
+                        terminated=is_last & is_terminal,
+                        truncated=is_last & ~is_terminal,
+                        masks=masks,
+                    )
 
     def _masks_of(self, episode: Any) -> Any:
         return (episode.observations if self._has_mask_key else episode.infos or {}).get(MASK_KEY)
@@ -76,16 +113,47 @@ def folder_of_id(name: str) -> Path:
 
 
 def id_for(folder: Path) -> str:
-    root = folder_of_id("").absolute()
+    """In Minari's own folder, one name that it cannot parse would stop it from listing any data set."""
+    from minari.dataset.minari_dataset import DATASET_ID_RE
+
+    root, folder = folder_of_id("").resolve(), folder.resolve()
     name = folder.relative_to(root).as_posix() if folder.is_relative_to(root) else folder.name
-    tidy = re.sub(r"[^\w/-]", "_", name) + ("" if re.search(r"-v\d+$", name) else "-v0")
-    if folder.is_relative_to(root) and tidy != name:
+    tidy = re.sub(r"[^\w/-]", "_", name) + ("" if re.search(r".-v\d+$", name) else "-v0")
+    if not folder.is_relative_to(root):
+        return tidy
+    if tidy != name:
         raise SettingError("--output", f"in Minari's own folder, the name must be an id. Use {root / tidy}.")
+    if not DATASET_ID_RE.fullmatch(name):
+        raise SettingError("--output", f"Minari cannot parse the id {name}: a namespace needs two characters or more.")
+    for parent in (root / part for part in Path(name).parents):
+        if (parent / "data").exists() or (parent != root and parent.name == "data"):
+            problem = (
+                f"Minari would not find it under {parent}, since it takes a folder named data for a data set's files."
+            )
+            raise SettingError("--output", problem)
     return tidy
 
 
-def write_episodes(folder: Path, spec: EnvSpec, episodes: Iterable[Piece], env_spec: Any, **metadata: str) -> None:
-    """Each piece is a whole episode. `env_spec` is Gymnasium's, if one describes the env."""
+def check_can_store(spec: EnvSpec) -> None:
+    """Writes one step and reads it back, since Minari accepts some spaces that it then cannot read."""
+    step = Episode(allocate(spec.observation_space, 2), allocate(spec.action_space, 1), np.zeros(1), None, True)
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            write_episodes(Path(folder), spec, [step], None, dataset_id="trial-v0")
+            data = MinariDataSet(Path(folder) / "data")
+            check_same_spaces(data.spec(None), spec, frame_stack=1, has_own_bounds=False)
+            (piece,) = data.pieces()
+            tree_map(np.equal, (step.observations, step.actions), (piece.observations, piece.actions))
+    except Exception as error:
+        raise SettingError(
+            "RUN",
+            f"Minari cannot store and read back the steps of an env that {spec}. The keys of a Dict must be text with no "
+            "slash. Rename them with a wrapper in env.wrappers.",
+        ) from error
+
+
+def write_episodes(folder: Path, spec: EnvSpec, episodes: Iterable[Episode], env_spec: Any, **metadata: str) -> None:
+    """`env_spec` is Gymnasium's, if one describes the env."""
     import minari
     from minari.data_collector import EpisodeBuffer
     from minari.dataset.minari_storage import MinariStorage
@@ -96,14 +164,14 @@ def write_episodes(folder: Path, spec: EnvSpec, episodes: Iterable[Piece], env_s
     )
     storage.update_metadata(metadata | {"minari_version": minari.__version__})
 
-    def as_buffer(piece: Piece) -> Any:
-        is_last = np.arange(len(piece.rewards)) == len(piece.rewards) - 1
+    def as_buffer(episode: Episode) -> Any:
+        is_last = np.arange(len(episode.rewards)) == len(episode.rewards) - 1
         columns: dict[str, Any] = {
-            "rewards": piece.rewards,
-            "terminations": is_last & (piece.ending == "terminated"),
-            "truncations": is_last & (piece.ending == "truncated"),
+            "rewards": episode.rewards,
+            "terminations": is_last & episode.is_terminated,
+            "truncations": is_last & (not episode.is_terminated),
         }
-        infos = {} if piece.masks is None else {MASK_KEY: piece.masks}
-        return EpisodeBuffer(observations=piece.observations, actions=piece.actions, infos=infos, **columns)
+        infos = {} if episode.masks is None else {MASK_KEY: episode.masks}
+        return EpisodeBuffer(observations=episode.observations, actions=episode.actions, infos=infos, **columns)
 
     storage.update_episodes(map(as_buffer, episodes))

@@ -1,46 +1,46 @@
-"""What every kind of data set is read as."""
+"""The form in which every file format hands over its steps."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Literal, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 from rltrain.base.errors import SettingError
-from rltrain.base.trees import Array, Tree, tree_map
+from rltrain.base.trees import Array, Tree
 from rltrain.data.spaces import EnvSpec
 
 KEY = "data.source"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Piece:
-    """Consecutive steps of one episode, as they were saved. Observations and masks have one more row than the rest."""
+    """Logged transitions in the env's own units, with a row for each. They may span several episodes."""
 
-    episode: int
-    first_step: int
+    rows: Array
+    """Each row's number in the whole data set."""
+    episodes: Array
+    steps: Array
+    """Each row's number within its episode."""
     observations: Tree
+    next_observations: Tree
     actions: Tree
     rewards: Array
-    masks: Tree
-    ending: Literal["terminated", "truncated"] | None
-    """With none, the episode goes on in the next piece."""
+    terminated: Array
+    truncated: Array
+    """Where neither flag is set, the next row continues from this one, even if it is in the next piece."""
+    masks: Tree = None
+    """Only in a piece that is one episode. The mask of its final observation is optional."""
 
-    def split(self, step: int) -> tuple["Piece", "Piece"]:
-        """At one of its steps, as if a time limit had fallen there."""
-        row = step - self.first_step
-        return replace(self._rows(0, row), ending="truncated"), self._rows(row, len(self.rewards))
-
-    def _rows(self, start: int, stop: int) -> "Piece":
-        actions, rewards = tree_map(lambda column: column[start:stop], (self.actions, self.rewards))
-        observations, masks = tree_map(lambda column: column[start : stop + 1], (self.observations, self.masks))
-        return Piece(self.episode, self.first_step + start, observations, actions, rewards, masks, self.ending)
+    def fault(self, row: int, problem: str, steps_ahead: int = 0) -> SettingError:
+        return fault_at(int(self.episodes[row]), int(self.steps[row]) + steps_ahead, problem)
 
 
 class DataSet(Protocol):
     lengths: Array
     """Of each episode."""
     has_masks: bool
+    is_shuffled: bool
     declared: EnvSpec | None
-    """Its own word on its spaces."""
+    """The spaces that the file states, if it does."""
 
     def spec(self, action_bounds: list[float] | None) -> EnvSpec:
         """For a run with no env."""
@@ -49,4 +49,4 @@ class DataSet(Protocol):
 
 
 def fault_at(episode: int, step: int, problem: str) -> SettingError:
-    return SettingError(KEY, f"episode {episode}, step {step}: {problem}. Both count from 0.")
+    return SettingError(KEY, f"episode {episode}, step {step}: {problem}. Places count from 0.")

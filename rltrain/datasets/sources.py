@@ -2,7 +2,9 @@
 
 import functools
 import hashlib
+import importlib.util
 import re
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +13,9 @@ from rltrain.base.errors import SettingError, suggest
 from rltrain.base.imports import require_extra
 from rltrain.base.settings import Fraction, Natural
 from rltrain.datasets.minari_format import MinariDataSet, folder_of_id
-from rltrain.datasets.npz import NpzDataSet
+from rltrain.datasets.npz import open_npz
 from rltrain.datasets.pieces import KEY, DataSet
+from rltrain.datasets.table import Purpose
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,8 +44,15 @@ def locate_source(name: str) -> Path:
     for folder in (path / "data", path):
         if (folder / "metadata.json").is_file():
             return folder
-    hint = f" To fetch it, run: minari download {name}" if is_id else ""
+    hint = f" To fetch it, run: {_download_command(name)}" if is_id else ""
     raise SettingError(KEY, f"there is no Minari data set in {path}.{hint}")
+
+
+def _download_command(name: str) -> str:
+    """Minari downloads from Hugging Face, whose client is an extra of its own."""
+    python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+    install = "" if importlib.util.find_spec("huggingface_hub") else f'{python} -m pip install "minari[hf]" && '
+    return f"{install}minari download {name}"
 
 
 def hash_of_source(path: Path) -> str:
@@ -54,8 +64,8 @@ def hash_of_source(path: Path) -> str:
     )
 
 
-def open_data_set(path: Path, dropped_keys: Iterable[str]) -> DataSet:
-    return NpzDataSet(path) if path.is_file() else MinariDataSet(path, dropped_keys)
+def open_data_set(path: Path, dropped_keys: Iterable[str], purpose: Purpose) -> DataSet:
+    return open_npz(path, purpose) if path.is_file() else MinariDataSet(path, dropped_keys)
 
 
 @functools.cache

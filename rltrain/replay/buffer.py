@@ -168,12 +168,9 @@ class ReplayBuffer:
                 self._store(envs, [a[rows] for a in before], [a[rows] for a in after], *[a[rows] for a in others])
 
     def add_stretch(self, block: TrajectoryBlock) -> None:
-        """Stores consecutive steps of one episode all at once, in a buffer of one env that has room for them."""
+        """Stores a block's steps all at once, in a buffer of one env that has room for them."""
         before, after = leaves((block.states, block.masks)), leaves((block.next_states, block.next_masks))
         others = (block.actions, block.rewards, block.terminated, block.truncated, block.same_seat)
-        if not block.length:
-            self.cut([0])
-            return
         self._store(self._all_envs, [a[0] for a in before], [a[0] for a in after], *[a[0] for a in others])
         envs, head = np.zeros(block.length - 1, np.int64), self._heads.item(0)
         if len(envs):
@@ -182,6 +179,8 @@ class ReplayBuffer:
             self._frames.advance_stretch(head + 1, [array[1:, 0] for array in after])
             self._touched = np.zeros(len(envs) + self.n_step + 1, np.int64)
             self._append(envs, *outcome)
+            if len(ends := np.flatnonzero((block.terminated | block.truncated)[:-1])):
+                self._frames.start(head + ends, [array[ends + 1, 0] for array in before])
 
     def cut(self, env_ids: Any) -> None:
         """Ends these envs' episodes as truncations."""

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from rltrain.build import assembly, data
-from rltrain.datasets import npz
+from rltrain.datasets import columns
 
 MATCH = "env.id=toys:Match"
 CONTINUOUS = f"{MATCH} +env.kwargs.continuous=true"
@@ -41,7 +41,7 @@ def counting(terminals, timeouts):
 @pytest.mark.parametrize("chunk", [1, 2, 3, 100])
 @pytest.mark.parametrize("has_next", [True, False])
 def test_windows_end_where_episodes_do_however_the_file_is_cut_up(offline, loaded, monkeypatch, chunk, has_next):
-    monkeypatch.setattr(npz, "_MOST_ROWS", chunk)
+    monkeypatch.setattr(columns, "_MOST_ROWS", chunk)
     monkeypatch.setattr(data, "holds_out", lambda _: False)
     arrays = counting([0, 0, 1, 0, 0, 0, 0, 0, 0, 0], [0, 0, 0, 0, 0, 1, 1, 0, 0, 0])
     if not has_next:
@@ -72,7 +72,7 @@ def test_windows_end_where_episodes_do_however_the_file_is_cut_up(offline, loade
 def test_frames_are_stacked_as_the_env_would_and_a_single_episode_holds_out_its_end(
     offline, loaded, monkeypatch, chunk
 ):
-    monkeypatch.setattr(npz, "_MOST_ROWS", chunk)
+    monkeypatch.setattr(columns, "_MOST_ROWS", chunk)
     assert offline(counting([0] * 20, [0] * 20), "env.frame_stack=3 data.updates=1").status == 0
     training, held_out = rows_of(loaded[0][0].data), rows_of(loaded[0][1])
     stacks = [[max(0, t - 2), max(0, t - 1), t] for t in range(21)]
