@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rltrain.base.errors import RltrainError
+from rltrain.base.imports import signature
 from rltrain.base.settings import NonNegative
 from rltrain.base.trees import Array
 from rltrain.replay.arguments import as_flat
@@ -30,7 +31,7 @@ class Lap:
 
 
 def takes_ages(rule: PriorityRule) -> bool:
-    parameters = list(inspect.signature(getattr(rule, "forward", rule)).parameters.values())
+    parameters = list(signature(getattr(rule, "forward", rule)).parameters.values())
     return len(parameters) > 2 and (
         parameters[2].default is inspect.Parameter.empty or parameters[2].name in ("age", "ages")
     )
