@@ -16,7 +16,7 @@ from rltrain.base.budget import has_env, is_offline, position_of
 from rltrain.base.errors import CheckpointError, EnvError, SettingError
 from rltrain.base.fingerprint import changed_names
 from rltrain.base.seeding import derive_seed
-from rltrain.build.data import holds_out, load_data, open_data, spec_from
+from rltrain.build.data import Logs, holds_out, load_data, open_data, spec_from
 from rltrain.build.derived import derive
 from rltrain.build.env_fit import check_fits_env
 from rltrain.build.evaluators import build_camera, build_filmed_core, build_scorer
@@ -32,7 +32,6 @@ from rltrain.build.sources import build_source, check_source, connect_source
 from rltrain.config.components import Node, factory, target_of
 from rltrain.config.secrets import comparison_tags
 from rltrain.data.spaces import EnvSpec
-from rltrain.datasets.pieces import DataSet
 from rltrain.policy.models import (
     build_model,
     check_layout,
@@ -65,7 +64,7 @@ def dry_run(config: Node, runs_here: bool) -> None:
         check_device(config["device"])
     try:
         with contextlib.ExitStack() as cleanup:
-            parts = _build_first_parts(config, cleanup, initial, is_new=True, on_cpu=True)
+            parts = _build_first_parts(config, cleanup, initial, None, on_cpu=True)
             model = parts.model
             try:
                 check_sizes(config, model)
@@ -100,14 +99,14 @@ def build_trainer(
     """
     check_device(config["device"])
     policy = checkpoint["policy"] if checkpoint else initial_policy(config)
-    parts = _build_first_parts(config, cleanup, policy, is_new=not checkpoint)
+    parts = _build_first_parts(config, cleanup, policy, checkpoint)
     model, core = parts.model, parts.sampler.core if parts.sampler else None
     check_sizes(config, model)
     seed, settings = config["seed"], factory("trainer", config["trainer"])()
     buffer, learner_class = _build_own_buffer(config, parts, may_use_device=True)
     description = describe_built(config, model, core.traits.wrappers if core else ())
     if checkpoint:
-        reasons = _load_saved_weights(model, policy)
+        reasons = _load_saved_weights(model, checkpoint["policy"])
     elif policy:
         load_initial_weights(model, policy)
         warn_of_other_settings(policy, description)
@@ -147,21 +146,25 @@ def build_trainer(
 @dataclass(frozen=True)
 class _FirstParts:
     sampler: DirectSampler | None
-    data: DataSet | None
+    data: Logs | None
     goal_rule: GoalRule | None
     model: Model
 
 
 def _build_first_parts(
-    config: Node, cleanup: contextlib.ExitStack, policy: dict[str, Any] | None, is_new: bool, on_cpu: bool = False
+    config: Node,
+    cleanup: contextlib.ExitStack,
+    policy: dict[str, Any] | None,
+    checkpoint: dict[str, Any] | None,
+    on_cpu: bool = False,
 ) -> _FirstParts:
     """`policy` is the saved one whose weights the model will get."""
-    seed, trainer = config["seed"], config["trainer"]
+    seed, trainer, is_new = config["seed"], config["trainer"], not checkpoint
     sampler = _start_envs(config, cleanup, is_new) if has_env(config) else None
     # After the envs, which may have set it for themselves.
     torch.set_num_threads(trainer["threads"])
     core = sampler.core if sampler else None
-    data = open_data(config, core.spec if core else None)
+    data = open_data(config, core.spec if core else None, checkpoint)
     if core:
         spec, has_masks = core.spec, core.has_masks
     else:
