@@ -96,6 +96,10 @@ class Engine(ABC):
         """By row. Envs that are one object have one entry, under their first row."""
 
     @abstractmethod
+    def reachable_states(self) -> dict[int, dict[str, str]]:
+        """For the same rows, digests of all the state that the env's Python code can reach."""
+
+    @abstractmethod
     def load_env_states(self, states: Mapping[int, list[Any] | None]) -> None:
         """Takes one of the lists in each of those entries."""
 

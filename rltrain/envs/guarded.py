@@ -9,6 +9,7 @@ from rltrain.data.env_output import BatchOutMinimalBuffers
 from rltrain.envs.engine import Engine, EngineStatus, Fault
 from rltrain.envs.faults import ENV_FAILURES, fault_from
 from rltrain.envs.lasting_state import EnvState, LastingState, layers_of
+from rltrain.envs.reachable import reachable_state
 from rltrain.system.watchdog import Watchdog
 
 
@@ -22,6 +23,9 @@ class GuardedEngine(Engine):
 
     def env_states(self) -> dict[int, EnvState]:
         return {0: self._lasting.read()}
+
+    def reachable_states(self) -> dict[int, dict[str, str]]:
+        return reachable_state({0: self._layers()})
 
     def load_env_states(self, states: Mapping[int, list[Any] | None]) -> None:
         self._lasting.load(states.get(0))

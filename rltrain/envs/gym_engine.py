@@ -30,6 +30,7 @@ from rltrain.envs.lasting_state import (
 from rltrain.envs.masks import BY_METHOD, IN_INFO, IN_OBSERVATION, LATE_MASK, MaskSource, checked_mask, mask_warnings
 from rltrain.envs.observations import ObservationWriter
 from rltrain.envs.randomness import EpisodeSeeder
+from rltrain.envs.reachable import reachable_state
 from rltrain.system.watchdog import Watchdog
 
 Env: TypeAlias = gym.Env[Any, Any]
@@ -145,6 +146,9 @@ class GymEngine(Engine):
 
     def env_states(self) -> dict[int, EnvState]:
         return {row: hosted.lasting.read() for row, hosted in enumerate(self._hosted)}
+
+    def reachable_states(self) -> dict[int, dict[str, str]]:
+        return reachable_state({row: hosted.layers for row, hosted in enumerate(self._hosted)})
 
     def load_env_states(self, states: Mapping[int, list[Any] | None]) -> None:
         for row, state in states.items():

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from rltrain.base.fingerprint import is_library_code
+from rltrain.base.imports import signature
 
 _ONLY_NUMPYS = set(dir(np.int64)) - set(dir(int))
 
@@ -41,7 +42,7 @@ def _uses_a_numpy_action(code: CodeType) -> bool:
     names.update(code.co_varnames[1:2] if code.co_name == "step" else ())
     pairs = itertools.pairwise(dis.get_instructions(code))
     return any(
-        name.argval in names and use.argval in _ONLY_NUMPYS
+        (name.argval[-1] if isinstance(name.argval, tuple) else name.argval) in names and use.argval in _ONLY_NUMPYS
         for name, use in pairs
         if "FAST" in name.opname and use.opcode in dis.hasname
     )
@@ -50,7 +51,7 @@ def _uses_a_numpy_action(code: CodeType) -> bool:
 def allow_short_resets(layers: list[Any]) -> None:
     """Gymnasium's wrappers pass `seed` and `options` on, though a `reset` beneath them may lack either."""
     for layer in layers:
-        taken = inspect.signature(layer.reset).parameters
+        taken = signature(layer.reset).parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values())
         if not (takes_any or {"seed", "options"} <= taken.keys()):
             layer.reset = _passing_only(layer.reset, set(taken))

@@ -25,7 +25,7 @@ class EnvState(TypedDict):
     before_episode: list[Any] | None
     now: list[Any] | None
     unsaved: dict[str, str]
-    """The fingerprint of what the layers hold. It shows what loading the others does not bring back."""
+    """A quick fingerprint of the layers' attributes, which shows what lasts from one evaluation to the next."""
 
 
 def layers_of(env: Any) -> list[Any]:
@@ -40,7 +40,7 @@ def layers_of(env: Any) -> list[Any]:
 
 class LastingState:
     def __init__(self, layers: list[Any]) -> None:
-        self._layers = layers
+        self.layers = layers
         self._saving = [layer for layer in layers if _saves_itself(layer) or isinstance(layer, _NORMALISING)]
         self._built = self.before_episode = self._copy()
         self._as_built = [self._fingerprint(layer) if _saves_itself(layer) else {} for layer in layers]
@@ -51,7 +51,7 @@ class LastingState:
 
     def read(self) -> EnvState:
         unsaved: dict[str, str] = {}
-        for layer, as_built in zip(self._layers, self._as_built, strict=True):
+        for layer, as_built in zip(self.layers, self._as_built, strict=True):
             # A layer that saves itself is trusted to be built alike each time.
             unsaved |= {name: now for name, now in self._fingerprint(layer).items() if as_built.get(name) != now}
         return {"built": self._built, "before_episode": self.before_episode, "now": self._copy(), "unsaved": unsaved}
@@ -68,7 +68,7 @@ class LastingState:
 
     def _fingerprint(self, layer: Any) -> dict[str, str]:
         def is_beside_the_point(value: Any) -> bool:
-            return isinstance(value, gym.Space) or any(value is other for other in self._layers)
+            return isinstance(value, gym.Space) or any(value is other for other in self.layers)
 
         if _saves_itself(layer) and isinstance(state := layer.state_dict(), dict) and not state:
             # That is how a user says that nothing lasts.

@@ -33,6 +33,10 @@ def seeded_construction(seed: int) -> Iterator[None]:
         _seeds.reset(token)
 
 
+class EpisodeGenerator(np.random.Generator):
+    """What an env's spaces draw from during one episode."""
+
+
 class EpisodeSeeder:
     """Call before each reset. It seeds the env's spaces, and its `np_random` if its `reset` does not."""
 
@@ -54,7 +58,7 @@ class EpisodeSeeder:
         if not self._is_needed:
             return
         # One generator for them all costs far less than each one's `seed`.
-        random = np.random.default_rng([seed, 1])
+        random = EpisodeGenerator(np.random.PCG64([seed, 1]))
         for space in self._spaces:
             space._np_random = random
         if self._core is not None and (self._given is None or self._core.np_random is self._given):

@@ -45,6 +45,9 @@ class StackedEngine(Engine):
     def env_states(self) -> dict[int, EnvState]:
         return self._engine.env_states()
 
+    def reachable_states(self) -> dict[int, dict[str, str]]:
+        return self._engine.reachable_states()
+
     def load_env_states(self, states: Mapping[int, list[Any] | None]) -> None:
         self._engine.load_env_states(states)
 

@@ -3,10 +3,12 @@
 import contextlib
 import itertools
 import operator
+import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
@@ -33,6 +35,7 @@ from rltrain.envs.lasting_state import (
 from rltrain.envs.masks import BY_METHOD, IN_INFO, IN_OBSERVATION, LATE_MASK, MaskSource, checked_mask, mask_warnings
 from rltrain.envs.observations import ObservationWriter
 from rltrain.envs.randomness import EpisodeSeeder
+from rltrain.envs.reachable import reachable_state
 
 VectorEnv: TypeAlias = Any
 
@@ -106,9 +109,13 @@ class VectorEngine(GuardedEngine):
         if self._rows:
             return {row: lasting.read() for row, (_, lasting, _) in enumerate(self._rows)}
         whole = self._lasting.read()
-        if isinstance(self._env.unwrapped, AsyncVectorEnv) and not _is_gymnasiums_own(self._env.unwrapped):
-            whole["unsaved"]["the envs in AsyncVectorEnv's processes"] = secrets.token_hex()
+        whole["unsaved"] |= self._out_of_reach()
         return {0: whole}
+
+    def reachable_states(self) -> dict[int, dict[str, str]]:
+        if self._rows:
+            return reachable_state({row: lasting.layers for row, (_, lasting, _) in enumerate(self._rows)})
+        return {0: super().reachable_states()[0] | self._out_of_reach()}
 
     def load_env_states(self, states: Mapping[int, list[Any] | None]) -> None:
         if not self._rows:
@@ -121,6 +128,12 @@ class VectorEngine(GuardedEngine):
 
     def render(self) -> Any:
         return self._env.render()[0]
+
+    def _out_of_reach(self) -> dict[str, str]:
+        """A digest that never matches, where a user's code runs in processes that cannot be looked into."""
+        if isinstance(self._env.unwrapped, AsyncVectorEnv) and not _is_gymnasiums_own(self._env.unwrapped):
+            return {"the envs in AsyncVectorEnv's processes": secrets.token_hex()}
+        return {}
 
     def _host_rows(self) -> None:
         """A `SyncVectorEnv`'s own envs are within reach, and get what single envs get."""
@@ -259,6 +272,12 @@ def _is_made_of_envs(env: VectorEnv) -> bool:
 
 
 def _is_gymnasiums_own(env: AsyncVectorEnv) -> bool:
+    """Whether its envs are Gymnasium's, under wrappers of Gymnasium's that keep no statistics and call no user's code."""
+    # A spec holds its wrappers' arguments, and a worker that cannot pickle one dies. So the wrappers are told by name.
+    for text in env.call("__str__"):
+        for name in re.findall(r"<(\w+)(?=<\w+[< ])", text):
+            if name not in gym.wrappers.__all__ or name.startswith(("Transform", "Normalize", "RecordVideo")):
+                return False
     return all(str(getattr(spec, "entry_point", "")).startswith("gymnasium.") for spec in env.get_attr("spec"))
 
 

@@ -247,8 +247,8 @@ class DirectSamplerCore:
             reasons.append("an env in a worker draws from a global random generator")
         if unsaved and not lost:
             reasons.append(
-                f"{', '.join(unsaved[:3])} came back different. If that lasts across episodes, give the env "
-                "state_dict() and load_state_dict(state)"
+                f"{', '.join(unsaved[:3])} came back different. If that lasts across episodes, save it in the env's "
+                "state_dict(), and restore it in load_state_dict(state)"
             )
         if lost:
             envs = ", ".join(map(str, lost))

@@ -1,13 +1,16 @@
 """Puts envs back into the middle of their episodes. Pickling would lose MuJoCo's and ALE's state in silence."""
 
 import functools
+import hashlib
 import logging
+import secrets
 from typing import Any
 
 import numpy as np
 
 from rltrain.base.errors import CheckpointError
 from rltrain.base.fingerprint import changed_names
+from rltrain.base.redaction import with_secrets, without_secrets
 from rltrain.base.trees import Array, leaves
 from rltrain.data.env_output import BatchOutMinimalBuffers
 from rltrain.envs.engine import Engine
@@ -17,16 +20,22 @@ from rltrain.storage.archive import check_storable
 
 log = logging.getLogger(__name__)
 
+_SAVED = ("before_episode", "now")
+
 
 def storable_states(engine: Engine) -> dict[int, Any]:
     """An env whose `state_dict` cannot be stored counts as one with unsaved state, which must not cost the run."""
-    states: dict[int, Any] = {row: state | {"built": None} for row, state in engine.env_states().items()}
+    salt, reachable = secrets.token_hex(16), engine.reachable_states()
+    states: dict[int, Any] = {
+        row: {**state, "built": None, "salt": salt, "unsaved": _salted(reachable.get(row, {}), salt)}
+        for row, state in engine.env_states().items()
+    }
     try:
         check_storable(states)
     except CheckpointError as error:
         _warn_once(f"The env's state is not saved. {error}")
         return {row: {"before_episode": None, "now": None, "unsaved": {"its state_dict()": ""}} for row in states}
-    return states
+    return {row: state | {name: without_secrets(state[name]) for name in _SAVED} for row, state in states.items()}
 
 
 def restore_envs(
@@ -35,15 +44,16 @@ def restore_envs(
     ledger: EpisodeLedger,
     shown: Any,
     own_seats: Array | int,
-    saved: dict[int, EnvState] | None,
+    saved: dict[int, Any] | None,
 ) -> tuple[list[int], list[str]]:
-    """Returns the rows that did not arrive at `shown`, and the names of the unsaved attributes that differ."""
+    """Returns the rows that did not arrive at `shown`, and the names of the unsaved state that differs."""
     lacking = []
     if saved is None:
         # Format 1 has no fingerprints. An env that remembers earlier episodes differs after a second replay.
         _replay_episodes(engine, out, ledger, shown, own_seats, {})
         saved = {row: state | {"before_episode": state["built"]} for row, state in engine.env_states().items()}
         lacking = ["its state_dict()"] if any(state["now"] for state in saved.values()) else []
+    saved = {row: state | {name: with_secrets(state[name]) for name in _SAVED} for row, state in saved.items()}
     if engine.env_states().keys() != saved.keys():
         # Envs that are one object have been shared out among other workers.
         lacking += ["the envs' state"] if any(state["now"] or state["unsaved"] for state in saved.values()) else []
@@ -52,11 +62,18 @@ def restore_envs(
     if not saved:
         return strayed, lacking
     engine.load_env_states({row: state["now"] for row, state in saved.items()})
-    restored = engine.env_states()
-    differing = (
-        name for row, state in saved.items() for name in changed_names(state["unsaved"], restored[row]["unsaved"])
-    )
+    if salt := next(iter(saved.values())).get("salt"):
+        restored = {row: _salted(digests, salt) for row, digests in engine.reachable_states().items()}
+    else:
+        # Earlier checkpoints have only the quick fingerprint of the layers' attributes.
+        restored = {row: state["unsaved"] for row, state in engine.env_states().items()}
+    differing = (name for row, state in saved.items() for name in changed_names(state["unsaved"], restored[row]))
     return strayed, lacking + list(dict.fromkeys(differing))
+
+
+def _salted(digests: dict[str, str], salt: str) -> dict[str, str]:
+    """An attribute may be a password, whose plain digest could be looked up in a table."""
+    return {name: hashlib.blake2b((salt + part).encode(), digest_size=8).hexdigest() for name, part in digests.items()}
 
 
 @functools.cache

@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 
@@ -50,7 +52,9 @@ def test_atari_scores_are_the_games_own():
 @pytest.mark.parametrize(
     "overrides",
     [
-        "env=lunarlander",
+        pytest.param(
+            "env=lunarlander", marks=pytest.mark.skipif(sys.version_info >= (3, 14), reason="Box2D has no wheels")
+        ),
         "env=mujoco agent=sac",
         "env=minatar agent=rainbow",
         "env=atari env.max_episode_steps=25 trainer.batch_size=2 trainer.eval_episodes=1",

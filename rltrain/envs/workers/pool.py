@@ -82,11 +82,10 @@ class EnginePool(Engine):
         return float(self._ask(share, "inner_score", row - share.start))
 
     def env_states(self) -> dict[int, EnvState]:
-        states: dict[int, EnvState] = {}
-        for share in self._workers:
-            with contextlib.suppress(EnvError):
-                states |= {share.start + row: state for row, state in self._ask(share, "env_states").items()}
-        return states
+        return self._gather_rows("env_states")
+
+    def reachable_states(self) -> dict[int, dict[str, str]]:
+        return self._gather_rows("reachable_states")
 
     def load_env_states(self, states: Mapping[int, list[Any] | None]) -> None:
         for share in self._workers:
@@ -133,6 +132,14 @@ class EnginePool(Engine):
     def _start(self, share: range) -> None:
         self._workers[share] = self._worker_type(self._file.fileno())
         self._workers[share].send("build", self._builder, share, self._timeout)
+
+    def _gather_rows(self, command: str) -> dict[int, Any]:
+        """The rows of a worker that has died are left out."""
+        answers: dict[int, Any] = {}
+        for share in self._workers:
+            with contextlib.suppress(EnvError):
+                answers |= {share.start + row: answer for row, answer in self._ask(share, command).items()}
+        return answers
 
     def _ask_all(self, command: str, *arguments: Any) -> list[Any]:
         return [self._ask(share, command, *arguments) for share in self._workers]
