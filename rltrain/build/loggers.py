@@ -10,6 +10,7 @@ from rltrain.config.components import Node, clean, factory, target_of
 from rltrain.config.flat import settings_of
 from rltrain.config.saved import config_text
 from rltrain.logs.loggers import Logger
+from rltrain.logs.trackers import Tracker
 from rltrain.storage.folder import RunFolder
 
 
@@ -41,7 +42,8 @@ def build_loggers(
             cleanup.push(functools.partial(_log_status, logger))
         if hasattr(logger, "log_text"):
             logger.log_text(logged_step + 1, "config", config_text(config))
-        if hasattr(logger, "log_settings") and not logged_step:
+        # A tracker may have been out of reach at the first start.
+        if hasattr(logger, "log_settings") and (not logged_step or isinstance(logger, Tracker)):
             logger.log_settings(sweep_values | settings_of(config))
         loggers.append(logger)
     return loggers

@@ -1,99 +1,112 @@
-"""Loggers for experiment trackers. Each keeps its run's id in the run's folder, and goes on with it after a resume."""
+"""Loggers for experiment trackers, which never stall or fail a run.
+
+A tracker's client runs in a process of its own (`tracker_process.py`). There it can be abandoned when its server hangs,
+its retries draw nothing from this process's random generators, and it does not see rltrain's command line.
+"""
 
 import contextlib
+import json
+import logging
+import queue
 import re
-import secrets
+import threading
 import time
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
-from rltrain.system.files import write_text
+from rltrain.system.processes import Child
+from rltrain.system.watchdog import Watchdog
 
-# MLflow refuses other signs in a name, and longer values.
-_MLFLOW_FORBIDS, _MLFLOW_LONGEST = re.compile(r"[^\w\-. /]"), 6000
+log = logging.getLogger(__name__)
+
+# The longest waits at the end of a run: for the client to finish loading, and then for its server.
+_LOAD_SECONDS, _SERVER_SECONDS = 120.0, 30.0
+_POLL_SECONDS = 0.1
+_URL_CREDENTIALS = re.compile(r"(?<=://)\S+@")
 
 
-def _goes_on(run_dir: Path, id_file: Path) -> bool:
-    """A folder with no checkpoint starts over, perhaps with other settings."""
-    return id_file.exists() and any(run_dir.glob("checkpoints/state-*.npz"))
+class Tracker:
+    """Queues what is logged for the client's process. The tracker's id for the run is kept in the run's folder."""
+
+    extra: ClassVar[str]
+    title: ClassVar[str]
+
+    def __init__(self, run_dir: Path, **arguments: str | None) -> None:
+        # A folder with no checkpoint starts over, perhaps with other settings.
+        if not any(run_dir.glob("checkpoints/state-*.npz")):
+            (run_dir / f"{self.extra}.id").unlink(missing_ok=True)
+        self._child = Child("rltrain.logs.tracker_process", [])
+        self._outbox: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._has_loaded = threading.Event()
+        self._has_warned = self._is_complete = False
+        self._status = "finished"
+        self._post(self.extra, str(run_dir.absolute()), arguments)
+        self._sender = threading.Thread(target=self._send, daemon=True)
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._sender.start()
+        self._listener.start()
+
+    def log(self, step: int, scalars: dict[str, float]) -> None:
+        self._post("scalars", (step, {tag: float(value) for tag, value in scalars.items()}))
+
+    def log_settings(self, settings: dict[str, Any]) -> None:
+        # A logger's own arguments may hold a password.
+        self._post("settings", {key: value for key, value in settings.items() if not key.startswith("logger.")})
+
+    def log_status(self, status: str) -> None:
+        self._status = status
+
+    def close(self) -> None:
+        """Gives the client a limited time to send the rest, and less once the run has been asked to stop."""
+        self._post("status", self._status)
+        self._outbox.put(None)
+        try:
+            self._has_loaded.wait(_LOAD_SECONDS)
+            started = time.monotonic()
+            while self._listener.is_alive() and time.monotonic() - started < Watchdog.limit(_SERVER_SECONDS):
+                self._listener.join(_POLL_SECONDS)
+        finally:
+            self._child.kill()
+        if not self._is_complete:
+            self._warn(f"{self.title} did not get all of this run. The curves are in its metrics.jsonl.")
+
+    def _post(self, *message: Any) -> None:
+        self._outbox.put(json.dumps(message, default=str))
+
+    def _send(self) -> None:
+        with contextlib.suppress(OSError):
+            for message in iter(self._outbox.get, None):
+                self._child.connection.send(message)
+
+    def _listen(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while not self._is_complete:
+                kind, text = self._child.connection.recv()
+                self._has_loaded.set()
+                self._is_complete = kind == "complete"
+                if kind == "problem":
+                    self._warn(text)
+                elif kind == "note":
+                    log.info("%s", _URL_CREDENTIALS.sub("", text))
+        self._has_loaded.set()
+
+    def _warn(self, text: str) -> None:
+        """Only the first problem is a warning."""
+        log.log(logging.INFO if self._has_warned else logging.WARNING, "%s", _URL_CREDENTIALS.sub("", text))
+        self._has_warned = True
 
 
-class MlflowLogger:
-    extra = "mlflow"
+class MlflowLogger(Tracker):
+    extra, title = "mlflow", "MLflow"
 
     def __init__(self, run_dir: Path, tracking_uri: str | None, experiment: str) -> None:
-        from mlflow import MlflowClient
-        from mlflow.exceptions import MlflowException
-
-        self._client, file = MlflowClient(tracking_uri), run_dir / "mlflow.id"
-        self._id, self._last_step = file.read_text("utf-8").strip() if _goes_on(run_dir, file) else "", 0
-        # The run may be in another store than the one that is named now.
-        with contextlib.suppress(MlflowException):
-            if self._id:
-                self._client.update_run(self._id, status="RUNNING")
-                history = self._client.get_metric_history(self._id, "train/updates")
-                self._last_step = max((point.step for point in history), default=0)
-                return
-        # Another job of a sweep may be creating it too.
-        with contextlib.suppress(MlflowException):
-            if self._client.get_experiment_by_name(experiment) is None:
-                self._client.create_experiment(experiment)
-        found: Any = self._client.get_experiment_by_name(experiment)
-        self._id = self._client.create_run(found.experiment_id, run_name=run_dir.name).info.run_id
-        write_text(file, self._id)
-
-    def log(self, step: int, scalars: dict[str, float]) -> None:
-        from mlflow.entities import Metric
-
-        # After a kill, steps since the checkpoint come again, and MLflow cannot forget the first.
-        if step > self._last_step:
-            now = int(1000 * time.time())
-            self._client.log_batch(
-                self._id, [Metric(_MLFLOW_FORBIDS.sub("_", tag), v, now, step) for tag, v in scalars.items()]
-            )
-
-    def log_settings(self, settings: dict[str, Any]) -> None:
-        from mlflow.entities import Param
-
-        params = [Param(_MLFLOW_FORBIDS.sub("_", key), str(value)[:_MLFLOW_LONGEST]) for key, value in settings.items()]
-        # A parameter cannot be changed once it is logged.
-        logged = self._client.get_run(self._id).data.params
-        self._client.log_batch(self._id, params=[param for param in params if param.key not in logged])
-
-    def log_status(self, status: str) -> None:
-        self._client.set_terminated(self._id, {"finished": "FINISHED", "failed": "FAILED"}.get(status, "KILLED"))
+        super().__init__(run_dir, tracking_uri=tracking_uri, experiment=experiment)
 
 
-class WandbLogger:
-    extra = "wandb"
+class WandbLogger(Tracker):
+    extra, title = "wandb", "W&B"
 
     def __init__(
-        self,
-        run_dir: Path,
-        project: str,
-        entity: str | None,
-        mode: Literal["online", "offline"] | None,
+        self, run_dir: Path, project: str, entity: str | None, mode: Literal["online", "offline"] | None
     ) -> None:
-        import wandb
-
-        file = run_dir / "wandb.id"
-        if not _goes_on(run_dir, file):
-            write_text(file, secrets.token_hex(8))
-        # It would otherwise take over the terminal, and a sweep's jobs would share one run.
-        settings = wandb.Settings(console="off", quiet=True, reinit="create_new")
-        self._run = wandb.init(
-            id=file.read_text("utf-8").strip(), resume="allow", name=run_dir.name, dir=run_dir,
-            project=project, entity=entity, mode=mode, settings=settings,
-        )  # fmt: skip
-        # Its own step may never go back, as ours does after a kill.
-        self._run.define_metric("*", step_metric="env_steps")
-
-    def log(self, step: int, scalars: dict[str, float]) -> None:
-        self._run.log(scalars | {"env_steps": step})
-
-    def log_settings(self, settings: dict[str, Any]) -> None:
-        self._run.config.update(settings, allow_val_change=True)
-
-    def log_status(self, status: str) -> None:
-        self._run.summary["status"] = status
-        self._run.finish(exit_code={"finished": 0, "failed": 1}.get(status, 255))
+        super().__init__(run_dir, project=project, entity=entity, mode=mode)
