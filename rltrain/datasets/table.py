@@ -204,14 +204,15 @@ class TableDataSet:
     def _leave_out_unknown_outcomes(self, refuses_losses: bool) -> None:
         """A TD target at a time-out needs the next observation."""
         lost = self._ends & ~self._terminated & ~self._has_successor & self._is_kept
-        if refuses_losses and recorders.pays_at_the_end(self._rewards, lost, self._ends):
+        count = np.count_nonzero(lost)
+        if refuses_losses and count > 1 and recorders.pays_at_the_end(self._rewards, lost, self._ends):
             raise SettingError(
                 KEY,
                 "episodes pay their rewards in their last step, which cannot be used: it is a time-out with no next "
                 "observation. If the task ends there, flag it in terminals. If it would go on, add next_observations.",
             )
         self._is_kept &= ~lost
-        if (count := np.count_nonzero(lost)) > 1:
+        if count > 1:
             log.info(
                 "The last steps of %s timed-out episodes have no next observation, and are left out.", f"{count:,}"
             )

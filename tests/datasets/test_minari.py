@@ -1,9 +1,15 @@
+import importlib.util
+import json
 import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 from gymnasium import spaces
+
+from rltrain.base.errors import SettingError
+from rltrain.data.spaces import EnvSpec
+from rltrain.datasets.minari_format import check_can_store, id_for
 
 minari = pytest.importorskip("minari")
 
@@ -77,7 +83,9 @@ def test_nested_spaces_and_masks_come_through_a_recording(trained, rltrain, offl
 def test_an_id_is_found_and_faults_are_named(offline):
     whole, env = [[0, 0], [1, 1], [2, 2]], "env.id=toys:Toy"
     assert offline(None, created("team/whole-v0", whole), env).status == 0
-    assert "minari download absent-v0" in offline(None, "data.source=absent-v0").err
+    hint = offline(None, "data.source=absent-v0").err
+    assert "minari download absent-v0" in hint
+    assert ('pip install "minari[hf]"' in hint) == (importlib.util.find_spec("huggingface_hub") is None)
     assert "episode 0, step 2: 2 steps need 3 observations" in offline(None, created("short-v0", whole[:2])).err
     assert (
         "episode 0, step 0: it is flagged" in offline(None, created("early-v0", whole, terminations=[True, False])).err
@@ -92,3 +100,44 @@ def test_an_id_is_found_and_faults_are_named(offline):
     )
     masks = {"action_mask": np.array([[1, 0], [1, 0], [1, 1]])}
     assert "step 1: the mask forbids the action 1" in offline(None, created("illegal-v0", whole, infos=masks)).err
+
+
+@pytest.mark.parametrize("is_lossy", [True, False])
+def test_pictures_that_minari_stored_as_jpeg_are_called_lossy(offline, is_lossy):
+    ends = {"terminations": [False] * 2, "truncations": [False, True]}
+    pictures, space = np.zeros((3, 36, 36, 3), np.uint8), spaces.Box(0, 255, (36, 36, 3), np.uint8)
+    episode = minari.data_collector.EpisodeBuffer(observations=pictures, actions=[0, 1], rewards=[0, 1], **ends)
+    with warnings.catch_warnings(action="ignore"):
+        minari.create_dataset_from_buffers(
+            "camera-v0", [episode], observation_space=space, action_space=spaces.Discrete(2), jpeg_encoding=is_lossy
+        )
+    run = offline(None, "agent=bc data.source=camera-v0 data.updates=1 trainer.batch_size=2 trainer.compile=eager")
+    assert (run.status, "lossy JPEG" in run.err) == (0, is_lossy)
+
+
+@pytest.mark.parametrize("key", ["m3/h", "/", ".", "", 7])
+def test_spaces_that_minari_cannot_read_back_are_refused(key):
+    box, choice = spaces.Box(0, 1, (1,)), spaces.Discrete(2, start=4)
+    for spec in (EnvSpec(spaces.Dict({key: box}), choice), EnvSpec(box, spaces.Dict({key: choice}))):
+        with pytest.raises(SettingError, match="Minari cannot store"):
+            check_can_store(spec)
+    parts = spaces.Tuple([box, choice, spaces.MultiBinary(3), spaces.MultiDiscrete([2, 3])])
+    check_can_store(EnvSpec(spaces.Dict([("z °C", parts), ("a.b", box)]), parts))
+
+
+@pytest.mark.parametrize("name", ["a/plant-v0", "data/plant-v0", "team/data/plant-v0", "-v0"])
+def test_an_id_that_would_break_minaris_list_is_refused(tmp_path, name):
+    with pytest.raises(SettingError, match="--output"):
+        id_for(tmp_path / "root" / name)
+    assert id_for(tmp_path / "root/ab/c/plant-v0") == "ab/c/plant-v0"
+
+
+@pytest.mark.parametrize(
+    "env", ["env.id=recorded:Made-v0", "env.id=recorded:Named-v0 +env.kwargs.token=${oc.env:PLANT_TOKEN}"]
+)
+def test_an_env_that_minari_must_not_rebuild_is_recorded_without_its_spec(train, rltrain, offline, monkeypatch, env):
+    monkeypatch.setenv("PLANT_TOKEN", "opensesame")
+    assert rltrain("record", train(env).folder, "--episodes", 2, "--output", "root/team/plant-v0").status == 0
+    assert "env_spec" not in json.loads(Path("root/team/plant-v0/data/metadata.json").read_text())
+    assert list(minari.list_local_datasets()) == ["team/plant-v0"]
+    assert offline(None, "data.source=team/plant-v0 data.updates=1").status == 0
