@@ -12,11 +12,13 @@ from rltrain.build.opponents import build_opponent
 from rltrain.build.samplers import build_sampler, on_ray, seed_for_training
 from rltrain.compile.executor import Executor
 from rltrain.config.components import Node
+from rltrain.data.spaces import EnvSpec
 from rltrain.policy.models import check_layout
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.games.match import Opponent
 from rltrain.training.evaluation import BorrowedEnvs, Evaluator, FreshEnvs, ModelPlayer, playing
 from rltrain.training.scoring import EvaluationScorer, Scorer, TrainingScorer
+from rltrain.training.step_limit import ENDLESS_STEPS, configured_steps
 from rltrain.training.video import Camera
 
 
@@ -33,20 +35,34 @@ def check_evaluation(config: Node) -> None:
         raise SettingError(key, "cannot be 0 with sampler=ray, whose envs are in other processes.")
 
 
-def evaluation_envs(config: Node, model: Model, episodes: int, seed: int, cleanup: contextlib.ExitStack) -> FreshEnvs:
-    """A run that had none of its own gets envs that are built as its training envs were."""
-    trainer, seat = config["trainer"], _opponent_seater(config)
+class EvaluationPlan:
+    """Which envs an evaluation plays. A run that had none of its own gets envs that are built as its training envs were."""
 
-    def build() -> DirectSamplerCore:
-        if trainer["eval_envs"] and trainer["eval_episodes"]:
-            count = min(episodes, trainer["eval_envs"])
-            return _started_core(config, seat, _first_spare_index(config), seed=seed, num_envs=count)
-        seed_for_training(seed)
-        return _started_core(config, seat, 0, seed=seed, num_envs=config["sampler"]["num_envs"])
+    def __init__(self, config: Node, episodes: int, seed: int, policy_spec: EnvSpec) -> None:
+        trainer = config["trainer"]
+        self._config, self.seed, self._spec, self._seat = config, seed, policy_spec, _opponent_seater(config)
+        self._has_own = trainer["eval_envs"] and trainer["eval_episodes"]
+        self.num_envs: int = min(episodes, trainer["eval_envs"]) if self._has_own else config["sampler"]["num_envs"]
 
-    envs = cleanup.enter_context(contextlib.closing(FreshEnvs(build, seed)))
-    check_layout(model.spec, envs.core.spec, "The policy")
-    return envs
+    def in_lockstep(self, cleanup: contextlib.ExitStack) -> FreshEnvs:
+        def build() -> DirectSamplerCore:
+            return _started(self._build(0, num_envs=self.num_envs), self.start)
+
+        return cleanup.enter_context(contextlib.closing(FreshEnvs(build, self.seed)))
+
+    def build_one(self, env: int) -> DirectSamplerCore:
+        return self._build(env, num_envs=1, mode="inline")
+
+    def start(self, core: DirectSamplerCore) -> None:
+        core.reset_all_envs()
+        self._seat(core)
+        check_layout(self._spec, core.spec, "The policy")
+
+    def _build(self, env: int, **changes: Any) -> DirectSamplerCore:
+        if not (self._has_own or env):
+            seed_for_training(self.seed)
+        index = env + (_first_spare_index(self._config) if self._has_own else 0)
+        return build_sampler(self._config, index, evaluation=True, seed=self.seed, **changes).core
 
 
 def build_scorer(
@@ -54,13 +70,13 @@ def build_scorer(
 ) -> Callable[[Executor], Scorer]:
     """The envs are built at once, so that a failure refuses the run. The rest waits for an executor."""
     seed, trainer = config["seed"], config["trainer"]
-    episodes, max_steps, borrows = trainer["eval_episodes"], trainer["eval_max_steps"], not trainer["eval_envs"]
+    episodes, max_steps, borrows = trainer["eval_episodes"], configured_steps(config), not trainer["eval_envs"]
     if not episodes:
         return lambda _: TrainingScorer()
     envs = (
-        BorrowedEnvs(training, _opponent_seater(config), max_steps, trainer["total_steps"])
+        BorrowedEnvs(training, _opponent_seater(config), max_steps or ENDLESS_STEPS, trainer["total_steps"])
         if borrows
-        else evaluation_envs(config, model, episodes, seed, cleanup)
+        else EvaluationPlan(config, episodes, seed, model.spec).in_lockstep(cleanup)
     )
 
     def finish(executor: Executor) -> Scorer:
@@ -78,10 +94,14 @@ def build_filmed_core(config: Node, cleanup: contextlib.ExitStack, seed: int, ke
         if config["trainer"]["eval_envs"] and config["trainer"]["eval_episodes"]
         else 0
     )
+
+    def start(core: DirectSamplerCore) -> None:
+        core.reset_all_envs()
+        _opponent_seater(config)(core)
+
     try:
-        core = _started_core(
-            config, _opponent_seater(config), first, for_video=True, seed=seed, num_envs=1, mode="inline"
-        )
+        sampler = build_sampler(config, first, for_video=True, evaluation=True, seed=seed, num_envs=1, mode="inline")
+        core = _started(sampler.core, start)
     except SettingError as error:
         raise SettingError(key, f"needs an env that takes render_mode='rgb_array', but {error.problem}") from None
     return cleanup.enter_context(core)
@@ -91,7 +111,8 @@ def build_camera(
     config: Node, model: Model, executor: Executor, cleanup: contextlib.ExitStack, seed: int, key: str
 ) -> Camera:
     core = build_filmed_core(config, cleanup, seed, key)
-    return Camera(core, playing(Actor(model, 1, executor), core), config["trainer"]["eval_max_steps"], key)
+    max_steps = configured_steps(config) or core.traits.time_limit or ENDLESS_STEPS
+    return Camera(core, playing(Actor(model, 1, executor), core), max_steps, key)
 
 
 def _first_spare_index(config: Node) -> int:
@@ -99,13 +120,9 @@ def _first_spare_index(config: Node) -> int:
     return int(config["sampler"]["num_envs"] + on_ray(config))
 
 
-def _started_core(
-    config: Node, seat_opponent: Callable[[DirectSamplerCore], None], first_index: int, **changes: Any
-) -> DirectSamplerCore:
+def _started(core: DirectSamplerCore, start: Callable[[DirectSamplerCore], None]) -> DirectSamplerCore:
     with contextlib.ExitStack() as on_failure:
-        core = on_failure.enter_context(build_sampler(config, first_index, evaluation=True, **changes).core)
-        core.reset_all_envs()
-        seat_opponent(core)
+        start(on_failure.enter_context(core))
         on_failure.pop_all()
     return core
 

@@ -40,14 +40,20 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("rltrain eval", description="Scores a saved policy.")
     parser.add_argument("run", metavar="RUN", help="a run's folder")
     parser.add_argument(
-        "overrides", metavar="env.KEY=VALUE", nargs="*", default=[], help="such as env.kwargs.split=test"
+        "overrides",
+        metavar="KEY=VALUE",
+        nargs="*",
+        default=[],
+        help="env.* or trainer.eval_*, such as env.kwargs.split=test",
     )
     parser.add_argument("--episodes", metavar="N", help="default: the run's trainer.eval_episodes")
     parser.add_argument("--seed", metavar="S", help="default: the run's, which reproduces its own evaluation")
     parser.add_argument("--best", action="store_true", help="the policy with the best evaluation, not the last")
     parser.add_argument("--stochastic", action=argparse.BooleanOptionalAction, help="sample actions, as in training")
     parser.add_argument(
-        "--baseline", metavar="RULE", help="compare with random or module:function, on the same episodes"
+        "--baseline",
+        metavar="RULE",
+        help="compare on the same episodes with random, module:function, module:Class or a run's folder",
     )
     parser.add_argument(
         "--opponent", metavar="NAME_OR_RUN", help="in a game: random, heuristic, minimax, or a run's folder"
@@ -60,7 +66,8 @@ def _parser() -> argparse.ArgumentParser:
 def _in_words(scores: dict[str, Any], video: Path | None) -> Iterator[str]:
     yield (
         f"The policy from {position_of(scores)} scores {significant(scores['return_mean'])} "
-        f"(standard deviation {significant(scores['return_std'])}) over {scores['episodes']} episodes."
+        f"(standard deviation {significant(scores['return_std'])}) over {scores['episodes']} episodes"
+        f"{_qualification(scores)}."
     )
     if "opponent" in scores:
         yield describe_rates(scores, scores["opponent"])
@@ -69,19 +76,49 @@ def _in_words(scores: dict[str, Any], video: Path | None) -> Iterator[str]:
         yield f"Its return is {inner} beneath the wrappers, and {outer} above them."
     if "success_rate" in scores:
         yield f"Success rate: {scores['success_rate']:.1%}."
-    if info := scores["info"]:
-        yield f"info, at an episode's end: {', '.join(f'{key} {significant(mean)}' for key, mean in info.items())}."
+    yield from _info_lines(scores)
     if baseline := scores.get("baseline"):
-        yield f"On the same episodes, {baseline['name']} scores {significant(baseline['return_mean'])}."
-        yield _verdict(**scores["difference"])
+        where = "On the same episodes"
+        if not scores["difference"].get("paired", True):
+            where = "On episodes with other starts, since the env does not follow its seed"
+        cut = f", with {baseline['episodes_cut']} cut short" if baseline["episodes_cut"] else ""
+        yield f"{where}, {baseline['name']} scores {significant(baseline['return_mean'])}{cut}."
+        yield from _info_lines(baseline)
+        yield _verdict(scores)
     if video:
         yield f"Video: {video}"
 
 
-def _verdict(mean: float, ci_low: float | None, ci_high: float | None) -> str:
-    if ci_low is None or ci_high is None:
-        return f"The difference is {significant(mean)}. One episode gives no interval: raise --episodes."
-    verdict = (
-        "the policy is better" if ci_low > 0 else "the policy is worse" if ci_high < 0 else "neither is clearly better"
-    )
-    return f"The difference is {significant(mean)} (95% interval {significant(ci_low)} to {significant(ci_high)}): {verdict}."
+def _qualification(scores: dict[str, Any]) -> str:
+    distinct, cut = scores.get("distinct_episodes"), scores["episodes_cut"]
+    copies = "" if not distinct else ", all identical" if distinct == 1 else f", only {distinct} of them distinct"
+    return copies + (f", with {cut} cut short" if cut else "")
+
+
+def _info_lines(scores: dict[str, Any]) -> Iterator[str]:
+    all_steps = round(scores["length_mean"] * scores["episodes"])
+    for key, figures in scores["info_per_step"].items():
+        mean, low, high = (
+            "not finite" if figures[name] is None else significant(figures[name]) for name in ("mean", "min", "max")
+        )
+        if "steps" in figures:
+            where, end = f"the {figures['steps']:,} of {all_steps:,} steps that give it", ""
+        else:
+            where = "all steps"
+            end = f"; {significant(scores['info'][key])} at an episode's last step" if key in scores["info"] else ""
+        yield f"  info[{key!r}]: mean {mean} over {where} (min {low}, max {high}){end}."
+
+
+def _verdict(scores: dict[str, Any]) -> str:
+    gap = scores["difference"]
+    start, low, high = f"The difference is {significant(gap['mean'])}", gap["ci_low"], gap["ci_high"]
+    distinct = gap.get("distinct_episodes")
+    if scores["episodes_cut"] or scores["baseline"]["episodes_cut"]:
+        return f"{start} on the steps that were played. Episodes that were cut short give no verdict."
+    if distinct == 1:
+        return f"{start}. Every episode was the same, so that holds for this one episode, and has no interval."
+    if low is None:
+        return f"{start}. One episode gives no interval: raise --episodes."
+    verdict = "the policy is better" if low > 0 else "the policy is worse" if high < 0 else "neither is clearly better"
+    source = f", from the {distinct} distinct episodes" if distinct else ""
+    return f"{start} (95% interval {significant(low)} to {significant(high)}{source}): {verdict}."

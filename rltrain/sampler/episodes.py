@@ -41,6 +41,17 @@ class EpisodeLedger:
         self.completed = np.zeros(num_envs, np.int64)
         self.actions: deque[Array] = deque(maxlen=0 if evaluation else REPLAY_LIMIT)
         self.finished: list[Episode] = []
+        self.first_env = 0
+        """Which of an evaluation's envs row 0 is."""
+
+    def stand_in_for(self, env: int, number: int) -> None:
+        """Before its first reset, makes a ledger of one row play that env's episodes, from that one on."""
+        # A game's seats alternate by `completed` plus the row, so the env's number has to be part of `completed`.
+        self.first_env, self.numbers[0], self.completed[0] = env, number - 1, env + number
+
+    def identity(self, row: int) -> tuple[int, int]:
+        """The `env` and `number` that the row's episode will have."""
+        return self.first_env + row, int(self.completed[row]) - self.first_env
 
     def begin(self, rows: Sequence[int]) -> list[int]:
         """Starts the next episode of each row, and returns their seeds."""
@@ -62,17 +73,14 @@ class EpisodeLedger:
         return [row for row, start in enumerate(self.started_at) if start == self.steps]
 
     def seeds(self, rows: Sequence[int]) -> list[int]:
-        return [episode_seed(self.seed, row, self.numbers[row], self.is_evaluation) for row in rows]
+        return [episode_seed(self.seed, self.first_env + row, self.numbers[row], self.is_evaluation) for row in rows]
 
     def finish(
         self, row: int, was_cut: bool, timed_out: bool, other_score: float | None, info: InfoTotals | None
     ) -> None:
         length = self.steps - self.started_at[row]
-        self.finished.append(
-            Episode(
-                row, int(self.completed[row]), float(self.scores[row]), length, was_cut, timed_out, other_score, info
-            )
-        )
+        score = float(self.scores[row])
+        self.finished.append(Episode(*self.identity(row), score, length, was_cut, timed_out, other_score, info))
         self.completed[row] += 1
 
     def drain(self) -> list[Episode]:

@@ -1,18 +1,18 @@
 """Scores a policy on seeds of its own, and on envs that remember nothing of earlier evaluations."""
 
 import contextlib
-import functools
 import logging
+import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self, TypeAlias
 
 import numpy as np
 import torch
 
 from rltrain.agents.actor import Actor
 from rltrain.agents.model import Model
-from rltrain.base.fingerprint import changed_names
 from rltrain.base.seeding import derive_seed, globals_state, restore_globals, seed_globals
 from rltrain.base.trees import Array, Tree
 from rltrain.compile.executor import Executor
@@ -24,6 +24,8 @@ from rltrain.sampler.episodes import Episode
 from rltrain.sampler.faults import FaultHandler
 from rltrain.sampler.games.outcomes import outcome_rates
 from rltrain.sampler.hooks import Collect, DirectSamplerHook
+from rltrain.training.repeats import Checksums
+from rltrain.training.step_limit import StepLimit
 
 log = logging.getLogger(__name__)
 
@@ -33,12 +35,16 @@ Player: TypeAlias = Callable[[DirectSamplerCore], BatchPolicy]
 _SUCCESS_KEYS = ("is_success", "success")
 
 
+def seed_evaluation(seed: int) -> None:
+    seed_globals(derive_seed(seed, "evaluation"))
+    torch.default_generator.manual_seed(derive_seed(seed, "evaluation"))
+
+
 @contextlib.contextmanager
 def own_randomness(seed: int) -> Iterator[None]:
     """Whatever an env does here to the global generators, or to torch's threads, leaves training as it was."""
     training_state, torch_state, threads = globals_state(), torch.get_rng_state(), torch.get_num_threads()
-    seed_globals(derive_seed(seed, "evaluation"))
-    torch.default_generator.manual_seed(derive_seed(seed, "evaluation"))
+    seed_evaluation(seed)
     try:
         yield
     finally:
@@ -81,7 +87,7 @@ class FreshEnvs:
         before = _fingerprint(self.core) if is_first else {}
         yield self.core
         if is_first:
-            _warn_of_lasting([name for name in changed_names(before, _fingerprint(self.core)) if name.endswith(SHARED)])
+            _warn_of_lasting([name for name in _changed(before, self.core) if name.endswith(SHARED)])
 
     def close(self) -> None:
         self.core.close()
@@ -123,12 +129,17 @@ class BorrowedEnvs:
             core.load_built_states()
             core.rewind()
         # What a step has only added is taken for a by-product of that step.
-        names = [name for name in changed_names(before, _fingerprint(core)) if name in before]
+        names = [name for name in _changed(before, core) if name in before]
         _warn_of_lasting(names + ["A worker's global random generator"] * core.has_unsaved_randomness())
 
 
 def _fingerprint(core: DirectSamplerCore) -> dict[str, str]:
     return next((state["unsaved"] for state in core.env_states().values()), {})
+
+
+def _changed(before: dict[str, str], core: DirectSamplerCore) -> list[str]:
+    """A class's default that an instance has come to shadow drops out of the fingerprint, but has not changed."""
+    return [name for name, digest in _fingerprint(core).items() if before.get(name) != digest]
 
 
 def _warn_of_lasting(names: list[str]) -> None:
@@ -139,17 +150,20 @@ def _warn_of_lasting(names: list[str]) -> None:
         )  # fmt: skip
 
 
-class QuotaHook(DirectSamplerHook):
-    """Gives each env a share of the episodes. Taking the first to finish would favour short ones."""
+def episode_quotas(episodes: int, num_envs: int) -> Array:
+    """Each env's share of the episodes. Taking the first to finish would favour short ones."""
+    return (episodes + np.arange(num_envs)) // num_envs
 
-    def __init__(self, episodes: int, num_envs: int, max_steps: int) -> None:
-        self.quotas = (episodes + np.arange(num_envs)) // num_envs
-        self._max_steps, self._step = max_steps, Collect(steps=1)
+
+class QuotaHook(DirectSamplerHook):
+    def __init__(self, quotas: Array, limit: StepLimit, checksums: Checksums | None) -> None:
+        self._quotas, self._limit, self._checksums, self._step = quotas, limit, checksums, Collect(steps=1)
 
     def next_collect(self, core: DirectSamplerCore) -> Collect | None:
-        if core.episodes.steps >= self._max_steps:
-            core.cut_episodes(self._max_steps)
-        return self._step if (core.episodes.completed < self.quotas).any() else None
+        self._limit.cut(core)
+        if self._checksums:
+            self._checksums.observe(core)
+        return self._step if (core.episodes.completed < self._quotas).any() else None
 
 
 def playing(actor: Actor, core: DirectSamplerCore) -> BatchPolicy:
@@ -170,43 +184,112 @@ class ModelPlayer:
         self._actor = Actor(model, num_envs, executor, self._random if stochastic else None, is_scored=True)
 
     def at(self, progress: float) -> Player:
+        def begin(core: DirectSamplerCore) -> BatchPolicy:
+            self._restart(progress)
+            return playing(self._actor, core)
+
+        return begin
+
+    def in_turn(self, progress: float) -> Callable[[DirectSamplerCore], None]:
+        """Steps a core of one env. It acts in that env's row of a full batch, since results depend on the batch size."""
+        self._restart(progress)
+
+        def step(core: DirectSamplerCore) -> None:
+            if core.episodes.unbegun():
+                self._actor.next_memories[:] = 0
+            actions = self._actor(core.out.obs, core.out.masks if core.has_masks else None)
+            core.step(actions[[core.episodes.first_env % len(actions)]])
+
+        return step
+
+    def _restart(self, progress: float) -> None:
         self._random.bit_generator.state = np.random.default_rng(self._seed).bit_generator.state
         self._actor.hyper.refresh(progress, 0)
-        return functools.partial(playing, self._actor)
+
+
+@dataclass(frozen=True)
+class Played:
+    """One evaluation."""
+
+    episodes: list[Episode]
+    """In an order that is the same for every player."""
+    figures: dict[str, Any]
+    copies: list[Hashable] | None
+    """See `Checksums.of_copies`."""
+    first_observations: list[int]
+    is_game: bool
+
+    @classmethod
+    def of(
+        cls, episodes: list[Episode], core: DirectSamplerCore, engine_faults: int, checksums: Checksums | None
+    ) -> Self:
+        scores, is_game = [e.score for e in episodes], core.spec.is_game
+        figures: dict[str, Any] = {
+            "episodes": len(episodes),
+            "return_mean": float(np.mean(scores)),
+            "return_std": float(np.std(scores)),
+            "length_mean": float(np.mean([e.length for e in episodes])),
+            "episodes_cut": sum(e.was_cut for e in episodes),
+            "engine_faults": engine_faults,
+        }
+        if copies := checksums.of_copies(episodes, is_game) if checksums else None:
+            figures["distinct_episodes"] = len(set(copies))
+        figures |= outcome_rates(episodes) if is_game else {}
+        figures |= both_returns(episodes, core.score) | _info_figures(episodes)
+        figures["info_per_step"] = _info_per_step(episodes)
+        first = [checksums.first[e.env, e.number] for e in episodes] if checksums else []
+        return cls(episodes, figures, copies, first, is_game)
+
+    def warn_of_cuts(self) -> bool:
+        if cut := next((episode for episode in self.episodes if episode.was_cut), None):
+            log.warning(
+                "Evaluation episodes were cut after %s steps, so the score is not that of whole episodes. Set "
+                "env.max_episode_steps to the task's time limit, or raise trainer.eval_max_steps.", f"{cut.length:,}",
+            )  # fmt: skip
+        return cut is not None
+
+    def warn_of_copies(self, even_if_unsure: bool) -> None:
+        """A deterministic env is sound, but it can be told only once an env has played the same episode twice."""
+        if self.copies is None or self.is_game:
+            return
+        distinct, is_unsure = len(set(self.copies)), not any(episode.number for episode in self.episodes)
+        if distinct > 1 or (is_unsure and even_if_unsure):
+            log.warning(
+                "The evaluation envs repeat each other's episodes: of %d, only %d %s distinct. If the env is random, "
+                "draw from self.np_random, which is seeded for each episode. If it reads data in order, give each env "
+                "its own part with env.index_kwarg.", len(self.episodes), distinct, "are" if distinct > 1 else "is",
+            )  # fmt: skip
 
 
 class Evaluator:
     """Every evaluation plays the same seeds, so a saved policy reproduces its score."""
 
-    def __init__(self, envs: EvaluationEnvs, episodes: int, max_steps: int) -> None:
-        self.envs, self._hook, self._max_steps = envs, QuotaHook(episodes, envs.num_envs, max_steps), max_steps
-        self.episodes: list[Episode] = []
-        """The last evaluation's, in an order that is the same for every policy."""
-        self._has_warned = False
+    def __init__(self, envs: EvaluationEnvs, episodes: int, max_steps: int | None) -> None:
+        self.envs, self._quotas, self._limit = envs, episode_quotas(episodes, envs.num_envs), StepLimit(max_steps)
+        self._is_first, self._has_warned_of_cuts = True, False
 
     def evaluate(self, player: Player, pause: Callable[[], bool] | None = None) -> dict[str, Any] | None:
         """The scores, or `None` if `pause` cut the evaluation short."""
+        if not (played := self.play(player, pause)):
+            return None
+        played.warn_of_copies(even_if_unsure=False)
+        self._has_warned_of_cuts = self._has_warned_of_cuts or played.warn_of_cuts()
+        return played.figures
+
+    def play(self, player: Player, pause: Callable[[], bool] | None = None) -> Played | None:
+        return self._limit.retrying(lambda: self._play(player, pause))
+
+    def _play(self, player: Player, pause: Callable[[], bool] | None) -> Played | None:
+        # Looking for copies costs time at each step, and once is enough.
+        checksums = Checksums() if self._is_first else None
         with self.envs.use() as core, own_randomness(core.episodes.seed):
             faults_before = core.faults.engine_faults
-            if not DirectSampler(core, self._hook).collect(player(core), pause):
+            if not DirectSampler(core, QuotaHook(self._quotas, self._limit, checksums)).collect(player(core), pause):
                 return None
             core.faults.episodes_before += int(core.episodes.completed.sum())
-            played = core.drain_episodes()
-        self.episodes = episodes = sorted(e for e in played if e.number < self._hook.quotas[e.env])
-        scores, cut = [e.score for e in episodes], sum(e.was_cut for e in episodes)
-        if cut and not self._has_warned:
-            self._has_warned = True
-            log.warning("Evaluation episodes were cut at trainer.eval_max_steps, which is %d.", self._max_steps)
-        figures = {
-            "episodes": len(episodes),
-            "return_mean": float(np.mean(scores)),
-            "return_std": float(np.std(scores)),
-            "length_mean": float(np.mean([e.length for e in episodes])),
-            "episodes_cut": cut,
-            "engine_faults": core.faults.engine_faults - faults_before,
-        }
-        rates = outcome_rates(episodes) if core.match else {}
-        return figures | rates | both_returns(episodes, core.score) | _info_figures(episodes)
+            episodes = sorted(e for e in core.drain_episodes() if e.number < self._quotas[e.env])
+        self._is_first = False
+        return Played.of(episodes, core, core.faults.engine_faults - faults_before, checksums)
 
 
 def both_returns(episodes: Sequence[Episode], score: str) -> dict[str, float]:
@@ -222,7 +305,9 @@ def _info_figures(episodes: Sequence[Episode]) -> dict[str, Any]:
     """`info` is of each episode's last step, or for a key that it lacks there, of its steps on average."""
     ends: dict[str, list[float]] = {}
     for episode in episodes:
-        by_tag = sorted((episode.info or InfoTotals()).means().items(), key=lambda pair: pair[0].startswith("final_info/"))
+        by_tag = sorted(
+            (episode.info or InfoTotals()).means().items(), key=lambda pair: pair[0].startswith("final_info/")
+        )
         for key, value in {tag.partition("/")[2]: value for tag, value in by_tag}.items():
             ends.setdefault(key, []).append(value)
     info = {key: statistics.fmean(values) for key, values in ends.items() if np.isfinite(values).all()}
@@ -232,3 +317,17 @@ def _info_figures(episodes: Sequence[Episode]) -> dict[str, Any]:
             info[key] = sum(ends[key]) / len(episodes)
             return {"info": info, "success_rate": info[key]}
     return {"info": info}
+
+
+def _info_per_step(episodes: Sequence[Episode]) -> dict[str, dict[str, float | None]]:
+    """A key that some steps lack also has `steps`, the number of those that gave it. JSON has no NaN or infinity."""
+    totals, steps = InfoTotals(), sum(episode.length for episode in episodes)
+    for episode in episodes:
+        totals.add_totals(episode.info or InfoTotals())
+    per_step = {}
+    for tag, (total, count, low, high) in totals.items():
+        if tag.startswith("info/"):
+            figures = {"mean": total / count, "min": low, "max": high}
+            finite = {name: float(value) if math.isfinite(value) else None for name, value in figures.items()}
+            per_step[tag.removeprefix("info/")] = finite | ({"steps": count} if count < steps else {})
+    return per_step

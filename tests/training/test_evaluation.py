@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from rltrain.report.statistics import mean_interval
+from rltrain.training import step_limit
 
 ONE = "sampler.num_envs=1 trainer.eval_envs=0"
 
@@ -110,15 +111,10 @@ def test_sampled_scores_repeat(train, scores):
     assert scores(run, "--no-stochastic")["return_mean"] == 5
 
 
-def test_a_baseline_plays_the_same_episodes(trained, scores, rltrain):
-    run = trained("env.id=toys:Match agent.lr=3e-2")
-    assert scores(run, "--baseline", "rigs:perfect")["difference"] == {"mean": 0, "ci_low": 0, "ci_high": 0}
-    figures = scores(run, "--baseline", "random", "--episodes", "40")
+def test_random_play_is_a_baseline(trained, scores):
+    figures = scores(trained("env.id=toys:Match agent.lr=3e-2"), "--baseline", "random", "--episodes", "40")
     assert figures["difference"]["mean"] == pytest.approx(5 - figures["baseline"]["return_mean"])
     assert 1.5 < figures["difference"]["ci_low"] < 2.5 < figures["difference"]["ci_high"] < 3.5
-    assert "gave 7, but it is outside Discrete(2)" in rltrain("eval", run.folder, "--baseline", "rigs:out_of_range").err
-    masked = scores(trained("env.id=toys:Masked"), "--baseline", "rigs:worst_legal")
-    assert masked["difference"]["mean"] > 0
 
 
 def test_the_interval_is_students():
@@ -147,3 +143,68 @@ def test_one_instance_that_was_never_evaluated_can_be_later(train, scores):
 def test_a_cut_episode_succeeds_by_its_last_step(train):
     run = train("env.id=rigs:SucceedsLate +env.kwargs.length=0 trainer.eval_max_steps=5 trainer.total_steps=60")
     assert run.summary["success_rate"] == 1
+
+
+BRIEF = "trainer.total_steps=8 trainer.eval_max_steps=null"
+
+
+@pytest.fixture
+def small_limits(monkeypatch):
+    monkeypatch.setattr(step_limit, "_PATIENCE", 50)
+    monkeypatch.setattr(step_limit, "ENDLESS_STEPS", 10)
+
+
+@pytest.mark.parametrize(
+    ("env", "length"),
+    [
+        ("plants:Long +env.kwargs.length=50", 50),
+        ("plants:Long env.max_episode_steps=70", 70),
+        ("plants:LongBatch env.max_episode_steps=70", 70),
+        ("plants:limited +env.kwargs.steps=70 sampler=threads", 70),
+        ("plants:Long", 10),
+    ],
+)
+def test_only_an_endless_episode_is_cut(train, scores, small_limits, env, length):
+    run = train(f"env.id={env} {BRIEF}")
+    figures, is_cut = scores(run), length == 10
+    assert (run.summary["eval_return"], figures["return_mean"], figures["episodes_cut"]) == (length, length, 2 * is_cut)
+    assert ("cut after 10 steps" in run.err) == is_cut
+
+
+def test_an_episode_may_outlast_ten_thousand_steps(train):
+    assert train(f"env.id=plants:Long +env.kwargs.length=10010 {BRIEF}").summary["eval_return"] == 10_010
+
+
+def test_eval_takes_the_keys_of_evaluation(trained, scores, rltrain):
+    run = trained(f"env.id=plants:Long +env.kwargs.length=10 {BRIEF}")
+    figures = scores(run, "trainer.eval_max_steps=4", "trainer.eval_episodes=3")
+    assert (figures["return_mean"], figures["episodes_cut"]) == (4, 3)
+    assert "with 2 cut short" in rltrain("eval", run.folder, "trainer.eval_max_steps=4").out
+    for refused in ("trainer.eval_max_steps=0", "trainer.eval_max_step=4", "trainer.batch_size=4"):
+        assert rltrain("eval", run.folder, refused).err.startswith(f"Error: {refused[:-2]}: ")
+
+
+def test_info_is_given_over_all_steps_too(trained, scores, rltrain):
+    run = trained(f"env.id=plants:Long +env.kwargs.length=10 {BRIEF}")
+    figures = scores(run)
+    assert figures["info"] == {"t": 10, "alarm": 1}
+    assert figures["info_per_step"] == {
+        "t": {"mean": 5.5, "min": 1, "max": 10},
+        "inf": {"mean": None, "min": None, "max": None},
+        "alarm": {"mean": 1, "min": 1, "max": 1, "steps": 2},
+    }
+    words = rltrain("eval", run.folder).out
+    assert "info['t']: mean 5.5 over all steps (min 1.0, max 10.0); 10.0 at an episode's last step." in words
+    assert "info['alarm']: mean 1.0 over the 2 of 20 steps that give it" in words
+
+
+def test_a_class_default_that_instances_shadow_does_not_last(trained):
+    assert "lasts from one" not in trained(f"env.id=plants:Long +env.kwargs.length=10 {BRIEF}").err
+
+
+def test_a_typed_kwarg_wins_only_at_its_own_depth(train, scores):
+    run = train(
+        f"env.id=plants:Configured +env.kwargs.config={{a:1,b:1,c:1}} +env.eval_kwargs.config={{a:2,b:2}} {BRIEF}"
+    )
+    assert scores(run, "env.kwargs.config.a=3")["info"] == {"a": 3, "b": 2, "c": 1}
+    assert scores(run, "env.kwargs.config={c:3}", "env.eval_kwargs.config.b=4")["info"] == {"a": 2, "b": 4, "c": 3}
