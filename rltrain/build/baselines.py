@@ -122,9 +122,13 @@ def _saved_policy(name: str, config: Node) -> Callable[[DirectSamplerCore], Rule
 
 def _interface_wrappers(env: Node) -> list[Node]:
     """Those that may change observations or actions."""
-    harmless = (gym.RewardWrapper, gym.wrappers.NormalizeReward, gym.wrappers.RecordEpisodeStatistics)
+    harmless = (
+        gym.RewardWrapper,
+        gym.wrappers.NormalizeReward,
+        gym.wrappers.RecordEpisodeStatistics,
+        *_TRANSPARENT_WRAPPERS,
+    )
     found = ((node, locate("env.wrappers", node["_target_"])) for node in env.get("wrappers") or [])
-    harmless += _TRANSPARENT_WRAPPERS
     return [node for node, kind in found if not (isinstance(kind, type) and issubclass(kind, harmless))]
 
 
