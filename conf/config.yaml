@@ -86,7 +86,7 @@ trainer:
   eval_every: 10_000
   eval_episodes: 10
   eval_envs: 5
-  eval_max_steps: 10_000
+  eval_max_steps: null
   eval_stochastic: false
   eval_video: false
   # These three are for two-player games.

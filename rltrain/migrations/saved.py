@@ -54,6 +54,8 @@ def migrate_config(config: dict[str, Any]) -> dict[str, Any]:
     migrated: dict[str, Any] = _with_public_targets(config)
     if isinstance(env := migrated.get("env"), dict) and env.get("id") == "rltrain.envs.weiss:Weiss":
         env["id"] = "rltrain:Weiss"
+    if "trainer" in migrated and _is_older_than_format_3(migrated):
+        _follow_the_time_limit(migrated)
     for key, default in LATER_KEYS.items():
         section, _, name = key.rpartition(".")
         # Only a whole config, which has a trainer, gains a whole section.
@@ -62,6 +64,19 @@ def migrate_config(config: dict[str, Any]) -> dict[str, Any]:
         if isinstance(holder, dict) and str(holder.get("_target_", "rltrain.")).startswith("rltrain."):
             holder.setdefault(name, copy.deepcopy(default))
     return migrated
+
+
+def _is_older_than_format_3(config: dict[str, Any]) -> bool:
+    """A config carries no format number, but only those since format 3 have this key."""
+    sections = [config.get(name, {}) for name in ("data", "env", "trainer")]
+    return all(isinstance(section, dict) for section in sections) and "clip_actions" not in sections[0]
+
+
+def _follow_the_time_limit(config: dict[str, Any]) -> None:
+    """10,000 was the default. It stays where it cut episodes short, since the stored scores are of cut episodes."""
+    limit = config.get("env", {}).get("max_episode_steps")
+    if config["trainer"].get("eval_max_steps") == 10_000 and not (isinstance(limit, int) and limit > 10_000):
+        config["trainer"]["eval_max_steps"] = None
 
 
 def migrate_launcher(launcher: dict[str, Any]) -> dict[str, Any]:

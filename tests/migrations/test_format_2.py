@@ -15,6 +15,7 @@ import released_2
 from support import field, flat
 
 from rltrain import load_policy
+from rltrain.migrations.saved import migrate_config
 from rltrain.storage.checkpoints import Checkpoints
 
 FORMAT_2 = Path(__file__).parent / "format_2"
@@ -89,3 +90,11 @@ def test_a_sweep_goes_on_with_its_agent(rltrain, name, agent):
     assert list(field("status", name).values()) == ["finished"] * 3
     assert summary_of(first) == finished
     assert sum(group["n"] for group in json.loads(rltrain("report", name, "--json").out)["groups"]) == 3
+
+
+@pytest.mark.parametrize(
+    ("data", "limit", "expected"), [({}, None, None), ({}, 35_040, 10_000), ({"clip_actions": False}, None, 10_000)]
+)
+def test_the_old_default_cap_on_evaluation_stays_only_where_it_cut_episodes(data, limit, expected):
+    stored = {"env": {"max_episode_steps": limit}, "data": data, "trainer": {"eval_max_steps": 10_000}}
+    assert migrate_config(stored)["trainer"]["eval_max_steps"] == expected

@@ -22,6 +22,12 @@ class Vault(Toy):
             raise PermissionError(f"the plant refused {self.token}")
         return float(action)
 
+    def state_dict(self):
+        return {"url": f"plant://{self.token}@host"}
+
+    def load_state_dict(self, state):
+        assert state == self.state_dict()
+
 
 class Gateway(gym.Wrapper):
     def __init__(self, env, port: int, token: str):
