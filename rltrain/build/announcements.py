@@ -3,14 +3,12 @@
 import logging
 from typing import TYPE_CHECKING, Any
 
-from rltrain.agents.actor_critic import ActorCritic
 from rltrain.base.budget import budget_of, clock_of, length_of
 from rltrain.base.numbers import significant
 from rltrain.base.trees import leaves
 from rltrain.compile.native.libraries import has_compiler
-from rltrain.config.components import is_subclass, target_of
+from rltrain.config.components import target_of
 from rltrain.config.flat import buffer_option
-from rltrain.networks.encoders import Encoder
 from rltrain.sampler.games.outcomes import describe_rates, rates_among
 from rltrain.storage.folder import held_out_text
 
@@ -44,15 +42,7 @@ def announce(config: dict[str, Any], core: "DirectSamplerCore | None", tuned: st
         log.debug("It stops early at an evaluation of %g (trainer.stop_at_return).", trainer["stop_at_return"])
     log.debug("Tuned settings: %s.", tuned or "none")
     log.debug("Folder: %s", path)
-    agent, network = (target_of(section, config[section]) for section in ("agent", "network"))
-    if issubclass(agent, ActorCritic) and is_subclass(network, Encoder) and network.forward is not Encoder.forward:
-        # Calling it would change the layout of weights that are already saved.
-        log.warning(
-            "%s's critics use the body of %s, and skip its forward. To have it run, subclass nn.Module and hold the "
-            "Encoder in an attribute.",
-            agent.__name__, network.__name__,
-        )  # fmt: skip
-    progress = agent.progress_when_extended
+    progress = target_of("agent", config["agent"]).progress_when_extended
     lr_fraction = 1 - progress + progress * config["agent"].get("final_lr_fraction", 1)
     if budget_of(config) > trainer["schedule_steps"] and lr_fraction < 0.1:
         log.warning(

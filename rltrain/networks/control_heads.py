@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -9,15 +10,20 @@ from torch import Tensor, nn
 from rltrain.base.trees import Tree, leaves
 from rltrain.data.actions import ActionLayout
 from rltrain.data.spaces import Space, space_tree
-from rltrain.networks.encoders import Encoder, EncoderFactory, feature_size
+from rltrain.networks.encoders import Encoder, EncoderFactory, can_be_split, feature_size, is_as_built
 from rltrain.networks.inputs import ImageSpace
 from rltrain.networks.layers import dense, renormalized
+from rltrain.networks.revision import is_first_revision
+
+
+def _is_split(encoder: nn.Module) -> TypeGuard[Encoder]:
+    return isinstance(encoder, Encoder) and (is_first_revision() or can_be_split(encoder))
 
 
 def actor_network(encoder: EncoderFactory, space: Space, outputs: int, renorm: bool) -> nn.Module:
     """A user's encoder is never renormalised."""
     body = encoder(space)
-    if renorm and isinstance(body, Encoder):
+    if renorm and _is_split(body):
         body = nn.Sequential(body.body, renormalized(feature_size(body.body, space), body.hidden, body.activation))
     return nn.Sequential(body, nn.Linear(feature_size(body, space), outputs))
 
@@ -56,7 +62,7 @@ class _Critic(nn.Module):
         self, encoder: nn.Module, space: Space, actions: int, hidden: Sequence[int] | None, renorm: bool
     ) -> None:
         super().__init__()
-        built_in = encoder if isinstance(encoder, Encoder) else None
+        built_in = encoder if _is_split(encoder) else None
         self.body = built_in.body if built_in else encoder
         widths = hidden or (built_in and built_in.hidden) or [256]
         inputs = feature_size(self.body, space) + actions
@@ -87,7 +93,7 @@ class PolicyAndValue(nn.Module):
         self.policy = nn.Linear(feature_size(self.encoders[0], space), layout.mask_size + layout.amounts)
         self.value = nn.Linear(feature_size(self.encoders[-1], space), 1)
         self.log_std = nn.Parameter(torch.full((layout.amounts,), initial_log_std)) if layout.amounts else None
-        gains = {layer: math.sqrt(2) for body in built_in for layer in body.modules()}
+        gains = {layer: math.sqrt(2) for body in built_in for layer in body.modules() if is_as_built(layer)}
         gains |= {self.policy: 0.01, self.value: 1.0}
         for layer, gain in gains.items():
             if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:

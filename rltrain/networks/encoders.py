@@ -1,22 +1,25 @@
 """The built-in encoder: a convolution for each image, then dense layers over everything."""
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Annotated, Literal, TypeAlias, TypeGuard
+from typing import Annotated, Any, Literal, TypeAlias, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 from rltrain.base.errors import SettingError, describe
+from rltrain.base.fingerprint import HOOKS
 from rltrain.base.settings import Count, Range
 from rltrain.base.trees import Tree, leaves, tree_map
 from rltrain.data.spaces import Space, space_tree
 from rltrain.networks.inputs import ImageSpace
 from rltrain.networks.layers import Activation, dense
+from rltrain.networks.revision import is_first_revision
 
 EncoderFactory: TypeAlias = Callable[[Space], nn.Module]
 Kind: TypeAlias = Literal["auto", "mlp", "minatar", "nature", "impala"]
 
-_SMALLEST_FOR_NATURE = 36
+_SMALLEST_FOR_NATURE, _NATURE_STRIDE = 36, 8
 _HIDDEN = {"mlp": [256, 256], "minatar": [128], "nature": [512], "impala": [512]}
 
 
@@ -43,6 +46,7 @@ class Encoder(nn.Module):
         self.norm = nn.LayerNorm if layer_norm else None
         self._has_chosen_activation, self._inputs = bool(activation), feature_size(self.body, observation_space)
         self.dense = dense(self._inputs, self.hidden, self.activation, self.norm)
+        _mark_as_built(self.body, self.dense)
 
     def like(self, space: Space) -> "Encoder":
         """The same dense layers, over a memory's features. Unless the config sizes them, small ones do."""
@@ -51,9 +55,10 @@ class Encoder(nn.Module):
         return Encoder(space, hidden=hidden, activation=activation, layer_norm=self.norm is not None)
 
     def default_to(self, activation: Activation) -> None:
-        """Rebuilds the dense layers, unless the config names an activation."""
-        if not self._has_chosen_activation:
+        """Rebuilds the dense layers, unless the config names an activation or a subclass has changed them."""
+        if not self._has_chosen_activation and _has_standard_dense(self):
             self.activation, self.dense = activation, dense(self._inputs, self.hidden, activation, self.norm)
+            _mark_as_built(self.dense)
 
     def forward(self, observations: Tree) -> Tensor:
         features: Tensor = self.dense(self.body(observations))
@@ -61,8 +66,38 @@ class Encoder(nn.Module):
 
 
 def can_be_split(encoder: nn.Module) -> TypeGuard[Encoder]:
-    """Whether it is its `body` and then its dense layers. A subclass with its own `forward` may be anything."""
-    return isinstance(encoder, Encoder) and type(encoder).forward is Encoder.forward
+    """Whether it is just its `body` and then standard dense layers, so that a head may put its own in their place.
+
+    Any other encoder must be called whole, or what the user wrote would be skipped.
+    """
+    if not isinstance(encoder, Encoder) or type(encoder).forward is not Encoder.forward:
+        return False
+    is_intercepted = type(encoder).__call__ is not Encoder.__call__ or "forward" in vars(encoder) or _hooks_of(encoder)
+    return is_first_revision() or (not is_intercepted and _has_standard_dense(encoder))
+
+
+def is_as_built(layer: nn.Module) -> bool:
+    """Whether `Encoder` made this layer, and no subclass has since extended, hooked, initialised or frozen it."""
+    return is_first_revision() or vars(layer).get("_as_built") == _summary(layer)
+
+
+def _has_standard_dense(encoder: Encoder) -> bool:
+    layers = getattr(encoder, "dense", None)
+    return is_first_revision() or (isinstance(layers, nn.Module) and all(map(is_as_built, layers.modules())))
+
+
+def _mark_as_built(*modules: nn.Module) -> None:
+    for layer in (layer for module in modules for layer in module.modules()):
+        vars(layer)["_as_built"] = _summary(layer)
+
+
+def _summary(layer: nn.Module) -> tuple[Any, ...]:
+    weights = [(tensor.requires_grad, tensor.sum().item()) for tensor in layer.parameters(recurse=False)]
+    return len(list(layer.children())), _hooks_of(layer), *weights
+
+
+def _hooks_of(module: nn.Module) -> int:
+    return sum(len(getattr(module, name)) for name in HOOKS)
 
 
 def feature_size(encoder: nn.Module, observation_space: Space) -> int:
@@ -95,8 +130,9 @@ def _body(kind: str, space: Space, width: int, spectral_norm: bool) -> nn.Module
     if kind == "minatar":
         layers = [nn.Conv2d(channels, 16 * width, 3), nn.ReLU()]
     elif kind == "nature":
-        for outputs, size, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
-            layers += [nn.Conv2d(channels, outputs * width, size, stride), nn.ReLU()]
+        first = 0 if is_first_revision() else _nature_padding(*space.shape[1:])
+        for outputs, size, stride, padding in ((32, 8, 4, first), (64, 4, 2, 0), (64, 3, 1, 0)):
+            layers += [nn.Conv2d(channels, outputs * width, size, stride, padding), nn.ReLU()]
             channels = outputs * width
     elif kind == "impala":
         for outputs in (16 * width, 32 * width, 32 * width):
@@ -105,6 +141,12 @@ def _body(kind: str, space: Space, width: int, spectral_norm: bool) -> nn.Module
             channels = outputs
         layers += [nn.ReLU(), nn.AdaptiveMaxPool2d(6)]
     return nn.Sequential(*layers, nn.Flatten())
+
+
+def _nature_padding(height: int, width: int) -> tuple[int, int]:
+    """The three convolutions read 36 + 8k pixels of a side and drop the rest, so pad each side up to such a length."""
+    rows, columns = ((_SMALLEST_FOR_NATURE - side) % _NATURE_STRIDE for side in (height, width))
+    return math.ceil(rows / 2), math.ceil(columns / 2)
 
 
 class _Concatenate(nn.Module):

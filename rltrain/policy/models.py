@@ -15,6 +15,8 @@ from rltrain.config.components import Node, factory, target_of
 from rltrain.data.spaces import EnvSpec
 from rltrain.networks.normalizer import Normalizer
 from rltrain.networks.revision import LATEST_REVISION
+from rltrain.networks.unsaved import refusing_unsaved_weights
+from rltrain.policy.isolation import PrivateGenerator, isolated
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +59,8 @@ def build_model(
     nodes = sections | {"network": encoder_node(sections["network"])}
     agent, network, normalizer = (factory(name, nodes[name]) for name in _BASES)
     memory, revision = has_memory(sections["network"]), origin.get("network_revision", 1)
+    if "weights" not in origin and revision > 1:
+        network = refusing_unsaved_weights(network)
     return Model(spec, description["has_masks"], agent, network, normalizer(), device, memory, revision)
 
 
@@ -70,10 +74,9 @@ def encoder_node(network: Node) -> Node:
 
 
 def restore_model(policy: dict[str, Any]) -> Model:
-    # Loading a policy must not move the caller's random stream.
-    with torch.random.fork_rng(devices=[]):
+    with isolated(), PrivateGenerator():
         model = build_model(policy, EnvSpec.from_json(policy["spec"]), torch.device("cpu"))
-    load_weights(model, policy)
+        load_weights(model, policy)
     return model
 
 

@@ -1,0 +1,65 @@
+"""Refuses a network with random weights that no checkpoint would hold, since a loaded policy would draw new ones."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rltrain.base.errors import SettingError
+from rltrain.data.spaces import Space
+from rltrain.networks.encoders import EncoderFactory
+
+
+def refusing_unsaved_weights(factory: EncoderFactory) -> EncoderFactory:
+    def build(space: Space) -> nn.Module:
+        encoder = factory(space)
+        if arrays := _unregistered_arrays(encoder):
+            with torch.random.fork_rng(devices=[]):
+                _check_constant(arrays, _unregistered_arrays(factory(space)))
+        return encoder
+
+    return build
+
+
+def _check_constant(arrays: dict[str, Any], others: dict[str, Any]) -> None:
+    """An unregistered array is a harmless constant if a second instance of the network has the same one."""
+    for name, array in arrays.items():
+        if name in others and not _are_equal(array, others[name]):
+            raise SettingError(
+                "network._target_",
+                f"{name} is drawn at random, but is neither a parameter nor a buffer, so it would be neither trained "
+                "nor saved. Keep layers in an nn.ModuleList or nn.ModuleDict, and tensors with register_buffer.",
+            )
+
+
+def _unregistered_arrays(encoder: nn.Module) -> dict[str, Any]:
+    """The tensors and arrays in its modules' attributes, and in the containers and modules that those hold."""
+    seen = {id(tensor) for tensor in (*encoder.parameters(), *encoder.buffers())}
+    found: dict[str, Any] = {}
+
+    def visit(name: str, value: Any) -> None:
+        if id(value) in seen or not isinstance(value, Tensor | np.ndarray | nn.Module | dict | list | tuple):
+            return
+        seen.add(id(value))
+        if isinstance(value, nn.Module):
+            tensors = dict(value.named_parameters(recurse=False)) | dict(value.named_buffers(recurse=False))
+            # Torch's own layers keep nothing else but caches, such as the weight that `weight_norm` computes.
+            own = {} if type(value).__module__.startswith("torch.") else vars(value)
+            for key, item in (dict(value.named_children()) | tensors | own).items():
+                visit(f"{name}.{key}", item)
+        elif isinstance(value, dict | list | tuple):
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                visit(f"{name}[{key!r}]", item)
+        else:
+            found[name] = value
+
+    visit(type(encoder).__name__, encoder)
+    return found
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    arrays = [
+        x.detach().to_dense().cpu().to(torch.cdouble).numpy() if isinstance(x, Tensor) else x for x in (first, second)
+    ]
+    return arrays[0].dtype.hasobject or arrays[0].tobytes() == arrays[1].tobytes()
