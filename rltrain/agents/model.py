@@ -73,9 +73,10 @@ class Model:
             else:
                 self.agent = build_agent(network=encoder, **spaces)
             initial = self.agent.build() | (self.recall.initial_state() if self.recall else {})
+            statistics = normalizer.initial_state(spec.observation_space)
         self._layouts = Layouts(self.agent, initial)
         self.learned: State = tree_map(lambda tensor: tensor.to(device, copy=True), initial)
-        self.state: State = self.learned | {"normalizer": normalizer.initial_state(spec.observation_space)}
+        self.state: State = self.learned | {"normalizer": statistics}
 
     def act(self, state: State, observations: Tree, masks: Tensor | None, noise: Noise | None, hyper: Hyper) -> Tensor:
         return self.agent.act(state, self._prepare(state, observations), masks, noise, hyper)

@@ -14,6 +14,7 @@ from rltrain.base.trees import Array, Tree, descend, tree_map, walk
 from rltrain.data.spaces import ACHIEVED_GOAL, DESIRED_GOAL, Space, space_tree
 from rltrain.data.trajectory import TrajectoryBlock
 from rltrain.networks.inputs import is_measurement
+from rltrain.networks.revision import is_first_revision
 
 _LARGEST_SCALED_RETURN = 5.0
 # Its scale still fits a float32.
@@ -41,13 +42,18 @@ class Normalizer:
         """Each env's discounted return so far."""
 
     def initial_state(self, observation_space: Space) -> dict[str, Any]:
-        def moments(shape: tuple[int, ...]) -> dict[str, Tensor]:
+        def moments(shape: tuple[int, ...], dtype: Any = np.float32) -> dict[str, Tensor]:
+            # Centring is done in the dtype of `shift`. A cast to float32 would lose a small change on a large offset.
+            fits_float32 = np.can_cast(dtype, np.float32) or is_first_revision()
+            shift = torch.zeros(shape, dtype=torch.float32 if fits_float32 else torch.float64)
             sums = {name: torch.zeros(shape, dtype=torch.float64) for name in ("mean", "variance")}
             totals = {name: torch.zeros((), dtype=torch.float64) for name in ("count", "largest")}
-            return sums | totals | {"shift": torch.zeros(shape), "scale": torch.ones(shape)}
+            return sums | totals | {"shift": shift, "scale": torch.ones(shape)}
 
         leaves = [leaf for _, leaf in walk(space_tree(observation_space))] if self.observations else []
-        state = {f"observation{i}": moments(leaf.shape) for i, leaf in enumerate(leaves) if is_measurement(leaf)}
+        state = {
+            f"observation{i}": moments(leaf.shape, leaf.dtype) for i, leaf in enumerate(leaves) if is_measurement(leaf)
+        }
         return state | ({"returns": moments(())} if self.rewards else {})
 
     def scale_observations(self, state: dict[str, Any], observations: Tree) -> Tree:
@@ -56,12 +62,11 @@ class Normalizer:
         def scale(batch: Tensor) -> Any:
             if (moments := state.get(f"observation{next(positions)}")) is None:
                 return batch
-            batch = batch.double() if self.unit_free else batch.float()
+            centre = moments["mean" if self.unit_free else "shift"]
+            batch = batch.to(centre.dtype)
             if self.signed_log:
                 batch = batch.sign() * (batch.abs() + 1).log()
-            if self.unit_free:
-                return ((batch - moments["mean"]) * moments["scale"]).clamp(-self.clip, self.clip).float()
-            return ((batch - moments["shift"]) * moments["scale"]).clamp(-self.clip, self.clip)
+            return ((batch - centre) * moments["scale"]).clamp(-self.clip, self.clip).float()
 
         return tree_map(scale, observations)
 
@@ -79,9 +84,10 @@ class Normalizer:
                     values = np.concatenate(
                         [block.states[key][: block.length][kept] for key in (ACHIEVED_GOAL, DESIRED_GOAL)]
                     )
+                dtype = moments["shift"].numpy().dtype
                 if self.signed_log:
-                    values = np.copysign(np.log(np.abs(values, dtype=np.float32) + 1), values)
-                if self.unit_free and not moments["count"]:
+                    values = np.copysign(np.log(np.abs(values, dtype=dtype) + 1), values)
+                if (self.unit_free or dtype == np.float64) and not moments["count"]:
                     # Deviations from a made-up mean of 0 would lose a small spread around a large offset.
                     _write(moments, mean=values[0])
                 mean, variance = _merge(moments, values)

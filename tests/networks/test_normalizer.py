@@ -15,10 +15,10 @@ from rltrain.sampler.hooks import StepsHook
 SPEC = EnvSpec(spaces.Box(-np.inf, np.inf, (1,)), spaces.Discrete(2))
 
 
-def after_seeing(values, dropped=(), signed_log=False):
+def after_seeing(values, dropped=(), signed_log=False, spec=SPEC):
     """A normalizer and its state, after one env's steps. Each value is a step's observation and its reward."""
-    block = TrajectoryBlock(SPEC, 1, has_masks=False)
-    out = BatchOutMinimalBuffers.allocate(1, SPEC.observation_space, SPEC.action_space)
+    block = TrajectoryBlock(spec, 1, has_masks=False)
+    out = BatchOutMinimalBuffers.allocate(1, spec.observation_space, spec.action_space)
     for step, value in enumerate(values):
         out.obs[:], out.rewards[:] = value, value
         block.begin_step(out, np.zeros(1))
@@ -26,7 +26,7 @@ def after_seeing(values, dropped=(), signed_log=False):
         if step in dropped:
             block.drop([0])
     normalizer = Normalizer(observations=True, signed_log=signed_log, rewards=True, clip=3)
-    state = normalizer.initial_state(SPEC.observation_space)
+    state = normalizer.initial_state(spec.observation_space)
     normalizer.observe_states(state, block)
     normalizer.observe_rewards(state, block, gamma=0.5, reward_clip=np.inf)
     return normalizer, state
@@ -37,6 +37,14 @@ def test_observations_are_standardised_and_clipped():
     normalizer, state = after_seeing([1, 999, 5], dropped=[1])
     scaled = normalizer.scale_observations(state, torch.tensor([[4.0], [99], [-99]]))
     assert scaled[:, 0].tolist() == pytest.approx([0.5, 3, -3])
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.int64, np.int32])
+def test_a_small_change_on_a_large_offset_survives(dtype):
+    spec = EnvSpec(spaces.Box(0, 2e9, (1,), dtype), SPEC.action_space)
+    normalizer, state = after_seeing([1_700_000_001, 1_700_000_005], spec=spec)
+    scaled = normalizer.scale_observations(state, torch.from_numpy(np.array([[1_700_000_004]], dtype)))
+    assert (scaled.item(), scaled.dtype) == (pytest.approx(0.5), torch.float32)
 
 
 def test_the_signed_log_applies_to_statistics_and_inputs_alike():
