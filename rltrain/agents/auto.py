@@ -198,6 +198,8 @@ class Auto(Agent):
         target = blend(state["target_critics"], weights, hyper["polyak"])
         state = state | {"critics": weights, "critics_optimizer": moments, "target_critics": target}
         metrics = {"loss/critic": loss, "agent/q_mean": values.mean(), "agent/grad_norm": norm}
+        if self.layout.choices:
+            metrics["agent/epsilon"] = hyper["epsilon"]
         return state, errors.abs().amax(1, keepdim=True), metrics
 
     def _epsilon(self, progress: float) -> float:

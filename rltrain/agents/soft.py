@@ -73,7 +73,8 @@ def improve_actor(
 ) -> tuple[State, Metrics]:
     """One step for the actor, towards actions of a higher value, and one for the temperature."""
     actor = network.trainable(state["actor"])
-    actions, log_density = _sample(actor(observations), noise)
+    output = actor(observations)
+    actions, log_density = _sample(output, noise)
     temperature, values = state["log_temperature"].exp(), value_of(actions)
     loss = (temperature * log_density - values).mean()
     weights, actor_moments, _ = minimize(loss, actor, state["actor_optimizer"], hyper, beta_1=beta_1)
@@ -83,6 +84,7 @@ def improve_actor(
     )
     state = state | {"actor": weights, "actor_optimizer": actor_moments}
     metrics = {"loss/actor": loss, "agent/entropy": entropy, "agent/temperature": temperature}
+    metrics["agent/action_noise"] = (actions - soft_action(output, None)).abs().mean()
     return state | {"log_temperature": log_temperature, "temperature_optimizer": moments}, metrics
 
 

@@ -309,3 +309,13 @@ def test_a_time_limit_is_remembered_across_a_stop(train, stopping_after, looks):
         assert train(overrides, folder="stopped").status == 143
     resumed = train(overrides, folder="stopped")
     assert (resumed.weights, resumed.summary["resume_exact"]) == (train(overrides).weights, True)
+
+
+def test_exploration_is_logged_for_both_kinds_of_action():
+    model = model_for(HYBRID, "agent.actor_every_updates=1")
+    batch = batch_of([[0.0, 0.5]], [1], [0.9], [1])
+    hyper = {name: torch.tensor(value) for name, value in model.agent.hyperparameters(0.0, 0).items()}
+    model.state["actor"]["params"].zero_()
+    *_, metrics = model.agent.update(model.state, batch, Noise(), hyper)
+    # The actor's mean is 0 and its deviation 1, and a `Noise` with no vectors draws 0.5.
+    assert (metrics["agent/epsilon"].item(), metrics["agent/action_noise"].item()) == pytest.approx((1, math.tanh(0.5)))
