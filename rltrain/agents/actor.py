@@ -35,6 +35,7 @@ class Actor:
         random: np.random.Generator | None = None,
         takes_masks: bool | None = None,
         is_scored: bool = False,
+        rewinds_generator: bool = True,
     ) -> None:
         spec = model.spec
         # A saved policy may meet an env that has gained masks since.
@@ -76,6 +77,7 @@ class Actor:
             lambda noise: executor.dry_run(functools.partial(act, noise), inputs, model.python_objects()),
             model.device,
             random or np.random.default_rng(0),
+            rewinds_generator,
         )
         inputs["noise"] = self._noise.vectors
         self.noise: dict[str, Array] = tree_map(Tensor.numpy, self._noise.vectors)

@@ -33,11 +33,20 @@ class HyperFeed:
 
 
 class NoiseFeed:
-    def __init__(self, dry_run: Callable[[Noise], Any], device: torch.device, random: np.random.Generator) -> None:
-        """`dry_run` runs the function once, which shows how much noise it takes and whether it runs at all."""
+    def __init__(
+        self,
+        dry_run: Callable[[Noise], Any],
+        device: torch.device,
+        random: np.random.Generator,
+        rewinds_generator: bool = True,
+    ) -> None:
+        """`dry_run` runs the function once, which shows how much noise it takes and whether it runs at all.
+
+        Rewinding torch's generator afterwards keeps a run reproducible, but also undoes other threads' draws.
+        """
         counter = Noise(device=device)
         try:
-            with torch.random.fork_rng(devices=[]):
+            with torch.random.fork_rng(devices=[], enabled=rewinds_generator):
                 self.dry_result = dry_run(counter)
         except RltrainError:
             raise

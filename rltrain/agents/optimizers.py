@@ -1,6 +1,5 @@
 """The `optimizer` section: four of `torch.optim`'s classes as pure functions of a flat vector, and any other as it is."""
 
-import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from torch.nn.functional import hardshrink
 
 from rltrain.agents.adam import adam
 from rltrain.base.errors import SettingError
+from rltrain.base.imports import signature
 from rltrain.base.settings import Natural, NonNegative
 from rltrain.networks.functional import Moments, Network, Optimizer
 
@@ -142,7 +142,7 @@ class TorchOptimizer:
         for optimizer in self.parts:
             for group in optimizer.param_groups:
                 group["lr"] = float(lr)
-            needs_closure = any(p.default is p.empty for p in inspect.signature(optimizer.step).parameters.values())
+            needs_closure = any(p.default is p.empty for p in signature(optimizer.step).parameters.values())
             optimizer.step(*([_single_use_closure()] if needs_closure else []))
         return self._flat.clone(), moments | {"steps": moments["steps"] + 1}
 

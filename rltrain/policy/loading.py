@@ -1,7 +1,6 @@
 """A saved policy, from raw observation to env action."""
 
 import copy
-from collections import deque
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,10 @@ from rltrain.agents.actor import Actor
 from rltrain.base.errors import CheckpointError
 from rltrain.base.imports import search_current_folder
 from rltrain.base.trees import Array, Tree, TreePath, descend, leaves, tree_map, walk
-from rltrain.compile.executor import Executor
-from rltrain.data.spaces import MASK_KEY, integer_bounds, leaf_name, space_tree
+from rltrain.compile.executor import CompileMode, Executor
+from rltrain.data.casting import cast_problem
+from rltrain.data.spaces import MASK_KEY, Space, integer_bounds, leaf_name, space_tree
+from rltrain.policy.isolation import isolated
 from rltrain.policy.models import describe_env, restore_model
 from rltrain.storage.archive import read_archive
 from rltrain.storage.checkpoints import Checkpoints
@@ -24,8 +25,10 @@ _KEPT_ACTORS = 8
 
 
 class Policy:
-    def __init__(self, saved: dict[str, Any], seed: int | None = None) -> None:
-        self._saved, self._model = saved, restore_model(saved)
+    """Any number of threads may call it. They take turns."""
+
+    def __init__(self, saved: dict[str, Any], seed: int | None = None, mode: CompileMode = "traced") -> None:
+        self._saved, self._model, self._mode = saved, restore_model(saved), mode
         self.observation_space, self.action_space = self._model.spec.observation_space, self._model.spec.action_space
         self.env_steps: int = saved["env_steps"]
         """How long it had trained."""
@@ -62,14 +65,18 @@ class Policy:
         batch, is_single = self._as_batch(observation)
         size, spec = len(leaves(batch)[0]), self._model.spec
         masks = self._as_masks(mask, size, is_single)
-        actor = self._actor(size, stochastic)
-        if memory is not None:
-            if not is_single:
-                raise ValueError("An episode's actor takes one observation at a time.")
-            actor.next_memories[0] = memory
-        actions = spec.actions.to_env(actor(batch, masks))
-        if memory is not None:
-            memory[:] = actor.next_memories[0]
+        if memory is not None and not is_single:
+            raise ValueError("An episode's actor takes one observation at a time.")
+        with isolated():
+            actor = self._actor(size, stochastic)
+            if memory is not None:
+                actor.next_memories[0] = memory
+            rows = actor(batch, masks)
+            if rows.dtype.kind == "f" and np.isnan(rows).any():
+                raise ValueError("The network gives NaN for this observation. Its values may be too large for float32.")
+            actions = spec.actions.to_env(rows)
+            if memory is not None:
+                memory[:] = actor.next_memories[0]
         if not is_single:
             return actions
         return int(actions[0]) if isinstance(self.action_space, Discrete) else tree_map(itemgetter(0), actions)
@@ -78,11 +85,12 @@ class Policy:
         spaces = space_tree(self.observation_space)
         leading = set()
         for path, space in walk(spaces):
-            value = _part_of(observation, path)
+            value = _part_of(observation, path, space)
             extra = value.ndim - len(space.shape)
             if extra not in (0, 1) or value.shape[extra:] != space.shape:
                 raise ValueError(f"{leaf_name(path)} has shape {value.shape}, not {space.shape} or a batch of those.")
             bounds = integer_bounds(space)
+            # A `Box` may be read past its bounds. A category that was never declared has no one-hot code.
             if not (((bounds[0] <= value) & (value < bounds[1])) if bounds else np.isfinite(value)).all():
                 raise ValueError(f"{leaf_name(path)} is {value}, which is outside {space}.")
             leading.add(value.shape[:extra])
@@ -101,16 +109,17 @@ class Policy:
             masks = np.array([spec.actions.flat_mask(row) for row in rows])
         except ValueError as error:
             raise ValueError(f"The mask does not fit the actions {spec.action_space}: {error}.") from None
-        if not spec.actions.layout.allow_an_action(masks).all():
-            raise ValueError("The mask allows no action.")
+        if not (allowed := spec.actions.layout.allow_an_action(masks)).all():
+            raise ValueError(f"The mask {spec.actions.why_no_action(masks[allowed.argmin()])}.")
         return masks
 
     def _actor(self, size: int, stochastic: bool) -> Actor:
         if (size, stochastic) not in self._actors:
             if len(self._actors) == _KEPT_ACTORS:
                 del self._actors[next(iter(self._actors))]
-            executor, random = Executor("traced"), self._random if stochastic else None
-            actor = Actor(self._model, size, executor, random, takes_masks=self._model.spec.mask_size > 0)
+            executor, random = Executor(self._mode), self._random if stochastic else None
+            takes_masks = self._model.spec.mask_size > 0
+            actor = Actor(self._model, size, executor, random, takes_masks, rewinds_generator=False)
             actor.hyper.refresh(self._saved["progress"], 0)
             self._actors[size, stochastic] = actor
         return self._actors[size, stochastic]
@@ -119,28 +128,35 @@ class Policy:
 class EpisodeActor:
     def __init__(self, policy: Policy, frame_stack: int, stochastic: bool) -> None:
         self._policy, self._stochastic = policy, stochastic
-        self._frames: deque[Tree] = deque(maxlen=frame_stack)
+        self._frame_stack = frame_stack
+        self._frames: list[Tree] = []
         self._spaces, recall = space_tree(policy.observation_space), policy._model.recall
         self._memory = np.zeros(recall.size, np.float32) if recall else None
 
     def __call__(self, observation: Tree, mask: Any = None) -> Any:
-        if (size := self._frames.maxlen or 1) == 1:
+        """A call that raises leaves the frames and the memory as they were."""
+        if self._frame_stack == 1:
             return self._policy._act(observation, mask, self._stochastic, self._memory)
         for path, space in walk(self._spaces):
-            if (shape := _part_of(observation, path).shape) != space.shape[1:]:
+            if (shape := _part_of(observation, path, space).shape) != space.shape[1:]:
                 raise ValueError(f"{leaf_name(path)} has shape {shape}, not {space.shape[1:]}. Give it one frame.")
-        # A copy, since an env may overwrite its array. An episode's first frame fills the whole stack.
-        frame = tree_map(lambda _, part: np.array(part), self._spaces, observation)
-        self._frames.extend([frame] * (1 if self._frames else size))
-        stack = tree_map(lambda *frames: np.stack(frames), *self._frames)
-        if isinstance(observation, dict) and MASK_KEY in observation:
-            stack.setdefault(MASK_KEY, observation[MASK_KEY])
-        return self._policy._act(stack, mask, self._stochastic, self._memory)
+        # A copy, since an env may overwrite its array.
+        frame = tree_map(lambda space, part: np.asarray(part).astype(space.dtype), self._spaces, observation)
+        with isolated():
+            # An episode's first frame fills the whole stack.
+            frames = [*self._frames[1:], frame] if self._frames else [frame] * self._frame_stack
+            stack = tree_map(lambda *parts: np.stack(parts), *frames)
+            if isinstance(observation, dict) and MASK_KEY in observation:
+                stack.setdefault(MASK_KEY, observation[MASK_KEY])
+            action = self._policy._act(stack, mask, self._stochastic, self._memory)
+            self._frames = frames
+        return action
 
 
-def _part_of(observation: Tree, path: TreePath) -> Array:
+def _part_of(observation: Tree, path: TreePath, space: Space) -> Array:
+    """One array of the observation, in its space's dtype."""
     try:
-        return np.asarray(descend(observation, path))
+        part = descend(observation, path)
     except (KeyError, IndexError, TypeError):
         given = (
             f"has the keys {list(observation)}"
@@ -148,6 +164,12 @@ def _part_of(observation: Tree, path: TreePath) -> Array:
             else f"is a {type(observation).__name__}"
         )
         raise ValueError(f"{leaf_name(path)} is missing: the observation {given}.") from None
+    if np.ma.is_masked(part):
+        raise ValueError(f"{leaf_name(path)} is a masked array, and some of its values are missing.")
+    value, dtype = np.asarray(part), np.dtype(space.dtype)
+    if problem := cast_problem(value, dtype):
+        raise ValueError(f"{leaf_name(path)} {problem}")
+    return value.astype(dtype, copy=False)
 
 
 def _rows_of(masks: Tree, size: int) -> list[Tree]:
