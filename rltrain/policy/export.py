@@ -1,11 +1,13 @@
 """A policy as one ONNX or `torch.export` file, which runs without rltrain."""
 
+import contextlib
 import copy
 import io
 import json
 import logging
+import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from rltrain.agents.model import Model
 from rltrain.base.errors import RltrainError, SettingError, describe
 from rltrain.base.trees import Array, leaves
 from rltrain.data.spaces import space_tree
+from rltrain.networks.inputs import is_measurement
 from rltrain.policy.greedy_module import GreedyModule, unflatten
 from rltrain.policy.loading import Policy
 from rltrain.policy.models import restore_model
@@ -26,6 +29,9 @@ from rltrain.system.files import replacing
 _CHECKED_SIZES, _EPISODE_STEPS = (1, 3, 200), 50
 # Rounding may tip a near tie between two discrete actions.
 _TIES_ALLOWED = 2
+# A `Box` that is wider than this gives no hint of its real values.
+_WIDEST_SAMPLED = 1e6
+_TORCHS_OLDEST_OPSET = 18
 
 
 def export_policy(saved: dict[str, Any], path: Path, opset: int | None = None) -> list[str]:
@@ -39,23 +45,14 @@ def export_policy(saved: dict[str, Any], path: Path, opset: int | None = None) -
     for chatty in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(chatty).setLevel(logging.CRITICAL)
     with warnings.catch_warnings(action="ignore"):
-        try:
+        with _refusing(_hint_for_capture):
             program = _program(module, example)
+        with _refusing(lambda _: _hint_for_onnx(opset) if is_onnx else ""):
             content = _as_onnx(program, module, metadata, opset) if is_onnx else _as_pt2(program, metadata)
             act = _load(content, module.names, is_onnx)
             outputs = [(inputs, act(inputs)) for inputs in (_sample(model, size) for size in _CHECKED_SIZES)]
-        except SettingError:
-            raise
-        except Exception as error:
-            cause: BaseException = error
-            while cause.__cause__:
-                cause = cause.__cause__
-            hint = " If ONNX lacks an operation, export to F.pt2." if is_onnx else ""
-            raise RltrainError(
-                f"This network cannot be exported: {Text.from_ansi(describe(cause)).plain.splitlines()[0]}\n"
-                f"For any batch size, its forward must have x.shape[0] for len(x), and branch on no value.{hint}"
-            ) from error
-    policy = Policy(saved)
+    # Eager, since a trace could have frozen the same values that the export has.
+    policy = Policy(saved, mode="eager")
     if model.recall:
         _check(*_play_episodes(act, policy, model), model)
     else:
@@ -69,6 +66,38 @@ def export_policy(saved: dict[str, Any], path: Path, opset: int | None = None) -
     if model.recall:
         lines.append("Give memory zeros at an episode's start, and after that the last step's next_memory.")
     return lines + _on_nan(lambda inputs: act(inputs)[: len(leaves(model.spec.actions.parts))], example)
+
+
+@contextlib.contextmanager
+def _refusing(hint_for: Callable[[str], str]) -> Iterator[None]:
+    try:
+        yield
+    except SettingError:
+        raise
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        text = Text.from_ansi(describe(cause)).plain
+        raise RltrainError(
+            f"This network cannot be exported: {text.splitlines()[0]}\n{hint_for(text)}".strip()
+        ) from error
+
+
+def _hint_for_capture(error: str) -> str:
+    if re.search("Constraints? violated|specialized", error):
+        return "Its forward fixes the batch size. Write x.shape[0] for len(x), and do not loop over a batch's rows."
+    if re.search("data.dependent", error, re.IGNORECASE):
+        return "Its forward must not branch on a tensor's value, or turn one into a Python number. Use torch.where."
+    if "data is not allocated" in error:
+        return "Its forward must not take values out of tensors, as torch.tensor([x[0], x[1]]) does. Use torch.stack."
+    return ""
+
+
+def _hint_for_onnx(opset: int | None) -> str:
+    if opset and opset < _TORCHS_OLDEST_OPSET:
+        return f"torch writes opset 18 and up, and its conversion to {opset} can fail. Try --opset 18."
+    return "If ONNX lacks an operation, export to F.pt2."
 
 
 def _play_episodes(
@@ -101,22 +130,33 @@ def _on_nan(act: Callable[[list[Array]], list[Array]], example: list[Array]) -> 
 
 
 def _sample(model: Model, size: int) -> list[Array]:
-    """Measurements are drawn around what the normaliser has seen, where there is one: a space's bounds may be vast."""
     random, inputs = np.random.default_rng(size), []
     for position, space in enumerate(copy.deepcopy(leaves(space_tree(model.spec.observation_space)))):
-        space.seed(size)
-        if isinstance(space, spaces.Box) and space.dtype.kind == "f":
-            moments = model.state["normalizer"].get(f"observation{position}", {"shift": 0, "scale": 1})
-            # An input that never varied has a scale of 0.
-            spread = 1 / np.where(np.asarray(moments["scale"]), moments["scale"], 1)
-            drawn = random.normal(np.asarray(moments["shift"]), spread, (size, *space.shape))
-            inputs.append(drawn.clip(space.low, space.high).astype(space.dtype))
+        moments = model.state["normalizer"].get(f"observation{position}")
+        if isinstance(space, spaces.Box) and is_measurement(space):
+            inputs.append(_measurements(space, moments, model.normalizer.signed_log, random, size))
         else:
+            space.seed(size)
             inputs.append(np.array([space.sample() for _ in range(size)], space.dtype))
     if model.has_masks:
         heads = [random.random((size, n)) for n in model.spec.actions.layout.choices]
         inputs.append(np.hstack([(draws < 0.5) | (draws == draws.max(axis=1, keepdims=True)) for draws in heads]))
     return [*inputs, np.zeros((size, model.recall.size), np.float32)] if model.recall else inputs
+
+
+def _measurements(
+    space: spaces.Box, moments: dict[str, Any] | None, signed_log: bool, random: np.random.Generator, size: int
+) -> Array:
+    """Drawn around what the normaliser has seen, or else within the bounds. Saturated inputs would test nothing."""
+    low, high, shape = space.low.astype(np.float64), space.high.astype(np.float64), (size, *space.shape)
+    if moments and moments["count"]:
+        drawn = random.normal(moments["mean"].numpy(), np.sqrt(moments["variance"].numpy()), shape)
+        drawn = np.sign(drawn) * np.expm1(np.abs(drawn)) if signed_log else drawn
+    else:
+        is_narrow, nearest = high / 2 - low / 2 < _WIDEST_SAMPLED / 2, np.clip(0, low, high)
+        first, last = np.maximum(low, nearest - 3), np.minimum(high, nearest + 3)
+        drawn = random.uniform(np.where(is_narrow, low, first), np.where(is_narrow, high, last), shape)
+    return np.asarray((drawn if space.dtype.kind == "f" else drawn.round()).clip(low, high), space.dtype)
 
 
 def _program(module: GreedyModule, example: list[Array]) -> torch.export.ExportedProgram:
@@ -153,6 +193,12 @@ def _as_onnx(
         )
     for node in proto.graph.node:
         del node.metadata_props[:]
+        if written < _TORCHS_OLDEST_OPSET and onnx.defs.has(node.op_type, written):
+            # The conversion leaves in attributes that the older opset lacks, such as `num_outputs` of `Split`, and
+            # they make the graph invalid. The file is checked against the policy afterwards.
+            known = onnx.defs.get_schema(node.op_type, written).attributes
+            for attribute in [attribute for attribute in node.attribute if attribute.name not in known]:
+                node.attribute.remove(attribute)
     # A runtime that stops at an old opset refuses a newer file format too.
     proto.ir_version = min(proto.ir_version, max(7, onnx.helper.find_min_ir_version_for(proto.opset_import, True)))
     onnx.helper.set_model_props(proto, metadata)
@@ -176,7 +222,9 @@ def _check(actions: list[Array], wanted: list[Array], model: Model) -> None:
         elif part.is_whole:
             is_same = (got != expected).sum() <= _TIES_ALLOWED * expected.size // max(_CHECKED_SIZES)
         else:
-            is_same = bool(np.isclose(got, expected, rtol=1e-3, atol=1e-3 * part.radius).all())
+            # Relative to the range and not to the value, since a range may lie far from 0.
+            tolerance = 1e-3 * (part.radius + np.abs(expected - part.centre)) + 2 * np.abs(np.spacing(expected))
+            is_same = bool((np.abs(got - expected) <= tolerance).all())
         if not is_same:
             raise RltrainError(
                 f"The export acts differently from the policy on a batch of {len(expected)}. No file was written."

@@ -2,20 +2,20 @@ import functools
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
 from PIL import Image
-from support import composed
+from saved_policies import saved_policy
+from torch import nn
 from toys import ACTIONS, SPACES
 
 from rltrain.base.errors import RltrainError
 from rltrain.base.trees import leaves, tree_map
-from rltrain.data.spaces import EnvSpec
 from rltrain.policy import export
 from rltrain.policy.loading import Policy
-from rltrain.policy.models import build_model, describe_model
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -26,20 +26,6 @@ def _one_table_of_onnx_operators():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib)))
         yield
-
-
-def saved_policy(overrides, observations, actions, masks=False):
-    spec, config = (
-        EnvSpec(observations, actions),
-        composed("tuned=none", "normalizer.observations=true", *overrides.split()),
-    )
-    torch.manual_seed(0)
-    description = describe_model(config, spec, masks)
-    model = build_model(description, spec, torch.device("cpu"))
-    for name, moments in model.state["normalizer"].items():
-        moments["scale"].fill_(3 if name != "returns" else 1)
-    saved = description | {"weights": model.arrays(optimizers=False), "env_steps": 0, "progress": 1.0}
-    return saved, Policy(saved, 0)
 
 
 @pytest.mark.parametrize(
@@ -91,9 +77,79 @@ def test_a_file_that_would_act_differently_is_not_written(monkeypatch):
     with pytest.raises(RltrainError, match="acts differently"):
         export.export_policy(saved, Path("policy.pt2"))
     saved, _ = saved_policy("network._target_=parts.Branching", spaces.Box(-1, 1, (2,)), ACTIONS["discrete"])
-    with pytest.raises(RltrainError, match="cannot be exported"):
+    with pytest.raises(RltrainError, match=r"cannot be exported.*\n.*must not branch") as refusal:
         export.export_policy(saved, Path("policy.pt2"))
+    assert "len(x)" not in str(refusal.value)
     assert not list(Path().iterdir())
+
+
+def test_the_check_is_relative_to_the_range_of_actions_and_not_to_their_offset(monkeypatch):
+    saved, _ = saved_policy("agent=sac network.hidden=[8]", SPACES["scalar"], spaces.Box(1000, 1001, (1,)))
+    export.export_policy(saved, Path("policy.pt2"))
+    act = export.GreedyModule._act
+    monkeypatch.setattr(export.GreedyModule, "_act", lambda *arguments: act(*arguments) + 0.1)
+    with pytest.raises(RltrainError, match="acts differently"):
+        export.export_policy(saved, Path("policy.pt2"))
+
+
+class Odd(nn.Linear):
+    def __init__(self, space, habit):
+        super().__init__(2, 5)
+        self.habit = habit
+
+    def forward(self, x):
+        if self.habit == "len":
+            return super().forward(x.reshape(len(x), 2))
+        if self.habit == "rows":
+            return super().forward(torch.tensor([[row[0], row[1]] for row in x]))
+        return super().forward((x.long() & 3).float())
+
+
+@pytest.mark.parametrize(
+    ("habit", "opset", "hint"),
+    [("len", None, r"len\(x\)"), ("rows", None, "torch.stack"), ("bits", 17, "Try (--opset )?18")],
+)
+def test_a_network_that_cannot_be_exported_gets_the_hint_that_applies(habit, opset, hint):
+    overrides = f"network._target_={__name__}.Odd +network.habit={habit}"
+    saved, _ = saved_policy(overrides, spaces.Box(-1, 1, (2,)), ACTIONS["discrete"])
+    with pytest.raises(RltrainError, match=hint):
+        export.export_policy(saved, Path("policy.onnx"), opset)
+    assert not list(Path().iterdir())
+
+
+def test_auto_exports_to_opset_17():
+    saved, policy = saved_policy("agent=auto network.hidden=[8]", spaces.Box(0, 10, (1,)), ACTIONS["box"])
+    export.export_policy(saved, Path("policy.onnx"), 17)
+    onnx.checker.check_model("policy.onnx", full_check=True)
+    (acted,) = onnxruntime.InferenceSession("policy.onnx").run(None, {"observation": np.float32([[0.5]])})
+    assert acted == pytest.approx(policy.act([[0.5]]), abs=1e-5)
+
+
+@pytest.mark.parametrize("agent", ["auto", "ppo"])
+def test_float64_observations_far_from_zero_keep_their_precision(agent):
+    space, mean, spread = spaces.Box(-np.inf, np.inf, (1,), np.float64), 5_000_000.2, 0.01
+    saved, _ = saved_policy(f"agent={agent} network.hidden=[8]", space, ACTIONS["box"])
+    moments = saved["weights"]["normalizer"]["observation0"]
+    for name, value in {"count": 9, "mean": mean, "shift": mean, "variance": spread**2, "scale": 1 / spread}.items():
+        moments[name][...] = value
+    policy, observations = Policy(saved), mean + spread * np.array([[-1.0], [1.0]])
+    assert np.abs(export._sample(policy._model, 50)[0] - mean).max() < 5 * spread
+    export.export_policy(saved, Path("policy.onnx"))
+    (acted,) = onnxruntime.InferenceSession("policy.onnx").run(None, {"observation": observations})
+    assert acted == pytest.approx(policy.act(observations), abs=1e-5)
+    assert (acted[0] != acted[1]).any()
+
+
+def test_an_exported_image_policy_reads_the_last_rows():
+    saved, policy = saved_policy(
+        "agent=td3 network.hidden=[8]", spaces.Box(0, 255, (40, 43, 1), np.uint8), ACTIONS["box"]
+    )
+    export.export_policy(saved, Path("policy.onnx"))
+    images = np.zeros((3, 40, 43, 1), np.uint8)
+    images[1, -4:], images[2, :, -4:] = 255, 255
+    (acted,) = onnxruntime.InferenceSession("policy.onnx").run(None, {"observation": images})
+    assert acted == pytest.approx(policy.act(images), abs=1e-5)
+    assert len(np.unique(acted, axis=0)) == 3
 
 
 def test_a_video_shows_the_whole_episode_and_changes_no_result(train, rltrain):
