@@ -69,14 +69,14 @@ def contents_of(value: Any, hasher: Any, is_envs_own: bool) -> list[Any]:
 def own_attributes(value: Any) -> dict[str, Any]:
     """Those in its `__dict__` and its slots. No property or `__getattr__` is run."""
     found: dict[str, Any] = {}
-    for name, slot in _slots_of(type(value)):
+    for name, slot in slots_of(type(value)):
         with contextlib.suppress(AttributeError):
             found[name] = slot.__get__(value)
     return found | vars(value) if type(value).__dictoffset__ else found
 
 
 @functools.cache
-def _slots_of(kind: type) -> list[tuple[str, Any]]:
+def slots_of(kind: type) -> list[tuple[str, Any]]:
     members = (pair for base in kind.__mro__ if "__slots__" in vars(base) for pair in vars(base).items())
     return [(name, slot) for name, slot in members if isinstance(slot, types.MemberDescriptorType)]
 

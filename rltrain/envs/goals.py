@@ -7,17 +7,33 @@ import numpy as np
 
 from rltrain.base.errors import SettingError, describe
 from rltrain.base.trees import Array
+from rltrain.envs.rollback import Rollback
 
 _KEY = "buffer.hindsight"
+_NAMES = ("compute_reward", "compute_terminated")
 _FEWEST_FOR_A_BATCH, _TRIAL_CALLS = 8, 10
 
 
 class GoalFunctions:
     def __init__(self, layers: Callable[[], list[Any]]) -> None:
         """`layers` is asked each time, since an env that fails is built anew."""
-        self._reward, self._terminated = (_find(layers, name) for name in ("compute_reward", "compute_terminated"))
+        self._reward, self._terminated = (_find(layers, name) for name in _NAMES)
+        self._layers, self._rollback = layers, Rollback(layers(), set(_NAMES))
 
     def __call__(self, achieved: Array, desired: Array) -> tuple[Array, Array | None]:
+        """The env is in the middle of an episode, which replayed goals must not affect."""
+        try:
+            with self._rollback.undoing_changes(self._layers()):
+                return self._outcomes(achieved, desired)
+        except SettingError:
+            if not self._rollback.locks_large_arrays:
+                raise
+        # It may have failed on writing to a large array.
+        self._rollback.locks_large_arrays = False
+        self._reward, self._terminated = (_find(self._layers, name) for name in _NAMES)
+        return self(achieved, desired)
+
+    def _outcomes(self, achieved: Array, desired: Array) -> tuple[Array, Array | None]:
         if self._reward is None:
             raise SettingError(_KEY, "the env has no compute_reward(achieved_goal, desired_goal, info).")
         rewards = self._reward(achieved, desired).astype(np.float32)

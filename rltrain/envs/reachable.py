@@ -4,22 +4,18 @@
 depth, and follows the envs' code into classes, closures and modules. It runs once for each checkpoint.
 """
 
-import functools
 import hashlib
 import itertools
 import secrets
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
 from rltrain.base.fingerprint import is_library_code
-from rltrain.base.users_code import is_users_file
-from rltrain.envs.code_names import closure_of, globals_used, modules_imported, names_in
+from rltrain.envs.code_names import EnvCode, cell_value, globals_used, modules_imported, names_in
 from rltrain.envs.contents import SCALARS, contents_of, own_attributes
 from rltrain.envs.lasting_state import SHARED
 
-_BY_COMPUTED_NAME = frozenset({"getattr", "setattr", "vars", "__dict__"})
 _END = object()
 
 
@@ -44,17 +40,15 @@ class _Reader:
     def __init__(self, layers: list[Any]) -> None:
         # Each value is kept beside its digest, so that its id is not reused. Layers are read attribute by attribute.
         self._digests: dict[int, tuple[bytes, Any]] = {id(layer): (b"layer", layer) for layer in layers}
-        classes = [base for layer in layers for base in type(layer).__mro__ if not is_library_code(base)]
-        self._packages = {base.__module__.partition(".")[0] for base in classes} | {"__main__"}
-        self._is_followed = functools.cache(self._is_envs_code)
+        self._code = EnvCode(layers)
         self._found: dict[tuple[int, str], tuple[str, Any]] = {}
         """Class attributes and globals with their names, by the id of their owner and their name in it."""
         self._classes: set[type] = set()
         self._modules: dict[ModuleType, bool] = {}
         """Those that the code uses, and whether it may look up any name in them."""
         self._attribute_names: set[str] = set()
-        for kind in classes:
-            self._note_class(kind)
+        for layer in layers:
+            self._note_class(type(layer))
 
     def by_name(self, values: Iterable[tuple[str, Any]]) -> dict[str, str]:
         digests: dict[str, str] = {}
@@ -114,27 +108,29 @@ class _Reader:
             # A set's order differs from one process to the next.
             if isinstance(value, set | frozenset):
                 return sorted(map(self._digest, value))
-            return contents_of(value, hasher, is_envs_own=self._is_followed(type(value).__module__))
+            return contents_of(value, hasher, is_envs_own=self._code.includes(type(value).__module__))
         except Exception:
             # What cannot be read cannot be shown to have come back.
             return [secrets.token_hex()]
 
     def _parts_of_function(self, function: FunctionType) -> list[Any]:
         module, code = function.__globals__.get("__name__", ""), function.__code__
-        if not self._is_followed(module):
+        if not self._code.includes(module):
             return [code.co_qualname, getattr(function, "__wrapped__", None)]
         names, used = names_in(code), globals_used(function)
         self._attribute_names |= names.attributes
         for name, value in used.items():
             self._found[id(function.__globals__), name] = f"{module}.{name}", value
-        for value in (*used.values(), *modules_imported(function)):
             if isinstance(value, ModuleType):
-                self._note_module(value, has_any_name=not _BY_COMPUTED_NAME.isdisjoint(names.attributes))
+                self._note_module(value, has_any_name=name in names.passed_whole)
+        for imported in modules_imported(function):
+            self._note_module(imported, has_any_name=False)
         identity = code.co_firstlineno if code.co_name == "<lambda>" else code.co_qualname
-        return [identity, closure_of(function), function.__defaults__, function.__kwdefaults__, vars(function)]
+        closure = [cell_value(cell) for cell in function.__closure__ or ()]
+        return [identity, closure, function.__defaults__, function.__kwdefaults__, vars(function)]
 
     def _note_module(self, module: ModuleType, has_any_name: bool) -> None:
-        if self._is_followed(module.__name__):
+        if self._code.includes(module.__name__):
             self._modules[module] = has_any_name or self._modules.get(module, False)
 
     def _note_class(self, kind: type) -> None:
@@ -143,19 +139,9 @@ class _Reader:
         self._classes.add(kind)
         for base in (*kind.__bases__, type(kind)):
             self._note_class(base)
-        if self._is_followed(kind.__module__):
+        if self._code.includes(kind.__module__):
             for name, value in list(vars(kind).items()):
                 # Python and `enum` keep their own records under names that begin and end with an underscore.
                 is_internal = name.startswith("_abc_") or (name.startswith("_") and name.endswith("_"))
                 if not is_internal or (callable(value) and "annotate" not in name):
                     self._found[id(kind), name] = f"{kind.__name__}.{name}{SHARED}", value
-
-    def _is_envs_code(self, module_name: str) -> bool:
-        """The packages that define the envs, and any code that is not installed. Libraries have caches of their own."""
-        package = str(module_name).partition(".")[0]
-        if package in self._packages:
-            return True
-        if (module := sys.modules.get(module_name)) is None:
-            return package not in sys.modules
-        place = vars(module).get("__file__") or next(iter(vars(module).get("__path__") or ()), None)
-        return place is not None and is_users_file(place) and "-packages" not in place

@@ -82,3 +82,13 @@ class Bits(gym.Env):
         self.bits[action], self.t = 1 - self.bits[action], self.t + 1
         is_there = bool(self.bits.all())
         return self.observe(), is_there - 1.0, is_there, self.t == 10, {"is_success": is_there}
+
+
+class Restless(Line):
+    """Moves its goal whenever `compute_reward` finds it reached. Its own `step` never calls that."""
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        reward = super().compute_reward(achieved_goal, desired_goal, info)
+        if reward == 0:
+            self.goal = self.np_random.choice([-2, 1, 2, 9])
+        return reward
