@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rltrain.api.provenance import git_commit, users_code
+from rltrain.api.provenance import edited_files, git_commit, users_code, users_syntax
+from rltrain.api.task import TaskWatch
 from rltrain.base.budget import clock_of, position_of
 from rltrain.base.errors import CheckpointError, EnvError, RltrainError, describe
 from rltrain.base.imports import load_libraries, search_current_folder
@@ -17,6 +18,7 @@ from rltrain.config.saved import check_same_run, config_text, goal_of
 from rltrain.config.secrets import salted_digests, warn_of_changed_variables
 from rltrain.logs.messages import RunLog, show_messages
 from rltrain.storage.folder import RunFolder, score_of, shown_path
+from rltrain.storage.task import Task, listing
 from rltrain.system import shell
 from rltrain.system.files import write_text
 from rltrain.system.signals import Stopped, StopRequest
@@ -42,6 +44,8 @@ class Origin:
     config_files: dict[str, str] = field(default_factory=dict)
     sweep_values: dict[str, str] | None = None
     """What a sweep's command line set."""
+    in_script: bool = False
+    """Whether `rltrain.train` asked."""
 
 
 def run_job(path: Path, get_config: Callable[[], dict[str, Any]], origin: Origin) -> float:
@@ -83,12 +87,18 @@ class _Job:
         config = validated(config, self._origin.typed_keys)
         code, leaves_device_open = users_code(config), config["device"] == "auto"
         saved, checkpoint = self._saved_run()
-        if saved:
+        earlier = Task.of_run(self.folder, saved, checkpoint) if saved else None
+        watch = TaskWatch(config, earlier, self._origin.in_script)
+        edits = watch.training_edits(earlier) if earlier else []
+        if saved and earlier:
             derive(config, saved)
             warn_of_changed_variables(config, self.folder.summary().get("provenance", {}))
-            if (score := self._finished_score(saved, config, checkpoint)) is not None:
-                self._warn_of_edits(code)
-                return score
+            if self._has_finished(saved, config, checkpoint):
+                self._check_same_env(edits)
+                if not earlier.changes(watch.task):
+                    return self._finished_score(config)
+            if not checkpoint:
+                raise CheckpointError(f"The checkpoints of {self.folder.path} are gone, so the run cannot go on.")
 
         def commit() -> None:
             self._is_accepted = True
@@ -108,7 +118,8 @@ class _Job:
                 commit()
 
         with contextlib.ExitStack() as cleanup:
-            self._trainer = trainer = build_trainer(
+            cleanup.callback(self._note_last_writes, watch)
+            trainer = build_trainer(
                 config, self.folder, checkpoint, cleanup, accept, self._origin.sweep_values or {}, code
             )
             # Its maps would keep the file on the disk long after it is replaced.
@@ -117,7 +128,14 @@ class _Job:
             # Code that swallowed the signal's exception may have left the restored state incomplete.
             if self.stop.is_set():
                 raise Stopped(self.stop.signal)
+            # The env's module is imported by now, and this pins the source that later jobs of this process will run.
+            users_code(config)
+            if edits and trainer.record.resume_exact:
+                log.warning("The resume is not exact: %s since the run was saved.", listing(edits))
+                trainer.record.resume_exact = False
             commit()
+            trainer.set_task(watch, earlier)
+            self._trainer = trainer
             trainer.train(self.stop)
             if not trainer.is_finished:
                 raise Stopped(self.stop.signal)
@@ -171,6 +189,7 @@ class _Job:
             "tuned": self._origin.tuned,
         }
         now |= {"files": code, "config_files": self._origin.config_files, "variables": salted_digests(config)}
+        now["syntax"] = users_syntax(config)
         first = self.folder.summary().get("provenance")
         if not first or not self.folder.checkpoints.states():
             return now | {"resumes": []}
@@ -182,11 +201,26 @@ class _Job:
         if checkpoints.best.exists() and not (file.exists() and file.read_bytes() == config_text(config).encode()):
             log.info("The earlier run's best policy is kept as %s.", shown_path(checkpoints.set_best_aside()))
 
-    def _warn_of_edits(self, code: dict[str, str]) -> None:
-        if edited := self.folder.edited_files(code):
-            log.warning(
-                "%s has changed since this run finished. Its results are of the earlier code.", ", ".join(edited)
+    def _note_last_writes(self, watch: TaskWatch) -> None:
+        """An env may write to its files only when it is closed."""
+        if self._trainer and (summary := self.folder.summary()).get("task"):
+            watch.note_writes()
+            if summary["task"]["written"] != watch.task.written:
+                self.folder.write_summary(summary["status"], task=summary["task"] | {"written": watch.task.written})
+
+    def _check_same_env(self, edits: list[str]) -> None:
+        if edits:
+            raise RltrainError(
+                f"{listing(edits)} since the run in {self._shown_path} finished, so its policy and its score are of an "
+                f"earlier env. Train in a new folder, or raise the budget to go on in the present env."
             )
+
+    def _finished_score(self, config: dict[str, Any]) -> float:
+        summary = self.folder.summary()
+        log.info("%s has already finished, with %s.", self._shown_path, describe_score(summary))
+        if edited := edited_files(config, summary):
+            log.warning("%s since this run began. Its results are of the earlier code.", listing(edited))
+        return score_of(summary)
 
     def _saved_run(self) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
         """The settings that this folder is bound to, and its checkpoint. With no checkpoint yet it is bound to none."""
@@ -202,16 +236,9 @@ class _Job:
                 raise RltrainError(f"{folder.path} holds a {file.name} that is no run's. Choose another hydra.run.dir.")
         return None, None
 
-    def _finished_score(
-        self, saved: dict[str, Any], config: dict[str, Any], checkpoint: dict[str, Any] | None
-    ) -> float | None:
-        """The score of a run that has nothing left to do. Raises if the run cannot go on with `config`."""
+    def _has_finished(self, saved: dict[str, Any], config: dict[str, Any], checkpoint: dict[str, Any] | None) -> bool:
+        """Raises if the run cannot go on with `config`."""
         summary = self.folder.summary()
         step, _ = clock_of(checkpoint["policy"] if checkpoint else summary)
         check_same_run(saved, config, step, self.folder.path)
-        if self.folder.has_finished(goal_of(config)) and clock_of(summary)[0] == step:
-            log.info("%s has already finished, with %s.", self._shown_path, describe_score(summary))
-            return score_of(summary)
-        if not checkpoint:
-            raise CheckpointError(f"The checkpoints of {self.folder.path} are gone, so the run cannot go on.")
-        return None
+        return self.folder.has_finished(goal_of(config)) and clock_of(summary)[0] == step

@@ -1,88 +1,75 @@
 """Which code a run was made with."""
 
-import ast
 import contextlib
-import importlib.util
-import re
 import subprocess
-import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from rltrain.base.errors import RltrainError
 from rltrain.base.imports import LIVE_PREFIX, locate
 from rltrain.base.live_code import own_code
-from rltrain.base.users_code import hash_of, is_users_file
-
-_first_read: WeakKeyDictionary[Any, bytes] = WeakKeyDictionary()
-"""A module that is loaded goes on running as it was, whatever becomes of its file."""
+from rltrain.base.reachable_code import (
+    file_name,
+    imports_in,
+    is_installed,
+    module_file,
+    parsed,
+    short_hash,
+    source_of,
+    syntax,
+)
+from rltrain.base.users_code import hash_of
+from rltrain.storage.task import module_of, targets_in
+from rltrain.system.toolchain import find_program
 
 
 def users_code(config: dict[str, Any]) -> dict[str, str]:
     """The hash of each of the user's modules that the config names, and of theirs that those import."""
-    hashes, waiting = {}, []
-    # A logger changes nothing that is learned.
-    for name in _named({key: section for key, section in config.items() if key != "logger"}):
-        if name.startswith(("__main__", f"{LIVE_PREFIX}:")):
+    hashes = {name: hash_of(source) for name, source in _sources(config)}
+    for name in _targets(config):
+        if _is_live(name):
             # The rest of a script or a notebook is no part of the run.
             with contextlib.suppress(RltrainError, OSError, TypeError):
                 hashes[name] = hash_of(own_code(locate("", name)).encode())
-        else:
-            waiting.append(name.partition(":")[0] if ":" in name else name.rpartition(".")[0])
-    seen = set()
-    while waiting:
-        if (name := waiting.pop()) not in seen and (file := _file_of(name)):
-            source = (
-                _first_read.setdefault(sys.modules[name], file.read_bytes())
-                if name in sys.modules
-                else file.read_bytes()
-            )
-            # As it is named within its package, so that it stays the same on another machine.
-            hashes["/".join(file.parts[-1 - name.count(".") - (file.stem == "__init__") :])] = hash_of(source)
-            waiting += _imports(source, name if file.stem == "__init__" else name.rpartition(".")[0])
-        seen.add(name)
     return dict(sorted(hashes.items()))
+
+
+def users_syntax(config: dict[str, Any]) -> dict[str, str]:
+    """A digest of each of those modules that comments, docstrings and layout do not change."""
+    return {name: short_hash(syntax(parsed(source))) for name, source in sorted(_sources(config))}
+
+
+def edited_files(config: dict[str, Any], summary: dict[str, Any]) -> list[str]:
+    """The user's files whose code is another than when the run began."""
+    provenance, now = summary.get("provenance", {}), users_syntax(config)
+    hashes, same = provenance.get("files", {}), dict(now.items() & provenance.get("syntax", {}).items())
+    return [name for name, new in users_code(config).items() if hashes.get(name, new) != new and name not in same]
 
 
 def git_commit() -> str | None:
     """Of the current folder, with `-dirty` if tracked files differ from it."""
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        return subprocess.run(command, capture_output=True, check=True, timeout=10).stdout.decode().strip()
+    if git := find_program("git"):
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            command = [git, "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            return subprocess.run(command, capture_output=True, check=True, timeout=10).stdout.decode().strip()
     return None
 
 
-def _named(node: Any) -> Iterator[str]:
-    if isinstance(node, dict):
-        yield from (value for key, value in node.items() if key in ("_target_", "id") and isinstance(value, str))
-        node = list(node.values())
-    if isinstance(node, list):
-        for branch in node:
-            yield from _named(branch)
+def _targets(config: dict[str, Any]) -> Iterator[str]:
+    """A logger changes nothing that is learned."""
+    return targets_in(config | {"logger": None})
 
 
-def _file_of(name: str) -> Path | None:
+def _is_live(target: str) -> bool:
+    return target.startswith(("__main__", f"{LIVE_PREFIX}:"))
+
+
+def _sources(config: dict[str, Any]) -> Iterator[tuple[str, bytes]]:
     """Installed packages have versions, and are left out."""
-    if not re.fullmatch(r"\w+(\.\w+)*", name):
-        return None
-    # Finding a submodule imports its package, which must not happen to one that is not the user's.
-    for part in (name.partition(".")[0], name):
-        try:
-            spec = importlib.util.find_spec(part)
-        except Exception:
-            return None
-        if spec is None or (spec.origin and ("-packages" in spec.origin or not is_users_file(spec.origin))):
-            return None
-    return Path(spec.origin) if spec and spec.origin and spec.origin.endswith(".py") else None
-
-
-def _imports(source: bytes, package: str) -> Iterator[str]:
-    with contextlib.suppress(SyntaxError, ImportError, ValueError):
-        for node in ast.walk(ast.parse(source)):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                yield from (module, *(f"{module}.{alias.name}" for alias in node.names))
+    waiting, seen = [module_of(target) for target in _targets(config) if not _is_live(target)], set()
+    while waiting:
+        module = waiting.pop()
+        if module not in seen and (file := module_file(module)) and file.is_file() and not is_installed(file):
+            yield file_name(module, file), (source := source_of(module, file))
+            waiting += (name for _, target, run in imports_in(parsed(source), module, file) for name in (target, run))
+        seen.add(module)

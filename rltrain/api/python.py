@@ -91,7 +91,7 @@ def _run(arguments: list[str]) -> Path:
     HydraConfig.instance().set_config(composed)
     with read_write(composed), open_dict(composed):
         del composed["hydra"]
-    run_composed(composed, HydraConfig.get(), ["rltrain", *arguments])
+    run_composed(composed, HydraConfig.get(), ["rltrain", *arguments], in_script=True)
     return folder
 
 

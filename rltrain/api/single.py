@@ -15,7 +15,7 @@ from rltrain.config.composed import own_config_files, tuned_name
 from rltrain.storage.folder import RunFolder
 
 
-def run_composed(composed: DictConfig, context: HydraConf, command: Sequence[str]) -> float:
+def run_composed(composed: DictConfig, context: HydraConf, command: Sequence[str], in_script: bool = False) -> float:
     # Unresolved, since an interpolation in an override is meant for the place that it is put in.
     overrides: Any = OmegaConf.to_container(context.overrides)
     typed, path = typed_values(overrides["task"]), Path(context.runtime.output_dir)
@@ -24,6 +24,10 @@ def run_composed(composed: DictConfig, context: HydraConf, command: Sequence[str
             RunFolder(path).remove_if_unused()
             raise SettingError(f"hydra/{group}", "is unused in a single run. Add -m.")
     origin = Origin(
-        command=list(command), typed_keys=typed, tuned=tuned_name(context), config_files=own_config_files(context)
+        command=list(command),
+        typed_keys=typed,
+        tuned=tuned_name(context),
+        config_files=own_config_files(context),
+        in_script=in_script,
     )
     return run_job(path, lambda: job_config(composed, context, typed, path), origin)

@@ -1,6 +1,7 @@
 """What tells apart the classes and functions of a script or a notebook, which have no module of their own."""
 
 import contextlib
+import dis
 import functools
 import inspect
 import re
@@ -20,6 +21,8 @@ def bound_values(factory: Any) -> str:
     values = [value for value in inspect.getclosurevars(factory).nonlocals.values() if isinstance(value, _CONSTANT)]
     if factory.__name__ == "<lambda>":
         values += [factory.__code__.co_names, factory.__code__.co_consts, factory.__defaults__]
+        # From Python 3.14 on, small integers are not among the constants.
+        values += [step.arg for step in dis.get_instructions(factory) if step.opname == "LOAD_SMALL_INT"]
     return _text(values) if values else ""
 
 

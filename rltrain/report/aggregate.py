@@ -10,8 +10,8 @@ import numpy as np
 
 from rltrain.base.errors import SettingError, suggest
 from rltrain.base.trees import Array
-from rltrain.report.grouping import Group, by_env, by_setting, env_of
-from rltrain.report.ranking import as_text
+from rltrain.report.grouping import Group, by_env, by_setting
+from rltrain.report.ranking import as_text, evaluation_words
 from rltrain.report.statistics import (
     chance_of_improvement,
     interquartile_mean,
@@ -35,13 +35,7 @@ class Aggregate:
 
 
 def env_name(group: Group) -> str:
-    env = env_of(group.runs[0])
-    others = (
-        f"{key[4:]}={as_text(value)}"
-        for key, value in env.items()
-        if key.startswith("env.") and key != "env.id" and value != []
-    )
-    return " ".join([str(env.get("env.id", "")), *others]).strip()
+    return " ".join(evaluation_words(group.runs[0]))
 
 
 def aggregate(groups: Sequence[Group], given_ranges: Mapping[str, tuple[float, float]] | None) -> Aggregate:

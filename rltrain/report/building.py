@@ -11,6 +11,7 @@ from rltrain.report.aggregate import Aggregate, aggregate, env_name
 from rltrain.report.grouping import by_env, group_runs, other_differences
 from rltrain.report.ranking import Ranking, rank
 from rltrain.report.runs import find_runs
+from rltrain.report.tasks import assign_evaluations
 
 _MOST_DIFFERENCES = 8
 
@@ -28,13 +29,14 @@ def build_report(
     folders: Sequence[Path], threshold: float | None, ranges: Mapping[str, tuple[float, float]] | None
 ) -> Report:
     found = find_runs(folders)
+    versions = assign_evaluations(found.finished)
     tasks = group_runs(found)
     rankings = [rank(groups, threshold) for groups in tasks]
     groups = [group for groups in tasks for group in groups]
     overall = aggregate(groups, ranges)
-    notes = list(overall.notes)
+    notes = overall.notes + versions
     if len(rankings) > 1:
-        notes.append("These runs differ in env, budget or opponent, so each kind is ranked apart.")
+        notes.append("These runs differ in env, evaluation or budget, so each kind is ranked apart.")
     for alike in by_env(groups):
         if differences := other_differences(alike):
             more = (

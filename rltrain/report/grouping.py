@@ -1,23 +1,23 @@
 """Which runs are seeds of one setting, which settings can be ranked together, and what to call each."""
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rltrain.config.flat import INCIDENTAL
-from rltrain.migrations.saved import LATER_KEYS
 from rltrain.report.runs import Found, Run
+from rltrain.report.tasks import canonical
 
 T = TypeVar("T")
 
-# Scores mean the same only where these agree.
+# A difference in one of these is named even between two agents.
 _TASK = (
     "env.id", "env._target_", "env.kwargs.", "env.wrappers", "env.max_episode_steps", "trainer.total_steps",
     "trainer.stop_at_return", "trainer.eval_opponent", "trainer.eval_max_steps", "env.eval_kwargs.", "env.score",
     "trainer.eval_stochastic",
 )  # fmt: skip
+_BUDGET = ("trainer.total_steps", "trainer.stop_at_return")
 # Each of these brings keys and defaults of its own.
 _FAMILY = ("env.id", "agent", "buffer", "optimizer", "network._target_")
 _NAMED_DIFFERENCES = {
@@ -41,8 +41,8 @@ def group_runs(found: Found) -> list[list[Group]]:
     """A list of groups for each task and budget."""
     runs, swept = found.finished, found.swept_keys
     # A job that never started has no code to tell it by.
-    left_out = Counter(_canonical(_telling(settings, swept) | {"code": None}) for settings in found.left_out_settings)
-    by_setting = _split(runs, lambda run: _telling(run.settings, swept))
+    left_out = Counter(canonical(_telling(settings, swept) | {"code": None}) for settings in found.left_out_settings)
+    by_setting = _split(runs, lambda run: [_telling(run.settings, swept), run.evaluation])
     settings = [_telling(members[0].settings, swept) for members in by_setting]
     keys = [key for key in _varying(settings) if key in _FAMILY or key in swept or key.startswith(_TASK)]
     if "env.id" in keys:
@@ -51,19 +51,14 @@ def group_runs(found: Found) -> list[list[Group]]:
     for family in _split(settings, lambda setting: [setting.get(key) for key in _FAMILY]):
         keys += _varying(family)
     groups = [
-        Group({key: setting.get(key) for key in keys}, members, left_out[_canonical(setting | {"code": None})])
+        Group({key: setting.get(key) for key in keys}, members, left_out[canonical(setting | {"code": None})])
         for setting, members in zip(settings, by_setting, strict=True)
     ]
     return _split(groups, lambda group: task_of(group.runs[0]))
 
 
-def env_of(run: Run) -> dict[str, Any]:
-    """The part of its task that is the env itself, whatever the budget."""
-    return {key: value for key, value in task_of(run).items() if key.startswith(("env.", "trainer.eval_opponent"))}
-
-
 def by_env(groups: Iterable[Group]) -> list[list[Group]]:
-    return _split(groups, lambda group: env_of(group.runs[0]))
+    return _split(groups, lambda group: group.runs[0].evaluation)
 
 
 def by_setting(groups: Sequence[Group]) -> list[tuple[dict[str, Any], list[Group]]]:
@@ -71,7 +66,7 @@ def by_setting(groups: Sequence[Group]) -> list[tuple[dict[str, Any], list[Group
     compared = {key for alike in by_env(groups) for key in _varying([group.params for group in alike])}
 
     def setting_of(group: Group) -> dict[str, Any]:
-        own = {key: value for key, value in group.params.items() if key in compared and not key.startswith("env.")}
+        own = {key: value for key, value in group.params.items() if key in compared}
         return {"agent": group.runs[0].settings["agent"]} | own
 
     return [(setting_of(members[0]), members) for members in _split(groups, setting_of)]
@@ -97,9 +92,8 @@ def _origin_of(run: Run) -> dict[str, Any]:
 
 
 def task_of(run: Run) -> dict[str, Any]:
-    task = {
-        key: value for key, value in run.settings.items() if key.startswith(_TASK) and LATER_KEYS.get(key, ...) != value
-    }
+    """Runs are ranked together if they were evaluated alike, and had the same budget."""
+    task = run.evaluation | {key: run.settings[key] for key in _BUDGET if key in run.settings}
     is_unevaluated = run.settings.get("trainer.eval_episodes") == 0
     if not task["trainer.total_steps"]:
         task["data.updates"] = run.settings["data.updates"]
@@ -132,9 +126,5 @@ def _varying(settings: Sequence[dict[str, Any]]) -> list[str]:
 def _split(items: Iterable[T], by: Callable[[T], Any]) -> list[list[T]]:
     parts = defaultdict(list)
     for item in items:
-        parts[_canonical(by(item))].append(item)
+        parts[canonical(by(item))].append(item)
     return list(parts.values())
-
-
-def _canonical(value: Any) -> str:
-    return json.dumps(value, sort_keys=True, default=str)

@@ -14,7 +14,6 @@ from rltrain.report.runs import Run
 from rltrain.report.statistics import bootstrap_interval, chance_to_beat, differs_clearly, interquartile_mean
 
 ENOUGH_SEEDS = 5
-_USUAL_LIMIT = 10_000
 
 
 @dataclass
@@ -50,6 +49,10 @@ def rank(groups: list[Group], threshold: float | None) -> Ranking:
         figures["success_rate"] = _mean_of([run.summary.get("success_rate") for run in group.runs])
         infos = [run.summary.get("eval_info", {}) for run in group.runs]
         figures["info"] = {key: _mean_of([info.get(key) for info in infos]) for key in infos[0]}
+        steps = [run.summary.get("eval_info_per_step", {}) for run in group.runs]
+        figures["info_per_step"] = {
+            key: _mean_of([info.get(key, {}).get("mean") for info in steps]) for key in steps[0]
+        }
         figures |= _time_to(threshold, group.runs)
         chance = chance_to_beat(leader, scores)
         figures["leader_beats"] = chance if place > 1 else None
@@ -59,9 +62,36 @@ def rank(groups: list[Group], threshold: float | None) -> Ranking:
     verdicts = _verdicts(rows)
     if goal is not None:
         verdicts.append(f"These runs stop early at {goal:g}, so the steps that they took say more than their scores.")
+    summaries = [run.summary for group in groups for run in group.runs]
+    if cut := sum(bool(summary.get("eval_episodes_cut")) for summary in summaries):
+        verdicts.append(f"The scores of {cut} runs include episodes that were cut at trainer.eval_max_steps.")
+    if doubted := sum("updates_in_doubt" in summary for summary in summaries):
+        verdicts.append(f"In {doubted} runs, some compiled updates differed from eager ones. Their logs say which.")
+    if changed := sum(bool(summary.get("task_since")) for summary in summaries):
+        verdicts.append(
+            f"The evaluation of {changed} runs changed on the way. Their curves begin there, so they may have reached "
+            "the threshold earlier."
+        )
     if copies:
         verdicts.append(f"Left out, since they repeat another run's seed and weights: {copies} runs.")
     return Ranking(title, threshold, rows, verdicts)
+
+
+def evaluation_words(run: Run) -> list[str]:
+    """The env's id, and each way in which its evaluation is not the plain one."""
+    rest = dict(run.evaluation)
+    words = [str(rest.pop("env.id", ""))]
+    if str(rest.get("env._target_")).startswith("rltrain."):
+        del rest["env._target_"]
+    opponent, max_steps = rest.pop("trainer.eval_opponent", "random"), rest.pop("trainer.eval_max_steps", None)
+    phrases = {
+        f"against {opponent}": "win_rate" in run.summary or opponent != "random",
+        "scored by the recent training return": run.settings.get("trainer.eval_episodes") == 0,
+        "sampling actions": rest.pop("trainer.eval_stochastic", False),
+        f"evaluated for at most {max_steps or 0:,}": max_steps,
+    }
+    words += [f"{key.partition('.')[2]}={as_text(value)}" for key, value in rest.items()]
+    return [*filter(None, words), *(phrase for phrase, applies in phrases.items() if applies)]
 
 
 def as_text(value: Any) -> str:
@@ -103,21 +133,11 @@ def _time_to(threshold: float, runs: list[Run]) -> dict[str, Any]:
 
 
 def _title(task: dict[str, Any], run: Run) -> str:
-    limits = {key: value for key, value in task.items() if key.startswith("env.") and key != "env.id" and value != []}
-    parts = [str(task.get("env.id", "")), *(f"{key[4:]}={as_text(value)}" for key, value in limits.items())]
-    if "win_rate" in run.summary:
-        parts.append(f"against {task['trainer.eval_opponent']}")
     length = length_of({"env_steps": task["trainer.total_steps"], "updates": task.get("data.updates", 0)})
-    parts.append(length + (" after pretraining" if task["is_pretrained"] else ""))
-    if task["is_unevaluated"]:
-        parts.append("scored by the recent training return")
-    elif "trainer.eval_stochastic" in task:
-        parts.append("sampling actions")
+    parts = [*evaluation_words(run), length + (" after pretraining" if task["is_pretrained"] else "")]
     if "trainer.stop_at_return" in task:
         parts.append(f"stopping at {task['trainer.stop_at_return']:g}")
-    if task.get("trainer.eval_max_steps", _USUAL_LIMIT) != _USUAL_LIMIT:
-        parts.append(f"evaluated for at most {task['trainer.eval_max_steps']:,}")
-    return ", ".join(filter(None, parts))
+    return ", ".join(parts)
 
 
 def _label(group: Group, groups: list[Group]) -> str:

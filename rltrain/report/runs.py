@@ -19,6 +19,7 @@ from rltrain.config.flat import settings_of
 from rltrain.migrations.saved import migrate_config
 from rltrain.storage.folder import RunFolder, held_out_text, score_of
 from rltrain.storage.manifest import FILE_NAME, Manifest
+from rltrain.storage.task import Task, evaluation_settings
 
 
 @dataclass
@@ -28,6 +29,9 @@ class Run:
     summary: dict[str, Any]
     curve: Array
     """A row for each evaluation: step, seconds of training, return."""
+    task: Task
+    evaluation: dict[str, Any] = field(default_factory=dict)
+    """Flat keys that are equal for the runs whose scores compare. See `assign_evaluations`."""
 
 
 @dataclass
@@ -72,6 +76,7 @@ def find_runs(roots: Sequence[Path]) -> Found:
             ).checkpoints.states():
                 _read(folder, found)
             seen.add(place)
+    _name_code_versions(found.finished)
     if not (found.finished or found.failed or found.unfinished or found.unscored):
         raise RltrainError(f"There is no run in {', '.join(map(str, roots))}.")
     return found
@@ -93,28 +98,51 @@ def _read(folder: Path, found: Found) -> None:
         elif not np.isfinite(score_of(summary)):
             found.failed[folder] = "its score is not a finite number"
         else:
-            settings = _settings(folder) | dict.fromkeys(found.left_to_the_agent.get(folder, ()), "auto")
-            found.finished.append(Run(folder, settings | _code_of(summary), summary, _curve(folder, summary)))
+            found.finished.append(_finished_run(folder, summary, found))
             return
         if (folder / "config.yaml").exists():
-            found.left_out_settings.append(_settings(folder) | _code_of(summary))
+            found.left_out_settings.append(settings_of(_config(folder)))
     except (OSError, ValueError, KeyError, TypeError, RltrainError) as error:
         found.failed[folder] = f"it cannot be read: {type(error).__name__}: {' '.join(str(error).split())}"
 
 
-def _settings(folder: Path) -> dict[str, Any]:
+def _finished_run(folder: Path, summary: dict[str, Any], found: Found) -> Run:
+    config, stored = _config(folder), RunFolder(folder)
+    task = Task(**summary["task"]) if summary.get("task") else Task.of_run(stored, config)
+    if summary.get("task"):
+        if task.changes(Task(evaluation_settings(config))) and stored.checkpoints.states():
+            # config.yaml has been edited since the score was recorded.
+            config = stored.checkpoints.load_latest(["config"])["config"]
+        task.settings = evaluation_settings(config)
+    settings = settings_of(config) | dict.fromkeys(found.left_to_the_agent.get(folder, ()), "auto")
+    return Run(folder, settings, summary, _curve(folder, summary), task)
+
+
+def _config(folder: Path) -> dict[str, Any]:
     # OmegaConf would take most of a large report's time, so it gets only a file that seems damaged.
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError):
-        return settings_of(migrate_config(yaml.load((folder / "config.yaml").read_bytes(), yaml.CSafeLoader)))
-    return settings_of(RunFolder(folder).config())
+        config = migrate_config(yaml.load((folder / "config.yaml").read_bytes(), yaml.CSafeLoader))
+        if settings_of(config) and evaluation_settings(config):
+            return config
+    return RunFolder(folder).config()
 
 
-def _code_of(summary: dict[str, Any]) -> dict[str, str]:
+def _name_code_versions(runs: Sequence[Run]) -> None:
     """As a setting, so that runs of other code are not pooled. A run that was resumed after an edit is a kind of its own."""
-    provenance = summary.get("provenance") or {}
-    versions = [start["files"] for start in (provenance, *provenance.get("resumes", ())) if start.get("files")]
-    text = "".join(dict.fromkeys(json.dumps(files, sort_keys=True) for files in versions))
-    return {"code": hash_of(text.encode())[:7]} if text else {}
+
+    def starts(run: Run) -> list[dict[str, Any]]:
+        provenance = run.summary.get("provenance") or {}
+        return [start for start in (provenance, *provenance.get("resumes", ())) if start.get("files")]
+
+    # Files that differ only in comments have one digest of their syntax. Older runs recorded none.
+    known = (start for run in runs for start in starts(run))
+    syntax = {start["files"].get(name): digest for start in known for name, digest in start.get("syntax", {}).items()}
+    for run in runs:
+        versions = [
+            sorted((name, syntax.get(sha, sha)) for name, sha in start["files"].items()) for start in starts(run)
+        ]
+        if text := "".join(dict.fromkeys(map(json.dumps, versions))):
+            run.settings["code"] = hash_of(text.encode())[:7]
 
 
 def _summary_from_checkpoint(folder: Path) -> dict[str, Any]:
@@ -131,7 +159,11 @@ def _summary_from_checkpoint(folder: Path) -> dict[str, Any]:
         "updates": policy.get("updates", 0),
         "eval_return": score,
     }
-    summary |= {"best_eval_return": checkpoints.best_score(), "train_seconds": record["train_seconds"]}
+    summary |= {
+        "best_eval_return": (checkpoints.best_policy() or {}).get("eval_return"),
+        "train_seconds": record["train_seconds"],
+    }
+    summary |= {name: record[name] for name in ("task", "task_since", "eval_info_per_step") if name in record}
     return (
         summary | {"weights_sha256": str(folder), "eval_info": record.get("eval_info", {})} | dict(record["eval_rates"])
     )
@@ -148,5 +180,7 @@ def _curve(folder: Path, summary: dict[str, Any]) -> Array:
     rows = (json.loads(line) for line in lines if f'"{tag}"'.encode() in line and line.rstrip().endswith(b"}"))
     last_step, _ = clock_of(summary)
     seconds_a_step = summary["train_seconds"] / last_step
-    points = [(r["step"], r.get("time/train_seconds", r["step"] * seconds_a_step), r[tag]) for r in rows]
+    # Where the evaluation changed, a step may have been scored twice. The later score is the present task's.
+    by_step = {row["step"]: row for row in rows if row["step"] >= summary.get("task_since", 0)}
+    points = [(step, row.get("time/train_seconds", step * seconds_a_step), row[tag]) for step, row in by_step.items()]
     return np.array(points or [(last_step, summary["train_seconds"], summary["eval_return"])], np.float64)

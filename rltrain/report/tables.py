@@ -73,12 +73,13 @@ def number(value: float) -> str:
 
 def csv_text(rankings: Sequence[Ranking]) -> str:
     rows = [row.figures for ranking in rankings for row in ranking.rows]
-    info_keys = dict.fromkeys(key for row in rows for key in row["info"])
+    infos = ("info", "info_per_step")
+    info_keys = dict.fromkeys((kind, key) for kind in infos for row in rows for key in row[kind])
     flat = [
         {"task": row["task"]}
         | row["params"]
-        | {k: v for k, v in row.items() if k not in ("params", "runs", "info")}
-        | {f"info/{key}": row["info"].get(key) for key in info_keys}
+        | {k: v for k, v in row.items() if k not in ("params", "runs", *infos)}
+        | {f"{kind}/{key}": row[kind].get(key) for kind, key in info_keys}
         for row in rows
     ]
     return _as_csv(flat)

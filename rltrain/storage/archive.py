@@ -16,7 +16,7 @@ from rltrain.base.trees import Array
 from rltrain.migrations.saved import migrate_checkpoint
 from rltrain.system.files import replacing
 
-FORMAT = 2
+FORMAT = 3
 
 _MAP_FROM_BYTES = 1 << 20
 _TAGGED: dict[str, Callable[[Any], Any]] = {

@@ -1,5 +1,6 @@
 """The `checkpoints/` folder: the last two full states, and the best policy."""
 
+import copy
 import itertools
 import logging
 from collections.abc import Sequence
@@ -58,12 +59,13 @@ class Checkpoints:
         names = (self.folder / f"best-earlier-{serial}.npz" for serial in itertools.count(1))
         return self.best.rename(next(name for name in names if not name.exists()))
 
-    def best_score(self) -> float | None:
+    def best_policy(self) -> dict[str, Any] | None:
         """`best.npz` is written as soon as it is earned, so it may be newer than the last full state."""
         if not self.best.exists():
             return None
         try:
-            return float(read_archive(self.best)["policy"]["eval_return"])
+            # Large arrays are maps of the file, which on Windows would keep it from being replaced.
+            return copy.deepcopy(dict(read_archive(self.best)["policy"]))
         except DamagedArchiveError as error:
             log.warning("%s The next evaluation will replace it.", error)
             return None

@@ -75,11 +75,6 @@ class RunFolder:
     def has_finished(self, goal: dict[str, Any]) -> bool:
         return (goal | {"status": "finished"}).items() <= self.summary().items()
 
-    def edited_files(self, hashes: dict[str, str]) -> list[str]:
-        """Those of the user's whose hash is another than when the run began."""
-        earlier = self.summary().get("provenance", {}).get("files", {})
-        return [name for name, digest in hashes.items() if earlier.get(name, digest) != digest]
-
     def is_in_use(self) -> bool:
         """By another process. Asking takes the lock for a moment."""
         if not self.lock.path.exists():
@@ -97,14 +92,15 @@ class RunFolder:
             self.write_summary("failed", error=problem)
 
     def write_summary(self, status: str, afresh: bool = False, **fields: Any) -> None:
-        """Fields that are not given keep their values, unless the run starts `afresh`."""
+        """Fields that are not given keep their values, unless the run starts `afresh` or they came with the last score."""
         counters = {"env_steps": 0, "updates": 0, "train_seconds": 0.0, "resume_exact": True}
         blank = counters | dict.fromkeys(("eval_return", "best_eval_return", "weights_sha256", "checkpoint_step"))
         if not hasattr(self, "_versions"):
             self._versions = {name: metadata.version(name) for name in _PACKAGES}
-        summary = (
-            {"status": status} | blank | ({} if afresh else self.summary()) | {"status": status, "error": None} | fields
-        )
+        kept = {} if afresh else self.summary()
+        if "eval_return" in fields:
+            kept = {name: value for name, value in kept.items() if not name.endswith(("_rate", "held_out"))}
+        summary = {"status": status} | blank | kept | {"status": status, "error": None} | fields
         write_text(self.summary_file, json.dumps(summary | {"versions": self._versions}, indent=2) + "\n")
 
     def remove_if_unused(self) -> None:

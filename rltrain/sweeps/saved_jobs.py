@@ -16,6 +16,7 @@ from rltrain.base.overrides import typed_values
 from rltrain.config.resumed import overridden
 from rltrain.config.saved import check_same_run, goal_of
 from rltrain.storage.manifest import Manifest
+from rltrain.storage.task import evaluation_settings
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ class SavedJobs(Sweeper):
             config = validated(config)
             trained = with_budget(job.config, manifest.least_budget(job))
             check_same_run(trained, config, clock_of(folder.summary())[0], folder.path)
-            if folder.has_finished(goal_of(config)):
+            if folder.has_finished(goal_of(config)) and evaluation_settings(config) == evaluation_settings(job.config):
                 unchanged += 1
                 job.config["trainer"]["stop_at_return"] = config["trainer"]["stop_at_return"]
                 job.config = with_budget(job.config, budget_of(config))

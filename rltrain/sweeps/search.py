@@ -24,16 +24,15 @@ from rltrain.base.overrides import typed_values
 from rltrain.base.seeding import derive_seed
 from rltrain.base.settings import Range, Repeats, check
 from rltrain.config.arguments import config_flags
-from rltrain.config.flat import INCIDENTAL
 from rltrain.storage.folder import shown_path
 from rltrain.storage.manifest import Job
+from rltrain.sweeps.comparable import StudyGuard
 from rltrain.sweeps.supervisor import Supervisor
 from rltrain.system import shell
 from rltrain.system.resources import usable_cores
 
 log = logging.getLogger(__name__)
 
-_INCIDENTAL = (*INCIDENTAL, "logger=", "sampler=inline", "sampler=threads", "sampler=processes")
 _PERCENTS_OF_THE_BUDGET, _TRIALS_BEFORE_PRUNING = (25, 50, 100), 3
 
 
@@ -73,16 +72,17 @@ class OptunaSearch(Sweeper):
 
         supervisor = self._supervisor
         self._space = space = read_space([*self._params, *arguments], self._config, self._loader)
-        self._check_ends()
+        samples = self._draft_an_end()
         self._study = study = self._open_study()
         if searched := {key for trial in study.trials for key in trial.params} & {"env", "env.id"}:
             self._space = space = read_space([*self._params, *arguments], self._config, self._loader, searched)
-        self._check_same_study()
+        self._guard = guard = StudyGuard(study, supervisor, space.distributions, is_in_folder=not self._storage)
+        ranges = [f"hydra.sweeper.ranges.{env}={ends}" for env, ends in self._ranges.items()]
+        guard.check([*space.fixed, *space.seeds, *(env for envs in space.envs for env in envs), *ranges], samples)
         if space.envs and not self._ranges:
             log.warning("A trial's score is its plain mean over envs. hydra.sweeper.ranges puts them on one scale.")
         supervisor.manifest.search = [_anchored(word) for word in sys.argv[1:]]
-        for key in space.distributions.keys() & {"env", "env.id", "trainer.total_steps", "trainer.eval_opponent"}:
-            log.warning("Searching %s ranks scores that do not compare.", key)
+        guard.warn_of_searched_tasks(samples[0])
         log.info("Searching %s, in %d trials.", ", ".join(space.distributions), self._trials)
         log.info("Folder: %s", shown_path(supervisor.manifest.folder))
         jobs = 1 if supervisor.kind == "BasicLauncher" else usable_cores()
@@ -95,15 +95,17 @@ class OptunaSearch(Sweeper):
             trials = {}
         supervisor.conclude(offers_resume=False)
         supervisor.jobs.clear()
+        # Again, since the first time has scrolled away.
+        guard.warn_of_searched_tasks(samples[0])
         self._show_best()
 
-    def _check_ends(self) -> None:
+    def _draft_an_end(self) -> list[Job]:
         """Refuses a search that fails at both ends of its space, as one with a wrong key or fixed value does."""
         low, high = self._space.ends()
         try:
-            self._draft(low)
+            return self._draft(low)
         except RltrainError:
-            self._draft(high)
+            return self._draft(high)
 
     def _open_study(self) -> Any:
         import optuna
@@ -128,19 +130,6 @@ class OptunaSearch(Sweeper):
             raise SettingError("hydra.sweeper.direction", f"this study is to {study.direction.name.lower()}.")
         return study
 
-    def _check_same_study(self) -> None:
-        study, space = self._study, self._space
-        words = [*space.fixed, *space.seeds, *(env for envs in space.envs for env in envs)]
-        words += [f"hydra.sweeper.ranges.{env}={ends}" for env, ends in self._ranges.items()]
-        fixed = sorted(word for word in words if not word.startswith(_INCIDENTAL))
-        saved = {word for word in study.user_attrs.get("fixed", fixed) if not word.startswith(_INCIDENTAL)}
-        if changes := saved ^ set(fixed):
-            raise RltrainError(
-                f"This study's trials differ from this command in `{' '.join(sorted(changes))}`, so scores would not "
-                "compare. Choose another hydra.sweep.dir, or another hydra.sweeper.study_name."
-            )
-        study.set_user_attr("fixed", fixed)
-
     def _trials_left(self) -> int:
         return int(self._trials - sum(trial.state.is_finished() for trial in self._study.get_trials(deepcopy=False)))
 
@@ -158,7 +147,7 @@ class OptunaSearch(Sweeper):
         return trial.number, trial.params
 
     def _draft(self, params: dict[str, Any]) -> list[Job]:
-        words = [*self._space.fixed, *as_overrides(params)]
+        words = [*self._space.fixed, *as_overrides(params, self._space.distributions)]
         jobs = [self._supervisor.planner.draft([*words, *repeat]) for repeat in self._space.repeats()]
         if not all(has_env(job.config) for job in jobs):
             raise SettingError("hydra/sweeper", "a search ranks scores, and with no env there are none. Name an env.")
@@ -194,7 +183,12 @@ class OptunaSearch(Sweeper):
                         continue
                     self._study.tell(number, state=TrialState.PRUNED)
                     outcome = f"is pruned, with {score:.5g} after {percent}% of its steps"
-                log.info("Trial %d %s: %s", number, outcome, " ".join(as_overrides(trials.pop(number))))
+                log.info(
+                    "Trial %d %s: %s",
+                    number,
+                    outcome,
+                    " ".join(as_overrides(trials.pop(number), self._space.distributions)),
+                )
 
     def _scores(self, trials: dict[int, dict[str, Any]], percent: int) -> dict[int, float]:
         jobs: dict[int, list[Job]] = {}
@@ -209,6 +203,7 @@ class OptunaSearch(Sweeper):
         for job, score in zip(everything, self._supervisor.run(everything), strict=True):
             low, high = self._range_of(job) or (0, 1)
             scores[job.name] = (score - low) / (high - low)
+        self._guard.add([job for job in everything if not math.isnan(scores[job.name])])
         return {
             number: statistics.fmean([scores[job.name] for job in jobs.get(number, ())] or [math.nan])
             for number in trials
@@ -219,7 +214,7 @@ class OptunaSearch(Sweeper):
             best = self._study.best_trial
         except ValueError:
             raise RltrainError("Every trial failed.") from None
-        overrides = [*self._space.fixed, *as_overrides(best.params)]
+        overrides = [*self._space.fixed, *as_overrides(best.params, self._space.distributions)]
         command = shell.join(["rltrain", *config_flags(sys.argv[1:]), *overrides])
         log.info(
             "The best is trial %d, at %.5g. Having been picked, it will score lower on new seeds.",
@@ -251,6 +246,19 @@ def _anchored(word: str) -> str:
     return word
 
 
-def as_overrides(params: dict[str, Any]) -> list[str]:
-    """Four digits keep the best trial's command line readable, and it is these that the trial runs with."""
-    return [f"{key}={float(f'{value:.4g}') if isinstance(value, float) else value}" for key, value in params.items()]
+def as_overrides(params: dict[str, Any], distributions: Mapping[str, Any] | None = None) -> list[str]:
+    """Rounding keeps the best trial's command line readable, and the trial runs with the rounded values."""
+    spans = distributions or {}
+    return [f"{key}={_rounded(v, spans.get(key)) if isinstance(v, float) else v}" for key, v in params.items()]
+
+
+def _rounded(value: float, span: Any) -> float:
+    """To four digits, or to more where the range is so narrow that four would leave under 100 values."""
+    low, high = getattr(span, "low", value), getattr(span, "high", value)
+    digits = 4
+    if low < high:
+        values_in_range = (high - low) / 10 ** (math.floor(math.log10(max(abs(low), abs(high)))) - 3)
+        digits += 0 if values_in_range >= 100 else math.ceil(4 - math.log10(values_in_range))
+    rounded = float(f"{value:.{digits}g}")
+    # A range may have been changed since a stopped trial drew its value.
+    return float(min(max(rounded, low), high)) if span and low <= value <= high else rounded

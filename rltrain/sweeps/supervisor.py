@@ -17,14 +17,17 @@ from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf, flag_override
 
-from rltrain.api.provenance import users_code
+from rltrain.api.provenance import edited_files
+from rltrain.api.task import TaskWatch
 from rltrain.base.budget import length_of, position_of
 from rltrain.base.errors import RltrainError, SettingError, describe
 from rltrain.base.imports import load_libraries, locate
 from rltrain.config.saved import goal_of
+from rltrain.config.secrets import warn_of_changed_variables
 from rltrain.migrations.saved import migrate_launcher
 from rltrain.storage.folder import RunFolder, held_out_text, score_of, shown_path
 from rltrain.storage.manifest import Job, Manifest
+from rltrain.storage.task import Task, listing
 from rltrain.sweeps import parallel
 from rltrain.sweeps.task import SweepTask
 from rltrain.system.resources import usable_cores
@@ -46,6 +49,10 @@ class Supervisor(Launcher):
         self._build_launcher, self._held = build_launcher, held
         self.jobs: dict[str, Job] = {}
         """Those of this command."""
+        self._env_edits: dict[str, list[str]] = {}
+        """For each job that finished in an earlier version of its env, what has changed since."""
+        self._stale_summaries: dict[str, dict[str, Any]] = {}
+        """Of finished jobs whose score is of another evaluation."""
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
         self._context, self._config = hydra_context, config
@@ -86,9 +93,9 @@ class Supervisor(Launcher):
 
     def announce(self, jobs: Sequence[Job]) -> None:
         unique = {job.name: job for job in jobs}.values()
-        finished = sum(map(self._is_done, unique))
-        log.info("Jobs: %d%s.", len(unique), f", of which {finished} have finished already" if finished else "")
-        self._warn_of_edits([job for job in unique if self._is_done(job)])
+        finished = [job for job in unique if not self._has_work_left(job)]
+        log.info("Jobs: %d%s.", len(unique), f", of which {len(finished)} have finished already" if finished else "")
+        self.warn_of_edits(finished)
         log.info("Tuned settings: %s.", ", ".join(sorted({job.tuned for job in jobs if job.tuned})) or "none")
         log.info("Folder: %s", shown_path(self.manifest.folder))
 
@@ -103,14 +110,15 @@ class Supervisor(Launcher):
 
         unique = {job.name: job for job in jobs}
         self.jobs |= unique
-        if waiting := [job for job in unique.values() if not self._is_done(job)]:
+        if waiting := [job for job in unique.values() if self._has_work_left(job)]:
             train = getattr(self._launcher, "train", None)
             if self.kind == "JoblibLauncher" and self._share_cores(waiting) > 1:
                 parallel.launch_side_by_side(launch, self.manifest, waiting)
             else:
                 with contextlib.nullcontext() if self.kind in _ON_THIS_MACHINE else self._watching(waiting):
                     train(self.manifest, waiting) if train else launch(waiting)
-        return [score_of(self.manifest.folder_of(job).summary()) if self._is_done(job) else math.nan for job in jobs]
+        current = {name for name, job in unique.items() if self._is_done(job) and not self._env_edits.get(name)}
+        return [score_of(self.manifest.folder_of(job).summary()) if job.name in current else math.nan for job in jobs]
 
     def conclude(self, offers_resume: bool = True) -> int:
         """Lists every job, and returns how many have not finished."""
@@ -125,17 +133,34 @@ class Supervisor(Launcher):
             log.info("To compare: rltrain report %s\nCurves: tensorboard --logdir %s", folder, folder)
         return unfinished
 
-    def _warn_of_edits(self, finished: Sequence[Job]) -> None:
-        edits = [self.manifest.folder_of(job).edited_files(users_code(job.config)) for job in finished]
+    def warn_of_edits(self, finished: Sequence[Job]) -> None:
+        summaries = [self.manifest.folder_of(job).summary() for job in finished]
+        if finished:
+            warn_of_changed_variables(finished[0].config, summaries[0].get("provenance", {}))
+        edits = [
+            self._env_edits.get(job.name) or edited_files(job.config, summary)
+            for job, summary in zip(finished, summaries, strict=True)
+        ]
         if names := sorted({name for edited in edits for name in edited}):
             log.warning(
-                "%s has changed since %d of the jobs finished. They are not run again.",
-                ", ".join(names),
+                "%s since %d of the jobs finished. They are not run again.",
+                listing(names),
                 sum(map(bool, edits)),
             )
 
+    def _has_work_left(self, job: Job) -> bool:
+        """A finished job is evaluated again if its evaluation has changed, unless its training env has too."""
+        if not (folder := self.manifest.folder_of(job)).has_finished(goal_of(job.config)):
+            return True
+        watch = TaskWatch(job.config, earlier := Task.of_run(folder))
+        self._env_edits[job.name] = watch.training_edits(earlier)
+        if not self._env_edits[job.name] and earlier.changes(watch.task):
+            self._stale_summaries[job.name] = folder.summary()
+        return not (self._env_edits[job.name] or self._is_done(job))
+
     def _is_done(self, job: Job) -> bool:
-        return self.manifest.folder_of(job).has_finished(goal_of(job.config))
+        folder = self.manifest.folder_of(job)
+        return folder.has_finished(goal_of(job.config)) and folder.summary() != self._stale_summaries.get(job.name)
 
     def _status(self, job: Job) -> str:
         summary = self.manifest.folder_of(job).summary()
@@ -147,7 +172,10 @@ class Supervisor(Launcher):
             if summary["eval_return"] is None:
                 return f"finished     no score after {length_of(summary)}, since no training episode ended"
             kind = "training return" if summary.get("score_source") == "training" else "score"
-            return f"finished     {kind} {score_of(summary):.5g} after {length_of(summary)}"
+            caveat = ", in an earlier version of the env" if self._env_edits.get(job.name) else ""
+            return f"finished     {kind} {score_of(summary):.5g} after {length_of(summary)}{caveat}"
+        if summary == self._stale_summaries.get(job.name):
+            return "trained      but not yet scored by the present evaluation"
         if summary.get("status") == "failed":
             first, *others = summary["error"].splitlines()
             return f"failed       {first} {others[-1].strip()}" if others else f"failed       {first}"

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import math
 import time
 from collections.abc import Sequence
@@ -13,10 +14,14 @@ from rltrain.logs.loggers import JsonLinesLogger, Logger
 from rltrain.logs.progress import ProgressDisplay
 from rltrain.storage.checkpoints import CheckpointWriter
 from rltrain.storage.folder import RunFolder
+from rltrain.storage.task import USUAL_MAX_STEPS, Task, listing
 from rltrain.system.signals import StopRequest
+from rltrain.training.best import BestPolicy
 from rltrain.training.rounds import Rounds
-from rltrain.training.scoring import Scorer
+from rltrain.training.scoring import EvaluationScorer, Scorer, TaskSource
 from rltrain.training.video import Camera
+
+log = logging.getLogger(__name__)
 
 _DISPLAY_SECONDS = 0.25
 # With `checkpoint_every: auto`, the wait is at least this long, and 60 times as long as the last save took.
@@ -45,6 +50,22 @@ class Record:
     """With no env: the losses on episodes that were kept from training."""
     train_seconds: float = 0.0
     resume_exact: bool = True
+    eval_info_per_step: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
+    eval_episodes_cut: int = 0
+    task: dict[str, Any] | None = None
+    """The one that the scores above are of. See `Task`."""
+    task_since: int = 0
+    """Scores that were logged before this step are of another task."""
+    assumed_task: dict[str, Any] | None = None
+    """That of the scores which the run had before it stored tasks."""
+    is_score_stale: bool = False
+    """Whether the evaluation at `evaluated_step` must be repeated, since the task has changed."""
+
+    def set_scores(self, scores: dict[str, Any]) -> None:
+        self.eval_return, self.eval_episodes_cut = scores.get("return_mean"), scores.get("episodes_cut", 0)
+        self.eval_rates = {name: rate for name, rate in scores.items() if name.endswith("_rate")}
+        self.eval_info, self.eval_info_per_step = scores.get("info", {}), scores.get("info_per_step", {})
+        self.held_out = scores.get("held_out", {})
 
 
 class Trainer:
@@ -60,7 +81,6 @@ class Trainer:
     ) -> None:
         self._writer, self._camera = writer, camera
         self.rounds, self.record = rounds, record
-        self.best_return = folder.checkpoints.best_score()
         self._settings, self._source = rounds.settings, rounds.source
         self._scorer, self._folder = scorer, folder
         self._curves = JsonLinesLogger(folder.path, record.logged_step + 1)
@@ -70,6 +90,19 @@ class Trainer:
         self._other_seconds = {"evaluate": 0.0, "checkpoint": 0.0}
         self._clock = self._timed_at = self._show_at = time.perf_counter()
         self._save_at = self._clock + _SAVE_SECONDS
+
+    def set_task(self, source: TaskSource, assumed: Task | None) -> None:
+        """Call before anything else. `assumed` is the task of a checkpoint that has stored none."""
+        record = self.record
+        if assumed and not record.task:
+            record.task = record.assumed_task = assumed.to_json()
+        self._task_source, self._best = source, BestPolicy(self._writer, source.task, record.assumed_task)
+        self._has_scored = False
+        if changes := self._follow_task():
+            log.info("%s, so the earlier scores no longer count.", listing(changes))
+            record.is_score_stale = 0 < record.evaluated_step == self.rounds.step
+            record.task_since = self.rounds.step + (not record.is_score_stale)
+            self._save()
 
     def train(self, stop: StopRequest) -> None:
         """Returns once the run has finished or was asked to stop, and is saved."""
@@ -82,7 +115,7 @@ class Trainer:
         report_step = self._next_report_step()
         with self._display, contextlib.closing(self._curves):
             while not (self.is_finished or pause()):
-                if self.rounds.step >= report_step and self._is_report_due():
+                if self.record.is_score_stale or (self.rounds.step >= report_step and self._is_report_due()):
                     self._report_or_save(stop)
                     report_step = self._next_report_step()
                     continue
@@ -93,6 +126,8 @@ class Trainer:
                     self._save()
                     raise
                 rounds.learn(pause)
+            if self.is_finished:
+                rounds.learner.executor.check_last_updates()
             score = self.record.eval_return
             if self.is_finished and score is not None and rounds.has_enough_updates and not rounds.model.spec.is_game:
                 rounds.diagnosis.check_final_score(score)
@@ -102,20 +137,25 @@ class Trainer:
     def is_finished(self) -> bool:
         """Every run ends on an evaluation."""
         steps, score, goal = self.rounds.step, self.record.eval_return, self._settings.stop_at_return
-        if self.record.evaluated_step != steps or not steps:
+        if self.record.evaluated_step != steps or not steps or self.record.is_score_stale:
             return False
         return steps >= self.rounds.budget or (goal is not None and score is not None and score >= goal)
 
     def summary(self) -> dict[str, Any]:
         self._count_time()
+        doubts = self.rounds.learner.executor.updates_in_doubt
         return (
             {
                 "env_steps": self._source.env_steps,
                 "updates": self.rounds.updates,
                 "eval_return": self.record.eval_return,
-                "best_eval_return": self.best_return,
+                "best_eval_return": self._best.score,
                 "score_source": self._scorer.source,
                 "eval_info": self.record.eval_info,
+                "eval_info_per_step": self.record.eval_info_per_step,
+                "eval_episodes_cut": self.record.eval_episodes_cut,
+                "task": self._task_source.task.to_json(),
+                "task_since": self.record.task_since,
                 "train_seconds": round(self.record.train_seconds, 3),
                 "weights_sha256": self.rounds.model.sha256(),
                 "resume_exact": self.record.resume_exact,
@@ -123,8 +163,21 @@ class Trainer:
                 "engine_faults": self._source.counts()["engine_faults"],
             }
             | self.record.eval_rates
+            | ({"updates_in_doubt": doubts} if doubts else {})
             | ({"held_out": self.record.held_out} if self.record.held_out else {})
         )
+
+    def _follow_task(self) -> list[str]:
+        """Forgets the scores if the task has changed since they were recorded, and returns what has."""
+        record, task = self.record, self._task_source.task
+        earlier = Task(**record.task) if record.task else task
+        if changes := earlier.changes(task):
+            record.set_scores({})
+            record.task_since = self.rounds.step
+        else:
+            task.has_long_episodes |= earlier.has_long_episodes
+        record.task = task.to_json()
+        return changes
 
     def _next_report_step(self) -> float:
         due = min(_next_multiple(self.record.logged_step, self._settings.log_every), self._next_evaluation_step())
@@ -162,7 +215,7 @@ class Trainer:
     def _report(self, stop: StopRequest) -> None:
         step, record, scalars = self.rounds.step, self.record, {}
         self.rounds.check_finite()
-        if self._is_scoring_due():
+        if record.is_score_stale or self._is_scoring_due():
             if (scores := self._score(stop)) is None:
                 return
             scalars = _as_scalars(scores) if self._scorer.source == "evaluation" else {}
@@ -178,15 +231,21 @@ class Trainer:
 
     def _score(self, stop: StopRequest) -> dict[str, Any] | None:
         self._count_time()
-        scores = self._scorer.score(self.rounds, stop.is_set)
+        scorer, source, record, scores = self._scorer, self._task_source, self.record, None
+        # An env that writes to a file will have done so by the end of its first evaluation.
+        source.note_edits() if self._has_scored else source.note_writes()
+        if changes := self._follow_task():
+            log.warning("%s while the run trained, so its earlier scores no longer count.", listing(changes))
+        if not isinstance(scorer, EvaluationScorer) or self._best.rescore(scorer, self.rounds.model, stop.is_set):
+            scores = scorer.score(self.rounds, stop.is_set)
+        source.note_writes()
         if scores:
-            self.record.evaluated_step, self.record.eval_return = self.rounds.step, scores["return_mean"]
-            self.record.eval_rates = {name: rate for name, rate in scores.items() if name.endswith("_rate")}
-            self.record.eval_info, self.record.held_out = scores.get("info", {}), scores.get("held_out", {})
-            is_best = self.best_return is None or (scores["return_mean"] or 0) >= self.best_return
-            if is_best and self._scorer.source == "evaluation":
-                self._writer.save_best(self._policy())
-                self.best_return = scores["return_mean"]
+            is_long = scores.get("episodes_cut") or scores.get("length_mean", 0) >= USUAL_MAX_STEPS
+            source.task.has_long_episodes |= bool(is_long)
+            record.evaluated_step, record.is_score_stale, self._has_scored = self.rounds.step, False, True
+            record.set_scores(scores)
+            if scorer.source == "evaluation":
+                self._best.offer(scores["return_mean"], self._policy)
         if scores and self._camera:
             gif = self._camera.film(stop.is_set)
             for log_gif in filter(None, (getattr(logger, "log_gif", None) for logger in self._loggers)):
@@ -221,6 +280,9 @@ class Trainer:
         started = self._clock
         # Curves reach the disk first, so that a checkpoint never claims more than they hold.
         self._curves.sync()
+        if not self._has_scored:
+            self._task_source.note_writes()
+        self._follow_task()
         self.record.unsaved = self.rounds.model.python_state()
         self._writer.save_state(self._policy(), record=vars(self.record), training=self.rounds.state_dict())
         self._saved_step = self.rounds.step
@@ -236,6 +298,7 @@ class Trainer:
             "updates": self.rounds.updates,
             "progress": self.rounds.progress,
             "eval_return": self.record.eval_return if is_scored else None,
+            "task": self._task_source.task.to_json(),
         }
 
     def _count_time(self) -> None:
@@ -260,6 +323,7 @@ def _as_scalars(scores: dict[str, Any]) -> dict[str, float]:
         scalars["engine_faults"] = scores["engine_faults"]
     scalars |= {name: value for name, value in scores.items() if name.endswith(("_rate", "_inner", "_outer"))}
     scalars |= {f"info/{key}": mean for key, mean in scores["info"].items()}
+    scalars |= {f"info_per_step/{key}": figures["mean"] for key, figures in scores.get("info_per_step", {}).items()}
     return {f"eval/{name}": value for name, value in scalars.items()}
 
 

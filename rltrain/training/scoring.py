@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from rltrain.storage.task import Task
 from rltrain.training.evaluation import Evaluator, ModelPlayer
 from rltrain.training.rounds import Rounds
 
@@ -18,6 +19,17 @@ class Scorer(Protocol):
         """`return_mean` and more, or `None` if `pause` cut it short."""
 
 
+class TaskSource(Protocol):
+    task: Task
+    """The one that scores are of now. The methods change it in place."""
+
+    def note_writes(self) -> None:
+        """Takes the files and globals that have changed since the last call of either method for the env's outputs."""
+
+    def note_edits(self) -> None:
+        """Takes the files that have changed since then for new data."""
+
+
 class EvaluationScorer:
     source = "evaluation"
 
@@ -28,7 +40,10 @@ class EvaluationScorer:
         return not self.interrupts_rounds or self._evaluator.envs.are_free(due_step)
 
     def score(self, rounds: Rounds, pause: Callable[[], bool]) -> dict[str, Any] | None:
-        return self._evaluator.evaluate(self._player.at(rounds.progress), pause)
+        return self.score_at(rounds.progress, pause)
+
+    def score_at(self, progress: float, pause: Callable[[], bool]) -> dict[str, Any] | None:
+        return self._evaluator.evaluate(self._player.at(progress), pause)
 
 
 class TrainingScorer:

@@ -70,9 +70,9 @@ def test_a_full_disk_leaves_the_last_checkpoint(train, trained):
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(archive, "FORMAT", 3)
+        patch.setattr(archive, "FORMAT", 99)
         Checkpoints(tmp_path).save_state({"policy": {}})
-    with pytest.raises(RltrainError, match="has format 3"):
+    with pytest.raises(RltrainError, match="has format 99"):
         load_policy(tmp_path)
 
 

@@ -94,7 +94,7 @@ def test_an_extension_can_be_taken_back_and_a_compared_key_is_kept(sweep, rltrai
     assert rltrain("resume", "sweep", "trainer.total_steps=200").status == 0
     assert list(field("env_steps").values()) == [200, 200]
     assert "is what this sweep compares" in rltrain("resume", "sweep", "agent.lr=1e-3").err
-    assert "keep their settings" in rltrain("resume", "sweep", "trainer.eval_episodes=9").err
+    assert "keep their settings" in rltrain("resume", "sweep", "trainer.log_every=9").err
 
 
 def test_a_key_typed_with_later_seeds_parts_no_group(sweep, rltrain):

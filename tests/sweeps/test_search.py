@@ -1,12 +1,14 @@
 import shlex
 from pathlib import Path
 
+import numpy as np
 import optuna
 import pytest
 from hydra import compose, initialize_config_module
 from optuna.storages import JournalStorage, journal
 from support import AGENTS, composed, field
 
+from rltrain.sweeps.comparable import changes_task
 from rltrain.sweeps.search import as_overrides
 from rltrain.sweeps.search_space import read_space
 
@@ -61,3 +63,38 @@ def test_no_trial_takes_over_anothers_folder(sweep, rltrain, monkeypatch):
     assert list(field("status", ".")) == ["trial-000", "trial-001", "trial-002", "trial-003"]
     monkeypatch.chdir("..")
     assert "holds an Optuna search" in sweep("seed=0,1").err
+
+
+TIPPED = "env.wrappers=[{_target_:markets.Tipping,tip:1}]"
+
+
+@pytest.mark.parametrize(
+    ("key", "fixed", "changes"),
+    [
+        ("env.kwargs.price", "+env.kwargs.price=1", True),
+        ("env.kwargs.price", "+env.kwargs.price=1 +env.eval_kwargs.price=1", False),
+        ("env.kwargs.price", "+env.kwargs.price=1 +env.eval_kwargs.price=1 trainer.eval_episodes=0", True),
+        ("env.kwargs.terms.scale", "+env.kwargs.terms.scale=1 +env.eval_kwargs.terms.mix=1", True),
+        ("env.eval_kwargs.price", "+env.eval_kwargs.price=1", True),
+        ("env.wrappers.0.tip", TIPPED, False),
+        ("env.wrappers.0.tip", f"{TIPPED} env.score=outer", True),
+        ("env.max_episode_steps", "", True),
+        ("trainer.eval_stochastic", "", True),
+        ("env.frame_stack", "", False),
+        ("trainer.batch_size", "", False),
+    ],
+)
+def test_which_searched_keys_change_the_task(key, fixed, changes):
+    assert changes_task(composed("env=gym", "env.id=markets:Stall", *fixed.split()), key) == changes
+
+
+def test_searching_a_reward_is_told_how_to_score_trials_alike(sweep):
+    words = "env.id=markets:Stall +env.kwargs.price=interval(0,3) trainer.total_steps=8 trainer.compile=eager"
+    assert "add +env.eval_kwargs.price=VALUE" in sweep("hydra/sweeper=optuna hydra.sweeper.n_trials=1", words).err
+
+
+@pytest.mark.parametrize(("low", "high"), [(0.9999, 0.99999), (1000.0, 1000.5), (0.12344, 0.98766), (-1.0001, -1.0)])
+def test_rounding_keeps_values_distinct_and_in_range(low, high):
+    spans = {"x": optuna.distributions.FloatDistribution(low, high)}
+    values = [float(as_overrides({"x": x}, spans)[0][2:]) for x in np.linspace(low, high, 50).tolist()]
+    assert (len(set(values)), min(values) >= low, max(values) <= high) == (50, True, True)

@@ -1,0 +1,125 @@
+"""Holds an Optuna study to one task, so that its trials' scores compare."""
+
+import contextlib
+import functools
+import itertools
+import logging
+from collections.abc import Collection, Sequence
+from typing import Any, NoReturn
+
+from rltrain.api.task import VARIABLE, TaskWatch
+from rltrain.base.budget import budget_of, is_offline, with_budget
+from rltrain.base.errors import RltrainError
+from rltrain.base.imports import locate
+from rltrain.base.reachable_code import short_hash
+from rltrain.base.trees import merged
+from rltrain.config.flat import INCIDENTAL, settings_of
+from rltrain.storage.manifest import Job
+from rltrain.storage.task import SAMPLE_KEYS, Task, evaluation_settings, listing
+from rltrain.sweeps.supervisor import Supervisor
+
+log = logging.getLogger(__name__)
+
+_INCIDENTAL = (*INCIDENTAL, "logger=", "sampler=inline", "sampler=threads", "sampler=processes")
+
+
+class StudyGuard:
+    """What the trials had in common is kept in the study's attributes, since a study may outlive their folders."""
+
+    def __init__(self, study: Any, supervisor: Supervisor, searched: Collection[str], is_in_folder: bool) -> None:
+        self._study, self._supervisor, self._is_in_folder = study, supervisor, is_in_folder
+        self._searched = [key.lstrip("+") for key in searched]
+
+    def check(self, overrides: Sequence[str], samples: Sequence[Job]) -> None:
+        """Refuses a change to the fixed `overrides`, a config file, the env or its data. `samples` are a trial's jobs."""
+        fixed = sorted(word for word in overrides if not word.startswith(_INCIDENTAL))
+        saved = {word for word in self._study.user_attrs.get("fixed", fixed) if not word.startswith(_INCIDENTAL)}
+        if changes := saved ^ set(fixed):
+            self._refuse(f"This study's trials differ from this command in `{' '.join(sorted(changes))}`")
+        manifest = self._supervisor.manifest
+        trained = [job for job in manifest.jobs.values() if manifest.folder_of(job).summary().get("checkpoint_step")]
+        self.add(trained)
+        for example in self._study.user_attrs.get("examples", {}).values():
+            self._check_config_files(example)
+        for job in [*samples, *trained]:
+            self._check_task(TaskWatch(job.config).task)
+        self._supervisor.warn_of_edits(trained)
+        self._study.set_user_attr("fixed", fixed)
+
+    def add(self, jobs: Sequence[Job]) -> None:
+        """Call with jobs that have trained. A job's process may have loaded an env that was edited meanwhile."""
+        for job in jobs:
+            attributes, task = self._study.user_attrs, Task.of_run(self._supervisor.manifest.folder_of(job))
+            known = self._check_task(task)
+            written = sorted({*known.written, *task.written})
+            joint = Task({}, task.contents | known.contents, task.sources | known.sources, written=written).to_json()
+            if joint != attributes.get("task"):
+                self._study.set_user_attr("task", joint)
+            if job.config_files and (key := short_hash(job.config_files)) not in attributes.get("examples", {}):
+                example = {"overrides": job.overrides, "files": job.config_files, "settings": _digests(job.config)}
+                self._study.set_user_attr("examples", attributes.get("examples", {}) | {key: example})
+
+    def warn_of_searched_tasks(self, sample: Job) -> None:
+        """No refusal: only the user knows whether an env's argument changes its rewards, or only its observations."""
+        for key in self._searched:
+            if changes_task(sample.config, key):
+                pinned = key.replace("env.kwargs.", "env.eval_kwargs.")
+                cure = f" To score every trial in the same env, add +{pinned}=VALUE." if pinned != key else ""
+                log.warning("Searching %s gives each trial another task, so their scores do not compare.%s", key, cure)
+
+    def _check_config_files(self, example: dict[str, Any]) -> None:
+        try:
+            job = self._supervisor.planner.draft(example["overrides"])
+        except RltrainError:
+            # The search no longer offers that file.
+            return
+        before, now = example["settings"], _digests(job.config)
+        keys = [key for key in before | now if before.get(key) != now.get(key)]
+        if keys and job.config_files != example["files"]:
+            self._refuse(f"{listing(keys)} in your config files since this study began")
+
+    def _check_task(self, task: Task) -> Task:
+        """Returns the study's."""
+        known = Task(**self._study.user_attrs.get("task", {"settings": {}}))
+        # A password may have to change, and nothing tells it from a price. A warning names such a variable.
+        if edits := [name for name in known.edits(task, self._searched) if not name.startswith(VARIABLE)]:
+            self._refuse(f"{listing(edits)} since this study began")
+        return known
+
+    def _refuse(self, cause: str) -> NoReturn:
+        study = "" if self._is_in_folder else " and another hydra.sweeper.study_name"
+        raise RltrainError(f"{cause}, so scores would not compare. Choose another hydra.sweep.dir{study}.")
+
+
+def changes_task(config: dict[str, Any], key: str) -> bool:
+    """Whether another value of `key` would change what the run's score means."""
+    if key in ("env", "trainer.total_steps", "trainer.eval_opponent") or (key == "data.updates" and is_offline(config)):
+        return True
+    if not key.startswith(("env.", "trainer.")) or key in SAMPLE_KEYS or _is_above_the_score(config["env"], key):
+        return False
+    # An item of a list counts as the whole list.
+    path = list(itertools.takewhile(lambda part: not part.isdecimal(), key.split(".")))
+    value = functools.reduce(lambda node, part: node.get(part) if isinstance(node, dict) else None, path, config)
+    overlay: Any = dict.fromkeys(value, "other") if isinstance(value, dict) else "other"
+    for part in reversed(path):
+        overlay = {part: overlay}
+    return evaluation_settings(merged(config, overlay)) != evaluation_settings(config)
+
+
+def _is_above_the_score(env: dict[str, Any], key: str) -> bool:
+    """Whether `key` is an argument of a wrapper that changes only observations, or rewards that the score leaves out."""
+    import gymnasium as gym
+
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        position, name = key.removeprefix("env.wrappers.").split(".")[:2]
+        wrapper = locate(key, env["wrappers"][int(position)]["_target_"])
+        kinds = (gym.ObservationWrapper, gym.RewardWrapper) if env.get("score") == "inner" else gym.ObservationWrapper
+        return name != "_target_" and issubclass(wrapper, kinds)
+    return False
+
+
+def _digests(config: dict[str, Any]) -> dict[str, str]:
+    """Of the settings for the whole budget, of which pruning gives a job only a part at first."""
+    settings = settings_of(with_budget(config, config["trainer"]["schedule_steps"] or budget_of(config)))
+    ignored = (*INCIDENTAL, "trainer.schedule_steps")
+    return {key: short_hash(value) for key, value in settings.items() if not key.startswith(ignored)}
