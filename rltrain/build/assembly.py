@@ -228,7 +228,8 @@ def _restore(rounds: Rounds, checkpoint: dict[str, Any], fresh: Record, reasons:
     record = Record(**checkpoint["record"])
     reasons = reasons + rounds.load_state_dict(checkpoint["training"])
     log.info("Resuming from %s.", position_of(checkpoint["policy"]))
-    if record.execution != fresh.execution:
+    # Checkpoints of formats 1 and 2 do not name the processor that the compiler built for.
+    if record.execution not in (fresh.execution, fresh.execution.partition(" (target ")[0]):
         reasons.append(f"updates ran {record.execution}, and now run {fresh.execution}")
     if record.agent_revision != fresh.agent_revision:
         reasons.append(f"{type(rounds.model.agent).__name__}'s update has changed since the run was saved")
