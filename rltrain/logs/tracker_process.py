@@ -36,7 +36,8 @@ class Delivery:
 
     def receive(self, kind: str, content: Any) -> None:
         if kind == "scalars":
-            self._rows.append(Row(*content, time.time()))
+            step, scalars = content
+            self._rows.append(Row(step, scalars, time.time()))
         elif kind == "settings":
             self._settings.append(content)
         else:

@@ -77,7 +77,8 @@ class WandbStandIn(BaseHTTPRequestHandler):
 
     def do_POST(self):
         request = self.rfile.read(int(self.headers["Content-Length"]))
-        run = {"id": "1", "name": "run", "project": {"name": "project", "entity": {"name": "team"}}}
+        name = (json.loads(request).get("variables") or {}).get("name") if self.path == "/graphql" else None
+        run = {"id": "1", "name": name, "project": {"name": "project", "entity": {"name": "team"}}}
         data = {"upsertBucket": {"bucket": run}} if b"upsertBucket" in request else {"viewer": {"entity": "team"}}
         is_upload = self.path != "/graphql" or b"createRunFiles" in request
         self.answer(503 if is_upload else 200, json.dumps({"data": data}).encode())
