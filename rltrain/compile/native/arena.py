@@ -41,4 +41,7 @@ class Arena:
         if (offset := self._offsets.get(storage_of(tensor))) is None:
             return tensor
         start = offset // tensor.itemsize + int(tensor.storage_offset())
-        return self._memory.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), start)
+        view = self._memory.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), start)
+        # torch conjugates and negates lazily, with a flag on the view.
+        view = view.conj() if tensor.is_conj() else view
+        return torch._neg_view(view) if tensor.is_neg() else view

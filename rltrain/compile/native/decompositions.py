@@ -117,7 +117,7 @@ def _along(index: Tensor, dim: int, like: Tensor) -> Tensor:
 
 
 def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float = 1) -> Any:
-    return x.scatter_add(dim, _along(index, dim, source), source * alpha) if x.ndim else NotImplemented
+    return x.scatter_add(dim, _along(index, dim, source), source) if x.ndim and alpha == 1 else NotImplemented
 
 
 def _index_select(x: Tensor, dim: int, index: Tensor, *, result: Tensor) -> Any:
@@ -126,7 +126,9 @@ def _index_select(x: Tensor, dim: int, index: Tensor, *, result: Tensor) -> Any:
 
 def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
     *skipped, index = indices
-    if index is None or index.ndim != 1 or any(other is not None for other in skipped):
+    # Bytes and booleans are masks.
+    is_list = index is not None and index.ndim == 1 and index.dtype in (torch.int32, torch.int64)
+    if index is None or not is_list or any(other is not None for other in skipped):
         return NotImplemented
     return x.index_select(len(skipped), torch.where(index < 0, index + x.shape[len(skipped)], index))
 

@@ -1,6 +1,10 @@
 // Functions of single numbers. Those for float have no branch and call nothing, so loops over them are vectorised.
 // Nothing is included, since reading the standard headers takes longer than compiling a program.
 
+#if __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__)
+#error "fast math gives wrong results, so $CXX must not turn it on"
+#endif
+
 #ifdef _WIN32
 #define EXPORT extern "C" __declspec(dllexport)
 #else
@@ -12,6 +16,14 @@ template <class T> INLINE T larger(T a, T b) { return (a > b) | (a != a) ? a : b
 template <class T> INLINE T smaller(T a, T b) { return (a < b) | (a != a) ? a : b; }
 template <class T> INLINE T flipped(T x) { return ~x; }
 INLINE bool flipped(bool x) { return !x; }
+
+// To a signed integer, with the results for what that cannot hold.
+template <class To, class From> INLINE To truncated(From x, To nan, To below, To above) {
+    constexpr From LIMIT = 1ULL << (8 * sizeof(To) - 1);
+    const bool fits = (x >= -LIMIT) & (x < LIMIT);
+    const To whole = (To)(fits ? x : 0);
+    return fits ? whole : x < 0 ? below : x > 0 ? above : nan;
+}
 
 INLINE long long checked(long long index, long long size, bool& failed) {
     const bool is_outside = (index < 0) | (index >= size);

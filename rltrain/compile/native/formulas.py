@@ -51,7 +51,7 @@ ELEMENTWISE: dict[str, Callable[..., str]] = {
     "sub": lambda a, b, alpha="1": f"{a} - {alpha} * {b}",
     "rsub": lambda a, b, alpha="1": f"{b} - {alpha} * {a}",
     "addcmul": lambda x, a, b, value="1": f"{x} + {value} * {a} * {b}",
-    "lerp": lambda a, b, w: f"{w} < 0.5f ? {a} + {w} * ({b} - {a}) : {b} - ({b} - {a}) * (1 - {w})",
+    "lerp": lambda a, b, w: f"({w} < 0.5f) & ({w} > -0.5f) ? {a} + {w} * ({b} - {a}) : {b} - ({b} - {a}) * (1 - {w})",
     "neg": lambda x: f"-{x}",
     "abs": lambda x: f"{x} <= 0 ? 0 - {x} : {x}",
     "sign": lambda x: f"{x} > 0 ? 1 : {x} < 0 ? -1 : 0",
@@ -91,6 +91,14 @@ def literal(number: float, dtype: torch.dtype) -> str:
     else:
         text = repr(number).replace("inf", "__builtin_inf()").replace("nan", '__builtin_nan("")')
     return cast(text, dtype)
+
+
+def converted(expression: str, source: torch.dtype, dtype: torch.dtype) -> str:
+    if not source.is_floating_point or dtype.is_floating_point or dtype is torch.bool:
+        return cast(expression, dtype)
+    # C++ leaves NaN and numbers out of range undefined. torch gives what the processor does, so it is asked.
+    results = torch.tensor([math.nan, -math.inf, math.inf], dtype=source).to(dtype).tolist()
+    return f"truncated({expression}, {', '.join(literal(number, dtype) for number in results)})"
 
 
 def cast(expression: str, dtype: torch.dtype) -> str:

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 _FLAGS = [
     *("-std=c++17", "-O3", "-w", "-fno-exceptions", "-fopenmp-simd"),
+    # Integers wrap around, as in torch. C++ would otherwise assume that they never overflow.
+    "-fwrapv",
     # Results stay within IEEE's rules, except that a product and a sum may be rounded once.
     *("-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"),
 ]
@@ -34,6 +36,11 @@ def compiler_version() -> str:
     return _version_of(compiler() or "")
 
 
+def compiler_target() -> str:
+    """A digest of the instructions and the tuning that the compiler builds for, which set the last bits of results."""
+    return _target_of(compiler() or "")
+
+
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "rltrain"
     return Path(os.environ.get("RLTRAIN_CACHE_DIR") or default)
@@ -44,7 +51,7 @@ def cache_key(source: str) -> str:
     from llvmlite import binding
 
     machine = (sys.platform, binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
-    return _digest(repr((source, _FLAGS, library_flags(), machine, compiler_version())).encode())
+    return _digest(repr((source, _FLAGS, library_flags(), machine, compiler_version(), compiler_target())).encode())
 
 
 def own_source(name: str) -> str:
@@ -103,6 +110,14 @@ def _build(folder: Path, source: str) -> Path:
 def _version_of(program: str) -> str:
     result = subprocess.run([program, "--version"], capture_output=True, text=True, errors="replace")
     return result.stdout.partition("\n")[0]
+
+
+@functools.cache
+def _target_of(program: str) -> str:
+    """From the predefined macros, since `$CXX` may be a script that changes the flags."""
+    command = [program, *library_flags(), "-x", "c++", "-E", "-dM", "-"]
+    macros = subprocess.run(command, input=b"", capture_output=True).stdout
+    return _digest(b"".join(sorted(macros.splitlines())))[:8]
 
 
 def _digest(content: bytes) -> str:

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from rltrain.compile.native.allowed import can_convert, is_covered, is_promoted_to
 from rltrain.compile.native.decompositions import DECOMPOSITIONS
-from rltrain.compile.native.formulas import C_TYPES, COMPARISONS, ELEMENTWISE, REDUCTIONS, cast, literal
+from rltrain.compile.native.formulas import C_TYPES, COMPARISONS, ELEMENTWISE, REDUCTIONS, converted, literal
 from rltrain.compile.native.operations import Access, Operation, Product, Statement, TorchCall, storage_of
 from rltrain.compile.tracing import DispatchMode, Trace, changes_arguments
 
@@ -17,6 +18,8 @@ _EMPTY = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_stride
 _FILLED = {"scalar_tensor", "zero_"} | {
     form.format(name) for name in ("zeros", "ones", "full") for form in ("{}", "new_{}", "{}_like")
 }
+# These move a storage, or address it from its start, and the program keeps its tensors elsewhere.
+_TIED_TO_STORAGE = {"resize_", "resize_as_", "set_", "as_strided_copy", "as_strided_scatter"}
 _LONGEST_SUM = 1024
 _TAKE_THE_RESULT = {name for name, rule in DECOMPOSITIONS.items() if "result" in inspect.signature(rule).parameters}
 
@@ -39,20 +42,24 @@ class Lowering(DispatchMode):
             # torch's own shorthands, such as `matmul`, which the decompositions use.
             if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
-        if name in ("resize_", "resize_as_", "set_"):
-            raise NotImplementedError(f"{name} moves a tensor's memory")
+        if name in _TIED_TO_STORAGE:
+            raise NotImplementedError(f"{name} depends on where a tensor's memory is")
+        inputs = tensors_in((args, kwargs))
+        given = set(map(storage_of, inputs))
         result = func(*args, **kwargs)
         self._held.append(result)
-        inputs, outputs = tensors_in((args, kwargs)), tensors_in(result)
-        if any(tensor.is_neg() for tensor in inputs):
-            raise NotImplementedError("a view stands for the negative of its memory")
-        given = set(map(storage_of, inputs))
+        outputs = tensors_in(result)
+        if given != set(map(storage_of, inputs)):
+            raise NotImplementedError(f"{name} moves a tensor's memory")
+        if any(tensor.numel() and not (tensor.is_cpu and storage_of(tensor)) for tensor in outputs):
+            raise NotImplementedError(f"{name} gives a tensor that is not in main memory")
+        if func is torch.ops.aten.view.dtype and result.dtype is torch.bool:
+            raise NotImplementedError("a view takes bytes for booleans, which C++ needs to be 0 or 1")
         is_view = outputs and all(storage_of(output) in given for output in outputs) and not changes_arguments(func)
         if is_view or torch.Tag.inplace_view in func.tags or (outputs and not any(map(Tensor.numel, outputs))):
             return result
-        is_plain = func.namespace == "aten" and "out" not in kwargs
-        is_plain &= all(t.dtype in C_TYPES and (t.numel() or name == "cat") for t in inputs + outputs)
-        if is_plain and name in DECOMPOSITIONS:
+        is_allowed = is_covered(func, inputs, outputs)
+        if is_allowed and name in DECOMPOSITIONS:
             extra = {"result": result} if name in _TAKE_THE_RESULT else {}
             with self:
                 parts = DECOMPOSITIONS[name](*args, **kwargs, **extra)
@@ -61,7 +68,7 @@ class Lowering(DispatchMode):
         for output in outputs:
             if storage_of(output) not in given and output.numel():
                 self.temporaries[storage_of(output)] = output.untyped_storage().nbytes()
-        if not (is_plain and self._lower(name, result, args, kwargs)):
+        if not (is_allowed and self._lower(name, result, args, kwargs)):
             returned = enumerate(result if isinstance(result, tuple | list) else [result])
             new = {i: t for i, t in returned if t is not None and t.numel() and storage_of(t) not in given}
             written = [*new.values(), *(inputs if changes_arguments(func) else ())]
@@ -79,7 +86,9 @@ class Lowering(DispatchMode):
             self.fixed.append(result.clone())
             self._store(result, self.fixed[-1:], "{0}")
         elif name == "copy_":
-            self._store(result, [args[1]], "{0}")
+            return self._apply(lambda x: x, result.dtype, result, args[1:2], {})
+        elif name == "sum" and not can_convert(args[0], result.dtype):
+            return False
         elif name == "mm" and result.dtype is torch.float32:
             self.operations.append(Product(*_as_they_are((result, *args))))
         elif name == "sum" and result.dtype is torch.float32 and args[0].numel() > _LONGEST_SUM * result.numel():
@@ -101,13 +110,26 @@ class Lowering(DispatchMode):
         rule = ELEMENTWISE.get(name)
         if rule is None or not _takes(rule, args, kwargs):
             return False
-        dtype = torch.result_type(*args) if name in COMPARISONS else args[0].dtype if name == "isnan" else result.dtype
+        if name in (*COMPARISONS, "logical_and", "logical_or"):
+            dtype = torch.result_type(*args)
+        else:
+            dtype = args[0].dtype if name == "isnan" else result.dtype
+        if dtype not in C_TYPES or (result is args[0] and not is_promoted_to(dtype, result, args[1:])):
+            return False
+        return self._apply(rule, dtype, result, args, kwargs)
+
+    def _apply(
+        self, rule: Callable[..., str], dtype: torch.dtype, result: Tensor, args: Any, kwargs: dict[str, Any]
+    ) -> bool:
+        """Stores the rule's formula, with every operand converted to `dtype`."""
+        if not all(can_convert(operand, dtype) for operand in (*args, *kwargs.values())):
+            return False
         sources: list[Tensor] = []
 
         def expression(value: Any) -> Any:
             if isinstance(value, Tensor):
                 sources.append(value)
-                return cast(f"{{{len(sources) - 1}}}", dtype)
+                return converted(f"{{{len(sources) - 1}}}", value.dtype, dtype)
             return literal(value, dtype) if isinstance(value, int | float) else value
 
         formula = rule(*map(expression, args), **{key: expression(value) for key, value in kwargs.items()})
@@ -126,7 +148,7 @@ class Lowering(DispatchMode):
         target = result.view([1 if axis in axes else n for axis, n in enumerate(source.shape)]).expand(source.shape)
         order, (formula, initial) = _memory_order(source), REDUCTIONS[name]
         if name == "sum":
-            formula = formula.replace("{0}", cast("{0}", result.dtype))
+            formula = formula.replace("{0}", converted("{0}", source.dtype, result.dtype))
         accesses = Access.of(target, order), [Access.of(source, order)]
         self.operations.append(Statement(*accesses, formula, "reduce", literal(initial, result.dtype)))
 

@@ -121,11 +121,8 @@ def _run_in_turn(programs: Sequence[Program]) -> None:
 
 def _product_calls(function: int, product: Product, arena: Arena, parts: int) -> list[Call]:
     result, left, right = map(arena.twin, (product.result, product.left, product.right))
-    calls = []
-    for own_result, own_left in zip(result.chunk(parts), left.chunk(parts), strict=True):
-        matrices = [word for matrix in (own_result, own_left, right) for word in (matrix.data_ptr(), *matrix.stride())]
-        calls.append((function, [*matrices, *own_left.shape, right.shape[1]]))
-    return calls
+    matrices = [word for matrix in (result, left, right) for word in (matrix.data_ptr(), *matrix.stride())]
+    return [(function, [*matrices, *left.shape, right.shape[1], part, parts]) for part in range(parts)]
 
 
 def _multiplications(product: Product) -> int:

@@ -11,6 +11,8 @@ constexpr int LANES = 4, WIDEST = 2;
 #endif
 // A panel of the right matrix is WIDEST vectors wide and DEPTH deep, and stays in the first-level cache.
 constexpr int DEPTH = 128;
+// The rows of a full tile. Smaller tiles take the rows that are left at the end.
+constexpr int TALLEST = 6;
 
 typedef long long Int;
 typedef float Vector __attribute__((vector_size(4 * LANES)));
@@ -23,7 +25,7 @@ struct Matrix {
     Matrix from(Int row, Int column) const { return {at(row, column), row_stride, column_stride}; }
 };
 
-// Each sum takes its terms in one order, however the work is split. So threads change no bit.
+// Tiles of different sizes may round differently, since the compiler decides for each whether to use fused multiply-adds.
 template <int ROWS, int WIDTH>
 static void __attribute__((noinline)) tile(Matrix out, Matrix left, const Vector* panel, Int depth, Int columns, bool adds) {
     Vector sums[ROWS][WIDTH] = {};
@@ -110,7 +112,8 @@ template <int WIDTH> static void panels(Matrix out, Matrix left, Matrix right, I
         const Int depth = terms - k < DEPTH ? terms - k : DEPTH;
         for (int j = 0; j < WIDTH; j++) pack(panel + j, WIDTH, right.from(k, j * LANES), depth, columns - j * LANES);
         Int i = 0;
-        for (; i + 6 <= rows; i += 6) tile<6, WIDTH>(out.from(i, 0), left.from(i, k), panel, depth, columns, k);
+        for (; i + TALLEST <= rows; i += TALLEST)
+            tile<TALLEST, WIDTH>(out.from(i, 0), left.from(i, k), panel, depth, columns, k);
         for (; i + 2 <= rows; i += 2) tile<2, WIDTH>(out.from(i, 0), left.from(i, k), panel, depth, columns, k);
         if (i < rows) tile<1, WIDTH>(out.from(i, 0), left.from(i, k), panel, depth, columns, k);
     }
@@ -118,15 +121,23 @@ template <int WIDTH> static void panels(Matrix out, Matrix left, Matrix right, I
 
 struct ProductArguments {
     Matrix out, left, right;
-    Int rows, terms, columns;
+    Int rows, terms, columns, part, parts;
 };
 
+// Parts meet only between full tiles. So every row goes through the same code however many there are, and threads
+// change no bit.
+INLINE Int first_row(Int rows, Int part, Int parts) {
+    return part == parts ? rows : smaller(rows, (rows * part / parts + TALLEST / 2) / TALLEST * TALLEST);
+}
+
 EXPORT bool product(const ProductArguments* p) {
-    for (Int j = 0; j < p->columns;) {
+    const Int first = first_row(p->rows, p->part, p->parts), rows = first_row(p->rows, p->part + 1, p->parts) - first;
+    const Matrix left = p->left.from(first, 0);
+    for (Int j = 0; rows && j < p->columns;) {
         const Int rest = p->columns - j;
         const int width = rest > 3 * LANES ? WIDEST : rest > LANES ? 2 : 1;
         const auto multiply = width == 1 ? panels<1> : width == 2 ? panels<2> : panels<WIDEST>;
-        multiply(p->out.from(0, j), p->left, p->right.from(0, j), p->rows, p->terms, smaller<Int>(rest, width * LANES));
+        multiply(p->out.from(first, j), left, p->right.from(0, j), rows, p->terms, smaller<Int>(rest, width * LANES));
         j += width * LANES;
     }
     return false;
