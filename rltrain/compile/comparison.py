@@ -5,6 +5,7 @@ gradient by a tenth. So a larger difference is allowed only if eager's own resul
 perturbed by a little more than rounding.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -37,9 +38,9 @@ class _Result:
     start: Tensor | None = None
     """The earlier value of a tensor that is updated, such as the weights. It is the change that is compared."""
 
-    @property
+    @functools.cached_property
     def change(self) -> Tensor:
-        if not (self.value.is_floating_point() or self.value.is_complex()):
+        if not _is_inexact(self.value):
             return self.value
         wide = self.value.to(torch.complex128 if self.value.is_complex() else torch.float64)
         return wide if self.start is None else wide - self.start.nan_to_num(0, 0, 0)
@@ -51,7 +52,7 @@ class Comparison:
     def __init__(
         self, fast: Program, steps: Sequence[Step], traces: Sequence["Trace"], probe: type[Probe], device: torch.device
     ) -> None:
-        self._fast, self._steps, self._probe = fast, steps, probe
+        self._fast, self._steps, self._traces, self._probe = fast, steps, traces, probe
         self._probed = [tensor for trace in traces for tensor in trace.probed]
         self._inputs = {id(tensor) for step in steps for tensor in leaves(step.inputs)}
         self._tensors = {id(tensor): tensor for step in steps for tensor in leaves((step.inputs, step.outputs))}
@@ -65,6 +66,10 @@ class Comparison:
             # TF32 has float16's precision.
             dtypes.add(torch.float16)
         self._epsilon = max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return " ".join(trace.fingerprint() for trace in self._traces)
 
     @own_torch_settings()
     def mismatch(self, applies: bool) -> str | None:
@@ -110,10 +115,12 @@ class Comparison:
         fast = self._results(self._probed, before, after)
         if [result.value.shape for result in fast] != [result.value.shape for result in eager]:
             return "it runs other operations"
-        pairs = enumerate(zip(fast, eager, strict=True))
-        gaps = {n: _distance(a.change, b.change) for n, (a, b) in pairs if not torch.equal(a.value, b.value)}
-        allowed = {n: self._rounding(eager[n]) for n in gaps}
-        gaps = {n: gap for n, gap in gaps.items() if gap > allowed[n]}
+        gaps, allowed = {}, {}
+        for n, (got, expected) in enumerate(zip(fast, eager, strict=True)):
+            if (differs := got.value != expected.value).any():
+                gap, allowed[n] = _distance(got.change, expected.change), self._rounding(expected, differs)
+                if gap > allowed[n]:
+                    gaps[n] = gap
         gradients = eager[: len(self._probed)] if gaps and self._probe is Gradients else []
         cancelled = _CANCELLED * max((_norm(result.value) for result in gradients), default=0.0)
         perturbed = self._perturbed_results(before)
@@ -128,11 +135,12 @@ class Comparison:
             return f"{eager[n].name} differs" + (f" by {gap / size:.1%}" if size and math.isfinite(gap) else "")
         return None
 
-    def _rounding(self, result: _Result) -> float:
-        if not (result.value.is_floating_point() or result.value.is_complex()):
+    def _rounding(self, result: _Result, differs: Tensor) -> float:
+        """Elements that are equal set no scale, since they may be huge, as an illegal action's score is."""
+        if not _is_inexact(result.value):
             return 0.0
-        last_places = 4 * torch.finfo(result.value.dtype).eps * _norm(result.value)
-        return max(_TOLERANCE, self._epsilon) * _norm(result.change) + last_places
+        last_places = 4 * torch.finfo(result.value.dtype).eps * _norm(result.value * differs)
+        return max(_TOLERANCE, self._epsilon) * _norm(result.change * differs) + last_places
 
     def _run_eagerly(self, before: Twins) -> list[_Result]:
         """On copies. It goes on from the fast program's gradients, since Adam magnifies the rounding of one near 0."""
@@ -178,14 +186,18 @@ def _perturbed(tensor: Tensor, size: float, random: torch.Generator) -> Tensor:
     return tensor.where(tensor == tensor.round(), tensor * factors)
 
 
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def _norm(tensor: Tensor) -> float:
-    """Of the finite elements. Whole numbers have no scale."""
-    if not (tensor.is_floating_point() or tensor.is_complex()):
-        return 0.0
-    return float(torch.linalg.vector_norm(tensor.abs().double().nan_to_num(0, 0, 0)))
+    """Of the finite elements. Integers have no scale."""
+    return float(torch.linalg.vector_norm(tensor.abs().double().nan_to_num(0, 0, 0))) if _is_inexact(tensor) else 0.0
 
 
 def _distance(first: Tensor, second: Tensor) -> float:
-    if not (first.is_floating_point() or first.is_complex()):
+    if not _is_inexact(first):
         return math.sqrt((first != second).sum())
+    if math.isfinite(distance := float(torch.linalg.vector_norm(first - second))):
+        return distance
     return _norm(first - second) if torch.equal(first.isfinite(), second.isfinite()) else math.inf

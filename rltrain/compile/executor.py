@@ -106,19 +106,21 @@ class Executor:
     def state_dict(self) -> dict[str, Any]:
         return {
             "progress": {key: dataclasses.asdict(check.progress) for key, check in self._checks.items()},
+            "traces": {key: check.comparison.fingerprint for key, check in self._checks.items()},
             "eager_reason": self._eager_reason,
             "has_mismatch": self._has_mismatch,
             "updates_in_doubt": self.updates_in_doubt,
         }
 
     def load_state_dict(self, state: dict[str, Any] | None, is_exact: bool) -> None:
-        """After a resume that is not exact the code may be another, so the checks begin anew."""
+        """The checks go on where they were only for the same program in an exact resume, and else begin anew."""
         if not state:
             return
         self.updates_in_doubt = [list(updates) for updates in state["updates_in_doubt"]]
         if is_exact:
-            for key in self._checks.keys() & state["progress"].keys():
-                self._checks[key].progress = Progress(**state["progress"][key])
+            for key, check in self._checks.items():
+                if state["traces"].get(key) == check.comparison.fingerprint:
+                    check.progress = Progress(**state["progress"][key])
             if state["eager_reason"]:
                 self._has_mismatch = state["has_mismatch"]
                 self.run_eagerly(state["eager_reason"])

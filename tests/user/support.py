@@ -91,8 +91,15 @@ def random_batch(model, size=8):
 
 
 def updater_for(model, batch, mode="eager"):
+    """It is traced on zeros, as in a run."""
+    tensors = leaves(fields_of(batch))
+    values = [tensor.clone() for tensor in tensors]
+    for tensor in tensors:
+        tensor.zero_()
     updater = Updater(model, batch, Executor(mode), np.random.default_rng(0))
     updater.bind()
+    for tensor, value in zip(tensors, values, strict=True):
+        tensor.copy_(value)
     return updater
 
 
