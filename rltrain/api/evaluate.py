@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +31,8 @@ from rltrain.system.files import replacing
 from rltrain.training.comparison import difference, play_in_turn
 from rltrain.training.evaluation import Evaluator, ModelPlayer, Played
 from rltrain.training.step_limit import StepLimit, configured_steps
+
+log = logging.getLogger(__name__)
 
 _EPISODES_IF_THE_RUN_HAD_NONE = 10
 # Played in turn, each step costs a whole batch. Beyond this size, matching the last bits of a score is not worth that.
@@ -143,6 +146,8 @@ def _with_overrides(config: Node, overrides: Sequence[str], for_evaluation: bool
         raise SettingError(
             others[0], "rltrain eval and record take only env.* and trainer.eval_* keys. See their --help."
         )
+    if "trainer.eval_video" in keys:
+        log.warning("trainer.eval_video applies only to training. To record a video, add --video F.gif.")
     if not keys:
         return config
     if for_evaluation and any(key.startswith("env.kwargs") for key in keys):

@@ -112,7 +112,7 @@ def _saved_policy(name: str, config: Node) -> Callable[[DirectSamplerCore], Rule
 
     def start(core: DirectSamplerCore) -> Rule:
         shown = core.spec.unstacked(config["env"].get("frame_stack", 1))
-        if not _fits(spec, shown):
+        if not _fits(spec, shown, has_env(own_config)):
             raise SettingError(_KEY, f"{name} {spec}, but this env {shown}.")
         actor, spaces = policy.start(), space_tree(spec.observation_space)
         return lambda frame, mask: actor(tree_map(lambda leaf, part: np.reshape(part, leaf.shape), spaces, frame), mask)
@@ -132,15 +132,20 @@ def _interface_wrappers(env: Node) -> list[Node]:
     return [node for node, kind in found if not (isinstance(kind, type) and issubclass(kind, harmless))]
 
 
-def _fits(policy: EnvSpec, env: EnvSpec) -> bool:
-    """A policy may have left out some of the observation's keys, and may have other action bounds."""
+def _fits(policy: EnvSpec, env: EnvSpec, had_env: bool) -> bool:
+    """A policy may have left out some of the observation's keys, and may have other action bounds.
+
+    One that had no env knows only the discrete actions that its data held.
+    """
 
     def sizes(tree: Tree) -> set[tuple[Any, int]]:
         return {(path, int(np.prod(space.shape))) for path, space in walk(tree)}
 
     sees_enough = sizes(space_tree(policy.observation_space)) <= sizes(space_tree(env.observation_space))
     same_actions = sizes(space_tree(policy.action_space)) == sizes(space_tree(env.action_space))
-    return sees_enough and same_actions and policy.seats == env.seats
+    theirs, ours = policy.actions.layout, env.actions.layout
+    same_kind = (theirs, policy.layout) == (ours, env.layout) if had_env else theirs.amounts <= ours.amounts
+    return sees_enough and same_actions and same_kind and policy.seats == env.seats
 
 
 class _Baseline:
@@ -148,7 +153,9 @@ class _Baseline:
         """`start` gives the rule for the episode that an env has just been reset to."""
         self._name, self._start, self._is_stacked = name, start, env.get("frame_stack", 1) > 1
         # These narrow the policy's actions, and not the env's, which a baseline is free to use.
-        is_narrowed = env.get("action_bounds") or any("AsInData" in node["_target_"] for node in env["wrappers"])
+        is_narrowed = env.get("action_bounds") or any(
+            "AsInData" in node["_target_"] for node in env.get("wrappers") or []
+        )
         self._checks_bounds = not is_narrowed
 
     def __call__(self, core: DirectSamplerCore) -> Tree:
@@ -174,7 +181,9 @@ class _Baseline:
         if not actions.layout.amounts:
             core.step(choices := (rows[:, 0] if actions.layout.is_discrete else rows).astype(np.int64))
             return actions.to_env(choices)
-        batch = tree_map(_as_given, actions.parts, action)
+        # A batched engine may hand its actions to native code, which would misread another dtype.
+        keeps_dtype = isinstance(core.first_layers()[-1], gym.Env)
+        batch = tree_map(lambda part, value: _as_given(part, value, keeps_dtype), actions.parts, action)
         self._warn_if_outside(actions.parts, batch)
         core.step(rows, tree_map(np.copy, batch))
         return batch
@@ -199,9 +208,9 @@ class _Baseline:
                 return
 
 
-def _as_given(part: ActionPart, value: Any) -> Array:
-    """As a batch of one. Continuous values keep their precision, whatever the space's dtype."""
+def _as_given(part: ActionPart, value: Any, keeps_dtype: bool) -> Array:
+    """As a batch of one, and not clipped."""
     values = np.asarray(value).reshape(1, *part.space.shape)
     if part.is_whole:
         return np.asarray(values.astype(np.float64).round() if values.dtype.kind == "f" else values, part.space.dtype)
-    return values if values.dtype.kind == "f" else values.astype(part.space.dtype)
+    return values if keeps_dtype and values.dtype.kind == "f" else values.astype(part.space.dtype)

@@ -116,7 +116,10 @@ def _verdict(scores: dict[str, Any]) -> str:
     if scores["episodes_cut"] or scores["baseline"]["episodes_cut"]:
         return f"{start} on the steps that were played. Episodes that were cut short give no verdict."
     if distinct == 1:
-        return f"{start}. Every episode was the same, so that holds for this one episode, and has no interval."
+        outcome = "higher" if gap["mean"] > 0 else "lower" if gap["mean"] < 0 else "the same"
+        return (
+            f"{start}. Every episode was the same, so there is no interval. On that one, the policy scores {outcome}."
+        )
     if low is None:
         return f"{start}. One episode gives no interval: raise --episodes."
     verdict = "the policy is better" if low > 0 else "the policy is worse" if high < 0 else "neither is clearly better"

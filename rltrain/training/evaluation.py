@@ -255,9 +255,9 @@ class Played:
         distinct, is_unsure = len(set(self.copies)), not any(episode.number for episode in self.episodes)
         if distinct > 1 or (is_unsure and even_if_unsure):
             log.warning(
-                "The evaluation envs repeat each other's episodes: of %d, only %d %s distinct. If the env is random, "
-                "draw from self.np_random, which is seeded for each episode. If it reads data in order, give each env "
-                "its own part with env.index_kwarg.", len(self.episodes), distinct, "are" if distinct > 1 else "is",
+                "The evaluation envs repeat each other's episodes: of %d, only %d %s distinct. Unless the env is "
+                "deterministic, draw from self.np_random, which is seeded for each episode, or give each env its own "
+                "data with env.index_kwarg.", len(self.episodes), distinct, "are" if distinct > 1 else "is",
             )  # fmt: skip
 
 

@@ -71,6 +71,11 @@ def test_an_action_reaches_the_env_as_it_was_given(monkeypatch, given, more, war
     assert len(warnings) == warns
 
 
+def test_a_batched_engine_gets_its_own_dtype(monkeypatch):
+    monkeypatch.setattr(plants, "GIVEN", np.float64([0.25]))
+    assert returns(play("plants:constant", "env.id=plants:RawBatch env.max_episode_steps=4", episodes=1)) == [1]
+
+
 def test_a_rule_that_breaks_the_rules_is_refused():
     with pytest.raises(SettingError, match=r"gave 7, but it is outside Discrete\(2\)"):
         play("rigs:out_of_range", "env.id=toys:Match")
@@ -150,8 +155,9 @@ def test_another_run_scores_as_in_its_own_evaluation(train, more):
     assert played.figures["return_mean"] == pytest.approx(run.summary["eval_return"], rel=1e-5)
     with pytest.raises(SettingError, match=r"trained with other env\.wrappers \(plants\.Negated\)"):
         play(run.folder, "env.id=plants:Heater env.wrappers=[plants.Negated]")
-    with pytest.raises(SettingError, match="but this env"):
-        play(run.folder, "env.id=CartPole-v1")
+    for other in ("Pendulum-v1", "plants:Guess"):
+        with pytest.raises(SettingError, match="but this env"):
+            play(run.folder, f"env.id={other}")
 
 
 def test_a_run_ties_with_itself_and_keeps_its_score(train, rltrain):

@@ -171,6 +171,16 @@ class LongBatch(rltrain.BatchEngine):
         out.decision_id[:] += 1
 
 
+class RawBatch(LongBatch):
+    """Reads its actions from their bytes, as native code would."""
+
+    action_space = Heater.action_space
+
+    def step(self, actions, out):
+        out.rewards[:] = np.frombuffer(actions, np.float32, len(actions))
+        out.decision_id[:] += 1
+
+
 class Configured(Long):
     def __init__(self, config):
         super().__init__(length=1)
