@@ -180,29 +180,40 @@ def _as_onnx(
 ) -> bytes:
     import onnx
 
-    options: dict[str, Any] = {"input_names": module.names, "output_names": module.output_names, "opset_version": opset}
+    asked = opset and max(opset, _TORCHS_OLDEST_OPSET)
+    options: dict[str, Any] = {"input_names": module.names, "output_names": module.output_names, "opset_version": asked}
     shapes = tuple({0: "batch"} for _ in module.names)
     converted: Any = torch.onnx.export(program, dynamic_shapes=shapes, verbose=False, **options)
     proto = converted.model_proto
     written = next(entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx"))
     # torch keeps its own opset, with no error, where it cannot convert.
-    if opset and written != opset:
+    if asked and written != asked:
         raise SettingError(
             "--opset",
             f"torch writes opset {written}, and cannot convert this network's operations to {opset}. Try {written}.",
         )
     for node in proto.graph.node:
         del node.metadata_props[:]
-        if written < _TORCHS_OLDEST_OPSET and onnx.defs.has(node.op_type, written):
-            # The conversion leaves in attributes that the older opset lacks, such as `num_outputs` of `Split`, and
-            # they make the graph invalid. The file is checked against the policy afterwards.
-            known = onnx.defs.get_schema(node.op_type, written).attributes
-            for attribute in [attribute for attribute in node.attribute if attribute.name not in known]:
-                node.attribute.remove(attribute)
+    if opset and opset < written:
+        proto = _downgraded(proto, opset)
     # A runtime that stops at an old opset refuses a newer file format too.
     proto.ir_version = min(proto.ir_version, max(7, onnx.helper.find_min_ir_version_for(proto.opset_import, True)))
     onnx.helper.set_model_props(proto, metadata)
     return bytes(proto.SerializeToString())
+
+
+def _downgraded(proto: Any, opset: int) -> Any:
+    """torch would convert before it folds constants, and then fail on any reduction, whose axes must be constant."""
+    import onnx
+
+    proto = onnx.version_converter.convert_version(proto, opset)
+    for node in proto.graph.node:
+        # The converter leaves in attributes that the older opset lacks, such as `num_outputs` of `Split`, and they
+        # make the graph invalid. The file is checked against the policy afterwards.
+        known = onnx.defs.get_schema(node.op_type, opset, node.domain).attributes
+        for attribute in [attribute for attribute in node.attribute if attribute.name not in known]:
+            node.attribute.remove(attribute)
+    return proto
 
 
 def _load(content: bytes, names: list[str], is_onnx: bool) -> Callable[[list[Array]], list[Array]]:

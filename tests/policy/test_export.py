@@ -107,7 +107,7 @@ class Odd(nn.Linear):
 
 @pytest.mark.parametrize(
     ("habit", "opset", "hint"),
-    [("len", None, r"len\(x\)"), ("rows", None, "torch.stack"), ("bits", 17, "Try (--opset )?18")],
+    [("len", None, r"len\(x\)"), ("rows", None, "torch.stack"), ("bits", 17, "Try --opset 18")],
 )
 def test_a_network_that_cannot_be_exported_gets_the_hint_that_applies(habit, opset, hint):
     overrides = f"network._target_={__name__}.Odd +network.habit={habit}"
@@ -117,8 +117,9 @@ def test_a_network_that_cannot_be_exported_gets_the_hint_that_applies(habit, ops
     assert not list(Path().iterdir())
 
 
-def test_auto_exports_to_opset_17():
-    saved, policy = saved_policy("agent=auto network.hidden=[8]", spaces.Box(0, 10, (1,)), ACTIONS["box"])
+@pytest.mark.parametrize("actions", ["box", "discrete"])
+def test_auto_exports_to_opset_17(actions):
+    saved, policy = saved_policy("agent=auto network.hidden=[8]", spaces.Box(0, 10, (1,)), ACTIONS[actions])
     export.export_policy(saved, Path("policy.onnx"), 17)
     onnx.checker.check_model("policy.onnx", full_check=True)
     (acted,) = onnxruntime.InferenceSession("policy.onnx").run(None, {"observation": np.float32([[0.5]])})
