@@ -26,18 +26,18 @@ SAMPLER = "tests/sampler/test_sampler.py -k 'not processes and not every_mode an
 NORMALIZER = "tests/networks/test_normalizer.py -k 'not policy and not rollout'"
 
 # Name, file in rltrain/, old text, new text, pytest's arguments.
-NATIVE = "tests/compile/test_native.py"
+NATIVE = "tests/backends/test_native.py"
 READING = "tests/datasets/test_reading.py -k 'windows_end or stacked'"
 OFFLINE = "tests/datasets/test_learning.py -k 'by_hand or logged_choice or keeps_its_share'"
 ORACLE = "tests/replay/test_hindsight.py -k 'oracle and not sampler'"
 BREAKS = [
-    ("compiler: fuses past a reader", "compile/native/fusion.py", "(reads[access.storage] if is_write else [])", "[]", f"{NATIVE} -k any_mix"),
-    ("compiler: frees too early", "compile/native/arena.py", "if last_use[storage] == position:", "if last_use[storage] <= position + 1:", f"{NATIVE} -k any_mix"),
+    ("compiler: fuses past a reader", "backends/native/fusion.py", "(reads[access.storage] if is_write else [])", "[]", f"{NATIVE} -k any_mix"),
+    ("compiler: frees too early", "backends/native/arena.py", "if last_use[storage] == position:", "if last_use[storage] <= position + 1:", f"{NATIVE} -k any_mix"),
     ("data: keeps an unknown next state", "datasets/npz.py", "[0] if is_unfinished else piece", "[0] if False else piece", READING),
     ("data: forgets earlier frames", "datasets/checks.py", "self._history = None if piece.ending else", "self._history = None if True else", READING),
     ("data: the share is the other part's", "replay/mixed.py", "round(self._share * n)", "round((1 - self._share) * n)", OFFLINE),
     ("data: no imitation", "agents/auto.py", "importance * batch.is_logged * gaps", "importance * 0 * gaps", OFFLINE),
-    ("iql: the lower expectile", "agents/losses.py", "errors > 0, expectile", "errors < 0, expectile", OFFLINE),
+    ("iql: the lower expectile", "learning/losses.py", "errors > 0, expectile", "errors < 0, expectile", OFFLINE),
     ("hindsight: the old goal's end stands", "replay/hindsight.py", "        if ended.any():", "        if False:", ORACLE),
     ("hindsight: the old window's last state", "replay/hindsight.py", "frames[size : size + count] = last_frames", "pass", ORACLE),
     ("SAC takes the higher critic", "agents/sac.py", ".amin(", ".amax(", BY_HAND),
@@ -62,10 +62,10 @@ BREAKS = [
     ("replay: the largest priority is forgotten", "replay/buffer.py", "max(self._largest_leaf, largest)", "largest", PRIORITIES),
     ("replay: beta restarts on a resume", "replay/buffer.py", 'state["priority_updates"]', "0", PRIORITIES),
     ("replay: sums go stale", "replay/buffer.py", "self._tree.repair(slots, count)", "self._tree.repair(slots, 1)", DRIFT),
-    ("replay: device priorities never fall", "cuda/replay_ops.py", "new > 0, new", "new > leaves, new", DRIFT),
+    ("replay: device priorities never fall", "replay/device_ops.py", "new > 0, new", "new > leaves, new", DRIFT),
 
-    ("sampler: truncations are not recorded", "data/trajectory.py", "= out.truncated", "= False", SAMPLER),
-    ("sampler: drops outlive their round", "data/trajectory.py", "self.dropped[:] = self.cut_before[:]", "self.cut_before[:]", SAMPLER),
+    ("sampler: truncations are not recorded", "specs/trajectory.py", "= out.truncated", "= False", SAMPLER),
+    ("sampler: drops outlive their round", "specs/trajectory.py", "self.dropped[:] = self.cut_before[:]", "self.cut_before[:]", SAMPLER),
     ("sampler: no reset at a time limit", "sampler/core.py", " or out.truncated.tobytes() != clear", "", SAMPLER),
     ("sampler: a failed step cuts nothing", "sampler/core.py", "self.block.cut(status != 0)", "pass", SAMPLER),
     ("sampler: every episode has one seed", "sampler/episodes.py", "row, self.numbers[row], self", "row, 0, self", SAMPLER),

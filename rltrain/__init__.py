@@ -3,23 +3,21 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from rltrain.migrations.imports import keep_old_imports_working
-
 if TYPE_CHECKING:
-    from rltrain.api.python import Run, train
-    from rltrain.base.errors import RltrainError
-    from rltrain.data.batch import TransitionBatch
-    from rltrain.data.env_output import BatchOutMinimalBuffers
-    from rltrain.data.trajectory import TrajectoryBuffer
     from rltrain.envs.batched import BatchEngine
     from rltrain.policy.loading import load_policy
     from rltrain.replay.buffer import ReplayBuffer
     from rltrain.replay.columns import ActBatch, BatchBase
     from rltrain.replay.per import PerConfig, WeightNormalizer
+    from rltrain.run.python import Run, train
     from rltrain.sampler.core import DirectSamplerCore
     from rltrain.sampler.direct import DirectSampler
     from rltrain.sampler.hooks import Collect, DirectSamplerHook
     from rltrain.sampler.modes import SamplerExecutionMode
+    from rltrain.specs.batch import TransitionBatch
+    from rltrain.specs.env_output import BatchOutMinimalBuffers
+    from rltrain.specs.trajectory import TrajectoryBuffer
+    from rltrain.utils.errors import RltrainError
 
 __all__ = [
     "ActBatch",
@@ -45,11 +43,11 @@ __all__ = [
 # Imported on first use, so that `--help` and env workers never wait for torch.
 # The names beyond `__all__` are those that configs give as `_target_`, so their files are free to move.
 _NAMES_BY_MODULE = {
-    "api.python": "Run train",
-    "base.errors": "RltrainError",
-    "data.batch": "TransitionBatch",
-    "data.env_output": "BatchOutMinimalBuffers",
-    "data.trajectory": "TrajectoryBuffer",
+    "run.python": "Run train",
+    "utils.errors": "RltrainError",
+    "specs.batch": "TransitionBatch",
+    "specs.env_output": "BatchOutMinimalBuffers",
+    "specs.trajectory": "TrajectoryBuffer",
     "datasets.sources": "DataSettings",
     "distributed.settings": "RaySettings",
     "envs.atari": "AtariEnvs",
@@ -77,8 +75,6 @@ _NAMES_BY_MODULE = {
     "training.settings": "TrainerSettings",
 }
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
-
-keep_old_imports_working()
 
 
 def __getattr__(name: str) -> Any:

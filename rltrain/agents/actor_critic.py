@@ -8,14 +8,14 @@ from typing import ClassVar
 from gymnasium.spaces import flatdim
 from torch import Tensor
 
-from rltrain.agents.adam import initial_moments, minimize
-from rltrain.agents.base import Agent, Hyper, Metrics, State, Update, UpdateFunction
-from rltrain.agents.losses import td_loss, weighted_mean
-from rltrain.base.settings import Count, Repeats
-from rltrain.data.batch import TransitionBatch
+from rltrain.learning.adam import initial_moments, minimize
+from rltrain.learning.agent import Agent, Hyper, Metrics, State, Update, UpdateFunction
+from rltrain.learning.losses import td_loss, weighted_mean
 from rltrain.networks.control_heads import TwinCritics, actor_network
 from rltrain.networks.functional import Network, TrainableNetwork
 from rltrain.networks.noise import Noise
+from rltrain.specs.batch import TransitionBatch
+from rltrain.utils.settings import Count, Repeats
 
 
 @dataclass(kw_only=True, eq=False)

@@ -12,19 +12,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import hardshrink
 
-from rltrain.agents.adam import initial_moments, minimize
-from rltrain.agents.base import Agent, Hyper, State, Update, UpdateFunction
-from rltrain.agents.distributions import best_choices, join_actions, split_actions, values_of
 from rltrain.agents.soft import actions_and_bonus, improve_actor, soft_action, temperature_state
-from rltrain.base.settings import Count, Fraction, NonNegative, Positive, Rate
-from rltrain.base.trees import Tree
-from rltrain.data.actions import ActionLayout
-from rltrain.data.batch import TransitionBatch
-from rltrain.data.spaces import EnvSpec, space_bytes
+from rltrain.learning.adam import initial_moments, minimize
+from rltrain.learning.agent import Agent, Hyper, State, Update, UpdateFunction
+from rltrain.learning.distributions import best_choices, join_actions, split_actions, values_of
 from rltrain.networks.control_heads import actor_network
 from rltrain.networks.factored import Estimates, FactoredCritics
 from rltrain.networks.functional import Network, Weights, blend
 from rltrain.networks.noise import Noise
+from rltrain.specs.actions import ActionLayout
+from rltrain.specs.batch import TransitionBatch
+from rltrain.specs.spaces import EnvSpec, space_bytes
+from rltrain.utils.settings import Count, Fraction, NonNegative, Positive, Rate
+from rltrain.utils.trees import Tree
 
 # The temperature may have to cross several powers of ten within a short run.
 _TEMPERATURE_LR_FACTOR = 10

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rltrain.agents.adam import initial_moments, minimize
-from rltrain.agents.base import Agent, Hyper, State, Update
-from rltrain.agents.distributions import ActionDistribution, join_actions, split_actions
-from rltrain.agents.losses import weighted_mean
-from rltrain.base.trees import Tree
-from rltrain.data.actions import ActionLayout
-from rltrain.data.batch import TransitionBatch
+from rltrain.learning.adam import initial_moments, minimize
+from rltrain.learning.agent import Agent, Hyper, State, Update
+from rltrain.learning.distributions import ActionDistribution, join_actions, split_actions
+from rltrain.learning.losses import weighted_mean
 from rltrain.networks.control_heads import StochasticPolicy
 from rltrain.networks.functional import Network
 from rltrain.networks.noise import Noise
+from rltrain.specs.actions import ActionLayout
+from rltrain.specs.batch import TransitionBatch
+from rltrain.utils.trees import Tree
 
 
 @dataclass(kw_only=True, eq=False)

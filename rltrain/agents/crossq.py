@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rltrain.agents.base import Hyper, Metrics, State
 from rltrain.agents.soft import SoftActorCritic
-from rltrain.base.trees import Tree, tree_map
-from rltrain.data.batch import TransitionBatch
+from rltrain.learning.agent import Hyper, Metrics, State
 from rltrain.networks.functional import TrainableNetwork, Weights
 from rltrain.networks.layers import BatchRenorm
 from rltrain.networks.noise import Noise
+from rltrain.specs.batch import TransitionBatch
+from rltrain.utils.trees import Tree, tree_map
 
 
 @dataclass(kw_only=True, eq=False)

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from gymnasium.spaces import flatdim
 from torch import Tensor
 
-from rltrain.agents.base import Hyper, Metrics, State
-from rltrain.agents.losses import td_loss
 from rltrain.agents.q_learning import QLearning
-from rltrain.base.trees import Tree
-from rltrain.data.batch import TransitionBatch
+from rltrain.learning.agent import Hyper, Metrics, State
+from rltrain.learning.losses import td_loss
 from rltrain.networks.functional import TrainableNetwork, Weights
 from rltrain.networks.noise import Noise
 from rltrain.networks.value_heads import QNetwork
+from rltrain.specs.batch import TransitionBatch
+from rltrain.utils.trees import Tree
 
 
 @dataclass(kw_only=True, eq=False)

@@ -4,17 +4,17 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from rltrain.agents.adam import initial_moments, minimize
-from rltrain.agents.base import Hyper, State, Update
 from rltrain.agents.bc import BC
-from rltrain.agents.distributions import split_actions, values_of
-from rltrain.agents.losses import expectile_loss, weighted_mean
-from rltrain.base.settings import NonNegative, Rate
-from rltrain.data.batch import TransitionBatch
+from rltrain.learning.adam import initial_moments, minimize
+from rltrain.learning.agent import Hyper, State, Update
+from rltrain.learning.distributions import split_actions, values_of
+from rltrain.learning.losses import expectile_loss, weighted_mean
 from rltrain.networks.control_heads import actor_network
 from rltrain.networks.factored import OUTPUT_GAIN, FactoredCritics
 from rltrain.networks.functional import Network, blend
 from rltrain.networks.noise import Noise
+from rltrain.specs.batch import TransitionBatch
+from rltrain.utils.settings import NonNegative, Rate
 
 _LARGEST_WEIGHT, _SHARPEST = 100.0, 10.0
 

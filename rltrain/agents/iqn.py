@@ -8,16 +8,16 @@ import torch
 from gymnasium.spaces import flatdim
 from torch import Tensor
 
-from rltrain.agents.base import Hyper, Metrics, State, idle_while
-from rltrain.agents.losses import only_legal, pick, quantile_loss
 from rltrain.agents.q_learning import QLearning
-from rltrain.base.errors import SettingError
-from rltrain.base.settings import Fraction, Positive, Range, Width
-from rltrain.base.trees import Tree, leaves
-from rltrain.data.batch import TransitionBatch
+from rltrain.learning.agent import Hyper, Metrics, State, idle_while
+from rltrain.learning.losses import only_legal, pick, quantile_loss
 from rltrain.networks.functional import TrainableNetwork, Weights
 from rltrain.networks.noise import Noise
 from rltrain.networks.value_heads import QNetwork
+from rltrain.specs.batch import TransitionBatch
+from rltrain.utils.errors import SettingError
+from rltrain.utils.settings import Fraction, Positive, Range, Width
+from rltrain.utils.trees import Tree, leaves
 
 
 @dataclass(kw_only=True, eq=False)

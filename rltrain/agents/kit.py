@@ -1,10 +1,10 @@
 """What an agent that is written from scratch needs. `docs/recipes.md` describes each name."""
 
 from rltrain.agents.actor_critic import ActorCritic
-from rltrain.agents.adam import initial_moments, minimize
-from rltrain.agents.base import Agent
-from rltrain.agents.losses import only_legal, td_loss, weighted_mean
 from rltrain.agents.q_learning import QLearning
+from rltrain.learning.adam import initial_moments, minimize
+from rltrain.learning.agent import Agent
+from rltrain.learning.losses import only_legal, td_loss, weighted_mean
 from rltrain.networks.encoders import feature_size
 from rltrain.networks.functional import Network, blend
 from rltrain.networks.noise import Noise

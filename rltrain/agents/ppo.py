@@ -6,16 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rltrain.agents.adam import initial_moments, minimize
-from rltrain.agents.base import Agent, Hyper, State, Update
-from rltrain.agents.distributions import ActionDistribution
-from rltrain.base.settings import NonNegative, Positive
-from rltrain.base.trees import Tree
-from rltrain.data.actions import ActionLayout
-from rltrain.data.batch import RolloutBatch
+from rltrain.learning.adam import initial_moments, minimize
+from rltrain.learning.agent import Agent, Hyper, State, Update
+from rltrain.learning.distributions import ActionDistribution
 from rltrain.networks.control_heads import PolicyAndValue
 from rltrain.networks.functional import Network
 from rltrain.networks.noise import Noise
+from rltrain.specs.actions import ActionLayout
+from rltrain.specs.batch import RolloutBatch
+from rltrain.utils.settings import NonNegative, Positive
+from rltrain.utils.trees import Tree
 
 
 @dataclass(kw_only=True, eq=False)

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rltrain.agents.adam import initial_moments, minimize
-from rltrain.agents.base import Agent, Hyper, Metrics, State, Update
-from rltrain.agents.losses import only_legal, weighted_mean
-from rltrain.base.settings import Count, Fraction, Positive, Rate
-from rltrain.base.trees import Tree
-from rltrain.data.batch import TransitionBatch
+from rltrain.learning.adam import initial_moments, minimize
+from rltrain.learning.agent import Agent, Hyper, Metrics, State, Update
+from rltrain.learning.losses import only_legal, weighted_mean
 from rltrain.networks.functional import Network, TrainableNetwork, Weights, blend
 from rltrain.networks.noise import Noise
 from rltrain.networks.value_heads import QNetwork
+from rltrain.specs.batch import TransitionBatch
+from rltrain.utils.settings import Count, Fraction, Positive, Rate
+from rltrain.utils.trees import Tree
 
 
 @dataclass(kw_only=True, eq=False)

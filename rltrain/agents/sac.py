@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from rltrain.agents.base import Hyper, State, Update
 from rltrain.agents.soft import SoftActorCritic
-from rltrain.base.settings import Rate
-from rltrain.data.batch import TransitionBatch
+from rltrain.learning.agent import Hyper, State, Update
 from rltrain.networks.functional import TrainableNetwork, blend
 from rltrain.networks.noise import Noise
+from rltrain.specs.batch import TransitionBatch
+from rltrain.utils.settings import Rate
 
 
 @dataclass(kw_only=True, eq=False)

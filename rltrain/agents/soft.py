@@ -9,14 +9,14 @@ from gymnasium.spaces import flatdim
 from torch import Tensor
 
 from rltrain.agents.actor_critic import ActorCritic
-from rltrain.agents.adam import adam, initial_moments, minimize
-from rltrain.agents.base import Hyper, Metrics, State
-from rltrain.agents.losses import squashed_gaussian
-from rltrain.base.settings import Positive
-from rltrain.base.trees import Tree
-from rltrain.data.batch import TransitionBatch
+from rltrain.learning.adam import adam, initial_moments, minimize
+from rltrain.learning.agent import Hyper, Metrics, State
+from rltrain.learning.losses import squashed_gaussian
 from rltrain.networks.functional import Network
 from rltrain.networks.noise import Noise
+from rltrain.specs.batch import TransitionBatch
+from rltrain.utils.settings import Positive
+from rltrain.utils.trees import Tree
 
 
 @dataclass(kw_only=True, eq=False)

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from rltrain.agents.actor_critic import ActorCritic
-from rltrain.agents.base import Hyper, Metrics, State
-from rltrain.base.settings import NonNegative, Rate
-from rltrain.base.trees import Tree
-from rltrain.data.batch import TransitionBatch
+from rltrain.learning.agent import Hyper, Metrics, State
 from rltrain.networks.functional import TrainableNetwork, blend
 from rltrain.networks.noise import Noise
+from rltrain.specs.batch import TransitionBatch
+from rltrain.utils.settings import NonNegative, Rate
+from rltrain.utils.trees import Tree
 
 
 @dataclass(kw_only=True, eq=False)

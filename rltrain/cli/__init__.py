@@ -5,12 +5,12 @@ from importlib import import_module
 
 import yaml
 
-from rltrain.base.errors import RltrainError
-from rltrain.base.imports import search_current_folder
 from rltrain.config.catalogue import CONF
 from rltrain.logs.messages import show_messages
 from rltrain.system.signals import Stopped
 from rltrain.system.terminal import outlive_closed_output
+from rltrain.utils.errors import RltrainError
+from rltrain.utils.imports import search_current_folder
 
 _COMMANDS = {"resume": "resume", "eval": "evaluate", "report": "report", "export": "export", "record": "record"}
 

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-from rltrain.base.budget import position_of
-from rltrain.base.errors import SettingError
-from rltrain.base.imports import load_libraries
-from rltrain.base.numbers import significant
-from rltrain.base.settings import Natural, Range, check
 from rltrain.config.arguments import checked_output
 from rltrain.sampler.games.outcomes import describe_rates
 from rltrain.storage.folder import RunFolder
 from rltrain.system.terminal import output_to_stderr
+from rltrain.utils.budget import position_of
+from rltrain.utils.errors import SettingError
+from rltrain.utils.imports import load_libraries
+from rltrain.utils.numbers import significant
+from rltrain.utils.settings import Natural, Range, check
 
 
 def main(arguments: list[str]) -> int:
@@ -23,7 +23,7 @@ def main(arguments: list[str]) -> int:
     seed, folder = check("--seed", options.seed, Natural | None), RunFolder.of_run(options.run)
     video = options.video and checked_output("--video", options.video, [".gif"])
     load_libraries()
-    from rltrain.api.evaluate import Request, evaluate
+    from rltrain.run.evaluate import Request, evaluate
 
     as_typed = {name: getattr(options, name) for name in ("overrides", "best", "stochastic", "opponent", "baseline")}
     try:

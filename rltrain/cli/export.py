@@ -4,12 +4,12 @@ import argparse
 from pathlib import Path
 from typing import Annotated
 
-from rltrain.base.budget import position_of
-from rltrain.base.errors import SettingError
-from rltrain.base.imports import require_extra
-from rltrain.base.settings import Range, check
 from rltrain.config.arguments import checked_output
 from rltrain.storage.folder import RunFolder
+from rltrain.utils.budget import position_of
+from rltrain.utils.errors import SettingError
+from rltrain.utils.imports import require_extra
+from rltrain.utils.settings import Range, check
 
 
 def main(arguments: list[str]) -> int:

@@ -4,11 +4,11 @@ import argparse
 from pathlib import Path
 from typing import Annotated
 
-from rltrain.base.errors import SettingError
-from rltrain.base.imports import load_libraries, require_extra
-from rltrain.base.numbers import significant
-from rltrain.base.settings import Natural, Range, check
 from rltrain.storage.folder import RunFolder, shown_path
+from rltrain.utils.errors import SettingError
+from rltrain.utils.imports import load_libraries, require_extra
+from rltrain.utils.numbers import significant
+from rltrain.utils.settings import Natural, Range, check
 
 
 def main(arguments: list[str]) -> int:
@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> int:
         raise SettingError("--stochastic" if options.stochastic else "--best", "is unused with --baseline.")
     require_extra("minari", "record", "writing a data set")
     load_libraries()
-    from rltrain.api.record import Request, record
+    from rltrain.run.record import Request, record
 
     as_typed = {name: getattr(options, name) for name in ("overrides", "best", "stochastic", "baseline")}
     steps, mean = record(folder, Request(episodes=episodes, seed=seed, output=output, **as_typed))

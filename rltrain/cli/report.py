@@ -10,12 +10,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from rltrain.base.settings import check
 from rltrain.report import tables
 from rltrain.report.aggregate import read_ranges
 from rltrain.report.building import Report, build_report, files_of
 from rltrain.storage.folder import shown_path
 from rltrain.system.files import write_text
+from rltrain.utils.settings import check
 
 _MOST_ROWS = 30
 

@@ -3,12 +3,12 @@
 import argparse
 from pathlib import Path
 
-from rltrain.api.job import JobFailedError, Origin, run_job
-from rltrain.base.overrides import typed_values
 from rltrain.config.arguments import quoted
 from rltrain.config.resumed import overridden
+from rltrain.run.job import JobFailedError, Origin, run_job
 from rltrain.storage.folder import RunFolder
 from rltrain.storage.manifest import Manifest
+from rltrain.utils.overrides import typed_values
 
 
 def main(arguments: list[str]) -> int:

@@ -13,14 +13,14 @@ from hydra._internal.hydra import Hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from rltrain.api.composing import rltrains_hydra
-from rltrain.api.job import JobFailedError
-from rltrain.api.single import run_composed
-from rltrain.base.errors import RltrainError
-from rltrain.base.overrides import typed_values
 from rltrain.config.arguments import config_flags, tidy
 from rltrain.config.hydra_errors import HYDRA_ERRORS, explain
+from rltrain.run.composing import rltrains_hydra
+from rltrain.run.job import JobFailedError
+from rltrain.run.single import run_composed
 from rltrain.sweeps.hydra_plugins import supervising
+from rltrain.utils.errors import RltrainError
+from rltrain.utils.overrides import typed_values
 
 
 def main(arguments: list[str]) -> int:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from rltrain.base.errors import RltrainError, SettingError, suggest
-from rltrain.base.imports import require_extra
 from rltrain.config.catalogue import CONF, GROUPS
+from rltrain.utils.errors import RltrainError, SettingError, suggest
+from rltrain.utils.imports import require_extra
 
 _FOLDER_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
 _VALUE_FLAGS = ("--cfg", "-c", "--package", "-p", "--config-name", "-cn", "--experimental-rerun", *_FOLDER_FLAGS)

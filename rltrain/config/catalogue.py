@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from rltrain.base.trees import walk
+from rltrain.utils.trees import walk
 
 CONF = Path(str(resources.files("rltrain.conf")))
 GROUPS = ("env", "agent", "buffer", "sampler", "network", "optimizer", "logger", "tuned")

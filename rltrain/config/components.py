@@ -9,11 +9,11 @@ from typing import Any, TypeAlias, get_args
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
-from rltrain.base.errors import RltrainError, SettingError, describe, suggest
-from rltrain.base.imports import locate, signature
-from rltrain.base.settings import check
 from rltrain.config.secrets import for_instantiate, is_reference, value_of
-from rltrain.migrations.saved import LATER_KEYS
+from rltrain.storage.migrations import LATER_KEYS
+from rltrain.utils.errors import RltrainError, SettingError, describe, suggest
+from rltrain.utils.imports import locate, signature
+from rltrain.utils.settings import check
 
 Node: TypeAlias = dict[str, Any]
 
@@ -141,7 +141,9 @@ def forwards_to(target: Any, base: type) -> bool:
 
 
 def _extends_ours(target: Any) -> bool:
-    return any(base.__module__.startswith("rltrain.agents") for base in getattr(target, "__mro__", ()))
+    return any(
+        base.__module__.startswith(("rltrain.agents", "rltrain.learning")) for base in getattr(target, "__mro__", ())
+    )
 
 
 def _parameters(target: Any) -> tuple[dict[str, inspect.Parameter], bool]:

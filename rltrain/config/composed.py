@@ -9,13 +9,13 @@ from hydra.conf import HydraConf
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rltrain.base.errors import SettingError, suggest
-from rltrain.base.trees import walk
-from rltrain.base.users_code import hash_of, shown_name
 from rltrain.config.catalogue import CONF
 from rltrain.config.hydra_errors import explain
 from rltrain.config.secrets import resolved
-from rltrain.migrations.saved import migrate_config
+from rltrain.storage.migrations import migrate_config
+from rltrain.utils.errors import SettingError, suggest
+from rltrain.utils.trees import walk
+from rltrain.utils.users_code import hash_of, shown_name
 
 
 def plain_config(composed: DictConfig) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rltrain.base.trees import walk
+from rltrain.utils.trees import walk
 
 INCIDENTAL = (
     "device", "logger.", "sampler.mode", "sampler.num_workers", "sampler.env_timeout_seconds", "sampler.max_",

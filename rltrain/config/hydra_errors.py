@@ -8,9 +8,9 @@ import yaml
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf.errors import OmegaConfBaseException
 
-from rltrain.base.errors import RltrainError, SettingError, suggest
 from rltrain.config.catalogue import GROUPS, known_keys
 from rltrain.system import shell
+from rltrain.utils.errors import RltrainError, SettingError, suggest
 
 HYDRA_ERRORS = (
     HydraException,

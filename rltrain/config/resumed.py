@@ -5,11 +5,11 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
-from rltrain.base.errors import SettingError, suggest
 from rltrain.config.catalogue import CONF
 from rltrain.config.hydra_errors import HYDRA_ERRORS, explain
 from rltrain.config.secrets import resolved
-from rltrain.migrations.saved import migrate_config
+from rltrain.storage.migrations import migrate_config
+from rltrain.utils.errors import SettingError, suggest
 
 
 def overridden(saved: dict[str, Any], overrides: list[str]) -> dict[str, Any]:

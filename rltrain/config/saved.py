@@ -5,12 +5,12 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from rltrain.base.budget import budget_of, is_offline
-from rltrain.base.errors import RltrainError
-from rltrain.base.trees import walk
 from rltrain.config.components import Node
 from rltrain.config.secrets import revealed, variables_in
-from rltrain.migrations.saved import LATER_KEYS
+from rltrain.storage.migrations import LATER_KEYS
+from rltrain.utils.budget import budget_of, is_offline
+from rltrain.utils.errors import RltrainError
+from rltrain.utils.trees import walk
 
 # None of these changes what is learned from a given step.
 _FREE = {

@@ -16,9 +16,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from omegaconf.resolvers import oc
 
-from rltrain.base.errors import SettingError
-from rltrain.base.redaction import register_secret
-from rltrain.base.trees import TreePath, map_text
+from rltrain.utils.errors import SettingError
+from rltrain.utils.redaction import register_secret
+from rltrain.utils.trees import TreePath, map_text
 
 log = logging.getLogger(__name__)
 

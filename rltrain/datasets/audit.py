@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rltrain.base.errors import SettingError
-from rltrain.base.trees import Array
-from rltrain.data.actions import ActionPart
 from rltrain.datasets.columns import ValueRange, fits_float32
 from rltrain.datasets.pieces import KEY, Piece
 from rltrain.datasets.recorders import pays_at_the_end
+from rltrain.specs.actions import ActionPart
+from rltrain.utils.errors import SettingError
+from rltrain.utils.trees import Array
 
 log = logging.getLogger(__name__)
 

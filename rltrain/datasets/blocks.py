@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.base.trees import Array, Tree, tree_map
-from rltrain.data.spaces import EnvSpec
-from rltrain.data.trajectory import TrajectoryBlock
+from rltrain.specs.spaces import EnvSpec
+from rltrain.specs.trajectory import TrajectoryBlock
+from rltrain.utils.trees import Array, Tree, tree_map
 
 # Shuffled transitions and a bandit's episodes would make a block of each row, and each block has a fixed cost.
 _SHORT_EPISODE, _MANY_EPISODES = 3, 100

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rltrain.base.errors import SettingError
-from rltrain.base.trees import Array, Tree, TreePath, descend, leaves, tree_map, walk
-from rltrain.data.actions import ActionPart
-from rltrain.data.spaces import EnvSpec, integer_bounds, leaf_name, space_tree
 from rltrain.datasets.audit import ActionAudit, ObservationAudit, OutcomeAudit
 from rltrain.datasets.columns import is_one_hot
 from rltrain.datasets.pieces import KEY, Piece
+from rltrain.specs.actions import ActionPart
+from rltrain.specs.spaces import EnvSpec, integer_bounds, leaf_name, space_tree
+from rltrain.utils.errors import SettingError
+from rltrain.utils.trees import Array, Tree, TreePath, descend, leaves, tree_map, walk
 
 # In units of half an action's range: what float32 makes of a bound.
 _ROUNDING = 1e-6

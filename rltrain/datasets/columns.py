@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from rltrain.base.trees import Array
+from rltrain.utils.trees import Array
 
 _CHUNK_BYTES, _MOST_ROWS = 2_000_000, 20_000
 # Relative differences below this are rounding errors of float64, and carry no information.

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rltrain.data.spaces import Space
 from rltrain.datasets.columns import Column, ValueRange, chunks_of, fits_float32, is_one_hot
+from rltrain.specs.spaces import Space
 
 log = logging.getLogger(__name__)
 

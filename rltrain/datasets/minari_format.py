@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from rltrain.base.errors import RltrainError, SettingError, describe
-from rltrain.base.trees import Array, Tree, leaves, tree_map, walk
-from rltrain.data.spaces import MASK_KEY, EnvSpec, allocate, has_mask_key, leaf_name, space_tree
 from rltrain.datasets.checks import check_same_spaces
 from rltrain.datasets.pieces import KEY, Piece, fault_at
+from rltrain.specs.spaces import MASK_KEY, EnvSpec, allocate, has_mask_key, leaf_name, space_tree
+from rltrain.utils.errors import RltrainError, SettingError, describe
+from rltrain.utils.trees import Array, Tree, leaves, tree_map, walk
 
 log = logging.getLogger(__name__)
 

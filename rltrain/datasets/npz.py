@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from rltrain.base.errors import SettingError, suggest
-from rltrain.base.trees import Array
 from rltrain.datasets.columns import ArrayColumn, Column
 from rltrain.datasets.pieces import KEY
 from rltrain.datasets.table import COLUMNS, Purpose, TableDataSet
+from rltrain.utils.errors import SettingError, suggest
+from rltrain.utils.trees import Array
 
 _LOOK_ALIKES = {
     "observations": ("obs", "states"),

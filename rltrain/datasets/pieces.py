@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from rltrain.base.errors import SettingError
-from rltrain.base.trees import Array, Tree
-from rltrain.data.spaces import EnvSpec
+from rltrain.specs.spaces import EnvSpec
+from rltrain.utils.errors import SettingError
+from rltrain.utils.trees import Array, Tree
 
 KEY = "data.source"
 

@@ -7,8 +7,8 @@ import math
 
 import numpy as np
 
-from rltrain.base.trees import Array
 from rltrain.datasets.columns import Column, read_rows
+from rltrain.utils.trees import Array
 
 # A recorder treats all episodes alike, so this many are enough to look at.
 _SAMPLED_EPISODES = 100

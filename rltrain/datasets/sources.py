@@ -9,13 +9,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from rltrain.base.errors import SettingError, suggest
-from rltrain.base.imports import require_extra
-from rltrain.base.settings import Fraction, Natural
 from rltrain.datasets.minari_format import MinariDataSet, folder_of_id
 from rltrain.datasets.npz import open_npz
 from rltrain.datasets.pieces import KEY, DataSet
 from rltrain.datasets.table import Purpose
+from rltrain.utils.errors import SettingError, suggest
+from rltrain.utils.imports import require_extra
+from rltrain.utils.settings import Fraction, Natural
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rltrain.base.errors import SettingError
-from rltrain.base.trees import Array
-from rltrain.data.spaces import EnvSpec
 from rltrain.datasets import inferred_spaces, recorders
 from rltrain.datasets.columns import Column, chunk_rows, read_flat
 from rltrain.datasets.pieces import KEY, Piece, fault_at
+from rltrain.specs.spaces import EnvSpec
+from rltrain.utils.errors import SettingError
+from rltrain.utils.trees import Array
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from logging.handlers import BufferingHandler
 from typing import Any, TypeAlias
 
-from rltrain.agents.model import Model
-from rltrain.base.errors import RltrainError, describe
 from rltrain.distributed.worker import enter_worker
+from rltrain.learning.model import Model
 from rltrain.training.protocols import CollectionStats, ExperienceSource
+from rltrain.utils.errors import RltrainError, describe
 
 SourceBuilder: TypeAlias = Callable[[range, int, contextlib.ExitStack], tuple[ExperienceSource, Model]]
 """From which envs it has and a seed to an actor's own source, and the model that it acts with. It must pickle."""

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from rltrain.base.errors import SettingError, describe
-from rltrain.base.trees import Tree
 from rltrain.distributed.shipping import shipping
 from rltrain.distributed.worker import REAL_HOME, USERS_FOLDER
 from rltrain.system.files import HOME_VARIABLE
+from rltrain.utils.errors import SettingError, describe
+from rltrain.utils.trees import Tree
 
 log = logging.getLogger(__name__)
 

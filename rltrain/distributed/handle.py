@@ -7,13 +7,13 @@ from typing import Any
 
 import ray
 
-from rltrain.agents.model import Model
-from rltrain.base.errors import ActorError
-from rltrain.base.seeding import derive_seed
-from rltrain.data.trajectory import TrajectoryBlock
 from rltrain.distributed.collector import Collector, Request, Round, SourceBuilder
 from rltrain.distributed.settings import RaySettings
 from rltrain.distributed.worker import last_line
+from rltrain.learning.model import Model
+from rltrain.specs.trajectory import TrajectoryBlock
+from rltrain.utils.errors import ActorError
+from rltrain.utils.seeding import derive_seed
 
 log = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from rltrain.agents.base import Agent
-from rltrain.base.errors import SettingError
-from rltrain.base.settings import Count, EnvCount, Fraction, Natural, NonNegative, Positive, Repeats, WorkerCount
+from rltrain.learning.agent import Agent
+from rltrain.utils.errors import SettingError
+from rltrain.utils.settings import Count, EnvCount, Fraction, Natural, NonNegative, Positive, Repeats, WorkerCount
 
 EXPLORATION_KEYS = ("epsilon", "exploration_noise")
 """The hyperparameters that `exploration_spread` applies to."""

@@ -10,10 +10,10 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from rltrain.base.errors import RltrainError
-from rltrain.base.trees import Tree, leaves
 from rltrain.distributed.worker import last_line
 from rltrain.system.files import link_or_copy
+from rltrain.utils.errors import RltrainError
+from rltrain.utils.trees import Tree, leaves
 
 
 @contextlib.contextmanager

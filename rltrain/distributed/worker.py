@@ -4,8 +4,8 @@ import contextlib
 import os
 import textwrap
 
-from rltrain.base.imports import search_current_folder
 from rltrain.system.files import HOME_VARIABLE
+from rltrain.utils.imports import search_current_folder
 
 REAL_HOME, USERS_FOLDER = "RLTRAIN_REAL_HOME", "RLTRAIN_USERS_FOLDER"
 

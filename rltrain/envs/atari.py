@@ -7,12 +7,12 @@ from typing import Any, Self
 import gymnasium as gym
 import numpy as np
 
-from rltrain.base.errors import SettingError, suggest
-from rltrain.base.imports import require_extra
-from rltrain.base.trees import Array, Tree
 from rltrain.envs.builders import GymEnvs
 from rltrain.envs.engine import Engine
 from rltrain.envs.vector_engine import VectorEngine, VectorEnv
+from rltrain.utils.errors import SettingError, suggest
+from rltrain.utils.imports import require_extra
+from rltrain.utils.trees import Array, Tree
 
 _FIXED = {
     # ale-py would clip them and keep no true score. Replay clips for learning instead.

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorRewardWrapper
 
-from rltrain.base.fingerprint import is_library_code
-from rltrain.base.trees import Array, Tree, descend, tree_map, walk
-from rltrain.data.env_output import BatchOutMinimalBuffers
 from rltrain.envs.engine import BadOutputError
+from rltrain.specs.env_output import BatchOutMinimalBuffers
+from rltrain.utils.fingerprint import is_library_code
+from rltrain.utils.trees import Array, Tree, descend, tree_map, walk
 
 # Gymnasium's key, its key before 1.0, and Stable-Baselines3's.
 _FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.base.errors import EnvError, SettingError, describe
-from rltrain.base.trees import Array, Tree, descend, walk
-from rltrain.data.env_output import BatchOutMinimalBuffers
-from rltrain.data.spaces import MASK_KEY, EnvSpec, Space, has_mask_key, integer_bounds, leaf_name, space_tree
 from rltrain.envs.engine import BadOutputError, EngineStatus, Fault, Traits
 from rltrain.envs.guarded import GuardedEngine
+from rltrain.specs.env_output import BatchOutMinimalBuffers
+from rltrain.specs.spaces import MASK_KEY, EnvSpec, Space, has_mask_key, integer_bounds, leaf_name, space_tree
+from rltrain.utils.errors import EnvError, SettingError, describe
+from rltrain.utils.trees import Array, Tree, descend, walk
 
 
 class BatchEngine(ABC):

@@ -11,11 +11,6 @@ from typing import Annotated, Any, Literal, Self
 
 import gymnasium as gym
 
-from rltrain.base.errors import RltrainError, SettingError, describe, suggest
-from rltrain.base.imports import LIVE_PREFIX, bare_argv, import_module, locate, require_extra
-from rltrain.base.seeding import derive_seed
-from rltrain.base.settings import Count, Range, checked
-from rltrain.base.trees import merged
 from rltrain.envs.batched import BatchAdapter, BatchEngine
 from rltrain.envs.engine import Engine, EngineBuilder
 from rltrain.envs.gym_engine import Env, GymEngine, ScoreKeeper
@@ -24,6 +19,11 @@ from rltrain.envs.instances import ONE_INSTANCE
 from rltrain.envs.randomness import seeded_construction
 from rltrain.envs.stacking import StackedEngine
 from rltrain.envs.vector_engine import VectorEngine, VectorEnv
+from rltrain.utils.errors import RltrainError, SettingError, describe, suggest
+from rltrain.utils.imports import LIVE_PREFIX, bare_argv, import_module, locate, require_extra
+from rltrain.utils.seeding import derive_seed
+from rltrain.utils.settings import Count, Range, checked
+from rltrain.utils.trees import merged
 
 PARALLEL_CURE = (
     "Its players move at once. Wrap it as one gymnasium.Env whose action is a Dict, with a key for each player."

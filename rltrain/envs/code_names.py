@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from rltrain.base.fingerprint import is_library_code
-from rltrain.base.users_code import is_users_file
+from rltrain.utils.fingerprint import is_library_code
+from rltrain.utils.users_code import is_users_file
 
 
 class EnvCode:

@@ -6,9 +6,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from rltrain.base.errors import SettingError
-from rltrain.base.trees import descend, tree_map, walk
-from rltrain.data.spaces import MASK_KEY, EnvSpec, has_mask_key, space_tree
+from rltrain.specs.spaces import MASK_KEY, EnvSpec, has_mask_key, space_tree
+from rltrain.utils.errors import SettingError
+from rltrain.utils.trees import descend, tree_map, walk
 
 
 class AsInData(gym.Wrapper[Any, Any, Any, Any]):

@@ -11,11 +11,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from rltrain.base.trees import Array, Tree
-from rltrain.data.env_output import BatchOutMinimalBuffers
-from rltrain.data.spaces import EnvSpec
 from rltrain.envs.goals import GoalFunctions
 from rltrain.envs.lasting_state import EnvState
+from rltrain.specs.env_output import BatchOutMinimalBuffers
+from rltrain.specs.spaces import EnvSpec
+from rltrain.utils.trees import Array, Tree
 
 
 class EngineStatus(enum.IntEnum):

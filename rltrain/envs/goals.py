@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.base.errors import SettingError, describe
-from rltrain.base.trees import Array
 from rltrain.envs.rollback import Rollback
+from rltrain.utils.errors import SettingError, describe
+from rltrain.utils.trees import Array
 
 _KEY = "buffer.hindsight"
 _NAMES = ("compute_reward", "compute_terminated")

@@ -5,11 +5,11 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from rltrain.data.env_output import BatchOutMinimalBuffers
 from rltrain.envs.engine import Engine, EngineStatus, Fault
 from rltrain.envs.faults import ENV_FAILURES, fault_from
 from rltrain.envs.lasting_state import EnvState, LastingState, layers_of
 from rltrain.envs.reachable import reachable_state
+from rltrain.specs.env_output import BatchOutMinimalBuffers
 from rltrain.system.watchdog import Watchdog
 
 

@@ -10,10 +10,6 @@ from typing import Any, TypeAlias
 import gymnasium as gym
 import numpy as np
 
-from rltrain.base.errors import EnvError
-from rltrain.base.trees import Tree, tree_map
-from rltrain.data.env_output import BatchOutMinimalBuffers
-from rltrain.data.spaces import MASK_KEY, EnvSpec, has_mask_key
 from rltrain.envs.engine import BadOutputError, Engine, EngineBuilder, Fault, InfoTotals, Traits, drained
 from rltrain.envs.faults import ENV_FAILURES, fault_from
 from rltrain.envs.habits import action_type, allow_short_resets
@@ -31,7 +27,11 @@ from rltrain.envs.masks import BY_METHOD, IN_INFO, IN_OBSERVATION, LATE_MASK, Ma
 from rltrain.envs.observations import ObservationWriter
 from rltrain.envs.randomness import EpisodeSeeder
 from rltrain.envs.reachable import reachable_state
+from rltrain.specs.env_output import BatchOutMinimalBuffers
+from rltrain.specs.spaces import MASK_KEY, EnvSpec, has_mask_key
 from rltrain.system.watchdog import Watchdog
+from rltrain.utils.errors import EnvError
+from rltrain.utils.trees import Tree, tree_map
 
 Env: TypeAlias = gym.Env[Any, Any]
 EnvBuilder: TypeAlias = Callable[[], Env]

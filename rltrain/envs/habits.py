@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.base.fingerprint import is_library_code
-from rltrain.base.imports import signature
+from rltrain.utils.fingerprint import is_library_code
+from rltrain.utils.imports import signature
 
 _ONLY_NUMPYS = set(dir(np.int64)) - set(dir(int))
 

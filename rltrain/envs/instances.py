@@ -3,7 +3,7 @@
 from typing import Any
 from weakref import WeakValueDictionary
 
-from rltrain.base.errors import SettingError
+from rltrain.utils.errors import SettingError
 
 ONE_INSTANCE = "To train on a single instance, add sampler.num_envs=1 trainer.eval_envs=0."
 

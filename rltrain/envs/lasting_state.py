@@ -5,7 +5,7 @@ from typing import Any, TypedDict
 
 import gymnasium as gym
 
-from rltrain.base.fingerprint import class_attributes, digest, fingerprint, is_library_code
+from rltrain.utils.fingerprint import class_attributes, digest, fingerprint, is_library_code
 
 SHARED = " (of the class)"
 """Ends the name of an attribute that every instance shares."""

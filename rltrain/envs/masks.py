@@ -6,9 +6,9 @@ from typing import Any, Literal, TypeAlias
 
 import gymnasium as gym
 
-from rltrain.base.trees import Array
-from rltrain.data.spaces import MASK_KEY, EnvSpec
 from rltrain.envs.engine import BadOutputError
+from rltrain.specs.spaces import MASK_KEY, EnvSpec
+from rltrain.utils.trees import Array
 
 MaskSource: TypeAlias = Literal["observation['action_mask']", "info['action_mask']", "action_masks()"]
 IN_OBSERVATION: MaskSource = "observation['action_mask']"

@@ -4,9 +4,9 @@ from typing import Any
 
 import gymnasium as gym
 
-from rltrain.base.imports import require_extra
 from rltrain.envs.builders import GymEnvs
 from rltrain.envs.gym_engine import Env
+from rltrain.utils.imports import require_extra
 
 
 class MinAtarEnvs(GymEnvs):

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.base.trees import Tree, descend, walk
-from rltrain.data.spaces import Space, integer_bounds, leaf_name, loses_fractions, space_tree
 from rltrain.envs.engine import BadOutputError
+from rltrain.specs.spaces import Space, integer_bounds, leaf_name, loses_fractions, space_tree
+from rltrain.utils.trees import Tree, descend, walk
 
 
 class ObservationWriter:

@@ -5,12 +5,12 @@ from typing import Any, NoReturn
 
 import gymnasium as gym
 
-from rltrain.base.errors import SettingError
-from rltrain.base.imports import locate, require_extra
-from rltrain.data.env_output import BatchOutMinimalBuffers
 from rltrain.envs.builders import PARALLEL_CURE, GymEnvs
 from rltrain.envs.engine import BadOutputError, Engine
 from rltrain.envs.gym_engine import Env, GymEngine
+from rltrain.specs.env_output import BatchOutMinimalBuffers
+from rltrain.utils.errors import SettingError
+from rltrain.utils.imports import locate, require_extra
 
 
 class PettingZooEnvs(GymEnvs):

@@ -1,6 +1,6 @@
 """Digests of all the state that envs' Python code can reach. A resume is exact only if it brings all of it back.
 
-`base/fingerprint.py` samples an object's attributes, and is quick enough to call often. This reads every item at any
+`utils/fingerprint.py` samples an object's attributes, and is quick enough to call often. This reads every item at any
 depth, and follows the envs' code into classes, closures and modules. It runs once for each checkpoint.
 """
 
@@ -11,10 +11,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
-from rltrain.base.fingerprint import is_library_code
 from rltrain.envs.code_names import EnvCode, cell_value, globals_used, modules_imported, names_in
 from rltrain.envs.contents import SCALARS, contents_of, own_attributes
 from rltrain.envs.lasting_state import SHARED
+from rltrain.utils.fingerprint import is_library_code
 
 _END = object()
 

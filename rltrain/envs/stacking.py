@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.base.trees import Tree, leaves
-from rltrain.data.env_output import BatchOutMinimalBuffers
-from rltrain.data.spaces import allocate
 from rltrain.envs.engine import Engine, EngineStatus, Fault, InfoTotals, Traits
 from rltrain.envs.lasting_state import EnvState
+from rltrain.specs.env_output import BatchOutMinimalBuffers
+from rltrain.specs.spaces import allocate
+from rltrain.utils.trees import Tree, leaves
 
 
 class StackedEngine(Engine):

@@ -12,11 +12,6 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from rltrain.base.errors import SettingError
-from rltrain.base.trees import Array, Tree, descend, tree_map, walk
-from rltrain.data.actions import boolean_mask
-from rltrain.data.env_output import BatchOutMinimalBuffers
-from rltrain.data.spaces import MASK_KEY, EnvSpec, allocate, has_mask_key
 from rltrain.envs.autoreset import Autoreset
 from rltrain.envs.engine import BadOutputError, EngineStatus, Fault, InfoTotals, Traits, drained
 from rltrain.envs.guarded import GuardedEngine
@@ -36,6 +31,11 @@ from rltrain.envs.masks import BY_METHOD, IN_INFO, IN_OBSERVATION, LATE_MASK, Ma
 from rltrain.envs.observations import ObservationWriter
 from rltrain.envs.randomness import EpisodeSeeder
 from rltrain.envs.reachable import reachable_state
+from rltrain.specs.actions import boolean_mask
+from rltrain.specs.env_output import BatchOutMinimalBuffers
+from rltrain.specs.spaces import MASK_KEY, EnvSpec, allocate, has_mask_key
+from rltrain.utils.errors import SettingError
+from rltrain.utils.trees import Array, Tree, descend, tree_map, walk
 
 VectorEnv: TypeAlias = Any
 

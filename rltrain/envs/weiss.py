@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rltrain.base.errors import SettingError, suggest
-from rltrain.base.imports import require_extra
-from rltrain.base.settings import Natural, check
-from rltrain.base.trees import Array
-from rltrain.data.env_output import BatchOutMinimalBuffers
 from rltrain.envs.batched import BatchEngine
+from rltrain.specs.env_output import BatchOutMinimalBuffers
+from rltrain.utils.errors import SettingError, suggest
+from rltrain.utils.imports import require_extra
+from rltrain.utils.settings import Natural, check
+from rltrain.utils.trees import Array
 
 _FIELDS = ("obs", "rewards", "terminated", "truncated", "actor", "decision_id", "engine_status")
 

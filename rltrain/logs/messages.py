@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from typing import Self
 
-from rltrain.base.redaction import redacted
 from rltrain.system.terminal import terminal
+from rltrain.utils.redaction import redacted
 
 _PACKAGE = logging.getLogger("rltrain")
 

@@ -9,8 +9,8 @@ from typing import Self
 
 from rich.progress import BarColumn, Progress, TextColumn
 
-from rltrain.base.numbers import significant
 from rltrain.system.terminal import terminal
+from rltrain.utils.numbers import significant
 
 log = logging.getLogger(__name__)
 

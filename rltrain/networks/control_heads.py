@@ -7,13 +7,13 @@ from typing import TypeGuard
 import torch
 from torch import Tensor, nn
 
-from rltrain.base.trees import Tree, leaves
-from rltrain.data.actions import ActionLayout
-from rltrain.data.spaces import Space, space_tree
 from rltrain.networks.encoders import Encoder, EncoderFactory, can_be_split, feature_size, is_as_built
 from rltrain.networks.inputs import ImageSpace
 from rltrain.networks.layers import dense, renormalized
 from rltrain.networks.revision import is_first_revision
+from rltrain.specs.actions import ActionLayout
+from rltrain.specs.spaces import Space, space_tree
+from rltrain.utils.trees import Tree, leaves
 
 
 def _is_split(encoder: nn.Module) -> TypeGuard[Encoder]:

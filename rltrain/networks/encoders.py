@@ -7,14 +7,14 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from rltrain.base.errors import SettingError, describe
-from rltrain.base.fingerprint import HOOKS
-from rltrain.base.settings import Count, Range
-from rltrain.base.trees import Tree, leaves, tree_map
-from rltrain.data.spaces import Space, space_tree
 from rltrain.networks.inputs import ImageSpace
 from rltrain.networks.layers import Activation, dense
 from rltrain.networks.revision import is_first_revision
+from rltrain.specs.spaces import Space, space_tree
+from rltrain.utils.errors import SettingError, describe
+from rltrain.utils.fingerprint import HOOKS
+from rltrain.utils.settings import Count, Range
+from rltrain.utils.trees import Tree, leaves, tree_map
 
 EncoderFactory: TypeAlias = Callable[[Space], nn.Module]
 Kind: TypeAlias = Literal["auto", "mlp", "minatar", "nature", "impala"]

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rltrain.base.trees import Tree
-from rltrain.data.actions import ActionLayout
-from rltrain.data.spaces import Space
 from rltrain.networks.encoders import EncoderFactory, can_be_split, feature_size
 from rltrain.networks.layers import dense
+from rltrain.specs.actions import ActionLayout
+from rltrain.specs.spaces import Space
+from rltrain.utils.trees import Tree
 
 _HIDDEN_AFTER_OWN_ENCODER = [256]
 # Adam moves each weight by about its learning rate, which at a gain of 1 drowns the small gaps between actions.

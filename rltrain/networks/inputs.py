@@ -12,10 +12,10 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from rltrain.base.errors import SettingError
-from rltrain.base.trees import Tree, tree_map
-from rltrain.data.actions import MOST_CATEGORIES
-from rltrain.data.spaces import Space, integer_bounds, space_tree, tree_space
+from rltrain.specs.actions import MOST_CATEGORIES
+from rltrain.specs.spaces import Space, integer_bounds, space_tree, tree_space
+from rltrain.utils.errors import SettingError
+from rltrain.utils.trees import Tree, tree_map
 
 _SMALLEST_IMAGE = 6
 

@@ -8,9 +8,9 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from rltrain.base.errors import SettingError
 from rltrain.networks.noise import Noise
 from rltrain.system.resources import check_memory
+from rltrain.utils.errors import SettingError
 
 Activation: TypeAlias = Literal["relu", "tanh", "silu", "elu"]
 _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "silu": nn.SiLU, "elu": nn.ELU}

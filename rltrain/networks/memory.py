@@ -10,12 +10,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rltrain.base.trees import Tree, tree_map
-from rltrain.data.actions import ActionLayout
-from rltrain.data.spaces import Space
 from rltrain.networks.encoders import can_be_split, feature_size
 from rltrain.networks.gru import Gru
 from rltrain.networks.layers import dense
+from rltrain.specs.actions import ActionLayout
+from rltrain.specs.spaces import Space
+from rltrain.utils.trees import Tree, tree_map
 
 STATE_SIZE = 64
 _EMBEDDING = 64

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rltrain.base.errors import SettingError
-from rltrain.base.settings import Positive
-from rltrain.base.trees import Array, Tree, descend, tree_map, walk
-from rltrain.data.spaces import ACHIEVED_GOAL, DESIRED_GOAL, Space, space_tree
-from rltrain.data.trajectory import TrajectoryBlock
 from rltrain.networks.inputs import is_measurement
 from rltrain.networks.revision import is_first_revision
+from rltrain.specs.spaces import ACHIEVED_GOAL, DESIRED_GOAL, Space, space_tree
+from rltrain.specs.trajectory import TrajectoryBlock
+from rltrain.utils.errors import SettingError
+from rltrain.utils.settings import Positive
+from rltrain.utils.trees import Array, Tree, descend, tree_map, walk
 
 _LARGEST_SCALED_RETURN = 5.0
 # Its scale still fits a float32.

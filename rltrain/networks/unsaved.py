@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rltrain.base.errors import SettingError
-from rltrain.data.spaces import Space
 from rltrain.networks.encoders import EncoderFactory
+from rltrain.specs.spaces import Space
+from rltrain.utils.errors import SettingError
 
 
 def refusing_unsaved_weights(factory: EncoderFactory) -> EncoderFactory:

@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor, nn
 
-from rltrain.base.trees import Tree
-from rltrain.data.spaces import Space
 from rltrain.networks.encoders import EncoderFactory, feature_size
 from rltrain.networks.layers import NoisyLinear
 from rltrain.networks.noise import Noise
+from rltrain.specs.spaces import Space
+from rltrain.utils.trees import Tree
 
 _COSINES = 64
 

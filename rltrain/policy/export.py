@@ -16,15 +16,15 @@ import torch
 from gymnasium import spaces
 from rich.text import Text
 
-from rltrain.agents.model import Model
-from rltrain.base.errors import RltrainError, SettingError, describe
-from rltrain.base.trees import Array, leaves
-from rltrain.data.spaces import space_tree
+from rltrain.learning.model import Model
 from rltrain.networks.inputs import is_measurement
 from rltrain.policy.greedy_module import GreedyModule, unflatten
 from rltrain.policy.loading import Policy
 from rltrain.policy.models import restore_model
+from rltrain.specs.spaces import space_tree
 from rltrain.system.files import replacing
+from rltrain.utils.errors import RltrainError, SettingError, describe
+from rltrain.utils.trees import Array, leaves
 
 _CHECKED_SIZES, _EPISODE_STEPS = (1, 3, 200), 50
 # Rounding may tip a near tie between two discrete actions.

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rltrain.agents.feeds import HyperFeed
-from rltrain.agents.model import Model
-from rltrain.base.trees import TreePath, leaves, tree_map, walk
-from rltrain.data.actions import ActionPart
-from rltrain.data.spaces import space_tree
+from rltrain.learning.feeds import HyperFeed
+from rltrain.learning.model import Model
+from rltrain.specs.actions import ActionPart
+from rltrain.specs.spaces import space_tree
+from rltrain.utils.trees import TreePath, leaves, tree_map, walk
 
 
 class GreedyModule(nn.Module):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from rltrain.compile.torch_settings import own_torch_settings
+from rltrain.backends.torch_settings import own_torch_settings
 
 _RANDOM_FUNCTIONS = {
     *("rand", "randn", "randint", "randperm", "normal", "bernoulli", "multinomial", "poisson"),

@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Discrete
 
-from rltrain.agents.actor import Actor
-from rltrain.base.errors import CheckpointError
-from rltrain.base.imports import search_current_folder
-from rltrain.base.trees import Array, Tree, TreePath, descend, leaves, tree_map, walk
-from rltrain.compile.executor import CompileMode, Executor
-from rltrain.data.casting import cast_problem
-from rltrain.data.spaces import MASK_KEY, Space, integer_bounds, leaf_name, space_tree
+from rltrain.backends.executor import CompileMode, Executor
+from rltrain.learning.actor import Actor
 from rltrain.policy.isolation import isolated
 from rltrain.policy.models import describe_env, restore_model
+from rltrain.specs.casting import cast_problem
+from rltrain.specs.spaces import MASK_KEY, Space, integer_bounds, leaf_name, space_tree
 from rltrain.storage.archive import read_archive
 from rltrain.storage.checkpoints import Checkpoints
 from rltrain.storage.folder import RunFolder
+from rltrain.utils.errors import CheckpointError
+from rltrain.utils.imports import search_current_folder
+from rltrain.utils.trees import Array, Tree, TreePath, descend, leaves, tree_map, walk
 
 _KEPT_ACTORS = 8
 

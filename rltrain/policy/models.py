@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from rltrain.agents.base import Agent
-from rltrain.agents.model import Model
-from rltrain.base.errors import CheckpointError, SettingError
 from rltrain.config.components import Node, factory, target_of
-from rltrain.data.spaces import EnvSpec
+from rltrain.learning.agent import Agent
+from rltrain.learning.model import Model
 from rltrain.networks.normalizer import Normalizer
 from rltrain.networks.revision import LATEST_REVISION
 from rltrain.networks.unsaved import refusing_unsaved_weights
 from rltrain.policy.isolation import PrivateGenerator, isolated
+from rltrain.specs.spaces import EnvSpec
+from rltrain.utils.errors import CheckpointError, SettingError
 
 log = logging.getLogger(__name__)
 

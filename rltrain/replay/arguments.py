@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rltrain.base.trees import Array
+from rltrain.utils.trees import Array
 
 
 def as_column(name: str, values: Any, dtype: Any, count: int) -> Array:

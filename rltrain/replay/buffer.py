@@ -7,22 +7,22 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rltrain.base.errors import DivergedError, SettingError
-from rltrain.base.fingerprint import added_attributes, fingerprint, reachable_from
-from rltrain.base.settings import Count, Fraction, Natural, NonNegative, Positive, Repeats, checked
-from rltrain.base.trees import Array, Tree, leaves, tree_map
-from rltrain.data.actions import ActionLayout
-from rltrain.data.batch import BatchLayout, TransitionBatch, aligned_zeros
-from rltrain.data.spaces import Space
-from rltrain.data.trajectory import TrajectoryBlock
 from rltrain.replay import kernels
 from rltrain.replay.arguments import as_column, as_flat, checked_envs
 from rltrain.replay.columns import ActBatch
+from rltrain.replay.footprint import check_fits
 from rltrain.replay.frames import FrameStore
-from rltrain.replay.memory import check_fits
 from rltrain.replay.per import PerConfig, WeightNormalizer
 from rltrain.replay.priorities import Lap, PriorityRule, priorities_by, takes_ages
 from rltrain.replay.tree import PriorityTree
+from rltrain.specs.actions import ActionLayout
+from rltrain.specs.batch import BatchLayout, TransitionBatch, aligned_zeros
+from rltrain.specs.spaces import Space
+from rltrain.specs.trajectory import TrajectoryBlock
+from rltrain.utils.errors import DivergedError, SettingError
+from rltrain.utils.fingerprint import added_attributes, fingerprint, reachable_from
+from rltrain.utils.settings import Count, Fraction, Natural, NonNegative, Positive, Repeats, checked
+from rltrain.utils.trees import Array, Tree, leaves, tree_map
 
 _NO_REWARDS, _NO_FLAGS = np.zeros(0, np.float32), np.zeros(0, np.bool_)
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rltrain.base.trees import Array, Tree, descend, leaves, walk
-from rltrain.data.actions import ActionLayout
-from rltrain.data.batch import action_tree, as_bytes, new_actions
-from rltrain.data.spaces import Space
 from rltrain.replay import kernels
+from rltrain.specs.actions import ActionLayout
+from rltrain.specs.batch import action_tree, as_bytes, new_actions
+from rltrain.specs.spaces import Space
+from rltrain.utils.trees import Array, Tree, descend, leaves, walk
 
 
 class BatchBase:

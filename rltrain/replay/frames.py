@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.base.trees import Array, Tree, descend, walk
-from rltrain.data.spaces import Space, leaf_name, loses_fractions, space_tree
 from rltrain.replay.columns import BatchBase, MaskBatch
+from rltrain.specs.spaces import Space, leaf_name, loses_fractions, space_tree
+from rltrain.utils.trees import Array, Tree, descend, walk
 
 
 class FrameStore:

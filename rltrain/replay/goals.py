@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.base.errors import SettingError
-from rltrain.base.trees import Array
-from rltrain.data.spaces import ACHIEVED_GOAL, DESIRED_GOAL
-from rltrain.data.trajectory import TrajectoryBlock
+from rltrain.specs.spaces import ACHIEVED_GOAL, DESIRED_GOAL
+from rltrain.specs.trajectory import TrajectoryBlock
+from rltrain.utils.errors import SettingError
+from rltrain.utils.trees import Array
 
 log = logging.getLogger(__name__)
 

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.base.errors import SettingError
-from rltrain.base.trees import Array, walk
-from rltrain.data.batch import TransitionBatch
-from rltrain.data.spaces import ACHIEVED_GOAL, DESIRED_GOAL, space_tree
-from rltrain.data.trajectory import TrajectoryBlock
 from rltrain.replay import kernels
 from rltrain.replay.buffer import ReplayBuffer
 from rltrain.replay.goals import GoalRule
+from rltrain.specs.batch import TransitionBatch
+from rltrain.specs.spaces import ACHIEVED_GOAL, DESIRED_GOAL, space_tree
+from rltrain.specs.trajectory import TrajectoryBlock
+from rltrain.utils.errors import SettingError
+from rltrain.utils.trees import Array, walk
 
 # The ring has no column for an episode's end, which is found by walking there.
 HORIZON = 1000

@@ -14,8 +14,8 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 
-from rltrain.base.trees import Array
 from rltrain.replay.intrinsics import WIDTH, copy_bytes, node_minimum, node_search, node_sum, prefetch
+from rltrain.utils.trees import Array
 
 STEP = np.dtype([("index", np.int64), ("reward", np.float32), ("next_frame", np.int32), ("flags", np.uint8)])
 """A ring row's scalars, side by side so that one cache line serves a whole step."""

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from rltrain.base.trees import Array, leaves
-from rltrain.data.batch import FIRST_LOGGED_INDEX, TransitionBatch, fields_of
-from rltrain.data.trajectory import TrajectoryBlock
 from rltrain.replay.arguments import as_flat
 from rltrain.replay.buffer import ReplayBuffer
+from rltrain.specs.batch import FIRST_LOGGED_INDEX, TransitionBatch, fields_of
+from rltrain.specs.trajectory import TrajectoryBlock
+from rltrain.utils.trees import Array, leaves
 
 
 class MixedReplay:

@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass, fields
 from typing import Any
 
-from rltrain.base.settings import Count, Fraction, Positive, check
+from rltrain.utils.settings import Count, Fraction, Positive, check
 
 
 class WeightNormalizer(enum.StrEnum):

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rltrain.base.errors import RltrainError
-from rltrain.base.imports import signature
-from rltrain.base.settings import NonNegative
-from rltrain.base.trees import Array
 from rltrain.replay.arguments import as_flat
+from rltrain.utils.errors import RltrainError
+from rltrain.utils.imports import signature
+from rltrain.utils.settings import NonNegative
+from rltrain.utils.trees import Array
 
 PriorityRule: TypeAlias = Callable[..., Any]
 """`rule(batch, td_errors)`, or `rule(batch, td_errors, ages)`. Each of those and the result has a row for each transition."""

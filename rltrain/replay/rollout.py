@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rltrain.base.fingerprint import added_attributes
-from rltrain.base.settings import Fraction, Positive, Repeats
-from rltrain.base.trees import Array, tree_map
-from rltrain.data.actions import ActionLayout
-from rltrain.data.batch import BatchLayout, RolloutBatch, TransitionBatch, aligned_zeros, fields_of
-from rltrain.data.spaces import Space
-from rltrain.data.trajectory import TrajectoryBlock
+from rltrain.specs.actions import ActionLayout
+from rltrain.specs.batch import BatchLayout, RolloutBatch, TransitionBatch, aligned_zeros, fields_of
+from rltrain.specs.spaces import Space
+from rltrain.specs.trajectory import TrajectoryBlock
+from rltrain.utils.fingerprint import added_attributes
+from rltrain.utils.settings import Fraction, Positive, Repeats
+from rltrain.utils.trees import Array, tree_map
 
 
 def advantages_from(td_errors: Array, traces: Array) -> Array:

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from rltrain.base.trees import Array, assign, tree_map
-from rltrain.data.batch import RolloutBatch, new_sequences
-from rltrain.data.spaces import Space
 from rltrain.replay.rollout import RolloutBuffer
+from rltrain.specs.batch import RolloutBatch, new_sequences
+from rltrain.specs.spaces import Space
+from rltrain.utils.trees import Array, assign, tree_map
 
 LENGTH = 32
 

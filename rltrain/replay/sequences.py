@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.base.trees import Array, leaves, tree_map
-from rltrain.data.batch import TransitionBatch, as_bytes, new_sequences
-from rltrain.data.trajectory import TrajectoryBlock
 from rltrain.replay.buffer import ReplayBuffer
 from rltrain.replay.columns import BatchBase
+from rltrain.specs.batch import TransitionBatch, as_bytes, new_sequences
+from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.system.resources import check_memory
+from rltrain.utils.trees import Array, leaves, tree_map
 
 LENGTH = 64
 _TRANSITIONS_OF_A_SEQUENCE = 16

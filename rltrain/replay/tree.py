@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from rltrain.base.trees import Array
 from rltrain.replay import kernels
 from rltrain.replay.intrinsics import WIDTH
+from rltrain.utils.trees import Array
 
 
 class PriorityTree:

@@ -8,8 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.base.errors import SettingError, suggest
-from rltrain.base.trees import Array
 from rltrain.report.grouping import Group, by_env, by_setting
 from rltrain.report.ranking import as_text, evaluation_words
 from rltrain.report.statistics import (
@@ -19,6 +17,8 @@ from rltrain.report.statistics import (
     share_above,
     stratified_resamples,
 )
+from rltrain.utils.errors import SettingError, suggest
+from rltrain.utils.trees import Array
 
 _THRESHOLDS = 51
 # Each pair takes a bootstrap of its own.

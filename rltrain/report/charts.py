@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.base.trees import Array
 from rltrain.report.aggregate import Aggregate
 from rltrain.report.ranking import Ranking, Row
 from rltrain.report.statistics import interquartile_mean
+from rltrain.utils.trees import Array
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.base.budget import length_of
-from rltrain.base.trees import Array
 from rltrain.report.grouping import Group, task_of
 from rltrain.report.runs import Run
 from rltrain.report.statistics import bootstrap_interval, chance_to_beat, differs_clearly, interquartile_mean
+from rltrain.utils.budget import length_of
+from rltrain.utils.trees import Array
 
 ENOUGH_SEEDS = 5
 

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 import yaml
 
-from rltrain.base.budget import budget_of, clock_of, length_of, position_of
-from rltrain.base.errors import RltrainError
-from rltrain.base.trees import Array
-from rltrain.base.users_code import hash_of
 from rltrain.config.flat import settings_of
-from rltrain.migrations.saved import migrate_config
 from rltrain.storage.folder import RunFolder, held_out_text, score_of
 from rltrain.storage.manifest import FILE_NAME, Manifest
+from rltrain.storage.migrations import migrate_config
 from rltrain.storage.task import Task, evaluation_settings
+from rltrain.utils.budget import budget_of, clock_of, length_of, position_of
+from rltrain.utils.errors import RltrainError
+from rltrain.utils.trees import Array
+from rltrain.utils.users_code import hash_of
 
 
 @dataclass

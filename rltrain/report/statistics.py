@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rltrain.base.trees import Array
+from rltrain.utils.trees import Array
 
 _RESAMPLES = 2000
 

@@ -4,9 +4,9 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 
-from rltrain.base.reachable_code import short_hash
 from rltrain.report.runs import Run
 from rltrain.storage.task import MAX_STEPS, OPPONENT, SAMPLE_KEYS, USUAL_MAX_STEPS
+from rltrain.utils.reachable_code import short_hash
 
 VERSION = "env.version"
 

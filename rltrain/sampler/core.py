@@ -6,11 +6,6 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from rltrain.base.errors import SettingError
-from rltrain.base.settings import MOST_WORKERS, EnvCount, check
-from rltrain.base.trees import Array, Tree
-from rltrain.data.env_output import BatchOutMinimalBuffers
-from rltrain.data.trajectory import TrajectoryBlock, TrajectoryBuffer
 from rltrain.envs.engine import Engine, EngineBuilder, EngineStatus, Fault, InfoTotals, Traits
 from rltrain.envs.gym_engine import BuilderPerEnv, EnvBuilder
 from rltrain.envs.lasting_state import EnvState
@@ -22,7 +17,12 @@ from rltrain.sampler.games.match import Match, Opponent
 from rltrain.sampler.modes import SamplerExecutionMode
 from rltrain.sampler.output_check import OutputCheck
 from rltrain.sampler.restore import restore_envs, storable_states
+from rltrain.specs.env_output import BatchOutMinimalBuffers
+from rltrain.specs.trajectory import TrajectoryBlock, TrajectoryBuffer
 from rltrain.system.resources import usable_cores
+from rltrain.utils.errors import SettingError
+from rltrain.utils.settings import MOST_WORKERS, EnvCount, check
+from rltrain.utils.trees import Array, Tree
 
 
 class DirectSamplerCore:

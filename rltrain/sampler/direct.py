@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Any, Self, TypeAlias
 
-from rltrain.base.errors import RltrainError
-from rltrain.base.settings import Count, EnvCount, Fraction, Natural, Positive, WorkerCount
-from rltrain.base.trees import Array, Tree
 from rltrain.envs.engine import EngineBuilder
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.hooks import Collect, DirectSamplerHook, StepsHook
 from rltrain.sampler.modes import SamplerExecutionMode
+from rltrain.utils.errors import RltrainError
+from rltrain.utils.settings import Count, EnvCount, Fraction, Natural, Positive, WorkerCount
+from rltrain.utils.trees import Array, Tree
 
 BatchPolicy: TypeAlias = Callable[[Tree, Array | None], Array]
-"""From every env's observation and mask to an action for each, in the agents' form of `data/actions.py`."""
+"""From every env's observation and mask to an action for each, in the agents' form of `specs/actions.py`."""
 
 
 class DirectSampler:

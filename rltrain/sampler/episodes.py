@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltrain.base.seeding import episode_seed
-from rltrain.base.trees import Array
 from rltrain.envs.engine import InfoTotals
+from rltrain.utils.seeding import episode_seed
+from rltrain.utils.trees import Array
 
 REPLAY_LIMIT = 200_000
 """Steps of actions that are kept. A longer episode cannot be restored."""

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rltrain.base.errors import EnvError
-from rltrain.base.trees import Array
 from rltrain.envs.engine import Engine, EngineStatus, Fault
 from rltrain.envs.instances import ONE_INSTANCE
 from rltrain.sampler.episodes import EpisodeLedger
 from rltrain.system.watchdog import Watchdog
+from rltrain.utils.errors import EnvError
+from rltrain.utils.trees import Array
 
 log = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from rltrain.base.settings import Count, check
 from rltrain.sampler.core import DirectSamplerCore
+from rltrain.utils.settings import Count, check
 
 
 @dataclass(frozen=True)

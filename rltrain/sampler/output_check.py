@@ -5,10 +5,10 @@ from operator import itemgetter
 
 import numpy as np
 
-from rltrain.base.trees import Array, Tree, tree_map, walk
-from rltrain.data.env_output import BatchOutMinimalBuffers
-from rltrain.data.spaces import EnvSpec, leaf_name
 from rltrain.envs.engine import EngineStatus, Fault
+from rltrain.specs.env_output import BatchOutMinimalBuffers
+from rltrain.specs.spaces import EnvSpec, leaf_name
+from rltrain.utils.trees import Array, Tree, tree_map, walk
 
 _FEW = 32
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from rltrain.base.trees import Array
-from rltrain.data.actions import ActionLayout
+from rltrain.specs.actions import ActionLayout
+from rltrain.utils.trees import Array
 
 
 def random_draws(layout: ActionLayout, size: int, has_masks: bool, random: np.random.Generator) -> Array:

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.base.errors import CheckpointError
-from rltrain.base.fingerprint import changed_names
-from rltrain.base.redaction import with_secrets, without_secrets
-from rltrain.base.trees import Array, leaves
-from rltrain.data.env_output import BatchOutMinimalBuffers
 from rltrain.envs.engine import Engine
 from rltrain.envs.lasting_state import EnvState
 from rltrain.sampler.episodes import EpisodeLedger
+from rltrain.specs.env_output import BatchOutMinimalBuffers
 from rltrain.storage.archive import check_storable
+from rltrain.utils.errors import CheckpointError
+from rltrain.utils.fingerprint import changed_names
+from rltrain.utils.redaction import with_secrets, without_secrets
+from rltrain.utils.trees import Array, leaves
 
 log = logging.getLogger(__name__)
 

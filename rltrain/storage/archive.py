@@ -11,10 +11,10 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
-from rltrain.base.errors import CheckpointError
-from rltrain.base.trees import Array
-from rltrain.migrations.saved import migrate_checkpoint
+from rltrain.storage.migrations import migrate_checkpoint
 from rltrain.system.files import replacing
+from rltrain.utils.errors import CheckpointError
+from rltrain.utils.trees import Array
 
 FORMAT = 3
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rltrain.base.errors import CheckpointError
 from rltrain.storage.archive import DamagedArchiveError, read_archive, write_archive
 from rltrain.system.files import remove_unless_open
+from rltrain.utils.errors import CheckpointError
 
 log = logging.getLogger(__name__)
 

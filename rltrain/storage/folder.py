@@ -11,13 +11,13 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rltrain.base.errors import RltrainError
-from rltrain.base.numbers import significant
-from rltrain.migrations.saved import migrate_config
 from rltrain.storage.checkpoints import Checkpoints
+from rltrain.storage.migrations import migrate_config
 from rltrain.system.files import patiently, write_text
 from rltrain.system.locks import ProcessLock
 from rltrain.system.shell import quote
+from rltrain.utils.errors import RltrainError
+from rltrain.utils.numbers import significant
 
 log = logging.getLogger(__name__)
 

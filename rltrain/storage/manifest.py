@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rltrain.base.budget import budget_of, clock_of
-from rltrain.base.errors import RltrainError
-from rltrain.base.overrides import typed_values, varying_keys
-from rltrain.migrations.saved import migrate_config
 from rltrain.storage.folder import RunFolder
+from rltrain.storage.migrations import migrate_config
 from rltrain.system.files import patiently, write_text
+from rltrain.utils.budget import budget_of, clock_of
+from rltrain.utils.errors import RltrainError
+from rltrain.utils.overrides import typed_values, varying_keys
 
 FILE_NAME, FORMAT = "sweep.json", 1
 

@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from rltrain.base.budget import has_env
-from rltrain.base.trees import merged, walk
 from rltrain.storage.folder import RunFolder
+from rltrain.utils.budget import has_env
+from rltrain.utils.trees import merged, walk
 
 OPPONENT = "trainer.eval_opponent"
 MAX_STEPS, USUAL_MAX_STEPS = "trainer.eval_max_steps", 10_000

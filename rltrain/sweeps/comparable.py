@@ -7,16 +7,16 @@ import logging
 from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
-from rltrain.api.task import VARIABLE, TaskWatch
-from rltrain.base.budget import budget_of, is_offline, with_budget
-from rltrain.base.errors import RltrainError
-from rltrain.base.imports import locate
-from rltrain.base.reachable_code import short_hash
-from rltrain.base.trees import merged
 from rltrain.config.flat import INCIDENTAL, settings_of
+from rltrain.run.task import VARIABLE, TaskWatch
 from rltrain.storage.manifest import Job
 from rltrain.storage.task import SAMPLE_KEYS, Task, evaluation_settings, listing
 from rltrain.sweeps.supervisor import Supervisor
+from rltrain.utils.budget import budget_of, is_offline, with_budget
+from rltrain.utils.errors import RltrainError
+from rltrain.utils.imports import locate
+from rltrain.utils.reachable_code import short_hash
+from rltrain.utils.trees import merged
 
 log = logging.getLogger(__name__)
 

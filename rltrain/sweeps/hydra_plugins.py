@@ -11,9 +11,9 @@ from hydra.core.plugins import Plugins
 from hydra.utils import instantiate
 from omegaconf import DictConfig
 
-from rltrain.base.errors import SettingError
 from rltrain.sweeps.size import check_grid
 from rltrain.sweeps.supervisor import Supervisor
+from rltrain.utils.errors import SettingError
 
 
 def allow_own_launcher_configs() -> None:

@@ -14,21 +14,21 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
-from rltrain.api.composing import job_config
-from rltrain.api.default_agent import dqn_by_default, mixes_dqn_and_auto
-from rltrain.base.budget import budget_of
-from rltrain.base.errors import RltrainError, SettingError
-from rltrain.base.overrides import typed_values, varying_keys
-from rltrain.base.settings import Natural, check
-from rltrain.build.assembly import dry_run
-from rltrain.build.validation import prepare_imports, validated
 from rltrain.config.arguments import config_flags
 from rltrain.config.components import Node
 from rltrain.config.composed import own_config_files, tuned_name
 from rltrain.config.saved import flat_settings, is_free
 from rltrain.config.secrets import revealed
+from rltrain.run.assembly import dry_run
+from rltrain.run.composing import job_config
+from rltrain.run.default_agent import dqn_by_default, mixes_dqn_and_auto
+from rltrain.run.validation import prepare_imports, validated
 from rltrain.storage.manifest import Job, Manifest
 from rltrain.sweeps.names import name_for
+from rltrain.utils.budget import budget_of
+from rltrain.utils.errors import RltrainError, SettingError
+from rltrain.utils.overrides import typed_values, varying_keys
+from rltrain.utils.settings import Natural, check
 
 log = logging.getLogger(__name__)
 

@@ -3,10 +3,10 @@
 import importlib
 import signal
 
-from rltrain.base.imports import load_libraries
 from rltrain.sweeps.parallel import worker_must_stop
 from rltrain.system.signals import stop_signals
 from rltrain.system.terminal import outlive_closed_output
+from rltrain.utils.imports import load_libraries
 
 # Between jobs a signal is only noted: a worker that died of it would take the others along before they had saved.
 for number in stop_signals():
@@ -14,6 +14,6 @@ for number in stop_signals():
 outlive_closed_output()
 
 load_libraries()
-importlib.import_module("rltrain.build.assembly")
+importlib.import_module("rltrain.run.assembly")
 importlib.import_module("rltrain.replay.buffer").load_kernels()
 importlib.import_module("rltrain.sweeps.hydra_plugins").allow_own_launcher_configs()

@@ -9,15 +9,15 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from rltrain.base.errors import SettingError
-from rltrain.base.imports import require_extra
-from rltrain.base.settings import Natural, NonNegative, check
 from rltrain.distributed.connection import connect, keep_local
 from rltrain.distributed.worker import enter_worker, last_line
 from rltrain.storage.manifest import Job, Manifest
 from rltrain.sweeps.task import train_job
 from rltrain.system.signals import Stopped, StopRequest
 from rltrain.system.terminal import writing_as
+from rltrain.utils.errors import SettingError
+from rltrain.utils.imports import require_extra
+from rltrain.utils.settings import Natural, NonNegative, check
 
 log = logging.getLogger(__name__)
 

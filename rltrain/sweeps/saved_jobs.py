@@ -10,13 +10,13 @@ from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf, flag_override
 
-from rltrain.base.budget import budget_of, clock_of, with_budget
-from rltrain.base.errors import SettingError
-from rltrain.base.overrides import typed_values
 from rltrain.config.resumed import overridden
 from rltrain.config.saved import check_same_run, goal_of
 from rltrain.storage.manifest import Manifest
 from rltrain.storage.task import evaluation_settings
+from rltrain.utils.budget import budget_of, clock_of, with_budget
+from rltrain.utils.errors import SettingError
+from rltrain.utils.overrides import typed_values
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class SavedJobs(Sweeper):
         self._supervisor.run(jobs, has_overrides=False)
 
     def _override_jobs(self, manifest: Manifest) -> None:
-        from rltrain.build.validation import prepare_imports, validated
+        from rltrain.run.validation import prepare_imports, validated
 
         unchanged = 0
         for job in manifest.jobs.values():

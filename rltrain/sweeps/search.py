@@ -17,12 +17,6 @@ from hydra.types import HydraContext, TaskFunction
 from hydra.utils import instantiate
 from omegaconf import DictConfig
 
-from rltrain.base.budget import budget_of, has_env, is_offline, with_budget
-from rltrain.base.errors import RltrainError, SettingError, describe
-from rltrain.base.imports import require_extra
-from rltrain.base.overrides import typed_values
-from rltrain.base.seeding import derive_seed
-from rltrain.base.settings import Range, Repeats, check
 from rltrain.config.arguments import config_flags
 from rltrain.storage.folder import shown_path
 from rltrain.storage.manifest import Job
@@ -30,6 +24,12 @@ from rltrain.sweeps.comparable import StudyGuard
 from rltrain.sweeps.supervisor import Supervisor
 from rltrain.system import shell
 from rltrain.system.resources import usable_cores
+from rltrain.utils.budget import budget_of, has_env, is_offline, with_budget
+from rltrain.utils.errors import RltrainError, SettingError, describe
+from rltrain.utils.imports import require_extra
+from rltrain.utils.overrides import typed_values
+from rltrain.utils.seeding import derive_seed
+from rltrain.utils.settings import Range, Repeats, check
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from hydra.core.override_parser.types import Override, RangeSweep
 
-from rltrain.base.errors import RltrainError
+from rltrain.utils.errors import RltrainError
 
 MOST_JOBS = 10_000
 

@@ -17,20 +17,20 @@ from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf, flag_override
 
-from rltrain.api.provenance import edited_files
-from rltrain.api.task import TaskWatch
-from rltrain.base.budget import length_of, position_of
-from rltrain.base.errors import RltrainError, SettingError, describe
-from rltrain.base.imports import load_libraries, locate
 from rltrain.config.saved import goal_of
 from rltrain.config.secrets import warn_of_changed_variables
-from rltrain.migrations.saved import migrate_launcher
+from rltrain.run.provenance import edited_files
+from rltrain.run.task import TaskWatch
 from rltrain.storage.folder import RunFolder, held_out_text, score_of, shown_path
 from rltrain.storage.manifest import Job, Manifest
+from rltrain.storage.migrations import migrate_launcher
 from rltrain.storage.task import Task, listing
 from rltrain.sweeps import parallel
 from rltrain.sweeps.task import SweepTask
 from rltrain.system.resources import usable_cores
+from rltrain.utils.budget import length_of, position_of
+from rltrain.utils.errors import RltrainError, SettingError, describe
+from rltrain.utils.imports import load_libraries, locate
 
 if TYPE_CHECKING:
     from rltrain.sweeps.planning import Planner

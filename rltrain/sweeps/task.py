@@ -10,12 +10,12 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from rltrain.api.job import JobFailedError, Origin, run_job
-from rltrain.base.overrides import typed_values
+from rltrain.run.job import JobFailedError, Origin, run_job
 from rltrain.storage.manifest import Manifest
 from rltrain.sweeps import parallel
 from rltrain.system.signals import Stopped
 from rltrain.system.terminal import writing_as
+from rltrain.utils.overrides import typed_values
 
 
 def train_job(manifest: Manifest, name: str) -> float:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from rltrain.agents.model import Model
+from rltrain.learning.model import Model
 from rltrain.storage.checkpoints import CheckpointWriter
 from rltrain.storage.folder import shown_path
 from rltrain.storage.task import Task

@@ -5,13 +5,13 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from rltrain.base.seeding import derive_seed, episode_seed
 from rltrain.report.statistics import mean_interval
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.episodes import Episode, EpisodeLedger
 from rltrain.training.evaluation import Played, episode_quotas, own_randomness, seed_evaluation
 from rltrain.training.repeats import Checksums
 from rltrain.training.step_limit import StepLimit
+from rltrain.utils.seeding import derive_seed, episode_seed
 
 Controller: TypeAlias = Callable[[DirectSamplerCore], Any]
 """Takes one step in a core of one env."""

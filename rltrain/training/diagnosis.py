@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box
 
-from rltrain.agents.model import Model
-from rltrain.base.numbers import significant
-from rltrain.base.trees import Array, Tree, descend, walk
-from rltrain.data.spaces import leaf_name, space_tree
-from rltrain.data.trajectory import TrajectoryBlock
+from rltrain.learning.model import Model
 from rltrain.networks.inputs import is_measurement
 from rltrain.sampler.episodes import Episode
+from rltrain.specs.spaces import leaf_name, space_tree
+from rltrain.specs.trajectory import TrajectoryBlock
+from rltrain.utils.numbers import significant
+from rltrain.utils.trees import Array, Tree, descend, walk
 
 log = logging.getLogger(__name__)
 

@@ -11,13 +11,11 @@ from typing import Any, Protocol, Self, TypeAlias
 import numpy as np
 import torch
 
-from rltrain.agents.actor import Actor
-from rltrain.agents.model import Model
-from rltrain.base.seeding import derive_seed, globals_state, restore_globals, seed_globals
-from rltrain.base.trees import Array, Tree
-from rltrain.compile.executor import Executor
+from rltrain.backends.executor import Executor
 from rltrain.envs.engine import InfoTotals
 from rltrain.envs.lasting_state import SHARED
+from rltrain.learning.actor import Actor
+from rltrain.learning.model import Model
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.direct import BatchPolicy, DirectSampler
 from rltrain.sampler.episodes import Episode
@@ -26,6 +24,8 @@ from rltrain.sampler.games.outcomes import outcome_rates
 from rltrain.sampler.hooks import Collect, DirectSamplerHook
 from rltrain.training.repeats import Checksums
 from rltrain.training.step_limit import StepLimit
+from rltrain.utils.seeding import derive_seed, globals_state, restore_globals, seed_globals
+from rltrain.utils.trees import Array, Tree
 
 log = logging.getLogger(__name__)
 

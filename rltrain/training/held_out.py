@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.agents.layouts import networks_of
-from rltrain.agents.model import Model
-from rltrain.compile.executor import Executor
-from rltrain.data.trajectory import TrajectoryBlock
+from rltrain.backends.executor import Executor
+from rltrain.learning.layouts import networks_of
+from rltrain.learning.model import Model
 from rltrain.replay.buffer import ReplayBuffer
+from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.training.evaluation import own_randomness
 from rltrain.training.protocols import CollectionPlan, CollectionStats
 from rltrain.training.rounds import Rounds

@@ -8,18 +8,18 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from rltrain.agents.model import Model
-from rltrain.base.errors import DivergedError
-from rltrain.base.fingerprint import changed_names
-from rltrain.base.trees import Array
-from rltrain.compile.executor import Executor
-from rltrain.compile.torch_settings import own_torch_settings
-from rltrain.data.batch import TransitionBatch
-from rltrain.data.trajectory import TrajectoryBlock
+from rltrain.backends.executor import Executor
+from rltrain.backends.torch_settings import own_torch_settings
+from rltrain.learning.model import Model
+from rltrain.specs.batch import TransitionBatch
+from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.training.protocols import Buffer, Replay, Rollout
 from rltrain.training.settings import TrainerSettings
 from rltrain.training.time_limit import TimeLimit
 from rltrain.training.updater import Updater
+from rltrain.utils.errors import DivergedError
+from rltrain.utils.fingerprint import changed_names
+from rltrain.utils.trees import Array
 
 log = logging.getLogger(__name__)
 

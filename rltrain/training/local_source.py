@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.agents.actor import Actor
-from rltrain.agents.feeds import Hold
-from rltrain.agents.model import Model
-from rltrain.base.errors import RltrainError
-from rltrain.base.trees import Array, Tree, assign
-from rltrain.compile.executor import Executor
+from rltrain.backends.executor import Executor
+from rltrain.learning.actor import Actor
+from rltrain.learning.feeds import Hold
+from rltrain.learning.model import Model
 from rltrain.sampler.direct import DirectSampler
 from rltrain.sampler.random_play import random_actions, random_draws
 from rltrain.training.protocols import CollectionPlan, CollectionStats
+from rltrain.utils.errors import RltrainError
+from rltrain.utils.trees import Array, Tree, assign
 
 
 class LocalSource:

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rltrain.base.errors import ActorError, CheckpointError, DivergedError
 from rltrain.logs.loggers import JsonLinesLogger, Logger
 from rltrain.logs.progress import ProgressDisplay
 from rltrain.storage.checkpoints import CheckpointWriter
@@ -20,6 +19,7 @@ from rltrain.training.best import BestPolicy
 from rltrain.training.rounds import Rounds
 from rltrain.training.scoring import EvaluationScorer, Scorer, TaskSource
 from rltrain.training.video import Camera
+from rltrain.utils.errors import ActorError, CheckpointError, DivergedError
 
 log = logging.getLogger(__name__)
 

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from rltrain.base.trees import Array
-from rltrain.compile.executor import Executor
-from rltrain.data.batch import TransitionBatch
-from rltrain.data.trajectory import TrajectoryBlock
+from rltrain.backends.executor import Executor
 from rltrain.envs.engine import InfoTotals
 from rltrain.sampler.episodes import Episode
+from rltrain.specs.batch import TransitionBatch
+from rltrain.specs.trajectory import TrajectoryBlock
+from rltrain.utils.trees import Array
 
 
 class Resumable(Protocol):

@@ -3,9 +3,9 @@
 import zlib
 from collections.abc import Hashable, Sequence
 
-from rltrain.base.trees import leaves
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.episodes import Episode
+from rltrain.utils.trees import leaves
 
 
 class Checksums:

@@ -8,14 +8,14 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from rltrain.agents.model import Model
-from rltrain.base.errors import DivergedError, EnvError
-from rltrain.base.seeding import globals_state, restore_globals
+from rltrain.learning.model import Model
 from rltrain.sampler.games.outcomes import outcome_rates
 from rltrain.training.diagnosis import Diagnosis
 from rltrain.training.evaluation import both_returns
 from rltrain.training.protocols import CollectionStats, ExperienceSource, Learner
 from rltrain.training.settings import TrainerSettings
+from rltrain.utils.errors import DivergedError, EnvError
+from rltrain.utils.seeding import globals_state, restore_globals
 
 _UPDATES_TO_JUDGE_BY, _SHARE_TO_FIND_A_REWARD = 64, 0.25
 _STEPS_OF_AN_ENDLESS_ENV = 5000

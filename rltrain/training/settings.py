@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from rltrain.base.settings import Count, Episodes, Natural, Range
+from rltrain.utils.settings import Count, Episodes, Natural, Range
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from rltrain.base.errors import RltrainError
 from rltrain.config.components import Node
 from rltrain.sampler.core import DirectSamplerCore
+from rltrain.utils.errors import RltrainError
 
 T = TypeVar("T")
 

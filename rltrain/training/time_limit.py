@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.data.trajectory import TrajectoryBlock
+from rltrain.specs.trajectory import TrajectoryBlock
 
 _EPISODES_TO_JUDGE_BY = 3
 

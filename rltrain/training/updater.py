@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rltrain.agents.base import State, Update, UpdateFunction
-from rltrain.agents.feeds import HyperFeed, NoiseFeed
-from rltrain.agents.model import Model
-from rltrain.base.errors import RltrainError
-from rltrain.base.trees import Array, Tree, tree_map, walk
-from rltrain.compile.executor import Executor
-from rltrain.compile.steps import Step
-from rltrain.data.batch import TransitionBatch, fields_of
+from rltrain.backends.executor import Executor
+from rltrain.backends.steps import Step
+from rltrain.learning.agent import State, Update, UpdateFunction
+from rltrain.learning.feeds import HyperFeed, NoiseFeed
+from rltrain.learning.model import Model
 from rltrain.networks.noise import Noise
 from rltrain.networks.precision import in_bf16
+from rltrain.specs.batch import TransitionBatch, fields_of
+from rltrain.utils.errors import RltrainError
+from rltrain.utils.trees import Array, Tree, tree_map, walk
 
 
 class Updater:

@@ -6,12 +6,12 @@ from collections.abc import Callable
 import numpy as np
 from PIL import Image
 
-from rltrain.base.errors import SettingError, describe
-from rltrain.base.imports import require_extra
-from rltrain.base.trees import Array
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.direct import BatchPolicy
 from rltrain.training.evaluation import own_randomness
+from rltrain.utils.errors import SettingError, describe
+from rltrain.utils.imports import require_extra
+from rltrain.utils.trees import Array
 
 _MOST_FRAMES, _LONGEST_SIDE = 300, 400
 _FRAME_MILLISECONDS, _SHORTEST_MILLISECONDS = 40, 4000

@@ -11,12 +11,12 @@ from support import CPU, composed, flat
 
 from rltrain import Encoder, ReplayBuffer
 from rltrain.agents import Auto
-from rltrain.build.derived import derive
-from rltrain.data.batch import TransitionBatch
-from rltrain.data.spaces import EnvSpec
 from rltrain.networks.noise import Noise
 from rltrain.policy.loading import read_policy
 from rltrain.policy.models import build_model, describe_model
+from rltrain.run.derived import derive
+from rltrain.specs.batch import TransitionBatch
+from rltrain.specs.spaces import EnvSpec
 from rltrain.storage.folder import read_config
 
 OBSERVATIONS = spaces.Box(-5, 5, (3,))

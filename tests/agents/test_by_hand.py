@@ -13,8 +13,8 @@ from gymnasium import spaces
 from torch import nn, tensor
 
 from rltrain.agents import DQN, IQN, PPO, SAC, TD3, CrossQ, Rainbow
-from rltrain.data.batch import RolloutBatch
 from rltrain.networks.noise import Noise
+from rltrain.specs.batch import RolloutBatch
 
 CONFIGS = Path(__file__).parents[2] / "conf" / "agent"
 LINE = spaces.Box(-1, 1, (1,))

@@ -4,7 +4,7 @@ import torch
 from support import AGENTS, CONTINUOUS, DISCRETE, random_batch, small_model, updater_for
 
 from rltrain import load_policy
-from rltrain.base.trees import leaves
+from rltrain.utils.trees import leaves
 
 REPLAY = [name for name in AGENTS if name != "ppo"]
 KINDS = [(name, False) for name in DISCRETE] + [(name, True) for name in CONTINUOUS]

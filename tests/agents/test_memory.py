@@ -5,13 +5,13 @@ import torch
 from support import small_model
 
 from rltrain import PerConfig, load_policy
-from rltrain.agents.recall import Recall
-from rltrain.base.trees import walk
-from rltrain.data.trajectory import TrajectoryBlock
+from rltrain.learning.recall import Recall
 from rltrain.networks.gru import Gru
 from rltrain.policy.loading import read_policy
 from rltrain.replay import sequences
 from rltrain.replay.sequences import SequenceReplay
+from rltrain.specs.trajectory import TrajectoryBlock
+from rltrain.utils.trees import walk
 
 GRU = "network.memory=gru"
 SHORT = "trainer.total_steps=120 trainer.eval_every=null"

@@ -3,8 +3,8 @@ import torch
 from support import AGENTS, DISCRETE
 from torch import nn
 
-from rltrain.agents.adam import initial_moments
-from rltrain.agents.optimizers import OptimizerSettings, TorchOptimizer
+from rltrain.learning.adam import initial_moments
+from rltrain.learning.optimizers import OptimizerSettings, TorchOptimizer
 from rltrain.networks.functional import Network
 
 SHORT = "trainer.total_steps=80 trainer.eval_max_steps=5 trainer.compile=eager"

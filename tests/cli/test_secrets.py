@@ -9,9 +9,9 @@ import vault
 from omegaconf import OmegaConf
 from support import field
 
-from rltrain.base import redaction
-from rltrain.base.errors import SettingError
 from rltrain.config import secrets
+from rltrain.utils import redaction
+from rltrain.utils.errors import SettingError
 
 PASSWORD = "hunter2-${x}'\\pw"
 VAULT = "env.id=vault:Vault +env.kwargs.login.token=${oc.env:TOKEN}"

@@ -9,7 +9,7 @@ from support import field, random_batch, small_model, updater_for
 
 from rltrain import load_policy
 from rltrain.agents import iql
-from rltrain.agents.losses import expectile_loss
+from rltrain.learning.losses import expectile_loss
 from rltrain.replay.mixed import MixedReplay
 
 MATCH = "env.id=toys:Match"

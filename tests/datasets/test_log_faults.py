@@ -7,13 +7,13 @@ import pytest
 from gymnasium import spaces
 
 from rltrain import ReplayBuffer, load_policy
-from rltrain.base.errors import SettingError
-from rltrain.build import data as loading
-from rltrain.data.spaces import EnvSpec
 from rltrain.datasets.blocks import BlockMaker
 from rltrain.datasets.checks import StepChecker
 from rltrain.datasets.npz import open_npz
 from rltrain.datasets.table import Purpose
+from rltrain.run import data as loading
+from rltrain.specs.spaces import EnvSpec
+from rltrain.utils.errors import SettingError
 
 LEVEL, VALVE = spaces.Box(0, 100, (1,)), spaces.Box(-1, 1, (1,))
 CLONING = Purpose(needs_outcomes=False)

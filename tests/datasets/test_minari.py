@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from rltrain.base.errors import SettingError
-from rltrain.data.spaces import EnvSpec
 from rltrain.datasets.minari_format import check_can_store, id_for
+from rltrain.specs.spaces import EnvSpec
+from rltrain.utils.errors import SettingError
 
 minari = pytest.importorskip("minari")
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rltrain.build import assembly, data
 from rltrain.datasets import columns
+from rltrain.run import assembly, data
 
 MATCH = "env.id=toys:Match"
 CONTINUOUS = f"{MATCH} +env.kwargs.continuous=true"

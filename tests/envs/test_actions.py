@@ -6,9 +6,9 @@ from controls import ACTIONS
 from gymnasium import spaces
 
 from rltrain import ActBatch, ReplayBuffer, load_policy
-from rltrain.agents.distributions import ActionDistribution
-from rltrain.base.trees import leaves
-from rltrain.data.actions import ActionLayout, ActionMap
+from rltrain.learning.distributions import ActionDistribution
+from rltrain.specs.actions import ActionLayout, ActionMap
+from rltrain.utils.trees import leaves
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Casting input x")
 ZIGZAG = "env.id=controls:Zigzag +env.kwargs.actions="

@@ -7,10 +7,10 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from rltrain import BatchEngine, DirectSampler, DirectSamplerCore
-from rltrain.base.errors import EnvError
-from rltrain.data.actions import ActionMap
 from rltrain.envs.builders import GymEnvs
 from rltrain.sampler.hooks import StepsHook
+from rltrain.specs.actions import ActionMap
+from rltrain.utils.errors import EnvError
 
 HERE = __name__
 

@@ -15,11 +15,11 @@ import pytest
 import torch
 from goals import Line
 
-from rltrain.base.errors import SettingError
-from rltrain.base.seeding import globals_digest
 from rltrain.envs.goals import GoalFunctions
 from rltrain.envs.lasting_state import layers_of
 from rltrain.envs.reachable import reachable_state
+from rltrain.utils.errors import SettingError
+from rltrain.utils.seeding import globals_digest
 
 CALLS = []
 ACHIEVED, DESIRED = np.arange(16.0)[:, None] % 2, np.zeros((16, 1))

@@ -7,10 +7,10 @@ import toys
 from support import CPU, DISCRETE
 
 from rltrain import load_policy
-from rltrain.base.trees import tree_map
-from rltrain.data.spaces import EnvSpec
 from rltrain.networks.inputs import Inputs
+from rltrain.specs.spaces import EnvSpec
 from rltrain.storage.checkpoints import Checkpoints
+from rltrain.utils.trees import tree_map
 
 OBSERVATIONS = [name for name in toys.SPACES if name != "text"]
 SHORT = "trainer.total_steps=80 env.id=toys:Spaces"

@@ -10,7 +10,7 @@ import pytest
 from support import AGENTS, field, flat, tiny
 
 from rltrain import load_policy
-from rltrain.migrations import imports, saved
+from rltrain.storage import migrations as saved
 from rltrain.storage.checkpoints import Checkpoints
 from rltrain.storage.folder import read_config
 
@@ -101,9 +101,7 @@ def test_a_later_key_needs_only_its_default(monkeypatch):
     assert Checkpoints(folder).load_latest()["config"]["trainer"]["patience"] == 3
 
 
-def test_old_paths_lead_to_the_same_objects():
-    for old, new in imports._MOVED.items():
-        assert importlib.import_module(f"rltrain.{old}") is importlib.import_module(f"rltrain.{new}")
+def test_stored_targets_lead_to_public_names():
     for old, new in saved.MOVED_TARGETS.items():
         assert old.endswith(new.removeprefix("rltrain"))
         assert hasattr(importlib.import_module("rltrain"), new.split(".")[1])

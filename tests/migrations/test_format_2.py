@@ -15,8 +15,8 @@ import released_2
 from support import field, flat
 
 from rltrain import load_policy
-from rltrain.migrations.saved import migrate_config
 from rltrain.storage.checkpoints import Checkpoints
+from rltrain.storage.migrations import migrate_config
 
 FORMAT_2 = Path(__file__).parent / "format_2"
 EXPECTED = json.loads((FORMAT_2 / "expected.json").read_text())

@@ -6,14 +6,14 @@ from gymnasium import spaces
 from support import small_model
 from torch import nn
 
-from rltrain.base.errors import SettingError
-from rltrain.data.actions import ActionLayout
 from rltrain.networks.control_heads import PolicyAndValue, TwinCritics, actor_network
 from rltrain.networks.encoders import Encoder, can_be_split
 from rltrain.networks.factored import FactoredCritics
 from rltrain.networks.inputs import ImageSpace
 from rltrain.networks.revision import building
 from rltrain.networks.value_heads import QNetwork
+from rltrain.specs.actions import ActionLayout
+from rltrain.utils.errors import SettingError
 
 
 @pytest.mark.parametrize(

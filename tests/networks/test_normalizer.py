@@ -7,10 +7,10 @@ import toys
 from gymnasium import spaces
 
 from rltrain import BatchOutMinimalBuffers, DirectSampler, DirectSamplerCore
-from rltrain.data.spaces import EnvSpec
-from rltrain.data.trajectory import TrajectoryBlock
 from rltrain.networks.normalizer import Normalizer
 from rltrain.sampler.hooks import StepsHook
+from rltrain.specs.spaces import EnvSpec
+from rltrain.specs.trajectory import TrajectoryBlock
 
 SPEC = EnvSpec(spaces.Box(-np.inf, np.inf, (1,)), spaces.Discrete(2))
 

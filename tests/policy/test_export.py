@@ -12,10 +12,10 @@ from saved_policies import saved_policy
 from torch import nn
 from toys import ACTIONS, SPACES
 
-from rltrain.base.errors import RltrainError
-from rltrain.base.trees import leaves, tree_map
 from rltrain.policy import export
 from rltrain.policy.loading import Policy
+from rltrain.utils.errors import RltrainError
+from rltrain.utils.trees import leaves, tree_map
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from goals import Line, ends_at
 
-from rltrain.data.spaces import EnvSpec
-from rltrain.data.trajectory import TrajectoryBlock
 from rltrain.envs.goals import GoalFunctions
 from rltrain.replay.goals import GoalRule
 from rltrain.replay.hindsight import HindsightReplay
+from rltrain.specs.spaces import EnvSpec
+from rltrain.specs.trajectory import TrajectoryBlock
 
 LINE = "agent=auto env.id=goals:Line"
 

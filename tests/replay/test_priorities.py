@@ -10,8 +10,8 @@ from gymnasium import spaces
 import rltrain
 from benchmarks.cliffwalk import PROPORTIONAL, updates_to_learn
 from rltrain import PerConfig, ReplayBuffer, WeightNormalizer
-from rltrain.base.errors import DivergedError
-from rltrain.cuda import replay_ops
+from rltrain.replay import device_ops as replay_ops
+from rltrain.utils.errors import DivergedError
 
 
 def add(buffer, count):

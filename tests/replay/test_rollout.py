@@ -3,9 +3,9 @@ import pytest
 from gymnasium import spaces
 
 from rltrain import BatchOutMinimalBuffers
-from rltrain.data.spaces import EnvSpec
-from rltrain.data.trajectory import TrajectoryBlock
 from rltrain.replay.rollout import RolloutBuffer
+from rltrain.specs.spaces import EnvSpec
+from rltrain.specs.trajectory import TrajectoryBlock
 
 SPEC = EnvSpec(spaces.Box(0, 16, (1,)), spaces.Discrete(6))
 

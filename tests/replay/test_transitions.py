@@ -6,10 +6,10 @@ import pytest
 from gymnasium import spaces
 
 from rltrain import ActBatch, BatchBase, BatchOutMinimalBuffers, PerConfig, ReplayBuffer
-from rltrain.base.trees import leaves
-from rltrain.data.spaces import EnvSpec
-from rltrain.data.trajectory import TrajectoryBlock
+from rltrain.specs.spaces import EnvSpec
+from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.storage.archive import read_archive, write_archive
+from rltrain.utils.trees import leaves
 
 LINE = spaces.Box(-np.inf, np.inf, (1,))
 

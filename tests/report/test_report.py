@@ -9,8 +9,8 @@ import pytest
 import yaml
 from support import composed
 
-from rltrain.build.derived import derive
 from rltrain.report.statistics import bootstrap_interval, differs_clearly
+from rltrain.run.derived import derive
 
 
 @pytest.fixture(scope="module")

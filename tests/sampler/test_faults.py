@@ -7,9 +7,9 @@ import pytest
 import toys
 
 from rltrain import DirectSampler, DirectSamplerCore, ReplayBuffer
-from rltrain.base.errors import EnvError
 from rltrain.envs.workers.handles import ProcessWorker
 from rltrain.sampler.hooks import StepsHook
+from rltrain.utils.errors import EnvError
 
 SIGNS = {
     "raise": ["the gears jammed", 'toys.py", line'],

@@ -7,9 +7,9 @@ import toys
 from gymnasium import spaces
 
 from rltrain import BatchOutMinimalBuffers, Collect, DirectSampler, DirectSamplerCore, SamplerExecutionMode
-from rltrain.base.errors import EnvError
 from rltrain.sampler.hooks import StepsHook
 from rltrain.training.evaluation import Evaluator, FreshEnvs
+from rltrain.utils.errors import EnvError
 
 
 def first_action(observations, masks):

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 from support import field
 
-from rltrain.base.overrides import varying_keys
 from rltrain.sweeps.names import name_for
+from rltrain.utils.overrides import varying_keys
 
 # So few updates take less time than tracing would.
 EAGER = "trainer.compile=eager"

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rltrain.base.errors import describe
 from rltrain.policy.loading import read_policy
 from rltrain.storage.checkpoints import Checkpoints
 from rltrain.sweeps.names import name_for
 from rltrain.system import files, shell, watchdog
+from rltrain.utils.errors import describe
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,13 @@ import plants
 import pytest
 from support import composed
 
-from rltrain.base.errors import SettingError
-from rltrain.base.seeding import episode_seed
-from rltrain.build.baselines import build_baseline
-from rltrain.build.evaluators import EvaluationPlan
-from rltrain.build.samplers import build_sampler
+from rltrain.run.baselines import build_baseline
+from rltrain.run.evaluators import EvaluationPlan
+from rltrain.run.samplers import build_sampler
 from rltrain.training.comparison import difference, play_in_turn
 from rltrain.training.step_limit import StepLimit
+from rltrain.utils.errors import SettingError
+from rltrain.utils.seeding import episode_seed
 
 
 def play(name, config, episodes=10, limit=None):
@@ -63,7 +63,7 @@ def test_a_controller_scores_as_it_does_alone(monkeypatch, more):
 )
 def test_an_action_reaches_the_env_as_it_was_given(monkeypatch, given, more, warns):
     warnings = []
-    monkeypatch.setattr("rltrain.build.baselines.log.warning", lambda *parts: warnings.append(parts))
+    monkeypatch.setattr("rltrain.run.baselines.log.warning", lambda *parts: warnings.append(parts))
     monkeypatch.setattr(plants, "GIVEN", given)
     monkeypatch.setattr(plants.Echo, "actions", [])
     play("plants:constant", f"env.id=plants:Echo {more}", episodes=1)

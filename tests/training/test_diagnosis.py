@@ -1,6 +1,6 @@
 import pytest
 
-from rltrain.base.numbers import significant
+from rltrain.utils.numbers import significant
 
 LONGER = "trainer.total_steps=400 trainer.eval_every=null trainer.eval_episodes=10"
 LEARNS = f"{LONGER} agent.lr=1e-2 agent.gamma=0.5"

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from rltrain import ReplayBuffer, TransitionBatch
-from rltrain.base.errors import DivergedError
-from rltrain.base.trees import tree_map
-from rltrain.cuda.replay import DeviceReplay
-from rltrain.data.batch import fields_of
+from rltrain.replay.device import DeviceReplay
+from rltrain.specs.batch import fields_of
+from rltrain.utils.errors import DivergedError
+from rltrain.utils.trees import tree_map
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 on_gpu = [pytest.mark.gpu, needs_gpu]

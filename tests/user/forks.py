@@ -78,8 +78,8 @@ class Command:
 
 def serve():
     """Answers each request with the id of its process, and later with that one's exit status."""
-    from rltrain.base.imports import load_libraries
     from rltrain.replay.buffer import load_kernels
+    from rltrain.utils.imports import load_libraries
 
     load_kernels()
     load_libraries()

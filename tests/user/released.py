@@ -1,24 +1,24 @@
-"""A user's classes as they were written against the first release, with the import paths of that release."""
+"""A user's classes from the first release, after the changelog's upgrade steps."""
 
 from dataclasses import dataclass, replace
 
 import torch
-from rltrain.envs.spaces import Space
-from rltrain.errors import SettingError
-from rltrain.replay.batch import TransitionBatch
-from rltrain.runs.loggers import NoLogger
-from rltrain.sampling.hooks import Collect, DirectSamplerHook
-from rltrain.settings import Fraction
-from rltrain.trees import tree_map
 from torch import nn
 
-from rltrain.agents.adam import initial_moments, minimize
-from rltrain.agents.base import Agent
-from rltrain.agents.losses import td_loss, weighted_mean
 from rltrain.agents.ppo import PPO
 from rltrain.envs.builders import GymEnvs
+from rltrain.learning.adam import initial_moments, minimize
+from rltrain.learning.agent import Agent
+from rltrain.learning.losses import td_loss, weighted_mean
+from rltrain.logs.loggers import NoLogger
 from rltrain.networks.encoders import feature_size
 from rltrain.networks.functional import Network
+from rltrain.sampler.hooks import Collect, DirectSamplerHook
+from rltrain.specs.batch import TransitionBatch
+from rltrain.specs.spaces import Space
+from rltrain.utils.errors import SettingError
+from rltrain.utils.settings import Fraction
+from rltrain.utils.trees import tree_map
 
 
 class Envs(GymEnvs):
@@ -70,13 +70,15 @@ class FromScratch(Agent):
 class Optimist(PPO):
     def assess(self, state, batch):
         assessed = super().assess(state, batch)
-        return {"log_chances": assessed["log_chances"], "values": assessed["values"], "errors": assessed["errors"] + 1}
+        return {
+            "log_probs": assessed["log_probs"],
+            "values": assessed["values"],
+            "td_errors": assessed["td_errors"] + 1,
+        }
 
     def update(self, state, batch, noise, hyper):
-        state, errors, metrics = super().update(
-            state, replace(batch, log_chances=batch.log_chances - 0.1), noise, hyper
-        )
-        return state, errors, metrics | {"agent/log_chance": batch.log_chances.mean()}
+        state, errors, metrics = super().update(state, replace(batch, log_probs=batch.log_probs - 0.1), noise, hyper)
+        return state, errors, metrics | {"agent/log_chance": batch.log_probs.mean()}
 
 
 class Growing(DirectSamplerHook):

@@ -3,10 +3,10 @@
 import torch
 from support import CPU, composed
 
-from rltrain.build.derived import derive
-from rltrain.data.spaces import EnvSpec
 from rltrain.policy.loading import Policy
 from rltrain.policy.models import build_model, describe_model
+from rltrain.run.derived import derive
+from rltrain.specs.spaces import EnvSpec
 
 
 def saved_policy(overrides, observations, actions, masks=False):

@@ -13,14 +13,14 @@ import torch
 from gymnasium import spaces
 from hydra import compose, initialize_config_module
 
-from rltrain.base.trees import leaves
-from rltrain.build.validation import validated
-from rltrain.compile.executor import Executor
+from rltrain.backends.executor import Executor
 from rltrain.config.composed import plain_config
-from rltrain.data.batch import BatchLayout, RolloutBatch, aligned_zeros, fields_of
-from rltrain.data.spaces import EnvSpec
 from rltrain.policy.models import build_model, describe_model
+from rltrain.run.validation import validated
+from rltrain.specs.batch import BatchLayout, RolloutBatch, aligned_zeros, fields_of
+from rltrain.specs.spaces import EnvSpec
 from rltrain.training.updater import Updater
+from rltrain.utils.trees import leaves
 
 USER = Path(__file__).parent
 CPU = torch.device("cpu")

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.base.errors import EnvError
-from rltrain.base.trees import Array, Tree, assign
-from rltrain.data.env_output import Arena, BatchOutMinimalBuffers
 from rltrain.envs.engine import Engine, EngineBuilder, EngineStatus, Fault, InfoTotals, Traits
 from rltrain.envs.faults import hang_fault
 from rltrain.envs.gym_engine import agreed_spec
 from rltrain.envs.lasting_state import EnvState
 from rltrain.envs.workers.handles import Worker, WorkerDiedError
 from rltrain.envs.workers.shard import shared_arrays
+from rltrain.specs.env_output import Arena, BatchOutMinimalBuffers
 from rltrain.system.files import memory_file
 from rltrain.system.watchdog import Watchdog
+from rltrain.utils.errors import EnvError
+from rltrain.utils.trees import Array, Tree, assign
 
 _POLL_SECONDS = 0.25
 

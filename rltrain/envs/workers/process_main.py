@@ -5,11 +5,11 @@ import faulthandler
 import signal
 import sys
 
-from rltrain.base.seeding import seed_globals
 from rltrain.envs.workers.shard import Shard
 from rltrain.system.processes import inherited
 from rltrain.system.signals import signals_named
 from rltrain.system.terminal import outlive_closed_output
+from rltrain.utils.seeding import seed_globals
 
 
 def serve() -> None:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Discrete
 
-from rltrain.base.seeding import globals_digest
-from rltrain.base.trees import Tree, tree_map
-from rltrain.data.env_output import Arena, BatchOutMinimalBuffers
-from rltrain.data.spaces import EnvSpec, allocate
 from rltrain.envs.engine import Engine, EngineBuilder, Fault
+from rltrain.specs.env_output import Arena, BatchOutMinimalBuffers
+from rltrain.specs.spaces import EnvSpec, allocate
+from rltrain.utils.seeding import globals_digest
+from rltrain.utils.trees import Tree, tree_map
 
 
 def shared_arrays(arena: Arena, spec: EnvSpec, num_envs: int) -> tuple[BatchOutMinimalBuffers, Tree]:

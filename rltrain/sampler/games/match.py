@@ -5,12 +5,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rltrain.base.seeding import derive_seed
-from rltrain.base.trees import Array, assign, tree_map
-from rltrain.data.env_output import BatchOutMinimalBuffers
-from rltrain.data.spaces import EnvSpec, allocate
-from rltrain.data.trajectory import TrajectoryBlock
 from rltrain.sampler.episodes import EpisodeLedger
+from rltrain.specs.env_output import BatchOutMinimalBuffers
+from rltrain.specs.spaces import EnvSpec, allocate
+from rltrain.specs.trajectory import TrajectoryBlock
+from rltrain.utils.seeding import derive_seed
+from rltrain.utils.trees import Array, assign, tree_map
 
 Opponent: TypeAlias = Callable[[BatchOutMinimalBuffers, np.random.Generator], Array]
 """A move for every row, from 0 to n-1."""

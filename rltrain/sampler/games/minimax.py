@@ -4,10 +4,10 @@ import functools
 
 import numpy as np
 
-from rltrain.base.trees import Array, leaves
-from rltrain.data.env_output import BatchOutMinimalBuffers
-from rltrain.data.spaces import EnvSpec, space_tree
 from rltrain.sampler.random_play import random_legal_actions
+from rltrain.specs.env_output import BatchOutMinimalBuffers
+from rltrain.specs.spaces import EnvSpec, space_tree
+from rltrain.utils.trees import Array, leaves
 
 # A set of squares is nine bits.
 _LINES = (0o007, 0o070, 0o700, 0o111, 0o222, 0o444, 0o421, 0o124)

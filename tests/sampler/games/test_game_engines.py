@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from rltrain import DirectSampler, DirectSamplerCore
-from rltrain.build.opponents import build_opponent
 from rltrain.envs.builders import GymEnvs
 from rltrain.envs.pettingzoo import PettingZooEnvs
+from rltrain.run.opponents import build_opponent
 from rltrain.sampler.hooks import StepsHook
 from rltrain.sampler.random_play import random_legal_actions
 

@@ -5,12 +5,12 @@ import pytest
 from support import DISCRETE, random_batch, small_model
 
 from rltrain import DirectSampler, DirectSamplerCore, ReplayBuffer, load_policy
-from rltrain.base.errors import EnvError
 from rltrain.envs.builders import GymEnvs
 from rltrain.networks.normalizer import Normalizer
 from rltrain.replay.rollout import RolloutBuffer
 from rltrain.sampler.hooks import StepsHook
 from rltrain.sampler.random_play import random_legal_actions
+from rltrain.utils.errors import EnvError
 
 
 def played(steps, against_opponent=False, num_envs=1, **script):

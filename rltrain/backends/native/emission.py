@@ -1,0 +1,113 @@
+"""A nest as the body of a C++ function. It holds no address, so every nest of one form shares that function."""
+
+import itertools
+from collections.abc import Container
+from dataclasses import dataclass
+
+from rltrain.backends.native.formulas import C_TYPES
+from rltrain.backends.native.fusion import Nest
+from rltrain.backends.native.operations import Access, Statement
+
+_VECTOR = 16
+
+
+@dataclass(frozen=True)
+class Kernel:
+    parameters: str
+    body: str
+
+
+class Emission:
+    """With several `parts`, the kernel does that share of the outermost loop."""
+
+    def __init__(self, nest: Nest, discarded: Container[int], parts: int) -> None:
+        """Nothing is stored in the `discarded` storages, since nothing loads from them."""
+        self._spans = [1, *nest.spans]
+        self._lengths = [outer // inner for inner, outer in itertools.pairwise(self._spans)] or [1]
+        self._lengths[-1] //= parts
+        self.pointers: list[Access] = []
+        self._values: dict[Access, str] = {}
+        self._names = (f"v{number}" for number in itertools.count())
+        self._first: list[str] = []
+        self._before: list[str] = []
+        self._inner: list[str] = []
+        self._after: list[str] = []
+        self._sums: list[str] = []
+        self._is_vector_safe = True
+        for statement in nest.statements:
+            self._add(statement)
+        for access in dict.fromkeys(statement.target for statement in nest.statements if statement.kind == "store"):
+            if access.storage not in discarded:
+                self._inner.append(f"{self._element(access)} = {self._values[access]};")
+
+    def kernel(self) -> Kernel:
+        innermost, *outer = (f"for (long i{d} = 0; i{d} < {n}; i{d}++) {{" for d, n in enumerate(self._lengths))
+        # With no leave to reorder a sum, the compiler would add one number at a time.
+        may_reorder = self._sums and self._is_vector_safe and self._lengths[0] >= _VECTOR
+        pragma = [f"#pragma omp simd reduction(+: {', '.join(self._sums)})"] if may_reorder else []
+        lines = [*self._first, *outer[::-1], *self._before, *pragma, innermost, *self._inner, "}", *self._after]
+        parameters = [f"{C_TYPES[access.dtype]}* __restrict p{i}" for i, access in enumerate(self.pointers)]
+        return Kernel(", ".join(parameters), "\n".join([*lines, "}" * len(outer)]))
+
+    def part_bytes(self, access: Access) -> int:
+        """How far apart the parts begin."""
+        return self._lengths[-1] * access.stride_over(self._spans[-2:][0]) * access.dtype.itemsize
+
+    def _add(self, statement: Statement) -> None:
+        target, sources = statement.target, [self._load(source) for source in statement.sources]
+        self._is_vector_safe &= not any(access.is_indirect for access in (target, *statement.sources))
+        if statement.kind == "store":
+            self._values[target] = self._define(target, statement.formula.format(*sources))
+        elif statement.kind == "scatter":
+            self._inner.append(statement.formula.format(*sources, target=self._element(target)) + ";")
+        else:
+            self._reduce(statement, sources[0])
+
+    def _reduce(self, statement: Statement, source: str) -> None:
+        target, formula = statement.target, statement.formula
+        element = total = self._element(target)
+        count = 1 + sum((length - 1) * stride for length, stride in target.loops)
+        self._first.append(f"for (long i = 0; i < {count}; i++) {self._pointer(target)}[i] = {statement.initial};")
+        if not target.stride_over(1):
+            total = next(self._names)
+            self._before.append(f"{C_TYPES[target.dtype]} {total} = {statement.initial};")
+            self._after.append(f"{element} = {formula.format(total, total=element)};")
+            if formula.startswith("{total} +") and target.dtype.is_floating_point:
+                self._sums.append(total)
+            else:
+                self._is_vector_safe = False
+        self._inner.append(f"{total} = {formula.format(source, total=total)};")
+
+    def _load(self, access: Access) -> str:
+        if access.is_indirect:
+            return self._element(access)
+        if access not in self._values:
+            self._values[access] = self._define(access, self._element(access))
+        return self._values[access]
+
+    def _define(self, access: Access, expression: str) -> str:
+        name = next(self._names)
+        self._inner.append(f"const {C_TYPES[access.dtype]} {name} = {expression};")
+        return name
+
+    def _pointer(self, access: Access) -> str:
+        if access not in self.pointers:
+            self.pointers.append(access)
+        return f"p{self.pointers.index(access)}"
+
+    def _element(self, access: Access) -> str:
+        strides = enumerate(access.stride_over(span) for span in self._spans[:-1])
+        return f"{self._pointer(access)}[{' + '.join(f'i{d} * {stride}' for d, stride in strides if stride) or 0}]"
+
+
+def source_of(kernels: list[Kernel]) -> str:
+    """Kernel n is exported as `kernel_n`. It takes an array of its pointers, and says whether an index was wrong."""
+    functions = []
+    for number, kernel in enumerate(kernels):
+        types = [parameter.partition("*")[0] for parameter in kernel.parameters.split(", ")]
+        arguments = ", ".join(f"({kind}*)pointers[{position}]" for position, kind in enumerate(types))
+        functions.append(
+            f"static bool nest_{number}({kernel.parameters}) {{\nbool failed = false;\n{kernel.body}\nreturn failed;\n}}\n"
+            f"EXPORT bool kernel_{number}(const long long* pointers) {{ return nest_{number}({arguments}); }}\n"
+        )
+    return "\n".join(functions)

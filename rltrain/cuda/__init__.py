@@ -1,1 +1,0 @@
-"""Learning on a GPU: CUDA graphs, and replay on the device."""

@@ -1,0 +1,100 @@
+"""Acting on NumPy batches of one size."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rltrain.backends.executor import Executor
+from rltrain.backends.steps import Program, Step
+from rltrain.backends.torch_settings import own_torch_settings
+from rltrain.learning.agent import State
+from rltrain.learning.feeds import HyperFeed, NoiseFeed
+from rltrain.learning.model import Model, without_optimizers
+from rltrain.networks.memory import STATE_SIZE
+from rltrain.networks.noise import Noise
+from rltrain.specs.batch import aligned_zeros
+from rltrain.specs.spaces import allocate
+from rltrain.utils.trees import Array, Tree, assign, tree_map
+
+
+class Actor:
+    """Explores with `random`, and is greedy with none. It rewrites the array that it returns at each call.
+
+    Acting that is greedy or `is_scored` is never compiled, so an evaluation gives the same bits wherever the policy is loaded.
+    """
+
+    @own_torch_settings()
+    def __init__(
+        self,
+        model: Model,
+        size: int,
+        executor: Executor,
+        random: np.random.Generator | None = None,
+        takes_masks: bool | None = None,
+        is_scored: bool = False,
+        rewinds_generator: bool = True,
+    ) -> None:
+        spec = model.spec
+        # A saved policy may meet an env that has gained masks since.
+        takes_masks = spec.mask_size > 0 and (is_scored or not random) if takes_masks is None else takes_masks
+        self.hyper = HyperFeed(model.agent)
+        self._observations = allocate(spec.observation_space, size, zeros=aligned_zeros)
+        self._masks = np.ones((size, spec.mask_size), np.bool_) if model.has_masks or takes_masks else None
+        self._actions: Array = allocate(spec.agent_action_space, size, zeros=aligned_zeros)
+
+        self.memories = aligned_zeros((size, model.recall.size if model.recall else 0), np.float32)
+        """What the last call acted on."""
+        self.next_memories = aligned_zeros(self.memories.shape, np.float32)
+        """What the next will. Zeros begin an episode."""
+
+        def act(
+            noise: Noise, state: State, observations: Tree, masks: Tensor | None, hyper: Tensor, **memory: Tensor
+        ) -> Tree:
+            function: Any = model.act_with_memory if memory else model.act
+            return function(state, observations, masks, noise if random else None, self.hyper.by_name(hyper), **memory)
+
+        def bound(noise: dict[str, Tensor], **others: Any) -> Tree:
+            return act(Noise(noise), **others)
+
+        inputs = tree_map(torch.from_numpy, {"observations": self._observations, "masks": self._masks})
+        outputs: Tree = torch.from_numpy(self._actions)
+        if model.recall:
+            inputs["memories"], outputs = (
+                torch.from_numpy(self.memories),
+                (outputs, torch.from_numpy(self.next_memories)),
+            )
+        weights = without_optimizers(model.learned)
+        self.publish: Program = lambda: None
+        """Hands the newest weights to an actor that runs beside learning."""
+        explores = random is not None and not is_scored
+        if explores:
+            weights, self.publish = executor.weights_for_acting(weights)
+        inputs |= {"state": model.state | weights, "hyper": self.hyper.vector}
+        self._noise = NoiseFeed(
+            lambda noise: executor.dry_run(functools.partial(act, noise), inputs, model.python_objects()),
+            model.device,
+            random or np.random.default_rng(0),
+            rewinds_generator,
+        )
+        inputs["noise"] = self._noise.vectors
+        self.noise: dict[str, Array] = tree_map(Tensor.numpy, self._noise.vectors)
+        step = Step("acting", bound, inputs, outputs, kept=(model.learned, weights), data=inputs["observations"])
+        self._program = executor.bind("acting" if explores else "scoring", step)
+
+    def __call__(self, observations: Tree, masks: Array | None, keeps_noise: bool = False) -> Array:
+        assign(self._observations, observations)
+        if self._masks is not None:
+            self._masks[:] = True if masks is None else masks
+        if self.memories.size:
+            self.memories[:] = self.next_memories
+        if not keeps_noise:
+            self._noise.refresh()
+        self._program()
+        return self._actions
+
+    def replace_actions(self, actions: Array) -> None:
+        """These were taken in place of the last call's, and are what it is to remember."""
+        self.next_memories[:, STATE_SIZE:-1] = actions.reshape(len(actions), -1)

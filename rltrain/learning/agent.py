@@ -1,0 +1,116 @@
+"""What every agent is: settings, an initial state, and pure functions to act and to update."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
+
+from torch import Tensor
+
+from rltrain.networks.encoders import EncoderFactory
+from rltrain.networks.noise import Noise
+from rltrain.specs.actions import ActionKind
+from rltrain.specs.spaces import EnvSpec, Space
+from rltrain.utils.settings import Fraction, Positive
+from rltrain.utils.trees import Tree
+
+State: TypeAlias = dict[str, Any]
+"""Trees of tensors. Entries whose name ends in `optimizer` are left out of a saved policy."""
+Hyper: TypeAlias = dict[str, Tensor]
+Metrics: TypeAlias = dict[str, Tensor]
+Update: TypeAlias = tuple[State, Tensor, Metrics]
+"""The new state, each transition's TD error as [B, 1], and scalars to log."""
+UpdateFunction: TypeAlias = Callable[[State, Any, Noise, Hyper], Update]
+
+
+@dataclass(kw_only=True, eq=False)
+class Agent(ABC):
+    """`act` and `update` are traced once and replayed. They take and return tensors of fixed shapes, change
+    none that they were given, call no `.item()`, and never branch on a tensor's value.
+    """
+
+    action_kinds: ClassVar[tuple[ActionKind, ...]]
+    is_on_policy: ClassVar[bool] = False
+    """Such an agent also has `assess`, as PPO does."""
+    suits_offline: ClassVar[bool] = False
+    """Whether it keeps to the actions that its data shows, and so can learn from a data set alone."""
+    learns_from_rewards: ClassVar[bool] = True
+    memory_teacher: ClassVar[str | None] = None
+    """The attribute that holds the `Network` whose loss also trains a memory. With none, the agent takes no memory."""
+    memory_lr_factor: ClassVar[float] = 1.0
+    progress_when_extended: ClassVar[float] = 1.0
+    """Where the schedules stand once a run has gone past their end."""
+    auto_keys: ClassVar[tuple[str, ...]] = ()
+    """The config keys that may be `auto`, for `auto_settings` to fill in once the env is known."""
+    revision: ClassVar[int] = 1
+    """Goes up when the algorithm changes, so that a run saved before then does not claim an exact resume."""
+
+    observation_space: Space
+    """As encoders see it: float32, with categories one-hot and images channels first."""
+    action_space: Space
+    """`Discrete(n)`, or a flat `Box` on which -1 and 1 are the env's bounds. `ActionLayout.of` reads the others."""
+    network: EncoderFactory
+    gamma: Fraction
+    lr: Positive
+    final_lr_fraction: Fraction
+    max_grad_norm: Positive | None
+
+    follows_time_limit = False
+    """Whether `gamma` is lowered once episodes turn out to have a short time limit."""
+
+    @classmethod
+    def derived_settings(cls, settings: Mapping[str, Any], has_priority_floor: bool) -> dict[str, Any]:
+        """Values for those of the agent's settings that are null."""
+        # LAP's floor under priorities is unbiased only together with a Huber loss (Fujimoto et al. 2020).
+        return {"huber": has_priority_floor} if settings.get("huber", False) is None else {}
+
+    @classmethod
+    def auto_settings(cls, spec: EnvSpec, total_steps: int, has_data: bool = False) -> dict[str, Any]:
+        """A value for each of `auto_keys`."""
+        return {}
+
+    @classmethod
+    def idle_keys(cls, settings: Mapping[str, Any]) -> dict[str, str]:
+        """The config keys that have no effect under the agent's `settings`, each with the end of that sentence."""
+        return {}
+
+    def lr_factor(self, progress: float, updates: int, final_fraction: float) -> float:
+        """A run puts the schedule of its `optimizer` section in this one's place."""
+        return 1 - progress * (1 - final_fraction)
+
+    def longest_hold(self) -> int:
+        """For how many steps exploration, and the warm-up's random play, may keep the same random numbers."""
+        return 1
+
+    def check_self_play(self) -> None:  # noqa: B027
+        """Raises `SettingError` if this agent cannot play both seats of a game."""
+
+    @abstractmethod
+    def build(self) -> State:
+        """Makes the networks, and returns the initial state."""
+
+    def hyperparameters(self, progress: float, updates: int) -> dict[str, float]:
+        """The numbers that reach `act` and `update` as tensors, and so can change with no new compile.
+
+        `progress` goes from 0 to 1 over `trainer.schedule_steps`; `updates` is how many are done.
+        """
+        lr = self.lr * self.lr_factor(progress, updates, self.final_lr_fraction)
+        return {"lr": lr, "max_grad_norm": self.max_grad_norm or 1e30}
+
+    @abstractmethod
+    def act(self, state: State, observations: Tree, masks: Tensor | None, noise: Noise | None, hyper: Hyper) -> Tensor:
+        """An action for each row: exploring if there is noise, else greedy."""
+
+    @abstractmethod
+    def update(self, state: State, batch: Any, noise: Noise, hyper: Hyper) -> Update: ...
+
+    def update_cycle(self) -> Sequence[UpdateFunction]:
+        """The updates to take in turn. This is how an agent does some work only every few steps."""
+        return [self.update]
+
+
+def idle_while(settings: Mapping[str, Any], switch: str, position: bool, *names: str) -> dict[str, str]:
+    """For `idle_keys`: the settings `names`, if `switch` is in that position."""
+    if settings.get(switch) is not position:
+        return {}
+    return {f"agent.{name}": f"while agent.{switch} is {str(position).lower()}" for name in names}

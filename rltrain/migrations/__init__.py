@@ -1,1 +1,0 @@
-"""Brings what was written for an earlier release up to date."""

@@ -1,0 +1,97 @@
+"""`trainer.init_from`: starts a new run from a saved policy's weights, under the settings that they were trained with."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rltrain.config.components import Node
+from rltrain.learning.model import Model
+from rltrain.policy.loading import read_policy
+from rltrain.policy.models import check_layout, has_memory, load_weights, with_names
+from rltrain.specs.spaces import EnvSpec
+from rltrain.utils.budget import has_env
+from rltrain.utils.errors import CheckpointError, SettingError
+
+log = logging.getLogger(__name__)
+
+_KEY = "trainer.init_from"
+_AGENT_ARCHITECTURE = ("dueling", "head_hidden", "noisy", "categorical", "atoms", "v_min", "v_max", "critic_hidden")
+
+
+def initial_policy(config: Node) -> dict[str, Any] | None:
+    try:
+        return read_policy(start, best=False) if (start := config["trainer"]["init_from"]) else None
+    except CheckpointError as error:
+        raise SettingError(_KEY, str(error)) from None
+
+
+def inherit_settings(config: Node, is_chosen: Callable[[str], bool], run_dir: Path | None) -> None:
+    """Takes from the saved policy each setting that its weights depend on, unless the user chose that key.
+
+    A run that has begun takes them from its own checkpoint, since the policy that it started from may be gone.
+    """
+    for source in filter(None, (run_dir, config["trainer"]["init_from"])):
+        # A policy that cannot be read is refused when the run is built.
+        with contextlib.suppress(CheckpointError):
+            saved = read_policy(source, best=False)["config"]
+            break
+    else:
+        return
+    for section in ("network", "normalizer"):
+        if not is_chosen(f"{section}._target_"):
+            config[section]["_target_"] = saved[section]["_target_"]
+    for section, name in _settings_behind_weights(saved, config):
+        if name in saved[section] and (config[section].get(name) == "auto" or not is_chosen(f"{section}.{name}")):
+            config[section][name] = saved[section][name]
+    config["network"] |= {
+        name: value for name, value in saved["network"].items() if config["network"].get(name) == "auto"
+    }
+
+
+def load_initial_weights(model: Model, policy: dict[str, Any]) -> None:
+    hint = ""
+    try:
+        if not has_env({"env": policy["env"]}) and policy["has_names"] and policy["spec_hash"] != model.spec.hash:
+            hint = " If that run had no env, train it again with this one named, so that it gets the env's spaces."
+        check_layout(EnvSpec.from_json(policy["spec"]), model.spec, "The saved run")
+        if has_memory(policy["config"]["network"]) != bool(model.recall):
+            raise CheckpointError("network.memory must be as it was in the saved run.")
+        saved_agent = policy["config"]["agent"]["_target_"].rpartition(".")[2]
+        if saved_agent != type(model.agent).__name__:
+            hint = f" They are of {saved_agent}, and this run trains {type(model.agent).__name__}."
+        elif isinstance(hidden := policy["config"]["network"].get("hidden"), list):
+            hint += f" That run had network.hidden=[{','.join(map(str, hidden))}]."
+        load_weights(model, with_names(policy))
+    except CheckpointError as error:
+        raise SettingError(_KEY, f"{error}{hint}") from None
+
+
+def warn_of_other_settings(policy: dict[str, Any], description: dict[str, Any]) -> None:
+    """Names each setting under which the loaded weights may act otherwise than in their own run."""
+    saved, now = ({"env": side["env"]} | side["config"] for side in (policy, description))
+    keys = [("network", "_target_"), ("normalizer", "_target_"), *_settings_behind_weights(saved, now)]
+    keys += [("env", "wrappers")] if has_env(saved) else []
+    changes = [
+        f"{section}.{name} was {saved[section].get(name)} and is now {now[section].get(name)}"
+        for section, name in keys
+        if saved[section].get(name) != now[section].get(name)
+    ]
+    if changes:
+        log.warning("The weights of %s may act otherwise than in their own run: %s.", _KEY, "; ".join(changes))
+
+
+def _settings_behind_weights(saved: Node, config: Node) -> list[tuple[str, str]]:
+    """The keys of one class mean nothing to another, so a section counts only where both sides have the same class."""
+    same = [name for name in ("agent", "network", "normalizer") if _class_of(saved[name]) == _class_of(config[name])]
+    keys = [(section, name) for section in same for name in saved[section] | config[section] if name != "_target_"]
+    return [
+        (section, name)
+        for section, name in keys
+        if (name in _AGENT_ARCHITECTURE if section == "agent" else name != "rewards" or "agent" in same)
+    ]
+
+
+def _class_of(node: Node) -> str:
+    return str(node.get("_target_")).replace(":", ".")

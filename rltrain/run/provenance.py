@@ -1,0 +1,75 @@
+"""Which code a run was made with."""
+
+import contextlib
+import subprocess
+from collections.abc import Iterator
+from typing import Any
+
+from rltrain.storage.task import module_of, targets_in
+from rltrain.system.toolchain import find_program
+from rltrain.utils.errors import RltrainError
+from rltrain.utils.imports import LIVE_PREFIX, locate
+from rltrain.utils.live_code import own_code
+from rltrain.utils.reachable_code import (
+    file_name,
+    imports_in,
+    is_installed,
+    module_file,
+    parsed,
+    short_hash,
+    source_of,
+    syntax,
+)
+from rltrain.utils.users_code import hash_of
+
+
+def users_code(config: dict[str, Any]) -> dict[str, str]:
+    """The hash of each of the user's modules that the config names, and of theirs that those import."""
+    hashes = {name: hash_of(source) for name, source in _sources(config)}
+    for name in _targets(config):
+        if _is_live(name):
+            # The rest of a script or a notebook is no part of the run.
+            with contextlib.suppress(RltrainError, OSError, TypeError):
+                hashes[name] = hash_of(own_code(locate("", name)).encode())
+    return dict(sorted(hashes.items()))
+
+
+def users_syntax(config: dict[str, Any]) -> dict[str, str]:
+    """A digest of each of those modules that comments, docstrings and layout do not change."""
+    return {name: short_hash(syntax(parsed(source))) for name, source in sorted(_sources(config))}
+
+
+def edited_files(config: dict[str, Any], summary: dict[str, Any]) -> list[str]:
+    """The user's files whose code is another than when the run began."""
+    provenance, now = summary.get("provenance", {}), users_syntax(config)
+    hashes, same = provenance.get("files", {}), dict(now.items() & provenance.get("syntax", {}).items())
+    return [name for name, new in users_code(config).items() if hashes.get(name, new) != new and name not in same]
+
+
+def git_commit() -> str | None:
+    """Of the current folder, with `-dirty` if tracked files differ from it."""
+    if git := find_program("git"):
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            command = [git, "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            return subprocess.run(command, capture_output=True, check=True, timeout=10).stdout.decode().strip()
+    return None
+
+
+def _targets(config: dict[str, Any]) -> Iterator[str]:
+    """A logger changes nothing that is learned."""
+    return targets_in(config | {"logger": None})
+
+
+def _is_live(target: str) -> bool:
+    return target.startswith(("__main__", f"{LIVE_PREFIX}:"))
+
+
+def _sources(config: dict[str, Any]) -> Iterator[tuple[str, bytes]]:
+    """Installed packages have versions, and are left out."""
+    waiting, seen = [module_of(target) for target in _targets(config) if not _is_live(target)], set()
+    while waiting:
+        module = waiting.pop()
+        if module not in seen and (file := module_file(module)) and file.is_file() and not is_installed(file):
+            yield file_name(module, file), (source := source_of(module, file))
+            waiting += (name for _, target, run in imports_in(parsed(source), module, file) for name in (target, run))
+        seen.add(module)

@@ -1,0 +1,122 @@
+"""Writes a saved policy's episodes, or a baseline's, as a Minari data set."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from rltrain.backends.executor import Executor
+from rltrain.config.components import Node
+from rltrain.config.secrets import variables_in
+from rltrain.datasets.minari_format import Episode, check_can_store, id_for, write_episodes
+from rltrain.logs.progress import ProgressDisplay
+from rltrain.policy.models import check_layout, restore_model
+from rltrain.run.baselines import build_baseline
+from rltrain.run.evaluate import saved_run
+from rltrain.run.samplers import build_sampler, seed_for_training
+from rltrain.sampler.core import DirectSamplerCore
+from rltrain.sampler.direct import BatchPolicy
+from rltrain.storage.folder import RunFolder
+from rltrain.training.evaluation import ModelPlayer
+from rltrain.utils.budget import has_env
+from rltrain.utils.errors import SettingError
+from rltrain.utils.seeding import derive_seed
+from rltrain.utils.trees import tree_map
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    overrides: Sequence[str]
+    episodes: int
+    seed: int
+    best: bool
+    stochastic: bool
+    baseline: str | None
+    output: Path
+
+
+def record(folder: RunFolder, request: Request) -> tuple[int, float]:
+    """Returns the number of steps, and the mean of the episodes' summed rewards."""
+    config, policy = saved_run(folder, request.overrides, request.best)
+    model, stack = restore_model(policy), config["env"].get("frame_stack", 1)
+    if model.spec.is_game:
+        raise SettingError("RUN", "a two-player game cannot be recorded, since a data set has one player's steps.")
+    if not has_env(folder.config()):
+        raise SettingError("RUN", "it had no env, so its spaces are not an env's own. Name the env when you train.")
+    name = id_for(request.output)
+    check_can_store(model.spec.unstacked(stack))
+    torch.set_num_threads(config["trainer"]["threads"])
+    # Neither training nor evaluation has played these episodes.
+    seed_for_training(seed := derive_seed(config["seed"], "recording", request.seed))
+    rewards: list[np.ndarray[Any, Any]] = []
+    with contextlib.ExitStack() as cleanup:
+        core = cleanup.enter_context(build_sampler(config, seed=seed, num_envs=1).core)
+        core.reset_all_envs()
+        check_layout(model.spec, core.spec, "The policy")
+        if request.baseline:
+            act = build_baseline(request.baseline, model.spec, 1, stack, seed)
+        else:
+            act = ModelPlayer(model, 1, Executor("traced"), seed, request.stochastic).at(policy["progress"])(core)
+        display = cleanup.enter_context(ProgressDisplay())
+
+        def episodes() -> Iterator[Episode]:
+            for number in range(request.episodes):
+                display.show(number, request.episodes, "episodes", {})
+                yield (episode := _play(core, act, config["trainer"]["eval_max_steps"], stack))
+                rewards.append(episode.rewards)
+
+        request.output.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix=".", dir=request.output.parent)))
+        about = {"dataset_id": name, "algorithm_name": request.baseline or type(model.agent).__name__}
+        write_episodes(scratch, core.spec.unstacked(stack), episodes(), _gymnasium_spec(config["env"]), **about)
+        request.output.mkdir(exist_ok=True)
+        (scratch / "data").rename(request.output / "data")
+    return sum(map(len, rewards)), float(np.mean([episode.sum() for episode in rewards]))
+
+
+def _play(core: DirectSamplerCore, act: BatchPolicy, max_steps: int, stack: int) -> Episode:
+    """One episode, with single frames and the env's own actions."""
+    block, out = core.block, core.out
+    block.clear()
+    while not (has_ended := bool(core.drain_episodes())) and block.length < max_steps:
+        core.step(act(out.obs, out.masks if core.has_masks else None))
+        # An episode that a fault has cut is given up.
+        if block.dropped[block.length - 1, 0]:
+            block.clear()
+    steps = tree_map(lambda column: column[:, 0].copy(), block.state_dict())
+    if not has_ended:
+        core.reset_all_envs()
+    observations, masks = tree_map(
+        lambda before, after: np.concatenate([before[:1], after]),
+        (steps["states"], steps["masks"]),
+        (steps["next_states"], steps["next_masks"]),
+    )
+    frames = tree_map(lambda stacks: stacks[:, -1], observations) if stack > 1 else observations
+    actions = core.spec.actions.to_env(steps["actions"])
+    return Episode(frames, actions, steps["rewards"].astype(np.float64), masks, bool(steps["terminated"][-1]))
+
+
+def _gymnasium_spec(env: Node) -> Any:
+    """With it, Minari can build the env again. It is left out unless it describes the env fully, and holds no secret."""
+    name = str(env.get("id")).rpartition(":")[2]
+    is_plain = env["_target_"] == "rltrain.GymEnvs" and not any(
+        env[key] for key in ("wrappers", "drop_keys", "action_bounds")
+    )
+    if not is_plain or name not in gym.registry or variables_in(env):
+        return None
+    spec = gym.spec(name)
+    spec = replace(
+        spec, kwargs=spec.kwargs | env["kwargs"], max_episode_steps=env["max_episode_steps"] or spec.max_episode_steps
+    )
+    try:
+        spec.to_json()
+    except (TypeError, ValueError):
+        # Its entry point is a callable, or an argument is no JSON value.
+        return None
+    return spec

@@ -1,0 +1,188 @@
+"""Describes the task that a config stands for now, and follows it while a run trains."""
+
+import contextlib
+import functools
+import hashlib
+import itertools
+import os
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rltrain.config.secrets import comparison_tags, is_reference, value_of
+from rltrain.run.provenance import users_code
+from rltrain.storage.checkpoints import Checkpoints
+from rltrain.storage.task import OPPONENT, Task, evaluated_env, evaluation_settings, saved_opponent, targets_in
+from rltrain.utils.errors import RltrainError
+from rltrain.utils.imports import LIVE_PREFIX, locate
+from rltrain.utils.live_values import LiveValues
+from rltrain.utils.reachable_code import reachable_code, short_hash
+from rltrain.utils.trees import leaves
+from rltrain.utils.users_code import hash_of, shown_name
+
+VARIABLE = "the environment variable "
+
+# Of a larger folder only the first files count, and of more data only the sizes and modification times.
+_MOST_FILES, _MOST_BYTES = 10_000, 1 << 30
+
+_written: defaultdict[str, set[str]] = defaultdict(set)
+"""By env id, the globals that it has changed in this process. A cache that one run filled looks constant to the next."""
+
+
+class _Inputs:
+    """What one `env` section reads: code, data files, and the values of a script or a notebook."""
+
+    def __init__(self, env: dict[str, Any], seed: int, in_script: bool) -> None:
+        targets, self._seed = list(targets_in(env)), seed
+        self._roots = {name: root for target in targets for name, root in _live_roots(target)}
+        live = LiveValues(self._roots, seed)
+        arguments = list(_arguments("env", {key: value for key, value in env.items() if key != "id"}))
+        # An argument such as `reward: rewards:shaped` may name code too.
+        named = [text for _, text in arguments if re.fullmatch(r"[\w.]+:[\w.]+", text)]
+        self.code = reachable_code([*targets, *named, *live.importable, *filter(None, map(_entry_point, targets))])
+        # Only a script can have assigned to another module's constants.
+        self._constants = sorted(self.code.constants) if in_script else []
+        self.paths = {shown_name(path.absolute()): path for path in self.code.paths | live.paths if _is_data(path)}
+        for key, text in arguments:
+            with contextlib.suppress(RltrainError, RuntimeError):
+                path = Path(str(value_of(key, text)) if is_reference(text) else text).expanduser()
+                if _is_data(path) or _is_data_folder(key, path):
+                    self.paths[text] = path
+
+    def values(self) -> dict[str, str]:
+        constants = {}
+        for module, *names in self._constants:
+            with contextlib.suppress(KeyError, AttributeError):
+                constants[".".join([module, *names])] = functools.reduce(getattr, names, sys.modules[module])
+        return LiveValues(self._roots | constants, self._seed).digests
+
+    def contents(self) -> dict[str, str]:
+        return self.code.digests | self.values() | {name: _hash_of_data(_stats(p)) for name, p in self.paths.items()}
+
+
+class TaskWatch:
+    """Tells an env's inputs from its outputs, by what changes while it runs."""
+
+    def __init__(self, config: dict[str, Any], earlier: Task | None = None, in_script: bool = False) -> None:
+        """`earlier` is the run's stored task. `in_script` is whether `rltrain.train` asked for the run."""
+        env, training_env = evaluated_env(config), {k: v for k, v in config["env"].items() if k != "eval_kwargs"}
+        evaluated = _Inputs(env, config["seed"], in_script)
+        trained = evaluated if env == training_env else _Inputs(training_env, config["seed"], in_script)
+        self._inputs, self._written = {evaluated, trained}, _written[str(env.get("id"))]
+        contents = evaluated.contents()
+        training = contents if trained is evaluated else trained.contents()
+        self._training_names = {*training, *trained.code.files, *targets_in(training_env)}
+        self.task = Task(
+            evaluation_settings(config),
+            training | contents | _variables(env),
+            evaluated.code.files | {name: digest for name, digest in users_code(env).items() if name in contents},
+            training_only=[name for name in training if name not in contents],
+            written=sorted({*self._written, *(earlier.written if earlier else ())}),
+        )
+        if opponent := saved_opponent(config):
+            self.task.sources[OPPONENT] = opponent
+            self.task.contents |= _weights_of(opponent)
+        self._paths = trained.paths | evaluated.paths
+        self._stats = {name: _stats(path) for name, path in self._paths.items()}
+        self._values = self._live_values()
+
+    def training_edits(self, earlier: Task) -> list[str]:
+        """What the training env is made of, and has changed since `earlier`."""
+        return [name for name in earlier.edits(self.task) if name in self._training_names]
+
+    def note_writes(self) -> None:
+        """Takes whatever has changed since the last look for the env's own doing."""
+        values = self._live_values()
+        self._written |= {name for name in values | self._values if values.get(name) != self._values.get(name)}
+        self.task.written = sorted({*self.task.written, *self._written, *self._touched_files()})
+
+    def note_edits(self) -> None:
+        """Takes files that have changed since the last look for someone else's doing."""
+        for name in self._touched_files():
+            self.task.contents[name] = _hash_of_data(self._stats[name])
+
+    def _live_values(self) -> dict[str, str]:
+        return {name: digest for inputs in self._inputs for name, digest in inputs.values().items()}
+
+    def _touched_files(self) -> list[str]:
+        before = self._stats
+        self._stats = {name: _stats(path) for name, path in self._paths.items() if name not in self.task.written}
+        return [name for name, stats in self._stats.items() if stats != before[name]]
+
+
+def _live_roots(target: str) -> Iterator[tuple[str, Any]]:
+    """What a script or a notebook has defined or registered under this name."""
+    if spec := _registered(target):
+        yield f"the registration of {target}", [spec.entry_point, spec.kwargs, spec.max_episode_steps]
+    for name in (target, _entry_point(target) or ""):
+        if name.startswith(("__main__", f"{LIVE_PREFIX}:")):
+            with contextlib.suppress(RltrainError):
+                yield name, locate("", name)
+
+
+def _registered(target: str) -> Any:
+    """Gymnasium's own envs have versions in their ids."""
+    spec = getattr(sys.modules.get("gymnasium"), "registry", {}).get(target)
+    return None if spec is None or str(spec.entry_point).startswith(("gymnasium.", "ale_py.", "minatar.")) else spec
+
+
+def _entry_point(target: str) -> str | None:
+    entry_point = getattr(_registered(target), "entry_point", None)
+    return entry_point if isinstance(entry_point, str) else None
+
+
+def _arguments(key: str, node: Any) -> Iterator[tuple[str, str]]:
+    """Each text, with the key that it is under."""
+    if isinstance(node, str) and node and key not in ("_target_", "score", "index_kwarg", "drop_keys"):
+        yield key, node
+    elif isinstance(node, dict | list):
+        for name, value in node.items() if isinstance(node, dict) else zip(itertools.repeat(key), node):
+            yield from _arguments(str(name), value)
+
+
+def _is_data(path: Path) -> bool:
+    return os.path.isfile(path) and path.suffix != ".py"
+
+
+def _is_data_folder(key: str, path: Path) -> bool:
+    """A plain word, as in `split=test`, may be a folder's name by chance. The current folder holds much besides data."""
+    is_meant = len(path.parts) > 1 or re.search("dir|path|folder|root|data", key.lower())
+    return bool(is_meant) and os.path.isdir(path) and not Path.cwd().is_relative_to(path.resolve())
+
+
+def _stats(path: Path) -> tuple[tuple[Path, str, int, int], ...]:
+    """Each file's path, name within the folder, size and modification time."""
+    stats = []
+    for file in sorted(itertools.islice(path.rglob("*"), _MOST_FILES)) if path.is_dir() else [path]:
+        name = file.relative_to(path)
+        with contextlib.suppress(OSError):
+            if file.is_file() and not any(part.startswith((".", "__pycache__")) for part in name.parts):
+                stats.append((file.absolute(), name.as_posix(), file.stat().st_size, file.stat().st_mtime_ns))
+    return tuple(stats)
+
+
+@functools.lru_cache(64)
+def _hash_of_data(stats: tuple[tuple[Path, str, int, int], ...]) -> str:
+    """Cached, since each job of a sweep asks."""
+    if sum(size for _, _, size, _ in stats) > _MOST_BYTES:
+        return short_hash([stat[1:] for stat in stats])
+    digests = []
+    for path, name, _, _ in stats:
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            digests.append((name, hashlib.file_digest(file, "sha256").hexdigest()))
+    return short_hash(digests)
+
+
+def _variables(env: dict[str, Any]) -> dict[str, str]:
+    return {VARIABLE + name: tag for name, tag in comparison_tags(env).items() if name in os.environ}
+
+
+def _weights_of(opponent: str) -> dict[str, str]:
+    """Building the opponent reports one that cannot be read."""
+    with contextlib.suppress(RltrainError, OSError):
+        weights = Checkpoints(Path(opponent)).load_latest(["policy"])["policy"]["weights"]
+        return {OPPONENT: short_hash([hash_of(array.tobytes()) for array in leaves(weights)])}
+    return {}

@@ -1,0 +1,131 @@
+"""Finds users' classes by name, and tells a missing module from one whose own import fails."""
+
+import contextlib
+import functools
+import gc
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rltrain.utils.errors import SettingError, describe, suggest
+
+LIVE_PREFIX = "python"
+LIVE_OBJECTS: dict[str, Any] = {}
+"""What `rltrain.train` was given that cannot be imported, under the name that it has in the config."""
+
+_EXTRA_MODULES = {
+    "atari": ["ale_py"],
+    "box2d": ["Box2D"],
+    "joblib": ["joblib", "hydra_plugins", "hydra_plugins.hydra_joblib_launcher"],
+    "minari": ["minari", "h5py"],
+    "minatar": ["minatar"],
+    "mlflow": ["mlflow"],
+    "mujoco": ["mujoco"],
+    "onnx": ["onnx", "onnxscript", "onnxruntime"],
+    "optuna": ["optuna"],
+    "pettingzoo": ["pettingzoo"],
+    "ray": ["ray"],
+    "submitit": ["submitit", "hydra_plugins", "hydra_plugins.hydra_submitit_launcher"],
+    "video": ["pygame"],
+    "wandb": ["wandb"],
+    "weiss": ["weiss_sim"],
+}
+# These have no wheels for later versions.
+_NEWEST_PYTHON = {"box2d": (3, 13), "weiss": (3, 12)}
+
+
+def require_extra(extra: str, key: str, subject: str) -> None:
+    if not all(map(importlib.util.find_spec, _EXTRA_MODULES[extra])):
+        # This Python's own pip, which takes the extra's list from the rltrain that is installed.
+        python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+        command = f'{python} -m pip install "rltrain[{extra}]"'
+        newest = _NEWEST_PYTHON.get(extra)
+        limit = f", and Python 3.{newest[1]} or older" if newest and sys.version_info[:2] > newest else ""
+        raise SettingError(key, f"{subject} needs the {extra} extra{limit}. Run: {command}")
+
+
+@functools.cache
+def load_libraries() -> None:
+    """torch and Numba make a great many objects that live for good. Collecting among them costs a run a second."""
+    if "torch" in sys.modules:
+        # The process is someone else's, whose objects must stay collectable.
+        return
+    gc.disable()
+    try:
+        for name in ("torch", "numba", "gymnasium"):
+            importlib.import_module(name)
+        gc.freeze()
+    finally:
+        gc.enable()
+
+
+def search_current_folder() -> None:
+    """Searched last, so that a stray `random.py` cannot shadow what rltrain itself imports."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+
+
+@contextlib.contextmanager
+def bare_argv() -> Iterator[None]:
+    """A user's module or env may run argparse, which would choke on rltrain's own arguments."""
+    arguments, sys.argv = sys.argv, sys.argv[:1]
+    try:
+        yield
+    finally:
+        # Another thread's context may end later, and must not put back the list that this one made.
+        if len(arguments) > 1:
+            sys.argv = arguments
+
+
+def import_module(key: str, name: str) -> ModuleType:
+    try:
+        with bare_argv():
+            return importlib.import_module(name)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            nearby = suggest(name, (file.stem for file in Path().glob("*.py")))
+            problem = f"there is no module {name} in the current folder or installed.{nearby}"
+        else:
+            problem = f"importing {name} failed: {describe(error)}"
+        raise SettingError(key, problem) from error
+
+
+def signature(function: Any) -> inspect.Signature:
+    """`inspect.signature` for users' code, whose annotations may name what is imported only for type checkers."""
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
+    else:
+        return inspect.signature(function)
+
+
+def locate(key: str, name: str) -> Any:
+    """The object called `module.Name` or `module:Name`."""
+    if name in LIVE_OBJECTS:
+        return LIVE_OBJECTS[name]
+    if name.startswith(f"{LIVE_PREFIX}:"):
+        raise SettingError(key, f"{name} was given to rltrain.train(). Call that again, or name an importable env.id.")
+    parts = name.replace(":", ".").split(".")
+    if len(parts) < 2 or not all(parts):
+        raise SettingError(key, f"must have the form module.Name, not {name!r}.")
+    found: Any = import_module(key, parts[0])
+    for depth, part in enumerate(parts[1:], 1):
+        owner = ".".join(parts[:depth])
+        if hasattr(found, part):
+            found = getattr(found, part)
+        elif hasattr(found, "__path__") and depth + 1 < len(parts):
+            found = import_module(key, f"{owner}.{part}")
+        elif owner == "__main__":
+            raise SettingError(
+                key, f"{part} was defined in a script or a notebook. Define it here too, or move it to a module."
+            )
+        else:
+            raise SettingError(key, f"{owner} has no {part}.{suggest(part, dir(found))}")
+    return found

@@ -1,0 +1,88 @@
+import gc
+import time
+
+import edits
+import numpy as np
+import pytest
+from support import flat, random_batch, small_model, updater_for
+
+from rltrain.backends.purity import Purity
+
+
+def weights_after(overrides, mode):
+    edits.forget()
+    model = small_model(f"agent.lr=1e-2 {overrides}")
+    updater = updater_for(model, random_batch(model), mode)
+    for step in range(24):
+        updater.update(0, step)
+    return flat(model.arrays()), updater._executor.mode
+
+
+@pytest.mark.parametrize("place", edits.CLOCKS)
+def test_state_in_any_place_learns_what_eager_learns(place):
+    overrides = f"agent._target_=edits.Stateful +agent.place={place}"
+    (weights, mode), (eager, _) = weights_after(overrides, "traced"), weights_after(overrides, "eager")
+    assert np.array_equal(weights, eager)
+    assert mode == ("traced" if place == "nowhere" else "eager")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "reason"),
+    [
+        ("agent._target_=edits.Stateful +agent.place=schedule", "Stateful.schedule.now changes. For full speed"),
+        ("network._target_=edits.CountsInADict network.hidden=null", "CountsInADict.counts changes. For full speed"),
+    ],
+)
+def test_one_line_says_why_a_run_is_eager(train, overrides, reason):
+    run = train(overrides)
+    assert (run.err.count("\n"), reason in run.err) == (1, True), run.err
+    assert run.weights == train(overrides, "trainer.compile=eager").weights
+
+
+def test_a_counting_buffer_is_traced_and_unmoved_by_evaluation(train):
+    network = "network._target_=edits.CountsInABuffer network.hidden=null"
+    run = train(network)
+    assert (run.err, run.weights) == ("", train(network, "trainer.eval_every=20 trainer.compile=eager").weights)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("mean", "losses have shape [], and must have a row for each transition: [16, 1]"),
+        ("flat", "losses have shape [16]"),
+        ("square", "losses have shape [16, 16]"),
+        ("errors", "TD errors of shape [16], not [16, 1]"),
+        ("key", "returned the state extra, which its build did not"),
+    ],
+)
+def test_shapes_and_keys_are_checked(train, mistake, message):
+    assert message in train(f"agent._target_=edits.Careless +agent.mistake={mistake} trainer.compile=eager").err
+
+
+@pytest.mark.parametrize(("network", "expected"), [("Hooked", "eager"), ("Stock", "traced")])
+def test_hooks_are_watched_and_torchs_own_books_are_not(network, expected):
+    overrides = f"network._target_=edits.{network}"
+    (weights, mode), (eager, _) = weights_after(overrides, "traced"), weights_after(overrides, "eager")
+    assert (mode, np.array_equal(weights, eager)) == (expected, True)
+
+
+def test_what_the_collector_runs_is_no_part_of_the_function():
+    class Simulator:
+        def __del__(self):
+            closed.append(time.time())
+
+    purity, closed = Purity(), []
+    gc.collect()
+    old = Simulator()
+    old.cycle = old
+    del old
+    gc.callbacks.append(callback := lambda *_: time.time())
+    with purity.observing([]):
+        list(map(list, [()] * 200_000))
+    gc.callbacks.remove(callback)
+    gc.collect()
+    assert (purity.holds(), purity.has_users_code, len(closed), gc.isenabled()) == (True, False, 1, True)
+
+
+def test_rltrains_own_state_does_not_make_a_users_network_eager(train):
+    assert train("network._target_=edits.CountsInABuffer network.hidden=null normalizer.rewards=true").err == ""
