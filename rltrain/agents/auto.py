@@ -1,6 +1,6 @@
 """One off-policy agent for every action space.
 
-Its critic is factored over the heads of a discrete part (Seyde et al. 2023), and takes any amounts as input. Those
+Its critic is factored over the heads of a discrete part (Seyde et al. 2023), and takes any continuous as input. Those
 come from a maximum-entropy actor (Haarnoja et al. 2018), and each head then picks its best choice.
 """
 
@@ -15,7 +15,7 @@ from torch.nn.functional import hardshrink
 from rltrain.agents.soft import actions_and_bonus, improve_actor, soft_action, temperature_state
 from rltrain.learning.adam import initial_moments, minimize
 from rltrain.learning.agent import Agent, Hyper, State, Update, UpdateFunction
-from rltrain.learning.distributions import best_choices, join_actions, split_actions, values_of
+from rltrain.learning.distributions import factored_q, greedy_discrete, join_actions, split_actions
 from rltrain.networks.control_heads import actor_network
 from rltrain.networks.factored import Estimates, FactoredCritics
 from rltrain.networks.functional import Network, Weights, blend
@@ -70,39 +70,39 @@ class Auto(Agent):
 
     @classmethod
     def auto_settings(cls, spec: EnvSpec, total_steps: int, has_data: bool = False) -> dict[str, Any]:
-        amounts = spec.actions.layout.amounts
-        updates, fewest, most = (10_000 * amounts, 1 / 4, 1.0) if amounts else (60_000, 1 / 16, 1 / 4)
+        continuous = spec.actions.layout.continuous_dims
+        updates, fewest, most = (10_000 * continuous, 1 / 4, 1.0) if continuous else (60_000, 1 / 16, 1 / 4)
         most_that_fit = _MOST_REPLAY_BYTES // space_bytes(spec.observation_space)
         settings = {
             "agent.gamma": 0.99,
             "agent.lr": 2e-3,
-            "agent.shrink": 0.3 / max(amounts, 1),
+            "agent.shrink": 0.3 / max(continuous, 1),
             "agent.pessimistic_fraction": 0.0,
             "agent.actor_every_updates": 2,
             "network.hidden": [128, 128],
             "network.activation": None,
             "network.layer_norm": True,
             # Many motors that are all held throw a body over, and it then learns to crawl.
-            "agent.hold_steps": max(32 // max(amounts, 1) ** 2, 1),
+            "agent.hold_steps": max(32 // max(continuous, 1) ** 2, 1),
             "agent.explore_start": 1.0,
             "agent.explore_middle": 0.05,
             "agent.imitation": 0.0,
             # The first, worst steps are forgotten by the end.
             "buffer.capacity": min(max(total_steps * 3 // 4, 10_000), 1_000_000, most_that_fit),
             # With several heads, most steps have one that explores, which a longer window would take in.
-            "buffer.n_step": 1 if len(spec.actions.layout.choices) > 1 else 3 if amounts == 2 else 2,
+            "buffer.n_step": 1 if len(spec.actions.layout.discrete_sizes) > 1 else 3 if continuous == 2 else 2,
             "buffer.per.alpha": 0.5,
             "buffer.hindsight": 0.8 if spec.has_goals else None,
             "trainer.learning_starts": min(total_steps // 20, 5000),
             "trainer.updates_per_step": min(max(updates / total_steps, fewest), most),
         }
-        if amounts >= _MANY_AMOUNTS:
+        if continuous >= _MANY_AMOUNTS:
             # Their effects on one another take a larger network, and more updates with less noise, to learn.
             # A longer window takes in the noise of them all. HalfCheetah then mostly learns to run on its head.
             settings |= {"buffer.n_step": 1, "agent.lr": 1e-3, "agent.pessimistic_fraction": 0.25}
             settings |= {"network.hidden": [128, 128, 128], "buffer.per.alpha": 0.2}
             settings["trainer.updates_per_step"] = min(max(2 * updates / total_steps, fewest), most)
-        if amounts >= _AMOUNTS_OF_A_BODY and not has_data:
+        if continuous >= _AMOUNTS_OF_A_BODY and not has_data:
             # A steadier learner keeps the first gait that it finds. With fewer motors, this one collapses late.
             settings |= {"network.layer_norm": False, "network.activation": "silu", "agent.shrink": 0.01}
             settings |= {"agent.lr": 2e-3, "agent.actor_every_updates": 1}
@@ -122,12 +122,12 @@ class Auto(Agent):
     def build(self) -> State:
         self.layout = layout = ActionLayout.of(self.action_space)
         space = self.observation_space
-        self.critics = Network(FactoredCritics(self.network, space, layout, count=2 if layout.amounts else 1))
+        self.critics = Network(FactoredCritics(self.network, space, layout, count=2 if layout.continuous_dims else 1))
         state: State = {name: self.critics.initial_weights() for name in ("critics", "target_critics")}
         state["critics_optimizer"] = initial_moments(state["critics"]["params"])
-        if not layout.amounts:
+        if not layout.continuous_dims:
             return state
-        self.actor = Network(actor_network(self.network, space, 2 * layout.amounts, renorm=False))
+        self.actor = Network(actor_network(self.network, space, 2 * layout.continuous_dims, renorm=False))
         actor = self.actor.initial_weights()
         state |= {"actor": actor, "actor_optimizer": initial_moments(actor["params"])}
         state["has_terminated"] = torch.zeros(())
@@ -135,37 +135,37 @@ class Auto(Agent):
 
     def hyperparameters(self, progress: float, updates: int) -> dict[str, float]:
         hyper = super().hyperparameters(progress, updates)
-        if self.layout.choices:
+        if self.layout.discrete_sizes:
             hyper |= {"epsilon": self._epsilon(progress), "gap_gain": self.gap_gain, "imitation": self.imitation}
-        if self.layout.amounts:
-            hyper["target_entropy"] = self.entropy_per_action * self.layout.amounts
+        if self.layout.continuous_dims:
+            hyper["target_entropy"] = self.entropy_per_action * self.layout.continuous_dims
             hyper["is_pessimistic"] = float(progress < self.pessimistic_fraction or self.pessimistic_fraction == 1)
         return hyper | {"polyak": self.polyak, "shrink": self.shrink}
 
     def act(self, state: State, observations: Tree, masks: Tensor | None, noise: Noise | None, hyper: Hyper) -> Tensor:
-        layout, amounts, choices = self.layout, None, None
-        if layout.amounts:
-            amounts = soft_action(self.actor(state["actor"], observations), noise)
-        if layout.choices:
-            scores = self.critics(state["critics"], observations, amounts).advantages.mean(1)
-            choices = best_choices(layout, scores, masks)
+        layout, continuous, discrete = self.layout, None, None
+        if layout.continuous_dims:
+            continuous = soft_action(self.actor(state["actor"], observations), noise)
+        if layout.discrete_sizes:
+            scores = self.critics(state["critics"], observations, continuous).advantages.mean(1)
+            discrete = greedy_discrete(layout, scores, masks)
             if noise:
-                at_random = best_choices(layout, noise.uniform(*scores.shape), masks)
-                choices = torch.where(noise.uniform(*choices.shape) < hyper["epsilon"], at_random, choices)
-        return join_actions(layout, choices, amounts)
+                at_random = greedy_discrete(layout, noise.uniform(*scores.shape), masks)
+                discrete = torch.where(noise.uniform(*discrete.shape) < hyper["epsilon"], at_random, discrete)
+        return join_actions(layout, discrete, continuous)
 
     def update_cycle(self) -> Sequence[UpdateFunction]:
-        if not self.layout.amounts:
+        if not self.layout.continuous_dims:
             return [self.update]
         return [self.update_critics] * (self.actor_every_updates - 1) + [self.update]
 
     def update(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> Update:
         state, td_errors, metrics = self.update_critics(state, batch, noise, hyper)
-        if not self.layout.amounts:
+        if not self.layout.continuous_dims:
             return state, td_errors, metrics
 
-        def value_of(amounts: Tensor) -> Tensor:
-            estimates = self.critics(state["critics"], batch.states, amounts)
+        def value_of(continuous: Tensor) -> Tensor:
+            estimates = self.critics(state["critics"], batch.states, continuous)
             return self._agreed(self._best_values(estimates, estimates, batch.masks), state, hyper)
 
         temperature_lr = hyper["lr"] * _TEMPERATURE_LR_FACTOR
@@ -173,22 +173,22 @@ class Auto(Agent):
         return improved | {"actor": _shrunk(improved["actor"], hyper)}, td_errors, metrics | actor_metrics
 
     def update_critics(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> Update:
-        if self.layout.amounts:
+        if self.layout.continuous_dims:
             state = state | {"has_terminated": torch.maximum(state["has_terminated"], batch.dones.float().amax())}
         critics = self.critics.trainable(state["critics"])
-        choices, amounts = split_actions(self.layout, batch.actions)
-        estimates = critics(batch.states, amounts if self.layout.amounts else None)
-        values = values_of(self.layout, estimates, choices)
+        discrete, continuous = split_actions(self.layout, batch.actions)
+        estimates = critics(batch.states, continuous if self.layout.continuous_dims else None)
+        values = factored_q(self.layout, estimates, discrete)
         targets = batch.rewards + batch.discounts * self._next_values(state, batch, noise, hyper)
         importance = batch.weights / batch.weights.sum()
         centre = critics.buffers["centre"].lerp((importance * targets).sum(), hyper["polyak"])
-        if self.layout.choices:
+        if self.layout.discrete_sizes:
             # Advantage learning (Bellemare et al. 2016) widens each choice's gap to the best one.
             gaps = self._best_values(estimates, estimates, batch.masks) - values
             targets = targets - hyper["gap_gain"] * gaps.detach()
         errors = values - targets
         loss, side_loss = _losses(errors, estimates.log_spread, importance)
-        if self.layout.choices and self.imitation:
+        if self.layout.discrete_sizes and self.imitation:
             # A few logged steps cannot rank the choices that they never made. So until the errors say otherwise, the
             # logged choice is taken for the best, as in DQfD (Hester et al. 2018).
             logged_gaps = (importance * batch.is_logged * gaps).sum()
@@ -198,7 +198,7 @@ class Auto(Agent):
         target = blend(state["target_critics"], weights, hyper["polyak"])
         state = state | {"critics": weights, "critics_optimizer": moments, "target_critics": target}
         metrics = {"loss/critic": loss, "agent/q_mean": values.mean(), "agent/grad_norm": norm}
-        if self.layout.choices:
+        if self.layout.discrete_sizes:
             metrics["agent/epsilon"] = hyper["epsilon"]
         return state, errors.abs().amax(1, keepdim=True), metrics
 
@@ -208,11 +208,11 @@ class Auto(Agent):
         return self.explore_middle * (1 - progress) / (1 - self.explore_fraction or 1)
 
     def _next_values(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> Tensor:
-        amounts, bonus = None, None
-        if self.layout.amounts:
-            amounts, bonus = actions_and_bonus(self.actor, state, batch.next_states, noise)
-        judge = self.critics(state["target_critics"], batch.next_states, amounts)
-        picker = self.critics(state["critics"], batch.next_states, amounts) if self.layout.choices else judge
+        continuous, bonus = None, None
+        if self.layout.continuous_dims:
+            continuous, bonus = actions_and_bonus(self.actor, state, batch.next_states, noise)
+        judge = self.critics(state["target_critics"], batch.next_states, continuous)
+        picker = self.critics(state["critics"], batch.next_states, continuous) if self.layout.discrete_sizes else judge
         values = self._agreed(self._best_values(judge, picker, batch.next_masks), state, hyper)
         return values if bonus is None else values + bonus
 
@@ -221,16 +221,16 @@ class Auto(Agent):
 
         A hopeful value leads to a fall, or to a first habit that lasts. Otherwise the lower one only slows learning.
         """
-        if not self.layout.amounts:
+        if not self.layout.continuous_dims:
             return values
         first, second = values.chunk(2, dim=1)
         is_pessimistic = hyper["is_pessimistic"] + state["has_terminated"] > 0
         return torch.minimum(first, second).where(is_pessimistic, (first + second) / 2)
 
     def _best_values(self, judge: Estimates, picker: Estimates, masks: Tensor | None) -> Tensor:
-        if not self.layout.choices:
+        if not self.layout.discrete_sizes:
             return judge.value
-        return values_of(self.layout, judge, best_choices(self.layout, picker.advantages.detach().mean(1), masks))
+        return factored_q(self.layout, judge, greedy_discrete(self.layout, picker.advantages.detach().mean(1), masks))
 
 
 def _losses(errors: Tensor, log_spread: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:

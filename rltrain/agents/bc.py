@@ -33,10 +33,10 @@ class BC(Agent):
     def act(self, state: State, observations: Tree, masks: Tensor | None, noise: Noise | None, hyper: Hyper) -> Tensor:
         output, log_std = self.actor(state["actor"], observations)
         actions = ActionDistribution(self.layout, output, log_std, masks).sample(noise)
-        if not self.layout.amounts:
+        if not self.layout.continuous_dims:
             return actions
-        choices, amounts = split_actions(self.layout, actions)
-        return join_actions(self.layout, choices if self.layout.choices else None, amounts.clamp(-1, 1))
+        discrete, continuous = split_actions(self.layout, actions)
+        return join_actions(self.layout, discrete if self.layout.discrete_sizes else None, continuous.clamp(-1, 1))
 
     def update(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> Update:
         return self.imitate(state, batch, batch.weights, hyper)
@@ -49,7 +49,11 @@ class BC(Agent):
         loss = -weighted_mean(distribution.log_prob_and_entropy(batch.actions)[0], weights)
         improved, moments, _ = minimize(loss, actor, state["actor_optimizer"], hyper)
         modes = distribution.sample(None).detach().reshape(len(weights), -1)
-        (choices, amounts), (own_choices, own_amounts) = (split_actions(self.layout, a) for a in (batch.actions, modes))
-        errors = torch.cat([(choices != own_choices).float(), (amounts - own_amounts.clamp(-1, 1)).abs()], dim=1)
+        (discrete, continuous), (own_discrete, own_continuous) = (
+            split_actions(self.layout, a) for a in (batch.actions, modes)
+        )
+        errors = torch.cat(
+            [(discrete != own_discrete).float(), (continuous - own_continuous.clamp(-1, 1)).abs()], dim=1
+        )
         metrics = {"loss/actor": loss, "agent/action_error": errors.mean()}
         return state | {"actor": improved, "actor_optimizer": moments}, errors.mean(1, keepdim=True), metrics

@@ -7,7 +7,7 @@ from torch import Tensor
 from rltrain.agents.bc import BC
 from rltrain.learning.adam import initial_moments, minimize
 from rltrain.learning.agent import Hyper, State, Update
-from rltrain.learning.distributions import split_actions, values_of
+from rltrain.learning.distributions import factored_q, split_actions
 from rltrain.learning.losses import expectile_loss, weighted_mean
 from rltrain.networks.control_heads import actor_network
 from rltrain.networks.factored import OUTPUT_GAIN, FactoredCritics
@@ -40,17 +40,17 @@ class IQL(BC):
         return super().hyperparameters(progress, updates) | own
 
     def update(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> Update:
-        choices, amounts = split_actions(self.layout, batch.actions)
-        inputs = batch.states, amounts if self.layout.amounts else None
+        discrete, continuous = split_actions(self.layout, batch.actions)
+        inputs = batch.states, continuous if self.layout.continuous_dims else None
         critics, value = self.critics.trainable(state["critics"]), self.value.trainable(state["value"])
 
-        judged = values_of(self.layout, self.critics(state["target_critics"], *inputs), choices)
+        judged = factored_q(self.layout, self.critics(state["target_critics"], *inputs), discrete)
         advantages = judged.amin(1, keepdim=True) - _state_values(value(batch.states), state)
         value_loss = weighted_mean(expectile_loss(advantages, hyper["expectile"]), batch.weights)
         value_weights, value_moments, _ = minimize(value_loss, value, state["value_optimizer"], hyper)
 
         targets = batch.rewards + batch.discounts * _state_values(self.value(state["value"], batch.next_states), state)
-        values = values_of(self.layout, critics(*inputs), choices)
+        values = factored_q(self.layout, critics(*inputs), discrete)
         critic_loss = weighted_mean((values - targets).square(), batch.weights)
         weights, moments, norm = minimize(critic_loss, critics, state["critics_optimizer"], hyper)
         weights["buffers"]["centre"] = critics.buffers["centre"].lerp(targets.mean(), hyper["target_rate"])

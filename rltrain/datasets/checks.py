@@ -43,9 +43,9 @@ def check_same_spaces(data: EnvSpec, env: EnvSpec, frame_stack: int, has_own_bou
 
 
 def _is_alike(first: ActionPart, second: ActionPart, has_own_bounds: bool) -> bool:
-    if (first.space.shape, first.choices) != (second.space.shape, second.choices):
+    if (first.space.shape, first.discrete_sizes) != (second.space.shape, second.discrete_sizes):
         return False
-    are_free = has_own_bounds and not first.choices
+    are_free = has_own_bounds and not first.discrete_sizes
     return are_free or np.allclose([first.low, first.high], [second.low, second.high], rtol=_ROUNDING, atol=0)
 
 
@@ -61,7 +61,9 @@ class StepChecker:
             if isinstance(space, spaces.Box) and space.dtype.itemsize > 1
         }
         self._action_audits = {
-            path: ActionAudit(_action_name(path), part) for path, part in walk(spec.actions.parts) if not part.choices
+            path: ActionAudit(_action_name(path), part)
+            for path, part in walk(spec.actions.parts)
+            if not part.discrete_sizes
         }
         self._outcome_audit = OutcomeAudit()
 
@@ -114,7 +116,7 @@ class StepChecker:
 
     def _actions(self, piece: Piece) -> Array:
         layout = self._spec.actions.layout
-        rows = np.zeros((len(piece.rows), len(layout.choices) + layout.amounts))
+        rows = np.zeros((len(piece.rows), len(layout.discrete_sizes) + layout.continuous_dims))
         for path, part in walk(self._spec.actions.parts):
             rows[:, part.columns] = self._action_part(piece, path, part)
         return rows.reshape(len(rows), *(layout.space.shape or ())).astype(layout.space.dtype)
@@ -122,7 +124,7 @@ class StepChecker:
     def _action_part(self, piece: Piece, path: TreePath, part: ActionPart) -> Array:
         name = _action_name(path)
         logged = np.asarray(_part(piece, name, piece.actions, path))
-        if logged.shape[1:] == part.choices and part.choices > (1,) and logged.ndim == 2:
+        if logged.shape[1:] == part.discrete_sizes and part.discrete_sizes > (1,) and logged.ndim == 2:
             _refuse(piece, ~is_one_hot(logged), lambda row: f"{name} is {logged[row]}, which is not one-hot")
             logged = part.low.item() + logged.argmax(axis=1)
         saved = _column(piece, name, logged, part.space.shape)
@@ -132,7 +134,7 @@ class StepChecker:
             return f"{name} is {saved[row]}, which is outside {part.space}"
 
         _refuse(piece, ~np.isfinite(values) | (part.is_whole & (values != values.round())), outside)
-        slack = 0 if part.choices else _ROUNDING * (part.radius + abs(part.centre))
+        slack = 0 if part.discrete_sizes else _ROUNDING * (part.radius + abs(part.centre))
         if part.space.dtype == np.float64:
             slack = np.minimum(slack, 0.01 * part.radius)
         is_outside = (values < part.low - slack) | (values > part.high + slack)

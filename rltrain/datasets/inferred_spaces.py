@@ -14,7 +14,7 @@ from rltrain.specs.spaces import Space
 log = logging.getLogger(__name__)
 
 # Whole numbers are taken for discrete values if they span fewer than this. Floats must span fewer than integers.
-_MOST_FLOAT_CHOICES, _MOST_CHOICES = 32, 1024
+_MOST_FLOAT_VALUES, _MOST_DISCRETE_VALUES = 32, 1024
 # A space is float64 if float32 would move a value by more than this share of its column's range.
 _PRECISION = 1e-4
 
@@ -24,7 +24,7 @@ def observation_space(*columns: Column) -> Space:
     shape, dtype = columns[0].shape[1:], columns[0].dtype
     if dtype.kind in "iu" and math.prod(shape) == 1:
         values = ValueRange(chunk.ravel() for chunk in itertools.chain(*map(chunks_of, columns)))
-        if values.low >= 0 and values.high < _MOST_CHOICES:
+        if values.low >= 0 and values.high < _MOST_DISCRETE_VALUES:
             return spaces.Discrete(int(values.high) + 1)
     if dtype == np.uint8 and len(shape) > 1:
         return spaces.Box(0, 255, shape, np.uint8)
@@ -40,7 +40,10 @@ def action_space(column: Column, bounds: list[float] | None) -> Space:
     if len(shape) == 1 and shape[0] > 1 and all(is_one_hot(chunk).all() for chunk in chunks_of(column)):
         log.info("The logged actions are one-hot, so the policy gives the position of the 1.")
         return spaces.Discrete(shape[0])
-    if values.are_whole and (high - low < (_MOST_FLOAT_CHOICES if column.dtype.kind == "f" else _MOST_CHOICES)).all():
+    if (
+        values.are_whole
+        and (high - low < (_MOST_FLOAT_VALUES if column.dtype.kind == "f" else _MOST_DISCRETE_VALUES)).all()
+    ):
         counts, start = (high - low + 1).astype(np.int64), low.astype(np.int64)
         if counts.size == 1:
             return spaces.Discrete(counts.item(), start=start.item())

@@ -51,7 +51,7 @@ def _fits(policy: EnvSpec, env: EnvSpec) -> bool:
         return False
     for path, part in parts.items():
         other = descend(env.actions.parts, path)
-        if part.size != other.size or (other.choices and not part.choices):
+        if part.size != other.size or (other.discrete_sizes and not part.discrete_sizes):
             return False
         if (part.low.ravel() < other.low.ravel() - 1e-6).any() or (part.high.ravel() > other.high.ravel() + 1e-6).any():
             return False

@@ -33,8 +33,8 @@ class StochasticPolicy(nn.Module):
 
     def __init__(self, encoder: EncoderFactory, space: Space, layout: ActionLayout) -> None:
         super().__init__()
-        self.layers = actor_network(encoder, space, layout.mask_size + layout.amounts, renorm=False)
-        self.log_std = nn.Parameter(torch.full((layout.amounts,), -1.0)) if layout.amounts else None
+        self.layers = actor_network(encoder, space, layout.mask_size + layout.continuous_dims, renorm=False)
+        self.log_std = nn.Parameter(torch.full((layout.continuous_dims,), -1.0)) if layout.continuous_dims else None
 
     def forward(self, observations: Tree) -> tuple[Tensor, Tensor | None]:
         # The floor keeps the loss bounded where the data's own policy has no noise.
@@ -90,9 +90,11 @@ class PolicyAndValue(nn.Module):
             for body in built_in:
                 # While rewards are flat, the policy follows the values' errors, and with ReLU it often stops exploring.
                 body.default_to("tanh")
-        self.policy = nn.Linear(feature_size(self.encoders[0], space), layout.mask_size + layout.amounts)
+        self.policy = nn.Linear(feature_size(self.encoders[0], space), layout.mask_size + layout.continuous_dims)
         self.value = nn.Linear(feature_size(self.encoders[-1], space), 1)
-        self.log_std = nn.Parameter(torch.full((layout.amounts,), initial_log_std)) if layout.amounts else None
+        self.log_std = (
+            nn.Parameter(torch.full((layout.continuous_dims,), initial_log_std)) if layout.continuous_dims else None
+        )
         gains = {layer: math.sqrt(2) for body in built_in for layer in body.modules() if is_as_built(layer)}
         gains |= {self.policy: 0.01, self.value: 1.0}
         for layer, gain in gains.items():

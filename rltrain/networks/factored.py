@@ -39,8 +39,8 @@ class FactoredCritics(nn.Module):
         self.critics = nn.ModuleList(_Critic(encoder(space), space, layout) for _ in range(count))
         self.register_buffer("centre", torch.zeros(()))
 
-    def forward(self, observations: Tree, amounts: Tensor | None) -> Estimates:
-        output = torch.stack([critic(observations, amounts) for critic in self.critics], dim=1)
+    def forward(self, observations: Tree, continuous: Tensor | None) -> Estimates:
+        output = torch.stack([critic(observations, continuous) for critic in self.critics], dim=1)
         return Estimates(self.centre + output[..., 0] * OUTPUT_GAIN, output[..., 1], output[..., 2:] * OUTPUT_GAIN)
 
 
@@ -52,13 +52,15 @@ class _Critic(nn.Module):
             widths, activation, norm = encoder.hidden, encoder.activation, encoder.norm
         else:
             self.body, widths, activation, norm = encoder, _HIDDEN_AFTER_OWN_ENCODER, "relu", nn.LayerNorm
-        inputs = feature_size(self.body, space) + layout.amounts
+        inputs = feature_size(self.body, space) + layout.continuous_dims
         self.layers = dense(inputs, widths, activation, norm)
         self.output = nn.Linear([inputs, *widths][-1], 2 + layout.mask_size)
         nn.init.zeros_(self.output.weight)
         nn.init.zeros_(self.output.bias)
 
-    def forward(self, observations: Tree, amounts: Tensor | None) -> Tensor:
+    def forward(self, observations: Tree, continuous: Tensor | None) -> Tensor:
         features = self.body(observations)
-        output: Tensor = self.output(self.layers(features if amounts is None else torch.cat([features, amounts], 1)))
+        output: Tensor = self.output(
+            self.layers(features if continuous is None else torch.cat([features, continuous], 1))
+        )
         return output

@@ -25,9 +25,9 @@ class Memory(nn.Module):
     def __init__(self, encoder: nn.Module, space: Space, layout: ActionLayout) -> None:
         """Of the built-in encoder it takes the part before the dense layers, which the agent's heads then have."""
         super().__init__()
-        self._layout, self.size = layout, STATE_SIZE + len(layout.choices) + layout.amounts + 1
+        self._layout, self.size = layout, STATE_SIZE + len(layout.discrete_sizes) + layout.continuous_dims + 1
         self.body = encoder.body if can_be_split(encoder) else encoder
-        inputs = feature_size(self.body, space) + layout.mask_size + layout.amounts
+        inputs = feature_size(self.body, space) + layout.mask_size + layout.continuous_dims
         self.embedding = dense(inputs, [_EMBEDDING], "relu", nn.LayerNorm)
         self.gru = Gru(_EMBEDDING, STATE_SIZE)
         self.feature_space = spaces.Box(-torch.inf, torch.inf, (_EMBEDDING + STATE_SIZE,))
@@ -43,10 +43,10 @@ class Memory(nn.Module):
         return torch.cat([embedded, states], dim=2)
 
     def _embed(self, observations: Tree, memories: Tensor) -> Tensor:
-        heads = len(self._layout.choices)
+        heads = len(self._layout.discrete_sizes)
         previous: Sequence[Tensor] = [
             memories[:, STATE_SIZE + head, None] == torch.arange(n, device=memories.device)
-            for head, n in enumerate(self._layout.choices)
+            for head, n in enumerate(self._layout.discrete_sizes)
         ]
         action = torch.cat([*(hot.float() for hot in previous), memories[:, STATE_SIZE + heads : -1]], dim=1)
         embedded: Tensor = self.embedding(torch.cat([self.body(observations), action * memories[:, -1:].sign()], dim=1))

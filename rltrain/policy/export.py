@@ -139,7 +139,7 @@ def _sample(model: Model, size: int) -> list[Array]:
             space.seed(size)
             inputs.append(np.array([space.sample() for _ in range(size)], space.dtype))
     if model.has_masks:
-        heads = [random.random((size, n)) for n in model.spec.actions.layout.choices]
+        heads = [random.random((size, n)) for n in model.spec.actions.layout.discrete_sizes]
         inputs.append(np.hstack([(draws < 0.5) | (draws == draws.max(axis=1, keepdims=True)) for draws in heads]))
     return [*inputs, np.zeros((size, model.recall.size), np.float32)] if model.recall else inputs
 

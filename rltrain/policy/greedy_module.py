@@ -47,7 +47,7 @@ class GreedyModule(nn.Module):
 def _to_env(part: ActionPart, rows: Tensor) -> Tensor:
     """As `ActionPart.to_env`. Discrete parts are int64, which every runtime has."""
     values = rows[:, part.columns].reshape(-1, *part.space.shape)
-    if part.choices:
+    if part.discrete_sizes:
         return values.long() + torch.from_numpy(np.array(part.low, np.int64))
     dtype = np.float64 if part.is_whole else part.space.dtype
     arrays = (part.centre, part.radius, part.low, part.high)

@@ -144,7 +144,9 @@ def _fits(policy: EnvSpec, env: EnvSpec, had_env: bool) -> bool:
     sees_enough = sizes(space_tree(policy.observation_space)) <= sizes(space_tree(env.observation_space))
     same_actions = sizes(space_tree(policy.action_space)) == sizes(space_tree(env.action_space))
     theirs, ours = policy.actions.layout, env.actions.layout
-    same_kind = (theirs, policy.layout) == (ours, env.layout) if had_env else theirs.amounts <= ours.amounts
+    same_kind = (
+        (theirs, policy.layout) == (ours, env.layout) if had_env else theirs.continuous_dims <= ours.continuous_dims
+    )
     return sees_enough and same_actions and same_kind and policy.seats == env.seats
 
 
@@ -178,9 +180,9 @@ class _Baseline:
             raise SettingError(_KEY, f"{self._name} gave {action!r}, but {error}.") from None
         if mask is not None and not actions.layout.are_legal(rows, out.masks).all():
             raise SettingError(_KEY, f"{self._name} chose an action that the mask forbids. Give it an argument `mask`.")
-        if not actions.layout.amounts:
-            core.step(choices := (rows[:, 0] if actions.layout.is_discrete else rows).astype(np.int64))
-            return actions.to_env(choices)
+        if not actions.layout.continuous_dims:
+            core.step(discrete := (rows[:, 0] if actions.layout.is_discrete else rows).astype(np.int64))
+            return actions.to_env(discrete)
         # A batched engine may hand its actions to native code, which would misread another dtype.
         keeps_dtype = isinstance(core.first_layers()[-1], gym.Env)
         batch = tree_map(lambda part, value: _as_given(part, value, keeps_dtype), actions.parts, action)

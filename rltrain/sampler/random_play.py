@@ -10,14 +10,14 @@ def random_draws(layout: ActionLayout, size: int, has_masks: bool, random: np.ra
     """What `random_actions` needs. Given the same draws, it repeats its actions as far as the masks allow."""
     if has_masks and layout.is_discrete:
         return random.random(size)
-    return random.random((size, layout.mask_size + layout.amounts), np.float32)
+    return random.random((size, layout.mask_size + layout.continuous_dims), np.float32)
 
 
 def random_actions(layout: ActionLayout, draws: Array, masks: Array | None) -> Array:
     if masks is not None and layout.is_discrete:
         return _legal_actions(masks, draws)
-    scores, amounts = np.split(draws, [layout.mask_size], axis=1)
-    return layout.from_scores(scores if masks is None else np.where(masks, scores, -1), 2 * amounts - 1)
+    scores, continuous = np.split(draws, [layout.mask_size], axis=1)
+    return layout.from_scores(scores if masks is None else np.where(masks, scores, -1), 2 * continuous - 1)
 
 
 def random_legal_actions(masks: Array, random: np.random.Generator) -> Array:

@@ -113,10 +113,10 @@ def _replay_episodes(
             break
         actions, idle = actions_taken[step].copy(), lost | (starts > step)
         own = out.actor == own_seats if engine.spec.is_game else True
-        if layout.choices:
+        if layout.discrete_sizes:
             # A replay that has strayed must not hand the env an illegal action. A heuristic knows no masks.
             lost |= ~idle & own & ~layout.are_legal(actions, out.masks)
-            first_legal = layout.from_scores(out.masks, np.zeros((len(actions), layout.amounts)))
+            first_legal = layout.from_scores(out.masks, np.zeros((len(actions), layout.continuous_dims)))
             actions[idle | lost] = first_legal[idle | lost]
         engine.step(engine.spec.actions.to_env(actions), out)
         scores += np.where(own, out.rewards, -out.rewards)

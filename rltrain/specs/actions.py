@@ -1,7 +1,7 @@
 """Actions as agents see them, and the map from those to an env's.
 
-Any action space comes down to some *heads*, each a choice among n, and some *amounts*, which are continuous. An
-agent's action is one flat row: each head's choice from 0, then the amounts, on which -1 and 1 are the bounds.
+Any action space is flattened into discrete and continuous dimensions. An agent's action is one row: the value of each
+discrete dimension, counted from 0, and then the continuous dimensions, scaled so that their bounds are -1 and 1.
 """
 
 import math
@@ -18,71 +18,76 @@ from rltrain.utils.trees import Array, Tree, descend, leaves, tree_map, walk
 ActionKind: TypeAlias = Literal["discrete", "multi_discrete", "bounded", "unbounded", "hybrid"]
 
 MOST_CATEGORIES = 1_000_000
-# A Box of integers with more values than this is taken for an amount, and rounded.
-_MOST_CHOICES = 32
+# A Box of integers with more values than this is treated as continuous, and rounded.
+_MOST_DISCRETE_VALUES = 32
 # People write such numbers for "no bound".
 _HUGE = 1e15
 
 
 class HybridSpace(spaces.Box):
-    """An agent's row that holds both choices and amounts."""
+    """An agent's row that holds both discrete and continuous dimensions."""
 
-    def __init__(self, choices: tuple[int, ...], amounts: int) -> None:
-        self.choices = choices
-        low, high = [0] * len(choices) + [-1] * amounts, [n - 1 for n in choices] + [1] * amounts
+    def __init__(self, discrete_sizes: tuple[int, ...], continuous_dims: int) -> None:
+        self.discrete_sizes = discrete_sizes
+        low = [0] * len(discrete_sizes) + [-1] * continuous_dims
+        high = [n - 1 for n in discrete_sizes] + [1] * continuous_dims
         super().__init__(np.array(low, np.float32), np.array(high, np.float32), dtype=np.float32)
 
 
 @dataclass(frozen=True)
 class ActionLayout:
-    choices: tuple[int, ...]
-    """How many each head has."""
-    amounts: int
+    discrete_sizes: tuple[int, ...]
+    """The number of values of each discrete dimension."""
+    continuous_dims: int
 
     @classmethod
     def of(cls, space: spaces.Space[Any]) -> "ActionLayout":
         """Of an env's action space, or of an agent's."""
         if isinstance(space, HybridSpace):
-            return cls(space.choices, space.shape[0] - len(space.choices))
+            return cls(space.discrete_sizes, space.shape[0] - len(space.discrete_sizes))
         return ActionMap(space).layout
 
     @cached_property
     def is_discrete(self) -> bool:
-        """One head and no more. A batch of such actions has no second axis."""
-        return len(self.choices) == 1 and not self.amounts
+        """Whether the action is a single discrete dimension. A batch of such actions has no second axis."""
+        return len(self.discrete_sizes) == 1 and not self.continuous_dims
 
     @cached_property
     def mask_size(self) -> int:
-        """A mask has an entry for each choice, head after head."""
-        return sum(self.choices)
+        """A mask has an entry for each value of each discrete dimension, in order."""
+        return sum(self.discrete_sizes)
 
     @cached_property
-    def head_starts(self) -> Array:
-        return np.cumsum([0, *self.choices[:-1]])
+    def mask_offsets(self) -> Array:
+        return np.cumsum([0, *self.discrete_sizes[:-1]])
 
     @cached_property
     def space(self) -> spaces.Space[Any]:
-        if self.choices and self.amounts:
-            return HybridSpace(self.choices, self.amounts)
-        if self.amounts:
-            return spaces.Box(-1, 1, (self.amounts,), np.float32)
-        return spaces.Discrete(self.choices[0]) if self.is_discrete else spaces.MultiDiscrete(list(self.choices))
+        if self.discrete_sizes and self.continuous_dims:
+            return HybridSpace(self.discrete_sizes, self.continuous_dims)
+        if self.continuous_dims:
+            return spaces.Box(-1, 1, (self.continuous_dims,), np.float32)
+        return (
+            spaces.Discrete(self.discrete_sizes[0])
+            if self.is_discrete
+            else spaces.MultiDiscrete(list(self.discrete_sizes))
+        )
 
     def allow_an_action(self, masks: Array) -> Array:
-        """For each row, whether every head has a legal choice."""
+        """For each row, whether every discrete dimension has a legal value."""
         legal = masks.view(np.bool_)
-        if len(self.choices) == 1:
+        if len(self.discrete_sizes) == 1:
             return np.asarray(legal.any(axis=1))
-        return np.asarray(np.logical_or.reduceat(legal, self.head_starts, axis=1).all(axis=1))
+        return np.asarray(np.logical_or.reduceat(legal, self.mask_offsets, axis=1).all(axis=1))
 
     def are_legal(self, actions: Array, masks: Array) -> Array:
-        chosen = actions.reshape(len(actions), -1)[:, : len(self.choices)].astype(np.int64)
-        return np.asarray(np.take_along_axis(masks, chosen + self.head_starts, axis=1).all(axis=1))
+        chosen = actions.reshape(len(actions), -1)[:, : len(self.discrete_sizes)].astype(np.int64)
+        return np.asarray(np.take_along_axis(masks, chosen + self.mask_offsets, axis=1).all(axis=1))
 
-    def from_scores(self, scores: Array, amounts: Array) -> Array:
-        """Actions with each head's choice of the highest score."""
-        heads = [piece.argmax(axis=1) for piece in np.split(scores, self.head_starts[1:], axis=1) if piece.size]
-        return heads[0] if self.is_discrete else np.column_stack([*heads, *amounts.T]).astype(self.space.dtype)
+    def from_scores(self, scores: Array, continuous: Array) -> Array:
+        """Actions whose discrete dimensions each take the value with the highest score."""
+        best = [part.argmax(axis=1) for part in np.split(scores, self.mask_offsets[1:], axis=1) if part.size]
+        return best[0] if self.is_discrete else np.column_stack([*best, *continuous.T]).astype(self.space.dtype)
 
 
 class ActionPart:
@@ -95,8 +100,8 @@ class ActionPart:
         self.low, self.high = _bounds(space)
         low, high = self.low.astype(np.float64), self.high.astype(np.float64)
         self.is_whole = space.dtype.kind != "f"
-        is_few = not isinstance(space, spaces.Box) or (self.is_whole and (high - low < _MOST_CHOICES).all())
-        self.choices = tuple(int(n) for n in (high - low + 1).flat) if is_few else ()
+        is_few = not isinstance(space, spaces.Box) or (self.is_whole and (high - low < _MOST_DISCRETE_VALUES).all())
+        self.discrete_sizes = tuple(int(n) for n in (high - low + 1).flat) if is_few else ()
         bounded = (low > -_HUGE) & (high < _HUGE)
         if self.is_whole and space.dtype.itemsize >= 4:
             bounded &= high < np.iinfo(space.dtype).max
@@ -116,16 +121,16 @@ class ActionPart:
         return np.asarray((values - self.centre) / np.where(self.radius, self.radius, 1)).reshape(len(values), -1)
 
     def flat_mask(self, mask: Any) -> Array:
-        if mask is None or not self.choices:
-            return np.ones(sum(self.choices), np.bool_)
+        if mask is None or not self.discrete_sizes:
+            return np.ones(sum(self.discrete_sizes), np.bool_)
         flat = _raveled(mask)
         if isinstance(self.space, spaces.MultiBinary) and flat.size == self.size and flat.dtype != np.bool_:
             # As `MultiBinary.sample` has it: 0 and 1 force that value, and 2 leaves it free.
             if (others := flat[~np.isin(flat, (0, 1, 2))]).size:
                 raise ValueError(f"it holds {others[0]}, but each entry for {self.space} must be 0, 1 or 2")
             return np.column_stack([flat != 1, flat != 0]).ravel()
-        if flat.size != sum(self.choices):
-            raise ValueError(f"{self.space} needs a mask with an entry for each of its {sum(self.choices)} choices")
+        if flat.size != (needed := sum(self.discrete_sizes)):
+            raise ValueError(f"{self.space} needs a mask with an entry for each of its {needed} choices")
         return flat
 
 
@@ -134,24 +139,24 @@ class ActionMap:
         self.parts: Tree = _parts_of(space)
         parts: list[ActionPart] = leaves(self.parts)
         start = 0
-        for part in sorted(parts, key=lambda part: not part.choices):
+        for part in sorted(parts, key=lambda part: not part.discrete_sizes):
             part.columns, start = slice(start, start + part.size), start + part.size
         if not start:
             raise RltrainError(f"The action space {space} is empty.")
-        choices = tuple(n for part in parts for n in part.choices)
-        if sum(choices) > MOST_CATEGORIES:
+        sizes = tuple(n for part in parts for n in part.discrete_sizes)
+        if sum(sizes) > MOST_CATEGORIES:
             raise RltrainError(
                 f"The action space {space} has over {MOST_CATEGORIES:,} choices. Split it, with MultiDiscrete."
             )
-        self.layout = ActionLayout(choices, start - len(choices))
+        self.layout = ActionLayout(sizes, start - len(sizes))
         self.is_bounded = all(part.is_bounded for part in parts)
         self._start = int(space.start) if isinstance(space, spaces.Discrete) else None
 
     @property
     def kind(self) -> ActionKind:
-        if not self.layout.amounts:
+        if not self.layout.continuous_dims:
             return "discrete" if self.layout.is_discrete else "multi_discrete"
-        if self.layout.choices:
+        if self.layout.discrete_sizes:
             return "hybrid"
         return "bounded" if self.is_bounded else "unbounded"
 
@@ -163,15 +168,15 @@ class ActionMap:
         return tree_map(lambda part: part.to_env(rows), self.parts)
 
     def from_env(self, action: Tree) -> Array:
-        """One action of the env's, as a row of float64. Amounts are clipped as the policy's are. Raises `ValueError`."""
-        row = np.zeros(len(self.layout.choices) + self.layout.amounts)
+        """One action of the env's, as a row of float64. Raises `ValueError`."""
+        row = np.zeros(len(self.layout.discrete_sizes) + self.layout.continuous_dims)
         for path, part in walk(self.parts):
             try:
                 values = np.asarray(descend(action, path), np.float64).reshape(part.space.shape)
             except (KeyError, IndexError, TypeError, ValueError):
                 raise ValueError(f"it does not have the shape of {part.space}") from None
             is_inside = (part.low <= values) & (values <= part.high) & (values == values.round())
-            if not (is_inside if part.choices else np.isfinite(values)).all():
+            if not (is_inside if part.discrete_sizes else np.isfinite(values)).all():
                 raise ValueError(f"it is outside {part.space}")
             row[part.columns] = part.from_env(values[None])[0]
         return row
@@ -183,10 +188,10 @@ class ActionMap:
         try:
             if mask is None:
                 raise ValueError("there is none")
-            pieces = [part.flat_mask(descend(mask, path)) for path, part in walk(self.parts) if part.choices]
+            parts = [part.flat_mask(descend(mask, path)) for path, part in walk(self.parts) if part.discrete_sizes]
         except (KeyError, IndexError, TypeError):
             raise ValueError(f"it needs {self.layout.mask_size} entries, or one for each discrete part") from None
-        return boolean_mask(np.concatenate(pieces))
+        return boolean_mask(np.concatenate(parts))
 
     def why_no_action(self, mask: Array) -> str:
         """Completes "the mask ...", for one flat mask that `allow_an_action` refuses."""
@@ -195,10 +200,10 @@ class ActionMap:
         names = [
             "action" + "".join(f"[{key!r}]" for key in (*path, *index))
             for path, part in walk(self.parts)
-            if part.choices
+            if part.discrete_sizes
             for index in np.ndindex(part.space.shape)
         ]
-        has_a_value = np.logical_or.reduceat(mask != 0, self.layout.head_starts)
+        has_a_value = np.logical_or.reduceat(mask != 0, self.layout.mask_offsets)
         return f"allows no value for {names[has_a_value.argmin()]} (where it has no effect, allow any one value)"
 
 
@@ -236,7 +241,7 @@ def _bounds(space: Any) -> tuple[Array, Array]:
 
 
 def _raveled(mask: Any) -> Array:
-    """Heads may differ in size, so NumPy cannot make one array of their masks by itself."""
+    """Discrete dimensions may differ in size, so NumPy cannot make one array of their masks by itself."""
     if isinstance(mask, list | tuple) and not all(map(np.isscalar, mask)):
-        return np.concatenate([_raveled(piece) for piece in mask])
+        return np.concatenate([_raveled(part) for part in mask])
     return np.zeros(0, np.bool_) if mask is None else np.ravel(mask)

@@ -19,7 +19,7 @@ class BatchOutMinimalBuffers:
     obs: Tree
     """What the player to move sees, in the space's own dtype. A tree of arrays for Dict and Tuple."""
     masks: Array
-    """uint8, 1 where a choice is legal, head after head. It has no columns for continuous actions."""
+    """uint8, 1 for each legal value of each discrete dimension. It has no columns for continuous actions."""
     rewards: Array
     """float32, for the player who just moved."""
     terminated: Array

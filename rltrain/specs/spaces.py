@@ -148,8 +148,8 @@ class EnvSpec:
 
     @property
     def action_size(self) -> int:
-        """How many discrete choices and continuous numbers there are."""
-        return self.mask_size + self.actions.layout.amounts
+        """The number of discrete values plus that of continuous dimensions."""
+        return self.mask_size + self.actions.layout.continuous_dims
 
     @property
     def agent_action_space(self) -> Space:
@@ -192,7 +192,7 @@ class EnvSpec:
             bounds = [np.clip(bound, low, high).astype(space.dtype) for bound in (space.low, space.high)]
             return spaces.Box(bounds[0], bounds[1], dtype=space.dtype)
 
-        if not self.actions.layout.amounts:
+        if not self.actions.layout.continuous_dims:
             raise SettingError("env.action_bounds", f"does not fit the actions {self.action_space}.")
         return replace(self, action_space=tree_space(tree_map(narrowed, space_tree(self.action_space))))
 
@@ -228,7 +228,7 @@ def has_mask_key(observation_space: Space, action_space: Space) -> bool:
     return (
         isinstance(observation_space, spaces.Dict)
         and MASK_KEY in observation_space.spaces
-        and bool(ActionLayout.of(action_space).choices)
+        and bool(ActionLayout.of(action_space).discrete_sizes)
     )
 
 
