@@ -45,6 +45,7 @@ from rltrain.training.held_out import HeldOutScorer
 from rltrain.training.learners import ReplayLearner
 from rltrain.training.loop import Record, Trainer
 from rltrain.training.rounds import Rounds
+from rltrain.training.time_limit import TimeLimitDiscount
 from rltrain.training.video import draw
 from rltrain.utils.budget import has_env, is_offline, position_of
 from rltrain.utils.errors import CheckpointError, EnvError, SettingError
@@ -125,9 +126,10 @@ def build_trainer(
     generators = {name: np.random.default_rng(derive_seed(seed, name)) for name in ("acting", "learning")}
     source = build_source(config, parts.sampler, model, executor, generators["acting"], cleanup)
     learner = learner_class(buffer, model, executor, generators["learning"], settings)
-    rounds = Rounds(
-        settings, source, learner, model, generators, core.score if core else "inner", config["data"]["updates"] or 0
-    )
+    adapts_gamma = model.agent.follows_time_limit and hasattr(buffer, "gamma")
+    discount = TimeLimitDiscount(model.agent.gamma, learner.set_gamma) if adapts_gamma else None
+    score, data_updates = core.score if core else "inner", config["data"]["updates"] or 0
+    rounds = Rounds(settings, source, learner, model, generators, score, data_updates, discount)
     scorer = scorer_for(executor)
     variables = {f"the environment variable {name}": tag for name, tag in comparison_tags(config["env"]).items()}
     record = Record(executor.ready(), model.agent.revision, code | variables)

@@ -9,8 +9,11 @@ class DeviceReplayLearner(ReplayLearner):
     """Each update's program also draws its batch and writes its priorities."""
 
     buffer: DeviceReplay
-    # It is a constant of the compiled draw.
-    _can_change_gamma = False
+
+    def set_gamma(self, gamma: float) -> None:
+        super().set_gamma(gamma)
+        # Gamma is a constant of the traced draw.
+        self._bind()
 
     def is_finite(self) -> bool:
         return super().is_finite() and not self.buffer.has_diverged

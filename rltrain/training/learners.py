@@ -1,6 +1,5 @@
 """The `Learner` for replay, and the one for rollouts."""
 
-import logging
 import math
 import time
 from abc import ABC, abstractmethod
@@ -15,22 +14,16 @@ from rltrain.specs.batch import TransitionBatch
 from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.training.protocols import Buffer, Replay, Rollout
 from rltrain.training.settings import TrainerSettings
-from rltrain.training.time_limit import TimeLimit
 from rltrain.training.updater import Updater
 from rltrain.utils.errors import DivergedError
 from rltrain.utils.fingerprint import changed_names
 from rltrain.utils.trees import Array
 
-log = logging.getLogger(__name__)
-
 B = TypeVar("B", bound=Buffer)
-
-_HORIZONS_IN_A_LIMIT, _LEAST_GAMMA = 2, 0.95
 
 
 class BufferLearner(ABC, Generic[B]):
     needs_whole_rounds = False
-    _can_change_gamma = True
 
     @own_torch_settings()
     def __init__(
@@ -42,17 +35,10 @@ class BufferLearner(ABC, Generic[B]):
         self.seconds = {"sample": 0.0, "update": 0.0}
         self._batch = buffer.empty_batch(settings.batch_size, model.has_masks)
         self._updater = Updater(model, self._batch, executor, random, settings.bf16)
-        can_follow = model.agent.follows_time_limit and self._can_change_gamma and hasattr(buffer, "gamma")
-        self._time_limit = (
-            TimeLimit(round(_HORIZONS_IN_A_LIMIT / (1 - model.agent.gamma + 1e-12))) if can_follow else None
-        )
         self._bind()
 
     def store(self, block: TrajectoryBlock) -> None:
         model = self._model
-        if self._time_limit and not self._time_limit.is_settled:
-            self._time_limit.observe(block)
-            self._follow(self._time_limit.steps)
         # Before the updates, or the first round's would fit values to unscaled rewards.
         model.normalizer.observe_rewards(model.state["normalizer"], block, model.agent.gamma, self.buffer.reward_clip)
         self._add(block)
@@ -70,6 +56,10 @@ class BufferLearner(ABC, Generic[B]):
         self.updates += 1
         self.seconds["update"] += updated - drawn
         self.seconds["sample"] += time.perf_counter() - updated + drawn - started
+
+    def set_gamma(self, gamma: float) -> None:
+        buffer: Any = self.buffer
+        buffer.gamma = self._model.agent.gamma = gamma
 
     def other_rewards(self) -> list[float]:
         return list(getattr(self.buffer, "other_rewards", ()))
@@ -94,7 +84,6 @@ class BufferLearner(ABC, Generic[B]):
             "learner": self._updater.state_dict(),
             "checks": self.executor.state_dict(),
             "buffer": self.buffer.state_to_save(),
-            "time_limit": self._time_limit and self._time_limit.state_dict(),
             "unsaved": self.buffer.unsaved_state(),
         }
 
@@ -106,23 +95,8 @@ class BufferLearner(ABC, Generic[B]):
         self._model.normalizer.running_returns = np.array(state["running_returns"])
         self._updater.load_state_dict(state["learner"])
         self.buffer.load_state_dict(state["buffer"])
-        if self._time_limit and state.get("time_limit"):
-            self._time_limit.load_state_dict(state["time_limit"])
-            self._follow(self._time_limit.steps)
         lost = [] if state["unsaved"] is None else changed_names(state["unsaved"], self.buffer.unsaved_state())
         return [*self.executor.unsaved_state, *(f"{name} is in no state_dict, and was not saved" for name in lost[:3])]
-
-    def _follow(self, limit: int | None) -> None:
-        """What comes after an episode's end counts for nothing in its score, and on average half of it is left."""
-        if limit:
-            buffer: Any = self.buffer
-            agent = self._model.agent
-            buffer.gamma = agent.gamma = min(agent.gamma, max(_LEAST_GAMMA, 1 - _HORIZONS_IN_A_LIMIT / limit))
-            log.debug(
-                "Episodes are cut after %d steps, so gamma is %.3g. To keep another, set agent.gamma.",
-                limit,
-                agent.gamma,
-            )
 
     def _bind(self) -> None:
         self._updater.bind()

@@ -70,6 +70,8 @@ class Learner(Resumable, Protocol):
 
     def updates_due(self, env_steps: int, data_updates: int) -> int: ...
 
+    def set_gamma(self, gamma: float) -> None: ...
+
     def other_rewards(self) -> list[float]:
         """The least and the most of those that it learns from, and that no block had."""
 

@@ -14,6 +14,7 @@ from rltrain.training.diagnosis import Diagnosis
 from rltrain.training.evaluation import both_returns
 from rltrain.training.protocols import CollectionStats, ExperienceSource, Learner
 from rltrain.training.settings import TrainerSettings
+from rltrain.training.time_limit import TimeLimitDiscount
 from rltrain.utils.errors import DivergedError, EnvError
 from rltrain.utils.seeding import globals_state, restore_globals
 
@@ -36,12 +37,13 @@ class Rounds:
         generators: dict[str, np.random.Generator],
         score: str,
         data_updates: int = 0,
+        discount: TimeLimitDiscount | None = None,
     ) -> None:
         """`generators` are those that the source and the learner were given. `score` is `env.score`.
 
         `data_updates` come before the first env step.
         """
-        self._score, self._stats = score, CollectionStats()
+        self._score, self._stats, self._discount = score, CollectionStats(), discount
         self.settings, self.source, self.learner, self.model = settings, source, learner, model
         self.phase: Literal["between", "collecting", "learning"] = "between"
         self.seconds = {"collect": 0.0, "store": 0.0}
@@ -94,6 +96,8 @@ class Rounds:
         collected = time.perf_counter()
         self.seconds["collect"] += collected - started
         if is_complete:
+            if self._discount and not self._discount.is_settled:
+                self._discount.observe(self.source.block)
             self.learner.store(self.source.block)
             self.diagnosis.observe_rewards(self.source.block)
             self.phase = "learning"
@@ -148,6 +152,7 @@ class Rounds:
         self.diagnosis.observe_other_rewards(self.learner.other_rewards())
         if "agent/td_error" in learned:
             learned["agent/lr"] = self.model.agent.hyperparameters(self.progress, self.updates).get("lr", math.nan)
+            learned |= {"agent/gamma": self._discount.gamma} if self._discount else {}
             self.diagnosis.check_values(learned, self.learner.reward_clip)
         if batch:
             self.diagnosis.check_observations(batch.states)
@@ -160,6 +165,7 @@ class Rounds:
         return self.learner.state_dict() | {
             "phase": self.phase,
             "diagnosis": self.diagnosis.state_dict(),
+            "time_limit": self._discount and self._discount.state_dict(),
             "sampler": self.source.state_dict(),
             "random": {name: random.bit_generator.state for name, random in self._generators.items()},
             "global_random": globals_state() | {"torch": torch.get_rng_state().numpy()},
@@ -170,6 +176,8 @@ class Rounds:
         self.phase = state["phase"]
         self.diagnosis.load_state_dict(state["diagnosis"])
         reasons = self.learner.load_state_dict(state) + self.source.load_state_dict(state["sampler"])
+        if self._discount:
+            self._discount.load_state_dict(state.get("time_limit"))
         for name, random in self._generators.items():
             random.bit_generator.state = state["random"][name]
         restore_globals(state["global_random"])
