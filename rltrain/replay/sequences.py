@@ -69,8 +69,7 @@ class SequenceReplay(ReplayBuffer):
         self._memories.load(state["memories"])
 
     def _before_step(self, envs: Array, block: TrajectoryBlock, rows: Any) -> None:
-        assert block.memories is not None
-        self._memories.push(self._heads[envs] % self._size, block.memories[rows])
+        self._memories.push(self._heads[envs] % self._size, block.extras["memories"][rows])
 
     def _sequences_of(self, slots: Array) -> tuple[Array, Array, Array]:
         """Each one's indices as [steps, sequences], how many steps it has, and how many of those can be learned from.

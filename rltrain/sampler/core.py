@@ -43,7 +43,8 @@ class DirectSamplerCore:
         self.faults, self._engine, self._evaluation = faults, engine, evaluation
         self._check = OutputCheck(out, self.spec)
         self._earlier_info = InfoTotals()
-        self._memories: Array | None = None
+        self.recorded: dict[str, Array] = {}
+        """Arrays with a row for each env, whose values are recorded with each step as extra columns."""
         self._all_clear = bytes(self.num_envs)
         self._cut_next: list[int] = []
 
@@ -104,11 +105,6 @@ class DirectSamplerCore:
         self.match = Match(self.spec, self.num_envs, opponent, timeout_reward)
         self.match.seed(self.episodes)
 
-    def record_memories(self, memories: Array) -> None:
-        """From now on, each step is recorded with what this array then holds. Call it once the envs are reset."""
-        self._memories = memories
-        self.block = TrajectoryBlock(self.spec, self.num_envs, self.has_masks, memory_size=memories.shape[1])
-
     def heuristic_actions(self) -> Array | None:
         actions = self._engine.heuristic_actions()
         return None if actions is None else np.asarray(actions, np.int64) - getattr(self.spec.action_space, "start", 0)
@@ -149,7 +145,7 @@ class DirectSamplerCore:
         if match:
             actions = match.choose(actions, out, episodes)
         if not self._evaluation:
-            block.begin_step(out, actions, self._memories)
+            block.begin_step(out, actions, self.recorded)
             episodes.actions.append(actions.copy())
         episodes.steps += 1
         if env_actions is None:

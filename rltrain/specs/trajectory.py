@@ -1,12 +1,17 @@
-"""The steps of one round of collection."""
+"""The steps of one round of collection, as named columns."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rltrain.specs.env_output import BatchOutMinimalBuffers
+from rltrain.specs.info import INFO
 from rltrain.specs.spaces import EnvSpec, allocate
 from rltrain.utils.trees import Array, Tree, assign, tree_map
+
+_FLAGS = ("terminated", "truncated", "dropped", "cut_before")
+_STANDARD = ("states", "next_states", "actions", "rewards", "same_seat", "masks", "next_masks", *_FLAGS)
 
 
 class TrajectoryBlock:
@@ -22,28 +27,33 @@ class TrajectoryBlock:
     same_seat: Array
     masks: Array | None
     next_masks: Array | None
-    memories: Array | None
-    """What an agent with a memory had before the step."""
     dropped: Array
     """The step is no transition, because the env failed or was resetting, or an opponent is yet to answer."""
     cut_before: Array
     """The episode that was running before this step ended with no final transition."""
+    extras: dict[str, Array]
+    """All other columns, such as a recurrent policy's `memories`. One is added when it is first written."""
 
-    def __init__(self, spec: EnvSpec, num_envs: int, has_masks: bool, first_env: int = 0, memory_size: int = 0) -> None:
+    def __init__(self, spec: EnvSpec, num_envs: int, has_masks: bool, first_env: int = 0) -> None:
         self.envs = range(first_env, first_env + num_envs)
         """Which of the run's envs these are."""
-        self._spec, self._num_envs, self._has_masks = spec, num_envs, has_masks
-        self.length, self._memory_size = 0, memory_size
+        self.length = 0
         self.is_regular = True
         """No step is dropped and no episode cut."""
-        self._allocate(1)
+        shape = (1, num_envs)
+        columns = {name: allocate(spec.observation_space, *shape) for name in ("states", "next_states")}
+        columns |= {"actions": allocate(spec.agent_action_space, *shape), "rewards": np.zeros(shape, np.float32)}
+        columns |= {name: np.zeros(shape, np.bool_) for name in _FLAGS} | {"same_seat": np.ones(shape, np.bool_)}
+        for name in ("masks", "next_masks"):
+            columns[name] = np.zeros((*shape, spec.mask_size), np.uint8) if has_masks else None
+        self._adopt(columns)
 
     @classmethod
-    def of(cls, spec: EnvSpec, arrays: dict[str, Any]) -> "TrajectoryBlock":
-        """Around arrays like `state_dict`'s, with no copy. None of their steps is dropped or cut."""
-        block = cls(spec, arrays["rewards"].shape[1], arrays["masks"] is not None)
-        block._arrays, block._capacity, block.length = arrays, len(arrays["rewards"]), len(arrays["rewards"])
-        vars(block).update(arrays)
+    def of(cls, spec: EnvSpec, columns: dict[str, Any]) -> "TrajectoryBlock":
+        """Wraps columns like `state_dict`'s, with no copy. None of their steps may be dropped or cut."""
+        block = cls(spec, columns["rewards"].shape[1], has_masks=False)
+        block.length = len(columns["rewards"])
+        block._adopt(columns)
         return block
 
     def clear(self) -> None:
@@ -52,16 +62,19 @@ class TrajectoryBlock:
             self.dropped[:] = self.cut_before[:] = False
             self.is_regular = True
 
-    def begin_step(self, out: BatchOutMinimalBuffers, actions: Array, memories: Array | None = None) -> None:
+    def begin_step(
+        self, out: BatchOutMinimalBuffers, actions: Array, extras: Mapping[str, Array] | None = None
+    ) -> None:
         step = self.length
-        if step == self._capacity:
-            self._grow(2 * step)
+        if step == len(self.rewards):
+            self._grow(step)
         assign_step(self.states, step, out.obs)
         self.actions[step] = actions
-        if self.memories is not None:
-            self.memories[step] = memories
         if self.masks is not None:
             self.masks[step] = out.masks
+        if extras:
+            for name, values in extras.items():
+                self._extra(name, values[0])[step] = values
 
     def end_step(self, out: BatchOutMinimalBuffers) -> None:
         step = self.length
@@ -72,6 +85,16 @@ class TrajectoryBlock:
         if self.next_masks is not None:
             self.next_masks[step] = out.masks
         self.length = step + 1
+
+    def put_infos(self, infos: Sequence[Mapping[str, Array]]) -> None:
+        """Records each env's `numeric_info` with the last step. A value whose shape has changed is stored as zeros."""
+        for name, column in self.extras.items():
+            if name.startswith(INFO):
+                column[self.length - 1] = 0
+        for env, info in enumerate(infos):
+            for name, value in info.items():
+                if (column := self._extra(name, value)).shape[2:] == value.shape:
+                    column[self.length - 1, env] = value
 
     def cut(self, rows: Any) -> None:
         """Marks the last step of these envs as following a cut."""
@@ -84,37 +107,38 @@ class TrajectoryBlock:
         self.is_regular = False
 
     def state_dict(self) -> dict[str, Any]:
-        filled: dict[str, Any] = tree_map(lambda array: array[: self.length], self._arrays)
+        """The filled part of every column, with no copy."""
+        filled: dict[str, Any] = tree_map(lambda array: array[: self.length], self._columns())
         return filled
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.length = len(state["rewards"])
-        self._allocate(max(1, self.length))
+        self.length, self.extras = len(state["rewards"]), {}
+        self._grow(max(0, self.length - len(self.rewards)))
+        for name in (name for name in state if name not in _STANDARD):
+            self._extra(name, np.zeros(state[name].shape[2:], state[name].dtype))
+        self.dropped[:] = self.cut_before[:] = False
         assign(self.state_dict(), state)
         self.is_regular = not (self.cut_before | self.dropped).any()
 
-    def _grow(self, capacity: int) -> None:
-        filled = self.state_dict()
-        self._allocate(capacity)
-        assign(self.state_dict(), filled)
+    def _columns(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _STANDARD} | self.extras
 
-    def _allocate(self, capacity: int) -> None:
-        spec, shape = self._spec, (capacity, self._num_envs)
-        self._capacity = capacity
-        self._arrays = {
-            "states": allocate(spec.observation_space, *shape),
-            "next_states": allocate(spec.observation_space, *shape),
-            "actions": allocate(spec.agent_action_space, *shape),
-            "rewards": np.zeros(shape, np.float32),
-            "same_seat": np.ones(shape, np.bool_),
-        }
-        for name in ("terminated", "truncated", "dropped", "cut_before"):
-            self._arrays[name] = np.zeros(shape, np.bool_)
-        for name in ("masks", "next_masks"):
-            self._arrays[name] = np.zeros((*shape, spec.mask_size), np.uint8) if self._has_masks else None
-        if self._memory_size:
-            self._arrays["memories"] = np.zeros((*shape, self._memory_size), np.float32)
-        vars(self).update({"memories": None} | self._arrays)
+    def _adopt(self, columns: dict[str, Any]) -> None:
+        vars(self).update({name: columns[name] for name in _STANDARD})
+        self.extras = {name: column for name, column in columns.items() if name not in _STANDARD}
+
+    def _extra(self, name: str, example: Array) -> Array:
+        if name not in self.extras:
+            self.extras[name] = np.zeros((*self.rewards.shape, *example.shape), example.dtype)
+        return self.extras[name]
+
+    def _grow(self, steps: int) -> None:
+        def grown(array: Array) -> Array:
+            return np.concatenate([array, np.zeros((steps, *array.shape[1:]), array.dtype)])
+
+        if steps:
+            self._adopt(tree_map(grown, self._columns()))
+            self.same_seat[-steps:] = True
 
 
 def assign_step(target: Tree, step: int, source: Tree) -> None:
@@ -125,7 +149,7 @@ def assign_step(target: Tree, step: int, source: Tree) -> None:
 
 
 class TrajectoryBuffer:
-    """One env's steps of the current round. Each field is a writable view, with a row for each step."""
+    """One env's steps of the current round. Each of the block's columns is a writable view, with a row for each step."""
 
     def __init__(self, block: TrajectoryBlock, env: int) -> None:
         self._block, self._env = block, env
@@ -133,16 +157,7 @@ class TrajectoryBuffer:
     def __len__(self) -> int:
         return self._block.length
 
-    def _view(self, field: Tree) -> Any:
-        return tree_map(lambda array: array[: len(self), self._env], field)
-
-    states = property(lambda self: self._view(self._block.states))
-    next_states = property(lambda self: self._view(self._block.next_states))
-    actions = property(lambda self: self._view(self._block.actions))
-    rewards = property(lambda self: self._view(self._block.rewards))
-    terminated = property(lambda self: self._view(self._block.terminated))
-    truncated = property(lambda self: self._view(self._block.truncated))
-    same_seat = property(lambda self: self._view(self._block.same_seat))
-    masks = property(lambda self: self._view(self._block.masks))
-    next_masks = property(lambda self: self._view(self._block.next_masks))
-    dropped = property(lambda self: self._view(self._block.dropped))
+    def __getattr__(self, name: str) -> Any:
+        if name not in _STANDARD:
+            raise AttributeError(f"A TrajectoryBuffer has no {name}.")
+        return tree_map(lambda array: array[: len(self), self._env], getattr(self._block, name))

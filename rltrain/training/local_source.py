@@ -23,7 +23,7 @@ class LocalSource:
         self._actor = Actor(model, sampler.core.num_envs, executor, random)
         self._has_memory = model.recall is not None
         if self._has_memory:
-            sampler.core.record_memories(self._actor.memories)
+            sampler.core.recorded["memories"] = self._actor.memories
         self._hold = Hold(model.agent.longest_hold(), random)
         self._draws: Array | None = None
         """The warm-up's, while it lasts."""
