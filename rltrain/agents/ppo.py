@@ -50,8 +50,7 @@ class PPO(Agent):
         output, log_std, values = self.model(state["model"], batch.states)
         targets = batch.rewards + batch.discounts * self.model(state["model"], batch.next_states)[2]
         log_probs, _ = ActionDistribution(self.layout, output, log_std, batch.masks).log_prob_and_entropy(batch.actions)
-        # Subclasses rely on these names.
-        return {"log_chances": log_probs, "values": values, "errors": targets - values}
+        return {"log_probs": log_probs, "values": values, "td_errors": targets - values}
 
     def update(self, state: State, batch: RolloutBatch, noise: Noise, hyper: Hyper) -> Update:
         def mean(values: Tensor) -> Tensor:

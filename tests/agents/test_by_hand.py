@@ -300,7 +300,7 @@ def test_ppo_assesses_only_legal_actions():
     put(agent.model, state["model"], "policy", bias=[0, math.log(3), 5])
     put_line(agent.model, state["model"], "value", [1], [4])
     assessed = agent.assess(state, batch_of([1], masks=tensor([[True, True, False]])))
-    expected = {"log_chances": math.log(3 / 4), "values": 1, "errors": 1 + 0.5 * 4 - 1}
+    expected = {"log_probs": math.log(3 / 4), "values": 1, "td_errors": 1 + 0.5 * 4 - 1}
     assert {name: assessed[name].item() for name in expected} == near(expected)
 
 
@@ -310,7 +310,7 @@ def test_ppo_with_continuous_actions():
     put(agent.model, state["model"], "", log_std=[math.log(2)])
     assert (act(agent, state, 0.0), act(agent, state, 0.0, normal=[0.5])) == near((1, 1 + 2 * 0.5))
     # 3 is one deviation out, so log pi = -1/2 - log 2 - log(2 pi) / 2, which is also minus the entropy.
-    assert agent.assess(state, batch_of([3.0]))["log_chances"].item() == near(-2.1121)
+    assert agent.assess(state, batch_of([3.0]))["log_probs"].item() == near(-2.1121)
     batch = batch_of([3.0, 1.0], log_probs=[-2.1121, -1.6121], advantages=[1, -1])
     state, _, metrics = update(agent, state, batch)
     assert metrics["agent/entropy"] == near(2.1121)
