@@ -1,18 +1,15 @@
 """Atari through ale-py's own vector env."""
 
-import functools
-from collections.abc import Sequence
 from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
 
 from rltrain.envs.builders import GymEnvs
-from rltrain.envs.engine import Engine
-from rltrain.envs.vector_engine import VectorEngine, VectorEnv
+from rltrain.envs.vector_engine import VectorEngine
 from rltrain.utils.errors import SettingError, suggest
 from rltrain.utils.imports import require_extra
-from rltrain.utils.trees import Array, Tree
+from rltrain.utils.trees import Tree
 
 _FIXED = {
     # ale-py would clip them and keep no true score. Replay clips for learning instead.
@@ -29,11 +26,11 @@ class AtariEnvs(GymEnvs):
     def for_video(self) -> Self:
         return self
 
-    def _build_unstacked(self, rows: range, timeout_seconds: float | None) -> Engine:
+    def _build_unstacked(self, rows: range, timeout_seconds: float | None) -> VectorEngine:
         require_extra("atari", "env.id", self.id)
-        return _AtariEngine(self._builder(functools.partial(self._make_vector, len(rows)), rows.start), timeout_seconds)
+        return _AtariEngine([self._builder(self._make_vector, rows.start, len(rows))], len(rows), timeout_seconds)
 
-    def _make_vector(self, count: int, /, **kwargs: Any) -> VectorEnv:
+    def _make_vector(self, count: int, /, **kwargs: Any) -> Any:
         from ale_py.vector_env import AtariVectorEnv
 
         games = {name: spec.kwargs["game"] for name, spec in gym.registry.items() if name.startswith("ALE/")}
@@ -56,24 +53,23 @@ class AtariEnvs(GymEnvs):
 class _AtariEngine(VectorEngine):
     """Drops ale-py's stack axis of length 1, and seeds each episode."""
 
-    def is_replayable(self) -> bool:
+    def render(self, row: int) -> Any:
+        """ale-py's vector env draws nothing but what the agent sees."""
+        return self.out.obs[row].copy()
+
+    def _close_env(self, row: int) -> None:
+        super()._close_env(row)
+        # ale-py's own `close` frees nothing, and emulators that are alive at exit are reported as leaks.
+        vars(self._envs[row]).pop("ale", None)
+
+    def _is_replayable(self) -> bool:
         return True
 
-    def close(self) -> None:
-        super().close()
-        # ale-py's own `close` frees nothing, and emulators that are alive at exit are reported as leaks.
-        vars(self._env).pop("ale", None)
-
-    def render(self) -> Any:
-        """ale-py's vector env draws nothing but what the agent sees."""
-        return self._frames[0]
-
     def _observation_space(self) -> Any:
-        return gym.spaces.Box(0, 255, self._env.single_observation_space.shape[1:], np.uint8)
+        return gym.spaces.Box(0, 255, super()._observation_space().shape[1:], np.uint8)
 
-    def _seeds_argument(self, chosen: Array, seeds: Sequence[int]) -> Any:
-        return np.array(seeds)
+    def _seed_argument(self, seeds: dict[int, int]) -> Any:
+        return np.array(list(seeds.values()))
 
-    def _write_observations(self, observations: Tree, targets: Tree, rows: Any) -> None:
-        self._frames = observations[:, 0]
-        super()._write_observations(self._frames, targets, rows)
+    def _write_observations(self, observations: Tree, rows: Any) -> None:
+        super()._write_observations(observations[:, 0], rows)

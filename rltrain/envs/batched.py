@@ -1,6 +1,5 @@
 """The base of an engine that fills the buffers by itself, and the adapter that runs one."""
 
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from rltrain.envs.engine import BadOutputError, EngineStatus, Fault, Traits
-from rltrain.envs.guarded import GuardedEngine
+from rltrain.envs.info import info_of_row
+from rltrain.envs.local import LocalEngine
 from rltrain.specs.env_output import BatchOutMinimalBuffers
 from rltrain.specs.spaces import MASK_KEY, EnvSpec, Space, has_mask_key, integer_bounds, leaf_name, space_tree
 from rltrain.utils.errors import EnvError, SettingError, describe
@@ -32,8 +32,11 @@ class BatchEngine(ABC):
         """Starts an episode in each of `rows` from its seed, and writes their `obs`, `masks` and `actor`."""
 
     @abstractmethod
-    def step(self, actions: Tree, out: BatchOutMinimalBuffers) -> None:
-        """Writes every row. `rewards`, `terminated`, `truncated` and `engine_status` come cleared."""
+    def step(self, actions: Tree, out: BatchOutMinimalBuffers) -> dict[str, Array] | None:
+        """Writes every row. `rewards`, `terminated`, `truncated` and `engine_status` come cleared.
+
+        It may return an `info`, which has an array with a row for each env under each key.
+        """
 
     def heuristic_actions(self) -> Array | None:
         """A move for each row, which the opponent `heuristic` plays."""
@@ -47,63 +50,65 @@ class BatchEngine(ABC):
         """Releases what the engine holds."""
 
 
-class BatchAdapter(GuardedEngine):
+class BatchAdapter(LocalEngine):
     def __init__(
         self, build: Callable[[], BatchEngine], num_envs: int, max_steps: int | None, timeout_seconds: float | None
     ) -> None:
-        super().__init__(build, timeout_seconds)
-        env = self._env
-        self.spec = EnvSpec(env.observation_space, env.action_space, int(env.seats), int(env.layout))
-        self.num_envs, self._max_steps = num_envs, max_steps
-        self._steps = np.zeros(num_envs, np.int64)
+        self._max_steps, self._steps = max_steps, np.zeros(num_envs, np.int64)
+        super().__init__([build], num_envs, timeout_seconds)
+
+    def step(self, actions: Tree) -> Sequence[Fault]:
+        out = self.out
+        out.rewards[:] = out.terminated[:] = out.truncated[:] = out.engine_status[:] = 0
+        return self._guard(0, self._end_step, self._envs[0].step, actions, out)
+
+    def reset(self, rows: Sequence[int], seeds: Sequence[int]) -> Sequence[Fault]:
+        chosen, out = list(rows), self.out
+        self._steps[chosen] = out.decision_id[chosen] = out.actor[chosen] = out.engine_status[chosen] = 0
+        out.masks[chosen], out.spec_hash[:] = 1, self.spec.hash
+        return self._guard(0, self._check_output, self._reset_env, chosen, list(seeds))
+
+    def heuristic_actions(self) -> dict[int, Array]:
+        try:
+            actions = self._envs[0].heuristic_actions()
+        except Exception as error:
+            raise EnvError(f"The engine's heuristic_actions failed: {describe(error)}") from error
+        return {} if actions is None else {0: actions}
+
+    def _inspect_envs(self) -> EnvSpec:
+        env = self._envs[0]
         if has_mask_key(env.observation_space, env.action_space):
             raise SettingError("env.id", f"a BatchEngine has no {MASK_KEY} key. Set has_masks, and write out.masks.")
         parts = walk(space_tree(env.observation_space))
         self._bounds = [(path, bounds) for path, part in parts if (bounds := integer_bounds(part))]
+        return EnvSpec(env.observation_space, env.action_space, int(env.seats), int(env.layout))
 
-    def step(self, actions: Tree, out: BatchOutMinimalBuffers) -> Sequence[Fault]:
-        out.rewards[:] = out.terminated[:] = out.truncated[:] = out.engine_status[:] = 0
-        return self._guard(functools.partial(self._env.step, actions, out), self._end_step, out)
+    def _traits(self) -> Traits:
+        return Traits("out.masks" if self._envs[0].has_masks else None)
 
-    def reset(self, rows: Sequence[int], seeds: Sequence[int], out: BatchOutMinimalBuffers) -> Sequence[Fault]:
-        chosen = list(rows)
+    def _reset_env(self, rows: list[int], seeds: list[int]) -> None:
+        self._rebuild_if_broken(0)
+        self._hosted[0].begin_episode(seeds[0])
+        self._envs[0].reset(rows, seeds, self.out)
 
-        def start() -> None:
-            self._rebuild_if_broken()
-            self._lasting.begin_episode()
-            self._env.reset(chosen, list(seeds), out)
-
-        self._steps[chosen] = out.decision_id[chosen] = out.actor[chosen] = out.engine_status[chosen] = 0
-        out.masks[chosen], out.spec_hash[:] = 1, self.spec.hash
-        return self._guard(start, self._check_output, out)
-
-    def traits(self) -> Traits:
-        return Traits("out.masks" if self._env.has_masks else None)
-
-    def heuristic_actions(self) -> Array | None:
-        try:
-            actions: Array | None = self._env.heuristic_actions()
-        except Exception as error:
-            raise EnvError(f"The engine's heuristic_actions failed: {describe(error)}") from error
-        return actions
-
-    def render(self) -> Any:
-        return self._env.render()
-
-    def _end_step(self, result: None, out: BatchOutMinimalBuffers) -> None:
-        self._check_output(result, out)
+    def _end_step(self, _: int, info: Any) -> None:
+        self._check_output()
+        out, self._infos = self.out, [{}] * self.num_envs
         if self._max_steps:
             self._steps += 1
             out.truncated[(self._steps >= self._max_steps) & ~out.terminated] = True
+        for row in range(self.num_envs) if isinstance(info, dict) else ():
+            self._take_info(row, info_of_row(info, row), out.terminated[row] or out.truncated[row])
 
-    def _check_output(self, _: None, out: BatchOutMinimalBuffers) -> None:
+    def _check_output(self, *_: Any) -> None:
+        out, has_masks = self.out, self._envs[0].has_masks
         if out.engine_status.max() >= EngineStatus.RAISED:
             raise BadOutputError(f"its engine_status codes must be below {EngineStatus.RAISED:d}.")
         if (out.spec_hash != self.spec.hash).any():
             raise BadOutputError("it wrote spec_hash, which rltrain does. Set the attribute `layout` instead.")
-        if not (self._env.has_masks or out.masks.all()):
+        if not (has_masks or out.masks.all()):
             raise BadOutputError("it wrote masks, which nothing would obey. Set has_masks = True.")
-        if self._env.has_masks and (highest := out.masks.max(initial=0)) > 1:
+        if has_masks and (highest := out.masks.max(initial=0)) > 1:
             raise BadOutputError(f"its action mask holds {highest}, but each entry must be 1 (legal) or 0 (illegal).")
         for path, (low, high) in self._bounds:
             values = descend(out.obs, path)[out.engine_status == 0]

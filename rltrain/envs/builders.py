@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import os
 import pkgutil
 import re
@@ -12,20 +11,19 @@ from typing import Annotated, Any, Literal, Self
 import gymnasium as gym
 
 from rltrain.envs.batched import BatchAdapter, BatchEngine
-from rltrain.envs.engine import Engine, EngineBuilder
-from rltrain.envs.gym_engine import Env, GymEngine, ScoreKeeper
-from rltrain.envs.habits import wrapped
-from rltrain.envs.instances import ONE_INSTANCE
+from rltrain.envs.compat import apply_wrapper
+from rltrain.envs.engine import ONE_INSTANCE, Engine, EngineBuilder
+from rltrain.envs.gym_engine import GymEngine, ScoreKeeper
 from rltrain.envs.randomness import seeded_construction
 from rltrain.envs.stacking import StackedEngine
-from rltrain.envs.vector_engine import VectorEngine, VectorEnv
+from rltrain.envs.vector_engine import VectorEngine
 from rltrain.utils.errors import RltrainError, SettingError, describe, suggest
 from rltrain.utils.imports import LIVE_PREFIX, bare_argv, import_module, locate, require_extra
 from rltrain.utils.seeding import derive_seed
 from rltrain.utils.settings import Count, Range, checked
 from rltrain.utils.trees import merged
 
-PARALLEL_CURE = (
+PARALLEL_HINT = (
     "Its players move at once. Wrap it as one gymnasium.Env whose action is a Dict, with a key for each player."
 )
 
@@ -50,17 +48,12 @@ class GymEnvs(EngineBuilder):
     ) -> None:
         if action_bounds is not None and not (len(action_bounds) == 2 and action_bounds[0] < action_bounds[1]):
             raise SettingError("action_bounds", f"must be [low,high] with low below high, not {action_bounds}.")
-        self.action_bounds = action_bounds
-        self.id = id
-        self.kwargs = dict(kwargs or {})
-        self.wrappers: Sequence[Callable[[Any], Any]] = wrappers
-        self.max_episode_steps = max_episode_steps
-        self.frame_stack = frame_stack
-        self.vectorized = vectorized
-        self.eval_kwargs, self.index_kwarg, self.drop_keys = dict(eval_kwargs or {}), index_kwarg, drop_keys
-        self.score = score
+        self.id, self.kwargs, self.eval_kwargs = id, dict(kwargs or {}), dict(eval_kwargs or {})
+        self.wrappers, self.drop_keys, self.action_bounds = wrappers, drop_keys, action_bounds
+        self.max_episode_steps, self.frame_stack, self.score = max_episode_steps, frame_stack, score
+        self.vectorized, self.index_kwarg = vectorized, index_kwarg
         self._first_index, self._seed, self._is_evaluation = 0, 0, False
-        # Found now, so that it travels to a worker process, which could not import it.
+        # A worker process could not import such a class, so it is found here and pickled with this builder.
         self._live: Callable[..., Any] | None = (
             locate("env.id", id) if id.startswith((f"{LIVE_PREFIX}:", "__main__:")) else None
         )
@@ -78,9 +71,8 @@ class GymEnvs(EngineBuilder):
         return StackedEngine(engine, self.frame_stack) if self.frame_stack > 1 else engine
 
     def for_video(self) -> Self:
-        """Asks its envs for pictures."""
-        source = self._find()
-        if not (isinstance(source, type) and issubclass(source, BatchEngine)):
+        """Makes its envs render RGB frames."""
+        if not _is_batch_engine(self._find()):
             self.kwargs["render_mode"] = "rgb_array"
         # pygame would look for a screen and a sound card, and complain.
         for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
@@ -89,7 +81,7 @@ class GymEnvs(EngineBuilder):
 
     @contextlib.contextmanager
     def _building(self, row: int) -> Iterator[dict[str, Any]]:
-        """Gives an env's kwargs, and explains its failure."""
+        """Yields an env's kwargs, and turns a failure to build it into a `SettingError`."""
         index = self._first_index + row
         kwargs = merged(self.kwargs, self.eval_kwargs) if self._is_evaluation else self.kwargs
         try:
@@ -113,27 +105,25 @@ class GymEnvs(EngineBuilder):
         return ""
 
     def _build_unstacked(self, rows: range, timeout_seconds: float | None) -> Engine:
-        source = self._find()
-        if isinstance(source, type) and issubclass(source, BatchEngine):
+        source: Any = self._find()
+        if _is_batch_engine(source):
             if unused := [name for name in ("wrappers", "vectorized", "drop_keys") if getattr(self, name)]:
                 raise SettingError(f"env.{unused[0]}", f"is unused by {self.id}.")
-            build = self._builder(functools.partial(source, num_envs=len(rows)), rows.start)  # type: ignore[call-arg]
+            build = self._builder(lambda **kwargs: source(num_envs=len(rows), **kwargs), rows.start)
             return BatchAdapter(build, len(rows), self.max_episode_steps, timeout_seconds)
         if self.vectorized:
-            return VectorEngine(
-                self._builder(functools.partial(self._make_vector, len(rows)), rows.start), timeout_seconds
-            )
-        return GymEngine([self._builder(self._make, row) for row in rows], timeout_seconds)
+            return VectorEngine([self._builder(self._make_vector, rows.start, len(rows))], len(rows), timeout_seconds)
+        return GymEngine([self._builder(self._make, row) for row in rows], len(rows), timeout_seconds)
 
-    def _builder(self, make: Callable[..., Any], row: int) -> Callable[[], Any]:
+    def _builder(self, make: Callable[..., Any], row: int, *arguments: Any) -> Callable[[], Any]:
         def build() -> Any:
             with self._building(row) as kwargs:
                 # An env may keep a list from its kwargs, and change it.
-                return make(**_own_copy(kwargs))
+                return make(*arguments, **_own_copy(kwargs))
 
         return build
 
-    def _make(self, /, **kwargs: Any) -> Env:
+    def _make(self, /, **kwargs: Any) -> Any:
         source = self._find()
         if isinstance(source, str):
             # The engine checks what matters on every step, and names the env and the step.
@@ -141,13 +131,14 @@ class GymEnvs(EngineBuilder):
         else:
             env = source(**kwargs)
             if not isinstance(env, gym.Env):
-                raise SettingError("env.id", f"{self.id} gave a {type(env).__name__}, not a gymnasium.Env.{_cure(env)}")
+                raise SettingError(
+                    "env.id", f"{self.id} gave a {type(env).__name__}, not a gymnasium.Env.{_kind_hint(env)}"
+                )
             if self.max_episode_steps:
                 env = gym.wrappers.TimeLimit(env, self.max_episode_steps)
-        env = self._wrap(ScoreKeeper(env) if self.wrappers else env)
-        return gym.wrappers.FilterObservation(env, self._kept_keys(env.observation_space)) if self.drop_keys else env
+        return self._without_dropped_keys(self._wrap(ScoreKeeper(env) if self.wrappers else env))
 
-    def _make_vector(self, count: int, /, **kwargs: Any) -> VectorEnv:
+    def _make_vector(self, count: int, /, **kwargs: Any) -> Any:
         source = self._find()
         kwargs |= {"max_episode_steps": self.max_episode_steps} if self.max_episode_steps else {}
         if isinstance(source, str):
@@ -156,22 +147,23 @@ class GymEnvs(EngineBuilder):
             env = source(num_envs=count, **kwargs)
         if getattr(env, "num_envs", None) != count:
             raise SettingError("env.vectorized", f"{self.id}(num_envs={count}) must give a vector env of that size.")
-        env = self._wrap(env)
+        return self._without_dropped_keys(self._wrap(env), is_vector=True)
+
+    def _without_dropped_keys(self, env: Any, is_vector: bool = False) -> Any:
         if not self.drop_keys:
             return env
-        return gym.wrappers.vector.FilterObservation(env, self._kept_keys(env.single_observation_space))
-
-    def _kept_keys(self, space: Any) -> list[str | int]:
+        space = env.single_observation_space if is_vector else env.observation_space
         keys = list(space.spaces) if isinstance(space, gym.spaces.Dict) else []
         if unknown := [key for key in self.drop_keys if key not in keys]:
             raise SettingError(
                 "env.drop_keys", f"the observation has no key {unknown[0]}. It has: {', '.join(keys) or 'none'}."
             )
-        return [key for key in keys if key not in self.drop_keys]
+        wrappers: Any = gym.wrappers.vector if is_vector else gym.wrappers
+        return wrappers.FilterObservation(env, [key for key in keys if key not in self.drop_keys])
 
     def _wrap(self, env: Any) -> Any:
         for wrapper in self.wrappers:
-            env = wrapped(wrapper, env)
+            env = apply_wrapper(wrapper, env)
         return env
 
     def _find(self) -> str | Callable[..., Any]:
@@ -199,6 +191,10 @@ class GymEnvs(EngineBuilder):
                 raise SettingError("env.id", f"{name} belongs to a family with settings of its own. Add {family}.")
 
 
+def _is_batch_engine(source: Any) -> bool:
+    return isinstance(source, type) and issubclass(source, BatchEngine)
+
+
 def _over_registered(name: str, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Gymnasium would replace a whole dict among an id's registered arguments, though only one of its keys is set."""
     registered = {key: value for key, value in gym.registry[name].kwargs.items() if isinstance(kwargs.get(key), dict)}
@@ -211,12 +207,12 @@ def _own_copy(value: Any) -> Any:
     return [_own_copy(item) for item in value] if type(value) is list else value
 
 
-def _cure(env: Any) -> str:
+def _kind_hint(env: Any) -> str:
     if isinstance(env, gym.vector.VectorEnv):
         return " Set env.vectorized=true."
     if hasattr(env, "agent_iter"):
         return " Add env=pettingzoo, which takes two-player, turn-based games."
-    return f" {PARALLEL_CURE}" if hasattr(env, "possible_agents") else ""
+    return f" {PARALLEL_HINT}" if hasattr(env, "possible_agents") else ""
 
 
 def _package_hint(name: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from rltrain.envs.compat import discrete_action
 from rltrain.specs.spaces import MASK_KEY, EnvSpec, has_mask_key, space_tree
 from rltrain.utils.errors import SettingError
 from rltrain.utils.trees import descend, tree_map, walk
@@ -27,16 +28,17 @@ class AsInData(gym.Wrapper[Any, Any, Any, Any]):
 
     def reset(self, **options: Any) -> Any:
         observation, info = self.env.reset(**options)
-        return self._shown(observation), info
+        return self._reshaped(observation), info
 
     def step(self, action: Any) -> Any:
         own = tree_map(
             lambda part, value: np.asarray(value, part.space.dtype).reshape(part.space.shape)[()], self._parts, action
         )
-        observation, *others = self.env.step(own)
-        return self._shown(observation), *others
+        is_discrete = isinstance(self.env.action_space, gym.spaces.Discrete)
+        observation, *others = self.env.step(discrete_action(int(own)) if is_discrete else own)
+        return self._reshaped(observation), *others
 
-    def _shown(self, observation: Any) -> Any:
+    def _reshaped(self, observation: Any) -> Any:
         if isinstance(self._leaves, gym.spaces.Discrete) and observation >= self._leaves.start + self._leaves.n:
             raise ValueError(f"the data never showed the state {observation}. Name the env when you train.")
         return observation if isinstance(self._leaves, dict | tuple) else np.reshape(observation, self._leaves.shape)

@@ -1,25 +1,25 @@
-"""The protocol behind which every kind of env sits."""
+"""The interface through which the sampler drives every kind of env, in this process or in workers."""
 
 import enum
-import numbers
+import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
-from functools import cached_property
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
-from rltrain.envs.goals import GoalFunctions
-from rltrain.envs.lasting_state import EnvState
 from rltrain.specs.env_output import BatchOutMinimalBuffers
 from rltrain.specs.spaces import EnvSpec
-from rltrain.utils.trees import Array, Tree
+from rltrain.utils.errors import EnvError
+from rltrain.utils.trees import Tree
+
+HUNG = "it hung for longer than sampler.env_timeout_seconds."
+ONE_INSTANCE = "To train on a single instance, add sampler.num_envs=1 trainer.eval_envs=0."
+_PACKAGE = str(Path(__file__).parents[1])
 
 
 class EngineStatus(enum.IntEnum):
-    """rltrain's own codes. Those below 128 are left to engines."""
+    """rltrain's own codes in `engine_status`. Those below 128 are left to a `BatchEngine`."""
 
     OK = 0
     RAISED = 128
@@ -27,18 +27,21 @@ class EngineStatus(enum.IntEnum):
     HUNG = 130
     BAD_OUTPUT = 131
     LOST = 132
-    """The env was sound, but shared a worker with one that was not."""
+    """The env shared a batch or a worker with one that failed."""
     STARTED = 254
     """A vector env spent this step on its autoreset: the row holds a first observation and no transition."""
     PENDING = 255
     """Not stepped yet. It tells a pool which env a silent worker is stuck in."""
 
 
-@dataclass(frozen=True)
-class Fault:
+class Fault(NamedTuple):
     row: int
     status: EngineStatus
     detail: str
+
+
+class BadOutputError(Exception):
+    """An env returned something that its spaces do not allow."""
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,9 @@ class Traits:
     """What an engine knows of its envs once they have been reset."""
 
     mask_source: str | None = None
-    """Where they show their legal actions, if they do."""
+    """Where they give their action masks, if they do."""
     wraps_rewards: bool = False
-    """Whether `inner_score` is to be had."""
+    """Whether there are wrappers, beneath which `inner_score` is taken."""
     is_replayable: bool = True
     """Whether any row can be reset to a seed at any time."""
     unsaved_normalizer: str | None = None
@@ -59,83 +62,44 @@ class Traits:
     """The step at which a `TimeLimit` wrapper truncates an episode."""
 
 
-class BadOutputError(Exception):
-    """An env returned something that its spaces do not allow."""
-
-
 class Engine(ABC):
-    """Steps N envs in lockstep into `BatchOutMinimalBuffers`.
+    """Steps N envs in lockstep, and writes each env's output into its row of `out`.
 
-    An engine never resets by itself and never raises for an env's failure. It writes every row's
-    `engine_status` and returns the faults; the sampler decides whether to go on.
+    An engine never resets by itself and never raises for an env's failure. It writes every row's `engine_status` and
+    returns the faults, and the sampler decides whether to go on. Whatever else is needed of the envs is a method of
+    `LocalEngine`, which `ask` and `ask_all` run in the process that holds them.
     """
 
     spec: EnvSpec
     num_envs: int
+    out: BatchOutMinimalBuffers
+
+    def attach(self, out: BatchOutMinimalBuffers) -> None:
+        """Call once, before the first reset."""
+        self.out, out.spec_hash[:] = out, self.spec.hash
 
     @abstractmethod
-    def step(self, actions: Tree, out: BatchOutMinimalBuffers) -> Sequence[Fault]: ...
+    def step(self, actions: Tree) -> Sequence[Fault]: ...
 
     @abstractmethod
-    def reset(self, rows: Sequence[int], seeds: Sequence[int], out: BatchOutMinimalBuffers) -> Sequence[Fault]:
-        """Starts an episode in each of `rows`, and rebuilds any of these envs that failed."""
+    def reset(self, rows: Sequence[int], seeds: Sequence[int]) -> Sequence[Fault]:
+        """Starts an episode in each of `rows`, and first rebuilds any of these envs that failed."""
 
-    @abstractmethod
-    def traits(self) -> Traits: ...
+    def ask(self, row: int, method: str, *arguments: Any) -> Any:
+        """Calls a method whose first argument is a row."""
+        return getattr(self, method)(row, *arguments)
 
-    def inner_score(self, row: int) -> float:
-        """The episode's return beneath the user's wrappers."""
-        raise NotImplementedError
+    def ask_all(self, method: str, *arguments: Any) -> dict[int, Any]:
+        """Calls a method that returns a dict by row. The rows of a worker that has died are left out."""
+        answers: dict[int, Any] = getattr(self, method)(*arguments)
+        return answers
 
     def has_unsaved_randomness(self) -> bool:
-        """Whether envs have drawn from a global generator in a way that a checkpoint cannot repeat."""
+        """Whether envs have drawn from a worker's global generator, which no checkpoint holds."""
         return False
 
     @abstractmethod
-    def env_states(self) -> dict[int, EnvState]:
-        """By row. Envs that are one object have one entry, under their first row."""
-
-    @abstractmethod
-    def reachable_states(self) -> dict[int, dict[str, str]]:
-        """For the same rows, digests of all the state that the env's Python code can reach."""
-
-    @abstractmethod
-    def load_env_states(self, states: Mapping[int, list[Any] | None]) -> None:
-        """Takes one of the lists in each of those entries."""
-
-    def drain_info(self, row: int | None = None) -> "InfoTotals":
-        """The numbers that one env, or all, have put in `info` since the last call."""
-        return InfoTotals()
-
-    def heuristic_actions(self) -> Array | None:
-        """The moves of a game engine's own player, if it has one."""
-        return None
-
-    def goal_outcomes(self, achieved: Array, desired: Array) -> tuple[Array, Array | None]:
-        """A goal env's reward for each pair of goals, and if it has a function for that, whether the episode ends."""
-        return self._goal_functions(achieved, desired)
-
-    def first_layers(self) -> list[Any]:
-        """The first env's wrappers from the outermost in, and then that env."""
-        return []
-
-    @cached_property
-    def _goal_functions(self) -> GoalFunctions:
-        return GoalFunctions(self.first_layers)
-
-    def render(self) -> Any:
-        """A picture of the first env, if it can draw one."""
-        return None
-
-    @abstractmethod
-    def mark_broken(self, row: int) -> None:
-        """The sampler found this env's output unusable, so its next reset must rebuild it."""
-
-    def abandon(self) -> None:  # noqa: B027
-        """Called from another thread when a step hangs. If the step ever returns, it must write nothing."""
-
-    def close(self) -> None:  # noqa: B027
-        """Releases the envs."""
+    def close(self) -> None: ...
 
 
 class EngineBuilder(ABC):
@@ -151,60 +115,14 @@ class EngineBuilder(ABC):
     def build_engine(self, rows: range, timeout_seconds: float | None) -> Engine: ...
 
 
-class InfoTotals(dict[str, list[float]]):
-    """The sum, count, minimum and maximum of each number in envs' `info`, by its tag."""
-
-    latest: Mapping[Any, Any] | None = None
-    """The last step's `info`, unless that step ended its episode."""
-
-    def add(self, tag: str, value: float) -> None:
-        self._merge(tag, value, 1, value, value)
-
-    def add_totals(self, others: "InfoTotals") -> None:
-        for tag, entry in others.items():
-            self._merge(tag, *entry)
-
-    def _merge(self, tag: str, total: float, count: float, low: float, high: float) -> None:
-        entry = self.setdefault(tag, [0.0, 0, low, high])
-        entry[0] += total
-        entry[1] += count
-        if low < entry[2]:
-            entry[2] = low
-        if high > entry[3]:
-            entry[3] = high
-
-    def add_info(self, prefix: str, info: Mapping[Any, Any]) -> None:
-        for key, value in info.items():
-            if isinstance(value, float | int):
-                self.add(f"{prefix}/{key}", value)
-            elif isinstance(value, Mapping):
-                self.add_info(f"{prefix}/{key}", value)
-            elif _is_one_number(value):
-                self.add(f"{prefix}/{key}", float(value.item() if hasattr(value, "item") else value))
-
-    def add_step(self, info: Mapping[Any, Any], is_final: bool) -> None:
-        self.add_info("info", info)
-        self.latest = None if is_final else info
-        if is_final:
-            self.add_info("final_info", info)
-
-    def means(self) -> dict[str, float]:
-        return {tag: total / count for tag, (total, count, _, _) in self.items() if count}
+def agreed_spec(specs: Sequence[EnvSpec]) -> EnvSpec:
+    for spec in specs:
+        if spec.hash != specs[0].hash:
+            raise EnvError(f"The envs' spaces must agree (spec_hash), but one {specs[0]}, and another {spec}.")
+    return specs[0]
 
 
-def drained(totals: list[InfoTotals], row: int | None) -> InfoTotals:
-    """For an engine that keeps totals for each row. One row is drained when its episode has ended, or is cut."""
-    merged = InfoTotals()
-    for own in totals if row is None else [totals[row]]:
-        merged.add_totals(own)
-        if row is not None and own.latest:
-            merged.add_info("final_info", own.latest)
-        own.clear()
-        own.latest = None
-    return merged
-
-
-def _is_one_number(value: Any) -> bool:
-    if isinstance(value, np.ndarray | np.generic):
-        return value.size == 1 and value.dtype.kind in "biuf"
-    return isinstance(value, numbers.Real | Decimal) or (hasattr(value, "numel") and value.numel() == 1)
+def format_stack(frames: Iterable[traceback.FrameSummary]) -> str:
+    """Leaves out rltrain's own frames, so that the env's code stands out."""
+    own = [frame for frame in frames if not frame.filename.startswith(_PACKAGE)]
+    return "Traceback (most recent call last):\n" + "".join(traceback.format_list(own))

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from rltrain.envs.engine import BadOutputError
-from rltrain.specs.spaces import Space, integer_bounds, leaf_name, loses_fractions, space_tree
+from rltrain.specs.casting import cast_problem
+from rltrain.specs.spaces import Space, integer_bounds, leaf_name, space_tree
 from rltrain.utils.trees import Tree, descend, walk
 
 
@@ -20,16 +21,14 @@ class ObservationWriter:
     def write(self, observation: Tree, targets: Tree, rows: Any) -> None:
         for path, shape, dtype, bounds in self._leaves:
             try:
-                value = np.asarray(descend(observation, path))
+                value = np.asarray(descend(observation, path) if path else observation)
             except (KeyError, IndexError, TypeError, ValueError):
                 raise BadOutputError(f"{leaf_name(path)} is missing or is no array.") from None
-            # NumPy would broadcast a scalar over the whole row, and cut 0.7 down to 0, in silence.
+            # NumPy would silently broadcast a scalar over the whole row, and truncate 0.7 to 0.
             if value.shape != shape:
                 raise BadOutputError(f"{leaf_name(path)} has shape {value.shape}, but its space has {shape}.")
-            if value.dtype != dtype and loses_fractions(value, dtype):
-                raise BadOutputError(f"{leaf_name(path)} holds fractions or NaN, but its space has dtype {dtype}.")
-            if value.dtype != dtype and dtype.kind != "f" and (lost := value[value.astype(dtype) != value]).size:
-                raise BadOutputError(f"{leaf_name(path)} holds {lost[0]}, which its space's dtype {dtype} cannot.")
+            if value.dtype != dtype and dtype.kind != "f" and (problem := cast_problem(value, dtype)):
+                raise BadOutputError(f"{leaf_name(path)} {problem}")
             if bounds and not ((bounds[0] <= value) & (value < bounds[1])).all():
                 raise BadOutputError(f"{leaf_name(path)} is {value}, which is outside its space.")
-            descend(targets, path)[rows] = value[rows] if self._is_batched else value
+            (descend(targets, path) if path else targets)[rows] = value[rows] if self._is_batched else value

@@ -5,10 +5,10 @@ from typing import Any, NoReturn
 
 import gymnasium as gym
 
-from rltrain.envs.builders import PARALLEL_CURE, GymEnvs
+from rltrain.envs.builders import PARALLEL_HINT, GymEnvs
 from rltrain.envs.engine import BadOutputError, Engine
 from rltrain.envs.gym_engine import Env, GymEngine
-from rltrain.specs.env_output import BatchOutMinimalBuffers
+from rltrain.specs.spaces import EnvSpec
 from rltrain.utils.errors import SettingError
 from rltrain.utils.imports import locate, require_extra
 
@@ -20,9 +20,7 @@ class PettingZooEnvs(GymEnvs):
         require_extra("pettingzoo", "env.id", self.id)
         if self.vectorized:
             raise SettingError("env.vectorized", "PettingZoo's games have no vector form. Use sampler=processes.")
-        engine = _GameEngine([self._builder(self._make, row) for row in rows], timeout_seconds)
-        engine.spec = replace(engine.spec, seats=2)
-        return engine
+        return _GameEngine([self._builder(self._make, row) for row in rows], len(rows), timeout_seconds)
 
     def _make(self, /, **kwargs: Any) -> Env:
         factory = self._live or locate("env.id", self.id)
@@ -30,9 +28,7 @@ class PettingZooEnvs(GymEnvs):
             raise SettingError("env.id", f"must be module:factory, such as {self.id}:env.")
         game = self._wrap(factory(**kwargs))
         self._check_kind(game)
-        env: Env = _Turns(game)
-        if self.drop_keys:
-            env = gym.wrappers.FilterObservation(env, self._kept_keys(env.observation_space))
+        env: Env = self._without_dropped_keys(_Turns(game))
         return gym.wrappers.TimeLimit(env, self.max_episode_steps) if self.max_episode_steps else env
 
     def _check_kind(self, game: Any) -> None:
@@ -42,7 +38,7 @@ class PettingZooEnvs(GymEnvs):
             raise SettingError("env.id", f"{self.id} {reason}. Only two-player, turn-based, zero-sum games work.")
 
         if isinstance(game, ParallelEnv):
-            raise SettingError("env.id", f"{self.id} is a ParallelEnv. {PARALLEL_CURE} Then leave env=pettingzoo out.")
+            raise SettingError("env.id", f"{self.id} is a ParallelEnv. {PARALLEL_HINT} Then leave env=pettingzoo out.")
         if not isinstance(game, AECEnv):
             refuse(f"gave a {type(game).__name__}, not a pettingzoo.AECEnv")
         if len(players := game.possible_agents) != 2:
@@ -54,18 +50,14 @@ class PettingZooEnvs(GymEnvs):
 
 
 class _Turns(gym.Env[Any, Any]):
-    """Shows what the player to move sees, and pays the one who just moved."""
+    """The observation is that of the player to move, and the reward is that of the one who has just moved."""
 
     def __init__(self, game: Any) -> None:
-        self.env, self._players = game, list(game.possible_agents)
-        self.observation_space = game.observation_space(self._players[0])
-        self.action_space = game.action_space(self._players[0])
+        self.env, self.players = game, list(game.possible_agents)
+        self.observation_space = game.observation_space(self.players[0])
+        self.action_space = game.action_space(self.players[0])
         if hasattr(game, "action_masks"):
             self.action_masks = game.action_masks
-
-    @property
-    def seat(self) -> int:
-        return self._players.index(self.env.agent_selection)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         self.env.reset(seed=seed)
@@ -74,7 +66,7 @@ class _Turns(gym.Env[Any, Any]):
     def step(self, action: Any) -> Any:
         game, mover = self.env, self.env.agent_selection
         game.step(action)
-        first, second = (game.rewards.get(player, 0) for player in self._players)
+        first, second = (game.rewards.get(player, 0) for player in self.players)
         if abs(first + second) > 1e-6 * abs(first):
             raise BadOutputError(f"it paid its players {first} and {second}. Only zero-sum games work.")
         observation, info = self._view()
@@ -93,14 +85,17 @@ class _Turns(gym.Env[Any, Any]):
 
 
 class _GameEngine(GymEngine):
-    def _write_step(self, row: int, result: Any, out: BatchOutMinimalBuffers) -> None:
-        super()._write_step(row, result, out)
-        out.actor[row] = -1 if out.terminated[row] or out.truncated[row] else self._seat(row)
+    def _inspect_envs(self) -> EnvSpec:
+        return replace(super()._inspect_envs(), seats=2)
 
-    def _write_reset(self, row: int, result: Any, out: BatchOutMinimalBuffers) -> None:
-        super()._write_reset(row, result, out)
-        out.actor[row] = self._seat(row)
+    def _write_step(self, row: int, result: Any) -> None:
+        super()._write_step(row, result)
+        self.out.actor[row] = -1 if self.out.terminated[row] or self.out.truncated[row] else self._seat(row)
+
+    def _write_reset(self, row: int, result: Any) -> None:
+        super()._write_reset(row, result)
+        self.out.actor[row] = self._seat(row)
 
     def _seat(self, row: int) -> int:
-        turns: Any = self._envs[row].unwrapped
-        return int(turns.seat)
+        turns = self._envs[row].unwrapped
+        return int(turns.players.index(turns.env.agent_selection))

@@ -2,21 +2,20 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 
-from rltrain.envs.engine import Engine, EngineBuilder, EngineStatus, Fault, InfoTotals, Traits
+from rltrain.envs.engine import Engine, EngineBuilder, EngineStatus, Fault, Traits
 from rltrain.envs.gym_engine import BuilderPerEnv, EnvBuilder
-from rltrain.envs.lasting_state import EnvState
-from rltrain.envs.workers.handles import ProcessWorker, ThreadWorker
+from rltrain.envs.info import InfoTotals
 from rltrain.envs.workers.pool import EnginePool
 from rltrain.sampler.episodes import Episode, EpisodeLedger
 from rltrain.sampler.faults import FaultHandler
 from rltrain.sampler.games.match import Match, Opponent
 from rltrain.sampler.modes import SamplerExecutionMode
 from rltrain.sampler.output_check import OutputCheck
-from rltrain.sampler.restore import restore_envs, storable_states
+from rltrain.sampler.restore import load_env_states, restore_envs, save_envs
 from rltrain.specs.env_output import BatchOutMinimalBuffers
 from rltrain.specs.trajectory import TrajectoryBlock, TrajectoryBuffer
 from rltrain.system.resources import usable_cores
@@ -28,20 +27,19 @@ from rltrain.utils.trees import Array, Tree
 class DirectSamplerCore:
     """Steps an engine, records the steps, and owns resets, episode statistics and faults."""
 
-    def __init__(
-        self, engine: Engine, out: BatchOutMinimalBuffers, seed: int, faults: FaultHandler, evaluation: bool
-    ) -> None:
-        self.spec, self.num_envs, self.out = engine.spec, engine.num_envs, out
+    def __init__(self, engine: Engine, seed: int, faults: FaultHandler, evaluation: bool, score: str) -> None:
+        self.spec, self.num_envs, self.out, self.score = engine.spec, engine.num_envs, engine.out, score
         self.episodes = EpisodeLedger(self.num_envs, seed, evaluation)
         self.block = TrajectoryBlock(self.spec, self.num_envs, has_masks=False)
         self.traits = Traits()
-        self.score: Literal["inner", "outer"] = "inner"
+        self.records_info = False
+        """Whether the numbers in each step's `info` are recorded with it, as extra columns."""
         self.is_started = False
         self.before_reset: Callable[[], object] = lambda: None
-        """Called while the envs whose episode has ended still show its last state."""
+        """Called while the envs whose episode has ended are still in its last state."""
         self.match = Match(self.spec, self.num_envs) if self.spec.is_game else None
         self.faults, self._engine, self._evaluation = faults, engine, evaluation
-        self._check = OutputCheck(out, self.spec)
+        self._check = OutputCheck(self.out, self.spec)
         self._earlier_info = InfoTotals()
         self.recorded: dict[str, Array] = {}
         """Arrays with a row for each env, whose values are recorded with each step as extra columns."""
@@ -73,20 +71,15 @@ class DirectSamplerCore:
             if not builders or num_envs not in (None, len(builders)):
                 raise SettingError("num_envs", f"is {count}, but there are {len(builders)} builders.")
             env_builder, count = BuilderPerEnv(builders), len(builders)
-        faults = FaultHandler(max_restarts, max_fault_rate)
         if mode is SamplerExecutionMode.INLINE:
             engine = env_builder.build_engine(range(count), env_timeout_seconds)
-            out = BatchOutMinimalBuffers.allocate(count, engine.spec.observation_space, engine.spec.action_space)
+            spec = engine.spec
+            engine.attach(BatchOutMinimalBuffers.allocate(count, spec.observation_space, spec.action_space))
         else:
-            threaded = mode is SamplerExecutionMode.THREADS
-            workers = min(count, num_workers or (min(count, MOST_WORKERS) if threaded else usable_cores()))
-            engine = EnginePool(
-                env_builder, count, ThreadWorker if threaded else ProcessWorker, workers, env_timeout_seconds
-            )
-            out = engine.out
-        core = cls(engine, out, seed, faults, evaluation)
-        core.score = env_builder.score
-        return core
+            uses_threads = mode is SamplerExecutionMode.THREADS
+            workers = min(count, num_workers or (MOST_WORKERS if uses_threads else usable_cores()))
+            engine = EnginePool(env_builder, count, workers, uses_threads, env_timeout_seconds)
+        return cls(engine, seed, FaultHandler(max_restarts, max_fault_rate), evaluation, env_builder.score)
 
     @property
     def has_masks(self) -> bool:
@@ -106,26 +99,31 @@ class DirectSamplerCore:
         self.match.seed(self.episodes)
 
     def heuristic_actions(self) -> Array | None:
-        actions = self._engine.heuristic_actions()
-        return None if actions is None else np.asarray(actions, np.int64) - getattr(self.spec.action_space, "start", 0)
+        actions, by_worker = np.zeros(self.num_envs, np.int64), self._engine.ask_all("heuristic_actions")
+        for row, moves in by_worker.items():
+            actions[row : row + len(moves)] = np.asarray(moves, np.int64) - getattr(self.spec.action_space, "start", 0)
+        return actions if by_worker else None
 
-    def goal_outcomes(self, achieved: Array, desired: Array) -> tuple[Array, Array | None]:
-        return self._engine.goal_outcomes(achieved, desired)
+    def goal_outcomes(self, *arguments: Any) -> Any:
+        """Calls the first env's `GoalFunctions`."""
+        return self._engine.ask(0, "goal_outcomes", *arguments)
 
-    def first_layers(self) -> list[Any]:
-        return self._engine.first_layers()
+    def first_layers(self) -> Any:
+        """The first env's wrappers from the outermost in, and then that env. It must be in this process."""
+        return self._engine.ask(0, "layers")
 
     def render(self) -> Any:
-        return self._engine.render()
+        return self._engine.ask(0, "render")
 
     def reset_all_envs(self) -> None:
         """Starts a new episode in every env, and forgets the steps and scores of the unfinished ones."""
         self._reset(list(range(self.num_envs)))
         if not self.is_started:
-            self.is_started, self.traits = True, self._engine.traits()
+            traits = self._engine.ask_all("traits").values()
+            self.is_started, self.traits = True, max(traits, key=lambda own: own.mask_source is not None)
             self.block = TrajectoryBlock(self.spec, self.num_envs, self.has_masks)
             self._check.has_masks = self.has_masks
-            self._reset(self._accept(self._check.after_reset()))
+            self._reset(self.faults.accept(self._engine, self.episodes, self._check.after_reset()))
         self.block.clear()
 
     def rewind(self) -> None:
@@ -150,10 +148,13 @@ class DirectSamplerCore:
         episodes.steps += 1
         if env_actions is None:
             env_actions = self.spec.actions.to_env(actions)
-        faults = self._engine.step(env_actions, out)
+        faults = self._engine.step(env_actions)
         episodes.add_rewards(match.own_rewards(out.rewards) if match else out.rewards)
         if not self._evaluation:
             block.end_step(out)
+            if self.records_info:
+                infos = self._engine.ask_all("step_infos")
+                block.put_infos([infos.get(row, {}) for row in range(self.num_envs)])
             if match:
                 match.record(block, out)
         if self._cut_next:
@@ -179,15 +180,18 @@ class DirectSamplerCore:
 
     def drain_info(self) -> InfoTotals:
         totals, self._earlier_info = self._earlier_info, InfoTotals()
-        totals.add_totals(self._engine.drain_info())
+        totals.add_totals(*self._engine.ask_all("drain_info").values())
         return totals
 
-    def env_states(self) -> dict[int, EnvState]:
-        return self._engine.env_states()
+    def env_states(self) -> dict[int, Any]:
+        return self._engine.ask_all("env_states")
+
+    def reachable_states(self) -> dict[int, dict[str, str]]:
+        return self._engine.ask_all("reachable_states")
 
     def load_built_states(self) -> None:
         """Envs that save their state get back what they were built with."""
-        self._engine.load_env_states({row: state["built"] for row, state in self.env_states().items()})
+        load_env_states(self._engine, self.env_states(), "built")
 
     def has_unsaved_randomness(self) -> bool:
         return self._engine.has_unsaved_randomness()
@@ -195,35 +199,28 @@ class DirectSamplerCore:
     @contextlib.contextmanager
     def lent(self, faults: FaultHandler) -> Iterator["DirectSamplerCore"]:
         """An evaluation core on the same envs. Episodes that have not begun then begin again, and others are cut."""
-        engine, ledger = self._engine, self.episodes
-        self._earlier_info, states = self.drain_info(), engine.env_states()
-        rows = list(range(self.num_envs))
-        begun = [row for row in rows if ledger.started_at[row] < ledger.steps]
-        self.load_built_states()
-        borrower = DirectSamplerCore(engine, self.out, ledger.seed, faults, evaluation=True)
-        borrower.score = self.score
+        engine, episodes, rows = self._engine, self.episodes, list(range(self.num_envs))
+        self._earlier_info, states, unbegun = self.drain_info(), self.env_states(), episodes.unbegun()
+        load_env_states(engine, states, "built")
         try:
-            yield borrower
+            yield DirectSamplerCore(engine, episodes.seed, faults, True, self.score)
         finally:
-            engine.drain_info()
-            engine.load_env_states(
-                {row: s["now"] if row in begun else s["before_episode"] for row, s in states.items()}
-            )
-            ledger.numbers = [number if row in begun else number - 1 for row, number in enumerate(ledger.numbers)]
-            self._cut_next = sorted({*self._cut_next, *begun})
+            engine.ask_all("drain_info")
+            load_env_states(engine, states, "now")
+            load_env_states(engine, states, "before_episode", unbegun)
+            for row in unbegun:
+                episodes.numbers[row] -= 1
+            self._cut_next = sorted({*self._cut_next, *set(rows).difference(unbegun)})
             self._reset(rows)
 
     def state_dict(self) -> dict[str, Any]:
-        return {
+        return save_envs(self._engine) | {
             "episodes": self.episodes.state_dict(),
             "block": self.block.state_dict(),
-            "shown": {"obs": self.out.obs, "masks": self.out.masks},
             "faults": [self.faults.restarts, self.faults.engine_faults],
             "match": self.match and self.match.state_dict(),
             "cut_next": self._cut_next,
             "left_broken": self.faults.left_broken,
-            "envs": storable_states(self._engine),
-            "has_unsaved_randomness": self.has_unsaved_randomness(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> list[str]:
@@ -233,23 +230,11 @@ class DirectSamplerCore:
         self.faults.restarts, self.faults.engine_faults = state["faults"]
         reasons = self.match.load_state_dict(state["match"]) if self.match else []
         own_seats = self.match.own_seats(self.episodes) if self.match else 0
-        strayed, unsaved = restore_envs(self._engine, self.out, self.episodes, state["shown"], own_seats, state["envs"])
-        lost = sorted({*strayed, *state["left_broken"]})
+        lost, more_reasons = restore_envs(self._engine, self.episodes, state, own_seats)
         self._check.after_reset()
-        self._engine.drain_info()
         self._cut_next = sorted({*lost, *state["cut_next"]})
         self._reset(lost)
-        if state["has_unsaved_randomness"]:
-            reasons.append("an env in a worker draws from a global random generator")
-        if unsaved and not lost:
-            reasons.append(
-                f"{', '.join(unsaved[:3])} came back different. If that lasts across episodes, save it in the env's "
-                "state_dict(), and restore it in load_state_dict(state)"
-            )
-        if lost:
-            envs = ", ".join(map(str, lost))
-            reasons.append(f"the episode of env {envs} could not be restored, and was cut as a truncation")
-        return reasons
+        return reasons + more_reasons
 
     def close(self) -> None:
         self._engine.close()
@@ -265,7 +250,7 @@ class DirectSamplerCore:
         status = self.out.engine_status
         for row in np.flatnonzero(status == EngineStatus.STARTED).tolist():
             self.episodes.started_at[row], self.episodes.scores[row] = self.episodes.steps, 0
-        failed = self._accept(bad_output, faults)
+        failed = self.faults.accept(self._engine, self.episodes, bad_output, faults)
         if not self._evaluation:
             self.block.cut(status != 0)
             self.block.drop(status != 0)
@@ -283,31 +268,28 @@ class DirectSamplerCore:
     def _finish(self, row: int, was_cut: bool = False) -> None:
         other_score = None
         if self.traits.wraps_rewards:
-            inner, outer = self._engine.inner_score(row), float(self.episodes.scores[row])
+            inner, outer = self._engine.ask(row, "inner_score"), float(self.episodes.scores[row])
             self.episodes.scores[row], other_score = (inner, outer) if self.score == "inner" else (outer, inner)
         timed_out = self.match is not None and (was_cut or not self.out.terminated[row])
         if self.match and timed_out:
-            # Whoever was moving, so that the best checkpoint is never one that stalls.
+            # A time-out counts against the policy whoever was moving, so the best checkpoint is never one that stalls.
             paid = 0 if was_cut else self.match.own_rewards(self.out.rewards)[row]
             self.episodes.scores[row] += float(self.match.timeout_reward - paid)
-        info = self._engine.drain_info(row) if self._evaluation else None
+        info = self._engine.ask(row, "drain_episode_info", was_cut) if self._evaluation else None
         self.episodes.finish(row, was_cut, timed_out, other_score, info)
 
     def _reset(self, rows: list[int]) -> None:
         while rows:
             out = self.out
-            # What a failed step left here must not count against the new episode.
+            # A failed step may have left a NaN here, which would fail the new episode's check.
             out.rewards[rows] = 0
             if self.match:
                 self.match.forget(rows)
-            faults = self._engine.reset(rows, self.episodes.begin(rows), out)
+            faults = self._engine.reset(rows, self.episodes.begin(rows))
             bad_output = self._check.after_reset()
             if not (faults or bad_output or out.engine_status[rows].any()):
                 return
-            failed = self._accept(bad_output, faults)
+            failed = self.faults.accept(self._engine, self.episodes, bad_output, faults)
             # A worker that died in one env's reset took its other envs' episodes with it.
             self._cut_next += [] if self._evaluation else failed
             rows = failed
-
-    def _accept(self, bad_output: Sequence[Fault], faults: Sequence[Fault] = ()) -> list[int]:
-        return self.faults.accept(self._engine, self.out.engine_status, self.episodes, bad_output, faults)

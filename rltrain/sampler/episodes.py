@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltrain.envs.engine import InfoTotals
+from rltrain.envs.info import InfoTotals
 from rltrain.utils.seeding import episode_seed
 from rltrain.utils.trees import Array
 
@@ -23,7 +23,7 @@ class Episode(NamedTuple):
     length: int
     was_cut: bool
     timed_out: bool
-    """It is a game, and a limit ended it."""
+    """Whether it is a game that a step limit ended."""
     other_score: float | None = None
     """With wrappers: the return above them if the score is taken beneath, or the reverse."""
     info: InfoTotals | None = None
@@ -45,7 +45,7 @@ class EpisodeLedger:
         """Which of an evaluation's envs row 0 is."""
 
     def stand_in_for(self, env: int, number: int) -> None:
-        """Before its first reset, makes a ledger of one row play that env's episodes, from that one on."""
+        """Before its first reset, makes a sampler of one env play that env's episodes, starting with episode `number`."""
         # A game's seats alternate by `completed` plus the row, so the env's number has to be part of `completed`.
         self.first_env, self.numbers[0], self.completed[0] = env, number - 1, env + number
 
@@ -65,7 +65,7 @@ class EpisodeLedger:
         return self.seeds(rows)
 
     def add_rewards(self, rewards: Array) -> None:
-        # For a few envs, NumPy's conversion and sum take several times as long.
+        # For a few envs, a list is several times faster than NumPy.
         self.scores = list(map(operator.add, self.scores, rewards.tolist()))
 
     def unbegun(self) -> list[int]:

@@ -1,4 +1,4 @@
-"""What becomes of an env that fails, and how many failures a run puts up with."""
+"""Decides whether a run goes on after an env has failed."""
 
 import logging
 from collections.abc import Sequence
@@ -6,16 +6,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rltrain.envs.engine import Engine, EngineStatus, Fault
-from rltrain.envs.instances import ONE_INSTANCE
+from rltrain.envs.engine import ONE_INSTANCE, Engine, EngineStatus, Fault
 from rltrain.sampler.episodes import EpisodeLedger
 from rltrain.system.watchdog import Watchdog
 from rltrain.utils.errors import EnvError
-from rltrain.utils.trees import Array
 
 log = logging.getLogger(__name__)
 
-_FAULTS_TO_JUDGE_BY = 10
+_FEWEST_FAULTS_FOR_A_RATE = 10
 
 
 @dataclass
@@ -26,30 +24,30 @@ class FaultHandler:
     engine_faults: int = 0
     """Episodes that an engine gave up by itself, with a status code of its own."""
     episodes_before: int = 0
-    """Whole episodes in earlier ledgers."""
+    """Complete episodes of earlier evaluations, which count towards the fault rate."""
     left_broken: list[int] = field(default_factory=list)
     """Envs that failed while the run was stopping, and were not rebuilt."""
 
     def accept(
-        self, engine: Engine, status: Array, ledger: EpisodeLedger, bad_output: Sequence[Fault], faults: Sequence[Fault]
+        self, engine: Engine, episodes: EpisodeLedger, bad_output: Sequence[Fault], faults: Sequence[Fault] = ()
     ) -> list[int]:
         """Raises, or charges the faults to their budgets and returns the rows to rebuild."""
-        is_stopping = Watchdog.is_hurried and not ledger.is_evaluation
+        status, is_stopping = engine.out.engine_status, Watchdog.is_hurried and not episodes.is_evaluation
         bad_output = [fault for fault in bad_output if status[fault.row] in (0, EngineStatus.STARTED)]
         for fault in (*faults, *bad_output):
-            report = _report(ledger, fault.row, fault.detail)
+            report = _report(episodes, fault.row, fault.detail)
             if is_stopping:
                 # The signal that is stopping the run may have ended this env's simulator too.
                 log.warning("%s\nSaving without its episode.", report)
             else:
-                self._charge_restart(report + _single_instance_hint(ledger, fault))
+                self._charge_restart(report + _single_instance_hint(episodes, fault))
         own_codes = np.flatnonzero((status != 0) & (status < EngineStatus.RAISED)).tolist()
         for row in own_codes:
-            report = _report(ledger, row, f"its engine_status is {status[row]}.")
-            self._charge_engine_fault(report, self.episodes_before + int(ledger.completed.sum()))
+            report = _report(episodes, row, f"its engine_status is {status[row]}.")
+            self._charge_engine_fault(report, self.episodes_before + int(episodes.completed.sum()))
         for fault in bad_output:
             status[fault.row] = fault.status
-            engine.mark_broken(fault.row)
+            engine.ask(fault.row, "mark_broken")
         failed = [int(row) for row in np.flatnonzero((status != 0) & (status != EngineStatus.STARTED))]
         if is_stopping and failed != own_codes:
             self.left_broken += failed
@@ -66,7 +64,7 @@ class FaultHandler:
     def _charge_engine_fault(self, report: str, whole_episodes: int) -> None:
         self.engine_faults += 1
         ended = self.engine_faults + whole_episodes
-        if self.engine_faults >= _FAULTS_TO_JUDGE_BY and self.engine_faults > self.max_fault_rate * ended:
+        if self.engine_faults >= _FEWEST_FAULTS_FOR_A_RATE and self.engine_faults > self.max_fault_rate * ended:
             raise EnvError(
                 f"{report}\nFaults have ended {self.engine_faults} of {ended} episodes, which is more than "
                 f"sampler.max_fault_rate ({self.max_fault_rate:g})."
@@ -75,16 +73,16 @@ class FaultHandler:
             log.warning("%s\nResetting it. Further faults are counted in train/ or eval/engine_faults.", report)
 
 
-def _report(ledger: EpisodeLedger, row: int, detail: str) -> str:
-    length = ledger.steps - ledger.started_at[row]
+def _report(episodes: EpisodeLedger, row: int, detail: str) -> str:
+    length = episodes.steps - episodes.started_at[row]
     moment = f"step {length} of its episode" if length else "in reset"
-    kind = "Evaluation env" if ledger.is_evaluation else "Env"
-    return f"{kind} {row} failed at step {ledger.steps * len(ledger.started_at)} ({moment}): {detail.rstrip()}"
+    kind = "Evaluation env" if episodes.is_evaluation else "Env"
+    return f"{kind} {row} failed at step {episodes.steps * len(episodes.started_at)} ({moment}): {detail.rstrip()}"
 
 
-def _single_instance_hint(ledger: EpisodeLedger, fault: Fault) -> str:
+def _single_instance_hint(episodes: EpisodeLedger, fault: Fault) -> str:
     """An env may connect to its simulator only at its first reset, and fail there if another env holds it."""
-    is_a_later_env = fault.row or ledger.is_evaluation
-    if ledger.steps or not is_a_later_env or fault.status == EngineStatus.BAD_OUTPUT:
+    is_a_later_env = fault.row or episodes.is_evaluation
+    if episodes.steps or not is_a_later_env or fault.status == EngineStatus.BAD_OUTPUT:
         return ""
     return f"\nIf only one env can run at a time: {ONE_INSTANCE}"

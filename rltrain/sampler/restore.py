@@ -1,17 +1,19 @@
-"""Puts envs back into the middle of their episodes. Pickling would lose MuJoCo's and ALE's state in silence."""
+"""Saves envs in mid-episode, and restores them by replaying their episodes from their seeds and actions.
+
+Pickling them would silently lose the state of native simulators such as MuJoCo and ALE.
+"""
 
 import functools
 import hashlib
 import logging
 import secrets
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from rltrain.envs.engine import Engine
-from rltrain.envs.lasting_state import EnvState
 from rltrain.sampler.episodes import EpisodeLedger
-from rltrain.specs.env_output import BatchOutMinimalBuffers
 from rltrain.storage.archive import check_storable
 from rltrain.utils.errors import CheckpointError
 from rltrain.utils.fingerprint import changed_names
@@ -20,60 +22,75 @@ from rltrain.utils.trees import Array, leaves
 
 log = logging.getLogger(__name__)
 
-_SAVED = ("before_episode", "now")
+_MOMENTS = ("before_episode", "now")
 
 
-def storable_states(engine: Engine) -> dict[int, Any]:
-    """An env whose `state_dict` cannot be stored counts as one with unsaved state, which must not cost the run."""
-    salt, reachable = secrets.token_hex(16), engine.reachable_states()
-    states: dict[int, Any] = {
-        row: {**state, "built": None, "salt": salt, "unsaved": _salted(reachable.get(row, {}), salt)}
-        for row, state in engine.env_states().items()
-    }
+def load_env_states(engine: Engine, states: dict[int, Any], moment: str, rows: Collection[int] | None = None) -> None:
+    """Gives envs the cross-episode state that they had when `built`, `before_episode`, or `now`."""
+    for row, state in states.items():
+        if state[moment] and (rows is None or row in rows):
+            engine.ask(row, "load_env_state", state[moment])
+
+
+def save_envs(engine: Engine) -> dict[str, Any]:
+    """An env whose `state_dict` cannot be stored makes a resume inexact, but does not fail the run."""
+    states = {row: {name: state[name] for name in _MOMENTS} for row, state in engine.ask_all("env_states").items()}
+    salt = secrets.token_hex(16)
+    digests = _digests(engine, salt)
     try:
         check_storable(states)
     except CheckpointError as error:
         _warn_once(f"The env's state is not saved. {error}")
-        return {row: {"before_episode": None, "now": None, "unsaved": {"its state_dict()": ""}} for row in states}
-    return {row: state | {name: without_secrets(state[name]) for name in _SAVED} for row, state in states.items()}
+        states = {row: dict.fromkeys(_MOMENTS) for row in states}
+        digests = {row: {"its state_dict()": ""} for row in states}
+    return {
+        "shown": {"obs": engine.out.obs, "masks": engine.out.masks},
+        "envs": {
+            row: without_secrets(state) | {"salt": salt, "unsaved": digests.get(row, {})}
+            for row, state in states.items()
+        },
+        "has_unsaved_randomness": engine.has_unsaved_randomness(),
+    }
 
 
 def restore_envs(
-    engine: Engine,
-    out: BatchOutMinimalBuffers,
-    ledger: EpisodeLedger,
-    shown: Any,
-    own_seats: Array | int,
-    saved: dict[int, Any] | None,
+    engine: Engine, episodes: EpisodeLedger, saved: dict[str, Any], own_seats: Array | int
 ) -> tuple[list[int], list[str]]:
-    """Returns the rows that did not arrive at `shown`, and the names of the unsaved state that differs."""
-    lacking = []
-    if saved is None:
-        # Format 1 has no fingerprints. An env that remembers earlier episodes differs after a second replay.
-        _replay_episodes(engine, out, ledger, shown, own_seats, {})
-        saved = {row: state | {"before_episode": state["built"]} for row, state in engine.env_states().items()}
-        lacking = ["its state_dict()"] if any(state["now"] for state in saved.values()) else []
-    saved = {row: state | {name: with_secrets(state[name]) for name in _SAVED} for row, state in saved.items()}
-    if engine.env_states().keys() != saved.keys():
-        # Envs that are one object have been shared out among other workers.
-        lacking += ["the envs' state"] if any(state["now"] or state["unsaved"] for state in saved.values()) else []
-        saved = {}
-    strayed = _replay_episodes(engine, out, ledger, shown, own_seats, saved)
-    if not saved:
-        return strayed, lacking
-    engine.load_env_states({row: state["now"] for row, state in saved.items()})
-    if salt := next(iter(saved.values())).get("salt"):
-        restored = {row: _salted(digests, salt) for row, digests in engine.reachable_states().items()}
-    else:
-        # Earlier checkpoints have only the quick fingerprint of the layers' attributes.
-        restored = {row: state["unsaved"] for row, state in engine.env_states().items()}
-    differing = (name for row, state in saved.items() for name in changed_names(state["unsaved"], restored[row]))
-    return strayed, lacking + list(dict.fromkeys(differing))
+    """Returns the rows whose episode could not be restored, and the reasons why the restore is not exact."""
+    states, current, differing = saved["envs"] or {}, engine.ask_all("env_states"), []
+    if current.keys() != states.keys():
+        # A batch of envs has one state, which does not fit once the envs are shared out among other workers.
+        has_state = any(state["now"] for state in (*states.values(), *current.values())) or any(
+            _digests(engine, "").values()
+        )
+        states, differing = {}, ["the envs' state"] * has_state
+    states = {row: state | {name: with_secrets(state[name]) for name in _MOMENTS} for row, state in states.items()}
+    lost = sorted({*_replay_episodes(engine, episodes, saved["shown"], own_seats, states), *saved["left_broken"]})
+    load_env_states(engine, states, "now")
+    engine.ask_all("drain_info")
+    digests = _digests(engine, states[0].get("salt", "")) if states else {}
+    differing += [name for row, state in states.items() for name in changed_names(state["unsaved"], digests[row])]
+    reasons = ["an env in a worker draws from a global random generator"] if saved["has_unsaved_randomness"] else []
+    if lost:
+        reasons.append(
+            f"the episode of env {', '.join(map(str, lost))} could not be restored, and was cut as a truncation"
+        )
+    elif differing:
+        reasons.append(
+            f"{', '.join(list(dict.fromkeys(differing))[:3])} came back different. If that lasts across episodes, save it "
+            "in the env's state_dict(), and restore it in load_state_dict(state)"
+        )
+    return lost, reasons
 
 
-def _salted(digests: dict[str, str], salt: str) -> dict[str, str]:
-    """An attribute may be a password, whose plain digest could be looked up in a table."""
-    return {name: hashlib.blake2b((salt + part).encode(), digest_size=8).hexdigest() for name, part in digests.items()}
+def _digests(engine: Engine, salt: str) -> dict[int, dict[str, str]]:
+    """They are salted, since an attribute may be a password, whose plain digest could be looked up in a table."""
+    return {
+        row: {
+            name: hashlib.blake2b((salt + part).encode(), digest_size=8).hexdigest() for name, part in digests.items()
+        }
+        for row, digests in engine.ask_all("reachable_states").items()
+    }
 
 
 @functools.cache
@@ -82,47 +99,40 @@ def _warn_once(message: str) -> None:
 
 
 def _replay_episodes(
-    engine: Engine,
-    out: BatchOutMinimalBuffers,
-    ledger: EpisodeLedger,
-    shown: Any,
-    own_seats: Array | int,
-    saved: dict[int, EnvState],
+    engine: Engine, episodes: EpisodeLedger, shown: Any, own_seats: Array | int, states: dict[int, Any]
 ) -> list[int]:
-    """Replays each episode from its seed and actions. Returns the rows that did not arrive at `shown`.
+    """Returns the rows that did not arrive at the saved observations, masks and returns.
 
-    Engines step in lockstep, so each episode starts when it has to in order for all to arrive together.
-    Until then its env idles through throw-away episodes.
+    Engines step in lockstep, so each episode starts at the step that lets all of them arrive together. Until then its
+    env plays episodes that are thrown away.
     """
-    everyone, layout = list(range(engine.num_envs)), engine.spec.actions.layout
-    first_step = ledger.steps - len(ledger.actions)
-    starts = np.array(ledger.started_at) - first_step
+    all_rows, layout, out = list(range(engine.num_envs)), engine.spec.actions.layout, engine.out
+    starts = np.array(episodes.started_at) - (episodes.steps - len(episodes.actions))
     lost = starts < 0
-    if lost.all() or not engine.traits().is_replayable:
-        return everyone
-    actions_taken = list(ledger.actions)
-    scores = np.zeros(engine.num_envs)
-    due = np.ones(engine.num_envs, np.bool_)
+    if lost.all() or not engine.ask_all("traits")[0].is_replayable:
+        return all_rows
+    actions_taken = list(episodes.actions)
+    scores, needs_reset = np.zeros(engine.num_envs), np.ones(engine.num_envs, np.bool_)
     for step in range(starts[~lost].min(), len(actions_taken) + 1):
-        if rows := np.flatnonzero(due | (starts == step)).tolist():
-            engine.load_env_states({row: saved[row]["before_episode"] for row in rows if row in saved})
-            if engine.reset(rows, ledger.seeds(rows), out):
-                return everyone
+        if rows := np.flatnonzero(needs_reset | (starts == step)).tolist():
+            load_env_states(engine, states, "before_episode", rows)
+            if engine.reset(rows, episodes.seeds(rows)):
+                return all_rows
             scores[rows] = 0
         if step == len(actions_taken):
             break
         actions, idle = actions_taken[step].copy(), lost | (starts > step)
-        own = out.actor == own_seats if engine.spec.is_game else True
+        is_own_move = out.actor == own_seats if engine.spec.is_game else True
         if layout.discrete_sizes:
-            # A replay that has strayed must not hand the env an illegal action. A heuristic knows no masks.
-            lost |= ~idle & own & ~layout.are_legal(actions, out.masks)
+            # A replay that has diverged must not give the env an illegal action. An opponent may ignore masks.
+            lost |= ~idle & is_own_move & ~layout.are_legal(actions, out.masks)
             first_legal = layout.from_scores(out.masks, np.zeros((len(actions), layout.continuous_dims)))
             actions[idle | lost] = first_legal[idle | lost]
-        engine.step(engine.spec.actions.to_env(actions), out)
-        scores += np.where(own, out.rewards, -out.rewards)
-        due = out.terminated | out.truncated | (out.engine_status != 0)
-        lost |= due & ~idle
-    lost |= scores != ledger.scores
+        engine.step(engine.spec.actions.to_env(actions))
+        scores += np.where(is_own_move, out.rewards, -out.rewards)
+        needs_reset = out.terminated | out.truncated | (out.engine_status != 0)
+        lost |= needs_reset & ~idle
+    lost |= scores != episodes.scores
     for now, then in zip(leaves((out.obs, out.masks)), leaves((shown["obs"], shown["masks"])), strict=True):
         lost |= (now != then).any(axis=tuple(range(1, now.ndim)))
     return [int(row) for row in np.flatnonzero(lost)]

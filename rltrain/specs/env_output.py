@@ -1,10 +1,7 @@
 """The record that one step of N envs writes."""
 
-import math
-import mmap
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -31,7 +28,7 @@ class BatchOutMinimalBuffers:
     engine_status: Array
     """uint8: 0, or an `EngineStatus` code."""
     spec_hash: Array
-    """uint64: names the layout of observations and actions."""
+    """uint64: a hash of the layout of observations and actions."""
 
     @classmethod
     def allocate(
@@ -54,20 +51,3 @@ class BatchOutMinimalBuffers:
         """Writable views of all rows or of a range of them, with no copy."""
         part = slice(rows.start, rows.stop, rows.step)
         return BatchOutMinimalBuffers(**tree_map(lambda array: array[part], vars(self)))
-
-
-class Arena:
-    """Carves arrays out of one block of memory, at the same offsets in every process that maps it."""
-
-    def __init__(self, memory: mmap.mmap | None = None) -> None:
-        """With no memory it hands out ordinary arrays, and `size` tells how much they would take."""
-        self._memory = memory
-        self.size = 0
-
-    def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
-        offset = self.size
-        # Whole cache lines, so that no two fields share one.
-        self.size += math.ceil(math.prod(shape) * np.dtype(dtype).itemsize / 64) * 64
-        if self._memory is None:
-            return np.zeros(shape, dtype)
-        return np.ndarray(shape, dtype, self._memory, offset)

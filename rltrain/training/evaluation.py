@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from rltrain.backends.executor import Executor
-from rltrain.envs.engine import InfoTotals
+from rltrain.envs.info import InfoTotals
 from rltrain.envs.lasting_state import SHARED
 from rltrain.learning.actor import Actor
 from rltrain.learning.model import Model

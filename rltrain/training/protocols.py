@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from rltrain.backends.executor import Executor
-from rltrain.envs.engine import InfoTotals
+from rltrain.envs.info import InfoTotals
 from rltrain.sampler.episodes import Episode
 from rltrain.specs.batch import TransitionBatch
 from rltrain.specs.trajectory import TrajectoryBlock

@@ -30,8 +30,8 @@ class Match:
         self._rows, self._movers = np.arange(num_envs), np.zeros(num_envs, np.int8)
         self._own_seats = np.zeros(num_envs, np.int64)
         self._random = np.random.default_rng(0)
-        self._is_open = np.zeros(num_envs, np.bool_)
-        self._open = {
+        self._is_pending = np.zeros(num_envs, np.bool_)
+        self._pending = {
             "states": allocate(spec.observation_space, num_envs),
             "actions": np.zeros(num_envs, np.int64),
             "masks": np.zeros((num_envs, spec.action_size), np.uint8),
@@ -39,15 +39,15 @@ class Match:
         }
         """Each env's last own move, while it waits for the opponent's answer."""
 
-    def seed(self, ledger: EpisodeLedger) -> None:
-        self._random = np.random.default_rng(derive_seed(ledger.seed, "opponent", ledger.is_evaluation))
+    def seed(self, episodes: EpisodeLedger) -> None:
+        self._random = np.random.default_rng(derive_seed(episodes.seed, "opponent", episodes.is_evaluation))
 
-    def own_seats(self, ledger: EpisodeLedger) -> Array:
-        return np.zeros_like(self._rows) if self.opponent is None else (ledger.completed + self._rows) % 2
+    def own_seats(self, episodes: EpisodeLedger) -> Array:
+        return np.zeros_like(self._rows) if self.opponent is None else (episodes.completed + self._rows) % 2
 
-    def choose(self, actions: Array, out: BatchOutMinimalBuffers, ledger: EpisodeLedger) -> Array:
+    def choose(self, actions: Array, out: BatchOutMinimalBuffers, episodes: EpisodeLedger) -> Array:
         """The policy's actions, with the opponent's in their place where it is to move."""
-        self._movers[:], self._own_seats = out.actor, self.own_seats(ledger)
+        self._movers[:], self._own_seats = out.actor, self.own_seats(episodes)
         self.was_own_move = self._movers == self._own_seats
         if self.opponent is None:
             return actions
@@ -68,25 +68,25 @@ class Match:
             block.same_seat[step] = out.actor == self._movers
             return
         own = self.was_own_move
-        rewards = self.own_rewards(block.rewards[step]) + np.where(own, 0, self._open["rewards"])
-        for name, waiting in self._open.items():
-            tree_map(lambda column, kept: _exchange(column[step], kept, own), getattr(block, name), waiting)
-        block.rewards[step] = self._open["rewards"][:] = rewards
-        self._is_open |= own
-        closes = self._is_open & (block.terminated[step] | (out.actor == self._own_seats))
-        self._is_open &= ~closes
-        block.drop(~closes)
+        rewards = self.own_rewards(block.rewards[step]) + np.where(own, 0, self._pending["rewards"])
+        for name, pending in self._pending.items():
+            tree_map(lambda column, kept: _exchange(column[step], kept, own), getattr(block, name), pending)
+        block.rewards[step] = self._pending["rewards"][:] = rewards
+        self._is_pending |= own
+        completes = self._is_pending & (block.terminated[step] | (out.actor == self._own_seats))
+        self._is_pending &= ~completes
+        block.drop(~completes)
 
     def forget(self, rows: list[int]) -> None:
-        self._is_open[rows] = False
+        self._is_pending[rows] = False
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"open": self._open, "is_open": self._is_open, "random": self._random.bit_generator.state}
+        state = {"open": self._pending, "is_open": self._is_pending, "random": self._random.bit_generator.state}
         return state | {"opponent": getattr(self.opponent, "weights_sha256", None)}
 
     def load_state_dict(self, state: dict[str, Any]) -> list[str]:
         """Returns the reasons, if any, why play will not go on exactly as it would have."""
-        assign((self._open, self._is_open), (state["open"], state["is_open"]))
+        assign((self._pending, self._is_pending), (state["open"], state["is_open"]))
         self._random.bit_generator.state = state["random"]
         return [] if state["opponent"] == self.state_dict()["opponent"] else ["the opponent's run has trained on"]
 

@@ -1,0 +1,226 @@
+"""What every engine does with the envs in its own process: builds them, guards their calls, and reads their state."""
+
+import contextlib
+import itertools
+import traceback
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+from weakref import WeakValueDictionary
+
+import gymnasium as gym
+
+from rltrain.envs.compat import allow_short_reset
+from rltrain.envs.engine import HUNG, ONE_INSTANCE, BadOutputError, Engine, EngineStatus, Fault, Traits, format_stack
+from rltrain.envs.goals import GoalFunctions
+from rltrain.envs.info import Info, InfoTotals
+from rltrain.envs.lasting_state import (
+    EnvState,
+    LastingState,
+    layers_of,
+    shaping_wrappers,
+    stateful_observers,
+    time_limit,
+    unsaved_normalizer,
+)
+from rltrain.envs.masks import MaskFinder
+from rltrain.envs.randomness import EpisodeSeeder
+from rltrain.envs.reachable import reachable_state
+from rltrain.specs.info import numeric_info
+from rltrain.specs.spaces import EnvSpec
+from rltrain.system.watchdog import EnvHung, Watchdog
+from rltrain.utils.errors import SettingError
+from rltrain.utils.trees import Array
+
+# `sys.exit()` inside an env is a failure of that env, and must not pass for a finished run.
+_ENV_FAILURES = (Exception, SystemExit, EnvHung)
+_in_use: WeakValueDictionary[int, "HostedEnv"] = WeakValueDictionary()
+
+
+class HostedEnv:
+    """One env object with its wrappers, and the state that it carries across episodes."""
+
+    def __init__(self, env: Any, outer_layers: Sequence[Any] = ()) -> None:
+        self._key, own = id(getattr(env, "unwrapped", env)), layers_of(env)
+        if _in_use.setdefault(self._key, self) is not self:
+            raise SettingError(
+                "env.id", f"it gave the same object twice, and two envs cannot share one. {ONE_INSTANCE}"
+            )
+        single_env = own if isinstance(env, gym.Env) else []
+        for layer in single_env:
+            if isinstance(layer, gym.Env):
+                allow_short_reset(layer)
+        self.layers = [*outer_layers, *own]
+        self.state, self._seed_episode = LastingState(self.layers), EpisodeSeeder(single_env)
+
+    def begin_episode(self, seed: int) -> None:
+        self.state.begin_episode()
+        self._seed_episode(seed)
+
+    def release(self) -> None:
+        if _in_use.get(self._key) is self:
+            del _in_use[self._key]
+
+
+class LocalEngine(Engine):
+    """Each builder makes an object that steps one env, or a batch of them. A batch fails and is rebuilt as a whole."""
+
+    def __init__(self, builders: Sequence[Callable[[], Any]], num_envs: int, timeout_seconds: float | None) -> None:
+        self.num_envs, self._batch_size = num_envs, num_envs // len(builders)
+        self._builders = dict(zip(range(0, num_envs, self._batch_size), builders, strict=True))
+        # Each of these three is keyed by the object's first row.
+        self._envs: dict[int, Any] = {}
+        self._hosted: dict[int, HostedEnv] = {}
+        self._broken: set[int] = set()
+        self._infos: list[Info] = [{}] * num_envs
+        """The `info` of each env's last step."""
+        self._totals = [InfoTotals() for _ in range(num_envs)]
+        self._masks, self._is_abandoned = MaskFinder(), False
+        self._watchdog, self._calls = Watchdog(timeout_seconds), itertools.count(1)
+        try:
+            for row in self._builders:
+                self._build(row)
+            self.spec = self._inspect_envs()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        for row in self._envs:
+            self._close_env(row)
+        self._watchdog.stop()
+
+    # The methods for `ask`.
+
+    def layers(self, row: int) -> list[Any]:
+        """The env's wrappers from the outermost in, and then the env."""
+        return self._hosted[row].layers
+
+    def render(self, row: int) -> Any:
+        return self._envs[row].render()
+
+    def goal_outcomes(self, row: int, *arguments: Any) -> Any:
+        return self._goal_functions(*arguments)
+
+    def load_env_state(self, row: int, state: list[Any] | None) -> None:
+        self._hosted[row].state.load(state)
+
+    def mark_broken(self, row: int) -> None:
+        """Makes the row's next reset rebuild its env. One row of a batch cannot be rebuilt, so it is only reset."""
+        if self._batch_size == 1:
+            self._broken.add(row)
+
+    def drain_episode_info(self, row: int, was_cut: bool) -> InfoTotals:
+        if was_cut:
+            self._totals[row].add_info("final_info/", self._infos[row])
+        totals, self._totals[row] = self._totals[row], InfoTotals()
+        return totals
+
+    # The methods for `ask_all`.
+
+    def traits(self) -> dict[int, Traits]:
+        return {0: self._traits()}
+
+    def env_states(self) -> dict[int, EnvState]:
+        return {row: hosted.state.read() for row, hosted in self._hosted.items()}
+
+    def reachable_states(self) -> dict[int, dict[str, str]]:
+        """Digests of all the state that each env's Python code can reach."""
+        return reachable_state({row: hosted.layers for row, hosted in self._hosted.items()})
+
+    def step_infos(self) -> dict[int, dict[str, Array]]:
+        return {row: numeric_info(info) for row, info in enumerate(self._infos)}
+
+    def drain_info(self) -> dict[int, InfoTotals]:
+        return {row: self.drain_episode_info(row, was_cut=False) for row in range(self.num_envs)}
+
+    def heuristic_actions(self) -> dict[int, Array]:
+        """The moves of a game engine's own player, if it has one, as one array under the engine's first row."""
+        return {}
+
+    def abandon(self) -> dict[int, None]:
+        """Called from another thread when a step hangs. If that step ever returns, it writes nothing."""
+        self._is_abandoned = True
+        return {}
+
+    @abstractmethod
+    def _inspect_envs(self) -> EnvSpec:
+        """Called once the envs are built. If it raises, they are closed."""
+
+    def _host(self, row: int, env: Any) -> dict[int, HostedEnv]:
+        return {row: HostedEnv(env)}
+
+    def _traits(self) -> Traits:
+        layers = self.layers(0)
+        return Traits(
+            self._masks.source,
+            unsaved_normalizer=unsaved_normalizer(layers),
+            warnings=[*(self._masks.warnings or ()), *stateful_observers(layers)],
+            wrappers=shaping_wrappers(layers),
+            time_limit=time_limit(layers),
+        )
+
+    @cached_property
+    def _goal_functions(self) -> GoalFunctions:
+        return GoalFunctions(lambda: self.layers(0))
+
+    def _guard(self, row: int, write: Callable[..., None], call: Callable[..., Any], *arguments: Any) -> list[Fault]:
+        """Runs `call` under the watchdog, and then `write(row, result)`. A failure of either becomes a fault."""
+        watchdog = self._watchdog
+        try:
+            watchdog.call = next(self._calls)
+            result = None if self._is_abandoned else call(*arguments)
+            watchdog.call = 0
+            if not self._is_abandoned:
+                write(row, result)
+            return []
+        except _ENV_FAILURES as error:
+            watchdog.call = 0
+            status, detail = _describe_failure(error)
+        self._broken.add(row)
+        if not self._is_abandoned:
+            self.out.engine_status[row : row + self._batch_size] = EngineStatus.LOST
+            self.out.engine_status[row] = status
+        where = "in the batch of envs that begins with this one, " if self._batch_size > 1 else ""
+        return [Fault(row, status, where + detail)]
+
+    def _take_info(self, row: int, info: Info, is_final: bool) -> None:
+        self._infos[row] = info
+        self._totals[row].add_info("info/", info)
+        if is_final:
+            self._totals[row].add_info("final_info/", info)
+
+    def _build(self, row: int) -> None:
+        env = self._builders[row]()
+        self._hosted |= self._host(row, env)
+        self._envs[row] = env
+
+    def _rebuild_if_broken(self, row: int) -> None:
+        """The new env gets the cross-episode state that the old one had before its last episode."""
+        if row in self._broken:
+            states = {own: self._hosted[own].state.before_episode for own in self._hosted_rows(row)}
+            self._close_env(row)
+            self._build(row)
+            for own, state in states.items():
+                self.load_env_state(own, state)
+            self._broken.discard(row)
+
+    def _close_env(self, row: int) -> None:
+        for own in self._hosted_rows(row):
+            self._hosted[own].release()
+        with contextlib.suppress(*_ENV_FAILURES):
+            self._watchdog.call = next(self._calls)
+            self._envs[row].close()
+
+    def _hosted_rows(self, row: int) -> list[int]:
+        return [own for own in range(row, row + self._batch_size) if own in self._hosted]
+
+
+def _describe_failure(error: BaseException) -> tuple[EngineStatus, str]:
+    if isinstance(error, BadOutputError):
+        return EngineStatus.BAD_OUTPUT, str(error)
+    stack = format_stack(traceback.extract_tb(error.__traceback__))
+    if isinstance(error, EnvHung):
+        return EngineStatus.HUNG, f"{HUNG}\n{stack}"
+    return EngineStatus.RAISED, f"it raised:\n{stack}{''.join(traceback.format_exception_only(error))}"
