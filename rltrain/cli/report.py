@@ -3,16 +3,14 @@
 import argparse
 import json
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from rltrain.report import tables
 from rltrain.report.aggregate import read_ranges
-from rltrain.report.building import Report, build_report, files_of
+from rltrain.report.building import Report
 from rltrain.storage.folder import shown_path
 from rltrain.system.files import write_text
 from rltrain.utils.settings import check
@@ -32,19 +30,10 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_intermixed_args(arguments)
     threshold = check("--threshold", options.threshold, float | None)
     folders = [folder.expanduser() for folder in options.folders]
-    report = build_report(folders, threshold, options.ranges and read_ranges(options.ranges.expanduser()))
+    report = Report(folders, threshold, options.ranges and read_ranges(options.ranges.expanduser()))
     ending = _write(report, folders[0])
     if options.json:
-        groups = [row.figures for ranking in report.rankings for row in ranking.rows]
-        verdicts = [verdict for ranking in report.rankings for verdict in ranking.verdicts]
-        failed, unfinished, unscored = (list(map(str, runs)) for runs in report.left_out.values())
-        figures = {"groups": groups, "aggregate": report.aggregate.rows, "ranges": report.aggregate.ranges}
-        print(
-            json.dumps(
-                figures
-                | {"failed": failed, "unfinished": unfinished, "unscored": unscored, "notes": report.notes + verdicts}
-            )
-        )
+        print(json.dumps(report.to_json()))
     else:
         _print(report)
     print(ending, file=sys.stderr if options.json else sys.stdout)
@@ -53,7 +42,7 @@ def main(arguments: list[str]) -> int:
 
 def _write(report: Report, folder: Path) -> str:
     try:
-        for name, text in files_of(report).items():
+        for name, text in report.files().items():
             write_text(folder / name, text)
     except OSError as error:
         return f"No page was written to {shown_path(folder)}: {error.strerror}. Name a folder of your own first."
@@ -64,21 +53,14 @@ def _print(report: Report) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 1000
-
-    def show(title: str, headings: Sequence[str], rows: list[list[str]], *lines: str) -> None:
-        columns = (Column(name, justify="left" if name == "setting" else "right", overflow="fold") for name in headings)
+    for section in report.sections + report.overall:
+        rows = section.rows
+        columns = (Column(name, justify="left" if name == "setting" else "right", overflow="fold") for name in rows[0])
         table = Table(*columns, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), show_edge=False)
-        for cells in rows[:_MOST_ROWS]:
-            table.add_row(*cells)
+        for row in rows[:_MOST_ROWS]:
+            table.add_row(*row.values())
         more = [f"The page has all {len(rows)} settings."] if len(rows) > _MOST_ROWS else []
-        console.print(title, table, *more, *lines, "", sep="\n")
-
-    for ranking in report.rankings:
-        rows = [tables.cells(row, ranking) for row in ranking.rows]
-        show(ranking.title, tables.headings(ranking), rows, tables.caption(ranking), *ranking.verdicts)
-    if (overall := report.aggregate).rows:
-        rows = [tables.aggregate_cells(row, overall) for row in overall.rows]
-        show(f"Over {len(overall.ranges)} envs", tables.AGGREGATE_HEADINGS, rows, tables.aggregate_caption(overall))
+        console.print(section.title, table, *more, section.caption, *section.verdicts, "", sep="\n")
     for heading, runs in report.left_out.items():
         if runs:
             print(f"{heading}:", *(f"{folder}: {reason}" for folder, reason in runs.items()), sep="\n  ")

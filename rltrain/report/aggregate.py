@@ -1,27 +1,24 @@
-"""Each setting over all envs, as in Agarwal et al. (2021)."""
+"""Aggregates each setting's scores over envs, as in Agarwal et al. (2021)."""
 
 import csv
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from rltrain.report.grouping import Group, by_env, by_setting
-from rltrain.report.ranking import as_text, evaluation_words
-from rltrain.report.statistics import (
-    chance_of_improvement,
-    interquartile_mean,
-    middle_95,
-    share_above,
-    stratified_resamples,
-)
+from rltrain.report.grouping import Group, by_env, by_setting, label_of
+from rltrain.report.statistics import bootstrap, performance_profile, pooled_iqm, probability_of_improvement
 from rltrain.utils.errors import SettingError, suggest
 from rltrain.utils.trees import Array
 
+Ranges: TypeAlias = dict[str, tuple[float, float]]
+"""For each env, the scores that count as 0 and 1."""
+
 _THRESHOLDS = 51
-# Each pair takes a bootstrap of its own.
+# Only the leading settings are compared in pairs, since each pair takes a bootstrap of its own.
 _MOST_COMPARED = 12
 
 
@@ -29,20 +26,15 @@ _MOST_COMPARED = 12
 class Aggregate:
     rows: list[dict[str, Any]] = field(default_factory=list)
     """As `--json` gives them, best first."""
-    ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
-    """For each env, the scores that count as 0 and 1."""
+    ranges: Ranges = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
 
-def env_name(group: Group) -> str:
-    return " ".join(evaluation_words(group.runs[0]))
-
-
-def aggregate(groups: Sequence[Group], given_ranges: Mapping[str, tuple[float, float]] | None) -> Aggregate:
-    envs, settings = {env_name(alike[0]): alike for alike in by_env(groups)}, by_setting(groups)
+def aggregate(groups: Sequence[Group], given_ranges: Ranges | None) -> Aggregate:
+    envs, settings = {alike[0].env_name: alike for alike in by_env(groups)}, by_setting(groups)
     if len(envs) < 2:
         return Aggregate()
-    shared = [name for name in envs if all(name in map(env_name, members) for _, members in settings)]
+    shared = [name for name in envs if all(any(g.env_name == name for g in own) for _, own in settings)]
     if len(shared) < 2:
         return Aggregate(notes=["There is no aggregate, since no two envs have finished runs of every setting."])
     result = Aggregate(ranges={name: _range_of(name, envs[name], given_ranges) for name in shared})
@@ -57,36 +49,34 @@ def aggregate(groups: Sequence[Group], given_ranges: Mapping[str, tuple[float, f
         result.notes.append("Envs have unequal numbers of runs, so those with more weigh more in the aggregate's IQM.")
     if min(len(own) for by_name in scores for own in by_name) < 2:
         result.notes.append("An env with one run adds nothing to the aggregate's intervals, which are then too narrow.")
-    ranked = sorted(zip(settings, scores, strict=True), key=lambda pair: -interquartile_mean(np.concatenate(pair[1])))
-    labels = [
-        " ".join(f"{key}={as_text(value)}" for key, value in params.items() if value is not None)
-        for (params, _), _ in ranked
-    ]
-    everything = np.concatenate([own for by_name in scores for own in by_name])
-    thresholds = np.linspace(min(0, everything.min()), max(1, everything.max()), _THRESHOLDS)
-    resampled = [stratified_resamples(by_name, seed) for seed, (_, by_name) in enumerate(ranked)]
-    for place, ((params, _), by_name) in enumerate(ranked):
-        row = {"rank": place + 1, "label": labels[place], "params": params, "envs": shared, "n": sum(map(len, by_name))}
-        row["mean"] = float(np.mean([own.mean() for own in by_name]))
-        row |= _with_interval(
-            "iqm", *(interquartile_mean(np.concatenate(s, axis=-1)) for s in (by_name, resampled[place]))
-        )
-        profile = _with_interval("share", *(share_above(s, thresholds) for s in (by_name, resampled[place])))
-        row["profile"] = {"thresholds": thresholds.tolist()} | profile
-        row["improvement"] = {
-            labels[other]: _with_interval(
-                "probability",
-                chance_of_improvement(by_name, ranked[other][1]),
-                chance_of_improvement(resampled[place], resampled[other]),
-            )
-            for other in range(min(len(ranked), _MOST_COMPARED))
-            if other != place
-        }
-        result.rows.append(row)
+    result.rows = _ranked([params for params, _ in settings], scores, shared)
     return result
 
 
-def read_ranges(path: Path) -> dict[str, tuple[float, float]]:
+def _ranked(settings: list[dict[str, Any]], scores: list[list[Array]], envs: list[str]) -> list[dict[str, Any]]:
+    """`scores` has each setting's normalised scores on each of `envs`."""
+    ranked = sorted(zip(settings, scores, strict=True), key=lambda pair: -pooled_iqm(pair[1]))
+    everything = np.concatenate([own for by_name in scores for own in by_name])
+    thresholds = np.linspace(min(0, everything.min()), max(1, everything.max()), _THRESHOLDS)
+    profile, rows = functools.partial(performance_profile, thresholds=thresholds), []
+    for place, (params, own) in enumerate(ranked, 1):
+        row = {"rank": place, "label": label_of(params), "params": params, "envs": envs, "n": sum(map(len, own))}
+        row |= {"mean": float(np.mean([on_env.mean() for on_env in own]))} | _estimate("iqm", pooled_iqm, own)
+        row["profile"] = {"thresholds": thresholds.tolist()} | _estimate("share", profile, own)
+        row["improvement"] = {
+            label_of(other): _estimate("probability", probability_of_improvement, own, theirs)
+            for other, theirs in ranked[:_MOST_COMPARED]
+            if other is not params
+        }
+        rows.append(row)
+    return rows
+
+
+def _estimate(name: str, statistic: Callable[..., Array], *samples: list[Array]) -> dict[str, Any]:
+    return dict(zip((name, "ci_low", "ci_high"), bootstrap(statistic, *samples), strict=True))
+
+
+def read_ranges(path: Path) -> Ranges:
     """Lines of `env,low,high`, under a header or not."""
     try:
         rows = [row for row in csv.reader(path.read_text("utf-8-sig").splitlines()) if "".join(row).strip()]
@@ -98,9 +88,7 @@ def read_ranges(path: Path) -> dict[str, tuple[float, float]]:
             low, high = map(float, row[1:3])
         except ValueError:
             if number or len(row) < 3:
-                raise SettingError(
-                    "--ranges", f"each line must be env,low,high with commas, not {','.join(row)}."
-                ) from None
+                raise SettingError("--ranges", f"each line must be env,low,high, not {','.join(row)}.") from None
             continue
         if not (np.isfinite([low, high]).all() and low < high):
             raise SettingError("--ranges", f"{row[0]} must have low below high.")
@@ -108,12 +96,9 @@ def read_ranges(path: Path) -> dict[str, tuple[float, float]]:
     return ranges
 
 
-def _range_of(
-    name: str, groups: Sequence[Group], given: Mapping[str, tuple[float, float]] | None
-) -> tuple[float, float]:
+def _range_of(name: str, groups: Sequence[Group], given: Ranges | None) -> tuple[float, float]:
     if given is None:
-        scores = [run.summary["eval_return"] for group in groups for run in group.runs]
-        return min(scores), max(scores)
+        return min(group.scores.min() for group in groups), max(group.scores.max() for group in groups)
     for key in (name, name.partition(" ")[0]):
         if key in given:
             return given[key]
@@ -122,10 +107,5 @@ def _range_of(
 
 def _normalised(groups: Sequence[Group], name: str, low: float, high: float) -> Array:
     """Where every run ties on every env, each counts as 1."""
-    scores = np.array([run.summary["eval_return"] for group in groups if env_name(group) == name for run in group.runs])
+    scores = np.concatenate([group.scores for group in groups if group.env_name == name])
     return (scores - low) / (high - low) if high > low else np.ones(len(scores))
-
-
-def _with_interval(name: str, value: Array, resampled: Array) -> dict[str, Any]:
-    low, high = middle_95(resampled)
-    return {name: value.tolist(), "ci_low": low.tolist(), "ci_high": high.tolist()}

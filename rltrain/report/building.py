@@ -1,81 +1,88 @@
-"""A whole report, and the files that it is written as."""
+"""A whole report, and the forms that it is written in: a page, figures, CSV files and JSON."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import csv
+import io
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
-from rltrain.report import charts, tables
-from rltrain.report.aggregate import Aggregate, aggregate, env_name
-from rltrain.report.grouping import by_env, group_runs, other_differences
-from rltrain.report.ranking import Ranking, rank
-from rltrain.report.runs import find_runs
-from rltrain.report.tasks import assign_evaluations
+from rltrain.report import charts
+from rltrain.report.aggregate import Ranges, aggregate
+from rltrain.report.grouping import group_runs, other_differences
+from rltrain.report.ranking import Ranking
+from rltrain.report.runs import Found, as_text
+from rltrain.report.sections import aggregate_section, ranking_section
+from rltrain.report.tasks import assign_code_versions, assign_evaluations
 
-_MOST_DIFFERENCES = 8
+_LEFT_OUT = {"failed": "Failed runs", "unfinished": "Unfinished runs", "unscored": "Runs with no env, and so no score"}
+_RUN_COLUMNS = ("env_steps", "eval_return", "best_eval_return", "success_rate", "train_seconds")
 
 
-@dataclass
 class Report:
-    title: str
-    rankings: list[Ranking]
-    aggregate: Aggregate
-    notes: list[str]
-    left_out: dict[str, dict[Path, str]]
+    def __init__(self, folders: Sequence[Path], threshold: float | None, ranges: Ranges | None) -> None:
+        self.title, self._found = ", ".join(folder.resolve().name for folder in folders[:5]), Found(folders)
+        assign_code_versions(self._found.finished)
+        versions = assign_evaluations(self._found.finished)
+        by_task = group_runs(self._found)
+        self._rankings = [Ranking(rivals, threshold) for rivals in by_task]
+        groups = [group for rivals in by_task for group in rivals]
+        self._aggregate = aggregate(groups, ranges)
+        self.overall = [aggregate_section(self._aggregate)] if self._aggregate.rows else []
+        self.sections = [ranking_section(ranking, number) for number, ranking in enumerate(self._rankings, 1)]
+        self.left_out = {heading: self._found.left_out[kind] for kind, heading in _LEFT_OUT.items()}
+        self.notes = self._aggregate.notes + versions
+        if len(self._rankings) > 1:
+            self.notes.append("These runs differ in env, evaluation or budget, so each kind is ranked apart.")
+        self.notes += other_differences(groups)
+        if self._found.left_out["failed"] or self._found.left_out["unfinished"]:
+            self.notes.append("Failed and unfinished runs count in no figure.")
 
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "groups": [row for ranking in self._rankings for row in ranking.rows],
+            "aggregate": self._aggregate.rows,
+            "ranges": self._aggregate.ranges,
+            **{kind: list(map(str, self._found.left_out[kind])) for kind in _LEFT_OUT},
+            "notes": self.notes + [verdict for ranking in self._rankings for verdict in ranking.verdicts],
+        }
 
-def build_report(
-    folders: Sequence[Path], threshold: float | None, ranges: Mapping[str, tuple[float, float]] | None
-) -> Report:
-    found = find_runs(folders)
-    versions = assign_evaluations(found.finished)
-    tasks = group_runs(found)
-    rankings = [rank(groups, threshold) for groups in tasks]
-    groups = [group for groups in tasks for group in groups]
-    overall = aggregate(groups, ranges)
-    notes = overall.notes + versions
-    if len(rankings) > 1:
-        notes.append("These runs differ in env, evaluation or budget, so each kind is ranked apart.")
-    for alike in by_env(groups):
-        if differences := other_differences(alike):
-            more = (
-                f"; and {len(differences) - _MOST_DIFFERENCES} more keys"
-                if len(differences) > _MOST_DIFFERENCES
-                else ""
+    def files(self) -> dict[str, str]:
+        """Each file's text, by its name."""
+        templates = jinja2.Environment(loader=jinja2.PackageLoader("rltrain", "report"), autoescape=True)
+        files = {"report.html": templates.get_template("page.html").render(**vars(self), charts=charts)}
+        for chart in (chart for section in self.overall + self.sections for chart in section.charts):
+            files[f"report-{chart.file_name}.svg"] = templates.get_template("chart.svg").render(
+                chart=chart, charts=charts
             )
-            notes.append(
-                f"On {env_name(alike[0])}, the settings also differ in {'; '.join(differences[:_MOST_DIFFERENCES])}{more}."
-            )
-    if found.failed or found.unfinished:
-        notes.append("Failed and unfinished runs count in no figure.")
-    title = ", ".join(folder.resolve().name for folder in folders[:5])
-    return Report(
-        title,
-        rankings,
-        overall,
-        notes,
-        {
-            "Failed runs": found.failed,
-            "Unfinished runs": found.unfinished,
-            "Runs with no env, and so no score": found.unscored,
-        },
-    )
+        runs, points = [], []
+        for ranking in self._rankings:
+            for label, run in ((group.label, run) for group in ranking.groups for run in group.runs):
+                about = {"run": str(run.folder), "env": run.settings.get("env.id"), "task": ranking.title}
+                about |= {"setting": label, "seed": run.settings["seed"]}
+                runs.append(about | {name: run.summary.get(name) for name in _RUN_COLUMNS})
+                points += [about | {"step": int(x), "seconds": time, "return": y} for x, time, y in run.curve.tolist()]
+        tables = {"report": map(_flat, self.to_json()["groups"]), "report-runs": runs, "report-curves": points}
+        return files | {f"{name}.csv": _as_csv(list(rows)) for name, rows in tables.items()}
 
 
-def files_of(report: Report) -> dict[str, str]:
-    """Each file's text, by its name."""
-    templates = jinja2.Environment(loader=jinja2.PackageLoader("rltrain", "report"), autoescape=True)
-    curves = [charts.curve_charts(ranking, number) for number, ranking in enumerate(report.rankings, 1)]
-    overall = charts.aggregate_charts(report.aggregate)
-    page = templates.get_template("page.html").render(
-        **vars(report), curve_charts=curves, aggregate_charts=overall, tables=tables, charts=charts
-    )
-    files = {"report.html": page, "report.csv": tables.csv_text(report.rankings)}
-    files |= {
-        "report-runs.csv": tables.runs_csv(report.rankings),
-        "report-curves.csv": tables.curves_csv(report.rankings),
-    }
-    for chart in (*overall, *(chart for pair in curves for chart in pair)):
-        files[f"report-{chart.name}.svg"] = templates.get_template("chart.svg").render(chart=chart, charts=charts)
-    return files
+def _flat(row: dict[str, Any]) -> dict[str, Any]:
+    infos = {f"{kind}/{key}": mean for kind in ("info", "info_per_step") for key, mean in row[kind].items()}
+    figures = {name: value for name, value in row.items() if not isinstance(value, dict | list)}
+    return {"task": row["task"]} | row["params"] | figures | infos
+
+
+def _as_csv(rows: Sequence[dict[str, Any]]) -> str:
+    file, columns = io.StringIO(), dict.fromkeys(name for row in rows for name in row)
+    lines = [columns, *(map(row.get, columns) for row in rows)] if rows else []
+    csv.writer(file).writerows(map(_inert, line) for line in lines)
+    return file.getvalue()
+
+
+def _inert(value: Any) -> Any:
+    """Quotes text that begins like a formula, which a spreadsheet would run."""
+    if value is None or isinstance(value, int | float):
+        return value
+    text = as_text(value)
+    return f"'{text}" if text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n")) else text

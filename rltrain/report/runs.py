@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,10 +17,9 @@ from rltrain.storage.folder import RunFolder, held_out_text, score_of
 from rltrain.storage.manifest import FILE_NAME, Manifest
 from rltrain.storage.migrations import migrate_config
 from rltrain.storage.task import Task, evaluation_settings
-from rltrain.utils.budget import budget_of, clock_of, length_of, position_of
+from rltrain.utils.budget import Budget, clock_of, length_of, position_of
 from rltrain.utils.errors import RltrainError
 from rltrain.utils.trees import Array
-from rltrain.utils.users_code import hash_of
 
 
 @dataclass
@@ -29,149 +29,138 @@ class Run:
     summary: dict[str, Any]
     curve: Array
     """A row for each evaluation: step, seconds of training, return."""
+    budget: Budget
     task: Task
     evaluation: dict[str, Any] = field(default_factory=dict)
-    """Flat keys that are equal for the runs whose scores compare. See `assign_evaluations`."""
+    """Flat keys that are equal for runs whose scores can be compared. `assign_evaluations` fills them in."""
+
+    def conditions(self) -> dict[str, Any]:
+        """What runs must share to be ranked together: their evaluation, their budget, and whether they were pretrained."""
+        budget = {self.budget.key: self.budget.length, "trainer.stop_at_return": self.budget.target_return}
+        flags = "trainer.init_from" in self.settings, self.settings.get("trainer.eval_episodes") == 0
+        return self.evaluation | budget | dict(zip(("is_pretrained", "is_unevaluated"), flags, strict=True))
+
+    def evaluation_words(self) -> list[str]:
+        """The env's id, and each way in which its evaluation differs from the default."""
+        rest = dict(self.evaluation)
+        if str(rest.get("env._target_")).startswith("rltrain."):
+            del rest["env._target_"]
+        opponent, max_steps = rest.pop("trainer.eval_opponent", "random"), rest.pop("trainer.eval_max_steps", 0)
+        phrases = {
+            f"against {opponent}": "win_rate" in self.summary or opponent != "random",
+            "scored by the recent training return": self.conditions()["is_unevaluated"],
+            "sampling actions": rest.pop("trainer.eval_stochastic", False),
+            f"evaluated for at most {max_steps:,}": max_steps,
+        }
+        words = [str(rest.pop("env.id", "")), *(f"{key.partition('.')[2]}={as_text(rest[key])}" for key in rest)]
+        return [*filter(None, words), *(phrase for phrase, applies in phrases.items() if applies)]
 
 
-@dataclass
+def as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)
+
+
 class Found:
-    finished: list[Run] = field(default_factory=list)
-    failed: dict[Path, str] = field(default_factory=dict)
-    unfinished: dict[Path, str] = field(default_factory=dict)
-    unscored: dict[Path, str] = field(default_factory=dict)
-    """They had no env."""
-    left_out_settings: list[dict[str, Any]] = field(default_factory=list)
-    """Of those failed and unfinished runs that have a config."""
-    swept_keys: set[str] = field(default_factory=set)
-    left_to_the_agent: dict[Path, list[str]] = field(default_factory=dict)
-    """For a job, the swept keys that were `auto`. Their values differ from env to env."""
+    """Every run under some folders."""
 
+    def __init__(self, roots: Sequence[Path]) -> None:
+        self.finished: list[Run] = []
+        self.left_out: dict[str, dict[Path, str]] = defaultdict(dict)
+        """Under `failed`, `unfinished` and `unscored`: each folder, with what became of it."""
+        self.left_out_settings: list[dict[str, Any]] = []
+        self.swept_keys: set[str] = set()
+        self._swept_as_auto: dict[Path, list[str]] = {}
+        """For each job, the swept keys that were `auto`. They are one setting, though their values differ by env."""
+        self._seen: set[Path] = set()
+        for root in roots:
+            self._search(root)
+        if not (self.finished or self.left_out):
+            raise RltrainError(f"There is no run in {', '.join(map(str, roots))}.")
 
-def find_runs(roots: Sequence[Path]) -> Found:
-    found, seen = Found(), set()
-    for root in roots:
+    def _search(self, root: Path) -> None:
         if not root.is_dir():
             raise RltrainError(f"{root} is not a folder.")
         for name, inner, files in os.walk(root, followlinks=True):
             folder = Path(name)
             inner.sort()
-            if (place := folder.resolve()) in seen:
+            has_summary = "summary.json" in files and {"config.yaml", "train.log"} & set(files)
+            if folder.resolve() in self._seen:
                 inner.clear()
             elif FILE_NAME in files:
-                manifest = Manifest(folder)
-                found.swept_keys.update(swept := manifest.swept_keys())
-                for job in manifest.jobs.values():
-                    found.left_to_the_agent[folder / job.name] = [
-                        key for key, value in settings_of(job.config).items() if value == "auto" and key in swept
-                    ]
-                    if not (folder / job.name / "summary.json").exists():
-                        found.unfinished[folder / job.name] = "not started"
-                        found.left_out_settings.append(settings_of(job.config))
-                    elif manifest.search and budget_of(job.config) < (job.config["trainer"]["schedule_steps"] or 0):
-                        found.unfinished[folder / job.name] = f"pruned or paused at step {budget_of(job.config):,}"
-                        seen.add((folder / job.name).resolve())
-            elif ("summary.json" in files and {"config.yaml", "train.log"} & set(files)) or RunFolder(
-                folder
-            ).checkpoints.states():
-                _read(folder, found)
-            seen.add(place)
-    _name_code_versions(found.finished)
-    if not (found.finished or found.failed or found.unfinished or found.unscored):
-        raise RltrainError(f"There is no run in {', '.join(map(str, roots))}.")
-    return found
+                self._add_sweep(folder)
+            elif has_summary or RunFolder(folder).checkpoints.states():
+                try:
+                    self._add_run(folder)
+                except (OSError, ValueError, KeyError, TypeError, RltrainError) as error:
+                    cause = " ".join(str(error).split())
+                    self.left_out["failed"][folder] = f"it cannot be read: {type(error).__name__}: {cause}"
+            self._seen.add(folder.resolve())
 
+    def _add_sweep(self, folder: Path) -> None:
+        manifest = Manifest(folder)
+        self.swept_keys.update(swept := manifest.swept_keys())
+        for job in manifest.jobs.values():
+            path, settings, budget = folder / job.name, settings_of(job.config), Budget.stored(job.config)
+            self._swept_as_auto[path] = [key for key in swept if settings.get(key) == "auto"]
+            if not (path / "summary.json").exists():
+                self.left_out["unfinished"][path] = "not started"
+                self.left_out_settings.append(settings)
+            elif manifest.search and budget.is_partial:
+                self.left_out["unfinished"][path] = f"pruned or paused at {budget.unit} {budget.length:,}"
+                self._seen.add(path.resolve())
 
-def _read(folder: Path, found: Found) -> None:
-    try:
-        summary = RunFolder(folder).summary() or _summary_from_checkpoint(folder)
-        if summary["status"] == "failed":
-            found.failed[folder] = " ".join(dict.fromkeys(_ends(summary.get("error") or "no cause was recorded")))
-        elif summary["status"] != "finished":
-            status = "running or killed" if summary["status"] == "running" else summary["status"]
-            found.unfinished[folder] = f"{status} at {position_of(summary)}"
-        elif summary.get("score_source") == "none":
-            found.unscored[folder] = f"{length_of(summary)}{held_out_text(summary)}"
+    def _add_run(self, folder: Path) -> None:
+        stored = RunFolder(folder)
+        summary = stored.summary() or _summary_from_checkpoint(stored)
+        if problem := _why_left_out(summary):
+            self.left_out[problem[0]][folder] = problem[1]
+            if problem[0] != "unscored" and stored.config_file.exists():
+                self.left_out_settings.append(settings_of(_config(stored)))
             return
-        elif summary["eval_return"] is None and summary.get("score_source") == "training":
-            found.unfinished[folder] = "finished with no score, since no training episode ended"
-        elif not np.isfinite(score_of(summary)):
-            found.failed[folder] = "its score is not a finite number"
-        else:
-            found.finished.append(_finished_run(folder, summary, found))
-            return
-        if (folder / "config.yaml").exists():
-            found.left_out_settings.append(settings_of(_config(folder)))
-    except (OSError, ValueError, KeyError, TypeError, RltrainError) as error:
-        found.failed[folder] = f"it cannot be read: {type(error).__name__}: {' '.join(str(error).split())}"
+        config = _config(stored)
+        task = Task(**summary["task"]) if summary.get("task") else Task.of_run(stored, config)
+        if summary.get("task"):
+            if task.changes(Task(evaluation_settings(config))) and stored.checkpoints.states():
+                # config.yaml has been edited since the score was recorded.
+                config = stored.checkpoints.load_latest(["config"])["config"]
+            task.settings = evaluation_settings(config)
+        settings = settings_of(config) | dict.fromkeys(self._swept_as_auto.get(folder, ()), "auto")
+        self.finished.append(Run(folder, settings, summary, _curve(folder, summary), Budget.stored(config), task))
 
 
-def _finished_run(folder: Path, summary: dict[str, Any], found: Found) -> Run:
-    config, stored = _config(folder), RunFolder(folder)
-    task = Task(**summary["task"]) if summary.get("task") else Task.of_run(stored, config)
-    if summary.get("task"):
-        if task.changes(Task(evaluation_settings(config))) and stored.checkpoints.states():
-            # config.yaml has been edited since the score was recorded.
-            config = stored.checkpoints.load_latest(["config"])["config"]
-        task.settings = evaluation_settings(config)
-    settings = settings_of(config) | dict.fromkeys(found.left_to_the_agent.get(folder, ()), "auto")
-    return Run(folder, settings, summary, _curve(folder, summary), task)
+def _why_left_out(summary: dict[str, Any]) -> tuple[str, str] | None:
+    status, source = summary["status"], summary.get("score_source")
+    if status == "failed":
+        lines = (summary.get("error") or "no cause was recorded").strip().splitlines()
+        return "failed", " ".join(lines[:1] + lines[1:][-1:])
+    if status != "finished":
+        return "unfinished", f"{'running or killed' if status == 'running' else status} at {position_of(summary)}"
+    if source == "none":
+        return "unscored", f"{length_of(summary)}{held_out_text(summary)}"
+    if source == "training" and summary["eval_return"] is None:
+        return "unfinished", "finished with no score, since no training episode ended"
+    return None if np.isfinite(score_of(summary)) else ("failed", "its score is not a finite number")
 
 
-def _config(folder: Path) -> dict[str, Any]:
+def _config(folder: RunFolder) -> dict[str, Any]:
     # OmegaConf would take most of a large report's time, so it gets only a file that seems damaged.
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError):
-        config = migrate_config(yaml.load((folder / "config.yaml").read_bytes(), yaml.CSafeLoader))
+        config = migrate_config(yaml.load(folder.config_file.read_bytes(), yaml.CSafeLoader))
         if settings_of(config) and evaluation_settings(config):
             return config
-    return RunFolder(folder).config()
+    return folder.config()
 
 
-def _name_code_versions(runs: Sequence[Run]) -> None:
-    """As a setting, so that runs of other code are not pooled. A run that was resumed after an edit is a kind of its own."""
-
-    def starts(run: Run) -> list[dict[str, Any]]:
-        provenance = run.summary.get("provenance") or {}
-        return [start for start in (provenance, *provenance.get("resumes", ())) if start.get("files")]
-
-    # Files that differ only in comments have one digest of their syntax. Older runs recorded none.
-    known = (start for run in runs for start in starts(run))
-    syntax = {start["files"].get(name): digest for start in known for name, digest in start.get("syntax", {}).items()}
-    for run in runs:
-        versions = [
-            sorted((name, syntax.get(sha, sha)) for name, sha in start["files"].items()) for start in starts(run)
-        ]
-        if text := "".join(dict.fromkeys(map(json.dumps, versions))):
-            run.settings["code"] = hash_of(text.encode())[:7]
-
-
-def _summary_from_checkpoint(folder: Path) -> dict[str, Any]:
-    checkpoints = RunFolder(folder).checkpoints
-    saved = checkpoints.load_latest(["policy", "record", "config"])
-    policy, record, trainer = saved["policy"], saved["record"], saved["config"]["trainer"]
-    score, goal = policy["eval_return"], trainer["stop_at_return"]
-    has_ended = score is not None and (
-        clock_of(policy)[0] >= budget_of(saved["config"]) or (goal is not None and score >= goal)
-    )
-    summary = {
-        "status": "finished" if has_ended else "interrupted",
-        "env_steps": policy["env_steps"],
-        "updates": policy.get("updates", 0),
-        "eval_return": score,
-    }
-    summary |= {
-        "best_eval_return": (checkpoints.best_policy() or {}).get("eval_return"),
-        "train_seconds": record["train_seconds"],
-    }
-    summary |= {name: record[name] for name in ("task", "task_since", "eval_info_per_step") if name in record}
-    return (
-        summary | {"weights_sha256": str(folder), "eval_info": record.get("eval_info", {})} | dict(record["eval_rates"])
-    )
-
-
-def _ends(text: str) -> tuple[str, str]:
-    lines = text.strip().splitlines()
-    return lines[0], lines[-1]
+def _summary_from_checkpoint(folder: RunFolder) -> dict[str, Any]:
+    """For a run whose `summary.json` is lost or damaged."""
+    saved = folder.checkpoints.load_latest(["policy", "record", "config"])
+    policy, record, best = saved["policy"], saved["record"], folder.checkpoints.best_policy() or {}
+    score = policy["eval_return"]
+    has_ended = score is not None and Budget.stored(saved["config"]).is_met(clock_of(policy)[0], score)
+    summary = {"status": "finished" if has_ended else "interrupted", "best_eval_return": best.get("eval_return")}
+    return dict(record | record["eval_rates"] | policy | summary, weights_sha256=str(folder.path))
 
 
 def _curve(folder: Path, summary: dict[str, Any]) -> Array:

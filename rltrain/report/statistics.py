@@ -1,6 +1,7 @@
-"""Statistics for a handful of seeds, after Agarwal et al. (2021). Resampling is seeded, so a report repeats."""
+"""Statistics for a handful of seeds, after Agarwal et al. (2021). Resampling is seeded, so reports are reproducible."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,20 +11,28 @@ _RESAMPLES = 2000
 
 
 def interquartile_mean(values: Array) -> Array:
-    """Of the last axis, with the lowest and the highest quarter left out."""
+    """The mean over the last axis, with the lowest and the highest quarter left out."""
     count = values.shape[-1]
-    means: Array = np.sort(values)[..., count // 4 : count - count // 4].mean(axis=-1)
-    return means
+    return np.asarray(np.sort(values)[..., count // 4 : count - count // 4].mean(axis=-1))
 
 
-def bootstrap_interval(scores: Array) -> tuple[float, float]:
-    """95%, by percentiles, of the interquartile mean."""
-    low, high = middle_95(interquartile_mean(stratified_resamples([scores])[0]))
-    return float(low), float(high)
+def bootstrap(statistic: Callable[..., Array], *samples: Sequence[Array]) -> tuple[Any, Any, Any]:
+    """The statistic of `samples`, and its 95% percentile interval. A sample is an array of scores for each env.
+
+    The bootstrap is stratified: each env's runs are drawn with replacement from that env alone.
+    """
+    random = np.random.default_rng(0)
+    resampled = [[random.choice(np.sort(own), (_RESAMPLES, len(own))) for own in sample] for sample in samples]
+    low, high = np.percentile(statistic(*resampled), [2.5, 97.5], axis=0).tolist()
+    return statistic(*samples).tolist(), low, high
+
+
+def pooled_iqm(scores: Sequence[Array]) -> Array:
+    return interquartile_mean(np.concatenate(scores, axis=-1))
 
 
 def mean_interval(values: Array) -> tuple[float, float]:
-    """95%, by Student's t, which unlike a bootstrap is wide enough for a few values."""
+    """The 95% interval of the mean by Student's t, which unlike a bootstrap is wide enough for a few values."""
     freedom = len(values) - 1
     # With t = sqrt(freedom) * tan(angle), the density is cos(angle) ** (freedom - 1).
     edges = np.linspace(0, np.pi / 2, 200_001)
@@ -33,31 +42,15 @@ def mean_interval(values: Array) -> tuple[float, float]:
     return float(values.mean() - half), float(values.mean() + half)
 
 
-def chance_to_beat(first: Array, second: Array) -> float:
-    """That one run of `first` scores above one of `second`. A tie counts as a half."""
-    return float(chance_of_improvement([first], [second]))
-
-
-def stratified_resamples(scores: Sequence[Array], seed: int = 0) -> list[Array]:
-    """For each env, [resamples, runs]: its own runs, drawn with replacement."""
-    random = np.random.default_rng(seed)
-    return [random.choice(np.sort(own), (_RESAMPLES, len(own))) for own in scores]
-
-
-def share_above(scores: Sequence[Array], thresholds: Array) -> Array:
-    """A performance profile: the mean over envs of the share of runs above each threshold. Runs are the last axis."""
+def performance_profile(scores: Sequence[Array], thresholds: Array) -> Array:
+    """The share of runs above each threshold, as a mean over envs. Each env's runs are the last axis of its array."""
     return np.asarray(np.mean([(own[..., None] > thresholds).mean(axis=-2) for own in scores], axis=0))
 
 
-def chance_of_improvement(first: Sequence[Array], second: Sequence[Array]) -> Array:
-    """`chance_to_beat`, as a mean over envs. Runs are the last axis."""
+def probability_of_improvement(first: Sequence[Array], second: Sequence[Array]) -> Array:
+    """That a run of `first` scores above one of `second`, as a mean over envs. A tie counts as a half."""
     signs = [np.sign(a[..., :, None] - b[..., None, :]).mean(axis=(-2, -1)) for a, b in zip(first, second, strict=True)]
     return np.asarray((np.mean(signs, axis=0) + 1) / 2)
-
-
-def middle_95(resampled: Array) -> tuple[Array, Array]:
-    low, high = np.percentile(resampled, [2.5, 97.5], axis=0)
-    return low, high
 
 
 def differs_clearly(first: Array, second: Array) -> bool:

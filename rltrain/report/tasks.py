@@ -1,57 +1,76 @@
-"""Sorts finished runs by the task that they were scored on."""
+"""Tells finished runs apart by the task that they were scored on, and by the code that they ran."""
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 from rltrain.report.runs import Run
 from rltrain.storage.task import MAX_STEPS, OPPONENT, SAMPLE_KEYS, USUAL_MAX_STEPS
 from rltrain.utils.reachable_code import short_hash
 
-VERSION = "env.version"
+T = TypeVar("T")
+
+
+def assign_code_versions(runs: Sequence[Run]) -> None:
+    """Adds the setting `code`, so that runs of different code are not pooled. A resume after an edit is a version too."""
+
+    def starts(run: Run) -> list[dict[str, Any]]:
+        provenance = run.summary.get("provenance") or {}
+        return [start for start in (provenance, *provenance.get("resumes", ())) if start.get("files")]
+
+    # Files that differ only in comments have one digest of their syntax, where some run has recorded it.
+    known = (start for run in runs for start in starts(run))
+    syntax = {start["files"].get(name): digest for start in known for name, digest in start.get("syntax", {}).items()}
+    for run in filter(starts, runs):
+        versions = (canonical({name: syntax.get(sha, sha) for name, sha in s["files"].items()}) for s in starts(run))
+        run.settings["code"] = short_hash(list(dict.fromkeys(versions)))[:7]
 
 
 def assign_evaluations(runs: Sequence[Run]) -> list[str]:
-    """Fills in each run's `evaluation`. Returns a note for each env whose code, data or opponent parts its runs."""
-    by_settings, notes = defaultdict(list), []
+    """Fills in each run's `evaluation`. Returns a note for each env whose runs differ in its code, data or opponent."""
+    notes = []
     for run in runs:
         run.evaluation = {key: value for key, value in run.task.settings.items() if key not in SAMPLE_KEYS}
         if run.evaluation.get(MAX_STEPS) == USUAL_MAX_STEPS and not run.task.has_long_episodes:
             del run.evaluation[MAX_STEPS]
-        by_settings[canonical(run.evaluation)].append(run)
-    for alike in by_settings.values():
+    for alike in split(runs, lambda run: run.evaluation):
         versions = _versions(alike)
-        for members in versions:
-            first = members[0]
-            shown = {VERSION: short_hash([first.task.contents, first.task.sources])[:7]} if len(versions) > 1 else {}
+        for first, *others in versions:
+            if len(versions) > 1:
+                first.evaluation["env.version"] = short_hash([first.task.contents, first.task.sources])[:7]
             if OPPONENT in first.evaluation:
-                shown[OPPONENT] = first.settings[OPPONENT]
-            for run in members:
-                run.evaluation |= shown
+                first.evaluation[OPPONENT] = first.settings[OPPONENT]
+            for run in others:
+                run.evaluation = first.evaluation
         if len(versions) > 1:
-            names = sorted(
-                {name for members in versions for run in alike for name in members[0].task.content_changes(run.task)}
-            )
+            names = {name for first, *_ in versions for run in alike for name in first.task.content_changes(run.task)}
             env = alike[0].evaluation.get("env.id", "this env")
-            notes.append(f"The runs on {env} differ in {', '.join(names[:5])}, so each version is ranked apart.")
+            notes.append(
+                f"The runs on {env} differ in {', '.join(sorted(names)[:5])}, so each version is ranked apart."
+            )
     return notes
 
 
+def split(items: Iterable[T], by: Callable[[T], Any]) -> list[list[T]]:
+    parts = defaultdict(list)
+    for item in items:
+        parts[canonical(by(item))].append(item)
+    return list(parts.values())
+
+
 def canonical(value: object) -> str:
-    """Equal for 1 and 1.0."""
-    text = json.dumps(value, default=str)
-    return json.dumps(
-        json.loads(text, parse_float=lambda s: int(n) if (n := float(s)).is_integer() else n), sort_keys=True
+    """Text that is the same for equal values, such as 1 and 1.0."""
+    plain = json.loads(
+        json.dumps(value, default=str), parse_float=lambda s: int(n) if (n := float(s)).is_integer() else n
     )
+    return json.dumps(plain, sort_keys=True)
 
 
 def _versions(runs: Sequence[Run]) -> list[list[Run]]:
-    """An older run recorded only its files' hashes. It comes last, and joins a version in which some run had those."""
-    by_task = defaultdict(list)
+    """A run that recorded only its files' hashes comes last, and joins a version in which some run had those files."""
     versions: list[list[list[Run]]] = []
-    for run in sorted(runs, key=lambda run: -len(run.task.contents)):
-        by_task[canonical(vars(run.task) | {"settings": None})].append(run)
-    for same in by_task.values():
+    for same in split(sorted(runs, key=lambda run: -len(run.task.contents)), lambda run: vars(run.task)):
         task, agree = same[0].task, all if same[0].task.contents else any
         fitting = (version for version in versions if agree(not task.content_changes(runs[0].task) for runs in version))
         if version := next(fitting, None):
