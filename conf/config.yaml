@@ -5,7 +5,7 @@ defaults:
   - optimizer: adam
   - logger: tensorboard
   - buffer: per
-  # Or dqn, for a command that was written for it: see rltrain/run/default_agent.py.
+  # An env's file may name another agent, and the command line wins over both.
   - agent: auto
   - env: cartpole
   # An agent's own priority exponent. In the agent's file it would leak into the other buffers.

@@ -1,3 +1,5 @@
 # @package _global_
+defaults:
+  - override /agent: dqn
 env:
   id: Acrobot-v1

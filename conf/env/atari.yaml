@@ -1,4 +1,6 @@
 # @package _global_
+defaults:
+  - override /agent: dqn
 env:
   _target_: rltrain.AtariEnvs
   id: ALE/Pong-v5

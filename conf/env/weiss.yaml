@@ -1,4 +1,6 @@
 # @package _global_
+defaults:
+  - override /agent: dqn
 env:
   id: rltrain:Weiss
   kwargs:

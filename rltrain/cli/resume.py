@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rltrain.config.arguments import quoted
 from rltrain.config.resumed import overridden
-from rltrain.run.job import JobFailedError, Origin, run_job
+from rltrain.run.job import Origin, run_job
 from rltrain.storage.folder import RunFolder
 from rltrain.storage.manifest import Manifest
 from rltrain.utils.overrides import typed_values
@@ -20,14 +20,8 @@ def main(arguments: list[str]) -> int:
     if (manifest := Manifest(Path(options.folder).expanduser().absolute())).file.exists():
         return _resume_sweep(manifest, options.overrides)
     folder = RunFolder.of_run(options.folder)
-    try:
-        run_job(
-            folder.path,
-            lambda: overridden(folder.config(), options.overrides),
-            Origin(command=["rltrain", "resume", *arguments]),
-        )
-    except JobFailedError:
-        return 1
+    origin = Origin(command=["rltrain", "resume", *arguments])
+    run_job(folder.path, lambda: overridden(folder.config(), options.overrides), origin)
     return 0
 
 

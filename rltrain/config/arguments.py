@@ -1,11 +1,14 @@
 """Puts a command line, as people type it, into the form that Hydra takes."""
 
 import itertools
+import math
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString, RangeSweep
 
 from rltrain.config.catalogue import CONF, GROUPS
 from rltrain.utils.errors import RltrainError, SettingError, suggest
@@ -14,6 +17,7 @@ from rltrain.utils.imports import require_extra
 _FOLDER_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
 _VALUE_FLAGS = ("--cfg", "-c", "--package", "-p", "--config-name", "-cn", "--experimental-rerun", *_FOLDER_FLAGS)
 _COMPLETION_FLAGS = ("-sc", "--shell-completion")
+_MOST_JOBS = 10_000
 
 
 def tidy(arguments: list[str]) -> list[str]:
@@ -72,6 +76,20 @@ def checked_output(flag: str, path: Path, suffixes: list[str]) -> Path:
         raise SettingError(flag, f"must be a file that ends in {' or '.join(suffixes)}, not {path}.")
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
+
+
+def check_grid(overrides: Iterable[Override]) -> None:
+    """Refuses a sweep that is too large, before Hydra lists its jobs."""
+    counts = {override.get_key_element(): _count(override) for override in overrides if override.is_discrete_sweep()}
+    if (jobs := math.prod(counts.values())) > _MOST_JOBS:
+        raise RltrainError(f"{', '.join(counts)}: this sweep has {jobs:,} jobs, and the limit is {_MOST_JOBS:,}.")
+
+
+def _count(override: Override) -> int:
+    sweep: Any = override.value()
+    if isinstance(override.value(), RangeSweep):
+        return max(0, math.ceil(float((sweep.stop - sweep.start) / sweep.step)))
+    return sum(1 for _ in override.sweep_string_iterator())
 
 
 def _with_option_as_text(override: str) -> str:

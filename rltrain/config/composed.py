@@ -12,7 +12,6 @@ from omegaconf.errors import OmegaConfBaseException
 from rltrain.config.catalogue import CONF
 from rltrain.config.hydra_errors import explain
 from rltrain.config.secrets import resolved
-from rltrain.storage.migrations import migrate_config
 from rltrain.utils.errors import SettingError, suggest
 from rltrain.utils.trees import walk
 from rltrain.utils.users_code import hash_of, shown_name
@@ -31,7 +30,7 @@ def plain_config(composed: DictConfig) -> dict[str, Any]:
     # A key of the user's own is in use if another refers to it.
     own = config.keys() - OmegaConf.load(CONF / "config.yaml").keys() - {path.name for path in CONF.iterdir()}
     referred_to = {key for key in own if f"${{{key}" in unresolved}
-    return migrate_config({key: value for key, value in config.items() if key not in referred_to})
+    return {key: value for key, value in config.items() if key not in referred_to}
 
 
 def checked_config(composed: DictConfig, context: HydraConf, typed: Collection[str]) -> dict[str, Any]:

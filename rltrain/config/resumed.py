@@ -8,7 +8,6 @@ from omegaconf import OmegaConf
 from rltrain.config.catalogue import CONF
 from rltrain.config.hydra_errors import HYDRA_ERRORS, explain
 from rltrain.config.secrets import resolved
-from rltrain.storage.migrations import migrate_config
 from rltrain.utils.errors import SettingError, suggest
 
 
@@ -23,7 +22,7 @@ def overridden(saved: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
                 _switch_group(config, key, value)
             else:
                 OmegaConf.update(config, key, value)
-        return migrate_config(resolved(config))
+        return resolved(config)
     except HYDRA_ERRORS as error:
         raise explain(error, overrides) from None
 

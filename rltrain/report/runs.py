@@ -13,7 +13,7 @@ import numpy as np
 import yaml
 
 from rltrain.config.flat import settings_of
-from rltrain.storage.folder import RunFolder, held_out_text, score_of
+from rltrain.storage.folder import RunFolder, config_format, held_out_text, score_of
 from rltrain.storage.manifest import FILE_NAME, Manifest
 from rltrain.storage.migrations import migrate_config
 from rltrain.storage.task import Task, evaluation_settings
@@ -147,7 +147,8 @@ def _why_left_out(summary: dict[str, Any]) -> tuple[str, str] | None:
 def _config(folder: RunFolder) -> dict[str, Any]:
     # OmegaConf would take most of a large report's time, so it gets only a file that seems damaged.
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError):
-        config = migrate_config(yaml.load(folder.config_file.read_bytes(), yaml.CSafeLoader))
+        content = folder.config_file.read_bytes()
+        config = migrate_config(yaml.load(content, yaml.CSafeLoader), config_format(content))
         if settings_of(config) and evaluation_settings(config):
             return config
     return folder.config()

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rltrain.config.saved import check_same_run, config_text, goal_of
+from rltrain.config.saved import check_same_run, goal_of
 from rltrain.config.secrets import salted_digests, warn_of_changed_variables
 from rltrain.logs.messages import RunLog, show_messages
 from rltrain.run.announcements import announce, conclude, describe_score
 from rltrain.run.provenance import edited_files, git_commit, users_code, users_syntax
 from rltrain.run.task import TaskWatch
-from rltrain.storage.folder import RunFolder, score_of, shown_path
+from rltrain.storage.folder import RunFolder, config_file_text, score_of, shown_path
 from rltrain.storage.task import Task, listing
 from rltrain.system import shell
 from rltrain.system.files import write_text
@@ -30,8 +30,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class JobFailedError(Exception):
-    """The failure has been shown and logged already."""
+class JobFailedError(SystemExit):
+    """Ends the command with status 1 and no message, since the failure has been shown and logged already."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +64,7 @@ def run_job(path: Path, get_config: Callable[[], dict[str, Any]], origin: Origin
             raise
         except Exception as error:
             job.end_failed(error)
-            raise JobFailedError(str(error)) from error
+            raise JobFailedError(1) from error
 
 
 class _Job:
@@ -103,7 +103,7 @@ class _Job:
         def commit() -> None:
             self._is_accepted = True
             self.folder.write_summary("running", provenance=self._provenance(config, code))
-            write_text(self.folder.config_file, config_text(config))
+            write_text(self.folder.config_file, config_file_text(config))
 
         def accept(core: "DirectSamplerCore | None") -> None:
             self.log.open(self.folder.log_file)
@@ -198,7 +198,7 @@ class _Job:
     def _keep_earlier_best(self, config: dict[str, Any]) -> None:
         """Of a run that failed before its first checkpoint. The same run may beat it, and another sets it aside."""
         checkpoints, file = self.folder.checkpoints, self.folder.config_file
-        if checkpoints.best.exists() and not (file.exists() and file.read_bytes() == config_text(config).encode()):
+        if checkpoints.best.exists() and not (file.exists() and file.read_bytes() == config_file_text(config).encode()):
             log.info("The earlier run's best policy is kept as %s.", shown_path(checkpoints.set_best_aside()))
 
     def _note_last_writes(self, watch: TaskWatch) -> None:

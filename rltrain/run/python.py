@@ -10,18 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.plugins import Plugins
-from hydra.core.utils import setup_globals
-from hydra.types import RunMode
-from omegaconf import open_dict, read_write
+from omegaconf import DictConfig
 
-from rltrain.config.arguments import quoted, tidy
-from rltrain.config.hydra_errors import HYDRA_ERRORS, explain
-from rltrain.run.composing import rltrains_hydra
+from rltrain.config.arguments import config_flags, quoted, tidy
+from rltrain.run.hydra_app import run_hydra
 from rltrain.run.job import JobFailedError
 from rltrain.run.single import run_composed
 from rltrain.storage.folder import RunFolder
@@ -53,14 +46,12 @@ def train(*overrides: str, env: str | Callable[..., Any] | None = None, run_dir:
     words = [*overrides]
     if not all(isinstance(word, str) for word in words):
         raise RltrainError('Each override is text of its own, as in rltrain.train("agent=ppo", "seed=1", env=MyEnv).')
-    with _process_left_as_found(), rltrains_hydra():
+    with _process_left_as_found():
         search_current_folder()
         words += [] if env is None else [f"env.id={quoted(_id_of(env))}"]
         words += [] if run_dir is None else [f"hydra.run.dir={quoted(str(Path(run_dir).expanduser()))}"]
         try:
             folder = _run(tidy(words))
-        except HYDRA_ERRORS as error:
-            raise explain(error, words) from None
         except JobFailedError as failure:
             raise failure.__cause__ or failure from None
         except Stopped as stop:
@@ -71,28 +62,16 @@ def train(*overrides: str, env: str | Callable[..., Any] | None = None, run_dir:
 
 
 def _run(arguments: list[str]) -> Path:
-    first_flag = next((position for position, word in enumerate(arguments) if word.startswith("-")), len(arguments))
-    flags = dict(zip(arguments[first_flag::2], arguments[first_flag + 1 :: 2], strict=False))
-    if 2 * len(flags) != len(arguments) - first_flag or flags.keys() - {"--config-dir", "--config-name", "-cn"}:
+    if {word for word in arguments if word.startswith("-")} - set(config_flags(arguments)):
         raise RltrainError("rltrain.train() makes one run, and its only flags are --config-dir and --config-name.")
-    Plugins.instance()
-    setup_globals()
-    search_path = create_config_search_path("pkg://rltrain.conf")
-    if "--config-dir" in flags:
-        folder = Path(flags["--config-dir"]).absolute()
-        search_path.prepend("command-line", f"file://{folder}", anchor=SearchPathQuery(provider="schema"))
-    name = flags.get("--config-name") or flags.get("-cn") or "config"
-    composed = ConfigLoaderImpl(search_path).load_configuration(name, arguments[:first_flag], RunMode.RUN)
-    HydraConfig.instance().set_config(composed)
-    context = HydraConfig.get()
-    folder = Path(context.run.dir).absolute()
-    with read_write(composed.hydra.runtime), open_dict(composed.hydra.runtime):
-        composed.hydra.runtime.output_dir = str(folder)
-    HydraConfig.instance().set_config(composed)
-    with read_write(composed), open_dict(composed):
-        del composed["hydra"]
-    run_composed(composed, HydraConfig.get(), ["rltrain", *arguments], in_script=True)
-    return folder
+    folders = []
+
+    def task(composed: DictConfig) -> float:
+        folders.append(Path(HydraConfig.get().runtime.output_dir))
+        return run_composed(composed, arguments, in_script=True)
+
+    run_hydra(arguments, task)
+    return folders[0]
 
 
 def _id_of(env: Any) -> str:
@@ -115,7 +94,7 @@ def _id_of(env: Any) -> str:
 def _process_left_as_found() -> Iterator[None]:
     import torch
 
-    logger, hydra = logging.getLogger("rltrain"), HydraConfig.instance()
+    logger = logging.getLogger("rltrain")
     with contextlib.ExitStack() as undo:
         undo.enter_context(torch.random.fork_rng(devices=[]))
         undo.callback(restore_globals, globals_state())
@@ -123,7 +102,6 @@ def _process_left_as_found() -> Iterator[None]:
         undo.callback(sys.path.__setitem__, slice(None), list(sys.path))
         undo.callback(logger.setLevel, logger.level)
         undo.callback(vars(logger).update, handlers=list(logger.handlers), propagate=logger.propagate)
-        undo.callback(setattr, hydra, "cfg", hydra.cfg)
         undo.callback(LIVE_OBJECTS.clear)
         if threading.current_thread() is threading.main_thread():
             undo.callback(signal.signal, SIGNAL, signal.getsignal(SIGNAL))

@@ -11,12 +11,10 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
-from rltrain.storage.migrations import migrate_checkpoint
+from rltrain.storage.migrations import FORMAT, migrate_checkpoint
 from rltrain.system.files import replacing
 from rltrain.utils.errors import CheckpointError
 from rltrain.utils.trees import Array
-
-FORMAT = 3
 
 _MAP_FROM_BYTES = 1 << 20
 _TAGGED: dict[str, Callable[[Any], Any]] = {
@@ -52,7 +50,7 @@ def read_archive(path: Path, parts: Sequence[str] | None = None) -> dict[str, An
             saved = json.loads(archive.read("state.json"))
             if saved["format"] <= FORMAT:
                 read = {name: _decode(saved["parts"][name], archive, file) for name in parts or saved["parts"]}
-                return migrate_checkpoint(read, saved["format"])
+                return migrate_checkpoint(read, saved["format"], path)
         except MemoryError:
             raise
         # A flipped bit can surface as nearly any exception of the zip or array readers.

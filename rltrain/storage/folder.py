@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import re
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +13,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rltrain.storage.checkpoints import Checkpoints
-from rltrain.storage.migrations import migrate_config
+from rltrain.storage.migrations import FORMAT, migrate_config
 from rltrain.system.files import patiently, write_text
 from rltrain.system.locks import ProcessLock
 from rltrain.system.shell import quote
@@ -116,11 +117,22 @@ class RunFolder:
 def read_config(path: Path) -> dict[str, Any]:
     try:
         config: Any = OmegaConf.to_container(OmegaConf.load(path))
+        saved_format = config_format(path.read_bytes())
     except (yaml.YAMLError, OmegaConfBaseException, UnicodeError, OSError, RecursionError) as error:
         raise RltrainError(f"{path} cannot be read: {' '.join(str(error).split())[:300]}.") from None
     if not (isinstance(config, dict) and all(isinstance(config.get(name), dict) for name in _SECTIONS)):
         raise RltrainError(f"{path} is not the config of an rltrain run.")
-    return migrate_config(config)
+    return migrate_config(config, saved_format)
+
+
+def config_file_text(config: dict[str, Any]) -> str:
+    """The format is in a comment, so that the file is still a config that Hydra can take."""
+    return f"# rltrain format {FORMAT}\n{OmegaConf.to_yaml(config)}"
+
+
+def config_format(content: bytes) -> int:
+    """Files carry their format from 3 on."""
+    return int(match[1]) if (match := re.search(rb"# rltrain format (\d+)", content)) else 2
 
 
 def score_of(summary: dict[str, Any]) -> float:

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from rltrain.storage.folder import RunFolder
-from rltrain.storage.migrations import migrate_config
+from rltrain.storage.migrations import FORMAT, migrate_manifest
 from rltrain.system.files import patiently, write_text
 from rltrain.utils.budget import budget_of, clock_of
 from rltrain.utils.errors import RltrainError
 from rltrain.utils.overrides import typed_values, varying_keys
 
-FILE_NAME, FORMAT = "sweep.json", 1
+FILE_NAME = "sweep.json"
 
 
 @dataclass
@@ -35,9 +35,10 @@ class Manifest:
         try:
             empty = {"format": FORMAT, "jobs": []}
             saved: Any = json.loads(patiently(self.file.read_bytes)) if self.file.exists() else empty
-            if saved["format"] != FORMAT:
+            if saved["format"] > FORMAT:
                 raise RltrainError(f"{self.file} has format {saved['format']}. Upgrade rltrain.")
-            self.jobs = {job["name"]: Job(**job | {"config": migrate_config(job["config"])}) for job in saved["jobs"]}
+            saved = migrate_manifest(saved)
+            self.jobs = {job["name"]: Job(**job) for job in saved["jobs"]}
         except (ValueError, KeyError, TypeError) as error:
             raise RltrainError(
                 f"{self.file} is damaged ({error}). Delete it, and run the sweep's command again."

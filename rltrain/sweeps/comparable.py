@@ -15,6 +15,7 @@ from rltrain.sweeps.supervisor import Supervisor
 from rltrain.utils.budget import budget_of, is_offline, with_budget
 from rltrain.utils.errors import RltrainError
 from rltrain.utils.imports import locate
+from rltrain.utils.overrides import typed_values
 from rltrain.utils.reachable_code import short_hash
 from rltrain.utils.trees import merged
 
@@ -34,6 +35,9 @@ class StudyGuard:
         """Refuses a change to the fixed `overrides`, a config file, the env or its data. `samples` are a trial's jobs."""
         fixed = sorted(word for word in overrides if not word.startswith(_INCIDENTAL))
         saved = {word for word in self._study.user_attrs.get("fixed", fixed) if not word.startswith(_INCIDENTAL)}
+        # A search may have had its agent written into its stored command after the study began.
+        if "agent" not in typed_values(saved) and "agent" not in self._searched:
+            saved |= {word for word in self._supervisor.manifest.search or () if word.startswith("agent=")}
         if changes := saved ^ set(fixed):
             self._refuse(f"This study's trials differ from this command in `{' '.join(sorted(changes))}`")
         manifest = self._supervisor.manifest

@@ -5,7 +5,6 @@ import copy
 import json
 import logging
 import re
-import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,14 +13,12 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
-from rltrain.config.arguments import config_flags
 from rltrain.config.components import Node
 from rltrain.config.composed import own_config_files, tuned_name
 from rltrain.config.saved import flat_settings, is_free
 from rltrain.config.secrets import revealed
 from rltrain.run.assembly import dry_run
-from rltrain.run.composing import job_config
-from rltrain.run.default_agent import dqn_by_default, mixes_dqn_and_auto
+from rltrain.run.single import job_config
 from rltrain.run.validation import prepare_imports, validated
 from rltrain.storage.manifest import Job, Manifest
 from rltrain.sweeps.names import name_for
@@ -34,8 +31,10 @@ log = logging.getLogger(__name__)
 
 
 class Planner:
-    def __init__(self, manifest: Manifest, context: HydraContext, sweep_config: DictConfig, runs_here: bool) -> None:
-        self._runs_here = runs_here
+    def __init__(
+        self, manifest: Manifest, context: HydraContext, sweep_config: DictConfig, flags: list[str], runs_here: bool
+    ) -> None:
+        self._flags, self._runs_here = flags, runs_here
         self._manifest, self._loader, self._sweep_config = manifest, context.config_loader, sweep_config
         self._checked = {_identity(job.config | {"seed": 0}) for job in manifest.jobs.values()}
         self._by_other_overrides: dict[tuple[str, ...], Job] = {}
@@ -45,7 +44,7 @@ class Planner:
         """A job with no folder yet. Raises what would have refused it."""
         seed = typed_values(overrides).get("seed", "")
         others = tuple(word for word in overrides if word != f"seed={seed}")
-        command = ["rltrain", *config_flags(sys.argv[1:]), *overrides]
+        command = ["rltrain", *self._flags, *overrides]
         if seed.isdecimal() and (alike := self._by_other_overrides.get(others)):
             config = copy.deepcopy(alike.config) | {"seed": check("seed", int(seed), Natural)}
             return replace(alike, name="", overrides=list(overrides), config=config, command=command)
@@ -76,10 +75,6 @@ class Planner:
                 which = " ".join(f"{key}={value}" for key, value in typed_values(overrides).items() if key in swept)
                 named = f" This one is: {which}" if which else ""
                 raise RltrainError(f"{error}\nNo job was started.{named}") from None
-        if mixes_dqn_and_auto(draft.config for draft in drafts):
-            self._by_other_overrides.clear()
-            with contextlib.suppress(RltrainError), dqn_by_default():
-                drafts = [_with_its_agent(self.draft(draft.overrides), draft) for draft in drafts]
         _warn_of_repeats(drafts, swept)
         return self.place(drafts)
 
@@ -111,10 +106,6 @@ class Planner:
             manifest.jobs[draft.name] = draft
         manifest.save()
         return list(drafts)
-
-
-def _with_its_agent(job: Job, alone: Job) -> Job:
-    return job if job.config == alone.config else replace(job, command=[*job.command, "agent=dqn"])
 
 
 def _warn_of_repeats(drafts: Sequence[Job], swept: Sequence[str]) -> None:

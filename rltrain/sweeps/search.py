@@ -4,7 +4,6 @@ import logging
 import math
 import re
 import statistics
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -81,7 +80,7 @@ class OptunaSearch(Sweeper):
         guard.check([*space.fixed, *space.seeds, *(env for envs in space.envs for env in envs), *ranges], samples)
         if space.envs and not self._ranges:
             log.warning("A trial's score is its plain mean over envs. hydra.sweeper.ranges puts them on one scale.")
-        supervisor.manifest.search = [_anchored(word) for word in sys.argv[1:]]
+        supervisor.manifest.search = [_anchored(word) for word in supervisor.arguments]
         guard.warn_of_searched_tasks(samples[0])
         log.info("Searching %s, in %d trials.", ", ".join(space.distributions), self._trials)
         log.info("Folder: %s", shown_path(supervisor.manifest.folder))
@@ -215,7 +214,7 @@ class OptunaSearch(Sweeper):
         except ValueError:
             raise RltrainError("Every trial failed.") from None
         overrides = [*self._space.fixed, *as_overrides(best.params, self._space.distributions)]
-        command = shell.join(["rltrain", *config_flags(sys.argv[1:]), *overrides])
+        command = shell.join(["rltrain", *config_flags(self._supervisor.arguments), *overrides])
         log.info(
             "The best is trial %d, at %.5g. Having been picked, it will score lower on new seeds.",
             best.number,

@@ -8,22 +8,23 @@ import math
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus
-from hydra.plugins.launcher import Launcher
-from hydra.types import HydraContext, TaskFunction
-from omegaconf import DictConfig, OmegaConf, flag_override
+from hydra.types import HydraContext
+from omegaconf import DictConfig, OmegaConf
 
+from rltrain.config.arguments import config_flags
 from rltrain.config.saved import goal_of
 from rltrain.config.secrets import warn_of_changed_variables
+from rltrain.run.hydra_app import build_launcher
 from rltrain.run.provenance import edited_files
 from rltrain.run.task import TaskWatch
 from rltrain.storage.folder import RunFolder, held_out_text, score_of, shown_path
 from rltrain.storage.manifest import Job, Manifest
-from rltrain.storage.migrations import migrate_launcher
 from rltrain.storage.task import Task, listing
 from rltrain.sweeps import parallel
 from rltrain.sweeps.task import SweepTask
@@ -41,36 +42,34 @@ _POLL_SECONDS = 5.0
 _ON_THIS_MACHINE = ("BasicLauncher", "JoblibLauncher")
 
 
-class Supervisor(Launcher):
+class Supervisor:
     """Validates every job first, launches those that have work left, and reads the results from their folders."""
 
-    def __init__(self, build_launcher: Callable[[TaskFunction], Any], held: contextlib.ExitStack) -> None:
+    def __init__(self, context: HydraContext, config: DictConfig, arguments: list[str], held: contextlib.ExitStack):
         """`held` keeps the folder's lock until the sweep is over."""
-        self._build_launcher, self._held = build_launcher, held
+        self._context, self._config, self.arguments = context, config, arguments
         self.jobs: dict[str, Job] = {}
         """Those of this command."""
         self._env_edits: dict[str, list[str]] = {}
         """For each job that finished in an earlier version of its env, what has changed since."""
         self._stale_summaries: dict[str, dict[str, Any]] = {}
         """Of finished jobs whose score is of another evaluation."""
-
-    def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
-        self._context, self._config = hydra_context, config
+        if config.hydra.sweep._get_node("subdir")._value() != "${hydra.job.num}":
+            raise SettingError("hydra.sweep.subdir", "is unused: each job's folder is named for what varies.")
         folder = RunFolder(config.hydra.sweep.dir)
         if folder.summary_file.exists():
             raise RltrainError(f"{folder.path} is a single run's folder. Choose another hydra.sweep.dir.")
-        self._held.enter_context(folder)
-        self._held.callback(_remove_if_refused, folder)
+        held.enter_context(folder)
+        held.callback(_remove_if_refused, folder)
         self.manifest = Manifest(folder.path)
         launcher: Any = OmegaConf.to_container(config.hydra.launcher)
         self.manifest.launcher = launcher
-        if (migrated := migrate_launcher(launcher)) is not launcher:
-            with flag_override(config.hydra, ["readonly", "struct"], False):
-                config.hydra.launcher = launcher = migrated
         self.kind = launcher["_target_"].rpartition(".")[2]
         self._task = SweepTask(folder.path, os.getpid())
         is_ours = launcher["_target_"].startswith("rltrain.")
-        self._launcher: Any = _own_launcher(launcher) if is_ours else self._build_launcher(self._task)
+        self._launcher: Any = (
+            _own_launcher(launcher) if is_ours else build_launcher(Plugins.instance(), context, self._task, config)
+        )
         if self.kind == "JoblibLauncher":
             parallel.prepare_workers(self._launcher.joblib)
 
@@ -80,7 +79,9 @@ class Supervisor(Launcher):
         load_libraries()
         from rltrain.sweeps.planning import Planner
 
-        return Planner(self.manifest, self._context, self._config, runs_here=self.kind in _ON_THIS_MACHINE)
+        return Planner(
+            self.manifest, self._context, self._config, config_flags(self.arguments), self.kind in _ON_THIS_MACHINE
+        )
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         if self.manifest.search:
@@ -220,8 +221,12 @@ class Supervisor(Launcher):
 
 
 def _for_launcher(job: Job, has_overrides: bool) -> list[str]:
-    """A launcher composes these, though jobs train from the manifest. Its processes may not know the default agent."""
-    return [word for word in job.overrides if has_overrides and not word.lstrip("+~").startswith("agent.")]
+    """A launcher composes these in its own processes, where plain Hydra may not know some keys of these sections.
+
+    They only serve Hydra's own settings and callbacks, since a job trains from the manifest.
+    """
+    left_out = ("agent.", "buffer.", "logger.")
+    return [word for word in job.overrides if has_overrides and not word.lstrip("+~").startswith(left_out)]
 
 
 def _own_launcher(node: dict[str, Any]) -> Any:

@@ -1,58 +1,67 @@
+"""The agent is `auto` unless a config file or the command line names another."""
+
 from pathlib import Path
 
 import pytest
 import yaml
 
-SHORT = ["trainer.total_steps=30", "trainer.eval_episodes=1", "trainer.compile=eager", "network.hidden=[4]"]
+from rltrain.config.catalogue import CONF
+from rltrain.storage.manifest import Manifest
+from rltrain.sweeps.supervisor import Supervisor
+
+FILES = {
+    "env/plain": "env: {id: CartPole-v1}",
+    "env/named": "defaults: [{override /agent: ppo}]\nenv: {id: CartPole-v1}",
+    "env/extended": "defaults: [acrobot, {override /agent: ppo}]",
+    "experiment/named": "defaults: [{override /agent: auto}]",
+    "experiment/logs": "data: {source: logs.npz}",
+}
 
 
-def agent_of(result):
-    return yaml.safe_load(result.out)["agent"]["_target_"].rpartition(".")[2]
+@pytest.fixture(autouse=True)
+def _users_files():
+    for name, text in FILES.items():
+        (file := Path(f"configs/{name}.yaml")).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"# @package _global_\n{text}")
+
+
+def agent_of(config):
+    return config["agent"]["_target_"].rpartition(".")[2]
 
 
 @pytest.mark.parametrize(
-    ("words", "agent"),
+    ("words", "agent", "env"),
     [
-        ("", "DQN"),
-        ("env=acrobot", "DQN"),
-        ("env=acrobot agent=auto", "Auto"),
-        ("env=pendulum", "Auto"),
-        ("env.id=CartPole-v1 agent.lr=1e-3 buffer.per.normalize=all", "Auto"),
-        ("env.id=CartPole-v1 agent.epsilon_final=0.1", "DQN"),
-        ("env.id=CartPole-v1 tuned=dqn/cartpole", "DQN"),
-        ("env.id=CartPole-v1 agent._target_=parts.Shy", "Shy"),
-        ("-cd configs +experiment=dueling", "DQN"),
-        ("-cd configs +experiment=named", "Auto"),
+        ("", "DQN", "CartPole-v1"),
+        ("env=acrobot agent=auto", "Auto", "Acrobot-v1"),
+        ("env.id=CartPole-v1", "Auto", "CartPole-v1"),
+        ("data.source=logs.npz", "Auto", None),
+        ("-cd configs env=plain", "Auto", "CartPole-v1"),
+        ("-cd configs env=named agent=iqn", "IQN", "CartPole-v1"),
+        ("-cd configs env=extended", "PPO", "Acrobot-v1"),
+        ("-cd configs +experiment=named", "Auto", "CartPole-v1"),
+        ("-cd configs +experiment=logs", "Auto", None),
     ],
 )
-def test_who_gets_dqn(rltrain, words, agent):
-    Path("configs/experiment").mkdir(parents=True)
-    header = "# @package _global_\n"
-    Path("configs/experiment/dueling.yaml").write_text(
-        header + "defaults: [{override /env: gym}]\nagent: {dueling: true}"
-    )
-    Path("configs/experiment/named.yaml").write_text(header + "defaults: [{override /agent: auto}]")
-    assert agent_of(rltrain(*words.split(), "--cfg", "job")) == agent
+def test_which_agent_a_command_gets(rltrain, words, agent, env):
+    config = yaml.safe_load(rltrain(*words.split(), "--cfg", "job").out)
+    assert (agent_of(config), config["env"]["id"]) == (agent, env)
 
 
-def test_a_folder_keeps_its_agent(rltrain):
-    words = ["env.id=toys:Match", *SHORT]
-    assert rltrain(*words, "hydra.run.dir=new").out.startswith("Training Auto on toys:Match")
-    assert "already finished" in rltrain(*words, "hydra.run.dir=new").out
-    rltrain(*words, "agent=dqn", "hydra.run.dir=old")
-    assert "already finished" in rltrain(*words, "hydra.run.dir=old").out
-    rltrain("-m", *words, "agent=dqn", "hydra.sweep.dir=sweep")
-    assert "Jobs: 1, of which 1 have finished" in rltrain("-m", *words, "hydra.sweep.dir=sweep").out
+def test_exactly_the_envs_with_a_dqn_preset_name_dqn():
+    naming = {file.name for file in CONF.glob("env/*.yaml") if "override /agent: dqn" in file.read_text()}
+    assert naming == {file.name for file in CONF.glob("tuned/dqn/*.yaml")}
 
 
-def test_dqn_is_kept_by_a_warm_start_an_interpolated_folder_and_a_sweeps_other_job(rltrain):
-    words = ["env.id=toys:Match", *SHORT]
-    rltrain(*words, "agent=dqn", "hydra.run.dir=runs/0")
-    for word in ("trainer.init_from=runs/0", "hydra.run.dir=runs/${seed}"):
-        assert agent_of(rltrain(*words, word, "--cfg", "job")) == "DQN"
-    Path("configs/experiment").mkdir(parents=True)
-    for name, text in {"old": "agent: {dueling: true}", "plain": "agent: {lr: 0.1}"}.items():
-        Path(f"configs/experiment/{name}.yaml").write_text(f"# @package _global_\n{text}")
-    rltrain("-cd", "configs", "-m", *words, "+experiment=plain,old", "hydra.sweep.dir=sweep")
-    configs = [yaml.safe_load(file.read_text()) for file in Path("sweep").glob("*/config.yaml")]
-    assert [config["agent"]["_target_"] for config in configs] == ["rltrain.agents.DQN"] * 2
+@pytest.mark.parametrize(
+    ("words", "agents"),
+    [
+        ("env=acrobot,pendulum", ["DQN", "Auto"]),
+        ("env=acrobot,pendulum agent=ppo", ["PPO", "PPO"]),
+        ("env=pendulum,gym env.id=Pendulum-v1 seed=0 agent.hold_steps=1", ["Auto"]),
+    ],
+)
+def test_each_job_of_a_sweep_gets_the_agent_that_it_would_get_alone(rltrain, monkeypatch, words, agents):
+    monkeypatch.setattr(Supervisor, "run", lambda _, jobs: [0.0] * len(jobs))
+    result = rltrain("-m", *words.split(), "hydra.sweep.dir=sweep")
+    assert [agent_of(job.config) for job in Manifest(Path("sweep")).jobs.values()] == agents, result.err

@@ -10,9 +10,9 @@ import pytest
 from support import AGENTS, field, flat, tiny
 
 from rltrain import load_policy
-from rltrain.storage import migrations as saved
 from rltrain.storage.checkpoints import Checkpoints
-from rltrain.storage.folder import read_config
+from rltrain.storage.folder import config_file_text, read_config
+from rltrain.storage.migrations import configs as saved
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 MENDED = {"iqn": "IQN's update has changed", "crossq": "CrossQ's update has changed"}
@@ -49,7 +49,9 @@ def test_a_resumed_run_ends_where_its_config_file_trains_to(rltrain, name):
     """Only to rounding, since the saved half came from another processor."""
     folder = copy_of(name)
     Path("configs").mkdir()
-    Path("configs/old.yaml").write_text((folder / "config.yaml").read_text() + "hydra: {output_subdir: null}")
+    Path("configs/old.yaml").write_text(
+        config_file_text(read_config(folder / "config.yaml")) + "hydra: {output_subdir: null}"
+    )
     assert rltrain("--config-dir", "configs", "--config-name", "old", "hydra.run.dir=unbroken").status == 0
     halfway = weights_of(folder)
     rltrain("resume", folder)
@@ -62,8 +64,7 @@ def test_a_resumed_run_ends_where_its_config_file_trains_to(rltrain, name):
 def test_an_old_command_line_goes_on_in_its_folder(rltrain):
     copy_of("nature")
     words = "env.id=toys:Spaces +env.kwargs.observations=channels_first network=nature network.hidden=[2] "
-    words += "buffer.capacity=8 trainer.batch_size=4 logger._target_=rltrain.runs.loggers:NoLogger "
-    words += "network._target_=rltrain.networks.encoders.Encoder"
+    words += "buffer.capacity=8 trainer.batch_size=4 logger=none"
     result = rltrain(*tiny(words.split()), "hydra.run.dir=nature")
     assert (result.status, "Resuming from step 208" in result.out) == (0, True)
     assert "rltrain.networks" not in Path("nature/config.yaml").read_text()
@@ -76,15 +77,6 @@ def test_a_sweep_goes_on(rltrain, name, jobs):
     assert (result.status, "] Resuming" in result.out) == (0, True)
     assert list(field("status", name).values()) == ["finished"] * jobs
     assert sum(group["n"] for group in json.loads(rltrain("report", name, "--json").out)["groups"]) == jobs
-
-
-def test_fused_sweeps_run_as_basic_ones_and_say_so(rltrain):
-    copy_of("fused")
-    words = tiny(["env.id=toys:Match", "logger=none", "seed=0,1,2", "hydra/launcher=fused"])
-    result = rltrain("-m", *words, "hydra.launcher.max_jobs=2", "hydra.sweep.dir=fused")
-    assert (result.status, result.err.count("hydra/launcher=fused now runs")) == (0, 1)
-    assert field("resume_exact", "fused") == {"seed-0": False, "seed-1": False, "seed-2": True}
-    assert rltrain("resume", "fused", "hydra.launcher.max_jobs=4").status == 0
 
 
 def test_flat_weights_of_another_shape_are_refused_by_name(train):

@@ -16,7 +16,7 @@ from support import field, flat
 
 from rltrain import load_policy
 from rltrain.storage.checkpoints import Checkpoints
-from rltrain.storage.migrations import migrate_config
+from rltrain.storage.folder import read_config
 
 FORMAT_2 = Path(__file__).parent / "format_2"
 EXPECTED = json.loads((FORMAT_2 / "expected.json").read_text())
@@ -93,8 +93,10 @@ def test_a_sweep_goes_on_with_its_agent(rltrain, name, agent):
 
 
 @pytest.mark.parametrize(
-    ("data", "limit", "expected"), [({}, None, None), ({}, 35_040, 10_000), ({"clip_actions": False}, None, 10_000)]
+    ("header", "limit", "expected"),
+    [("", "null", None), ("", 35_040, 10_000), ("# rltrain format 3\n", "null", 10_000)],
 )
-def test_the_old_default_cap_on_evaluation_stays_only_where_it_cut_episodes(data, limit, expected):
-    stored = {"env": {"max_episode_steps": limit}, "data": data, "trainer": {"eval_max_steps": 10_000}}
-    assert migrate_config(stored)["trainer"]["eval_max_steps"] == expected
+def test_the_old_default_cap_on_evaluation_stays_only_where_it_cut_episodes(header, limit, expected):
+    text = (FORMAT_2 / "td3/config.yaml").read_text().replace("max_episode_steps: null", f"max_episode_steps: {limit}")
+    Path("config.yaml").write_text(header + text)
+    assert read_config(Path("config.yaml"))["trainer"]["eval_max_steps"] == expected

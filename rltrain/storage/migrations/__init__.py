@@ -1,0 +1,12 @@
+"""Brings what earlier releases stored up to the present format, so that every reader knows only that one.
+
+Each stored file carries the number of its format, and the function that reads it passes it through here.
+"""
+
+from rltrain.storage.migrations.checkpoints import migrate_checkpoint
+from rltrain.storage.migrations.configs import LATER_KEYS, migrate_config
+from rltrain.storage.migrations.sweeps import migrate_manifest
+
+__all__ = ["FORMAT", "LATER_KEYS", "migrate_checkpoint", "migrate_config", "migrate_manifest"]
+
+FORMAT = 3
