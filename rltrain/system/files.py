@@ -15,13 +15,13 @@ T = TypeVar("T")
 
 HOME_VARIABLE = "USERPROFILE" if sys.platform == "win32" else "HOME"
 UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL)
-"""How file systems say that they lack a call."""
+"""The error numbers with which a file system reports that it does not support a call."""
 
 _PATIENCE_SECONDS = 10.0 if sys.platform == "win32" else 0.0
 
 
 def patiently(action: Callable[[], T]) -> T:
-    """Windows refuses to replace a file that a reader or a virus scanner has open, or to open one being replaced."""
+    """Retries on Windows, which cannot replace a file that is open elsewhere, or open one that is being replaced."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while time.monotonic() < deadline:
         with contextlib.suppress(PermissionError):
@@ -41,7 +41,7 @@ def sync(file: IO[bytes]) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is complete and on the disk."""
+    """Writes atomically: the file replaces `path` only once it is complete and synced to disk."""
     partial = path.with_name(path.name + ".partial")
     try:
         with partial.open("wb") as file:
@@ -65,13 +65,13 @@ def write_text(path: Path, text: str) -> None:
 
 
 def remove_unless_open(path: Path) -> None:
-    """Windows keeps a file that any process has open or mapped."""
+    """Windows cannot delete a file that a process has open or memory-mapped, so it is left there."""
     with contextlib.suppress(PermissionError):
         path.unlink()
 
 
 def link_or_copy(source: Path, target: Path) -> None:
-    """On Windows, making a link takes a privilege."""
+    """Copies if a symbolic link cannot be made, since that needs a privilege on Windows."""
     try:
         target.symlink_to(source, source.is_dir())
     except OSError:
@@ -79,5 +79,5 @@ def link_or_copy(source: Path, target: Path) -> None:
 
 
 def memory_file() -> IO[bytes]:
-    """A file for processes to map. The system frees it when the last one that holds it is gone."""
+    """An unnamed file for shared memory, which the system frees when the last process closes it."""
     return tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None)

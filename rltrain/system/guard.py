@@ -1,4 +1,4 @@
-"""Where there are no process groups: a program that kills a process and its descendants once its own input ends."""
+"""Kills a process and its descendants when standard input closes, on systems without process groups."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ import psutil
 from rltrain.system.signals import stop_signals
 
 _POLL_SECONDS = 1.0
-# Windows has no name for it, and ends the process whatever the number.
+# SIGKILL, which Windows does not define. There any signal number ends the process.
 _KILL = 9
 
 
@@ -20,18 +20,20 @@ def guard(pid: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     reader = threading.Thread(target=sys.stdin.buffer.readline)
     reader.start()
-    family: set[psutil.Process] = set()
+    descendants: set[psutil.Process] = set()
     with contextlib.suppress(psutil.Error):
-        family.add(root := psutil.Process(pid))
-        # Looked up all along, since the children of a process that has crashed can no longer be found.
+        descendants.add(root := psutil.Process(pid))
+        # Descendants are polled for, because they cannot be found after their parent has crashed.
         while True:
             is_over = not reader.is_alive()
-            family = {process for process in family if process.is_running()} | {*root.children(recursive=True)}
+            descendants = {process for process in descendants if process.is_running()} | {
+                *root.children(recursive=True)
+            }
             if is_over:
                 break
             reader.join(_POLL_SECONDS)
     reader.join()
-    for process in family:
+    for process in descendants:
         with contextlib.suppress(OSError):
             if process.is_running():
                 os.kill(process.pid, _KILL)

@@ -1,4 +1,4 @@
-"""How busy other processes keep this one's cores."""
+"""Measures whether other processes leave this process's cores idle."""
 
 import time
 
@@ -6,7 +6,7 @@ import psutil
 
 from rltrain.system.resources import usable_cores
 
-# In cores. Any machine has a little going on.
+# Background load, in cores, that still counts as idle.
 _NEGLIGIBLE = 0.35
 
 
@@ -15,14 +15,14 @@ class Load:
         self._last = _reading()
 
     def leaves_cores(self, count: int) -> bool:
-        """Whether this process could have had so many to itself since the last call."""
+        """Whether `count` cores were idle, or used by this process alone, since the last call."""
         before, self._last = self._last, _reading()
         elapsed, available = (now - then for now, then in zip(self._last, before, strict=True))
         return usable_cores() >= count and available > (count - _NEGLIGIBLE) * elapsed
 
 
 def _reading() -> tuple[float, float]:
-    """The clock, and the seconds that this process's cores have been idle or its own."""
+    """The wall time, and the processor seconds that were idle or used by this process."""
     process, times = psutil.Process(), psutil.cpu_times(percpu=True)
     # macOS has no affinity.
     own = process.cpu_affinity() if hasattr(process, "cpu_affinity") else range(len(times))

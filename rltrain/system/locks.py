@@ -1,4 +1,4 @@
-"""A lock between processes, which is free again however its holder ends."""
+"""An inter-process lock that is released even if its holder is killed."""
 
 import contextlib
 import errno
@@ -24,7 +24,7 @@ class ProcessLock:
         with contextlib.ExitStack() as held:
             file = held.enter_context(self.path.open("ab"))
             try:
-                is_ours = _try_kernels_lock(file)
+                is_ours = _try_system_lock(file)
             except OSError as error:
                 if error.errno not in (errno.ENOLCK, *UNSUPPORTED):
                     raise
@@ -38,7 +38,7 @@ class ProcessLock:
         self._held.close()
 
     def _try_marker(self, held: contextlib.ExitStack) -> bool:
-        """One for each machine: whether another machine's process has died cannot be told, and a job may move."""
+        """A marker file for each machine, since a stale marker of another machine would block a job that has moved."""
         import filelock
 
         marker = filelock.SoftFileLock(f"{self.path}-{socket.gethostname()}", _MARKER_SECONDS, thread_local=False)
@@ -49,9 +49,9 @@ class ProcessLock:
         return True
 
 
-def _try_kernels_lock(file: IO[bytes]) -> bool:
+def _try_system_lock(file: IO[bytes]) -> bool:
     if sys.platform != "win32":
-        # filelock takes `flock`, which a simulator that forks in native code would inherit and keep.
+        # filelock uses `flock`, and a simulator that forks in native code would inherit that lock and keep it.
         with contextlib.suppress(ImportError):
             import fcntl
 

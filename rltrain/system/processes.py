@@ -34,12 +34,12 @@ class Child:
         with theirs:
             handles = [theirs.fileno(), *map(_handle_of, files)]
             self._process = _start(_python(module, *handles), subprocess.DEVNULL, handles)
-        # Once its input closes, as it does however this process ends, the guard kills the child and all that it has
-        # started: a worker stuck inside an env, and the env's simulator.
+        # The guard's input closes when this process ends, even by a kill. It then kills the child and its descendants,
+        # such as a worker that is stuck in an env, and the env's simulator.
         self._guard = _start(_guard_command(self._process.pid), subprocess.PIPE)
 
     def abort(self) -> None:
-        """Ends it, where the system allows in a way that makes its faulthandler write a traceback."""
+        """Ends the child. Except on Windows, its faulthandler first writes a traceback."""
         self._process.send_signal(signal.SIGTERM if sys.platform == "win32" else signal.SIGABRT)
 
     def wait(self, seconds: float) -> int | None:
@@ -65,9 +65,9 @@ def inherited() -> tuple[Connection, list[int]]:
 
 
 def signal_main_thread(number: int) -> None:
-    """Of this process, from any thread."""
+    """Sends a signal to this process's main thread, from any thread."""
     if sys.platform == "win32":
-        # There `os.kill` runs no handler.
+        # On Windows, `os.kill` ends the process without running a handler.
         signal.raise_signal(number)
     elif hasattr(signal, "pthread_kill"):
         signal.pthread_kill(threading.main_thread().ident or 0, number)
@@ -76,7 +76,7 @@ def signal_main_thread(number: int) -> None:
 
 
 def pass_on_stop(worker: BaseProcess) -> None:
-    """On Windows this would kill it, and is not needed: a stop comes from the console, to all of its processes."""
+    """Asks a worker to stop. On Windows that would kill it, and the console signals all its processes anyway."""
     if sys.platform != "win32":
         worker.terminate()
 

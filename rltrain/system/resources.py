@@ -57,7 +57,7 @@ def _text_of(file: Path) -> str:
 
 
 def check_memory(key: str, subject: str, needed_bytes: float) -> None:
-    """Refuses a size before it is allocated, since the kernel would sooner kill the process than say no."""
+    """Refuses a size in advance, since Linux overcommits memory and would kill the process later."""
     if needed_bytes > (limit := memory_limit()):
         raise SettingError(
             key, f"{subject} would need {needed_bytes / 1e9:,.1f} GB of memory, and there are {limit / 1e9:.1f} GB."

@@ -19,5 +19,5 @@ def _quote_for_windows(word: str) -> str:
     """cmd knows only double quotes, and PowerShell needs them around commas and brackets too."""
     if re.fullmatch(r"[\w+=:./\\-]+", word):
         return word
-    # It quotes only a word that has a space.
+    # `list2cmdline` quotes only a word that has a space, so one is added and removed again.
     return '"' + subprocess.list2cmdline([f" {word}"]).removeprefix('" ')

@@ -1,4 +1,4 @@
-"""Ctrl-C and its like as a request to stop, which training honours where it can save."""
+"""Turns Ctrl-C and termination signals into a request to stop at the next point where training can save."""
 
 import contextlib
 import os
@@ -12,13 +12,13 @@ from types import FrameType
 from rltrain.system.terminal import terminal
 from rltrain.system.watchdog import Watchdog
 
-# A wrapper such as `uv run` passes on a Ctrl-C that the terminal has already delivered.
+# A wrapper such as `uv run` forwards a Ctrl-C that the terminal has already delivered, so a quick repeat is ignored.
 _ECHO_SECONDS = 0.02
 _SHOW_CURSOR = b"\x1b[?25h\n"
 
 
 def signals_named(*names: str) -> list[signal.Signals]:
-    """Those that this system has."""
+    """The named signals that exist on this system."""
     return [getattr(signal, name) for name in names if hasattr(signal, name)]
 
 
@@ -29,7 +29,7 @@ def stop_signals() -> list[signal.Signals]:
 
 
 class Stopped(BaseException):
-    """A signal ended the job, and ends a sweep too. No handler of an env's failures catches it."""
+    """A signal ended the job and its sweep. It is no `Exception`, so handlers of env failures let it pass."""
 
     def __init__(self, number: int) -> None:
         super().__init__(number)

@@ -1,4 +1,4 @@
-"""Who is writing to the terminal."""
+"""Standard output and error: which job writes to them, and what happens when they close."""
 
 import contextlib
 import ctypes
@@ -32,7 +32,7 @@ def writing_as(job: str, is_foreground: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def output_to_stderr() -> Iterator[None]:
-    """Whatever an env prints, from Python, native code or a worker, stays out of the result."""
+    """Keeps what an env prints, from Python, native code or a worker, out of a command's standard output."""
     original = os.dup(1)
     os.dup2(2, 1)
     try:
@@ -45,7 +45,7 @@ def output_to_stderr() -> Iterator[None]:
         os.close(original)
 
 
-class _Forgiving(io.FileIO):
+class _DiscardsWhenClosed(io.FileIO):
     def write(self, data: Any) -> int:
         try:
             return super().write(data)
@@ -56,7 +56,7 @@ class _Forgiving(io.FileIO):
 
 
 def outlive_closed_output() -> None:
-    """A pipe or terminal that has gone then costs the output alone, whoever prints: rltrain, or an env."""
+    """Discards output to a closed pipe or terminal, so that no `print` in rltrain or an env can fail the run."""
     # A closed standard descriptor would be handed to the next file that is opened, such as a checkpoint.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
@@ -65,6 +65,6 @@ def outlive_closed_output() -> None:
         # A Windows console takes Unicode only through Python's own stream.
         is_console = sys.platform == "win32" and os.isatty(descriptor)
         if getattr(sys, name) is getattr(sys, f"__{name}__") and not is_console:
-            raw = io.BufferedWriter(_Forgiving(descriptor, "w", closefd=False))
+            raw = io.BufferedWriter(_DiscardsWhenClosed(descriptor, "w", closefd=False))
             encoding = getattr(getattr(sys, name), "encoding", "utf-8")
             setattr(sys, name, io.TextIOWrapper(raw, encoding, errors="backslashreplace", line_buffering=True))

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 from rltrain.system.processes import signal_main_thread
 
-# SIGURG is ignored by default and claimed by no job scheduler, so a stray one does no harm. Windows has only SIGINT
-# to end a sleep with, and the watchdog then shares it with Ctrl-C.
+# SIGURG is ignored by default and used by no job scheduler, so a stray one does no harm. On Windows only SIGINT
+# interrupts a sleep, so there the watchdog shares it with Ctrl-C.
 SIGNAL: int = getattr(signal, "SIGURG", signal.SIGINT)
 _HURRIED_SECONDS = 8.0
 
@@ -22,7 +22,7 @@ class Watchdog:
     """Set `call` to a new number before each env call, and to 0 after it."""
 
     is_hurried: ClassVar[bool] = False
-    """The run is waiting to save and exit, so a hang gets less time."""
+    """The run has been asked to stop, so the timeout is shorter."""
     _overdue: ClassVar["tuple[Watchdog, int] | None"] = None
 
     def __init__(self, timeout_seconds: float | None) -> None:

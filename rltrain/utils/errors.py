@@ -1,4 +1,4 @@
-"""Failures whose message is the whole story, so the command line prints them with no traceback."""
+"""Errors with a self-contained message, which the command prints without a traceback."""
 
 import difflib
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rltrain.utils.redaction import redacted
 
-# Lines of these only pass a call on, or say what rltrain itself got wrong.
+# A frame in these libraries is never the cause of a user's error, so `describe` does not point to it.
 _CALLERS = re.compile(r"-packages[/\\](hydra|omegaconf|torch|ray|numpy|gymnasium[/\\]envs[/\\]registration)")
 _STANDARD_LIBRARY = os.path.dirname(traceback.__file__) + os.sep
 

@@ -1,4 +1,4 @@
-"""Numbers as people read them."""
+"""Formats numbers for messages and tables."""
 
 
 def significant(value: float) -> str:

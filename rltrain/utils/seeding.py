@@ -15,7 +15,7 @@ def derive_seed(*parts: int | str) -> int:
 
 
 def episode_seed(seed: int, env: int, episode: int, evaluation: bool) -> int:
-    """Even for training and odd for evaluation, so that the two never meet."""
+    """Even for training and odd for evaluation, so that evaluation never replays a training episode."""
     return derive_seed(seed, "episode", env, episode, evaluation) & ~1 | evaluation
 
 
