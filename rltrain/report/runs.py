@@ -13,9 +13,9 @@ import numpy as np
 import yaml
 
 from rltrain.config.flat import settings_of
-from rltrain.storage.folder import RunFolder, config_format, held_out_text, score_of
+from rltrain.storage.folder import RunFolder, held_out_text, score_of
 from rltrain.storage.manifest import FILE_NAME, Manifest
-from rltrain.storage.migrations import migrate_config
+from rltrain.storage.migrations import config_format, migrate_config
 from rltrain.storage.task import Task, evaluation_settings
 from rltrain.utils.budget import Budget, clock_of, length_of, position_of
 from rltrain.utils.errors import RltrainError

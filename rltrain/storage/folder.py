@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import re
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +12,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rltrain.storage.checkpoints import Checkpoints
-from rltrain.storage.migrations import FORMAT, migrate_config
+from rltrain.storage.migrations import FORMAT, config_format, migrate_config, migrate_summary
+from rltrain.storage.task import Task
 from rltrain.system.files import patiently, write_text
 from rltrain.system.locks import ProcessLock
 from rltrain.system.shell import quote
@@ -71,7 +71,11 @@ class RunFolder:
             summary = dict(json.loads(patiently(self.summary_file.read_bytes)))
         except (FileNotFoundError, ValueError, TypeError):
             return {}
-        return summary if {"status", "env_steps"} <= summary.keys() else {}
+        return migrate_summary(summary, self.path) if {"status", "env_steps"} <= summary.keys() else {}
+
+    def task(self) -> Task:
+        """The one that its scores belong to. Call only for a run that has been saved."""
+        return Task(**self.summary().get("task") or self.checkpoints.load_latest(["record"])["record"]["task"])
 
     def has_finished(self, goal: dict[str, Any]) -> bool:
         return (goal | {"status": "finished"}).items() <= self.summary().items()
@@ -102,7 +106,9 @@ class RunFolder:
         if "eval_return" in fields:
             kept = {name: value for name, value in kept.items() if not name.endswith(("_rate", "held_out"))}
         summary = {"status": status} | blank | kept | {"status": status, "error": None} | fields
-        write_text(self.summary_file, json.dumps(summary | {"versions": self._versions}, indent=2) + "\n")
+        write_text(
+            self.summary_file, json.dumps(summary | {"versions": self._versions, "format": FORMAT}, indent=2) + "\n"
+        )
 
     def remove_if_unused(self) -> None:
         """Leaves nothing behind of a run that was refused."""
@@ -128,11 +134,6 @@ def read_config(path: Path) -> dict[str, Any]:
 def config_file_text(config: dict[str, Any]) -> str:
     """The format is in a comment, so that the file is still a config that Hydra can take."""
     return f"# rltrain format {FORMAT}\n{OmegaConf.to_yaml(config)}"
-
-
-def config_format(content: bytes) -> int:
-    """Files carry their format from 3 on."""
-    return int(match[1]) if (match := re.search(rb"# rltrain format (\d+)", content)) else 2
 
 
 def score_of(summary: dict[str, Any]) -> float:

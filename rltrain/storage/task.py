@@ -1,13 +1,11 @@
 """The task that a score belongs to. It is stored with each score, and only scores of one task are compared."""
 
-import contextlib
 import dataclasses
 import json
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from rltrain.storage.folder import RunFolder
 from rltrain.utils.budget import has_env
 from rltrain.utils.trees import merged, walk
 
@@ -61,26 +59,8 @@ class Task:
         return dataclasses.asdict(self)
 
     @classmethod
-    def of_run(
-        cls, folder: RunFolder, config: dict[str, Any] | None = None, checkpoint: dict[str, Any] | None = None
-    ) -> Self:
-        """That of the score in its summary. An older run stored none, so it is derived from `config` and its provenance."""
-        summary = folder.summary()
-        if stored := summary.get("task") or (checkpoint and checkpoint["record"].get("task")):
-            return cls(**stored)
-        config, provenance = config or folder.config(), summary.get("provenance") or {}
-        files = [provenance, *provenance.get("resumes", ())][-1].get("files", {})
-        of_env, of_agent = _files_named(config["env"]), _files_named(config | {"env": None})
-        # A file that only an import led to cannot be attributed, so it counts as the env's if the env has any.
-        sources = {name: digest for name, digest in files.items() if name not in of_agent - of_env}
-        task = cls(evaluation_settings(config), sources=sources if of_env & files.keys() else {})
-        if opponent := saved_opponent(config):
-            task.sources[OPPONENT] = opponent
-        with contextlib.suppress(OSError):
-            if f"eval_max_steps, which is {USUAL_MAX_STEPS}.".encode() in folder.log_file.read_bytes():
-                task.has_long_episodes = True
-                task.settings.setdefault(MAX_STEPS, USUAL_MAX_STEPS)
-        return task
+    def of_run(cls, folder: Any, *_: Any) -> Self:
+        return cls(**folder.task().to_json())
 
 
 def evaluated_env(config: dict[str, Any]) -> dict[str, Any]:
@@ -134,11 +114,6 @@ def listing(names: list[str]) -> str:
     """The subject and verb of a sentence about a change."""
     more = f" and {len(names) - 3} more" if len(names) > 3 else ""
     return f"{', '.join(names[:3])}{more} {'has' if len(names) == 1 else 'have'} changed"
-
-
-def _files_named(node: Any) -> set[str]:
-    stems = {target: module_of(target).replace(".", "/") for target in targets_in(node)}
-    return {name for target, stem in stems.items() for name in (target, f"{stem}.py", f"{stem}/__init__.py")}
 
 
 def _nulls_as_text(node: Any, is_argument: bool = False) -> Any:

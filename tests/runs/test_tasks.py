@@ -71,7 +71,7 @@ def groups(rltrain, *folders):
 
 def as_older_release(folder):
     summary = json.loads((folder / "summary.json").read_text())
-    del summary["task"], summary["provenance"]["syntax"]
+    del summary["task"], summary["format"], summary["provenance"]["syntax"]
     (folder / "summary.json").write_text(json.dumps(summary))
 
 

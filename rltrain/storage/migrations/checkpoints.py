@@ -1,25 +1,32 @@
 """Checkpoints and policy files."""
 
 import contextlib
+import json
 import math
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from rltrain.storage.migrations.configs import migrate_config
+from rltrain.storage.migrations.runs import implied_task, stored_config
 
 _RENAMED_COLUMNS = {"log_chances": "log_probs", "errors": "td_errors"}
 
 
 def migrate_checkpoint(parts: dict[str, Any], saved_format: int, path: Path) -> dict[str, Any]:
-    """`parts` are those that were read from the file at `path`. Any of them may be missing."""
-    if saved_format < 2:
-        _from_format_1(parts, path)
-    if saved_format < 3:
-        _from_format_2(parts)
+    """`parts` are those that were read from the file at `path`. Any of them may be missing.
+
+    Beside `training` it adds `inexact`: the reasons why a resume from this format cannot be shown to be exact.
+    """
+    if "training" in parts:
+        parts["inexact"] = []
     if "config" in parts:
         parts["config"] = migrate_config(parts["config"], saved_format)
+    if saved_format < 3:
+        folder = path.absolute().parent.parent
+        config = parts.get("config") or stored_config(folder)
+        if saved_format < 2:
+            _from_format_1(parts, config)
+        _from_format_2(parts, implied_task(folder, config, _summary_in(folder)))
     if policy := parts.get("policy"):
         policy["config"] = migrate_config(policy["config"], saved_format)
         # Flat weights get their names from the model that loads them.
@@ -27,14 +34,14 @@ def migrate_checkpoint(parts: dict[str, Any], saved_format: int, path: Path) -> 
     return parts
 
 
-def _from_format_1(parts: dict[str, Any], path: Path) -> None:
+def _from_format_1(parts: dict[str, Any], config: dict[str, Any] | None) -> None:
     if "policy" in parts:
-        parts["policy"]["env"] = _env_of_policy(path)
+        parts["policy"]["env"] = _env_of_policy(config["env"] if config else {})
     if "record" in parts:
         parts["record"] |= {"agent_revision": 1, "unsaved": None, "code": {}}
     if training := parts.get("training"):
         if "rows" in (buffer := training["buffer"]):
-            buffer["rows"] = migrate_columns(buffer["rows"])
+            buffer["rows"] = _renamed_columns(buffer["rows"])
         if "core" in training["sampler"]:
             training["sampler"]["core"]["envs"] = None
         training |= {"torch_optimizers": [], "unsaved": None}
@@ -43,25 +50,29 @@ def _from_format_1(parts: dict[str, Any], path: Path) -> None:
         training["diagnosis"] = ranges | {"first": [], "recent": [], "warned": ["values", "signal"]}
 
 
-def _from_format_2(parts: dict[str, Any]) -> None:
+def _from_format_2(parts: dict[str, Any], task: dict[str, Any]) -> None:
     if "policy" in parts:
-        parts["policy"] = {"updates": 0, "network_revision": 1} | parts["policy"]
+        parts["policy"] = {"updates": 0, "network_revision": 1, "task": task} | parts["policy"]
+    if "record" in parts:
+        parts["record"]["task"] = task
     if training := parts.get("training"):
         training["checks"] = None
         if "data" in training["buffer"]:
             training["buffer"]["revision"] = 1
 
 
-def _env_of_policy(path: Path) -> dict[str, Any]:
-    """A policy of format 1 does not describe its env, so the description comes from its run's config."""
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, yaml.YAMLError):
-        env = yaml.safe_load((path.absolute().parents[1] / "config.yaml").read_bytes())["env"]
-        wrappers = [wrapper["_target_"] for wrapper in env.get("wrappers") or []]
-        wrappers += ["Atari's preprocessing"] if env["_target_"].endswith("AtariEnvs") else []
-        return {"id": env.get("id"), "wrappers": wrappers, "frame_stack": env.get("frame_stack", 1)}
-    return {"id": None, "wrappers": [], "frame_stack": 1}
+def _env_of_policy(env: dict[str, Any]) -> dict[str, Any]:
+    wrappers = [wrapper["_target_"] for wrapper in env.get("wrappers") or []]
+    wrappers += ["Atari's preprocessing"] if env.get("_target_", "").endswith("AtariEnvs") else []
+    return {"id": env.get("id"), "wrappers": wrappers, "frame_stack": env.get("frame_stack", 1)}
 
 
-def migrate_columns(columns: dict[str, Any]) -> dict[str, Any]:
+def _summary_in(folder: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / "summary.json").read_bytes()))
+    return {}
+
+
+def _renamed_columns(columns: dict[str, Any]) -> dict[str, Any]:
     kept = {name: column for name, column in columns.items() if name not in _RENAMED_COLUMNS}
     return kept | {new: columns[old] for old, new in _RENAMED_COLUMNS.items() if old in columns}
