@@ -16,9 +16,9 @@ from rltrain.backends.checks import Check, Progress
 from rltrain.backends.comparison import Comparison
 from rltrain.backends.native.libraries import compiler_version
 from rltrain.backends.probes import Gradients, Probe, Scores
-from rltrain.backends.purity import Purity
 from rltrain.backends.steps import HOT_ROLES, Program, Role, Step, UntraceableError
 from rltrain.backends.torch_settings import own_torch_settings
+from rltrain.inspection.guards import Guards
 from rltrain.utils.errors import RltrainError, describe
 from rltrain.utils.trees import Tree, tree_map
 
@@ -53,7 +53,7 @@ class Executor:
         self._eager_reason: str | None = None
         self._has_mismatch = False
         self._notices: set[str] = set()
-        self._purity = Purity()
+        self._guards = Guards()
         self._kernels: dict[Kernel, int] = {}
 
     @own_torch_settings()
@@ -63,7 +63,7 @@ class Executor:
         `owners` are the long-lived objects whose methods the function calls.
         """
         copies = tree_map(lambda tensor: tensor.to(self.device, copy=True), inputs)
-        with contextlib.nullcontext() if self.mode == "eager" else self._purity.observing(owners):
+        with contextlib.nullcontext() if self.mode == "eager" else self._guards.observing(owners):
             return function(**copies)
 
     def run_eagerly(self, reason: str) -> None:
@@ -126,9 +126,9 @@ class Executor:
                 self.run_eagerly(state["eager_reason"])
 
     def _is_pure(self) -> bool:
-        if not self._purity.holds():
+        if not self._guards.hold():
             self.run_eagerly(
-                f"A trace runs no Python, and {self._purity.problem}. For full speed, keep what changes in the agent's "
+                f"A trace runs no Python, and {self._guards.problem}. For full speed, keep what changes in the agent's "
                 "state, in its hyperparameters(), or in a module's buffers."
             )
         return self.mode != "eager"
@@ -155,7 +155,7 @@ class Executor:
         )
         if role != "scoring":
             self._checks[f"{role} {number}"] = check
-        has_guards = self._purity.has_users_code
+        has_guards = self._guards.has_users_code
 
         def program() -> None:
             if self._has_mismatch or check.has_failed or (has_guards and not self._is_pure()):

@@ -8,8 +8,8 @@ from gymnasium.vector import AutoresetMode, VectorRewardWrapper
 
 from rltrain.envs.engine import BadOutputError
 from rltrain.specs.env_output import BatchOutMinimalBuffers
-from rltrain.utils.fingerprint import is_library_code
 from rltrain.utils.trees import Array, Tree, descend, tree_map, walk
+from rltrain.utils.users_code import is_library_code
 
 # Gymnasium's key, its key before 1.0, and Stable-Baselines3's.
 _FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")

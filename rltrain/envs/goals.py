@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.envs.rollback import Rollback
+from rltrain.inspection.rollback import Rollback
 from rltrain.utils.errors import SettingError, describe
 from rltrain.utils.trees import Array
 

@@ -5,10 +5,8 @@ from typing import Any, TypedDict
 
 import gymnasium as gym
 
-from rltrain.utils.fingerprint import class_attributes, digest, fingerprint, is_library_code
-
-SHARED = " (of the class)"
-"""Ends the name of an attribute that every instance shares."""
+from rltrain.envs.reachable import reachable_state
+from rltrain.utils.users_code import is_library_code
 
 UNSAVED_OBSERVATIONS = (
     "NormalizeObservation's statistics would be missing from the saved policy. Use normalizer.observations=true"
@@ -43,17 +41,13 @@ class LastingState:
         self.layers = layers
         self._saving = [layer for layer in layers if _saves_itself(layer) or isinstance(layer, _NORMALISING)]
         self._built = self.before_episode = self._copy()
-        self._as_built = [self._fingerprint(layer) if _saves_itself(layer) else {} for layer in layers]
 
     def begin_episode(self) -> None:
         if self._saving:
             self.before_episode = self._copy()
 
     def read(self) -> EnvState:
-        unsaved: dict[str, str] = {}
-        for layer, as_built in zip(self.layers, self._as_built, strict=True):
-            # A layer that saves itself is trusted to be built alike each time.
-            unsaved |= {name: now for name, now in self._fingerprint(layer).items() if as_built.get(name) != now}
+        unsaved = reachable_state({0: self.layers})[0]
         return {"built": self._built, "before_episode": self.before_episode, "now": self._copy(), "unsaved": unsaved}
 
     def load(self, states: list[Any] | None) -> None:
@@ -65,23 +59,6 @@ class LastingState:
                 layer.load_state_dict(state)
             else:
                 _load_statistics(layer, state)
-
-    def _fingerprint(self, layer: Any) -> dict[str, str]:
-        def is_beside_the_point(value: Any) -> bool:
-            return isinstance(value, gym.Space) or any(value is other for other in self.layers)
-
-        if _saves_itself(layer) and isinstance(state := layer.state_dict(), dict) and not state:
-            # That is how a user says that nothing lasts.
-            return {}
-        kind, own = type(layer).__name__, vars(layer)
-        if is_library_code(type(layer)):
-            # Such as the function in a `TransformReward`.
-            return {
-                f"{kind}.{name}": digest(value, is_beside_the_point) for name, value in own.items() if callable(value)
-            }
-        shared = {f"{kind}.{name}" for name in class_attributes(type(layer)) if name not in own}
-        found = fingerprint(layer, is_beside_the_point)
-        return {name + SHARED * (name in shared): value for name, value in found.items()}
 
     def _copy(self) -> list[Any] | None:
         states = [layer.state_dict() if _saves_itself(layer) else _statistics_of(layer) for layer in self._saving]

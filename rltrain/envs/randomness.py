@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.utils import seeding
 
-from rltrain.utils.fingerprint import is_library_code
+from rltrain.utils.users_code import is_library_code
 
 _seeds: ContextVar[np.random.Generator | None] = ContextVar("seeds", default=None)
 _np_random = seeding.np_random

@@ -12,9 +12,9 @@ from rltrain.networks.layers import Activation, dense
 from rltrain.networks.revision import is_first_revision
 from rltrain.specs.spaces import Space, space_tree
 from rltrain.utils.errors import SettingError, describe
-from rltrain.utils.fingerprint import HOOKS
 from rltrain.utils.settings import Count, Range
 from rltrain.utils.trees import Tree, leaves, tree_map
+from rltrain.utils.users_code import HOOKS
 
 EncoderFactory: TypeAlias = Callable[[Space], nn.Module]
 Kind: TypeAlias = Literal["auto", "mlp", "minatar", "nature", "impala"]

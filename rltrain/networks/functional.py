@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from rltrain.utils.fingerprint import is_library_code
+from rltrain.utils.users_code import is_library_code
 
 Weights: TypeAlias = dict[str, Any]
 """`params`: every trainable number in one flat vector, so that an optimizer step is a handful of

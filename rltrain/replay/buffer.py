@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rltrain.inspection.digests import state_digests
 from rltrain.replay import kernels
 from rltrain.replay.arguments import as_column, as_flat, checked_envs
 from rltrain.replay.columns import ActBatch
@@ -20,7 +21,6 @@ from rltrain.specs.batch import BatchLayout, TransitionBatch, aligned_zeros
 from rltrain.specs.spaces import Space
 from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.utils.errors import DivergedError, SettingError
-from rltrain.utils.fingerprint import added_attributes, fingerprint, reachable_from
 from rltrain.utils.settings import Count, Fraction, Natural, NonNegative, Positive, Repeats, checked
 from rltrain.utils.trees import Array, Tree, leaves, tree_map
 
@@ -275,7 +275,7 @@ class ReplayBuffer:
 
     def unsaved_state(self) -> dict[str, str]:
         rule = getattr(self.priority, "func", self.priority)
-        return fingerprint(rule) | reachable_from(rule) | added_attributes(self, self._own_names)
+        return state_digests([rule]) | state_digests([self], self._own_names)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["layout"] != self._describe_layout():

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rltrain.inspection.digests import state_digests
 from rltrain.specs.actions import ActionLayout
 from rltrain.specs.batch import BatchLayout, RolloutBatch, TransitionBatch, aligned_zeros, fields_of
 from rltrain.specs.spaces import Space
 from rltrain.specs.trajectory import TrajectoryBlock
-from rltrain.utils.fingerprint import added_attributes
 from rltrain.utils.settings import Fraction, Positive, Repeats
 from rltrain.utils.trees import Array, tree_map
 
@@ -96,7 +96,7 @@ class RolloutBuffer:
         return {"size": float(len(self._rows.get("rewards", ())))}
 
     def unsaved_state(self) -> dict[str, str]:
-        return added_attributes(self, self._own_names)
+        return state_digests([self], self._own_names)
 
     def state_to_save(self) -> dict[str, Any]:
         return self.state_views()

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from rltrain.report.runs import Run
 from rltrain.storage.task import MAX_STEPS, OPPONENT, SAMPLE_KEYS, USUAL_MAX_STEPS
-from rltrain.utils.reachable_code import short_hash
+from rltrain.utils.users_code import short_hash
 
 T = TypeVar("T")
 

@@ -13,6 +13,7 @@ import torch
 
 from rltrain.config.components import Node, factory, target_of
 from rltrain.config.secrets import comparison_tags
+from rltrain.inspection.digests import changed_names
 from rltrain.learning.model import Model
 from rltrain.policy.models import (
     build_model,
@@ -49,7 +50,6 @@ from rltrain.training.time_limit import TimeLimitDiscount
 from rltrain.training.video import draw
 from rltrain.utils.budget import has_env, is_offline, position_of
 from rltrain.utils.errors import CheckpointError, EnvError, SettingError
-from rltrain.utils.fingerprint import changed_names
 from rltrain.utils.seeding import derive_seed
 
 log = logging.getLogger(__name__)

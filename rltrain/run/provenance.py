@@ -5,22 +5,21 @@ import subprocess
 from collections.abc import Iterator
 from typing import Any
 
-from rltrain.storage.task import module_of, targets_in
-from rltrain.system.toolchain import find_program
-from rltrain.utils.errors import RltrainError
-from rltrain.utils.imports import LIVE_PREFIX, locate
-from rltrain.utils.live_code import own_code
-from rltrain.utils.reachable_code import (
+from rltrain.inspection.script import code_digest
+from rltrain.inspection.source import (
     file_name,
     imports_in,
     is_installed,
     module_file,
     parsed,
-    short_hash,
     source_of,
     syntax,
 )
-from rltrain.utils.users_code import hash_of
+from rltrain.storage.task import module_of, targets_in
+from rltrain.system.toolchain import find_program
+from rltrain.utils.errors import RltrainError
+from rltrain.utils.imports import LIVE_PREFIX, locate
+from rltrain.utils.users_code import hash_of, short_hash
 
 
 def users_code(config: dict[str, Any]) -> dict[str, str]:
@@ -30,7 +29,7 @@ def users_code(config: dict[str, Any]) -> dict[str, str]:
         if _is_live(name):
             # The rest of a script or a notebook is no part of the run.
             with contextlib.suppress(RltrainError, OSError, TypeError):
-                hashes[name] = hash_of(own_code(locate("", name)).encode())
+                hashes[name] = code_digest(locate("", name))
     return dict(sorted(hashes.items()))
 
 

@@ -14,6 +14,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from rltrain.config.arguments import config_flags, quoted, tidy
+from rltrain.inspection.script import bound_values
 from rltrain.run.hydra_app import run_hydra
 from rltrain.run.job import JobFailedError
 from rltrain.run.single import run_composed
@@ -22,7 +23,6 @@ from rltrain.system.signals import Stopped
 from rltrain.system.watchdog import SIGNAL
 from rltrain.utils.errors import RltrainError, SettingError
 from rltrain.utils.imports import LIVE_OBJECTS, LIVE_PREFIX, search_current_folder
-from rltrain.utils.live_code import bound_values
 from rltrain.utils.seeding import globals_state, restore_globals
 from rltrain.utils.users_code import hash_of
 

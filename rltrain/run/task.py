@@ -13,15 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from rltrain.config.secrets import comparison_tags, is_reference, value_of
+from rltrain.inspection.script import ScriptValues
+from rltrain.inspection.source import reachable_code
 from rltrain.run.provenance import users_code
 from rltrain.storage.checkpoints import Checkpoints
 from rltrain.storage.task import OPPONENT, Task, evaluated_env, evaluation_settings, saved_opponent, targets_in
 from rltrain.utils.errors import RltrainError
 from rltrain.utils.imports import LIVE_PREFIX, locate
-from rltrain.utils.live_values import LiveValues
-from rltrain.utils.reachable_code import reachable_code, short_hash
 from rltrain.utils.trees import leaves
-from rltrain.utils.users_code import hash_of, shown_name
+from rltrain.utils.users_code import hash_of, short_hash, shown_name
 
 VARIABLE = "the environment variable "
 
@@ -38,7 +38,7 @@ class _Inputs:
     def __init__(self, env: dict[str, Any], seed: int, in_script: bool) -> None:
         targets, self._seed = list(targets_in(env)), seed
         self._roots = {name: root for target in targets for name, root in _live_roots(target)}
-        live = LiveValues(self._roots, seed)
+        live = ScriptValues(self._roots, seed)
         arguments = list(_arguments("env", {key: value for key, value in env.items() if key != "id"}))
         # An argument such as `reward: rewards:shaped` may name code too.
         named = [text for _, text in arguments if re.fullmatch(r"[\w.]+:[\w.]+", text)]
@@ -57,7 +57,7 @@ class _Inputs:
         for module, *names in self._constants:
             with contextlib.suppress(KeyError, AttributeError):
                 constants[".".join([module, *names])] = functools.reduce(getattr, names, sys.modules[module])
-        return LiveValues(self._roots | constants, self._seed).digests
+        return ScriptValues(self._roots | constants, self._seed).digests
 
     def contents(self) -> dict[str, str]:
         return self.code.digests | self.values() | {name: _hash_of_data(_stats(p)) for name, p in self.paths.items()}

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from rltrain.envs.engine import Engine
+from rltrain.inspection.digests import changed_names
 from rltrain.sampler.episodes import EpisodeLedger
 from rltrain.storage.archive import check_storable
 from rltrain.utils.errors import CheckpointError
-from rltrain.utils.fingerprint import changed_names
 from rltrain.utils.redaction import with_secrets, without_secrets
 from rltrain.utils.trees import Array, leaves
 

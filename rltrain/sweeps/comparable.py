@@ -16,8 +16,8 @@ from rltrain.utils.budget import budget_of, is_offline, with_budget
 from rltrain.utils.errors import RltrainError
 from rltrain.utils.imports import locate
 from rltrain.utils.overrides import typed_values
-from rltrain.utils.reachable_code import short_hash
 from rltrain.utils.trees import merged
+from rltrain.utils.users_code import short_hash
 
 log = logging.getLogger(__name__)
 

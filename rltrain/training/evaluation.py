@@ -13,7 +13,7 @@ import torch
 
 from rltrain.backends.executor import Executor
 from rltrain.envs.info import InfoTotals
-from rltrain.envs.lasting_state import SHARED
+from rltrain.inspection.digests import SHARED
 from rltrain.learning.actor import Actor
 from rltrain.learning.model import Model
 from rltrain.sampler.core import DirectSamplerCore

@@ -6,6 +6,17 @@ import importlib.util
 import os
 import sysconfig
 from pathlib import Path
+from typing import Any
+
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
+"""Where a torch module keeps the functions that a user has registered on it."""
+
+_LIBRARIES = {"rltrain", "gymnasium", "torch", "ale_py", "minatar", "pettingzoo", "weiss_sim", "abc", "builtins", "typing"}  # fmt: skip
+
+
+def is_library_code(thing: Any) -> bool:
+    """Whether a class or a function belongs to a package whose behaviour rltrain knows."""
+    return str(getattr(thing, "__module__", "")).partition(".")[0] in _LIBRARIES
 
 
 @functools.cache
@@ -29,6 +40,10 @@ def is_users_file(file: str) -> bool:
 
 def hash_of(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
+
+
+def short_hash(value: Any) -> str:
+    return hash_of(repr(value).encode(errors="replace"))[:12]
 
 
 def shown_name(file: Path) -> str:

@@ -147,4 +147,7 @@ def test_a_rule_whose_state_is_in_a_class_is_named(train, stopping_after):
     with stopping_after(151):
         train("buffer.priority._target_=edits.by_clock", folder="run")
     edits.forget()
-    assert "Clock is in no state_dict" in train("buffer.priority._target_=edits.by_clock", folder="run").err
+    assert (
+        "Clock.ticks (of the class) is in no state_dict"
+        in train("buffer.priority._target_=edits.by_clock", folder="run").err
+    )

@@ -11,7 +11,7 @@ from jupyter_client.manager import run_kernel
 from support import USER, tiny
 
 import rltrain as package
-from rltrain.utils.live_code import own_code
+from rltrain.inspection.script import code_digest
 
 
 def surroundings():
@@ -97,5 +97,5 @@ def test_the_code_of_a_class_in_a_script_takes_in_its_helpers():
     for number, values in enumerate([(1, "x", 0), (1, "x", 1), (-1, "x", 0), (1, "-x", 0)]):
         (file := Path(f"script{number}.py").absolute()).write_text(script.format(*values))
         exec(compile(file.read_text(), file, "exec"), names := {"__name__": "script"})
-        texts.append(own_code(names["Mine"]))
+        texts.append(code_digest(names["Mine"]))
     assert [text == texts[0] for text in texts] == [True, True, False, False]

@@ -11,9 +11,9 @@ import pytest
 from support import tiny
 
 import rltrain as package
+from rltrain.inspection.script import ScriptValues
+from rltrain.inspection.source import reachable_code
 from rltrain.storage.archive import read_archive
-from rltrain.utils.live_values import LiveValues
-from rltrain.utils.reachable_code import reachable_code
 
 SHORT = "trainer.total_steps=16 trainer.eval_every=8 trainer.compile=eager"
 STALL = f"env.id=markets:Stall {SHORT}"
@@ -136,7 +136,7 @@ Mine = make(9)
     digests = []
     for text in (cell, cell.replace(old, new)):
         exec(text, names := {"__name__": "__main__"})
-        digests.append(LiveValues({"env": names["Mine"]}, seed=0).digests)
+        digests.append(ScriptValues({"env": names["Mine"]}, seed=0).digests)
     assert (digests[0] != digests[1]) == is_changed
 
 

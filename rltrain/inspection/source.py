@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rltrain.utils.users_code import hash_of, is_users_file
+from rltrain.utils.users_code import hash_of, is_users_file, short_hash
 
 _DEFINITIONS = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 # With these, code can use a definition without naming it.
@@ -121,8 +121,8 @@ def syntax(node: Any) -> Any:
     return [syntax(item) for item in node if not _is_docstring(item)] if isinstance(node, list) else node
 
 
-def short_hash(value: Any) -> str:
-    return hash_of(repr(value).encode(errors="replace"))[:12]
+def may_name_a_file(text: str) -> bool:
+    return bool(re.fullmatch(r"[^\n\0]{1,200}\.\w{1,8}", text))
 
 
 def _add(code: Code, module: str, file: Path, rest: tuple[str, ...]) -> Iterator[str]:
@@ -157,7 +157,7 @@ def _add(code: Code, module: str, file: Path, rest: tuple[str, ...]) -> Iterator
             elif re.fullmatch(r"[\w.]+:[\w.]+", used):
                 # Such as the entry point of a registered env.
                 yield used.replace(":", ".")
-            elif re.fullmatch(r"[^\n\0]{1,200}\.\w{1,8}", used):
+            elif may_name_a_file(used):
                 code.paths |= {Path(used), file.parent / used}
 
 

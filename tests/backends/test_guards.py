@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import flat, random_batch, small_model, updater_for
 
-from rltrain.backends.purity import Purity
+from rltrain.inspection.guards import Guards
 
 
 def weights_after(overrides, mode):
@@ -71,17 +71,17 @@ def test_what_the_collector_runs_is_no_part_of_the_function():
         def __del__(self):
             closed.append(time.time())
 
-    purity, closed = Purity(), []
+    guards, closed = Guards(), []
     gc.collect()
     old = Simulator()
     old.cycle = old
     del old
     gc.callbacks.append(callback := lambda *_: time.time())
-    with purity.observing([]):
+    with guards.observing([]):
         list(map(list, [()] * 200_000))
     gc.callbacks.remove(callback)
     gc.collect()
-    assert (purity.holds(), purity.has_users_code, len(closed), gc.isenabled()) == (True, False, 1, True)
+    assert (guards.hold(), guards.has_users_code, len(closed), gc.isenabled()) == (True, False, 1, True)
 
 
 def test_rltrains_own_state_does_not_make_a_users_network_eager(train):
