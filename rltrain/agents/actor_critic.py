@@ -8,7 +8,7 @@ from typing import ClassVar
 from gymnasium.spaces import flatdim
 from torch import Tensor
 
-from rltrain.learning.adam import initial_moments, minimize
+from rltrain.learning.adam import initial_state, optimize
 from rltrain.learning.agent import Agent, Hyper, Metrics, State, Update, UpdateFunction
 from rltrain.learning.losses import td_loss, weighted_mean
 from rltrain.networks.control_heads import TwinCritics, actor_network
@@ -43,8 +43,7 @@ class ActorCritic(Agent):
         space, actions = self.observation_space, flatdim(self.action_space)
         self.actor = Network(actor_network(self.network, space, actions * self.outputs_per_action, self.renormalizes))
         self.critics = Network(TwinCritics(self.network, space, actions, self.critic_hidden, self.renormalizes))
-        state = {"actor": self.actor.initial_weights(), "critics": self.critics.initial_weights()}
-        return state | {f"{name}_optimizer": initial_moments(weights["params"]) for name, weights in state.items()}
+        return initial_state(actor=self.actor, critics=self.critics)
 
     def update_cycle(self) -> Sequence[UpdateFunction]:
         return [self.update_critics] * (self.actor_every_updates - 1) + [self.update]
@@ -58,12 +57,6 @@ class ActorCritic(Agent):
         critics = self.critics.trainable(state["critics"])
         values, targets = self.values_and_targets(critics, state, batch, noise, hyper)
         loss = 2 * weighted_mean(td_loss(values, targets, self.huber), batch.weights)
-        state, norm = self.step("critics", loss, critics, state, hyper)
+        state, norm = optimize("critics", loss, critics, state, hyper, beta_1=self.adam_beta_1)
         metrics = {"loss/critic": loss, "agent/q_mean": values.mean(), "agent/grad_norm": norm}
         return state, (targets - values).abs().amax(1, keepdim=True), metrics
-
-    def step(
-        self, name: str, loss: Tensor, network: TrainableNetwork, state: State, hyper: Hyper
-    ) -> tuple[State, Tensor]:
-        weights, moments, norm = minimize(loss, network, state[f"{name}_optimizer"], hyper, beta_1=self.adam_beta_1)
-        return state | {name: weights, f"{name}_optimizer": moments}, norm

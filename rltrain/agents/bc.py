@@ -1,18 +1,18 @@
 """Behaviour cloning: the policy under which the data's actions are most likely."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from rltrain.learning.adam import initial_moments, minimize
+from rltrain.learning.adam import initial_state, optimize
 from rltrain.learning.agent import Agent, Hyper, State, Update
 from rltrain.learning.distributions import ActionDistribution, join_actions, split_actions
 from rltrain.learning.losses import weighted_mean
 from rltrain.networks.control_heads import StochasticPolicy
 from rltrain.networks.functional import Network
 from rltrain.networks.noise import Noise
-from rltrain.specs.actions import ActionLayout
 from rltrain.specs.batch import TransitionBatch
 from rltrain.utils.trees import Tree
 
@@ -21,14 +21,13 @@ from rltrain.utils.trees import Tree
 class BC(Agent):
     action_kinds = ("discrete", "multi_discrete", "bounded", "hybrid")
     suits_offline, learns_from_rewards = True, False
-    # At their very end it would learn no more.
+    memory_teacher: ClassVar[tuple[str, ...]] = ("actor",)
+    # At a progress of 1, the learning rate is 0.
     progress_when_extended = 0.9
 
     def build(self) -> State:
-        self.layout = ActionLayout.of(self.action_space)
         self.actor = Network(StochasticPolicy(self.network, self.observation_space, self.layout))
-        actor = self.actor.initial_weights()
-        return {"actor": actor, "actor_optimizer": initial_moments(actor["params"])}
+        return initial_state(actor=self.actor)
 
     def act(self, state: State, observations: Tree, masks: Tensor | None, noise: Noise | None, hyper: Hyper) -> Tensor:
         output, log_std = self.actor(state["actor"], observations)
@@ -42,18 +41,13 @@ class BC(Agent):
         return self.imitate(state, batch, batch.weights, hyper)
 
     def imitate(self, state: State, batch: TransitionBatch, weights: Tensor, hyper: Hyper) -> Update:
-        """One step on the weighted log likelihood. In place of TD errors it gives how far each action is from the mode."""
+        """A step on the weighted log likelihood. Each action's distance from the mode stands in for a TD error."""
         actor = self.actor.trainable(state["actor"])
         output, log_std = actor(batch.states)
         distribution = ActionDistribution(self.layout, output, log_std, batch.masks)
         loss = -weighted_mean(distribution.log_prob_and_entropy(batch.actions)[0], weights)
-        improved, moments, _ = minimize(loss, actor, state["actor_optimizer"], hyper)
-        modes = distribution.sample(None).detach().reshape(len(weights), -1)
-        (discrete, continuous), (own_discrete, own_continuous) = (
-            split_actions(self.layout, a) for a in (batch.actions, modes)
-        )
-        errors = torch.cat(
-            [(discrete != own_discrete).float(), (continuous - own_continuous.clamp(-1, 1)).abs()], dim=1
-        )
-        metrics = {"loss/actor": loss, "agent/action_error": errors.mean()}
-        return state | {"actor": improved, "actor_optimizer": moments}, errors.mean(1, keepdim=True), metrics
+        state, _ = optimize("actor", loss, actor, state, hyper)
+        discrete, continuous = split_actions(self.layout, batch.actions)
+        modes, means = split_actions(self.layout, distribution.sample(None).detach().reshape(len(weights), -1))
+        errors = torch.cat([(discrete != modes).float(), (continuous - means.clamp(-1, 1)).abs()], dim=1)
+        return state, errors.mean(1, keepdim=True), {"loss/actor": loss, "agent/action_error": errors.mean()}

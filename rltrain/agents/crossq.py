@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rltrain.agents.soft import SoftActorCritic
+from rltrain.agents.soft import SoftActorCritic, actions_and_bonus
 from rltrain.learning.agent import Hyper, Metrics, State
 from rltrain.networks.functional import TrainableNetwork, Weights
 from rltrain.networks.layers import BatchRenorm
@@ -29,7 +29,7 @@ class CrossQ(SoftActorCritic):
     def values_and_targets(
         self, critics: TrainableNetwork, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper
     ) -> tuple[Tensor, Tensor]:
-        next_actions, bonus = self.next_actions(state, batch, noise)
+        next_actions, bonus = actions_and_bonus(self.actor, state, batch.next_states, noise)
         # One pass over both, so that the normalisation sees the replayed and the current policy's actions.
         both = tree_map(lambda *pair: torch.cat(pair), (batch.states, batch.actions), (batch.next_states, next_actions))
         values, next_values = critics(*both).chunk(2)

@@ -23,6 +23,7 @@ from rltrain.utils.trees import Tree, leaves
 @dataclass(kw_only=True, eq=False)
 class IQN(QLearning):
     revision = 2
+    traced_settings = ("munchausen_scale", "munchausen_temperature")
 
     quantiles: Annotated[int, Range(1, 1024)]
     noisy: bool
@@ -50,10 +51,6 @@ class IQN(QLearning):
             implicit=True,
         )
 
-    def hyperparameters(self, progress: float, updates: int) -> dict[str, float]:
-        extra = {"munchausen_scale": self.munchausen_scale, "temperature": self.munchausen_temperature}
-        return super().hyperparameters(progress, updates) | extra
-
     def q_values(self, weights: Weights, observations: Tree, masks: Tensor | None, noise: Noise | None) -> Tensor:
         # Evenly spaced quantiles, so that a greedy action repeats.
         example = leaves(observations)[0]
@@ -66,7 +63,7 @@ class IQN(QLearning):
     ) -> tuple[Tensor, Tensor, Metrics]:
         quantiles = noise.uniform(len(batch.rewards), self.quantiles)
         # The next action is chosen with draws of its own, or lucky draws would both pick it and inflate its value.
-        # Double Q asks the online network instead, and so needs none.
+        # Double Q selects with the online network instead, and so needs no extra draws.
         next_quantiles = noise.uniform(len(batch.rewards), self.quantiles * (1 if self.double else 2))
         drawn = self.q(state["target"], batch.next_states, batch.next_masks, noise, next_quantiles)
         next_values, next_means = drawn[..., : self.quantiles], drawn[..., -self.quantiles :].mean(2)
@@ -82,7 +79,7 @@ class IQN(QLearning):
     def _munchausen_targets(
         self, state: State, batch: TransitionBatch, next_values: Tensor, next_means: Tensor, noise: Noise, hyper: Hyper
     ) -> Tensor:
-        temperature = hyper["temperature"]
+        temperature = hyper["munchausen_temperature"]
 
         def log_policy(values: Tensor, masks: Tensor | None) -> Tensor:
             return only_legal(values / temperature, masks).log_softmax(1)

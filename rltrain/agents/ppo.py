@@ -12,7 +12,6 @@ from rltrain.learning.distributions import ActionDistribution
 from rltrain.networks.control_heads import PolicyAndValue
 from rltrain.networks.functional import Network
 from rltrain.networks.noise import Noise
-from rltrain.specs.actions import ActionLayout
 from rltrain.specs.batch import RolloutBatch
 from rltrain.utils.settings import NonNegative, Positive
 from rltrain.utils.trees import Tree
@@ -22,7 +21,8 @@ from rltrain.utils.trees import Tree
 class PPO(Agent):
     action_kinds = ("discrete", "multi_discrete", "bounded", "unbounded", "hybrid")
     is_on_policy = True
-    memory_teacher, memory_lr_factor = "model", 3.0
+    traced_settings = ("clip_range", "value_weight", "entropy_weight")
+    memory_teacher, memory_lr_factor = ("model",), 3.0
 
     clip_range: Positive
     value_weight: NonNegative
@@ -30,23 +30,17 @@ class PPO(Agent):
     initial_std: Positive
 
     def build(self) -> State:
-        self.layout = ActionLayout.of(self.action_space)
-        self.model = Network(
-            PolicyAndValue(self.network, self.observation_space, self.layout, math.log(self.initial_std))
-        )
+        log_std = math.log(self.initial_std)
+        self.model = Network(PolicyAndValue(self.network, self.observation_space, self.layout, log_std))
         weights = self.model.initial_weights()
         return {"model": weights, "optimizer": initial_moments(weights["params"])}
-
-    def hyperparameters(self, progress: float, updates: int) -> dict[str, float]:
-        names = ("clip_range", "value_weight", "entropy_weight")
-        return super().hyperparameters(progress, updates) | {name: getattr(self, name) for name in names}
 
     def act(self, state: State, observations: Tree, masks: Tensor | None, noise: Noise | None, hyper: Hyper) -> Tensor:
         output, log_std, _ = self.model(state["model"], observations)
         return ActionDistribution(self.layout, output, log_std, masks).sample(noise)
 
     def assess(self, state: State, batch: RolloutBatch) -> dict[str, Tensor]:
-        """What the rollout needs to know of fresh transitions in order to compute advantages."""
+        """The columns from which the rollout buffer computes advantages."""
         output, log_std, values = self.model(state["model"], batch.states)
         targets = batch.rewards + batch.discounts * self.model(state["model"], batch.next_states)[2]
         log_probs, _ = ActionDistribution(self.layout, output, log_std, batch.masks).log_prob_and_entropy(batch.actions)
@@ -54,15 +48,14 @@ class PPO(Agent):
 
     def update(self, state: State, batch: RolloutBatch, noise: Noise, hyper: Hyper) -> Update:
         def mean(values: Tensor) -> Tensor:
-            # Rows that only fill up an epoch's last batch have weight 0.
+            # Rows that pad an epoch's last batch have weight 0.
             return (values * batch.weights).sum() / batch.weights.sum()
 
         # Dropout or batch statistics would move the ratios away from 1 before any step was taken.
         network = self.model.trainable(state["model"], training_mode=False)
         output, log_std, values = network(batch.states)
-        log_probs, entropies = ActionDistribution(self.layout, output, log_std, batch.masks).log_prob_and_entropy(
-            batch.actions
-        )
+        policy = ActionDistribution(self.layout, output, log_std, batch.masks)
+        log_probs, entropies = policy.log_prob_and_entropy(batch.actions)
         centred = batch.advantages - mean(batch.advantages)
         advantages = centred / (mean(centred.square()).sqrt() + 1e-8)
         log_ratios = log_probs - batch.log_probs
@@ -74,10 +67,7 @@ class PPO(Agent):
         value_loss, entropy = mean(td_errors.square()), mean(entropies)
         loss = policy_loss + hyper["value_weight"] * value_loss - hyper["entropy_weight"] * entropy
         weights, moments, norm = minimize(loss, network, state["optimizer"], hyper, epsilon=1e-5)
-        if weights["buffers"]:
-            statistics = self.model.trainable(state["model"])
-            statistics(batch.states)
-            weights["buffers"] = statistics.buffers
+        weights["buffers"] = self.model.updated_buffers(state["model"], batch.states)
         metrics = {
             "loss/policy": policy_loss,
             "loss/value": value_loss,

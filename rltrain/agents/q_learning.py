@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from rltrain.networks.functional import Network, TrainableNetwork, Weights, blen
 from rltrain.networks.noise import Noise
 from rltrain.networks.value_heads import QNetwork
 from rltrain.specs.batch import TransitionBatch
+from rltrain.utils.schedules import Piecewise
 from rltrain.utils.settings import Count, Fraction, Positive, Rate
 from rltrain.utils.trees import Tree
 
@@ -48,10 +50,13 @@ class QLearning(Agent):
         online = self.q.initial_weights()
         return {"online": online, "target": self.q.initial_weights(), "optimizer": initial_moments(online["params"])}
 
+    @cached_property
+    def _epsilon(self) -> Piecewise:
+        return Piecewise((0, self.epsilon_start), (self.exploration_fraction, self.epsilon_final))
+
     def hyperparameters(self, progress: float, updates: int) -> dict[str, float]:
         hyper = super().hyperparameters(progress, updates)
-        explored = progress / self.exploration_fraction if progress < self.exploration_fraction else 1.0
-        hyper["epsilon"] = self.epsilon_start + (self.epsilon_final - self.epsilon_start) * explored
+        hyper["epsilon"] = self._epsilon(progress)
         hyper["target_rate"] = 0.0 if (updates + 1) % self.target_every_updates else self.target_rate
         return hyper
 
@@ -72,7 +77,7 @@ class QLearning(Agent):
         return state | {"online": online, "target": target, "optimizer": moments}, priorities, metrics
 
     def next_actions(self, state: State, batch: TransitionBatch, target_values: Tensor, noise: Noise) -> Tensor:
-        """The best legal ones, [B, 1]. Double Q asks the online network (van Hasselt et al. 2016)."""
+        """The greedy legal actions, [B, 1]. Double Q selects them with the online network (van Hasselt et al. 2016)."""
         if self.double:
             target_values = self.q_values(state["online"], batch.next_states, batch.next_masks, noise)
         return only_legal(target_values, batch.next_masks).argmax(1, keepdim=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from rltrain.agents.soft import SoftActorCritic
+from rltrain.agents.soft import SoftActorCritic, actions_and_bonus
 from rltrain.learning.agent import Hyper, State, Update
 from rltrain.networks.functional import TrainableNetwork, blend
 from rltrain.networks.noise import Noise
@@ -14,18 +14,17 @@ from rltrain.utils.settings import Rate
 
 @dataclass(kw_only=True, eq=False)
 class SAC(SoftActorCritic):
+    traced_settings = ("target_rate",)
+
     target_rate: Rate
 
     def build(self) -> State:
         return super().build() | {"target_critics": self.critics.initial_weights()}
 
-    def hyperparameters(self, progress: float, updates: int) -> dict[str, float]:
-        return super().hyperparameters(progress, updates) | {"target_rate": self.target_rate}
-
     def values_and_targets(
         self, critics: TrainableNetwork, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper
     ) -> tuple[Tensor, Tensor]:
-        next_actions, bonus = self.next_actions(state, batch, noise)
+        next_actions, bonus = actions_and_bonus(self.actor, state, batch.next_states, noise)
         next_values = self.critics(state["target_critics"], batch.next_states, next_actions).amin(1, keepdim=True)
         return critics(batch.states, batch.actions), batch.rewards + batch.discounts * (next_values + bonus)
 

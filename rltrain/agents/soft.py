@@ -9,7 +9,7 @@ from gymnasium.spaces import flatdim
 from torch import Tensor
 
 from rltrain.agents.actor_critic import ActorCritic
-from rltrain.learning.adam import adam, initial_moments, minimize
+from rltrain.learning.adam import adam, initial_moments, optimize
 from rltrain.learning.agent import Hyper, Metrics, State
 from rltrain.learning.losses import squashed_gaussian
 from rltrain.networks.functional import Network
@@ -35,9 +35,6 @@ class SoftActorCritic(ActorCritic):
 
     def act(self, state: State, observations: Tree, masks: Tensor | None, noise: Noise | None, hyper: Hyper) -> Tensor:
         return soft_action(self.actor(state["actor"], observations), noise)
-
-    def next_actions(self, state: State, batch: TransitionBatch, noise: Noise) -> tuple[Tensor, Tensor]:
-        return actions_and_bonus(self.actor, state, batch.next_states, noise)
 
     def update_actor(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> tuple[State, Metrics]:
         def value_of(actions: Tensor) -> Tensor:
@@ -77,12 +74,11 @@ def improve_actor(
     actions, log_density = _sample(output, noise)
     temperature, values = state["log_temperature"].exp(), value_of(actions)
     loss = (temperature * log_density - values).mean()
-    weights, actor_moments, _ = minimize(loss, actor, state["actor_optimizer"], hyper, beta_1=beta_1)
+    state, _ = optimize("actor", loss, actor, state, hyper, beta_1=beta_1)
     entropy = -log_density.detach().mean()
     log_temperature, moments = adam(
         state["log_temperature"], entropy - hyper["target_entropy"], state["temperature_optimizer"], temperature_lr
     )
-    state = state | {"actor": weights, "actor_optimizer": actor_moments}
     metrics = {"loss/actor": loss, "agent/entropy": entropy, "agent/temperature": temperature}
     metrics["agent/action_noise"] = (actions - soft_action(output, None)).abs().mean()
     return state | {"log_temperature": log_temperature, "temperature_optimizer": moments}, metrics

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rltrain.agents.actor_critic import ActorCritic
+from rltrain.learning.adam import optimize
 from rltrain.learning.agent import Hyper, Metrics, State
 from rltrain.networks.functional import TrainableNetwork, blend
 from rltrain.networks.noise import Noise
@@ -17,6 +18,7 @@ from rltrain.utils.trees import Tree
 @dataclass(kw_only=True, eq=False)
 class TD3(ActorCritic):
     outputs_per_action = 1
+    traced_settings = ("target_rate", "exploration_noise", "target_noise", "target_noise_clip")
 
     target_rate: Rate
     exploration_noise: NonNegative
@@ -26,10 +28,6 @@ class TD3(ActorCritic):
     def build(self) -> State:
         state = super().build()
         return state | {"target_actor": self.actor.initial_weights(), "target_critics": self.critics.initial_weights()}
-
-    def hyperparameters(self, progress: float, updates: int) -> dict[str, float]:
-        names = ("target_rate", "exploration_noise", "target_noise", "target_noise_clip")
-        return super().hyperparameters(progress, updates) | {name: getattr(self, name) for name in names}
 
     def act(self, state: State, observations: Tree, masks: Tensor | None, noise: Noise | None, hyper: Hyper) -> Tensor:
         actions: Tensor = self.actor(state["actor"], observations).tanh()
@@ -47,7 +45,7 @@ class TD3(ActorCritic):
     def update_actor(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> tuple[State, Metrics]:
         actor = self.actor.trainable(state["actor"])
         loss = -self.critics(state["critics"], batch.states, actor(batch.states).tanh(), 1).mean()
-        state, _ = self.step("actor", loss, actor, state, hyper)
+        state, _ = optimize("actor", loss, actor, state, hyper, beta_1=self.adam_beta_1)
         for name in ("actor", "critics"):
             state[f"target_{name}"] = blend(state[f"target_{name}"], state[name], hyper["target_rate"])
         return state, {"loss/actor": loss}

@@ -21,9 +21,9 @@ from rltrain.utils.trees import Array, Tree, assign, tree_map
 
 
 class Actor:
-    """Explores with `random`, and is greedy with none. It rewrites the array that it returns at each call.
+    """Explores if it is given `random`, and is otherwise greedy. Each call overwrites the array that it returns.
 
-    Acting that is greedy or `is_scored` is never compiled, so an evaluation gives the same bits wherever the policy is loaded.
+    An actor that is greedy or `is_scored` is never compiled, so an evaluation gives the same bits in every mode.
     """
 
     @own_torch_settings()
@@ -45,27 +45,22 @@ class Actor:
         self._masks = np.ones((size, spec.mask_size), np.bool_) if model.has_masks or takes_masks else None
         self._actions: Array = allocate(spec.agent_action_space, size, zeros=aligned_zeros)
 
-        self.memories = aligned_zeros((size, model.recall.size if model.recall else 0), np.float32)
-        """What the last call acted on."""
-        self.next_memories = aligned_zeros(self.memories.shape, np.float32)
-        """What the next will. Zeros begin an episode."""
+        self.memories, self.next_memories = (aligned_zeros((size, model.memory_size), np.float32) for _ in range(2))
+        """The carry that the last call read, and the one that the next will. Zeros begin an episode."""
+        self.columns = {"memories": self.memories} if model.memory else {}
+        """What each call adds to the step that is recorded."""
 
         def act(
-            noise: Noise, state: State, observations: Tree, masks: Tensor | None, hyper: Tensor, **memory: Tensor
+            noise: Noise, state: State, observations: Tree, masks: Tensor | None, hyper: Tensor, carry: Tree
         ) -> Tree:
-            function: Any = model.act_with_memory if memory else model.act
-            return function(state, observations, masks, noise if random else None, self.hyper.by_name(hyper), **memory)
+            return model.act(state, observations, masks, noise if random else None, self.hyper.by_name(hyper), carry)
 
         def bound(noise: dict[str, Tensor], **others: Any) -> Tree:
             return act(Noise(noise), **others)
 
-        inputs = tree_map(torch.from_numpy, {"observations": self._observations, "masks": self._masks})
-        outputs: Tree = torch.from_numpy(self._actions)
-        if model.recall:
-            inputs["memories"], outputs = (
-                torch.from_numpy(self.memories),
-                (outputs, torch.from_numpy(self.next_memories)),
-            )
+        carry, next_carry = (self.memories, self.next_memories) if model.memory else (None, None)
+        inputs = tree_map(torch.from_numpy, {"observations": self._observations, "masks": self._masks, "carry": carry})
+        outputs = tree_map(torch.from_numpy, (self._actions, next_carry))
         weights = without_optimizers(model.learned)
         self.publish: Program = lambda: None
         """Hands the newest weights to an actor that runs beside learning."""
@@ -96,5 +91,5 @@ class Actor:
         return self._actions
 
     def replace_actions(self, actions: Array) -> None:
-        """These were taken in place of the last call's, and are what it is to remember."""
+        """Makes the carry hold these actions, which were taken in place of the last call's."""
         self.next_memories[:, STATE_SIZE:-1] = actions.reshape(len(actions), -1)

@@ -1,4 +1,4 @@
-"""Adam (Kingma and Ba 2015) as a pure function of one flat vector."""
+"""Gradient steps, and Adam (Kingma and Ba 2015), as pure functions of one flat vector."""
 
 import math
 
@@ -6,12 +6,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import hardshrink
 
-from rltrain.learning.agent import Hyper
-from rltrain.networks.functional import Moments, TrainableNetwork, Weights
+from rltrain.learning.agent import Hyper, State
+from rltrain.networks.functional import Moments, Network, TrainableNetwork, Weights
 
 
 def initial_moments(params: Tensor) -> Moments:
     return {"mean": torch.zeros_like(params), "square": torch.zeros_like(params), "steps": torch.zeros(())}
+
+
+def initial_state(**networks: Network) -> State:
+    """Each network's weights under its name, and its optimizer's moments under `NAME_optimizer`."""
+    state = {name: network.initial_weights() for name, network in networks.items()}
+    return state | {f"{name}_optimizer": initial_moments(weights["params"]) for name, weights in state.items()}
 
 
 def adam(
@@ -45,9 +51,17 @@ def minimize(
 
     Returns the new weights and moments, and the norm before clipping.
     """
-    gradient = network.gradient(loss)
+    gradient, of_features = network.gradients(loss)
     norm = (gradient * gradient).sum().sqrt()
     gradient = gradient * (hyper["max_grad_norm"] / (norm + 1e-6)).clamp(max=1)
     step = network.optimizer.step if network.optimizer else adam
     params, moments = step(network.params, gradient, moments, hyper["lr"], **options)
-    return {"params": params, "buffers": network.buffers}, moments, norm
+    return {"params": params, "buffers": network.buffers} | of_features, moments, norm
+
+
+def optimize(
+    name: str, loss: Tensor, network: TrainableNetwork, state: State, hyper: Hyper, **options: float
+) -> tuple[State, Tensor]:
+    """`minimize` for a network that `initial_state` laid out. Returns the new state and the gradient's norm."""
+    weights, moments, norm = minimize(loss, network, state[f"{name}_optimizer"], hyper, **options)
+    return state | {name: weights, f"{name}_optimizer": moments}, norm

@@ -1,15 +1,17 @@
 """What every agent is: settings, an initial state, and pure functions to act and to update."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from functools import cached_property
+from typing import Any, ClassVar, Literal, TypeAlias
 
 from torch import Tensor
 
 from rltrain.networks.encoders import EncoderFactory
 from rltrain.networks.noise import Noise
-from rltrain.specs.actions import ActionKind
+from rltrain.specs.actions import ActionKind, ActionLayout
 from rltrain.specs.spaces import EnvSpec, Space
 from rltrain.utils.settings import Fraction, Positive
 from rltrain.utils.trees import Tree
@@ -23,6 +25,19 @@ Update: TypeAlias = tuple[State, Tensor, Metrics]
 UpdateFunction: TypeAlias = Callable[[State, Any, Noise, Hyper], Update]
 
 
+@dataclass(frozen=True)
+class LearningRateSchedule:
+    """A factor that decays on the clock of `progress`, times a warm-up on the clock of updates."""
+
+    decay: Literal["linear", "cosine"] = "linear"
+    warmup_updates: int = 0
+
+    def __call__(self, progress: float, updates: int, final_fraction: float) -> float:
+        decayed = progress if self.decay == "linear" else (1 - math.cos(math.pi * progress)) / 2
+        factor = 1 - decayed * (1 - final_fraction)
+        return factor * (updates + 1) / self.warmup_updates if updates < self.warmup_updates else factor
+
+
 @dataclass(kw_only=True, eq=False)
 class Agent(ABC):
     """`act` and `update` are traced once and replayed. They take and return tensors of fixed shapes, change
@@ -31,15 +46,17 @@ class Agent(ABC):
 
     action_kinds: ClassVar[tuple[ActionKind, ...]]
     is_on_policy: ClassVar[bool] = False
-    """Such an agent also has `assess`, as PPO does."""
+    """An on-policy agent also has `assess`, as PPO does."""
     suits_offline: ClassVar[bool] = False
     """Whether it keeps to the actions that its data shows, and so can learn from a data set alone."""
     learns_from_rewards: ClassVar[bool] = True
-    memory_teacher: ClassVar[str | None] = None
-    """The attribute that holds the `Network` whose loss also trains a memory. With none, the agent takes no memory."""
+    traced_settings: ClassVar[tuple[str, ...]] = ()
+    """The settings that `hyperparameters` passes on unchanged."""
+    memory_teacher: ClassVar[tuple[str, ...] | None] = None
+    """The state's networks whose losses also train a memory. An agent that names none takes no memory."""
     memory_lr_factor: ClassVar[float] = 1.0
     progress_when_extended: ClassVar[float] = 1.0
-    """Where the schedules stand once a run has gone past their end."""
+    """The `progress` at which the schedules stay once a run is extended past their end."""
     auto_keys: ClassVar[tuple[str, ...]] = ()
     """The config keys that may be `auto`, for `auto_settings` to fill in once the env is known."""
     revision: ClassVar[int] = 1
@@ -48,15 +65,20 @@ class Agent(ABC):
     observation_space: Space
     """As encoders see it: float32, with categories one-hot and images channels first."""
     action_space: Space
-    """`Discrete(n)`, or a flat `Box` on which -1 and 1 are the env's bounds. `ActionLayout.of` reads the others."""
+    """`Discrete(n)`, or a flat `Box` on which -1 and 1 are the env's bounds. `layout` describes any kind."""
     network: EncoderFactory
     gamma: Fraction
     lr: Positive
     final_lr_fraction: Fraction
     max_grad_norm: Positive | None
 
+    _lr_schedule = LearningRateSchedule()
     follows_time_limit = False
     """Whether `gamma` is lowered once episodes turn out to have a short time limit."""
+
+    @cached_property
+    def layout(self) -> ActionLayout:
+        return ActionLayout.of(self.action_space)
 
     @classmethod
     def derived_settings(cls, settings: Mapping[str, Any], has_priority_floor: bool) -> dict[str, Any]:
@@ -64,22 +86,21 @@ class Agent(ABC):
         # LAP's floor under priorities is unbiased only together with a Huber loss (Fujimoto et al. 2020).
         return {"huber": has_priority_floor} if settings.get("huber", False) is None else {}
 
-    @classmethod
-    def auto_settings(cls, spec: EnvSpec, total_steps: int, has_data: bool = False) -> dict[str, Any]:
+    @staticmethod
+    def auto_settings(spec: EnvSpec, total_steps: int, has_data: bool = False) -> dict[str, Any]:
         """A value for each of `auto_keys`."""
         return {}
 
     @classmethod
     def idle_keys(cls, settings: Mapping[str, Any]) -> dict[str, str]:
-        """The config keys that have no effect under the agent's `settings`, each with the end of that sentence."""
+        """The config keys that have no effect under the agent's `settings`, each with the reason."""
         return {}
 
-    def lr_factor(self, progress: float, updates: int, final_fraction: float) -> float:
-        """A run puts the schedule of its `optimizer` section in this one's place."""
-        return 1 - progress * (1 - final_fraction)
+    def use_lr_schedule(self, schedule: LearningRateSchedule) -> None:
+        self._lr_schedule = schedule
 
     def longest_hold(self) -> int:
-        """For how many steps exploration, and the warm-up's random play, may keep the same random numbers."""
+        """The most steps of temporally extended exploration, which also applies to the warm-up's random play."""
         return 1
 
     def check_self_play(self) -> None:  # noqa: B027
@@ -94,8 +115,11 @@ class Agent(ABC):
 
         `progress` goes from 0 to 1 over `trainer.schedule_steps`; `updates` is how many are done.
         """
-        lr = self.lr * self.lr_factor(progress, updates, self.final_lr_fraction)
-        return {"lr": lr, "max_grad_norm": self.max_grad_norm or 1e30}
+        lr = self.lr * self._lr_schedule(progress, updates, self.final_lr_fraction)
+        hyper = {"lr": lr, "max_grad_norm": self.max_grad_norm or 1e30}
+        for name in self.traced_settings:
+            hyper[name] = getattr(self, name)
+        return hyper
 
     @abstractmethod
     def act(self, state: State, observations: Tree, masks: Tensor | None, noise: Noise | None, hyper: Hyper) -> Tensor:

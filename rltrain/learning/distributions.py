@@ -1,4 +1,4 @@
-"""Actions as tensors: the heads of a discrete part, and a policy's distribution over a whole action."""
+"""Actions as tensors: their discrete dimensions, and a policy's distribution over a whole action."""
 
 import itertools
 import math
@@ -7,50 +7,41 @@ import torch
 from torch import Tensor
 
 from rltrain.learning.losses import gaussian_log_density, only_legal
-from rltrain.networks.factored import Estimates
 from rltrain.networks.noise import Noise
 from rltrain.specs.actions import ActionLayout
 
 
 def by_dimension(layout: ActionLayout, scores: Tensor) -> list[Tensor]:
-    """From [..., all choices] to a [..., heads, n] for each run of heads of one size. Nothing is padded."""
-    runs = [(len(list(run)), n) for n, run in itertools.groupby(layout.discrete_sizes)]
-    pieces = scores.split([heads * n for heads, n in runs], dim=-1) if len(runs) > 1 else [scores]
-    return [piece.unflatten(-1, run) for piece, run in zip(pieces, runs, strict=True)]
+    """Splits [..., all values] into a [..., dimensions, n] for each group of adjacent dimensions of one size n."""
+    shapes = [(len(list(group)), n) for n, group in itertools.groupby(layout.discrete_sizes)]
+    groups = scores.split([dims * n for dims, n in shapes], dim=-1) if len(shapes) > 1 else [scores]
+    return [group.unflatten(-1, shape) for group, shape in zip(groups, shapes, strict=True)]
 
 
 def greedy_discrete(layout: ActionLayout, scores: Tensor, masks: Tensor | None) -> Tensor:
-    """[B, heads]."""
-    return _joined([run.argmax(-1) for run in by_dimension(layout, only_legal(scores, masks))])
+    """The legal value with the highest score in each discrete dimension, as [B, dimensions]."""
+    return _joined([group.argmax(-1) for group in by_dimension(layout, only_legal(scores, masks))])
 
 
-def chosen(runs: list[Tensor], discrete: Tensor) -> Tensor:
-    """The scores of [..., heads] choices, from what `by_dimension` gave."""
-    pieces = discrete.split([run.shape[-2] for run in runs], dim=-1) if len(runs) > 1 else [discrete]
-    return _joined([run.gather(-1, piece[..., None])[..., 0] for run, piece in zip(runs, pieces, strict=True)])
-
-
-def factored_q(layout: ActionLayout, estimates: Estimates, discrete: Tensor) -> Tensor:
-    """[B, critics]: the state's value, plus the mean over heads of the choices' centred advantages."""
-    if not layout.discrete_sizes:
-        return estimates.value
-    runs = [run - run.mean(-1, keepdim=True) for run in by_dimension(layout, estimates.advantages)]
-    return estimates.value + chosen(runs, discrete[:, None].expand(-1, estimates.value.shape[1], -1)).mean(-1)
+def chosen(groups: list[Tensor], discrete: Tensor) -> Tensor:
+    """The scores of the [..., dimensions] values in `discrete`. `groups` are from `by_dimension`."""
+    values = discrete.split([group.shape[-2] for group in groups], dim=-1) if len(groups) > 1 else [discrete]
+    return _joined([group.gather(-1, value[..., None])[..., 0] for group, value in zip(groups, values, strict=True)])
 
 
 def allow_an_action(layout: ActionLayout, masks: Tensor) -> Tensor:
-    """[B, 1]: whether every head has a legal choice."""
-    return _joined([run.any(-1) for run in by_dimension(layout, masks)]).all(1, keepdim=True)
+    """[B, 1]: whether every discrete dimension has a legal value."""
+    return _joined([group.any(-1) for group in by_dimension(layout, masks)]).all(1, keepdim=True)
 
 
 def split_actions(layout: ActionLayout, actions: Tensor) -> tuple[Tensor, Tensor]:
-    """A batch's choices and its amounts. Either may have no columns."""
-    heads = len(layout.discrete_sizes)
-    return actions[:, :heads].long(), actions[:, heads:].float()
+    """A batch's discrete and continuous dimensions. Either may have no columns."""
+    dims = len(layout.discrete_sizes)
+    return actions[:, :dims].long(), actions[:, dims:].float()
 
 
 def join_actions(layout: ActionLayout, discrete: Tensor | None, continuous: Tensor | None) -> Tensor:
-    """What `act` returns."""
+    """Actions in the form that `act` returns."""
     if discrete is None:
         assert continuous is not None
         return continuous
@@ -60,7 +51,7 @@ def join_actions(layout: ActionLayout, discrete: Tensor | None, continuous: Tens
 
 
 class ActionDistribution:
-    """A softmax for each head and a Gaussian for each amount, all independent."""
+    """A softmax for each discrete dimension and a Gaussian for each continuous one, all independent."""
 
     def __init__(self, layout: ActionLayout, output: Tensor, log_std: Tensor | None, masks: Tensor | None) -> None:
         """`output` is the logits, followed by the means."""
@@ -85,9 +76,11 @@ class ActionDistribution:
         discrete, continuous = split_actions(self._layout, actions)
         log_probs, entropies = [], []
         if self._layout.discrete_sizes:
-            runs = [run.log_softmax(-1) for run in by_dimension(self._layout, only_legal(self._logits, self._masks))]
-            log_probs.append(chosen(runs, discrete).sum(1, keepdim=True))
-            finite = _joined([run.flatten(1) for run in runs]).clamp(min=-1e4)
+            groups = [
+                part.log_softmax(-1) for part in by_dimension(self._layout, only_legal(self._logits, self._masks))
+            ]
+            log_probs.append(chosen(groups, discrete).sum(1, keepdim=True))
+            finite = _joined([group.flatten(1) for group in groups]).clamp(min=-1e4)
             entropies.append(-(finite.exp() * finite).sum(1, keepdim=True))
         if (log_std := self._log_std) is not None:
             entropies.append((log_std + 0.5 * math.log(2 * math.pi * math.e)).sum())
@@ -95,5 +88,5 @@ class ActionDistribution:
         return sum(log_probs[1:], log_probs[0]), sum(entropies[1:], entropies[0])
 
 
-def _joined(pieces: list[Tensor]) -> Tensor:
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=-1)
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)

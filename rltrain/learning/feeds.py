@@ -62,14 +62,14 @@ class NoiseFeed:
 
 
 class Hold:
-    """Says when random numbers are due to be drawn anew. Their lifetimes follow a zeta law (Dabney et al. 2021)."""
+    """Temporally extended exploration: noise is kept for a zeta-distributed number of steps (Dabney et al. 2021)."""
 
     def __init__(self, longest: int, random: np.random.Generator) -> None:
         self._longest, self._random = longest, random
         self.steps_left = 0
 
     def is_over(self) -> bool:
-        """Counts a step."""
+        """Counts a step, and returns whether new noise is due."""
         if self.steps_left:
             self.steps_left -= 1
             return False

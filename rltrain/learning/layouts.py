@@ -16,20 +16,20 @@ def networks_of(agent: Agent) -> list[Network]:
 
 
 class Layouts:
-    """A vector as long as a network's weights is taken for them, a copy of them, or an optimizer's moments."""
+    """A vector as long as a network's weights is assumed to be those, a copy of them, or an optimizer's moments."""
 
-    def __init__(self, agent: Agent, initial: State) -> None:
-        networks = [(network, network.initial_weights()["params"]) for network in networks_of(agent)]
+    def __init__(self, networks: list[Network], initial: State) -> None:
+        vectors = [(network, network.initial_weights()["params"]) for network in networks]
         self._shapes: dict[TreePath, dict[str, tuple[int, ...]]] = {}
         for path, tensor in walk(initial):
-            fitting = [pair for pair in networks if pair[1].shape == tensor.shape and "buffers" not in path]
-            # Between two networks of one size, the initial values tell.
+            fitting = [pair for pair in vectors if pair[1].shape == tensor.shape and "buffers" not in path]
+            # If two networks have the same size, prefer the one whose initial values match.
             fitting.sort(key=lambda pair: not torch.equal(pair[1], tensor.to(pair[1].dtype)))
             if fitting:
                 self._shapes[path] = fitting[0][0].shapes
 
     def named(self, arrays: Tree, path: TreePath = ()) -> Tree:
-        """Each flat vector becomes a dict of views. What has names already stays as it is."""
+        """Each flat vector becomes a dict of views. An entry that is already a dict is left as it is."""
         if isinstance(arrays, dict):
             return {key: self.named(branch, (*path, key)) for key, branch in arrays.items()}
         if isinstance(arrays, tuple):
@@ -40,8 +40,8 @@ class Layouts:
         ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
         if arrays.shape != (ends[-1],):
             raise ValueError(f"{_dotted(path)} was saved as {arrays.size} numbers, and has {ends[-1]} here")
-        pieces = zip(shapes.items(), np.split(arrays, ends[:-1]), strict=True)
-        return {name: piece.reshape(shape) for (name, shape), piece in pieces}
+        layers = zip(shapes.items(), np.split(arrays, ends[:-1]), strict=True)
+        return {name: layer.reshape(shape) for (name, shape), layer in layers}
 
 
 def check_fits(saved: Tree, own: Tree) -> None:

@@ -1,4 +1,4 @@
-"""Losses and targets. Each takes discounts, so n-step windows, time limits and opponents need no branch."""
+"""Losses and targets. Each takes discounts, so n-step returns, time limits and opponents need no branch."""
 
 import math
 
@@ -38,7 +38,7 @@ def td_loss(values: Tensor, targets: Tensor, huber: bool) -> Tensor:
 
 
 def expectile_loss(errors: Tensor, expectile: Tensor) -> Tensor:
-    """Errors are targets less values. Above 0.5, its minimum lies above the targets' mean (Newey and Powell 1987)."""
+    """Errors are targets minus values. An expectile above 0.5 lies above the targets' mean (Newey and Powell 1987)."""
     return torch.where(errors > 0, expectile, 1 - expectile) * errors.square()
 
 

@@ -1,4 +1,4 @@
-"""An agent with its state, and the steps that take raw observations and rewards to it."""
+"""An agent with its state, its normaliser and any memory, as functions of raw observations and rewards."""
 
 import dataclasses
 import functools
@@ -11,15 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from rltrain.backends.torch_settings import own_torch_settings
-from rltrain.learning.agent import Agent, Hyper, State, Update, UpdateFunction
+from rltrain.learning import recurrent
+from rltrain.learning.adam import initial_state
+from rltrain.learning.agent import Agent, Hyper, LearningRateSchedule, State, Update, UpdateFunction
 from rltrain.learning.distributions import allow_an_action
 from rltrain.learning.layouts import Layouts, check_fits, networks_of
 from rltrain.learning.optimizers import OptimizerSettings, TorchOptimizer
 from rltrain.learning.python_state import python_state
-from rltrain.learning.recall import Recall
 from rltrain.networks.encoders import Encoder, EncoderFactory, can_be_split
+from rltrain.networks.functional import Network
 from rltrain.networks.inputs import Inputs
-from rltrain.networks.memory import Memory
+from rltrain.networks.memory import Memory, next_memories
 from rltrain.networks.noise import Noise
 from rltrain.networks.normalizer import Normalizer
 from rltrain.networks.revision import LATEST_REVISION, building
@@ -28,6 +30,8 @@ from rltrain.specs.spaces import EnvSpec, Space
 from rltrain.utils.trees import Tree, assign, leaves, tree_map, walk
 
 Batch = TypeVar("Batch", bound=TransitionBatch)
+
+_AFTER_OWN_ENCODER = functools.partial(Encoder, hidden=[128], layer_norm=True)
 
 log = logging.getLogger(__name__)
 
@@ -60,58 +64,52 @@ class Model:
             self.encoders.append(network(space))
             return self.encoders[-1]
 
-        spaces = {"observation_space": self._inputs.space, "action_space": spec.agent_action_space}
-        self.recall: Recall | None = None
+        agent_network: EncoderFactory = encoder
+        space, self.memory, self.memory_size = self._inputs.space, None, 0
         with building(revision):
             if has_memory:
-                first = encoder(self._inputs.space)
-                memory = Memory(first, self._inputs.space, spec.actions.layout)
-                heads = first.like if can_be_split(first) else functools.partial(Encoder, hidden=[128], layer_norm=True)
-                self.agent = build_agent(network=heads, **spaces | {"observation_space": memory.feature_space})
-                self.recall = Recall(memory, self.agent)
-            else:
-                self.agent = build_agent(network=encoder, **spaces)
-            initial = self.agent.build() | (self.recall.initial_state() if self.recall else {})
-            statistics = normalizer.initial_state(spec.observation_space)
-        self._layouts = Layouts(self.agent, initial)
+                first = encoder(space)
+                memory = Memory(first, space, spec.actions.layout)
+                self.memory, self.memory_size, space = Network(memory), memory.size, memory.feature_space
+                agent_network = first.like if can_be_split(first) else _AFTER_OWN_ENCODER
+            self.agent = build_agent(
+                network=agent_network, observation_space=space, action_space=spec.agent_action_space
+            )
+            initial = self.agent.build() | (initial_state(memory=self.memory) if self.memory else {})
+        statistics = normalizer.initial_state(spec.observation_space)
+        self.recall = self.memory and memory
+        self.networks = ([self.memory] if self.memory else []) + networks_of(self.agent)
+        self._layouts = Layouts(self.networks, initial)
         self.learned: State = tree_map(lambda tensor: tensor.to(device, copy=True), initial)
         self.state: State = self.learned | {"normalizer": statistics}
 
-    def act(self, state: State, observations: Tree, masks: Tensor | None, noise: Noise | None, hyper: Hyper) -> Tensor:
-        return self.agent.act(state, self._prepare(state, observations), masks, noise, hyper)
-
-    def act_with_memory(
+    def act(
         self,
         state: State,
         observations: Tree,
         masks: Tensor | None,
         noise: Noise | None,
         hyper: Hyper,
-        memories: Tensor,
-    ) -> tuple[Tensor, Tensor]:
-        """The actions, and the memories for the next step."""
-        assert self.recall
-        return self.recall.act(state, self._prepare(state, observations), masks, noise, hyper, memories)
+        carry: Tree = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The actions, and the carry for the next step. Without a memory, the carry is `None`."""
+        observations = self._prepare(state, observations)
+        if not self.memory:
+            return self.agent.act(state, observations, masks, noise, hyper), None
+        features = self.memory(state["memory"], observations, carry)
+        actions = self.agent.act(state, features, masks, noise, hyper)
+        return actions, next_memories(features, actions, carry)
 
-    def update(
-        self, function: UpdateFunction, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper
-    ) -> Update:
-        """`function` is one of the agent's cycle."""
-        batch = self.prepare_batch(state, batch)
-        return (
-            self.recall.update(function, state, batch, noise, hyper)
-            if self.recall
-            else function(state, batch, noise, hyper)
-        )
+    def update(self, function: UpdateFunction, state: State, batch: Batch, noise: Noise, hyper: Hyper) -> Update:
+        """`function` is one of the agent's `update_cycle`."""
+        arguments = (state, self.prepare_batch(state, batch), noise, hyper)
+        return recurrent.update(self.memory, self.agent, function, *arguments) if self.memory else function(*arguments)
 
-    def assess(self, state: State, batch: TransitionBatch) -> dict[str, Tensor]:
-        """Of an on-policy agent."""
-        batch = self.prepare_batch(state, batch)
+    def assess(self, state: State, batch: TransitionBatch) -> Tree:
+        """The columns that an on-policy agent adds to a rollout."""
         agent: Any = self.agent
-        assessed: dict[str, Tensor] = agent.assess(
-            state, self.recall.with_features(state, batch) if self.recall else batch
-        )
-        return assessed
+        batch = self.prepare_batch(state, batch)
+        return agent.assess(state, recurrent.unroll(self.memory, state, batch) if self.memory else batch)
 
     def prepare_batch(self, state: State, batch: Batch) -> Batch:
         # A time limit may leave a state with no legal action, and so with no value to bootstrap from.
@@ -158,25 +156,22 @@ class Model:
 
     def python_state(self) -> dict[str, str]:
         owners = [owner for owner in self.python_objects() if owner is not self.normalizer]
-        owners += [network.optimizer for network in networks_of(self.agent)]
+        owners += [network.optimizer for network in self.networks]
         return python_state([*owners, *(part for optimizer in self.torch_optimizers() for part in optimizer.parts)])
 
     def python_objects(self) -> list[Any]:
         """The agent, every module, and a user's own normaliser."""
-        roots = [*self.encoders, *(network.module for network in networks_of(self.agent))]
+        roots = [*self.encoders, *(network.module for network in self.networks)]
         normalizers = [] if type(self.normalizer) is Normalizer else [self.normalizer]
         return [self.agent, *normalizers, *dict.fromkeys(module for root in roots for module in root.modules())]
 
     def use_optimizer(self, settings: OptimizerSettings) -> None:
-        if type(self.agent).lr_factor is Agent.lr_factor:
-            vars(self.agent)["lr_factor"] = settings.lr_factor
+        self.agent.use_lr_schedule(LearningRateSchedule(settings.schedule, settings.warmup_updates))
         schedule_alone = OptimizerSettings(schedule=settings.schedule, warmup_updates=settings.warmup_updates)
-        for network in networks_of(self.agent):
+        for network in self.networks:
             if network.optimizer and settings != schedule_alone:
-                log.warning(
-                    "%s sets a network's optimizer itself, so `optimizer` does not apply to that one.",
-                    type(self.agent).__name__,
-                )
+                name = type(self.agent).__name__
+                log.warning("%s sets a network's optimizer itself, so `optimizer` does not apply to that one.", name)
             network.optimizer = network.optimizer or settings.build(network, self.device)
         if self.torch_optimizers():
             self.eager_reason = (
@@ -186,8 +181,7 @@ class Model:
 
     def torch_optimizers(self) -> list[TorchOptimizer]:
         """These keep their state outside `state`."""
-        optimizers = (network.optimizer for network in networks_of(self.agent))
-        return [optimizer for optimizer in optimizers if isinstance(optimizer, TorchOptimizer)]
+        return [network.optimizer for network in self.networks if isinstance(network.optimizer, TorchOptimizer)]
 
     def is_finite(self) -> bool:
         # Buffers are left out: a user's may hold infinity on purpose, as an attention mask does.

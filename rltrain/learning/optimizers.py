@@ -1,6 +1,5 @@
-"""The `optimizer` section: four of `torch.optim`'s classes as pure functions of a flat vector, and any other as it is."""
+"""The config's `optimizer` section. Four classes of `torch.optim` run as pure functions, and any other runs eagerly."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -14,6 +13,9 @@ from rltrain.networks.functional import Moments, Network, Optimizer
 from rltrain.utils.errors import SettingError
 from rltrain.utils.imports import signature
 from rltrain.utils.settings import Natural, NonNegative
+
+_Stepped = tuple[Tensor, Moments]
+_ADAMS = (torch.optim.Adam, torch.optim.AdamW)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,35 +33,24 @@ class OptimizerSettings:
     def is_traceable(self) -> bool:
         return self.kind in _PURE and self.options.keys() <= _PURE[self.kind][1]
 
-    def lr_factor(self, progress: float, updates: int, final_fraction: float) -> float:
-        fallen = progress if self.schedule == "linear" else (1 - math.cos(math.pi * progress)) / 2
-        factor = 1 - fallen * (1 - final_fraction)
-        return factor * (updates + 1) / self.warmup_updates if updates < self.warmup_updates else factor
-
     def build(self, network: Network, device: torch.device) -> Optimizer:
         decays = {name: len(shape) > 1 or not self.spare_biases_and_norms for name, shape in network.shapes.items()}
         if not self.is_traceable:
             return TorchOptimizer(self, network, decays)
-        # torch checks the options, and knows their defaults.
-        defaults = (
-            self.construct([torch.zeros(1)]).defaults if self.options or self.kind is not torch.optim.Adam else {}
-        )
+        # Constructing torch's class checks the options and gives its default weight decay, but it is slow to import.
+        is_plain_adam = self.kind is torch.optim.Adam and not self.options
+        defaults = {} if is_plain_adam else self.construct([torch.zeros(1)]).defaults
         rate = defaults.get("weight_decay", 0.0) if self.weight_decay is None else self.weight_decay
-        decay: Tensor | float = rate
         if rate and self.spare_biases_and_norms:
-            pieces = [
-                torch.full((math.prod(network.shapes[name]),), rate if does else 0.0) for name, does in decays.items()
-            ]
-            decay = torch.cat(pieces).to(device)
-        return _PureOptimizer(_PURE[self.kind][0], self.options, decay, is_decoupled=self.kind is torch.optim.AdamW)
+            rates = [torch.full(network.shapes[name], rate if does else 0.0).flatten() for name, does in decays.items()]
+            rate = torch.cat(rates).to(device)
+        return _PureOptimizer(_PURE[self.kind][0], self.options, rate, is_decoupled=self.kind is torch.optim.AdamW)
 
     def construct(
         self, params: Any, beta_1: float = 0.9, beta_2: float = 0.999, epsilon: float = 1e-8
     ) -> torch.optim.Optimizer:
-        """The others are the agent's defaults for Adam and AdamW."""
-        defaults = (
-            {"betas": (beta_1, beta_2), "eps": epsilon} if self.kind in (torch.optim.Adam, torch.optim.AdamW) else {}
-        )
+        """The arguments after `params` are the agent's defaults for Adam and AdamW."""
+        defaults = {"betas": (beta_1, beta_2), "eps": epsilon} if self.kind in _ADAMS else {}
         decay = {} if self.weight_decay is None else {"weight_decay": self.weight_decay}
         # The learning rate is set at each step.
         kind: Callable[..., torch.optim.Optimizer] = self.kind
@@ -68,57 +59,40 @@ class OptimizerSettings:
 
 @dataclass(frozen=True)
 class _PureOptimizer:
-    function: Callable[..., tuple[Tensor, Moments]]
+    function: Callable[..., _Stepped]
     options: dict[str, Any]
     decay: Tensor | float
     is_decoupled: bool
 
-    def step(
-        self, params: Tensor, gradient: Tensor, moments: Moments, lr: Tensor, **adam_defaults: float
-    ) -> tuple[Tensor, Moments]:
+    def step(self, params: Tensor, gradient: Tensor, moments: Moments, lr: Tensor, **adam_defaults: float) -> _Stepped:
         if isinstance(self.decay, Tensor) or self.decay:
             if self.is_decoupled:
                 params = params - lr * self.decay * params
             else:
                 gradient = gradient + self.decay * params
-        return self.function(params, gradient, moments, lr, adam_defaults, **self.options)
+        return self.function(params, gradient, moments, lr, **adam_defaults, **self.options)
 
 
-def _adam(
-    params: Tensor, gradient: Tensor, moments: Moments, lr: Tensor, defaults: dict[str, float], **options: Any
-) -> tuple[Tensor, Moments]:
-    chosen = dict(zip(("beta_1", "beta_2"), options.get("betas", ()), strict=False))
-    return adam(
-        params, gradient, moments, lr, **defaults | chosen | ({"epsilon": options["eps"]} if "eps" in options else {})
-    )
+def _adam(*step: Any, betas: tuple[float, ...] = (), eps: float | None = None, **defaults: float) -> _Stepped:
+    chosen = dict(zip(("beta_1", "beta_2"), betas, strict=False)) | ({} if eps is None else {"epsilon": eps})
+    return adam(*step, **defaults | chosen)
 
 
-def _rmsprop(
-    params: Tensor, gradient: Tensor, moments: Moments, lr: Tensor, _: Any, **options: float
-) -> tuple[Tensor, Moments]:
+def _rmsprop(params: Tensor, gradient: Tensor, moments: Moments, lr: Tensor, **options: float) -> _Stepped:
     square = hardshrink(moments["square"].lerp(gradient * gradient, 1 - options.get("alpha", 0.99)), 1e-30)
     scaled = gradient / (square.sqrt() + options.get("eps", 1e-8))
-    return _sgd(params, scaled, moments | {"square": square}, lr, _, momentum=options.get("momentum", 0.0))
+    return _sgd(params, scaled, moments | {"square": square}, lr, **options)
 
 
-def _sgd(
-    params: Tensor,
-    gradient: Tensor,
-    moments: Moments,
-    lr: Tensor,
-    _: Any,
-    momentum: float = 0.0,
-    nesterov: bool = False,
-) -> tuple[Tensor, Moments]:
-    if momentum:
+def _sgd(params: Tensor, gradient: Tensor, moments: Moments, lr: Tensor, **options: float) -> _Stepped:
+    if momentum := options.get("momentum"):
         moments = moments | {"mean": hardshrink(momentum * moments["mean"] + gradient, 1e-25)}
-        gradient = gradient + momentum * moments["mean"] if nesterov else moments["mean"]
+        gradient = gradient + momentum * moments["mean"] if options.get("nesterov") else moments["mean"]
     return params - lr * gradient, moments | {"steps": moments["steps"] + 1}
 
 
-_PURE: dict[type, tuple[Callable[..., tuple[Tensor, Moments]], set[str]]] = {
-    torch.optim.Adam: (_adam, {"betas", "eps"}),
-    torch.optim.AdamW: (_adam, {"betas", "eps"}),
+_PURE: dict[type, tuple[Callable[..., _Stepped], set[str]]] = {
+    **dict.fromkeys(_ADAMS, (_adam, {"betas", "eps"})),
     torch.optim.RMSprop: (_rmsprop, {"alpha", "eps", "momentum"}),
     torch.optim.SGD: (_sgd, {"momentum", "nesterov"}),
 }
@@ -131,14 +105,12 @@ class TorchOptimizer:
         self._settings, self._network, self._decays = settings, network, decays
         self.parts: list[torch.optim.Optimizer] = []
 
-    def step(
-        self, params: Tensor, gradient: Tensor, moments: Moments, lr: Tensor, **adam_defaults: float
-    ) -> tuple[Tensor, Moments]:
+    def step(self, params: Tensor, gradient: Tensor, moments: Moments, lr: Tensor, **adam_defaults: float) -> _Stepped:
         if not (moments["steps"] and self.parts):
             self._start(params, adam_defaults)
         self._flat.copy_(params)
-        for layer, piece in zip(self._layers.values(), self._network.unflatten(gradient).values(), strict=True):
-            layer.grad = piece.clone()
+        for layer, part in zip(self._layers.values(), self._network.unflatten(gradient).values(), strict=True):
+            layer.grad = part.clone()
         for optimizer in self.parts:
             for group in optimizer.param_groups:
                 group["lr"] = float(lr)
@@ -158,7 +130,7 @@ class TorchOptimizer:
         self._layers = {name: torch.nn.Parameter(view) for name, view in self._network.unflatten(self._flat).items()}
         layers, self.parts = self._layers, []
         if self._settings.kind.__name__ == "Muon":
-            # It takes matrices alone, and its documentation gives the rest to AdamW.
+            # Muon takes only matrices, and its documentation recommends AdamW for the other parameters.
             self.parts.append(torch.optim.AdamW([t for t in layers.values() if t.ndim != 2], weight_decay=0))
             layers = {name: layer for name, layer in layers.items() if layer.ndim == 2}
         groups: list[dict[str, Any]] = [
@@ -169,7 +141,7 @@ class TorchOptimizer:
 
 
 def _single_use_closure() -> Callable[[], float]:
-    """The gradients are there already, and the loss cannot be worked out again."""
+    """For optimizers such as L-BFGS. The gradients are already computed, and the loss cannot be evaluated again."""
     calls: list[bool] = []
 
     def closure() -> float:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -15,17 +15,25 @@ from rltrain.specs.actions import ActionLayout
 from rltrain.specs.spaces import Space, space_tree
 from rltrain.utils.trees import Tree, leaves
 
+_HIDDEN_AFTER_OWN_ENCODER = [256]
+# Adam moves each weight by about its learning rate, which at a gain of 1 would drown the small gaps between actions.
+OUTPUT_GAIN = 0.1
+
 
 def _is_split(encoder: nn.Module) -> TypeGuard[Encoder]:
     return isinstance(encoder, Encoder) and (is_first_revision() or can_be_split(encoder))
 
 
-def actor_network(encoder: EncoderFactory, space: Space, outputs: int, renorm: bool) -> nn.Module:
-    """A user's encoder is never renormalised."""
+def actor_network(encoder: EncoderFactory, space: Space, outputs: int, renorm: bool = False) -> nn.Module:
+    """With `renorm`, the built-in encoder's dense layers become CrossQ's. A user's encoder is left as it is."""
     body = encoder(space)
     if renorm and _is_split(body):
         body = nn.Sequential(body.body, renormalized(feature_size(body.body, space), body.hidden, body.activation))
     return nn.Sequential(body, nn.Linear(feature_size(body, space), outputs))
+
+
+def _log_std(layout: ActionLayout, initial: float) -> nn.Parameter | None:
+    return nn.Parameter(torch.full((layout.continuous_dims,), initial)) if layout.continuous_dims else None
 
 
 class StochasticPolicy(nn.Module):
@@ -33,8 +41,8 @@ class StochasticPolicy(nn.Module):
 
     def __init__(self, encoder: EncoderFactory, space: Space, layout: ActionLayout) -> None:
         super().__init__()
-        self.layers = actor_network(encoder, space, layout.mask_size + layout.continuous_dims, renorm=False)
-        self.log_std = nn.Parameter(torch.full((layout.continuous_dims,), -1.0)) if layout.continuous_dims else None
+        self.layers = actor_network(encoder, space, layout.mask_size + layout.continuous_dims)
+        self.log_std = _log_std(layout, -1.0)
 
     def forward(self, observations: Tree) -> tuple[Tensor, Tensor | None]:
         # The floor keeps the loss bounded where the data's own policy has no noise.
@@ -64,7 +72,7 @@ class _Critic(nn.Module):
         super().__init__()
         built_in = encoder if _is_split(encoder) else None
         self.body = built_in.body if built_in else encoder
-        widths = hidden or (built_in and built_in.hidden) or [256]
+        widths = hidden or (built_in and built_in.hidden) or _HIDDEN_AFTER_OWN_ENCODER
         inputs = feature_size(self.body, space) + actions
         activation = built_in.activation if built_in else "relu"
         if renorm:
@@ -78,6 +86,54 @@ class _Critic(nn.Module):
         return value
 
 
+class FactoredQ(NamedTuple):
+    """Each tensor begins with [batch, critics]."""
+
+    value: Tensor
+    log_error_scale: Tensor
+    """The log of the predicted size of the TD error."""
+    advantages: Tensor
+    """One for each value of each discrete dimension."""
+
+
+class FactoredCritics(nn.Module):
+    """Critics for any action space, which take the continuous dimensions as input.
+
+    Values are offsets from `centre`, a running mean of the targets. The layers would otherwise spend their precision
+    on a constant that may be hundreds of times what an action changes.
+    """
+
+    centre: Tensor
+
+    def __init__(self, encoder: EncoderFactory, space: Space, layout: ActionLayout, count: int) -> None:
+        super().__init__()
+        self.critics = nn.ModuleList(_FactoredCritic(encoder(space), space, layout) for _ in range(count))
+        self.register_buffer("centre", torch.zeros(()))
+
+    def forward(self, observations: Tree, continuous: Tensor | None) -> FactoredQ:
+        output = torch.stack([critic(observations, continuous) for critic in self.critics], dim=1)
+        return FactoredQ(self.centre + output[..., 0] * OUTPUT_GAIN, output[..., 1], output[..., 2:] * OUTPUT_GAIN)
+
+
+class _FactoredCritic(nn.Module):
+    def __init__(self, encoder: nn.Module, space: Space, layout: ActionLayout) -> None:
+        super().__init__()
+        if can_be_split(encoder):
+            self.body: nn.Module = encoder.body
+            widths, activation, norm = encoder.hidden, encoder.activation, encoder.norm
+        else:
+            self.body, widths, activation, norm = encoder, _HIDDEN_AFTER_OWN_ENCODER, "relu", nn.LayerNorm
+        inputs = feature_size(self.body, space) + layout.continuous_dims
+        self.layers = dense(inputs, widths, activation, norm)
+        self.output = nn.Linear([inputs, *widths][-1], 2 + layout.mask_size)
+        nn.init.zeros_(self.output.weight)
+        nn.init.zeros_(self.output.bias)
+
+    def forward(self, observations: Tree, continuous: Tensor | None) -> Any:
+        features = self.body(observations)
+        return self.output(self.layers(features if continuous is None else torch.cat([features, continuous], 1)))
+
+
 class PolicyAndValue(nn.Module):
     """Gives logits and means, log standard deviations, and a value. Only images share their encoder."""
 
@@ -88,13 +144,11 @@ class PolicyAndValue(nn.Module):
         built_in = [body for body in self.encoders if isinstance(body, Encoder)]
         if not has_images:
             for body in built_in:
-                # While rewards are flat, the policy follows the values' errors, and with ReLU it often stops exploring.
+                # While rewards are flat, advantages are mere value errors, and a ReLU policy often stops exploring.
                 body.default_to("tanh")
         self.policy = nn.Linear(feature_size(self.encoders[0], space), layout.mask_size + layout.continuous_dims)
         self.value = nn.Linear(feature_size(self.encoders[-1], space), 1)
-        self.log_std = (
-            nn.Parameter(torch.full((layout.continuous_dims,), initial_log_std)) if layout.continuous_dims else None
-        )
+        self.log_std = _log_std(layout, initial_log_std)
         gains = {layer: math.sqrt(2) for body in built_in for layer in body.modules() if is_as_built(layer)}
         gains |= {self.policy: 0.01, self.value: 1.0}
         for layer, gain in gains.items():

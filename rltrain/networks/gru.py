@@ -30,10 +30,8 @@ class Gru(nn.Module):
 def _step(from_input: Tensor, from_state: Tensor, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The new state, the reset and update gates, and the candidate."""
     sizes = [2 * state.shape[-1], state.shape[-1]]
-    (input_gates, input_candidate), (state_gates, state_candidate) = (
-        from_input.split(sizes, -1),
-        from_state.split(sizes, -1),
-    )
+    input_gates, input_candidate = from_input.split(sizes, -1)
+    state_gates, state_candidate = from_state.split(sizes, -1)
     gates = (input_gates + state_gates).sigmoid()
     reset, update = gates.chunk(2, -1)
     candidate = torch.addcmul(input_candidate, reset, state_candidate).tanh()
@@ -41,7 +39,7 @@ def _step(from_input: Tensor, from_state: Tensor, state: Tensor) -> tuple[Tensor
 
 
 class _Unroll(torch.autograd.Function):
-    """Autograd would take some 25 small operations for each step back. All but four can be done for every step at once."""
+    """Backpropagation through time with four sequential operations a step, where autograd would take about 25."""
 
     @staticmethod
     def forward(
@@ -62,7 +60,7 @@ class _Unroll(torch.autograd.Function):
         from_states = nn.functional.linear(before, weight, bias)
         _, gates, candidate = _step(from_inputs, from_states, before)
         reset, update = gates.chunk(2, -1)
-        # How the new state depends on the sum that goes into each of the three.
+        # The derivatives of the new state with respect to the three pre-activations.
         by_candidate = (1 - update) * (1 - candidate.square())
         by_reset = by_candidate * from_states.chunk(3, -1)[2] * reset * (1 - reset)
         by_update = (before - candidate) * update * (1 - update)

@@ -1,10 +1,8 @@
-"""What turns an observation and the episode so far into the features that an agent acts on.
+"""Turns an observation and the episode so far into the features that an agent acts on.
 
-A *memory* is one row of numbers: the GRU's state, the previous action, and the number of steps so far. At an episode's
-start it is all zeros.
+The carry, which the manual calls a memory, is one row: the GRU's state, the previous action, and the step's number in
+its episode. It is all zeros at an episode's start.
 """
-
-from collections.abc import Sequence
 
 import torch
 from gymnasium import spaces
@@ -23,7 +21,7 @@ _EMBEDDING = 64
 
 class Memory(nn.Module):
     def __init__(self, encoder: nn.Module, space: Space, layout: ActionLayout) -> None:
-        """Of the built-in encoder it takes the part before the dense layers, which the agent's heads then have."""
+        """The built-in encoder is used without its dense layers, which go into the agent's networks instead."""
         super().__init__()
         self._layout, self.size = layout, STATE_SIZE + len(layout.discrete_sizes) + layout.continuous_dims + 1
         self.body = encoder.body if can_be_split(encoder) else encoder
@@ -33,7 +31,7 @@ class Memory(nn.Module):
         self.feature_space = spaces.Box(-torch.inf, torch.inf, (_EMBEDDING + STATE_SIZE,))
 
     def forward(self, observations: Tree, memories: Tensor, is_sequence: bool = False) -> Tensor:
-        """Features, which end in the new state. Sequences are [steps, batch], and only their first states are read."""
+        """Features, which end in the new GRU state. Of sequences, [steps, batch], only the first GRU state is read."""
         if not is_sequence:
             embedded = self._embed(observations, memories)
             return torch.cat([embedded, self.gru(embedded, memories[:, :STATE_SIZE])], dim=1)
@@ -43,12 +41,12 @@ class Memory(nn.Module):
         return torch.cat([embedded, states], dim=2)
 
     def _embed(self, observations: Tree, memories: Tensor) -> Tensor:
-        heads = len(self._layout.discrete_sizes)
-        previous: Sequence[Tensor] = [
-            memories[:, STATE_SIZE + head, None] == torch.arange(n, device=memories.device)
-            for head, n in enumerate(self._layout.discrete_sizes)
+        sizes = self._layout.discrete_sizes
+        one_hots = [
+            (memories[:, STATE_SIZE + dim, None] == torch.arange(n, device=memories.device)).float()
+            for dim, n in enumerate(sizes)
         ]
-        action = torch.cat([*(hot.float() for hot in previous), memories[:, STATE_SIZE + heads : -1]], dim=1)
+        action = torch.cat([*one_hots, memories[:, STATE_SIZE + len(sizes) : -1]], dim=1)
         embedded: Tensor = self.embedding(torch.cat([self.body(observations), action * memories[:, -1:].sign()], dim=1))
         return embedded
 

@@ -37,10 +37,10 @@ class GreedyModule(nn.Module):
     def _act(self, inputs: tuple[Tensor, ...]) -> Tensor | tuple[Tensor, ...]:
         model = self._model
         observations, masks = unflatten(model, inputs)
-        arguments = (model.state, observations, None if masks is None else masks != 0, None, self._hyper)
-        actions, *memory = model.act_with_memory(*arguments, inputs[-1]) if model.recall else (model.act(*arguments),)
+        masks, carry = None if masks is None else masks != 0, inputs[-1] if model.memory else None
+        actions, carry = model.act(model.state, observations, masks, None, self._hyper, carry)
         rows = actions[:, None] if model.spec.is_discrete else actions
-        parts = (*(_to_env(part, rows) for part in leaves(model.spec.actions.parts)), *memory)
+        parts = tuple(leaves((tree_map(lambda part: _to_env(part, rows), model.spec.actions.parts), carry)))
         return parts if len(parts) > 1 else parts[0]
 
 
@@ -63,7 +63,7 @@ def _output_names(model: Model) -> list[str]:
         while name in names:
             name += "_"
         names.append(name)
-    return [*names, "next_memory"] if model.recall else names
+    return [*names, "next_memory"] if model.memory else names
 
 
 def _as_name(path: TreePath) -> str:
@@ -73,7 +73,7 @@ def _as_name(path: TreePath) -> str:
 def _input_names(model: Model, outputs: list[str]) -> list[str]:
     """Each observation array's keys, as a Python name."""
     names: list[str] = []
-    last = [name for name, is_there in (("mask", model.has_masks), ("memory", model.recall)) if is_there]
+    last = [name for name, is_there in (("mask", model.has_masks), ("memory", model.memory)) if is_there]
     reserved = {*outputs, "self", *keyword.kwlist, *last}
     for path, _ in walk(space_tree(model.spec.observation_space)):
         name = _as_name(path)

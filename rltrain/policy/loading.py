@@ -52,7 +52,7 @@ class Policy:
 
         `stochastic` explores as the agent did when it was saved. With no mask, every action counts as legal.
         """
-        if self._model.recall:
+        if self._model.memory:
             raise ValueError(
                 "This policy has a memory. Call policy.start() for each episode, and act with what that returns."
             )
@@ -130,8 +130,8 @@ class EpisodeActor:
         self._policy, self._stochastic = policy, stochastic
         self._frame_stack = frame_stack
         self._frames: list[Tree] = []
-        self._spaces, recall = space_tree(policy.observation_space), policy._model.recall
-        self._memory = np.zeros(recall.size, np.float32) if recall else None
+        self._spaces, size = space_tree(policy.observation_space), policy._model.memory_size
+        self._memory = np.zeros(size, np.float32) if size else None
 
     def __call__(self, observation: Tree, mask: Any = None) -> Any:
         """A call that raises leaves the frames and the memory as they were."""

@@ -14,7 +14,7 @@ def test_it_acts_as_it_learned_to_though_observations_barely_vary(spread):
     for step in range(5):
         updater.update(0, step)
     learning = model.agent.actor.trainable(model.state["actor"])(batch.states)[:, :3].tanh()
-    acting = model.act(model.state, batch.states, None, None, {})
+    acting = model.act(model.state, batch.states, None, None, {})[0]
     torch.testing.assert_close(acting.mean(0), learning.mean(0), atol=0.02, rtol=0)
 
 
@@ -27,4 +27,6 @@ def test_it_finds_the_best_action_for_a_constant_observation():
         batch.actions.uniform_(-1, 1, generator=random)
         batch.rewards[:] = -(batch.actions - 0.5).abs().sum(1, keepdim=True)
         updater.update(0, step)
-    assert model.act(model.state, OBSERVATION[None], None, None, {})[0].tolist() == pytest.approx([0.5] * 3, abs=0.25)
+    assert model.act(model.state, OBSERVATION[None], None, None, {})[0][0].tolist() == pytest.approx(
+        [0.5] * 3, abs=0.25
+    )

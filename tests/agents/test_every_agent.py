@@ -136,5 +136,5 @@ def test_crossq_s_actor_learns_its_statistics_and_acts_on_them_alone():
     updater_for(model, batch).update(0, 0)
     assert before
     assert not any(map(torch.equal, before, leaves(model.state["actor"]["buffers"])))
-    together, alone = (model.act(model.state, states, None, None, {}) for states in (batch.states, batch.states[:1]))
+    together, alone = (model.act(model.state, states, None, None, {})[0] for states in (batch.states, batch.states[:1]))
     assert torch.allclose(together[:1], alone, atol=1e-6)

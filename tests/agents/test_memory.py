@@ -5,7 +5,7 @@ import torch
 from support import small_model
 
 from rltrain import PerConfig, load_policy
-from rltrain.learning.recall import Recall
+from rltrain.learning import recurrent
 from rltrain.networks.gru import Gru
 from rltrain.policy.loading import read_policy
 from rltrain.replay import sequences
@@ -49,12 +49,12 @@ def test_the_unrolled_gru_and_its_gradients_are_torchs():
 @pytest.mark.parametrize("overrides", ["agent=auto buffer.n_step=3 trainer.learning_starts=60", "agent=ppo"])
 def test_unrolling_gives_what_acting_gave_and_no_sequence_leaks(train, monkeypatch, overrides):
     """With frozen weights, a state that is unrolled must be the one that was stored a step later."""
-    with_features, checked = Recall.with_features, []
+    with_features, checked = recurrent.unroll, []
 
-    def check(recall, state, batch, unroll=None):
-        result, given = with_features(recall, state, batch, unroll), batch.sequences
+    def check(memory, state, batch, unroll=None):
+        result, given = with_features(memory, state, batch, unroll), batch.sequences
         memories, (seeds, times) = given["memories"], given["states"].unbind(-1)
-        features = recall.network(state["memory"], given["states"], memories, True)
+        features = memory(state["memory"], given["states"], memories, True)
         follows = memories[1:, :, -1] == memories[:-1, :, -1] + 1
         if "ppo" in overrides:
             follows &= batch.weights.view(*memories.shape[:2])[1:] > 0
@@ -68,7 +68,7 @@ def test_unrolling_gives_what_acting_gave_and_no_sequence_leaks(train, monkeypat
         checked.append(int(follows.sum()))
         return result
 
-    monkeypatch.setattr(Recall, "with_features", check)
+    monkeypatch.setattr(recurrent, "unroll", check)
     frozen = "agent.lr=1e-30 normalizer.observations=false trainer.compile=eager sampler.num_envs=3"
     assert train(GRU, overrides, frozen, "env.id=toys:Tagged trainer.total_steps=400").status == 0
     assert sum(checked) > 50

@@ -4,6 +4,7 @@ from support import AGENTS, DISCRETE
 from torch import nn
 
 from rltrain.learning.adam import initial_moments
+from rltrain.learning.agent import LearningRateSchedule
 from rltrain.learning.optimizers import OptimizerSettings, TorchOptimizer
 from rltrain.networks.functional import Network
 
@@ -44,7 +45,7 @@ def test_each_agrees_with_torch(name, options, is_pure, spares):
 
 
 def test_warm_up_and_cosine():
-    factor = OptimizerSettings(schedule="cosine", warmup_updates=4).lr_factor
+    factor = LearningRateSchedule("cosine", warmup_updates=4)
     # A third of the way, the cosine has fallen by a quarter.
     assert [factor(0, 0, 0.2), factor(0, 3, 0.2), factor(1 / 3, 9, 0.2), factor(1, 9, 0.2)] == pytest.approx(
         [0.25, 1, 0.8, 0.2]

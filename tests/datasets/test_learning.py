@@ -63,7 +63,11 @@ def test_iqls_targets_and_losses_by_hand():
 
 def test_advantages_count_for_as_much_as_they_stand_out_from_the_critics_disagreement():
     advantages = torch.tensor([3.0, -3.0])
-    assert [iql._sharpness(advantages, torch.tensor([gap, -gap])).item() for gap in (6.0, 1.0, 0.01)] == [0.5, 3, 10]
+    assert [iql.inverse_temperature(advantages, torch.tensor([gap, -gap])).item() for gap in (6.0, 1.0, 0.01)] == [
+        0.5,
+        3,
+        10,
+    ]
 
 
 def test_with_no_env_it_claims_no_score_and_measuring_changes_nothing(offline, logs, rltrain):

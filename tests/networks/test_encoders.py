@@ -6,9 +6,8 @@ from gymnasium import spaces
 from support import small_model
 from torch import nn
 
-from rltrain.networks.control_heads import PolicyAndValue, TwinCritics, actor_network
+from rltrain.networks.control_heads import FactoredCritics, PolicyAndValue, TwinCritics, actor_network
 from rltrain.networks.encoders import Encoder, can_be_split
-from rltrain.networks.factored import FactoredCritics
 from rltrain.networks.inputs import ImageSpace
 from rltrain.networks.revision import building
 from rltrain.networks.value_heads import QNetwork

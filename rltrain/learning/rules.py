@@ -1,0 +1,83 @@
+"""The rules that `auto` and IQL are made of, as pure functions of tensors, in the style of rlax."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import hardshrink
+
+from rltrain.learning.distributions import by_dimension, chosen, greedy_discrete
+from rltrain.networks.control_heads import FactoredQ
+from rltrain.networks.functional import Weights
+from rltrain.networks.noise import Noise
+from rltrain.specs.actions import ActionLayout
+
+# In units of scaled returns. The floor keeps a state that is fitted exactly from taking all the weight.
+_INITIAL_ERROR_SCALE, _LEAST_ERROR_SCALE = 0.1, 1e-3
+_ERROR_SCALE_LOSS_WEIGHT = 0.03
+
+
+def factored_q(layout: ActionLayout, q: FactoredQ, discrete: Tensor) -> Tensor:
+    """Q = V + the mean over discrete dimensions of their centred advantages, as [B, critics].
+
+    This is a dueling head (Wang et al. 2016) with the value decomposition of Seyde et al. (2023).
+    """
+    if not layout.discrete_sizes:
+        return q.value
+    centred = [group - group.mean(-1, keepdim=True) for group in by_dimension(layout, q.advantages)]
+    return q.value + chosen(centred, discrete[:, None].expand(-1, q.value.shape[1], -1)).mean(-1)
+
+
+def epsilon_greedy(
+    layout: ActionLayout, scores: Tensor, masks: Tensor | None, noise: Noise | None, epsilon: Tensor
+) -> Tensor:
+    """Each discrete dimension on its own takes a random legal value with probability epsilon. No noise is greedy."""
+    greedy = greedy_discrete(layout, scores, masks)
+    if not noise:
+        return greedy
+    at_random = greedy_discrete(layout, noise.uniform(*scores.shape), masks)
+    return torch.where(noise.uniform(*greedy.shape) < epsilon, at_random, greedy)
+
+
+def double_q_value(layout: ActionLayout, q: FactoredQ, q_selector: FactoredQ, masks: Tensor | None) -> Tensor:
+    """The value under `q` of the legal action that is greedy under `q_selector` (van Hasselt et al. 2016)."""
+    if not layout.discrete_sizes:
+        return q.value
+    return factored_q(layout, q, greedy_discrete(layout, q_selector.advantages.detach().mean(1), masks))
+
+
+def clipped_double_q(values: Tensor, is_clipped: Tensor) -> Tensor:
+    """The minimum of two critics' values (Fujimoto et al. 2018) if `is_clipped`, and otherwise their mean."""
+    first, second = values.chunk(2, dim=1)
+    return torch.minimum(first, second).where(is_clipped, (first + second) / 2)
+
+
+def advantage_learning(targets: Tensor, action_gaps: Tensor, alpha: Tensor) -> Tensor:
+    """Widens the gap between the best action and the others, so that it survives noise (Bellemare et al. 2016)."""
+    return targets - alpha * action_gaps.detach()
+
+
+def heteroscedastic_losses(td_errors: Tensor, log_scale: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss of the values, and that of the predicted error scale, which tracks the size of the TD errors.
+
+    Each squared error is divided by its predicted scale, as in beta-NLL with beta = 0.5 (Seitzer et al. 2022).
+    Otherwise the large errors of states that a good policy avoids would hide the small ones of states that it visits.
+    """
+    scale, sizes = _INITIAL_ERROR_SCALE * log_scale.detach().clamp(-20, 20).exp(), td_errors.detach().abs()
+    weights = importance / (scale + _LEAST_ERROR_SCALE)
+    value_loss = (weights / weights.sum(0) * td_errors.square()).sum() / 2
+    # The gradient is bounded, so that one outlier cannot disrupt the layers that the values share.
+    slopes = (scale - sizes - _LEAST_ERROR_SCALE / 10) / (scale + sizes + _LEAST_ERROR_SCALE / 10)
+    return value_loss, _ERROR_SCALE_LOSS_WEIGHT * sizes.mean() * (importance * slopes * log_scale).sum()
+
+
+def imitation_loss(action_gaps: Tensor, weights: Tensor, td_errors: Tensor, strength: Tensor) -> Tensor:
+    """The supervised loss of DQfD (Hester et al. 2018) with a margin of 0, which makes logged actions greedy.
+
+    A small data set cannot rank the actions that it never took. The loss fades as the TD errors do.
+    """
+    gap = (weights * action_gaps).sum()
+    return strength * td_errors.detach().abs().mean() * gap
+
+
+def weight_decay(weights: Weights, rate: Tensor) -> Weights:
+    """Decoupled weight decay (Loshchilov and Hutter 2019). Tiny weights become 0, since denormal numbers are slow."""
+    return weights | {"params": hardshrink(weights["params"] * (1 - rate), 1e-15)}
