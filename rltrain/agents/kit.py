@@ -1,4 +1,4 @@
-"""What an agent that is written from scratch needs. `docs/recipes.md` describes each name."""
+"""What an agent that is written from scratch needs. `docs/extending.md` describes each name."""
 
 from rltrain.agents.actor_critic import ActorCritic
 from rltrain.agents.q_learning import QLearning

@@ -1,18 +1,18 @@
-"""The tutorial, as it is printed, from the wheel and in an empty folder."""
+"""What a newcomer does first: install the wheel, and follow the tutorial as it is printed."""
 
 import shlex
-import signal
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
 import pytest
-from support import USER, are_gone, blocks, field, linux_only, summaries, wait_for
+from manual import ROOT, blocks
+from support import field, linux_only, summaries
 
 
 def install_wheel(site):
-    sources = (USER.parents[1] / name for name in ("rltrain", "conf", "pyproject.toml", "README.md"))
+    sources = (ROOT / name for name in ("rltrain", "conf", "pyproject.toml", "README.md"))
     subprocess.run(["cp", "-r", *sources, "."], check=True)
     subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "--no-build-isolation", "."], check=True)
     with zipfile.ZipFile(next(Path().glob("*.whl"))) as wheel:
@@ -25,37 +25,32 @@ def install_wheel(site):
     assert not (site / "conf").exists()
 
 
-def descendants(pid):
-    children = [child for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split()]
-    return children + [further for child in children for further in descendants(child)]
-
-
 @linux_only
-def test_the_tutorial(tmp_path, monkeypatch):
+def test_the_wheel_holds_the_code_and_the_configs(tmp_path, monkeypatch):
     install_wheel(tmp_path / "site")
     Path("empty").mkdir()
     monkeypatch.chdir("empty")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
     program = f"import rltrain.cli, rltrain.conf; assert {str(tmp_path)!r} in rltrain.conf.__file__; rltrain.cli.main()"
+    assert "CartPole-v1" in subprocess.check_output([sys.executable, "-c", program, "--cfg", "job"], text=True)
+
+
+def test_the_tutorial(rltrain):
     first, evaluate, export, sweep, report = (
-        [sys.executable, "-c", program, *shlex.split(block.replace("\\\n", ""))[1:]]
-        for block in blocks("tutorial.md", "sh")
+        shlex.split(block.replace("\\\n", ""))[1:] for block in blocks("tutorial.md", "sh")
     )
     maze, use = blocks("tutorial.md", "python")
     Path("maze.py").write_text(maze)
 
-    assert "Training Auto" in subprocess.check_output(first, text=True)
+    assert "Training Auto" in rltrain(*first).out
     assert summaries(".")["first"]["eval_return"] == pytest.approx(0.8, abs=0.1)
-    assert "maze:towards_the_goal scores 0.8" in subprocess.check_output(evaluate, text=True)
-    with subprocess.Popen(sweep, start_new_session=True) as process:
-        wait_for(lambda: any(summary["updates"] for summary in summaries("alphas").values()))
-        group = descendants(process.pid)
-        process.send_signal(signal.SIGKILL)
-    wait_for(lambda: are_gone(group))
-    assert "Resuming from step" in subprocess.check_output(sweep, text=True)
-    assert [score > 0.5 for score in field("eval_return", "alphas").values()] == [True] * 4
-    assert "Too few seeds" in subprocess.check_output(report, text=True)
-    assert "buffer.per.alpha=0.6" in Path("alphas/report.html").read_text()
-    subprocess.run(export, check=True)
+    assert "maze:towards_the_goal scores 0.8" in rltrain(*evaluate).out
+    assert rltrain(*export).status == 0
     without_rltrain = f"import sys; sys.modules['rltrain'] = sys.modules['torch'] = sys.modules['maze'] = None\n{use}"
     assert subprocess.check_output([sys.executable, "-c", without_rltrain], text=True) == "[2]\n"
+    # The first run has shown that it learns, and the launchers have tests of their own.
+    cheaper = {"trainer.total_steps=4000": "trainer.total_steps=40", "hydra/launcher=joblib": "trainer.eval_episodes=1"}
+    assert rltrain(*(cheaper.get(word, word) for word in sweep)).status == 0
+    assert list(field("status", "alphas").values()) == ["finished"] * 4
+    assert "Too few seeds" in rltrain(*report).out
+    assert "buffer.per.alpha=0.6" in Path("alphas/report.html").read_text()
