@@ -48,8 +48,6 @@ _NAMES_BY_MODULE = {
     "specs.batch": "TransitionBatch",
     "specs.env_output": "BatchOutMinimalBuffers",
     "specs.trajectory": "TrajectoryBuffer",
-    "datasets.sources": "DataSettings",
-    "distributed.settings": "RaySettings",
     "envs.atari": "AtariEnvs",
     "envs.batched": "BatchEngine",
     "envs.builders": "GymEnvs",
@@ -72,7 +70,6 @@ _NAMES_BY_MODULE = {
     "sweeps.ray_tasks": "RayLauncher",
     "sweeps.saved_jobs": "SavedJobs",
     "sweeps.search": "OptunaSearch",
-    "training.settings": "TrainerSettings",
 }
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 

@@ -1,4 +1,3 @@
-_target_: rltrain.RaySettings
 mode: ray
 # Of each env, in one message to the learner.
 steps_per_collect: 32

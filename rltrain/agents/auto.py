@@ -52,11 +52,10 @@ class Auto(Agent):
     entropy_per_action: float
     imitation: NonNegative = 0.0
     pessimistic_fraction: Fraction = 1.0
-    follows_time_limit: bool = False
 
     @classmethod
     def derived_settings(cls, settings: Mapping[str, Any], has_priority_floor: bool) -> dict[str, Any]:
-        return {"gamma": "auto", "follows_time_limit": True} if settings.get("gamma", 0) in (None, "auto") else {}
+        return {"gamma": "auto"} if settings.get("gamma", 0) is None else {}
 
     def longest_hold(self) -> int:
         return self.hold_steps

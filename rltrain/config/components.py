@@ -1,123 +1,215 @@
-"""Checks a `_target_` node against its constructor, and builds it."""
+"""A `_target_` node as a frozen value, which can be checked against its constructor and built."""
 
 import contextlib
 import enum
 import inspect
-from collections.abc import Callable, Collection, Iterator
-from typing import Any, TypeAlias, get_args
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self, get_args
 
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
 from rltrain.config.secrets import for_instantiate, is_reference, value_of
-from rltrain.storage.migrations import LATER_KEYS
 from rltrain.utils.errors import RltrainError, SettingError, describe, suggest
 from rltrain.utils.imports import locate, signature
 from rltrain.utils.settings import check
 
-Node: TypeAlias = dict[str, Any]
+
+class FrozenMapping(Mapping[str, Any]):
+    """Read-only at every depth, with tuples for lists. Unlike `MappingProxyType`, it can be pickled."""
+
+    def __init__(self, items: Mapping[str, Any]) -> None:
+        self._items = {name: _frozen(value) for name, value in items.items()}
+
+    def __getitem__(self, name: str) -> Any:
+        return self._items[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __repr__(self) -> str:
+        return repr(self._items)
 
 
-def target_of(key: str, node: Any) -> Any:
-    if not isinstance(node, dict) or not isinstance(node.get("_target_"), str):
-        is_option = isinstance(node, str) and "." not in key
-        hint = f" To pick an option in a file, add `- override /{key}: {node}` to its defaults." if is_option else ""
-        raise SettingError(key, f"must be a section with a _target_, not {node!r}.{hint}")
-    # Hydra knows only the dotted form.
-    target = locate(f"{key}._target_", node["_target_"])
-    node["_target_"] = node["_target_"].replace(":", ".")
-    if not callable(target):
-        raise SettingError(f"{key}._target_", f"{node['_target_']} is not a class.")
-    return target
+def _frozen(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return FrozenMapping(value)
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
 
-def clean(
-    key: str,
-    node: Node,
-    supplied: Collection[str] = (),
-    leftovers: Collection[str] = (),
-    auto_keys: Collection[str] = (),
-) -> None:
-    """Refuses unknown, missing and bad settings, and puts the others in their clean form.
-
-    `supplied` names the arguments that rltrain passes itself. `leftovers` are settings of the built-in
-    class that a user's class replaced, which are dropped if that class does without them. `auto_keys` are
-    full keys that may still be `auto`.
-    """
-    target = target_of(key, node)
-    parameters, takes_any = _parameters(target)
-    is_ours = node["_target_"].startswith("rltrain.")
-    for name in [name for name in node if not (str(name).startswith("_") and name.endswith("_"))]:
-        full_key = f"{key}.{name}"
-        is_leftover = name in leftovers or LATER_KEYS.get(full_key, ...) == node[name]
-        if not is_ours and is_leftover and _does_without(parameters.get(name), node[name]):
-            del node[name]
-        elif name in supplied:
-            raise SettingError(full_key, "is not a setting: rltrain supplies it.")
-        elif full_key in auto_keys and node[name] == "auto":
-            continue
-        elif name in parameters:
-            is_strict = is_ours or _extends_ours(target)
-            node[name] = _clean_value(full_key, node[name], parameters[name].annotation, is_strict, auto_keys)
-        elif not takes_any:
-            known = [known for known in parameters if known not in supplied]
-            hint = suggest(str(name), known) or f" It takes: {', '.join(known) or 'nothing'}."
-            raise SettingError(full_key, f"{node['_target_']} has no such setting.{hint}")
-    for name, parameter in parameters.items():
-        if parameter.default is inspect.Parameter.empty and name not in node and name not in supplied:
-            cure = f"To turn it off, write {key}.{name}=null." if type(None) in get_args(parameter.annotation) else ""
-            raise SettingError(f"{key}.{name}", f"{node['_target_']} needs it. {cure or f'Add +{key}.{name}=VALUE.'}")
+def thawed(value: Any) -> Any:
+    """A copy made of plain dicts and lists."""
+    if isinstance(value, Component):
+        return value.to_dict()
+    if isinstance(value, Mapping):
+        return {name: thawed(item) for name, item in value.items()}
+    return [thawed(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def factory(key: str, node: Node) -> Callable[..., Any]:
-    """The node's constructor with its settings filled in. It passes on the keywords that the class takes."""
-    parameters, takes_any = _parameters(target_of(key, node))
-    with naming(key, node):
-        constructor = instantiate(for_instantiate(key, node), _partial_=True, _convert_="all")
+@dataclass(frozen=True)
+class Component:
+    """A class or function that users may replace, with its arguments. `key` is its place in the config."""
 
-    def construct(*positional: Any, **offered: Any) -> Any:
-        with naming(key, node):
-            taken = {name: value for name, value in offered.items() if takes_any or name in parameters}
-            return constructor(*positional, **taken)
+    key: str
+    target: str
+    arguments: FrozenMapping
 
-    return construct
+    @classmethod
+    def from_dict(cls, key: str, node: Any) -> Self:
+        """Imports nothing."""
+        if not isinstance(node, Mapping) or not isinstance(node.get("_target_"), str):
+            is_option = isinstance(node, str) and "." not in key
+            hint = f" To pick an option in a file, add `- override /{key}: {node}` to its defaults." * is_option
+            raise SettingError(key, f"must be a section with a _target_, not {node!r}.{hint}")
+        arguments = FrozenMapping({name: value for name, value in node.items() if name != "_target_"})
+        # Hydra knows only the dotted form.
+        return cls(key, node["_target_"].replace(":", "."), arguments)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"_target_": self.target, **thawed(self.arguments)}
+
+    @property
+    def cls(self) -> Any:
+        """The target itself, imported."""
+        if not callable(target := locate(f"{self.key}._target_", self.target)):
+            raise SettingError(f"{self.key}._target_", f"{self.target} is not a class.")
+        return target
+
+    @property
+    def name(self) -> str:
+        return self.target.rpartition(".")[2]
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.target.startswith("rltrain.")
+
+    @property
+    def first_parameter(self) -> list[str]:
+        return list(parameters_of(self.cls)[0])[:1]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.arguments.get(name, default)
+
+    def updated(self, **arguments: Any) -> Self:
+        return replace(self, arguments=FrozenMapping({**self.arguments, **thawed(arguments)}))
+
+    def without(self, *names: str) -> Self:
+        return replace(self, arguments=FrozenMapping({k: v for k, v in self.arguments.items() if k not in names}))
+
+    def without_leftovers(self, names: Collection[str]) -> Self:
+        """`names` are settings of the built-in class. A user's class loses those that it does without."""
+        if self.is_built_in:
+            return self
+        parameters, _ = parameters_of(self.cls)
+        return self.without(*(name for name in names if _does_without(parameters.get(name), self.get(name))))
+
+    def checked(
+        self, supplied: Collection[str] = (), undecided: Mapping[str, Any] = {}, unchecked: Collection[str] = ()
+    ) -> Self:
+        """Refuses unknown, missing and bad arguments, and returns the others in their clean form.
+
+        `supplied` are the arguments that rltrain passes itself. `undecided` has, for each full key that is resolved
+        later, the value that stands in until then. `unchecked` are left to the caller.
+        """
+        target = self.cls
+        parameters, _ = parameters_of(target)
+        names = [name for name in self.arguments if not (str(name).startswith("_") and name.endswith("_"))]
+        check_names(self.key, self.target, target, names, supplied, unchecked)
+        # A user's annotations may be looser than they look.
+        is_strict = self.is_built_in or _extends_an_agent(target)
+        cleaned = {}
+        for name in names:
+            key, value = f"{self.key}.{name}", thawed(self.arguments[name])
+            if name in parameters and name not in unchecked and undecided.get(key, ...) != value:
+                cleaned[name] = _clean_value(key, value, parameters[name].annotation, is_strict, undecided)
+        return replace(self, arguments=FrozenMapping({**self.arguments, **cleaned}))
+
+    def factory(self) -> Callable[..., Any]:
+        """The constructor with its arguments filled in. Of further keywords, it passes on those that the class takes."""
+        parameters, takes_any = parameters_of(self.cls)
+        with self.naming_errors():
+            constructor = instantiate(for_instantiate(self.key, self.to_dict()), _partial_=True, _convert_="all")
+
+        def construct(*positional: Any, **offered: Any) -> Any:
+            with self.naming_errors():
+                return constructor(*positional, **{k: v for k, v in offered.items() if takes_any or k in parameters})
+
+        return construct
+
+    def build(self, *positional: Any, **offered: Any) -> Any:
+        return self.factory()(*positional, **offered)
+
+    @contextlib.contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        """Makes a failure name the config key that led to it."""
+        try:
+            with errors_under(self.key):
+                yield
+        except (RltrainError, OSError):
+            raise
+        except Exception as error:
+            cause = error.__cause__ if isinstance(error, InstantiationException) and error.__cause__ else error
+            raise SettingError(f"{self.key}._target_", f"building {self.target} failed: {describe(cause)}") from error
 
 
 @contextlib.contextmanager
-def naming(key: str, node: Node) -> Iterator[None]:
-    """Makes a failure name the config key that led to it."""
+def errors_under(section: str) -> Iterator[None]:
+    """Extends the argument's name in a `SettingError` to its full key."""
     try:
         yield
     except SettingError as error:
         if "." in error.key:
             raise
-        raise SettingError(f"{key}.{error.key}", error.problem) from None
-    except (RltrainError, OSError):
-        raise
-    except Exception as error:
-        cause = error.__cause__ if isinstance(error, InstantiationException) and error.__cause__ else error
-        raise SettingError(f"{key}._target_", f"building {node['_target_']} failed: {describe(cause)}") from error
+        raise SettingError(f"{section}.{error.key}", error.problem) from None
 
 
-def first_parameter(target: Any) -> list[str]:
-    return list(_parameters(target)[0])[:1]
+def check_names(
+    key: str, owner: str, target: Any, names: Collection[str], supplied: Collection[str] = (), own: Collection[str] = ()
+) -> None:
+    """Refuses a name that `target` does not take, unless it is rltrain's `own`, and an argument that is missing."""
+    parameters, takes_any = parameters_of(target)
+    for name in names:
+        if name in supplied:
+            raise SettingError(f"{key}.{name}", "is not a setting: rltrain supplies it.")
+        if not (name in parameters or name in own or takes_any):
+            known = [known for known in parameters if known not in supplied]
+            hint = suggest(str(name), known) or f" It takes: {', '.join(known) or 'nothing'}."
+            raise SettingError(f"{key}.{name}", f"{owner} has no such setting.{hint}")
+    for name, parameter in parameters.items():
+        if parameter.default is inspect.Parameter.empty and name not in names and name not in supplied:
+            cure = f"To turn it off, write {key}.{name}=null." if type(None) in get_args(parameter.annotation) else ""
+            raise SettingError(f"{key}.{name}", f"{owner} needs it. {cure or f'Add +{key}.{name}=VALUE.'}")
 
 
-def _clean_value(key: str, value: Any, annotation: Any, is_strict: bool, auto_keys: Collection[str]) -> Any:
+def parameters_of(target: Any) -> tuple[dict[str, inspect.Parameter], bool]:
+    """The named parameters, and whether it takes any other keyword too."""
+    everything = signature(target).parameters
+    named = {name: p for name, p in everything.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    return named, any(p.kind is p.VAR_KEYWORD for p in everything.values())
+
+
+def is_subclass(target: Any, base: type) -> bool:
+    """A `_target_` may also be a function."""
+    return isinstance(target, type) and issubclass(target, base)
+
+
+def _clean_value(key: str, value: Any, annotation: Any, is_strict: bool, undecided: Mapping[str, Any]) -> Any:
     if isinstance(value, dict) and "_target_" in value:
-        if not value.get("_partial_"):
-            clean(key, value, auto_keys=auto_keys)
-        return value
+        nested = Component.from_dict(key, value)
+        return (nested if nested.get("_partial_") else nested.checked(undecided=undecided)).to_dict()
     if is_reference(value):
         text = value_of(key, value)
         is_number = isinstance(text, str) and isinstance(
-            _clean_value(key, text, annotation, is_strict, ()), int | float
+            _clean_value(key, text, annotation, is_strict, {}), int | float
         )
         return f"${{oc.decode:{value}}}" if is_number else value
     try:
         cleaned = check(key, value, annotation)
     except SettingError:
-        # A user's annotations may be looser than they look.
         if is_strict:
             raise
         return value
@@ -130,23 +222,6 @@ def _does_without(parameter: inspect.Parameter | None, value: Any) -> bool:
     return value is None or (value == "auto" and parameter.default is not None)
 
 
-def is_subclass(target: Any, base: type) -> bool:
-    """A `_target_` may also be a function."""
-    return isinstance(target, type) and issubclass(target, base)
-
-
-def forwards_to(target: Any, base: type) -> bool:
-    """Whether it is a subclass that takes any keyword, and so looks as if it got all of its base's settings."""
-    return is_subclass(target, base) and _parameters(target)[1]
-
-
-def _extends_ours(target: Any) -> bool:
-    return any(
-        base.__module__.startswith(("rltrain.agents", "rltrain.learning")) for base in getattr(target, "__mro__", ())
-    )
-
-
-def _parameters(target: Any) -> tuple[dict[str, inspect.Parameter], bool]:
-    everything = signature(target).parameters
-    named = {name: p for name, p in everything.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-    return named, any(p.kind is p.VAR_KEYWORD for p in everything.values())
+def _extends_an_agent(target: Any) -> bool:
+    bases = getattr(target, "__mro__", ())
+    return any(base.__module__.startswith(("rltrain.agents", "rltrain.learning")) for base in bases)

@@ -5,12 +5,11 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from rltrain.config.components import Node
+from rltrain.config.flat import flattened
 from rltrain.config.secrets import revealed, variables_in
 from rltrain.storage.migrations import LATER_KEYS
 from rltrain.utils.budget import budget_of, is_offline
 from rltrain.utils.errors import RltrainError
-from rltrain.utils.trees import walk
 
 # None of these changes what is learned from a given step.
 _FREE = {
@@ -36,11 +35,11 @@ DEVICE_KEYS = ("device", "trainer.tf32", "trainer.overlap", "trainer.replay_on")
 """These may change too. No resume is exact that involves a GPU."""
 
 
-def config_text(config: Node) -> str:
+def config_text(config: dict[str, Any]) -> str:
     return OmegaConf.to_yaml(config)
 
 
-def check_same_run(saved: Node, config: Node, step: int, folder: Path) -> None:
+def check_same_run(saved: dict[str, Any], config: dict[str, Any], step: int, folder: Path) -> None:
     before, after = flat_settings(saved), flat_settings(config)
     if len({before.get("data.hash"), after.get("data.hash")} - {None}) > 1:
         raise RltrainError(
@@ -86,9 +85,9 @@ def _has_moved(key: str, before: Any, after: Any) -> bool:
     return are_folders and not Path(before).exists()
 
 
-def flat_settings(config: Node) -> dict[str, Any]:
+def flat_settings(config: dict[str, Any]) -> dict[str, Any]:
     """NaN becomes text, so that it equals itself. Null counts as not set, except to an env."""
-    flat = {".".join(map(str, path)): "nan" if value != value else value for path, value in walk(config)}
+    flat = {key: "nan" if value != value else value for key, value in flattened(config).items()}
     if is_offline(config):
         flat[_OFFLINE_BUDGET] = flat.pop("data.updates")
     # A user's own class may or may not have been given a later key's default.
@@ -106,6 +105,6 @@ def is_free(key: str) -> bool:
     return section in ("logger", "tag", "tags") or key in DEVICE_KEYS or name in _FREE.get(section, ())
 
 
-def goal_of(config: Node) -> dict[str, Any]:
+def goal_of(config: dict[str, Any]) -> dict[str, Any]:
     goal = {key: config["trainer"][key] for key in ("total_steps", "stop_at_return")}
     return goal | {"data_updates": budget_of(config)} if is_offline(config) else goal

@@ -6,7 +6,6 @@ import importlib.util
 import re
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 from rltrain.datasets.minari_format import MinariDataSet, folder_of_id
@@ -15,17 +14,6 @@ from rltrain.datasets.pieces import KEY, DataSet
 from rltrain.datasets.table import Purpose
 from rltrain.utils.errors import SettingError, suggest
 from rltrain.utils.imports import require_extra
-from rltrain.utils.settings import Fraction, Natural
-
-
-@dataclass(frozen=True, kw_only=True)
-class DataSettings:
-    source: str | None
-    updates: Natural | None
-    share: Fraction | None
-    clip_actions: bool = False
-    hash: str | None = None
-    """Of the source's files. A run fills it in, and from then on takes no other data."""
 
 
 def locate_source(name: str) -> Path:

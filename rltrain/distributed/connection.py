@@ -17,16 +17,12 @@ from rltrain.distributed.shipping import shipping
 from rltrain.distributed.worker import REAL_HOME, USERS_FOLDER
 from rltrain.system.files import HOME_VARIABLE
 from rltrain.utils.errors import SettingError, describe
+from rltrain.utils.imports import keep_ray_local
 from rltrain.utils.trees import Tree
 
 log = logging.getLogger(__name__)
 
 _CONNECT_SECONDS = 5.0
-
-
-def keep_local() -> None:
-    """For a Ray on loopback. Ray reads these when it is imported, which a user's module may do."""
-    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
 
 
 def connect(key: str, address: str | None, configs: Tree) -> None:
@@ -42,7 +38,7 @@ def connect(key: str, address: str | None, configs: Tree) -> None:
         if address:
             _join(address, configs, options)
         else:
-            keep_local()
+            keep_ray_local()
             with _home_with_a_cluster_file():
                 ray.init("local", include_dashboard=False, **options)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:

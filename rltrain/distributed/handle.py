@@ -7,8 +7,8 @@ from typing import Any
 
 import ray
 
+from rltrain.config.schema import RaySettings
 from rltrain.distributed.collector import Collector, Request, Round, SourceBuilder
-from rltrain.distributed.settings import RaySettings
 from rltrain.distributed.worker import last_line
 from rltrain.learning.model import Model
 from rltrain.specs.trajectory import TrajectoryBlock

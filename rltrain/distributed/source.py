@@ -16,9 +16,9 @@ import numpy as np
 import ray
 from ray.exceptions import RayError
 
+from rltrain.config.schema import EXPLORATION_KEYS, RaySettings
 from rltrain.distributed.collector import Request, Round, SourceBuilder
 from rltrain.distributed.handle import ActorHandle
-from rltrain.distributed.settings import EXPLORATION_KEYS, RaySettings
 from rltrain.learning.model import Model
 from rltrain.training.protocols import CollectionPlan, CollectionStats
 

@@ -73,8 +73,6 @@ class Agent(ABC):
     max_grad_norm: Positive | None
 
     _lr_schedule = LearningRateSchedule()
-    follows_time_limit = False
-    """Whether `gamma` is lowered once episodes turn out to have a short time limit."""
 
     @cached_property
     def layout(self) -> ActionLayout:

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from rltrain.backends.executor import CompileMode, Executor
+from rltrain.config.schema import EnvConfig
 from rltrain.learning.actor import Actor
 from rltrain.policy.isolation import isolated
 from rltrain.policy.models import describe_env, restore_model
@@ -193,7 +194,9 @@ def read_policy(run_or_file: str | Path, best: bool) -> dict[str, Any]:
     if "env" not in saved:
         # In format 1, only the run's config tells.
         has_config = RunFolder(path).config_file.exists() or Checkpoints(path).states()
-        saved["env"] = describe_env(RunFolder(path).config()["env"] if has_config else {"_target_": ""})
+        saved["env"] = describe_env(
+            EnvConfig.from_dict("env", RunFolder(path).config()["env"] if has_config else {"_target_": ""})
+        )
     # Large arrays are maps of the file, which on Windows would keep a run from replacing it.
     return copy.deepcopy(dict(saved))
 

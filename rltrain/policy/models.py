@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from rltrain.config.components import Node, factory, target_of
+from rltrain.config.components import Component
+from rltrain.config.schema import Config, EnvConfig, NetworkConfig
 from rltrain.learning.agent import Agent
 from rltrain.learning.model import Model
 from rltrain.networks.normalizer import Normalizer
@@ -23,30 +24,28 @@ log = logging.getLogger(__name__)
 _BASES: dict[str, type] = {"agent": Agent, "network": nn.Module, "normalizer": Normalizer}
 
 
-def describe_model(config: Node, spec: EnvSpec, has_masks: bool, wrappers: Sequence[str] = ()) -> dict[str, Any]:
+def describe_model(config: Config, spec: EnvSpec, has_masks: bool, wrappers: Sequence[str] = ()) -> dict[str, Any]:
     """`wrappers` are those found on the live env."""
-    sections = {name: config[name] for name in _BASES}
+    sections = {name: getattr(config, name).to_dict() for name in _BASES}
     layout = {"spec": spec.to_json(), "spec_hash": spec.hash, "has_masks": has_masks}
-    env = describe_env(config["env"], wrappers)
+    env = describe_env(config.env, wrappers)
     return {"config": sections, "env": env, "network_revision": LATEST_REVISION, **layout}
 
 
-def describe_built(config: Node, model: Model, wrappers: Sequence[str] = ()) -> dict[str, Any]:
+def describe_built(config: Config, model: Model, wrappers: Sequence[str] = ()) -> dict[str, Any]:
     """All that `build_model` needs in order to build this very model again, less its weights."""
     return describe_model(config, model.spec, model.has_masks, wrappers) | {"network_revision": model.revision}
 
 
-def describe_env(env: Node, wrappers: Sequence[str] = ()) -> dict[str, Any]:
+def describe_env(env: EnvConfig, wrappers: Sequence[str] = ()) -> dict[str, Any]:
     """What stands between the env's own observations and the policy's. It leaves out kwargs, which may hold paths."""
-    steps = [wrapper["_target_"] for wrapper in env.get("wrappers") or []]
-    if env["_target_"].endswith("AtariEnvs"):
+    steps = [wrapper.target for wrapper in env.wrappers]
+    if env.target.endswith("AtariEnvs"):
         steps.append("Atari's preprocessing")
     else:
-        named = {re.split("[.:]", step)[-1] for step in steps} | (
-            {"FilterObservation"} if env.get("drop_keys") else set()
-        )
+        named = {re.split("[.:]", step)[-1] for step in steps} | ({"FilterObservation"} if env.drop_keys else set())
         steps = [name for name in wrappers if name not in named] + steps
-    return {"id": env.get("id"), "wrappers": steps, "frame_stack": env.get("frame_stack", 1)}
+    return {"id": env.id, "wrappers": steps, "frame_stack": env.frame_stack}
 
 
 def build_model(
@@ -56,21 +55,12 @@ def build_model(
     sections, origin = description["config"], saved or description
     for name, base in _BASES.items():
         _check_classes(name, sections[name], base)
-    nodes = sections | {"network": encoder_node(sections["network"])}
-    agent, network, normalizer = (factory(name, nodes[name]) for name in _BASES)
-    memory, revision = has_memory(sections["network"]), origin.get("network_revision", 1)
+    encoder = NetworkConfig.from_dict("network", sections["network"])
+    agent, normalizer = (Component.from_dict(name, sections[name]).factory() for name in ("agent", "normalizer"))
+    network, revision = encoder.for_constructor.factory(), origin.get("network_revision", 1)
     if "weights" not in origin and revision > 1:
         network = refusing_unsaved_weights(network)
-    return Model(spec, description["has_masks"], agent, network, normalizer(), device, memory, revision)
-
-
-def has_memory(network: Node) -> bool:
-    return network.get("memory") == "gru"
-
-
-def encoder_node(network: Node) -> Node:
-    """Less the key that is rltrain's. Any other value of it is left for a user's class that has such an argument."""
-    return {key: value for key, value in network.items() if key != "memory" or value not in (None, "gru")}
+    return Model(spec, description["has_masks"], agent, network, normalizer(), device, encoder.has_memory, revision)
 
 
 def restore_model(policy: dict[str, Any]) -> Model:
@@ -107,7 +97,7 @@ def check_layout(saved: EnvSpec, spec: EnvSpec, subject: str) -> None:
 def _check_classes(key: str, value: Any, base: type) -> None:
     """A policy file names these classes, so it must not be able to call just any function."""
     if isinstance(value, dict) and "_target_" in value:
-        target = target_of(key, value)
+        target = Component.from_dict(key, value).cls
         if not (isinstance(target, type) and issubclass(target, base)):
             raise SettingError(f"{key}._target_", f"must be a subclass of {base.__module__}.{base.__name__}.")
     if isinstance(value, dict | list):

@@ -1,88 +1,84 @@
 """The lines that a job prints before and after training."""
 
 import logging
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
-from rltrain.backends.native.libraries import has_compiler
-from rltrain.config.components import target_of
+import torch
+
+from rltrain.config.conflicts import conflicts_in
 from rltrain.config.flat import buffer_option
+from rltrain.config.schema import Config
+from rltrain.run.model import compile_mode
+from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.games.outcomes import describe_rates, rates_among
 from rltrain.storage.folder import held_out_text
-from rltrain.utils.budget import budget_of, clock_of, length_of
+from rltrain.utils.budget import clock_of, length_of
 from rltrain.utils.numbers import significant
-from rltrain.utils.trees import leaves
-
-if TYPE_CHECKING:
-    from rltrain.sampler.core import DirectSamplerCore
 
 log = logging.getLogger(__name__)
 
 _SOURCES = {"per": "prioritized replay", "lap": "LAP replay", "uniform": "uniform replay", "rollout": "rollouts"}
 
 
-def announce(config: dict[str, Any], core: "DirectSamplerCore | None", tuned: str | None, path: str) -> None:
-    trainer, sampler = config["trainer"], config["sampler"]
-    source = _SOURCES[buffer_option(config)]
-    data, lengths = config["data"], [f"{trainer['total_steps']:,} steps"] if trainer["total_steps"] else []
-    if data["updates"]:
-        lengths.insert(0, f"{data['updates']:,} updates")
+def announce(config: Config, core: DirectSamplerCore | None, tuned: str | None, path: str) -> None:
+    trainer, sampler, budget, data_updates = config.trainer, config.sampler, config.budget, config.data.updates
+    length = f"{data_updates:,} updates and then {budget}" if data_updates and not config.is_offline else budget
     log.info(
         "Training %s on %s for %s, from %s, with seed %d.",
-        config["agent"]["_target_"].rpartition(".")[2], config["env"].get("id", config["env"]["_target_"]) or "data alone",
-        " and then ".join(lengths), source, config["seed"],
+        config.agent.name, config.env.get("id", config.env.target) or "data alone", length,
+        _SOURCES[buffer_option(config.buffer.arguments)], config.seed,
     )  # fmt: skip
-    mode = {True: "compiled" if has_compiler() else "traced", False: "traced"}.get(trainer["compile"], "eager")
-    envs = f"{sampler['num_envs']}, with sampler={sampler['mode']}" if core else "none"
-    log.debug("Envs: %s. Updates: %s, on %s.", envs, mode, config["device"])
+    envs = f"{sampler.num_envs}, with sampler={sampler.mode}" if core else "none"
+    log.debug("Envs: %s. Updates: %s, on %s.", envs, compile_mode(config), config.device)
     if core:
         _announce_env(config, core)
-    if trainer["opponent"] != "self":
-        log.debug("Opponent: %s.", trainer["opponent"])
-    if trainer["stop_at_return"] is not None:
-        log.debug("It stops early at an evaluation of %g (trainer.stop_at_return).", trainer["stop_at_return"])
+    if trainer.opponent != "self":
+        log.debug("Opponent: %s.", trainer.opponent)
+    if trainer.stop_at_return is not None:
+        log.debug("It stops early at an evaluation of %g (trainer.stop_at_return).", trainer.stop_at_return)
     log.debug("Tuned settings: %s.", tuned or "none")
     log.debug("Folder: %s", path)
-    progress = target_of("agent", config["agent"]).progress_when_extended
-    lr_fraction = 1 - progress + progress * config["agent"].get("final_lr_fraction", 1)
-    if budget_of(config) > trainer["schedule_steps"] and lr_fraction < 0.1:
+    is_gpu_idle = "device" in config.derived and torch.cuda.device_count()
+    if is_gpu_idle and not any(conflicts_in(replace(config, device="cuda"), core.spec if core else None)):
+        log.debug("This machine's GPU stays idle. device=cuda would use it, on a path that is still untested.")
+    progress = config.agent.cls.progress_when_extended
+    lr_fraction = 1 - progress + progress * config.agent.get("final_lr_fraction", 1)
+    if budget.is_extended and lr_fraction < 0.1:
         log.warning(
             "After step %s the learning rate stays at %g of agent.lr. For new schedules, use trainer.init_from.",
-            f"{trainer['schedule_steps']:,}", lr_fraction,
+            f"{budget.schedule_length:,}", lr_fraction,
         )  # fmt: skip
-    if (
-        trainer["updates_per_step"]
-        and not data["updates"]
-        and (trainer["total_steps"] - trainer["learning_starts"]) * trainer["updates_per_step"] < 1
-    ):
+    if trainer.updates_per_step and not data_updates and not trainer.replay_updates_by(trainer.total_steps):
         log.warning(
             "trainer.total_steps (%d) leaves no update after trainer.learning_starts (%d), "
             "so the run ends in warm-up and learns nothing.",
-            trainer["total_steps"], trainer["learning_starts"],
+            trainer.total_steps, trainer.learning_starts,
         )  # fmt: skip
 
 
-def _announce_env(config: dict[str, Any], core: "DirectSamplerCore") -> None:
+def _announce_env(config: Config, core: DirectSamplerCore) -> None:
     if core.spec.mask_size:
         log.debug("Action mask: %s.", f"from {core.traits.mask_source}" if core.has_masks else "none found")
     for warning in core.traits.warnings:
         log.warning("%s", warning)
-    if not core.spec.actions.is_bounded and config["agent"]["_target_"].endswith(".Auto"):
+    if not core.spec.actions.is_bounded and config.agent.name == "Auto":
         log.warning("The actions are unbounded, so auto tries only those from -1 to 1. env.action_bounds sets others.")
 
 
-def conclude(config: dict[str, Any], summary: dict[str, Any], path: str) -> None:
-    early = " early (trainer.stop_at_return=null would go on)" if clock_of(summary)[0] < budget_of(config) else ""
+def conclude(config: Config, summary: dict[str, Any], path: str) -> None:
+    early = " early (trainer.stop_at_return=null would go on)" if clock_of(summary)[0] < config.budget.length else ""
     log.info(
         "Finished%s: %s, after %s and %.1f s of training.",
-        early, describe_score(summary, config["trainer"]["eval_episodes"]), length_of(summary),
+        early, describe_score(summary, config.trainer.eval_episodes), length_of(summary),
         summary["train_seconds"],
     )  # fmt: skip
     if "success_rate" in summary:
         log.info("Success rate: %.1f%%.", 100 * summary["success_rate"])
     if rates := rates_among(summary):
-        log.info("%s", describe_rates(rates, config["trainer"]["eval_opponent"]))
+        log.info("%s", describe_rates(rates, config.trainer.eval_opponent))
     log.debug("Folder: %s", path)
-    if "rltrain.TensorBoardLogger" in leaves(config["logger"]):
+    if any(logger.target == "rltrain.TensorBoardLogger" for logger in config.loggers):
         log.debug("Curves: tensorboard --logdir %s", path)
 
 

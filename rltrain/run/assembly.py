@@ -1,7 +1,6 @@
-"""Builds a run's parts from its validated config, and restores them from its checkpoint."""
+"""Builds a run's parts from its config, and restores them from its checkpoint."""
 
 import contextlib
-import copy
 import functools
 import logging
 from collections.abc import Callable
@@ -11,31 +10,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from rltrain.config.components import Node, factory, target_of
+from rltrain.backends.executor import Executor
+from rltrain.config.flat import settings_of
+from rltrain.config.resolving import Facts, resolve
+from rltrain.config.saved import config_text
+from rltrain.config.schema import Config, RaySettings
 from rltrain.config.secrets import comparison_tags
+from rltrain.distributed.connection import connect
 from rltrain.inspection.digests import changed_names
 from rltrain.learning.model import Model
-from rltrain.policy.models import (
-    build_model,
-    check_layout,
-    describe_built,
-    describe_model,
-    load_weights,
-)
+from rltrain.logs.loggers import Logger
+from rltrain.logs.trackers import Tracker
+from rltrain.policy.models import check_layout, describe_built, load_weights
 from rltrain.replay.goals import GoalRule
 from rltrain.run.data import Logs, holds_out, load_data, open_data, spec_from
-from rltrain.run.derived import derive
-from rltrain.run.env_fit import check_fits_env
-from rltrain.run.evaluators import build_camera, build_filmed_core, build_scorer
-from rltrain.run.hindsight import announce_hindsight, build_goal_rule
+from rltrain.run.envs import build_opponent, build_source, seed_for_training, start_sampler
+from rltrain.run.evaluators import EvaluationPlan, build_camera, build_scorer
 from rltrain.run.initial_weights import initial_policy, load_initial_weights, warn_of_other_settings
-from rltrain.run.loggers import build_loggers, logger_nodes
-from rltrain.run.opponents import build_opponent
-from rltrain.run.optimizer import use_optimizer
-from rltrain.run.placement import LearnerClass, build_buffer, build_executor, check_device, check_memory_fits
-from rltrain.run.samplers import on_ray, seed_for_training, start_sampler
-from rltrain.run.sizes import check_sizes
-from rltrain.run.sources import build_source, check_source, connect_source
+from rltrain.run.model import build_executor, check_device, check_sizes, new_model
+from rltrain.run.replay import LearnerClass, build_buffer, goal_problem
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.direct import DirectSampler
 from rltrain.specs.spaces import EnvSpec
@@ -46,36 +39,63 @@ from rltrain.training.held_out import HeldOutScorer
 from rltrain.training.learners import ReplayLearner
 from rltrain.training.loop import Record, Trainer
 from rltrain.training.rounds import Rounds
+from rltrain.training.scoring import Scorer
 from rltrain.training.time_limit import TimeLimitDiscount
 from rltrain.training.video import draw
-from rltrain.utils.budget import has_env, is_offline, position_of
+from rltrain.utils.budget import position_of
 from rltrain.utils.errors import CheckpointError, EnvError, SettingError
 from rltrain.utils.seeding import derive_seed
 
 log = logging.getLogger(__name__)
 
 
-def dry_run(config: Node, runs_here: bool) -> None:
+@dataclass(frozen=True)
+class Opened:
+    """A run's envs and data, the config as they resolve it, and the model for that config."""
+
+    config: Config
+    sampler: DirectSampler | None
+    data: Logs | None
+    goal_rule: GoalRule | None
+    model: Model
+
+    @property
+    def core(self) -> DirectSamplerCore | None:
+        return self.sampler.core if self.sampler else None
+
+
+@dataclass(frozen=True)
+class Prepared(Opened):
+    """A run with no setting left to refuse. Nothing has been written or compiled yet."""
+
+    description: dict[str, Any]
+    buffer: Any
+    learner_class: LearnerClass
+    scorer_for: Callable[[Executor], Scorer]
+    inexact: list[str]
+    """The reasons so far why a resume is not exact."""
+
+
+def dry_run(requested: Config, runs_here: bool) -> None:
     """Raises what would refuse this run. An env's failure to reset is left for the run to meet and to log.
 
     A run for another machine checks its device and its memory there, and an env that cannot be built here.
     """
-    config, initial = copy.deepcopy(config), initial_policy(config)
+    initial = initial_policy(requested)
     if runs_here:
-        check_device(config["device"])
+        check_device(requested.device)
     try:
         with contextlib.ExitStack() as cleanup:
-            parts = _build_first_parts(config, cleanup, initial, None, on_cpu=True)
-            model = parts.model
+            run = _open(requested, cleanup, initial, None, on_cpu=True)
             try:
-                check_sizes(config, model)
+                check_sizes(run.config, run.model)
             except SettingError:
                 if runs_here:
                     raise
             else:
-                _build_own_buffer(config, parts, may_use_device=False)
+                _own_buffer(run, may_use_device=False)
             if initial:
-                load_initial_weights(model, initial)
+                load_initial_weights(run.model, initial)
     except EnvError:
         pass
     except SettingError as error:
@@ -85,137 +105,151 @@ def dry_run(config: Node, runs_here: bool) -> None:
         log.warning("Each job will check itself, since on this machine %s", error.problem)
 
 
-def build_trainer(
-    config: Node,
-    folder: RunFolder,
-    checkpoint: dict[str, Any] | None,
-    cleanup: contextlib.ExitStack,
-    accept: Callable[[DirectSamplerCore | None], None],
-    sweep_values: dict[str, str],
-    code: dict[str, str],
-) -> Trainer:
-    """`accept` is called once no setting is left to refuse, before the folder is touched or anything is compiled.
-
-    `code` is the hash of each of the user's files.
-    """
-    check_device(config["device"])
-    policy = checkpoint["policy"] if checkpoint else initial_policy(config)
-    parts = _build_first_parts(config, cleanup, policy, checkpoint)
-    model, core = parts.model, parts.sampler.core if parts.sampler else None
+def prepare(requested: Config, checkpoint: dict[str, Any] | None, cleanup: contextlib.ExitStack) -> Prepared:
+    check_device(requested.device)
+    policy = checkpoint["policy"] if checkpoint else initial_policy(requested)
+    run = _open(requested, cleanup, policy, checkpoint)
+    config, model, core = run.config, run.model, run.core
     check_sizes(config, model)
-    seed, settings = config["seed"], factory("trainer", config["trainer"])()
-    buffer, learner_class = _build_own_buffer(config, parts, may_use_device=True)
+    buffer, learner_class = _own_buffer(run, may_use_device=True)
     description = describe_built(config, model, core.traits.wrappers if core else ())
-    if checkpoint:
-        reasons = _load_saved_weights(model, checkpoint["policy"])
-    elif policy:
+    inexact = _load_saved_weights(model, checkpoint["policy"]) if checkpoint else []
+    if policy and not checkpoint:
         load_initial_weights(model, policy)
         warn_of_other_settings(policy, description)
     held_out = None
-    if parts.data:
-        buffer, held_out = load_data(config, parts.data, model, buffer, parts.goal_rule, is_new=not checkpoint)
+    if run.data:
+        buffer, held_out = load_data(config, run.data, model, buffer, run.goal_rule, is_new=not checkpoint)
     scorer_for = (
         build_scorer(config, model, core, cleanup)
         if core and not holds_out(config)
         else functools.partial(HeldOutScorer, held_out, model)
     )
-    connect_source(config)
-    accept(core)
+    if isinstance(config.sampler, RaySettings) and not config.is_offline:
+        connect("sampler.address", config.sampler.address, config.to_dict())
+    return Prepared(config, run.sampler, run.data, run.goal_rule, model, description, buffer, learner_class, scorer_for, inexact)  # fmt: skip
 
+
+def build_trainer(
+    run: Prepared,
+    folder: RunFolder,
+    checkpoint: dict[str, Any] | None,
+    cleanup: contextlib.ExitStack,
+    sweep_values: dict[str, str],
+    code: dict[str, str],
+) -> Trainer:
+    """`code` is the hash of each of the user's files."""
+    config, model, settings = run.config, run.model, run.config.trainer
     executor = build_executor(config, model, cleanup)
-    generators = {name: np.random.default_rng(derive_seed(seed, name)) for name in ("acting", "learning")}
-    source = build_source(config, parts.sampler, model, executor, generators["acting"], cleanup)
-    learner = learner_class(buffer, model, executor, generators["learning"], settings)
-    adapts_gamma = model.agent.follows_time_limit and hasattr(buffer, "gamma")
+    generators = {name: np.random.default_rng(derive_seed(config.seed, name)) for name in ("acting", "learning")}
+    source = build_source(config, run.sampler, model, run.description, executor, generators["acting"], cleanup)
+    learner = run.learner_class(run.buffer, model, executor, generators["learning"], settings)
+    adapts_gamma = "agent.gamma" in config.derived and hasattr(run.buffer, "gamma")
     discount = TimeLimitDiscount(model.agent.gamma, learner.set_gamma) if adapts_gamma else None
-    score, data_updates = core.score if core else "inner", config["data"]["updates"] or 0
-    rounds = Rounds(settings, source, learner, model, generators, score, data_updates, discount)
-    scorer = scorer_for(executor)
-    variables = {f"the environment variable {name}": tag for name, tag in comparison_tags(config["env"]).items()}
+    score = run.core.score if run.core else "inner"
+    rounds = Rounds(settings, source, learner, model, generators, score, config.data.updates or 0, discount)
+    scorer = run.scorer_for(executor)
+    variables = {f"the environment variable {name}": tag for name, tag in comparison_tags(config.env.to_dict()).items()}
     record = Record(executor.ready(), model.agent.revision, code | variables)
     if checkpoint:
-        record = _restore(rounds, checkpoint, record, reasons)
-    announce_hindsight(config, parts.goal_rule)
-    loggers = build_loggers(config, folder, record.logged_step, sweep_values, cleanup)
+        record = _restore(rounds, checkpoint, record, run.inexact)
+    # The data and the checkpoint are loaded by now, and either can turn hindsight off.
+    if run.goal_rule and run.goal_rule.is_trusted:
+        share = 100 * (config.buffer.hindsight or 0)
+        log.info(
+            "Hindsight is on: %.0f%% of each batch gets a goal that its episode reached (buffer.hindsight).", share
+        )
+    loggers = _build_loggers(config, folder, record.logged_step, sweep_values, cleanup)
     camera = None
     if settings.eval_video:
-        with own_randomness(seed):
-            camera = build_camera(config, model, executor, cleanup, seed, "trainer.eval_video")
-    writer = CheckpointWriter(folder.checkpoints, config, description)
+        with own_randomness(config.seed):
+            camera = build_camera(config, model, executor, cleanup, config.seed, "trainer.eval_video")
+    writer = CheckpointWriter(folder.checkpoints, config.to_dict(), run.description)
     return Trainer(rounds, scorer, folder, loggers, record, writer, camera)
 
 
-@dataclass(frozen=True)
-class _FirstParts:
-    sampler: DirectSampler | None
-    data: Logs | None
-    goal_rule: GoalRule | None
-    model: Model
-
-
-def _build_first_parts(
-    config: Node,
+def _open(
+    requested: Config,
     cleanup: contextlib.ExitStack,
     policy: dict[str, Any] | None,
     checkpoint: dict[str, Any] | None,
     on_cpu: bool = False,
-) -> _FirstParts:
+) -> Opened:
     """`policy` is the saved one whose weights the model will get."""
-    seed, trainer, is_new = config["seed"], config["trainer"], not checkpoint
-    sampler = _start_envs(config, cleanup, is_new) if has_env(config) else None
+    sampler = _start_envs(requested, cleanup, is_new=not checkpoint) if requested.has_env else None
     # After the envs, which may have set it for themselves.
-    torch.set_num_threads(trainer["threads"])
+    torch.set_num_threads(requested.trainer.threads)
     core = sampler.core if sampler else None
-    data = open_data(config, core.spec if core else None, checkpoint)
+    data = open_data(requested, core.spec if core else None, checkpoint)
     if core:
         spec, has_masks = core.spec, core.has_masks
     else:
         assert data
-        seed_for_training(seed)
-        check_fits_env(config, spec := spec_from(data, config["env"]))
-        has_masks = data.has_masks
-    # A resumed run has shown that it can do with what it has.
-    is_hindsight_optional = config["buffer"].get("hindsight") == "auto" or not is_new
-    derive(config, spec=spec)
-    check_memory_fits(config, spec)
-    goal_rule = build_goal_rule(config, core, is_hindsight_optional)
-    torch.manual_seed(derive_seed(seed, "weights"))
-    device = torch.device("cpu" if on_cpu else config["device"])
-    model = build_model(describe_model(config, spec, has_masks), spec, device, policy)
-    if goal_rule:
-        model.normalizer.swaps_goals = True
-    if spec.is_game and trainer["opponent"] == "self":
-        model.agent.check_self_play()
-    use_optimizer(config["optimizer"], model)
-    check_source(config, model)
-    return _FirstParts(sampler, data, goal_rule, model)
+        seed_for_training(requested.seed)
+        spec, has_masks = spec_from(data, requested.env), data.data.has_masks
+    saved = Config.from_dict(checkpoint["config"]) if checkpoint else None
+    problem = goal_problem(requested, core) if core and requested.buffer.hindsight else None
+    config = resolve(requested, Facts(spec=spec, saved=saved, goal_problem=problem))
+    rule = None
+    if core and config.buffer.hindsight:
+        is_optional = bool(saved) or "buffer.hindsight" in config.derived
+        rule = GoalRule(core.goal_outcomes, config.env.frame_stack > 1, is_optional)
+    model = new_model(config, spec, has_masks, "cpu" if on_cpu else config.device, policy)
+    return Opened(config, sampler, data, rule, model)
 
 
-def _build_own_buffer(config: Node, parts: _FirstParts, may_use_device: bool) -> tuple[Any, LearnerClass]:
-    """For the steps that the run takes itself. An offline run has none."""
-    if parts.sampler is None or is_offline(config):
+def _own_buffer(run: Opened, may_use_device: bool) -> tuple[Any, LearnerClass]:
+    if run.config.is_offline:
         return None, ReplayLearner
-    memory_size = parts.model.recall.size if parts.model.recall else 0
-    return build_buffer(config, parts.sampler.core, memory_size, may_use_device, parts.goal_rule)
+    return build_buffer(run.config, run.model, run.goal_rule, may_use_device)
 
 
-def _start_envs(config: Node, cleanup: contextlib.ExitStack, is_new: bool) -> DirectSampler:
-    seed, trainer = config["seed"], config["trainer"]
-    sampler = start_sampler(config, cleanup, first_index=config["sampler"]["num_envs"] if on_ray(config) else 0)
+def _start_envs(config: Config, cleanup: contextlib.ExitStack, is_new: bool) -> DirectSampler:
+    count, trainer = config.sampler.num_envs, config.trainer
+    # On Ray the actors have the training envs, and the learner has one more, from which it reads the spaces.
+    sampler = start_sampler(config, range(count, count + 1) if config.on_ray else range(count), cleanup)
     core = sampler.core
     if problem := core.traits.unsaved_normalizer:
         if is_new:
             raise SettingError("env.wrappers", f"{problem} in its place.")
         log.warning("%s in a new run.", problem)
     if core.spec.is_game:
-        # Built here too, so that a wrong one is refused before the folder is touched.
-        build_opponent("trainer.eval_opponent", trainer["eval_opponent"], core)
-    if trainer["eval_video"]:
-        if not any(hasattr(target_of(*pair), "log_gif") for pair in logger_nodes(config["logger"]).items()):
+        # It is built here too, so that a wrong one is refused before the folder is touched.
+        build_opponent("trainer.eval_opponent", trainer.eval_opponent, core)
+    if trainer.eval_video:
+        if not any(hasattr(logger.cls, "log_gif") for logger in config.loggers):
             raise SettingError("trainer.eval_video", "is unused, since the logger has no log_gif method.")
-        with contextlib.ExitStack() as trial, own_randomness(seed):
-            draw(build_filmed_core(config, trial, seed, "trainer.eval_video"), "trainer.eval_video")
+        plan = EvaluationPlan(config, 1, config.seed, core.spec)
+        with own_randomness(config.seed), plan.for_video("trainer.eval_video") as trial:
+            draw(trial, "trainer.eval_video")
     return sampler
+
+
+def _build_loggers(
+    config: Config, folder: RunFolder, logged_step: int, sweep_values: dict[str, str], cleanup: contextlib.ExitStack
+) -> list[Logger]:
+    loggers, stored = [], config.to_dict()
+    for component in config.loggers:
+        loggers.append(logger := component.build(run_dir=folder.path, start_step=logged_step + 1))
+        if hasattr(logger, "close"):
+            cleanup.callback(logger.close)
+        if hasattr(logger, "log_status"):
+            cleanup.push(functools.partial(_log_status, logger))
+        if hasattr(logger, "log_text"):
+            logger.log_text(logged_step + 1, "config", config_text(stored))
+        # A tracker may have been out of reach at the first start.
+        if hasattr(logger, "log_settings") and (not logged_step or isinstance(logger, Tracker)):
+            logger.log_settings(sweep_values | settings_of(stored))
+    return loggers
+
+
+def _log_status(logger: Any, kind: type[BaseException] | None, *_: Any) -> None:
+    if kind is None:
+        logger.log_status("finished")
+        return
+    # The run's own failure is the one to report.
+    with contextlib.suppress(Exception):
+        logger.log_status("failed" if issubclass(kind, Exception) else "interrupted")
 
 
 def _load_saved_weights(model: Model, policy: dict[str, Any]) -> list[str]:

@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -10,7 +11,8 @@ from typing import Any, TypeAlias
 import gymnasium as gym
 import numpy as np
 
-from rltrain.config.components import Node
+from rltrain.config.components import Component
+from rltrain.config.schema import Config, EnvConfig
 from rltrain.envs.data_spaces import AsInData
 from rltrain.envs.gym_engine import ScoreKeeper
 from rltrain.policy.loading import Policy, read_policy
@@ -19,7 +21,6 @@ from rltrain.sampler.random_play import random_actions, random_draws
 from rltrain.specs.actions import ActionPart
 from rltrain.specs.spaces import MASK_KEY, EnvSpec, space_tree
 from rltrain.storage.folder import RunFolder
-from rltrain.utils.budget import has_env
 from rltrain.utils.errors import CheckpointError, SettingError, describe
 from rltrain.utils.imports import locate, signature
 from rltrain.utils.seeding import derive_seed
@@ -40,12 +41,12 @@ _TRANSPARENT_WRAPPERS = (
 )
 
 
-def build_baseline(name: str, config: Node, seed: int) -> Callable[[DirectSamplerCore], Tree]:
+def build_baseline(name: str, config: Config, seed: int) -> Callable[[DirectSamplerCore], Tree]:
     """The result takes one step in a core of one inline env, and returns the batch of one action that the env got."""
     if is_random(name):
         return functools.partial(_step_at_random, np.random.default_rng(derive_seed(seed, "baseline")))
     is_run = Path(name).expanduser().exists()
-    return _Baseline(name, _saved_policy(name, config) if is_run else _users_rule(name), config["env"])
+    return _Baseline(name, _saved_policy(name, config) if is_run else _users_rule(name), config.env)
 
 
 def is_random(name: str) -> bool:
@@ -92,27 +93,27 @@ def _users_env(core: DirectSamplerCore) -> Any:
     return next(layer for layer in core.first_layers() if not isinstance(layer, _TRANSPARENT_WRAPPERS))
 
 
-def _saved_policy(name: str, config: Node) -> Callable[[DirectSamplerCore], Rule]:
+def _saved_policy(name: str, config: Config) -> Callable[[DirectSamplerCore], Rule]:
     path = Path(name).expanduser()
     folder = RunFolder.of_run(path.absolute().parents[1] if path.is_file() else path)
     try:
         saved = read_policy(path, best=False)
-        policy, own_config = Policy(saved), folder.config()
+        policy, own_config = Policy(saved), Config.from_dict(folder.config())
     except CheckpointError as error:
         raise SettingError(_KEY, str(error)) from None
-    theirs, ours = _interface_wrappers(own_config["env"]), _interface_wrappers(config["env"])
-    if has_env(own_config) and theirs != ours:
+    theirs, ours = _interface_wrappers(own_config.env), _interface_wrappers(config.env)
+    if own_config.has_env and theirs != ours:
         differing = next((node for node in theirs + ours if (node in theirs) != (node in ours)), None) or ours[0]
         raise SettingError(
             _KEY,
-            f"{name} was trained with other env.wrappers ({differing['_target_']}), which may change what its "
+            f"{name} was trained with other env.wrappers ({differing.target}), which may change what its "
             "observations and actions mean. Score each run with its own rltrain eval.",
         )
     spec = EnvSpec.from_json(saved["spec"]).unstacked(saved["env"]["frame_stack"])
 
     def start(core: DirectSamplerCore) -> Rule:
-        shown = core.spec.unstacked(config["env"].get("frame_stack", 1))
-        if not _fits(spec, shown, has_env(own_config)):
+        shown = core.spec.unstacked(config.env.frame_stack)
+        if not _fits(spec, shown, own_config.has_env):
             raise SettingError(_KEY, f"{name} {spec}, but this env {shown}.")
         actor, spaces = policy.start(), space_tree(spec.observation_space)
         return lambda frame, mask: actor(tree_map(lambda leaf, part: np.reshape(part, leaf.shape), spaces, frame), mask)
@@ -120,7 +121,7 @@ def _saved_policy(name: str, config: Node) -> Callable[[DirectSamplerCore], Rule
     return start
 
 
-def _interface_wrappers(env: Node) -> list[Node]:
+def _interface_wrappers(env: EnvConfig) -> list[Component]:
     """Those that may change observations or actions."""
     harmless = (
         gym.RewardWrapper,
@@ -128,7 +129,7 @@ def _interface_wrappers(env: Node) -> list[Node]:
         gym.wrappers.RecordEpisodeStatistics,
         *_TRANSPARENT_WRAPPERS,
     )
-    found = ((node, locate("env.wrappers", node["_target_"])) for node in env.get("wrappers") or [])
+    found = ((replace(wrapper, key="env.wrappers"), wrapper.cls) for wrapper in env.wrappers)
     return [node for node, kind in found if not (isinstance(kind, type) and issubclass(kind, harmless))]
 
 
@@ -151,13 +152,11 @@ def _fits(policy: EnvSpec, env: EnvSpec, had_env: bool) -> bool:
 
 
 class _Baseline:
-    def __init__(self, name: str, start: Callable[[DirectSamplerCore], Rule], env: Node) -> None:
+    def __init__(self, name: str, start: Callable[[DirectSamplerCore], Rule], env: EnvConfig) -> None:
         """`start` gives the rule for the episode that an env has just been reset to."""
-        self._name, self._start, self._is_stacked = name, start, env.get("frame_stack", 1) > 1
+        self._name, self._start, self._is_stacked = name, start, env.frame_stack > 1
         # These narrow the policy's actions, and not the env's, which a baseline is free to use.
-        is_narrowed = env.get("action_bounds") or any(
-            "AsInData" in node["_target_"] for node in env.get("wrappers") or []
-        )
+        is_narrowed = env.action_bounds or any(wrapper.name == "AsInData" for wrapper in env.wrappers)
         self._checks_bounds = not is_narrowed
 
     def __call__(self, core: DirectSamplerCore) -> Tree:

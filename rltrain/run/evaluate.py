@@ -4,23 +4,22 @@ import contextlib
 import functools
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from rltrain.backends.executor import Executor
-from rltrain.config.components import Node, clean
+from rltrain.config.parsing import opponent_name, parse_env
 from rltrain.config.resumed import overridden
+from rltrain.config.schema import Config
 from rltrain.config.secrets import revealed, warn_of_changed_variables
 from rltrain.policy.loading import read_policy
 from rltrain.policy.models import restore_model
 from rltrain.run.baselines import build_baseline, is_random
 from rltrain.run.evaluators import EvaluationPlan, build_camera
 from rltrain.run.fresh_process import in_fresh_process
-from rltrain.run.opponents import settled_name
-from rltrain.run.validation import validate_env
 from rltrain.specs.spaces import EnvSpec
 from rltrain.storage.folder import RunFolder
 from rltrain.system.files import replacing
@@ -55,14 +54,15 @@ class Request:
 
 def evaluate(folder: RunFolder, request: Request) -> dict[str, Any]:
     config, policy = saved_run(folder, request.overrides, request.best, for_evaluation=True)
-    spec, trainer = EnvSpec.from_json(policy["spec"]), config["trainer"]
-    torch.set_num_threads(trainer["threads"])
+    spec, trainer = EnvSpec.from_json(policy["spec"]), config.trainer
+    torch.set_num_threads(trainer.threads)
     if request.opponent and not spec.is_game:
         raise SettingError("--opponent", "is unused, since this run's env is no two-player game.")
-    trainer["eval_opponent"] = settled_name(request.opponent or trainer["eval_opponent"])
-    seed = config["seed"] if request.seed is None else request.seed
-    stochastic = trainer["eval_stochastic"] if request.stochastic is None else request.stochastic
-    episodes = request.episodes or trainer["eval_episodes"] or _EPISODES_IF_THE_RUN_HAD_NONE
+    opponent = opponent_name(request.opponent or trainer.eval_opponent)
+    config = config.updated({"trainer.eval_opponent": opponent})
+    seed = config.seed if request.seed is None else request.seed
+    stochastic = trainer.eval_stochastic if request.stochastic is None else request.stochastic
+    episodes = request.episodes or trainer.eval_episodes or _EPISODES_IF_THE_RUN_HAD_NONE
     if request.baseline:
         scores = _compare(config, policy, request.baseline, episodes, seed, stochastic)
     else:
@@ -76,10 +76,10 @@ def evaluate(folder: RunFolder, request: Request) -> dict[str, Any]:
     scores |= {"env_steps": policy["env_steps"]} | (
         {} if policy["env_steps"] else {"updates": policy.get("updates", 0)}
     )
-    return scores | {"stochastic": stochastic} | ({"opponent": trainer["eval_opponent"]} if spec.is_game else {})
+    return scores | {"stochastic": stochastic} | ({"opponent": opponent} if spec.is_game else {})
 
 
-def _score(config: Node, policy: dict[str, Any], episodes: int, seed: int, stochastic: bool) -> dict[str, Any]:
+def _score(config: Config, policy: dict[str, Any], episodes: int, seed: int, stochastic: bool) -> dict[str, Any]:
     model = restore_model(policy)
     with contextlib.ExitStack() as cleanup:
         envs = EvaluationPlan(config, episodes, seed, model.spec).in_lockstep(cleanup)
@@ -92,7 +92,7 @@ def _score(config: Node, policy: dict[str, Any], episodes: int, seed: int, stoch
 
 
 def _compare(
-    config: Node, policy: dict[str, Any], name: str, episodes: int, seed: int, stochastic: bool
+    config: Config, policy: dict[str, Any], name: str, episodes: int, seed: int, stochastic: bool
 ) -> dict[str, Any]:
     """Each plays in a process where no env has run yet, since envs may keep state in their class or their module.
 
@@ -117,30 +117,32 @@ def _compare(
     return ours.figures | {"baseline": {"name": name} | theirs.figures, "difference": gap}
 
 
-def _play_baseline(config: Node, spec: dict[str, Any], name: str, episodes: int, seed: int, limit: StepLimit) -> Played:
-    torch.set_num_threads(config["trainer"]["threads"])
+def _play_baseline(
+    config: Config, spec: dict[str, Any], name: str, episodes: int, seed: int, limit: StepLimit
+) -> Played:
+    torch.set_num_threads(config.trainer.threads)
     plan = EvaluationPlan(config, episodes, seed, EnvSpec.from_json(spec))
     return play_in_turn(plan, build_baseline(name, config, seed), episodes, limit)
 
 
 def saved_run(
     folder: RunFolder, overrides: Sequence[str], best: bool, for_evaluation: bool = False
-) -> tuple[Node, dict[str, Any]]:
+) -> tuple[Config, dict[str, Any]]:
     """Its config, with an env that its policy can act in, and that policy."""
     saved, policy = folder.config(), read_policy(folder.path, best)
     config = _with_overrides(saved, overrides, for_evaluation)
-    revealed(config["env"])
-    warn_of_changed_variables(config["env"], folder.summary().get("provenance", {}))
-    if not has_env(config):
+    revealed(config.env.to_dict())
+    warn_of_changed_variables(config.env.to_dict(), folder.summary().get("provenance", {}))
+    if not config.has_env:
         raise SettingError("env.id", "this run had no env. Name one, as in env.id=my_env:MyEnv.")
-    if not has_env(saved) and config["env"]["frame_stack"] == 1:
+    if not has_env(saved) and config.env.frame_stack == 1:
         wrapper = {"_target_": "rltrain.envs.data_spaces.AsInData", "_partial_": True, "spec": policy["spec"]}
-        config["env"]["wrappers"].append(wrapper | {"dropped_keys": config["env"]["drop_keys"]})
-        config["env"]["drop_keys"] = []
+        wrappers = [*config.env.wrappers, wrapper | {"dropped_keys": config.env.drop_keys}]
+        config = config.updated({"env.wrappers": wrappers, "env.drop_keys": []})
     return config, policy
 
 
-def _with_overrides(config: Node, overrides: Sequence[str], for_evaluation: bool) -> Node:
+def _with_overrides(config: dict[str, Any], overrides: Sequence[str], for_evaluation: bool) -> Config:
     keys = list(typed_values(overrides))
     if others := [key for key in keys if not key.startswith(("env.", "trainer.eval_"))]:
         raise SettingError(
@@ -149,15 +151,12 @@ def _with_overrides(config: Node, overrides: Sequence[str], for_evaluation: bool
     if "trainer.eval_video" in keys:
         log.warning("trainer.eval_video applies only to training. To record a video, add --video F.gif.")
     if not keys:
-        return config
+        return Config.from_dict(config)
     if for_evaluation and any(key.startswith("env.kwargs") for key in keys):
         # What is typed wins over the run's eval_kwargs, so those are laid over its kwargs first.
         config = overridden(config, [text for text in overrides if text.lstrip("+").startswith("env.eval_kwargs")])
         env = config["env"]
         if env.get("eval_kwargs"):
             env["kwargs"], env["eval_kwargs"] = merged(env["kwargs"] or {}, env["eval_kwargs"]), {}
-    config = overridden(config, list(overrides))
-    validate_env(config["env"], may_be_unnamed=True)
-    as_saved = {f"trainer.{name}" for name in config["trainer"]} - set(keys)
-    clean("trainer", config["trainer"], auto_keys=as_saved)
-    return config
+    changed = Config.from_dict(overridden(config, list(overrides)))
+    return replace(changed, env=parse_env(changed.env))

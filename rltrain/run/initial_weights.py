@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rltrain.config.components import Node
+from rltrain.config.schema import Config, NetworkConfig
 from rltrain.learning.model import Model
 from rltrain.policy.loading import read_policy
-from rltrain.policy.models import check_layout, has_memory, load_weights, with_names
+from rltrain.policy.models import check_layout, load_weights, with_names
 from rltrain.specs.spaces import EnvSpec
 from rltrain.utils.budget import has_env
 from rltrain.utils.errors import CheckpointError, SettingError
@@ -20,14 +20,14 @@ _KEY = "trainer.init_from"
 _AGENT_ARCHITECTURE = ("dueling", "head_hidden", "noisy", "categorical", "atoms", "v_min", "v_max", "critic_hidden")
 
 
-def initial_policy(config: Node) -> dict[str, Any] | None:
+def initial_policy(config: Config) -> dict[str, Any] | None:
     try:
-        return read_policy(start, best=False) if (start := config["trainer"]["init_from"]) else None
+        return read_policy(start, best=False) if (start := config.trainer.init_from) else None
     except CheckpointError as error:
         raise SettingError(_KEY, str(error)) from None
 
 
-def inherit_settings(config: Node, is_chosen: Callable[[str], bool], run_dir: Path | None) -> None:
+def inherit_settings(config: dict[str, Any], is_chosen: Callable[[str], bool], run_dir: Path | None) -> None:
     """Takes from the saved policy each setting that its weights depend on, unless the user chose that key.
 
     A run that has begun takes them from its own checkpoint, since the policy that it started from may be gone.
@@ -56,7 +56,7 @@ def load_initial_weights(model: Model, policy: dict[str, Any]) -> None:
         if not has_env({"env": policy["env"]}) and policy["has_names"] and policy["spec_hash"] != model.spec.hash:
             hint = " If that run had no env, train it again with this one named, so that it gets the env's spaces."
         check_layout(EnvSpec.from_json(policy["spec"]), model.spec, "The saved run")
-        if has_memory(policy["config"]["network"]) != bool(model.recall):
+        if NetworkConfig.from_dict("network", policy["config"]["network"]).has_memory != bool(model.memory_size):
             raise CheckpointError("network.memory must be as it was in the saved run.")
         saved_agent = policy["config"]["agent"]["_target_"].rpartition(".")[2]
         if saved_agent != type(model.agent).__name__:
@@ -82,7 +82,7 @@ def warn_of_other_settings(policy: dict[str, Any], description: dict[str, Any]) 
         log.warning("The weights of %s may act otherwise than in their own run: %s.", _KEY, "; ".join(changes))
 
 
-def _settings_behind_weights(saved: Node, config: Node) -> list[tuple[str, str]]:
+def _settings_behind_weights(saved: dict[str, Any], config: dict[str, Any]) -> list[tuple[str, str]]:
     """The keys of one class mean nothing to another, so a section counts only where both sides have the same class."""
     same = [name for name in ("agent", "network", "normalizer") if _class_of(saved[name]) == _class_of(config[name])]
     keys = [(section, name) for section in same for name in saved[section] | config[section] if name != "_target_"]
@@ -93,5 +93,5 @@ def _settings_behind_weights(saved: Node, config: Node) -> list[tuple[str, str]]
     ]
 
 
-def _class_of(node: Node) -> str:
+def _class_of(node: dict[str, Any]) -> str:
     return str(node.get("_target_")).replace(":", ".")

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rltrain.config.saved import check_same_run, goal_of
+from rltrain.config.schema import Config
 from rltrain.config.secrets import salted_digests, warn_of_changed_variables
 from rltrain.logs.messages import RunLog, show_messages
-from rltrain.run.announcements import announce, conclude, describe_score
 from rltrain.run.provenance import edited_files, git_commit, users_code, users_syntax
 from rltrain.run.task import TaskWatch
 from rltrain.storage.folder import RunFolder, config_file_text, score_of, shown_path
@@ -24,7 +24,6 @@ from rltrain.utils.errors import CheckpointError, EnvError, RltrainError, descri
 from rltrain.utils.imports import load_libraries, search_current_folder
 
 if TYPE_CHECKING:
-    from rltrain.sampler.core import DirectSamplerCore
     from rltrain.training.loop import Trainer
 
 log = logging.getLogger(__name__)
@@ -75,23 +74,23 @@ class _Job:
         self._trainer: Trainer | None = None
         self._shown_path = shown_path(folder.path)
 
-    def run(self, config: dict[str, Any]) -> float:
+    def run(self, raw: dict[str, Any]) -> float:
         # This takes seconds that a stop must be able to cut short.
         load_libraries()
-        from rltrain.run.assembly import build_trainer
-        from rltrain.run.derived import derive
-        from rltrain.run.placement import mention_idle_gpu
-        from rltrain.run.validation import prepare_imports, validated
+        from rltrain.config.parsing import parse
+        from rltrain.config.resolving import Facts, resolve
+        from rltrain.run.announcements import announce, conclude
+        from rltrain.run.assembly import build_trainer, prepare
 
-        prepare_imports(config)
-        config = validated(config, self._origin.typed_keys)
-        code, leaves_device_open = users_code(config), config["device"] == "auto"
+        requested = parse(raw, self._origin.typed_keys)
+        config = requested.to_dict()
+        code = users_code(config)
         saved, checkpoint = self._saved_run()
         earlier = Task.of_run(self.folder, saved, checkpoint) if saved else None
         watch = TaskWatch(config, earlier, self._origin.in_script)
         edits = watch.training_edits(earlier) if earlier else []
         if saved and earlier:
-            derive(config, saved)
+            config = resolve(requested, Facts(saved=Config.from_dict(saved))).to_dict()
             warn_of_changed_variables(config, self.folder.summary().get("provenance", {}))
             if self._has_finished(saved, config, checkpoint):
                 self._check_same_env(edits)
@@ -105,23 +104,19 @@ class _Job:
             self.folder.write_summary("running", provenance=self._provenance(config, code))
             write_text(self.folder.config_file, config_file_text(config))
 
-        def accept(core: "DirectSamplerCore | None") -> None:
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._note_last_writes, watch)
+            run = prepare(requested, checkpoint, cleanup)
+            config = run.config.to_dict()
             self.log.open(self.folder.log_file)
-            announce(config, core, self._tuned_words(bool(saved)), self._shown_path)
+            announce(run.config, run.core, self._tuned_words(bool(saved)), self._shown_path)
             if not self.folder.lock.spans_machines:
                 log.warning("This file system has no locks. Let no other machine write to %s.", self._shown_path)
-            if leaves_device_open:
-                mention_idle_gpu(config)
             if not saved:
                 self._keep_earlier_best(config)
                 self.folder.write_summary("running", afresh=True)
                 commit()
-
-        with contextlib.ExitStack() as cleanup:
-            cleanup.callback(self._note_last_writes, watch)
-            trainer = build_trainer(
-                config, self.folder, checkpoint, cleanup, accept, self._origin.sweep_values or {}, code
-            )
+            trainer = build_trainer(run, self.folder, checkpoint, cleanup, self._origin.sweep_values or {}, code)
             # Its maps would keep the file on the disk long after it is replaced.
             del checkpoint
             self.stop.is_deferred = True
@@ -141,7 +136,7 @@ class _Job:
                 raise Stopped(self.stop.signal)
             summary = trainer.summary()
             self.folder.write_summary("finished", **summary, **goal_of(config))
-        conclude(config, summary, self._shown_path)
+        conclude(run.config, summary, self._shown_path)
         if self.stop.is_set() and self._in_sweep:
             self._is_accepted = False
             raise Stopped(self.stop.signal)
@@ -216,6 +211,8 @@ class _Job:
             )
 
     def _finished_score(self, config: dict[str, Any]) -> float:
+        from rltrain.run.announcements import describe_score
+
         summary = self.folder.summary()
         log.info("%s has already finished, with %s.", self._shown_path, describe_score(summary))
         if edited := edited_files(config, summary):

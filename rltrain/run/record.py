@@ -12,14 +12,15 @@ import numpy as np
 import torch
 
 from rltrain.backends.executor import Executor
-from rltrain.config.components import Node
+from rltrain.config.components import thawed
+from rltrain.config.schema import EnvConfig
 from rltrain.config.secrets import variables_in
 from rltrain.datasets.minari_format import Episode, check_can_store, id_for, write_episodes
 from rltrain.logs.progress import ProgressDisplay
 from rltrain.policy.models import check_layout, restore_model
 from rltrain.run.baselines import build_baseline
+from rltrain.run.envs import build_core, seed_for_training
 from rltrain.run.evaluate import saved_run
-from rltrain.run.samplers import build_sampler, seed_for_training
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.direct import BatchPolicy
 from rltrain.storage.folder import RunFolder
@@ -44,19 +45,19 @@ class Request:
 def record(folder: RunFolder, request: Request) -> tuple[int, float]:
     """Returns the number of steps, and the mean of the episodes' summed rewards."""
     config, policy = saved_run(folder, request.overrides, request.best)
-    model, stack = restore_model(policy), config["env"].get("frame_stack", 1)
+    model, stack = restore_model(policy), config.env.frame_stack
     if model.spec.is_game:
         raise SettingError("RUN", "a two-player game cannot be recorded, since a data set has one player's steps.")
     if not has_env(folder.config()):
         raise SettingError("RUN", "it had no env, so its spaces are not an env's own. Name the env when you train.")
     name = id_for(request.output)
     check_can_store(model.spec.unstacked(stack))
-    torch.set_num_threads(config["trainer"]["threads"])
+    torch.set_num_threads(config.trainer.threads)
     # Neither training nor evaluation has played these episodes.
-    seed_for_training(seed := derive_seed(config["seed"], "recording", request.seed))
+    seed_for_training(seed := derive_seed(config.seed, "recording", request.seed))
     rewards: list[np.ndarray[Any, Any]] = []
     with contextlib.ExitStack() as cleanup:
-        core = cleanup.enter_context(build_sampler(config, seed=seed, num_envs=1).core)
+        core = cleanup.enter_context(build_core(config, seed, 1))
         core.reset_all_envs()
         check_layout(model.spec, core.spec, "The policy")
         if request.baseline:
@@ -68,13 +69,13 @@ def record(folder: RunFolder, request: Request) -> tuple[int, float]:
         def episodes() -> Iterator[Episode]:
             for number in range(request.episodes):
                 display.show(number, request.episodes, "episodes", {})
-                yield (episode := _play(core, act, config["trainer"]["eval_max_steps"], stack))
+                yield (episode := _play(core, act, config.trainer.eval_max_steps, stack))
                 rewards.append(episode.rewards)
 
         request.output.parent.mkdir(parents=True, exist_ok=True)
         scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix=".", dir=request.output.parent)))
         about = {"dataset_id": name, "algorithm_name": request.baseline or type(model.agent).__name__}
-        write_episodes(scratch, core.spec.unstacked(stack), episodes(), _gymnasium_spec(config["env"]), **about)
+        write_episodes(scratch, core.spec.unstacked(stack), episodes(), _gymnasium_spec(config.env), **about)
         request.output.mkdir(exist_ok=True)
         (scratch / "data").rename(request.output / "data")
     return sum(map(len, rewards)), float(np.mean([episode.sum() for episode in rewards]))
@@ -102,17 +103,19 @@ def _play(core: DirectSamplerCore, act: BatchPolicy, max_steps: int, stack: int)
     return Episode(frames, actions, steps["rewards"].astype(np.float64), masks, bool(steps["terminated"][-1]))
 
 
-def _gymnasium_spec(env: Node) -> Any:
+def _gymnasium_spec(env: EnvConfig) -> Any:
     """With it, Minari can build the env again. It is left out unless it describes the env fully, and holds no secret."""
-    name = str(env.get("id")).rpartition(":")[2]
-    is_plain = env["_target_"] == "rltrain.GymEnvs" and not any(
-        env[key] for key in ("wrappers", "drop_keys", "action_bounds")
+    name = str(env.id).rpartition(":")[2]
+    is_plain = env.target == "rltrain.GymEnvs" and not any(
+        env.get(key) for key in ("wrappers", "drop_keys", "action_bounds")
     )
-    if not is_plain or name not in gym.registry or variables_in(env):
+    if not is_plain or name not in gym.registry or variables_in(env.to_dict()):
         return None
     spec = gym.spec(name)
     spec = replace(
-        spec, kwargs=spec.kwargs | env["kwargs"], max_episode_steps=env["max_episode_steps"] or spec.max_episode_steps
+        spec,
+        kwargs=spec.kwargs | thawed(env.get("kwargs") or {}),
+        max_episode_steps=env.max_episode_steps or spec.max_episode_steps,
     )
     try:
         spec.to_json()

@@ -1,14 +1,11 @@
 """A core plus a hook."""
 
 from collections.abc import Callable
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
-from rltrain.envs.engine import EngineBuilder
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.hooks import Collect, DirectSamplerHook, StepsHook
-from rltrain.sampler.modes import SamplerExecutionMode
 from rltrain.utils.errors import RltrainError
-from rltrain.utils.settings import Count, EnvCount, Fraction, Natural, Positive, WorkerCount
 from rltrain.utils.trees import Array, Tree
 
 BatchPolicy: TypeAlias = Callable[[Tree, Array | None], Array]
@@ -23,35 +20,6 @@ class DirectSampler:
         self._in_round = False
         self._steps_left = 0
         self._episode_goals: list[int] = []
-
-    @classmethod
-    def from_settings(
-        cls,
-        env: EngineBuilder,
-        seed: int,
-        hook: DirectSamplerHook,
-        mode: SamplerExecutionMode,
-        num_envs: EnvCount,
-        steps_per_collect: Count,
-        num_workers: WorkerCount | None,
-        env_timeout_seconds: Positive | None,
-        max_restarts: Natural,
-        max_fault_rate: Fraction,
-        evaluation: bool = False,
-    ) -> Self:
-        """The `sampler` config group. `steps_per_collect` reaches the sampler through its hook."""
-        core = DirectSamplerCore.build(
-            env,
-            mode,
-            num_envs,
-            seed=seed,
-            num_workers=num_workers,
-            env_timeout_seconds=env_timeout_seconds,
-            max_restarts=max_restarts,
-            max_fault_rate=max_fault_rate,
-            evaluation=evaluation,
-        )
-        return cls(core, hook)
 
     def collect(self, policy: BatchPolicy, pause: Callable[[], bool] | None = None) -> bool:
         """Collects a round into `core.buffers_mut()`, until the hook says stop.

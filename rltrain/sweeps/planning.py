@@ -8,18 +8,18 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
-from rltrain.config.components import Node
 from rltrain.config.composed import own_config_files, tuned_name
+from rltrain.config.parsing import parse
 from rltrain.config.saved import flat_settings, is_free
 from rltrain.config.secrets import revealed
 from rltrain.run.assembly import dry_run
 from rltrain.run.single import job_config
-from rltrain.run.validation import prepare_imports, validated
 from rltrain.storage.manifest import Job, Manifest
 from rltrain.sweeps.names import name_for
 from rltrain.utils.budget import budget_of
@@ -54,11 +54,10 @@ class Planner:
         context, typed = HydraConfig.get(), typed_values(overrides)
         with read_write(composed), open_dict(composed):
             del composed["hydra"]
-        config = job_config(composed, context, typed, None)
-        prepare_imports(config)
-        config = validated(config, typed)
+        requested = parse(job_config(composed, context, typed, None), typed)
+        config = requested.to_dict()
         if (identity := _identity(config | {"seed": 0})) not in self._checked:
-            dry_run(config, self._runs_here)
+            dry_run(requested, self._runs_here)
             self._checked.add(identity)
         job = Job("", list(overrides), config, tuned_name(context), own_config_files(context), command)
         if not re.search(r"\$\{[^}]*(seed|hydra:|now:)", str(OmegaConf.to_container(composed))):
@@ -120,7 +119,7 @@ def _warn_of_repeats(drafts: Sequence[Job], swept: Sequence[str]) -> None:
         )  # fmt: skip
 
 
-def _identity(config: Node, loose_but_for: Sequence[str] | None = None) -> str:
+def _identity(config: dict[str, Any], loose_but_for: Sequence[str] | None = None) -> str:
     """A loose identity leaves out what may change on resume, unless the sweep is comparing it."""
     # Older sweeps stored the values of environment variables, where the same command now gives references.
     with contextlib.suppress(SettingError):

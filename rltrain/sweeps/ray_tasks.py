@@ -9,14 +9,14 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from rltrain.distributed.connection import connect, keep_local
+from rltrain.distributed.connection import connect
 from rltrain.distributed.worker import enter_worker, last_line
 from rltrain.storage.manifest import Job, Manifest
 from rltrain.sweeps.task import train_job
 from rltrain.system.signals import Stopped, StopRequest
 from rltrain.system.terminal import writing_as
 from rltrain.utils.errors import SettingError
-from rltrain.utils.imports import require_extra
+from rltrain.utils.imports import keep_ray_local, require_extra
 from rltrain.utils.settings import Natural, NonNegative, check
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class RayLauncher:
         for field in fields(self):
             setattr(self, field.name, check(f"hydra.launcher.{field.name}", getattr(self, field.name), field.type))
         if not self.address:
-            keep_local()
+            keep_ray_local()
 
     def train(self, manifest: Manifest, jobs: Sequence[Job]) -> None:
         stop = StopRequest()

@@ -51,13 +51,12 @@ class SavedJobs(Sweeper):
         self._supervisor.run(jobs, has_overrides=False)
 
     def _override_jobs(self, manifest: Manifest) -> None:
-        from rltrain.run.validation import prepare_imports, validated
+        from rltrain.config.parsing import parse
 
         unchanged = 0
         for job in manifest.jobs.values():
             config, folder = overridden(job.config, self._for_jobs), manifest.folder_of(job)
-            prepare_imports(config)
-            config = validated(config)
+            config = parse(config).to_dict()
             trained = with_budget(job.config, manifest.least_budget(job))
             check_same_run(trained, config, clock_of(folder.summary())[0], folder.path)
             if folder.has_finished(goal_of(config)) and evaluation_settings(config) == evaluation_settings(job.config):

@@ -9,12 +9,12 @@ import numpy as np
 
 from rltrain.backends.executor import Executor
 from rltrain.backends.torch_settings import own_torch_settings
+from rltrain.config.schema import TrainerSettings
 from rltrain.inspection.digests import changed_names
 from rltrain.learning.model import Model
 from rltrain.specs.batch import TransitionBatch
 from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.training.protocols import Buffer, Replay, Rollout
-from rltrain.training.settings import TrainerSettings
 from rltrain.training.updater import Updater
 from rltrain.utils.errors import DivergedError
 from rltrain.utils.trees import Array

@@ -8,12 +8,12 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from rltrain.config.schema import TrainerSettings
 from rltrain.learning.model import Model
 from rltrain.sampler.games.outcomes import outcome_rates
 from rltrain.training.diagnosis import Diagnosis
 from rltrain.training.evaluation import both_returns
 from rltrain.training.protocols import CollectionStats, ExperienceSource, Learner
-from rltrain.training.settings import TrainerSettings
 from rltrain.training.time_limit import TimeLimitDiscount
 from rltrain.utils.errors import DivergedError, EnvError
 from rltrain.utils.seeding import globals_state, restore_globals

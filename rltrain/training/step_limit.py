@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from rltrain.config.components import Node
+from rltrain.config.schema import Config
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.utils.errors import RltrainError
 
@@ -45,12 +45,11 @@ class StepLimit:
             return play()
 
 
-def configured_steps(config: Node) -> int | None:
+def configured_steps(config: Config) -> int | None:
     """The argument of `StepLimit`. A `BatchEngine` has no `TimeLimit` wrapper to show its `env.max_episode_steps`."""
-    declared = config["env"].get("max_episode_steps") or 0
-    steps: int | None = config["trainer"]["eval_max_steps"] or (declared if declared > _PATIENCE else None)
-    return steps
+    declared = config.env.max_episode_steps or 0
+    return config.trainer.eval_max_steps or (declared if declared > _PATIENCE else None)
 
 
-def longest_episode(config: Node, core: DirectSamplerCore) -> int:
+def longest_episode(config: Config, core: DirectSamplerCore) -> int:
     return StepLimit(configured_steps(config)).longest(core)

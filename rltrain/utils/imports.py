@@ -65,6 +65,11 @@ def load_libraries() -> None:
         gc.enable()
 
 
+def keep_ray_local() -> None:
+    """Keeps a Ray on loopback. Ray reads these variables when it is imported, which a user's module may do."""
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+
+
 def search_current_folder() -> None:
     """Searched last, so that a stray `random.py` cannot shadow what rltrain itself imports."""
     if os.getcwd() not in sys.path:

@@ -11,10 +11,10 @@ from support import CPU, composed, flat
 
 from rltrain import Encoder, ReplayBuffer
 from rltrain.agents import Auto
+from rltrain.config.resolving import Facts, resolve
 from rltrain.networks.noise import Noise
 from rltrain.policy.loading import read_policy
 from rltrain.policy.models import build_model, describe_model
-from rltrain.run.derived import derive
 from rltrain.specs.batch import TransitionBatch
 from rltrain.specs.spaces import EnvSpec
 from rltrain.storage.folder import read_config
@@ -26,7 +26,7 @@ HYBRID = spaces.Dict(amount=spaces.Box(0, 8, (1,)), choice=spaces.Discrete(2))
 def model_for(actions, *overrides):
     spec = EnvSpec(OBSERVATIONS, actions)
     config = composed("agent=auto", "tuned=none", "network.hidden=[8]", *overrides)
-    derive(config, spec=spec)
+    config = resolve(config, Facts(spec=spec))
     return build_model(describe_model(config, spec, True), spec, CPU)
 
 
@@ -127,9 +127,9 @@ def test_the_lower_critic_counts_early_with_many_amounts_and_always_with_data(am
 def test_many_amounts_get_a_deeper_network_and_a_shorter_window_unless_they_are_set():
     def settled(amounts, *overrides):
         config = composed("agent=auto", "tuned=none", *overrides)
-        derive(config, spec=EnvSpec(OBSERVATIONS, spaces.Box(-1, 1, (amounts,))))
-        agent, alpha = config["agent"], (config["buffer"].get("per") or {}).get("alpha")
-        return len(config["network"]["hidden"]), config["buffer"]["n_step"], "follows_time_limit" in agent, alpha
+        config = resolve(config, Facts(spec=EnvSpec(OBSERVATIONS, spaces.Box(-1, 1, (amounts,))))).to_dict()
+        alpha = (config["buffer"].get("per") or {}).get("alpha")
+        return len(config["network"]["hidden"]), config["buffer"]["n_step"], "agent.gamma" in config["derived"], alpha
 
     assert (settled(1), settled(2)) == ((2, 2, True, 0.5), (2, 3, True, 0.5))
     assert settled(3) == settled(3, "agent.gamma=null") == (3, 1, True, 0.2)
@@ -148,8 +148,8 @@ def test_many_amounts_get_a_deeper_network_and_a_shorter_window_unless_they_are_
 )
 def test_a_body_goes_without_layer_norm_unless_there_is_data(amounts, data, overrides, expected):
     config = composed("agent=auto", "tuned=none", *overrides.split())
-    config["data"]["source"] = data
-    derive(config, spec=EnvSpec(OBSERVATIONS, spaces.Box(-1, 1, (amounts,))))
+    config = config.updated({"data.source": data})
+    config = resolve(config, Facts(spec=EnvSpec(OBSERVATIONS, spaces.Box(-1, 1, (amounts,))))).to_dict()
     network = config["network"]
     assert (network["layer_norm"], network["activation"], config["agent"]["actor_every_updates"]) == expected
 
@@ -263,7 +263,7 @@ def test_gamma_follows_a_time_limit_that_the_env_does_not_declare(train, monkeyp
 
 def test_a_typed_gamma_overrules_a_saved_configs_following_of_the_time_limit(train):
     toy = "agent=auto env.id=toys:Toy +env.kwargs.terminates=false +env.kwargs.length=5 agent.gamma=0.99"
-    assert train(toy, "+agent.follows_time_limit=true", folder="saved").weights == train(toy).weights
+    assert train(toy, "+derived=[agent.gamma]", folder="saved").weights == train(toy).weights
 
 
 def test_a_key_cannot_refer_to_one_that_is_still_auto(train):
@@ -284,7 +284,7 @@ class OwnWidth(torch.nn.Linear):
 
 def test_a_users_network_keeps_its_own_default_and_hears_of_settings_that_pass_it_by(caplog):
     def network(name):
-        config = composed("agent=auto", "tuned=none", f"network._target_={__name__}.{name}")
+        config = composed("agent=auto", "tuned=none", f"network._target_={__name__}.{name}").to_dict()
         return {key: value for key, value in config["network"].items() if key != "_target_"}
 
     assert network("OwnWidth") == {}

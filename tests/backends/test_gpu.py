@@ -18,11 +18,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from rltrain import PerConfig, load_policy
 from rltrain.backends.cuda.executor import GpuExecutor
 from rltrain.backends.steps import Step
+from rltrain.config.schema import Config
 from rltrain.learning.actor import Actor
 from rltrain.networks.noise import Noise
 from rltrain.policy.models import build_model, describe_model
 from rltrain.replay.device import DeviceReplay
-from rltrain.run import placement
 from rltrain.specs.batch import fields_of
 from rltrain.storage.checkpoints import Checkpoints
 from rltrain.training.device_learner import DeviceReplayLearner
@@ -34,8 +34,8 @@ from rltrain.utils.trees import leaves, tree_map
 def device(request, monkeypatch):
     """The override that takes a run to the GPU's code. `ON_CPU` keeps it on the CPU's."""
     if request.param == "cpu":
-        monkeypatch.setattr(placement, "uses_gpu", lambda config: config["trainer"]["log_every"] != 41)
-        monkeypatch.setattr(placement, "free_bytes", lambda _: 10**8)
+        monkeypatch.setattr(Config, "uses_gpu", property(lambda config: config.trainer.log_every != 41))
+        monkeypatch.setattr("rltrain.run.replay.free_bytes", lambda _: 10**8)
     return request.param
 
 
@@ -131,9 +131,9 @@ def test_no_graph_is_destroyed_before_its_run_ends_nor_outlives_it(train, monkey
         graphs.append(weakref.ref(graph))
 
     monkeypatch.setattr(MockGraph, "__init__", note)
-    monkeypatch.setattr(placement, "uses_gpu", lambda _: True)
-    monkeypatch.setattr(placement, "free_bytes", lambda _: 10**8)
-    monkeypatch.setattr(placement, "GpuExecutor", MockCapture)
+    monkeypatch.setattr(Config, "uses_gpu", True)
+    monkeypatch.setattr("rltrain.run.replay.free_bytes", lambda _: 10**8)
+    monkeypatch.setattr("rltrain.run.model.GpuExecutor", MockCapture)
     # The update is bound again, as when replay's tables move.
     store = DeviceReplayLearner.store
     monkeypatch.setattr(DeviceReplayLearner, "store", lambda self, block: (self.buffer.on_move(), store(self, block)))
@@ -160,7 +160,7 @@ def test_earlier_jobs_hold_no_memory_when_the_next_measures_it(sweep, monkeypatc
         events.append(sum(type(thing) is DeviceReplay for thing in gc.get_objects()))
         return 10**8, 10**8
 
-    monkeypatch.setattr(placement, "uses_gpu", lambda _: True)
+    monkeypatch.setattr(Config, "uses_gpu", True)
     monkeypatch.setattr(torch.cuda, "mem_get_info", measure)
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append("emptied"))
     with collector_off():
@@ -225,7 +225,7 @@ def test_checkpoints_move_both_ways(train, device):
 
 
 def test_a_replay_too_large_for_the_device_stays_on_the_host(train, device, monkeypatch):
-    monkeypatch.setattr(placement, "free_bytes", lambda _: 1000)
+    monkeypatch.setattr("rltrain.run.replay.free_bytes", lambda _: 1000)
     assert "Replay stays in host memory" in train(f"device={device} trainer.total_steps=60").out
     assert "trainer.replay_on: replay needs" in train(f"device={device} trainer.replay_on=device").err
 

@@ -62,7 +62,7 @@ def test_help_fits_a_screen_names_every_option_and_imports_no_torch():
 def test_tuned_settings_are_valid(name):
     agent, env = name.split("/")
     tuned = yaml.safe_load((CONF / f"tuned/{name}.yaml").read_text())
-    assert tuned["trainer"].items() <= composed(f"agent={agent}", f"env={env}")["trainer"].items()
+    assert tuned["trainer"].items() <= composed(f"agent={agent}", f"env={env}").to_dict()["trainer"].items()
     # It would reach LAP too.
     assert tuned.get("buffer", {}).get("per", {}).keys() <= {"normalize"}
 
@@ -78,7 +78,7 @@ def test_tuned_settings_are_valid(name):
     ],
 )
 def test_a_tuned_priority_exponent_applies_to_per_alone(choice, alpha):
-    assert composed("agent=rainbow", "env=lunarlander", choice)["buffer"]["per"]["alpha"] == alpha
+    assert composed("agent=rainbow", "env=lunarlander", choice).buffer.get("per")["alpha"] == alpha
 
 
 def test_tuned_priorities_do_not_leak_into_uniform_replay(train):

@@ -31,7 +31,7 @@ REFUSALS = {
     "buffer=uniform buffer.per.alpha=0.5": "It belongs to buffer=lap, buffer=per",
     "buffer=uniform +buffer.per.alpha=0.5": "buffer.per: is unused",
     "sampler.num_workers=2": "sampler.num_workers: is unused",
-    "sampler=ray agent=ppo": "sampler: PPO must act with its newest weights",
+    "sampler=ray agent=ppo": "PPO must act with its newest weights",
     "sampler=ray sampler.num_workers=9": "Add sampler.num_envs=9",
     "sampler=ray env=pendulum agent=sac sampler.exploration_spread=7": "sampler.exploration_spread: is unused",
     "agent=ppo buffer=per": "buffer: this agent uses no replay",

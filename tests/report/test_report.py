@@ -9,16 +9,15 @@ import pytest
 import yaml
 from support import composed
 
+from rltrain.config.resolving import Facts, resolve
 from rltrain.report.statistics import bootstrap, differs_clearly, pooled_iqm
-from rltrain.run.derived import derive
 
 
 @pytest.fixture(scope="module")
 def config_of():
     def build(overrides):
         config = composed("env=acrobot", "tuned=none", *overrides)
-        derive(config, None)
-        return config
+        return resolve(config, Facts()).to_dict()
 
     return build
 

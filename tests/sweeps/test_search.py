@@ -51,7 +51,7 @@ def test_each_agent_has_a_space_that_leaves_set_keys_alone(agent):
         space = read_space(fixed, compose("config", fixed, return_hydra_config=True), None)
     assert len(space.distributions) >= 5
     for end in space.ends():
-        assert composed(*fixed, *as_overrides(end))["agent"]["gamma"] == 0.5
+        assert composed(*fixed, *as_overrides(end)).agent.get("gamma") == 0.5
 
 
 def test_no_trial_takes_over_anothers_folder(sweep, rltrain, monkeypatch):
@@ -85,7 +85,7 @@ TIPPED = "env.wrappers=[{_target_:markets.Tipping,tip:1}]"
     ],
 )
 def test_which_searched_keys_change_the_task(key, fixed, changes):
-    assert changes_task(composed("env=gym", "env.id=markets:Stall", *fixed.split()), key) == changes
+    assert changes_task(composed("env=gym", "env.id=markets:Stall", *fixed.split()).to_dict(), key) == changes
 
 
 def test_searching_a_reward_is_told_how_to_score_trials_alike(sweep):

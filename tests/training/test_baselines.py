@@ -9,8 +9,8 @@ import pytest
 from support import composed
 
 from rltrain.run.baselines import build_baseline
+from rltrain.run.envs import build_core
 from rltrain.run.evaluators import EvaluationPlan
-from rltrain.run.samplers import build_sampler
 from rltrain.training.comparison import difference, play_in_turn
 from rltrain.training.step_limit import StepLimit
 from rltrain.utils.errors import SettingError
@@ -19,7 +19,7 @@ from rltrain.utils.seeding import episode_seed
 
 def play(name, config, episodes=10, limit=None):
     config = composed("tuned=none", *config.split())
-    with build_sampler(config, num_envs=1, mode="inline").core as core:
+    with build_core(config, 0, 1) as core:
         spec = core.spec
     plan = EvaluationPlan(config, episodes, 0, spec)
     return play_in_turn(plan, build_baseline(str(name), config, 0), episodes, StepLimit(limit))

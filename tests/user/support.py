@@ -15,8 +15,8 @@ from hydra import compose, initialize_config_module
 
 from rltrain.backends.executor import Executor
 from rltrain.config.composed import plain_config
+from rltrain.config.parsing import parse
 from rltrain.policy.models import build_model, describe_model
-from rltrain.run.validation import validated
 from rltrain.specs.batch import BatchLayout, RolloutBatch, aligned_zeros, fields_of
 from rltrain.specs.spaces import EnvSpec
 from rltrain.training.updater import Updater
@@ -56,7 +56,7 @@ def tiny(overrides):
 def composed(*overrides):
     with initialize_config_module("rltrain.conf", version_base="1.3"):
         config = plain_config(compose("config", ["agent=dqn", *overrides]))
-    return validated(config)
+    return parse(config)
 
 
 def small_model(overrides, masks=False, continuous=None):

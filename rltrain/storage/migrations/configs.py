@@ -10,7 +10,7 @@ LATER_KEYS: dict[str, Any] = {
     "env.score": "inner",
     "normalizer.unit_free": False,
     "trainer.eval_stochastic": False,
-    "data": {"_target_": "rltrain.DataSettings", "source": None, "updates": None, "share": None},
+    "data": {"source": None, "updates": None, "share": None},
     "data.clip_actions": False,
     "optimizer": {
         "_target_": "torch.optim.Adam",
@@ -23,7 +23,6 @@ LATER_KEYS: dict[str, Any] = {
 """Each key that the first release lacked, with the value under which a run behaves as it did then."""
 
 MOVED_TARGETS = {
-    "rltrain.cluster.settings.RaySettings": "rltrain.RaySettings",
     "rltrain.envs.atari.AtariEnvs": "rltrain.AtariEnvs",
     "rltrain.envs.builders.GymEnvs": "rltrain.GymEnvs",
     "rltrain.envs.minatar.MinAtarEnvs": "rltrain.MinAtarEnvs",
@@ -36,8 +35,6 @@ MOVED_TARGETS = {
     "rltrain.runs.loggers.NoLogger": "rltrain.NoLogger",
     "rltrain.runs.loggers.TensorBoardLogger": "rltrain.TensorBoardLogger",
     "rltrain.sampling.hooks.StepsHook": "rltrain.StepsHook",
-    "rltrain.sampling.sampler.DirectSampler.from_settings": "rltrain.DirectSampler.from_settings",
-    "rltrain.training.TrainerSettings": "rltrain.TrainerSettings",
 }
 
 
@@ -53,7 +50,11 @@ def migrate_config(config: dict[str, Any], saved_format: int) -> dict[str, Any]:
         # A user's own class was written without the key.
         if isinstance(holder, dict) and str(holder.get("_target_", "rltrain.")).startswith("rltrain."):
             holder.setdefault(name, copy.deepcopy(default))
+    gamma_was_auto = migrated["agent"].pop("follows_time_limit", False)
     if "trainer" in migrated:
+        migrated["derived"] = ["agent.gamma"] if gamma_was_auto else []
+        for section in ("trainer", "data", "sampler"):
+            migrated[section].pop("_target_", None)
         env, trainer = migrated["env"], migrated["trainer"]
         if env.get("id") == "rltrain.envs.weiss:Weiss":
             env["id"] = "rltrain:Weiss"

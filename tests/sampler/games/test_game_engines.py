@@ -8,7 +8,7 @@ import pytest
 from rltrain import DirectSampler, DirectSamplerCore
 from rltrain.envs.builders import GymEnvs
 from rltrain.envs.pettingzoo import PettingZooEnvs
-from rltrain.run.opponents import build_opponent
+from rltrain.run.envs import build_opponent
 from rltrain.sampler.hooks import StepsHook
 from rltrain.sampler.random_play import random_legal_actions
 

@@ -1,0 +1,295 @@
+"""A run's config as typed, frozen values. This module imports neither torch nor any of the user's code."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from rltrain.config.components import Component, FrozenMapping, check_names, thawed
+from rltrain.utils.budget import Budget
+from rltrain.utils.errors import SettingError, suggest
+from rltrain.utils.settings import (
+    Count,
+    EnvCount,
+    Episodes,
+    Fraction,
+    Natural,
+    NonNegative,
+    Positive,
+    Range,
+    Repeats,
+    WorkerCount,
+    check,
+)
+
+AUTO: Any = "auto"
+"""In a requested config, this may stand for any of the agent's `auto_keys`. Fields are typed as they are once resolved."""
+REMOVED: Any = object()
+"""As a value for `Config.updated`, it takes an argument away, so that the class's own default applies."""
+EXPLORATION_KEYS = ("epsilon", "exploration_noise")
+"""The agent's hyperparameters that `sampler.exploration_spread` applies to."""
+
+_MAY_BE_AUTO = ("trainer.learning_starts", "trainer.updates_per_step")
+_LABELS = ("tag", "tags")
+
+S = TypeVar("S")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerSettings:
+    """Lengths and periods are in env steps, summed over envs. With `total_steps` at 0, they are in updates."""
+
+    total_steps: Annotated[int, Range(0, 1e12)]
+    schedule_steps: Count | None
+    learning_starts: Natural | None
+    updates_per_step: Annotated[float, Range(0, 10_000, excludes_low=True)] | None
+    batch_size: Annotated[int, Range(1, 1e7)]
+    eval_every: Count | None
+    eval_episodes: Episodes
+    eval_envs: Annotated[int, Range(0, 100_000)]
+    eval_max_steps: Count | None
+    eval_stochastic: bool
+    eval_video: bool
+    opponent: str
+    eval_opponent: str
+    timeout_reward: Annotated[float, Range(-1e30, 0)]
+    stop_at_return: float | None
+    log_every: Count
+    checkpoint_every: Count | Literal["auto"]
+    init_from: str | None
+    threads: Annotated[int, Range(1, 1024)]
+    compile: bool | Literal["auto", "eager"]
+    bf16: bool
+    tf32: bool
+    overlap: bool
+    replay_on: Literal["auto", "device", "host"]
+
+    @property
+    def has_eval_envs(self) -> bool:
+        """Whether evaluation has envs of its own. If not, it borrows those of training, or is off."""
+        return bool(self.eval_envs and self.eval_episodes)
+
+    def replay_updates_by(self, env_steps: int) -> int:
+        # The nudge keeps 0.1 times 30 from rounding down to 2.
+        return int(max(0, env_steps - (self.learning_starts or 0)) * (self.updates_per_step or 0) + 1e-9)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplerSettings:
+    mode: Literal["inline", "threads", "processes", "ray"]
+    num_envs: EnvCount
+    steps_per_collect: Count
+    num_workers: WorkerCount | None
+    env_timeout_seconds: Positive | None
+    max_restarts: Natural
+    max_fault_rate: Fraction
+    hook: Component
+
+
+@dataclass(frozen=True, kw_only=True)
+class RaySettings(SamplerSettings):
+    address: str | None
+    cpus_per_actor: NonNegative
+    weights_every_updates: Count
+    rounds_ahead: Repeats
+    exploration_spread: NonNegative
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings:
+    source: str | None
+    updates: Natural | None
+    share: Fraction | None
+    clip_actions: bool
+    hash: str | None = None
+    """Of the source's files. Parsing fills it in, and from then on the run takes no other data."""
+
+
+class EnvConfig(Component):
+    """The properties are the arguments that rltrain reads too. A user's own builder may lack any of them."""
+
+    @property
+    def id(self) -> str | None:
+        return self._read("id", None)
+
+    @property
+    def frame_stack(self) -> int:
+        return self._read("frame_stack", 1)
+
+    @property
+    def max_episode_steps(self) -> int | None:
+        return self._read("max_episode_steps", None)
+
+    @property
+    def action_bounds(self) -> Sequence[float] | None:
+        return self._read("action_bounds", None)
+
+    @property
+    def drop_keys(self) -> Sequence[str]:
+        return self._read("drop_keys", ())
+
+    @property
+    def wrappers(self) -> list[Component]:
+        """The config may give one wrapper or a list, and each by its name alone."""
+        given = self.get("wrappers") or ()
+        listed = given if isinstance(given, tuple) else (given,)
+        nodes = ({"_target_": wrapper} if isinstance(wrapper, str) else wrapper for wrapper in listed)
+        return [Component.from_dict(f"env.wrappers.{position}", node) for position, node in enumerate(nodes)]
+
+    def _read(self, name: str, default: S) -> S:
+        value: S = self.get(name, default)
+        return value
+
+
+class BufferConfig(Component):
+    @property
+    def hindsight(self) -> float | None:
+        """The share of each batch whose goals are relabelled."""
+        share: float | None = self.get("hindsight")
+        return share
+
+    @property
+    def for_constructor(self) -> Component:
+        """Without `hindsight`, which rltrain applies itself, and without `priority` unless there is a rule."""
+        return self.without("hindsight", *(() if self.get("priority") else ("priority",)))
+
+
+class NetworkConfig(Component):
+    @property
+    def has_memory(self) -> bool:
+        return bool(self.get("memory") == "gru")
+
+    @property
+    def for_constructor(self) -> Component:
+        """Without rltrain's own `memory`. Any other value of it is for a user's class that has such an argument."""
+        return self.without("memory") if self.get("memory") in (None, "gru") else self
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """`parse` gives a requested config, which may hold `auto`. `resolve` gives one in which every value is decided."""
+
+    seed: int
+    device: str
+    env: EnvConfig
+    sampler: SamplerSettings
+    data: DataSettings
+    agent: Component
+    network: NetworkConfig
+    optimizer: Component
+    normalizer: Component
+    buffer: BufferConfig
+    trainer: TrainerSettings
+    loggers: tuple[Component, ...]
+    labels: FrozenMapping
+    """`tag` and `tags`, which are the user's to fill."""
+    derived: tuple[str, ...]
+    """The keys that were requested as `auto`, and whose values rltrain chose."""
+
+    @classmethod
+    def from_dict(cls, raw: Mapping[str, Any], auto_keys: Collection[str] = _MAY_BE_AUTO) -> Self:
+        """Checks the fixed sections. A component's arguments are left to `parse`, since that imports its class."""
+        _check_sections(raw)
+        on_ray = isinstance(raw["sampler"], Mapping) and str(raw["sampler"].get("mode")).lower() == "ray"
+        return cls(
+            seed=check("seed", raw["seed"], Natural),
+            device=_device(raw["device"]),
+            env=EnvConfig.from_dict("env", raw["env"]),
+            sampler=_section(RaySettings if on_ray else SamplerSettings, "sampler", raw["sampler"]),
+            data=_section(DataSettings, "data", raw["data"]),
+            agent=Component.from_dict("agent", raw["agent"]),
+            network=NetworkConfig.from_dict("network", raw["network"]),
+            optimizer=Component.from_dict("optimizer", raw["optimizer"]),
+            normalizer=Component.from_dict("normalizer", raw["normalizer"]),
+            buffer=BufferConfig.from_dict("buffer", raw["buffer"]),
+            trainer=_section(TrainerSettings, "trainer", raw["trainer"], auto_keys),
+            loggers=_loggers(raw["logger"]),
+            labels=FrozenMapping({name: raw[name] for name in _LABELS if name in raw}),
+            derived=tuple(check("derived", raw.get("derived", ()), Sequence[str])),
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """The form that is stored, with every key. It shares nothing with this config."""
+        sections = {name: getattr(self, name) for name in _SECTIONS if name != "logger"}
+        sections |= {name: vars(sections[name]) for name in ("sampler", "data", "trainer")}
+        named = {logger.key.partition(".")[2]: logger for logger in self.loggers}
+        stored: dict[str, Any] = thawed({**sections, "logger": named.get("", named), **self.labels})
+        return stored | {"derived": list(self.derived)}
+
+    def updated(self, changes: Mapping[str, Any]) -> Self:
+        """A copy with other values at these dotted keys, such as `{"trainer.total_steps": 500}`."""
+        raw = self.to_dict()
+        for key, value in changes.items():
+            *path, name = key.split(".")
+            section = raw
+            for step in path:
+                section = section[step]
+            section[name] = thawed(value)
+            if value is REMOVED:
+                del section[name]
+        return self.from_dict(raw)
+
+    @property
+    def has_env(self) -> bool:
+        """A user's own builder may take no id."""
+        return self.env.get("id", "") is not None
+
+    @property
+    def is_offline(self) -> bool:
+        return not self.trainer.total_steps
+
+    @property
+    def budget(self) -> Budget:
+        trainer = self.trainer
+        return Budget.of(trainer.total_steps, self.data.updates, trainer.schedule_steps, trainer.stop_at_return)
+
+    @property
+    def on_ray(self) -> bool:
+        return isinstance(self.sampler, RaySettings)
+
+    @property
+    def uses_gpu(self) -> bool:
+        return self.device.startswith("cuda")
+
+
+_SECTIONS = (*(field.name for field in fields(Config) if field.name not in ("loggers", "labels", "derived")), "logger")
+
+
+def _check_sections(raw: Mapping[str, Any]) -> None:
+    for key in raw:
+        if key not in (*_SECTIONS, *_LABELS, "derived"):
+            in_a_file = " If it is a file of yours, begin it with `# @package _global_`."
+            hint = in_a_file if isinstance(raw[key], Mapping) else " For a label, use +tag=TEXT."
+            raise SettingError(str(key), f"nothing uses this key.{suggest(str(key), _SECTIONS) or hint}")
+    for key in _SECTIONS:
+        if key not in raw:
+            raise SettingError(key, "is missing. Begin your own config file with `defaults: [config, _self_]`.")
+
+
+def _section(kind: type[S], key: str, node: Any, auto_keys: Collection[str] = ()) -> S:
+    if not isinstance(node, Mapping):
+        hint = f" To pick an option in a file, add `- override /{key}: {node}` to its defaults." * (key == "sampler")
+        raise SettingError(key, f"must be a section, not {node!r}.{hint}")
+    # A config.yaml that an earlier release stored, and that now serves as a config file, names the section's class.
+    values = {k: v for k, v in node.items() if not (k == "_target_" and str(v).startswith("rltrain."))}
+    check_names(key, f"the {key} section", kind, values)
+    for field in fields(kind):  # type: ignore[arg-type]
+        full_key, value = f"{key}.{field.name}", values.get(field.name)
+        if field.type is Component:
+            values[field.name] = Component.from_dict(full_key, value)
+        elif not (value == AUTO and full_key in auto_keys):
+            values[field.name] = check(full_key, value, field.type)
+    return kind(**values)
+
+
+def _device(device: Any) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name := str(device).lower()):
+        raise SettingError("device", f"must be auto, cpu, cuda or cuda:N, not {device!r}.")
+    return name
+
+
+def _loggers(section: Any) -> tuple[Component, ...]:
+    """The section is one logger's node, or has a node under the name of each of several."""
+    if isinstance(section, Mapping) and section and "_target_" not in section:
+        return tuple(Component.from_dict(f"logger.{name}", node) for name, node in section.items())
+    return (Component.from_dict("logger", section),)

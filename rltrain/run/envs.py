@@ -1,0 +1,147 @@
+"""Builds a run's envs, a game's opponent, and the source of the experience that the run learns from."""
+
+import contextlib
+import functools
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from rltrain.backends.executor import Executor
+from rltrain.config.components import errors_under
+from rltrain.config.parsing import OPPONENTS
+from rltrain.config.schema import Config, RaySettings
+from rltrain.learning.actor import Actor
+from rltrain.learning.model import Model
+from rltrain.policy.loading import read_policy
+from rltrain.policy.models import build_model, check_layout, restore_model
+from rltrain.sampler.core import DirectSamplerCore
+from rltrain.sampler.direct import DirectSampler
+from rltrain.sampler.games.match import Opponent
+from rltrain.sampler.games.minimax import is_tictactoe, minimax_actions
+from rltrain.sampler.modes import SamplerExecutionMode
+from rltrain.sampler.random_play import random_legal_actions
+from rltrain.specs.env_output import BatchOutMinimalBuffers
+from rltrain.specs.spaces import EnvSpec
+from rltrain.training.held_out import NoEnvs
+from rltrain.training.local_source import LocalSource
+from rltrain.training.protocols import ExperienceSource
+from rltrain.utils.errors import CheckpointError, EnvError, SettingError, suggest
+from rltrain.utils.seeding import derive_seed, seed_globals
+from rltrain.utils.trees import Array
+
+
+def build_core(
+    config: Config,
+    seed: int,
+    num_envs: int,
+    first_index: int = 0,
+    *,
+    evaluation: bool = False,
+    inline: bool = False,
+    for_video: bool = False,
+) -> DirectSamplerCore:
+    """In a run on Ray, each process steps its own envs inline."""
+    settings, inline = config.sampler, inline or config.on_ray
+    builder = config.env.build()
+    builder.place(first_index, seed, evaluation)
+    with errors_under("sampler"):
+        return DirectSamplerCore.build(
+            builder.for_video() if for_video else builder,
+            SamplerExecutionMode("inline" if inline else settings.mode),
+            num_envs,
+            seed=seed,
+            num_workers=None if inline else settings.num_workers,
+            env_timeout_seconds=settings.env_timeout_seconds,
+            max_restarts=settings.max_restarts,
+            max_fault_rate=settings.max_fault_rate,
+            evaluation=evaluation,
+        )
+
+
+def seed_for_training(seed: int) -> None:
+    seed_globals(derive_seed(seed, "globals"))
+    torch.manual_seed(derive_seed(seed, "globals"))
+
+
+def start_sampler(config: Config, envs: range, cleanup: contextlib.ExitStack) -> DirectSampler:
+    """For training: seeds the global generators, resets the envs, and seats a game's opponent."""
+    seed_for_training(config.seed)
+    hook = config.sampler.hook.build(steps_per_collect=config.sampler.steps_per_collect)
+    core = cleanup.enter_context(build_core(config, config.seed, len(envs), envs.start))
+    sampler = DirectSampler(core, hook)
+    core.reset_all_envs()
+    if core.spec.is_game:
+        name = config.trainer.opponent
+        opponent = None if name == "self" else build_opponent("trainer.opponent", name, core)
+        core.play_against(opponent, config.trainer.timeout_reward)
+    return sampler
+
+
+def build_source(
+    config: Config,
+    sampler: DirectSampler | None,
+    model: Model,
+    description: dict[str, Any],
+    executor: Executor,
+    random: np.random.Generator,
+    cleanup: contextlib.ExitStack,
+) -> ExperienceSource:
+    """`description` is the model's, from which each Ray actor builds its copy."""
+    if sampler is None or config.is_offline:
+        return NoEnvs()
+    if not isinstance(config.sampler, RaySettings):
+        return LocalSource(sampler, model, executor, random)
+    from rltrain.distributed.source import RaySource
+
+    build = functools.partial(_build_in_actor, config, description)
+    return cleanup.enter_context(contextlib.closing(RaySource(build, config.seed, config.sampler, model)))
+
+
+def _build_in_actor(
+    config: Config, description: dict[str, Any], envs: range, seed: int, cleanup: contextlib.ExitStack
+) -> tuple[ExperienceSource, Model]:
+    torch.set_num_threads(1)
+    sampler = start_sampler(replace(config, seed=seed), envs, cleanup)
+    check_layout(EnvSpec.from_json(description["spec"]), sampler.core.spec, "The learner's env")
+    if sampler.core.has_masks != description["has_masks"]:
+        raise EnvError("Its env and the learner's differ in having action masks.")
+    model = build_model(description, sampler.core.spec, torch.device("cpu"))
+    return LocalSource(sampler, model, Executor("traced"), np.random.default_rng(derive_seed(seed, "acting"))), model
+
+
+def build_opponent(key: str, name: str, core: DirectSamplerCore) -> Opponent:
+    """`core` must have been reset."""
+    if name == "random":
+        return lambda out, random: random_legal_actions(out.masks, random)
+    if name == "minimax":
+        if not is_tictactoe(core.spec):
+            raise SettingError(key, "minimax plays only PettingZoo's tic-tac-toe. Use random, or a run's folder.")
+        return minimax_actions
+    if name == "heuristic":
+        if core.heuristic_actions() is None:
+            raise SettingError(key, "this game's engine has no heuristic. Use random, or a run's folder.")
+        return lambda out, random: np.asarray(core.heuristic_actions())
+    if name == "self":
+        raise SettingError(
+            key, f"against itself every policy scores alike. Use {', '.join(OPPONENTS)} or a run's folder."
+        )
+    if not Path(name).is_dir():
+        hint = suggest(Path(name).name, OPPONENTS)
+        raise SettingError(key, f"must be {', '.join(OPPONENTS)} or a run's folder, and there is no {name}.{hint}")
+    try:
+        model = restore_model(read_policy(name, best=False))
+        check_layout(model.spec, core.spec, "The opponent")
+    except CheckpointError as error:
+        raise SettingError(key, str(error)) from None
+    return SavedOpponent(Actor(model, core.num_envs, Executor("traced")), model.sha256())
+
+
+class SavedOpponent:
+    def __init__(self, actor: Actor, weights_sha256: str) -> None:
+        self._actor, self.weights_sha256 = actor, weights_sha256
+
+    def __call__(self, out: BatchOutMinimalBuffers, random: np.random.Generator) -> Array:
+        return self._actor(out.obs, out.masks)
