@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from rltrain.config.schema import AUTO, Config
-from rltrain.replay.buffer import ReplayBuffer
-from rltrain.replay.rollout import RolloutBuffer
+from rltrain.replay.parts import is_composable
 from rltrain.specs.spaces import EnvSpec
 from rltrain.utils.errors import SettingError
 from rltrain.utils.imports import LIVE_PREFIX
@@ -26,7 +25,7 @@ MEMORY = Feature("network.memory", "network.memory", lambda c, _: c.network.has_
 DATA = Feature("data.source", "data.source", lambda c, _: c.data.source)
 HINDSIGHT = Feature("buffer.hindsight", "buffer.hindsight", lambda c, _: c.buffer.hindsight not in (None, 0, AUTO))
 PRIORITY_RULE = Feature("buffer.priority", "buffer.priority", lambda c, _: c.buffer.get("priority"))
-OWN_BUFFER = Feature("buffer", "a buffer of your own", lambda c, _: c.buffer.cls not in (ReplayBuffer, RolloutBuffer))
+OWN_BUFFER = Feature("buffer", "a buffer of your own", lambda c, _: not is_composable(c.buffer.cls))
 CUDA = Feature("device", "device=cuda", lambda c, _: c.uses_gpu)
 DEVICE_REPLAY = Feature(
     "trainer.replay_on", "replay on a GPU", lambda c, _: c.uses_gpu and c.trainer.replay_on == "device"
@@ -47,20 +46,17 @@ EARLY_STOP = Feature("trainer.stop_at_return", "an early stop", lambda c, _: c.t
 
 CONFLICTS = (
     (DATA, ON_POLICY, "{agent} learns only from its own steps. Use agent=auto, iql or bc."),
-    (DATA, MEMORY, "A data set has no recurrent states. Try env.frame_stack."),
     (DATA, GAME, "A data set has one player's steps."),
     (RAY, ON_POLICY, "{agent} must act with its newest weights, and Ray's actors lag. Use sampler=processes."),
     (RAY, SCRIPT_ENV, "Ray's actors must be able to import the env. Move it to a module."),
-    (MEMORY, MEMORYLESS_AGENT, "Use agent=auto or agent=ppo."),
+    (MEMORY, MEMORYLESS_AGENT, "Use agent=auto, ppo, bc or iql."),
     (MEMORY, GAME, "One player's recurrent state would hold what the other one saw."),
-    (MEMORY, RAY, "Ray's actors do not send their recurrent states."),
-    (MEMORY, OWN_BUFFER, "Only the built-in buffers sample sequences."),
+    (MEMORY, OWN_BUFFER, "It must be a subclass of ReplayBuffer with no add of its own."),
     (MEMORY, CUDA, "Recurrent updates run only on the CPU."),
     (HINDSIGHT, ON_POLICY, "Hindsight needs replay, and {agent} uses none. Use agent=auto."),
     (HINDSIGHT, NO_ENV, "Hindsight needs the env's compute_reward."),
     (HINDSIGHT, GAME, "Hindsight needs one player."),
-    (HINDSIGHT, MEMORY, "A recurrent state would hold the original goal."),
-    (HINDSIGHT, OWN_BUFFER, "Only the built-in replay relabels goals."),
+    (HINDSIGHT, OWN_BUFFER, "It must be a subclass of ReplayBuffer with no add of its own."),
     (PRIORITY_RULE, CUDA, "On a GPU, priorities come a batch late."),
     (DEVICE_REPLAY, DATA, "It must be host or auto."),
     (DEVICE_REPLAY, HINDSIGHT, "It must be host or auto."),

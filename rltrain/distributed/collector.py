@@ -17,14 +17,14 @@ from rltrain.training.protocols import CollectionStats, ExperienceSource
 from rltrain.utils.errors import RltrainError, describe
 
 SourceBuilder: TypeAlias = Callable[[range, int, contextlib.ExitStack], tuple[ExperienceSource, Model]]
-"""From which envs it has and a seed to an actor's own source, and the model that it acts with. It must pickle."""
+"""Builds an actor's source and model from its envs and a seed. It must pickle."""
 
 
 @dataclass
 class Request:
     hyper: dict[str, float] | None
     updates: int
-    """How many the actor's weights have had."""
+    """How many updates the actor's weights have had."""
     last_step: float = math.inf
 
     def exploration(self) -> dict[str, float] | None:

@@ -18,11 +18,11 @@ from rltrain.utils.seeding import derive_seed
 log = logging.getLogger(__name__)
 
 _PATIENCE_SECONDS = 60.0
-_FRUITLESS_DEATHS = 3
+_MOST_DEATHS_IN_A_ROW = 3
 
 
 class ActorHandle:
-    """Some of the envs, and whichever actor has them now."""
+    """A fixed share of the envs, and the actor that steps them at present."""
 
     def __init__(
         self, number: int, envs: range, build: SourceBuilder, seed: int, settings: RaySettings, model: Model
@@ -45,7 +45,7 @@ class ActorHandle:
         if self.actor is None:
             # No two actors, a dead one's successor included, may play the same episodes.
             seed = derive_seed(self._seed, "actor", self.number, env_steps, self._deaths)
-            # A Ray of our own has this machine alone, and there is nobody to reserve its cores against.
+            # A local Ray serves this run alone, so its actors need reserve no cores.
             cpus = self._settings.cpus_per_actor if self._settings.address else 0
             remote: Any = ray.remote(num_cpus=cpus)(Collector)
             self.actor = remote.remote(self._build, self.block.envs, seed)
@@ -65,7 +65,7 @@ class ActorHandle:
             log.warning("%s: %s", self, warning)
         self.block.load_state_dict(answer.block)
         if self.is_new:
-            # What the last actor left open ends here, even if this one's first state happens to look the same.
+            # The previous actor's episodes end here, even if this one's first observations happen to match them.
             self.block.cut_before[0], self.block.is_regular = True, False
         self.is_new, self._deaths, self._silence = False, 0, 0.0
         return answer
@@ -84,7 +84,7 @@ class ActorHandle:
     def _replace(self, event: str) -> None:
         ray.kill(self.actor)
         self._deaths += 1
-        if self._deaths >= _FRUITLESS_DEATHS:
+        if self._deaths >= _MOST_DEATHS_IN_A_ROW:
             raise ActorError(f"{self} {event}. That makes {self._deaths} times with no step in between.")
         log.warning("%s %s. Replacing it.", self, event)
         self.replacements += 1

@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from rltrain.distributed.worker import last_line
 from rltrain.system.files import link_or_copy
@@ -17,7 +18,7 @@ from rltrain.utils.trees import Tree, leaves
 
 
 @contextlib.contextmanager
-def shipping(configs: Tree) -> Iterator[dict[str, str]]:
+def shipping(configs: Tree) -> Iterator[dict[str, Any]]:
     """The `runtime_env` to join a cluster with."""
     from ray.exceptions import RuntimeEnvSetupError
 
@@ -28,12 +29,13 @@ def shipping(configs: Tree) -> Iterator[dict[str, str]]:
     # An env's levels or weights are often ignored by git.
     os.environ["RAY_RUNTIME_ENV_IGNORE_GITIGNORE"] = "1"
     modules = _local_modules(configs)
-    # One folder of links. Ray knows a shipped folder by its contents alone, and would miss a package's new name.
+    # Ray identifies a shipped folder by its contents and would miss a renamed package, so all go in one folder.
     with tempfile.TemporaryDirectory() as folder:
         for path in (*modules, *Path.cwd().glob(".rayignore")):
             link_or_copy(path, Path(folder, path.name))
         try:
-            yield {"working_dir": folder}
+            # Hidden files, such as .env, often hold secrets.
+            yield {"working_dir": folder, "excludes": [".?*"]}
         except RuntimeEnvSetupError as error:
             # Ray goes on to advise .gitignore, which is turned off above.
             cause = last_line(error).partition(" To exclude")[0]

@@ -98,7 +98,7 @@ class RaySource:
             handle.ask(Request(hyper, self._weights_updates), self._weights, self.env_steps)
 
     def _next_ready(self) -> ActorHandle | None:
-        """Of those whose oldest round is there, the one that was served longest ago."""
+        """Of the actors that have a round ready, the one that has waited longest for its turn."""
         oldest = {handle.pending[0]: handle for handle in self._turns}
         ready, _ = ray.wait(list(oldest), timeout=_POLL_SECONDS)
         before, self._ticked_at = self._ticked_at, time.perf_counter()

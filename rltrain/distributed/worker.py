@@ -1,4 +1,4 @@
-"""What actors and a sweep's tasks share: how a Ray worker starts, and how its failure is told."""
+"""What actors and a sweep's tasks share: starting a Ray worker, and reporting its failure."""
 
 import contextlib
 import os
@@ -13,12 +13,12 @@ REAL_HOME, USERS_FOLDER = "RLTRAIN_REAL_HOME", "RLTRAIN_USERS_FOLDER"
 def enter_worker() -> None:
     if REAL_HOME in os.environ:
         os.environ[HOME_VARIABLE] = os.environ.pop(REAL_HOME)
-    # Where a node has the user's folder, relative paths mean what they do there. Shipped modules still come first.
+    # On a node that has the user's folder, relative paths start from it. Shipped modules still come first.
     with contextlib.suppress(OSError):
         os.chdir(os.environ.get(USERS_FOLDER, "."))
     search_current_folder()
 
 
 def last_line(error: Exception) -> str:
-    """Where Ray's long messages give the cause."""
+    """Ray's long messages end with the cause."""
     return textwrap.shorten(str(error).strip().splitlines()[-1], 200)

@@ -1,1 +1,1 @@
-"""Replay: columns, the ring, n-step windows and priorities; and the on-policy rollout."""
+"""Replay, composed of a ring that stores steps, a sampler, a view and transforms; and the on-policy rollout."""

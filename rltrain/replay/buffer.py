@@ -1,36 +1,46 @@
-"""The replay buffer: a ring of one-step rows, from which n-step windows are gathered when sampling."""
+"""The replay buffer: checks what it is given, and passes it between its ring, sampler, view and transforms."""
 
 import copy
 import math
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from gymnasium import spaces
 
 from rltrain.inspection.digests import state_digests
-from rltrain.replay import kernels
 from rltrain.replay.arguments import as_column, as_flat, checked_envs
-from rltrain.replay.columns import ActBatch
-from rltrain.replay.footprint import check_fits
-from rltrain.replay.frames import FrameStore
-from rltrain.replay.per import PerConfig, WeightNormalizer
+from rltrain.replay.per import PerConfig
 from rltrain.replay.priorities import Lap, PriorityRule, priorities_by, takes_ages
-from rltrain.replay.tree import PriorityTree
-from rltrain.specs.actions import ActionLayout
+from rltrain.replay.ring import NO_FLAGS, Ring, check_fits
+from rltrain.replay.sampler import PrioritySampler
+from rltrain.replay.views import Transitions
 from rltrain.specs.batch import BatchLayout, TransitionBatch, aligned_zeros
 from rltrain.specs.spaces import Space
 from rltrain.specs.trajectory import TrajectoryBlock
-from rltrain.utils.errors import DivergedError, SettingError
+from rltrain.utils.errors import SettingError
 from rltrain.utils.settings import Count, Fraction, Natural, NonNegative, Positive, Repeats, checked
 from rltrain.utils.trees import Array, Tree, leaves, tree_map
 
-_NO_REWARDS, _NO_FLAGS = np.zeros(0, np.float32), np.zeros(0, np.bool_)
+
+class Transform(Protocol):
+    """Rewrites each batch once the view has filled it."""
+
+    rewards: list[float]
+    """The least and the most of the rewards that it has made up."""
+
+    def observe(self, block: TrajectoryBlock) -> None: ...
+
+    def apply(self, replay: "ReplayBuffer", frames: Array, out: TransitionBatch) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 class ReplayBuffer:
     """Prioritized replay, or uniform with `per=None`. Each env gets an equal share of `capacity`.
 
-    A transition can be drawn once its n-step window is complete. With `frame_stack=k`, observations are
+    A transition can be drawn once its n-step return is complete. With `frame_stack=k`, observations are
     stacks of k frames on their first axis, oldest first, and each frame is stored once. `reward_clip`
     bounds each step's reward as it is sampled. `min_priority` is a floor under priorities, as in LAP.
     A `priority` rule takes the place of the absolute TD error.
@@ -61,39 +71,22 @@ class ReplayBuffer:
         self.observation_space, self.action_space = observation_space, action_space
         self.capacity = capacity - capacity % num_envs
         self._per, self.num_envs, self.n_step, self.gamma = per, num_envs, n_step, gamma
-        self._stack, self.reward_clip, self._min_priority = frame_stack, reward_clip or math.inf, min_priority
-        # The extra rows hold the newest step's next frame, and the frames before the oldest step.
-        self._size = self.capacity + num_envs * frame_stack
-        check_fits(observation_space, action_space, self._size, frame_stack)
-        self._steps = np.zeros(self._size, kernels.STEP)
-        self._actions = ActBatch(self._size, action_space)
-        self._mask_size = ActionLayout.of(action_space).mask_size
-        self._frames = FrameStore(observation_space, self._steps, num_envs, frame_stack)
-        self._tree = PriorityTree(self._size)
-        self._random = np.random.default_rng(seed)
-        self._all_envs = np.arange(num_envs)
-        self._heads = np.arange(num_envs)
-        """The index that each env's next transition will have."""
-        self._waiting = np.zeros(num_envs, np.int64)
-        """How many of each env's newest transitions still have an open window."""
-        self._in_lockstep = True
-        self._largest_leaf = 1.0
-        self._priority_updates = 0
-        self._touched = np.zeros(num_envs * (n_step + 1), np.int64)
-        self._scratch: dict[int, tuple[Array, Array, Array, Array]] = {}
+        self.reward_clip, self._min_priority = reward_clip or math.inf, min_priority
+        check_fits(observation_space, action_space, size := self.capacity + num_envs * frame_stack, frame_stack)
+        self.sampler = PrioritySampler(size, per, seed)
+        self.ring = Ring((observation_space, action_space), self.sampler, num_envs, n_step, frame_stack)
+        self.view = Transitions()
+        self.transforms: list[Transform] = []
         self._layout = BatchLayout(observation_space, action_space)
-        self._weigh_in_batch = per is not None and per.normalize is WeightNormalizer.BATCH
-        self._exponent_and_epsilon = (per.alpha, per.epsilon) if per else (0.0, 1.0)
         if priority is not None and (min_priority or per is None):
             raise SettingError("priority", "needs a per, and no min_priority. Use buffer=per.")
-        self.priority = Lap(min_priority, self._exponent_and_epsilon[1]) if min_priority else priority
+        self.priority = Lap(min_priority, self.sampler.epsilon) if min_priority else priority
         self._takes_ages = self.priority is not None and takes_ages(self.priority)
-        self._last_indices: tuple[object, Array] = (object(), self._all_envs)
         self._last_batch: TransitionBatch | None = None
         self._own_names = {*vars(self), "_own_names"} - {"gamma", "n_step", "reward_clip"}
 
     def __len__(self) -> int:
-        return int(np.minimum(self._heads // self.num_envs, self.capacity // self.num_envs).sum())
+        return int(np.minimum(self.ring.heads // self.num_envs, self.capacity // self.num_envs).sum())
 
     @property
     def per(self) -> PerConfig | None:
@@ -105,11 +98,15 @@ class ReplayBuffer:
 
     @property
     def can_sample(self) -> bool:
-        return self._tree.total > 0
+        return bool(self.sampler.sums.item(0))
 
     @property
     def beta(self) -> float:
-        return self.per.beta(self._priority_updates) if self.per else 0.0
+        return self.sampler.beta(self.sampler.updates)
+
+    @property
+    def other_rewards(self) -> list[float]:
+        return [reward for transform in self.transforms for reward in transform.rewards]
 
     def add(
         self,
@@ -130,105 +127,92 @@ class ReplayBuffer:
         `same_seat` is false where the next state is the opponent's to move. A state that is not its env's
         last next state starts a new episode, and the old one counts as truncated.
         """
-        envs = self._all_envs if env_ids is None else checked_envs(env_ids, self.num_envs)
-        count, frames = len(envs), self._frames
-        mask_size = frames.mask_size if masks is None or len(self) else self._mask_size
+        ring, frames = self.ring, self.ring.frames
+        envs = ring.all_envs if env_ids is None else checked_envs(env_ids, self.num_envs)
+        count, mask_size = len(envs), frames.mask_size if masks is None or len(self) else self._layout.mask_size
         before = frames.checked("states", states, masks, count, mask_size)
         after = frames.checked("next_states", next_states, next_masks, count, mask_size)
-        actions = self._actions.checked(actions, count)
+        actions = ring.actions.checked(actions, count)
         rewards = as_column("rewards", rewards, np.float32, count)
         terminated = as_column("terminated", terminated, np.bool_, count)
         truncated = as_column("truncated", truncated, np.bool_, count)
-        same_seat = _NO_FLAGS if same_seat is None else as_column("same_seat", same_seat, np.bool_, count)
+        same_seat = NO_FLAGS if same_seat is None else as_column("same_seat", same_seat, np.bool_, count)
         if not math.isfinite(sum(rewards.tolist())):
             raise ValueError(f"rewards must be finite, not {rewards}.")
-        if self._stack > 1:
+        if ring.frame_stack > 1:
             frames.check_stacks(before, after)
         if count:
-            self._store(envs, before, after, actions, rewards, terminated, truncated, same_seat)
+            ring.store(envs, before, after, actions, rewards, terminated, truncated, same_seat)
 
     def add_block(self, block: TrajectoryBlock) -> None:
         """Stores a sampler's round, less any steps that are no transitions. The sampler has checked it."""
-        before, after = leaves((block.states, block.masks)), leaves((block.next_states, block.next_masks))
-        others = (block.actions, block.rewards, block.terminated, block.truncated, block.same_seat)
+        ring, (before, after, others) = self.ring, self._observed(block)
         is_whole = len(block.envs) == self.num_envs
-        own_envs = self._all_envs if is_whole else self._all_envs[block.envs.start : block.envs.stop]
+        own_envs = ring.all_envs if is_whole else ring.all_envs[block.envs.start : block.envs.stop]
         for step in range(block.length):
             envs = own_envs
             rows: Any = step
             if not block.is_regular:
-                self.cut(own_envs[block.cut_before[step]])
+                ring.cut(own_envs[block.cut_before[step]])
+                if block.dropped[step].all():
+                    continue
                 if block.dropped[step].any():
                     rows = (step, np.flatnonzero(~block.dropped[step]))
                     envs = own_envs[rows[1]]
-            self._before_step(envs, block, rows)
-            if len(envs) and type(self).add is not ReplayBuffer.add:
-                self._add_checked(envs, block, rows)
-            elif len(envs):
-                self._store(envs, [a[rows] for a in before], [a[rows] for a in after], *[a[rows] for a in others])
+            if block.extras or ring.extras:
+                ring.put_extras(ring.heads[envs], {name: column[rows] for name, column in block.extras.items()})
+            if type(self).add is ReplayBuffer.add:
+                ring.store(envs, [a[rows] for a in before], [a[rows] for a in after], *[a[rows] for a in others])
+            else:
+                self._call_own_add(envs, block, rows)
 
-    def add_stretch(self, block: TrajectoryBlock) -> None:
-        """Stores a block's steps all at once, in a buffer of one env that has room for them."""
-        before, after = leaves((block.states, block.masks)), leaves((block.next_states, block.next_masks))
-        others = (block.actions, block.rewards, block.terminated, block.truncated, block.same_seat)
-        self._store(self._all_envs, [a[0] for a in before], [a[0] for a in after], *[a[0] for a in others])
-        envs, head = np.zeros(block.length - 1, np.int64), self._heads.item(0)
-        if len(envs):
-            actions, *outcome = (np.ascontiguousarray(array[1:, 0]) for array in others)
-            self._actions.push(head, actions)
-            self._frames.advance_stretch(head + 1, [array[1:, 0] for array in after])
-            self._touched = np.zeros(len(envs) + self.n_step + 1, np.int64)
-            self._append(envs, *outcome)
-            if len(ends := np.flatnonzero((block.terminated | block.truncated)[:-1])):
-                self._frames.start(head + ends, [array[ends + 1, 0] for array in before])
+    def add_logged(self, block: TrajectoryBlock) -> None:
+        """Stores a data set's block all at once, in a buffer of one env that has room for it."""
+        before, after, others = ([array[:, 0] for array in arrays] for arrays in self._observed(block))
+        extras = {name: column[:, 0] for name, column in block.extras.items()} | self.view.logged_extras(block)
+        self.ring.put_extras(self.ring.heads + np.arange(block.length), extras)
+        self.ring.store_many(before, after, *others)
 
     def cut(self, env_ids: Any) -> None:
         """Ends these envs' episodes as truncations."""
-        self._append(checked_envs(env_ids, self.num_envs))
+        self.ring.cut(checked_envs(env_ids, self.num_envs))
 
     def sample(self, n: int, out: TransitionBatch | None = None) -> TransitionBatch:
         """Draws `n` transitions with replacement, into `out` if it is given."""
-        if not self.can_sample:
-            raise ValueError("There is nothing to sample yet: no transition has a complete n-step window.")
+        if not self.sampler.sums.item(0):
+            raise ValueError("There is nothing to sample yet: no transition has a complete n-step return.")
         if out is None:
-            out = self._layout.allocate(n, self._frames.mask_size)
-        arrays = out.reclaim()
-        if len(arrays.indices) != n:
-            raise ValueError(f"out holds {len(arrays.indices)} transitions, not {n}.")
-        uniform, slots, _, frames = self._scratch_for(n)
-        self._tree.draw(self._random.random(out=uniform), slots, self.beta, self._weigh_in_batch, arrays.weights)
-        self._read_transitions(frames, out)
+            self.view.extend(self, out := self._layout.allocate(n, self.ring.frames.mask_size))
+        if len(out.reclaim().indices) != n:
+            raise ValueError(f"out holds {len(out.indices)} transitions, not {n}.")
+        frames, self._last_batch = self.view.fill(self, out), out
+        for transform in self.transforms:
+            transform.apply(self, frames, out)
         return out
 
     def empty_batch(self, n: int, has_masks: bool = False) -> TransitionBatch:
         """A batch for `sample(n, out=...)` to fill, which can be made before the first `add`."""
-        return self._layout.allocate(n, self._mask_size if has_masks else 0, aligned_zeros)
+        self.view.extend(self, batch := self._layout.allocate(n, has_masks * self._layout.mask_size, aligned_zeros))
+        return batch
 
     def update_priorities(self, indices: Any, td_errors: Any) -> None:
         """Sets priorities from TD errors of any sign, given as NumPy arrays or torch tensors."""
+        batch, td_errors = self._last_batch, as_flat(td_errors)
         # Asking torch for a NumPy view takes as long as the rest of a small update.
-        indices = self._last_indices[1] if indices is self._last_indices[0] else as_flat(indices)
-        td_errors = as_flat(td_errors)
+        indices = batch.arrays.indices if batch and indices is batch.arrays.tensors["indices"] else as_flat(indices)
         if len(indices) != len(td_errors) or indices.dtype.kind not in "iu":
             raise ValueError(f"There must be one integer index for each of the {len(td_errors)} TD errors.")
-        epsilon, floor = self._exponent_and_epsilon[1], 0.0
+        epsilon, floor = self.sampler.epsilon, 0.0
         if self.priority is not None and np.isfinite(td_errors).all():
+            if not (isinstance(self.priority, Lap) or (batch and np.array_equal(indices, batch.arrays.indices))):
+                raise ValueError("A priority rule needs the batch, so the indices must be those of the last sample().")
+            td_errors = priorities_by(
+                self.priority, batch, td_errors, self._ages(indices) if self._takes_ages else None
+            )
             # A rule's priorities stand as they are, except that none is so small as never to be drawn again.
-            td_errors, epsilon, floor = self._ruled(self.priority, indices, td_errors), 0.0, epsilon
-        self._write_priorities(indices, td_errors, epsilon, floor)
-
-    def _write_priorities(self, indices: Array, sizes: Array, epsilon: float, floor: float) -> None:
-        errors, slots, named, _ = self._scratch_for(len(indices))
-        errors[:], named[:], alpha = sizes, indices, self._exponent_and_epsilon[0]
-        count, largest = kernels.reprioritize(
-            self._steps, self._tree.leaves, named, errors, alpha, epsilon, floor, slots
-        )
-        if count < 0:
-            raise DivergedError("A TD error is NaN or infinite.")
-        if alpha:
-            self._tree.repair(slots, count)
-        self._largest_leaf = max(self._largest_leaf, largest)
-        self._priority_updates += 1
+            epsilon, floor = 0.0, epsilon
+        indices, td_errors = self.view.share_errors(indices, td_errors)
+        self.sampler.update(self.ring.steps, indices, td_errors, epsilon, floor)
 
     def statistics(self, batch: TransitionBatch | None = None) -> dict[str, float]:
         """The buffer's state, and the spread of a batch that was drawn from it."""
@@ -237,9 +221,9 @@ class ReplayBuffer:
             return scalars
         indices = as_flat(batch.indices)
         scalars["sample_age"] = float(self._ages(indices).mean())
-        if self.per and self.per.alpha:
-            powers = self._tree.leaves[indices % self._size]
-            scalars |= _spread("priority", powers[powers > 0] ** (1 / self.per.alpha))
+        if self.sampler.alpha:
+            powers = self.sampler.leaves[indices % self.ring.size]
+            scalars |= _spread("priority", powers[powers > 0] ** (1 / self.sampler.alpha))
             scalars |= _spread("weight", as_flat(batch.weights))
         return scalars
 
@@ -248,144 +232,67 @@ class ReplayBuffer:
 
     def state_views(self) -> dict[str, Any]:
         """As `state_dict`, with no copy. It is valid only until the buffer next changes."""
-        filled = self._filled()
-        return {
-            "layout": self._describe_layout(),
-            "steps": self._steps[:filled],
-            "actions": self._actions.buf[:filled],
-            "frames": self._frames.state_dict(filled),
-            "heads": self._heads,
-            "waiting": self._waiting,
-            "in_lockstep": self._in_lockstep,
-            **self.sampling_state(),
-        }
+        return {"layout": self._describe_layout()} | self.ring.state_dict() | self.sampling_state()
 
     def sampling_state(self) -> dict[str, Any]:
         """All that drawing and new priorities change. It holds no transition."""
-        return {
-            "leaves": self._tree.leaves[: self._filled()],
-            "largest_leaf": self._largest_leaf,
-            "priority_updates": self._priority_updates,
-            "random": self._random.bit_generator.state,
-            "rule": self.priority.state_dict() if self.priority and hasattr(self.priority, "state_dict") else None,
-        }
+        state = self.sampler.state_dict(self.ring.filled)
+        state["rule"] = self.priority.state_dict() if self.priority and hasattr(self.priority, "state_dict") else None
+        return state | {name: part for transform in self.transforms for name, part in transform.state_dict().items()}
 
     def state_to_save(self) -> dict[str, Any]:
         return self.state_views() if type(self).state_dict is ReplayBuffer.state_dict else self.state_dict()
 
     def unsaved_state(self) -> dict[str, str]:
+        """Digests of what a user's rule or subclass keeps outside its `state_dict`."""
         rule = getattr(self.priority, "func", self.priority)
         return state_digests([rule]) | state_digests([self], self._own_names)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["layout"] != self._describe_layout():
             raise ValueError(f"This state is of a buffer with {state['layout']}, not {self._describe_layout()}.")
-        filled = len(state["steps"])
-        self._steps[filled : self._filled()] = self._tree.leaves[filled : self._filled()] = 0
-        self._steps[:filled] = state["steps"]
-        self._actions.load(state["actions"])
-        self._frames.load_state_dict(state["frames"])
-        self._heads[:], self._waiting[:], self._in_lockstep = state["heads"], state["waiting"], state["in_lockstep"]
+        self.ring.load_state_dict(state)
         self.load_sampling_state(state)
 
     def load_sampling_state(self, state: dict[str, Any]) -> None:
-        self._tree.leaves[: len(state["leaves"])] = state["leaves"]
-        self._tree.rebuild()
-        self._largest_leaf, self._priority_updates = state["largest_leaf"], state["priority_updates"]
-        self._random.bit_generator.state = state["random"]
+        self.sampler.load_state_dict(state)
         if state.get("rule") is not None and self.priority and hasattr(self.priority, "load_state_dict"):
             self.priority.load_state_dict(state["rule"])
+        for transform in self.transforms:
+            transform.load_state_dict(state)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Copying attribute by attribute would part the many views from their arrays."""
-        spaces = (self.observation_space, self.action_space)
+        """Copying attribute by attribute would part the many NumPy views from their arrays."""
+        first = (self.observation_space, self.action_space, self.capacity, self.per, 0, self.num_envs, self.n_step)
         clip = None if self.reward_clip == math.inf else self.reward_clip
-        settings: tuple[Any, ...] = (self.num_envs, self.n_step, self.gamma, self._stack, clip, self._min_priority)
-        if self.priority is not None and not self._min_priority:
-            settings += (self.priority,)
-        return type(self), (*spaces, self.capacity, self.per, 0, *settings), self.state_views()
+        rule = () if self.priority is None or self._min_priority else (self.priority,)
+        settings = (*first, self.gamma, self.ring.frame_stack, clip, self._min_priority, *rule)
+        return type(self), settings, self.state_views()
 
     __setstate__ = load_state_dict
 
-    def _read_transitions(self, frames: Array, out: TransitionBatch) -> None:
-        """The first half of `frames` holds the transitions' slots, and the second is scratch."""
-        arrays = out.arrays
-        kernels.read_windows(
-            self._steps, frames, self.num_envs, self.n_step, self.gamma, self.reward_clip,
-            arrays.indices, arrays.rewards, arrays.dones, arrays.discounts,
-        )  # fmt: skip
-        self._frames.read(frames, arrays.frame_bytes)
-        self._actions.sample_into(frames[: len(arrays.indices)], arrays.action_bytes)
-        self._last_indices, self._last_batch = (out.indices, arrays.indices), out
-
-    def _ruled(self, rule: PriorityRule, indices: Array, td_errors: Array) -> Array:
-        batch = self._last_batch
-        if not (isinstance(rule, Lap) or (batch and np.array_equal(indices, self._last_indices[1]))):
-            raise ValueError("A priority rule needs the batch, so the indices must be those of the last sample().")
-        return priorities_by(rule, batch, td_errors, self._ages(indices) if self._takes_ages else None)
-
-    def _before_step(self, envs: Array, block: TrajectoryBlock, rows: Any) -> None:
-        """For a subclass that has columns of its own."""
+    def _observed(self, block: TrajectoryBlock) -> tuple[list[Array], list[Array], list[Array]]:
+        """Shows a block to the transforms, and returns its columns as the ring takes them."""
+        for transform in self.transforms:
+            transform.observe(block)
+        others = [block.actions, block.rewards, block.terminated, block.truncated, block.same_seat]
+        return leaves((block.states, block.masks)), leaves((block.next_states, block.next_masks)), others
 
     def _ages(self, indices: Array) -> Array:
         """In env steps, summed over envs."""
-        return np.asarray(self._heads[indices % self.num_envs] - indices)
+        return np.asarray(self.ring.heads[indices % self.num_envs] - indices)
 
-    def _add_checked(self, envs: Array, block: TrajectoryBlock, rows: Any) -> None:
-        """Through `add`, for a subclass that has its own."""
-        names = ("states", "actions", "rewards", "next_states", "terminated", "truncated")
-        columns = tree_map(lambda column: column[rows], tuple(getattr(block, name) for name in names))
-        extra = {
-            "env_ids": None if envs is self._all_envs else envs,
-            "same_seat": None if block.same_seat[rows].all() else block.same_seat[rows],
-        }
-        extra |= {name: tree_map(lambda masks: masks[rows], getattr(block, name)) for name in ("masks", "next_masks")}
-        self.add(*columns, **{name: value for name, value in extra.items() if value is not None})
-
-    def _filled(self) -> int:
-        return int(self._heads.max()) + self.num_envs
+    def _call_own_add(self, envs: Array, block: TrajectoryBlock, rows: Any) -> None:
+        """A subclass's `add` is given only the optional arguments that it needs, since it may not name the others."""
+        names = ("states", "actions", "rewards", "next_states", "terminated", "truncated", "masks", "next_masks")
+        *columns, masks, next_masks = tree_map(lambda column: column[rows], tuple(getattr(block, n) for n in names))
+        optional = {"masks": masks, "next_masks": next_masks, "env_ids": None if envs is self.ring.all_envs else envs}
+        optional["same_seat"] = None if block.same_seat[rows].all() else block.same_seat[rows]
+        self.add(*columns, **{name: value for name, value in optional.items() if value is not None})
 
     def _describe_layout(self) -> dict[str, Any]:
         sizes = {"capacity": self.capacity, "num_envs": self.num_envs, "n_step": self.n_step}
-        return sizes | {"frame_stack": self._stack, "alpha": self.per.alpha if self.per else None}
-
-    def _store(self, envs: Array, before: list[Array], after: list[Array], actions: Array, *outcome: Array) -> None:
-        frames, head = self._frames, self._heads.item(0)
-        # While all envs step together their rows are adjacent, and slices are much quicker than index arrays.
-        in_lockstep = self._in_lockstep = self._in_lockstep and envs is self._all_envs
-        rows: Any = slice(None) if in_lockstep else envs
-        starts = frames.jumps(rows, before)
-        if not (head and in_lockstep):
-            starts = (self._heads[envs] < self.num_envs) | (False if starts is None else starts)
-        if starts is not None and starts.any():
-            self._append(envs[starts])
-            frames.start(self._heads[envs[starts]], [array[starts] for array in before])
-        heads = head if in_lockstep else self._heads[envs]
-        self._actions.push(heads % self._size, actions)
-        frames.advance(rows, (heads + self.num_envs) % self._size, after)
-        self._append(envs, *outcome)
-
-    def _append(
-        self,
-        envs: Array,
-        rewards: Array = _NO_REWARDS,
-        terminated: Array = _NO_FLAGS,
-        truncated: Array = _NO_FLAGS,
-        same_seat: Array = _NO_FLAGS,
-    ) -> None:
-        """With no rewards it only closes these envs' open windows."""
-        count = kernels.append(
-            self._steps, self._heads, self._waiting, self._tree.leaves, envs, rewards, terminated, truncated,
-            same_seat, self.capacity, self.n_step, self._largest_leaf, self._touched,
-        )  # fmt: skip
-        self._tree.repair(self._touched, count)
-
-    def _scratch_for(self, n: int) -> tuple[Array, Array, Array, Array]:
-        """n floats, then the two halves of 2n integers, then all of those."""
-        if n not in self._scratch:
-            integers = np.zeros(2 * n, np.int64)
-            self._scratch = {n: (np.zeros(n), integers[:n], integers[n:], integers)}
-        return self._scratch[n]
+        return sizes | {"frame_stack": self.ring.frame_stack, "alpha": self.per.alpha if self.per else None}
 
 
 def _spread(name: str, values: Array) -> dict[str, float]:

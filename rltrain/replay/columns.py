@@ -73,7 +73,7 @@ class ActBatch(BatchBase):
     """Actions. A discrete one takes the fewest bytes that hold it: one for up to 256 actions."""
 
     _space: Any = None
-    """One that the first release pickled has none, and needs none."""
+    """A default, so that a pickle without this attribute loads."""
 
     def __init__(self, capacity: int, action_space: Space) -> None:
         self._start: int | None = None

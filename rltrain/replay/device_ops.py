@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rltrain.replay.kernels import SEAT_CHANGES, TERMINATED, WINDOW_END
+from rltrain.replay.kernels import EPISODE_END, SEAT_CHANGES, TERMINATED
 
 INDEX, REWARD, NEXT_FRAME, FLAGS = range(4)
 """The columns of the table of steps, which is float64."""
@@ -22,10 +22,10 @@ def importance(leaves: Tensor, slots: Tensor, beta: Tensor, within_batch: bool) 
     return ((smallest / drawn) ** beta)[:, None]
 
 
-def read_windows(steps: Tensor, gamma: float, clip: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """From [B, n_step] rows of the table: rewards, dones and discounts as [B, 1], and each window's last frame."""
+def n_step_returns(steps: Tensor, gamma: float, clip: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """From [B, n_step] rows of the table: rewards, dones and discounts as [B, 1], and the frame to bootstrap from."""
     flags = steps[..., FLAGS].long()
-    ends = (flags & WINDOW_END).sign()
+    ends = (flags & EPISODE_END).sign()
     is_within = ends.cumsum(1) == ends
     signs = 1 - 2 * (flags & SEAT_CHANGES).sign().double()
     after = torch.where(is_within, gamma * signs, 1).cumprod(1)

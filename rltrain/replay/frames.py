@@ -97,7 +97,7 @@ class FrameStore:
             rows = slots if isinstance(slots, np.ndarray) else np.arange(slots, slots + self._num_envs)
             self.previous[rows] = (rows - self._num_envs) % self._size
 
-    def advance_stretch(self, slot: int, next_states: list[Array]) -> None:
+    def advance_many(self, slot: int, next_states: list[Array]) -> None:
         """For one env: the frames that several steps in a row led to, from `slot` on."""
         slots = slot + np.arange(len(next_states[0]))
         self._push(slot, next_states)
@@ -115,6 +115,10 @@ class FrameStore:
             stacks = np.stack(chain, axis=1).reshape(-1)
         for position, column in enumerate(self.columns[: len(out)]):
             column.sample_into(stacks if position < len(self._leaves) else addresses, out[position])
+
+    def column_at(self, key: str) -> BatchBase:
+        """The column of one entry of a `Dict` observation."""
+        return self.columns[[path for path, _, _ in self._leaves].index((key,))]
 
     def pool_rows_behind(self, slots: Array) -> Array:
         """The addresses in the pool that these slots lead to, by their next frames or their stacks."""

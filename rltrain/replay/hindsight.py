@@ -1,92 +1,101 @@
-"""Hindsight experience replay (Andrychowicz et al. 2017), with its "future" goals."""
+"""Hindsight experience replay (Andrychowicz et al. 2017) with its "future" goals, as a transform of a drawn batch."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rltrain.replay import kernels
-from rltrain.replay.buffer import ReplayBuffer
 from rltrain.replay.goals import GoalRule
-from rltrain.specs.batch import TransitionBatch
-from rltrain.specs.spaces import ACHIEVED_GOAL, DESIRED_GOAL, space_tree
+from rltrain.replay.ring import Ring
+from rltrain.specs.batch import MEMORIES, TransitionBatch
+from rltrain.specs.info import INFO
+from rltrain.specs.spaces import ACHIEVED_GOAL, DESIRED_GOAL
 from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.utils.errors import SettingError
-from rltrain.utils.trees import Array, walk
+from rltrain.utils.trees import Array
 
-# The ring has no column for an episode's end, which is found by walking there.
+if TYPE_CHECKING:
+    from rltrain.replay.buffer import ReplayBuffer
+
+# The ring has no column for an episode's end, so finding it means walking there.
 HORIZON = 1000
 
 
-class HindsightReplay(ReplayBuffer):
-    """The first `hindsight` of each batch's rows get a goal that their episode reached at that step or a later one.
+class Hindsight:
+    """Gives a share of each batch a goal that its episode reached at that step or a later one.
 
     What is stored stays as the env gave it. A priority belongs to the stored step, and comes from its TD error under
-    the goal that it was last drawn with.
+    the goal that it was last drawn with. A sequence gets one goal for all its steps, since its memory reads them all.
     """
 
-    def __init__(self, *arguments: Any, hindsight: float, goal_rule: GoalRule, **settings: Any) -> None:
-        super().__init__(*arguments, **settings)
-        self._share, self.goal_rule, self.other_rewards = hindsight, goal_rule, goal_rule.rewards
-        paths = [path for path, _ in walk(space_tree(self.observation_space))]
-        self._achieved, self._desired = (
-            self._frames.columns[paths.index((key,))] for key in (ACHIEVED_GOAL, DESIRED_GOAL)
-        )
-        self._own_names |= {"_share", "goal_rule", "other_rewards", "_achieved", "_desired"}
+    def __init__(self, rule: GoalRule, is_logged: bool = False) -> None:
+        self._rule, self._is_logged, self.rewards = rule, is_logged, rule.rewards
 
-    def add_block(self, block: TrajectoryBlock) -> None:
-        self.goal_rule.observe(block)
-        super().add_block(block)
+    def observe(self, block: TrajectoryBlock) -> None:
+        self._rule.observe(block, self._is_logged)
 
-    def add_stretch(self, block: TrajectoryBlock) -> None:
-        self.goal_rule.observe(block, " of the data")
-        super().add_stretch(block)
+    def apply(self, replay: "ReplayBuffer", frames: Array, out: TransitionBatch) -> None:
+        rule, n = self._rule, len(out.indices)
+        if not rule.is_trusted or (self._is_logged and not rule.fits_logs):
+            return
+        groups, count = n, round(rule.share * n)
+        if out.sequences:
+            # A batch may have only one or two sequences, so their share is rounded at random.
+            groups = out.sequences[MEMORIES].shape[1]
+            count = int(rule.share * groups + replay.sampler.random.random())
+        if not count:
+            return
+        rows = np.flatnonzero(np.arange(n) % groups < count)
+        try:
+            self._relabel(replay, frames, rows, rows % groups, out)
+        except SettingError as error:
+            rule.give_up(error.problem)
 
-    def sampling_state(self) -> dict[str, Any]:
-        return super().sampling_state() | {"goal_rule": self.goal_rule.state_dict()}
+    def state_dict(self) -> dict[str, Any]:
+        return {"goal_rule": self._rule.state_dict()}
 
-    def load_sampling_state(self, state: dict[str, Any]) -> None:
-        super().load_sampling_state(state)
-        self.goal_rule.load_state_dict(state["goal_rule"])
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._rule.load_state_dict(state["goal_rule"])
 
-    def _read_transitions(self, frames: Array, out: TransitionBatch) -> None:
-        super()._read_transitions(frames, out)
-        if self.goal_rule.is_trusted and (count := round(self._share * len(out.arrays.indices))):
-            try:
-                self._relabel(frames, count, out)
-            except SettingError as error:
-                self.goal_rule.give_up(error.problem)
+    def _relabel(self, replay: "ReplayBuffer", frames: Array, rows: Array, groups: Array, out: TransitionBatch) -> None:
+        """The `rows` of one group share a goal, which is drawn for the first of them. Those come first in `rows`."""
+        ring, n_step, arrays, count = replay.ring, replay.n_step, out.arrays, groups.max() + 1
+        slots, ahead = frames[rows], np.zeros(len(rows), np.int64)
+        kernels.count_steps_ahead(ring.steps, ring.heads, slots, max(HORIZON, n_step), ahead)
+        future = (replay.sampler.random.random(count) * ahead[:count]).astype(np.int64)
+        goals = ring.frames.column_at(ACHIEVED_GOAL).sample(_later(ring, slots[:count], future)["next_frame"])
+        # Past its episode's end, an n-step return repeats the last step.
+        steps = _later(ring, slots[:, None], np.minimum(np.arange(n_step), ahead[:, None] - 1))
+        outcomes = self._outcomes(ring, steps.ravel(), goals[groups].repeat(n_step, axis=0))
+        rewards, ends = (column.reshape(steps.shape) for column in outcomes)
+        dones = ends.any(axis=1)
+        lengths = np.minimum(np.where(dones, ends.argmax(axis=1) + 1, n_step), ahead)
+        factors = np.where(np.arange(n_step) < lengths[:, None], replay.gamma ** np.arange(n_step), 0)
+        arrays.rewards[rows, 0] = (factors * rewards.clip(-replay.reward_clip, replay.reward_clip)).sum(axis=1)
+        arrays.dones[rows, 0], arrays.discounts[rows, 0] = dones, np.where(dones, 0, replay.gamma**lengths)
+        last_frames = steps["next_frame"][np.arange(len(rows)), lengths - 1]
+        if (last_frames != frames[len(arrays.indices) + rows]).any():
+            frames[len(arrays.indices) + rows] = last_frames
+            ring.frames.read(frames, arrays.frame_bytes)
+        goals = goals[:, None] if ring.frame_stack > 1 else goals
+        out.states[DESIRED_GOAL].numpy()[rows] = out.next_states[DESIRED_GOAL].numpy()[rows] = goals[groups]
+        if out.sequences:
+            out.sequences["states"][DESIRED_GOAL].numpy()[:, :count] = goals
 
-    def _relabel(self, frames: Array, count: int, out: TransitionBatch) -> None:
-        arrays, size = out.arrays, len(out.arrays.indices)
-        slots, ahead = frames[:count], np.zeros(count, np.int64)
-        kernels.count_steps_ahead(self._steps, self._heads, slots, max(HORIZON, self.n_step), ahead)
-        reached = self._later(slots, (self._random.random(count) * ahead).astype(np.int64))
-        goals = self._achieved.sample(reached["next_frame"])
-        # Past its episode's end, a window repeats the last step.
-        window = self._later(slots[:, None], np.minimum(np.arange(self.n_step), ahead[:, None] - 1))
-        achieved = self._achieved.sample(window["next_frame"])
-        outcomes = self.goal_rule.outcomes(achieved, goals.repeat(self.n_step, axis=0))
-        rewards, ends = (column.reshape(count, -1) for column in outcomes)
-        ends = ends | self._end_whatever_the_goal(window, achieved)
-        lengths = np.minimum(np.where(ends.any(axis=1), ends.argmax(axis=1) + 1, self.n_step), ahead)
-        factors = np.where(np.arange(self.n_step) < lengths[:, None], self.gamma ** np.arange(self.n_step), 0)
-        arrays.rewards[:count, 0] = (factors * rewards.clip(-self.reward_clip, self.reward_clip)).sum(axis=1)
-        arrays.dones[:count, 0] = dones = ends.any(axis=1)
-        arrays.discounts[:count, 0] = np.where(dones, 0, self.gamma**lengths)
-        last_frames = window["next_frame"][np.arange(count), lengths - 1]
-        if (last_frames != frames[size : size + count]).any():
-            frames[size : size + count] = last_frames
-            self._frames.read(frames, arrays.frame_bytes)
-        for observations in (out.states, out.next_states):
-            observations[DESIRED_GOAL].numpy()[:count] = goals[:, None] if self._stack > 1 else goals
+    def _outcomes(self, ring: Ring, steps: Array, goals: Array) -> tuple[Array, Array]:
+        """Each step's reward under its new goal, and whether it ends the episode. Each keeps its own `info`."""
+        slots, achieved = steps["index"] % ring.size, ring.frames.column_at(ACHIEVED_GOAL).sample(steps["next_frame"])
+        info = {name: column.sample(slots) for name, column in ring.extras.items() if name.startswith(INFO)}
+        rewards, ends = self._rule.outcomes(achieved, goals, info)
+        if (ended := (steps["flags"] & kernels.TERMINATED).astype(np.bool_)).any():
+            old_goals = ring.frames.column_at(DESIRED_GOAL).sample(slots[ended])
+            info = {name: column[ended] for name, column in info.items()}
+            old_rewards, old_ends = self._rule.outcomes(achieved[ended], old_goals, info)
+            # A termination that the old goal explains is as a time limit to the new one. Any other stands.
+            ends[ended] |= ~old_ends
+            rewards[ended] += self._rule.terminal_extras(steps["reward"][ended], old_rewards)
+        return rewards, ends
 
-    def _later(self, slots: Array, steps: Array) -> Array:
-        return np.asarray(self._steps[(slots + steps * self.num_envs) % self._size])
 
-    def _end_whatever_the_goal(self, window: Array, achieved: Array) -> Array:
-        """A termination stands unless the old goal explains it. If it does, it is as a time limit to the new one."""
-        ended = (window["flags"] & kernels.TERMINATED).astype(np.bool_)
-        if ended.any():
-            old_goals = self._desired.sample(window["index"][ended] % self._size)
-            ended[ended] = ~self.goal_rule.outcomes(achieved[ended.ravel()], old_goals)[1]
-        return np.asarray(ended)
+def _later(ring: Ring, slots: Array, steps: Array) -> Array:
+    return np.asarray(ring.steps[(slots + steps * ring.num_envs) % ring.size])

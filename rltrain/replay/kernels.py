@@ -20,7 +20,7 @@ from rltrain.utils.trees import Array
 STEP = np.dtype([("index", np.int64), ("reward", np.float32), ("next_frame", np.int32), ("flags", np.uint8)])
 """A ring row's scalars, side by side so that one cache line serves a whole step."""
 
-TERMINATED, WINDOW_END, SEAT_CHANGES = 1, 2, 4
+TERMINATED, EPISODE_END, SEAT_CHANGES = 1, 2, 4
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -81,9 +81,9 @@ def append(
     priority: float,
     touched: Array,
 ) -> int:
-    """Writes one step for each of `envs`, and lets the transitions whose window it completes be drawn.
+    """Writes one step for each of `envs`, and lets the transitions whose n-step return it completes be drawn.
 
-    With no `rewards` it ends those envs' windows where they stand. Returns how many leaves it changed.
+    With no `rewards` it ends those envs' returns where they stand. Returns how many leaves it changed.
     """
     size, num_envs, count = len(steps), len(heads), 0
     for i in range(len(envs)):
@@ -94,17 +94,17 @@ def append(
             waiting[env] += 1
             step = steps[index % size]
             step["index"], step["reward"], step["next_frame"] = index, rewards[i], heads[env] % size
-            step["flags"] = TERMINATED | WINDOW_END if terminated[i] else WINDOW_END if truncated[i] else 0
+            step["flags"] = TERMINATED | EPISODE_END if terminated[i] else EPISODE_END if truncated[i] else 0
             if len(same_seat) and not same_seat[i]:
                 step["flags"] |= SEAT_CHANGES
-            if not step["flags"] & WINDOW_END:
+            if not step["flags"] & EPISODE_END:
                 keep = n_step - 1
             if index >= capacity:
                 touched[count] = (index - capacity) % size
                 leaves[touched[count]] = 0.0
                 count += 1
         elif waiting[env]:
-            steps[(heads[env] - num_envs) % size]["flags"] |= WINDOW_END
+            steps[(heads[env] - num_envs) % size]["flags"] |= EPISODE_END
         while waiting[env] > keep:
             touched[count] = (heads[env] - waiting[env] * num_envs) % size
             leaves[touched[count]] = priority
@@ -139,7 +139,7 @@ def draw(
 
 
 @_kernel
-def read_windows(
+def n_step_returns(
     steps: Array,
     frames: Array,
     num_envs: int,
@@ -151,7 +151,7 @@ def read_windows(
     dones: Array,
     discounts: Array,
 ) -> None:
-    """The first half of `frames` holds slots. The second gets the frame that each window ends on."""
+    """The first half of `frames` holds slots. The second gets the frame that each return bootstraps from."""
     count = len(indices)
     for i in range(count):
         prefetch(steps, frames[i])
@@ -165,7 +165,7 @@ def read_windows(
             discount *= -gamma if flags & SEAT_CHANGES else gamma
             frames[count + i] = step["next_frame"]
             dones[i, 0] = flags & TERMINATED
-            if flags & WINDOW_END:
+            if flags & EPISODE_END:
                 break
             slot += num_envs if slot + num_envs < len(steps) else num_envs - len(steps)
         rewards[i, 0] = total
@@ -179,7 +179,7 @@ def count_steps_ahead(steps: Array, heads: Array, slots: Array, most: int, count
     for i in range(len(slots)):
         slot, index = slots[i], steps[slots[i]]["index"]
         stored, counts[i] = (heads[index % num_envs] - index) // num_envs, 1
-        while counts[i] < most and counts[i] < stored and not steps[slot]["flags"] & WINDOW_END:
+        while counts[i] < most and counts[i] < stored and not steps[slot]["flags"] & EPISODE_END:
             following = slot + num_envs if slot + num_envs < size else slot + num_envs - size
             # After a cut, which sets no flag, the step's next frame has moved to the pool.
             if steps[slot]["next_frame"] != following:
@@ -190,20 +190,16 @@ def count_steps_ahead(steps: Array, heads: Array, slots: Array, most: int, count
 
 @_kernel
 def reprioritize(
-    steps: Array,
-    leaves: Array,
-    indices: Array,
-    errors: Array,
-    alpha: float,
-    epsilon: float,
-    floor: float,
-    slots: Array,
+    steps: Array, leaves: Array, indices: Array, errors: Array, alpha: float, epsilon: float, floor: float
 ) -> tuple[int, float]:
-    """Returns how many leaves changed and the largest of them; or -1, with none changed, for a bad error."""
+    """Returns how many leaves changed and the largest of them; or -1, with none changed, for a bad error.
+
+    It overwrites `errors`, and the first `indices` with the slots that changed.
+    """
     for i in range(len(errors)):
         if not abs(errors[i]) < 1e300:
             return -1, 0.0
-    count, largest = 0, 0.0
+    count, largest, slots = 0, 0.0, indices
     for i in range(len(indices)):
         slot = indices[i] % len(steps)
         if steps[slot]["index"] == indices[i] and leaves[slot] > 0.0:

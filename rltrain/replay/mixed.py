@@ -7,9 +7,9 @@ from torch import Tensor
 
 from rltrain.replay.arguments import as_flat
 from rltrain.replay.buffer import ReplayBuffer
-from rltrain.specs.batch import FIRST_LOGGED_INDEX, TransitionBatch, fields_of
+from rltrain.specs.batch import FIRST_LOGGED_INDEX, MEMORIES, TransitionBatch, fields_of, new_sequences
 from rltrain.specs.trajectory import TrajectoryBlock
-from rltrain.utils.trees import Array, leaves
+from rltrain.utils.trees import Array, leaves, tree_map
 
 
 class MixedReplay:
@@ -40,11 +40,15 @@ class MixedReplay:
 
     @property
     def other_rewards(self) -> list[float]:
-        return [*self._rewards, *getattr(self.data, "other_rewards", ())]
+        return [*self._rewards, *self.data.other_rewards]
 
     def empty_batch(self, n: int, has_masks: bool = False) -> TransitionBatch:
-        self._has_masks = has_masks
-        return self.data.empty_batch(n, has_masks)
+        self._has_masks, batch = has_masks, self.data.empty_batch(n, has_masks)
+        if batch.sequences and self.online is not None:
+            # Each of the two parts rounds its number of sequences up.
+            length, count, memory_size = batch.sequences[MEMORIES].shape
+            batch.attach(sequences=new_sequences(self.data.observation_space, batch, length, count + 1, memory_size))
+        return batch
 
     def add_block(self, block: TrajectoryBlock) -> None:
         self.online.add_block(block)
@@ -55,6 +59,8 @@ class MixedReplay:
         for name, start, stop in (("data", 0, from_data), ("online", from_data, n)):
             if stop > start:
                 self._drawn[name] = self._draw(name, out, start, stop)
+        if out.sequences:
+            _join_sequences([tree_map(Tensor.numpy, part.sequences) for part in self._drawn.values()], out)
         indices = out.arrays.indices[:from_data]
         np.subtract(FIRST_LOGGED_INDEX, indices, out=indices)
         return out
@@ -92,10 +98,28 @@ class MixedReplay:
         buffer = getattr(self, name)
         if (key := (name, stop - start)) not in self._parts:
             part = buffer.empty_batch(stop - start, self._has_masks)
-            sources, targets = (map(Tensor.numpy, leaves(fields_of(batch))) for batch in (part, out))
+            sources, targets = (
+                map(Tensor.numpy, leaves(fields_of(batch) | {"sequences": None})) for batch in (part, out)
+            )
             self._parts[key] = part, [(s, t[start:stop]) for s, t in zip(sources, targets, strict=True)]
         part, pairs = self._parts[key]
         buffer.sample(stop - start, part)
         for source, target in pairs:
             target[...] = source
         return part
+
+
+def _join_sequences(parts: list[dict[str, Any]], out: TransitionBatch) -> None:
+    """Lays the parts' sequences side by side, and repeats the first where that leaves room."""
+    joined = tree_map(Tensor.numpy, out.sequences)
+    total, counts = joined[MEMORIES].shape[1], [part[MEMORIES].shape[1] for part in parts]
+
+    def join(target: Array, *sources: Array) -> None:
+        np.concatenate(sources, axis=1).take(np.arange(total), axis=1, out=target, mode="wrap")
+
+    for name in ("states", MEMORIES):
+        tree_map(join, joined[name], *(part[name] for part in parts))
+    for name in ("steps", "last_steps"):
+        places = [divmod(part[name], count) for part, count in zip(parts, counts, strict=True)]
+        joined[name][:] = np.concatenate([step * total + own + sum(counts[:i]) for i, (step, own) in enumerate(places)])
+    joined["last_actions"][:] = np.concatenate([part["last_actions"] for part in parts])

@@ -4,6 +4,7 @@ import enum
 from dataclasses import dataclass, fields
 from typing import Any
 
+from rltrain.utils.schedules import Piecewise
 from rltrain.utils.settings import Count, Fraction, Positive, check
 
 
@@ -33,8 +34,10 @@ class PerConfig:
         for field in fields(self):
             object.__setattr__(self, field.name, check(field.name, getattr(self, field.name), field.type))
 
-    def beta(self, priority_updates: int) -> float:
-        return self.beta_0 + (self.beta_final - self.beta_0) * min(1.0, priority_updates / self.n_opts_final)
+    @property
+    def beta(self) -> Piecewise:
+        """A function of the number of priority updates so far."""
+        return Piecewise((0, self.beta_0), (self.n_opts_final, self.beta_final))
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values for YAML or JSON. `PerConfig(**values)` reads them back."""

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from rltrain.inspection.digests import state_digests
-from rltrain.specs.actions import ActionLayout
-from rltrain.specs.batch import BatchLayout, RolloutBatch, TransitionBatch, aligned_zeros, fields_of
+from rltrain.specs.batch import MEMORIES, BatchLayout, RolloutBatch, aligned_zeros, fields_of, new_sequences
 from rltrain.specs.spaces import Space
 from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.utils.settings import Fraction, Positive, Repeats
-from rltrain.utils.trees import Array, tree_map
+from rltrain.utils.trees import Array, assign, tree_map
+
+LENGTH = 32
 
 
 def advantages_from(td_errors: Array, traces: Array) -> Array:
@@ -26,9 +27,13 @@ def advantages_from(td_errors: Array, traces: Array) -> Array:
 
 
 class RolloutBuffer:
-    """Hands out each round `epochs` times, in shuffled batches."""
+    """Hands out each round `epochs` times, in shuffled batches.
 
-    is_on_policy = True
+    With a `memory_size`, batches are made of sequences of `LENGTH` steps of one env. Each is unrolled from the memory
+    of its first step, which is cleared wherever an episode begins, as it was in acting.
+    """
+
+    is_on_policy, memory_size = True, 0
     assess: Callable[[], dict[str, Array]]
     """Set by the learner: the policy's `log_probs`, `values` and `td_errors` for what is in `empty_batch`'s batch."""
 
@@ -42,20 +47,26 @@ class RolloutBuffer:
         epochs: Repeats,
         reward_clip: Positive | None,
     ) -> None:
-        self._layout = BatchLayout(observation_space, action_space)
-        self._mask_size = ActionLayout.of(action_space).mask_size
+        self._observation_space, self._layout = observation_space, BatchLayout(observation_space, action_space)
         self._gamma, self._lambda, self._epochs, self.reward_clip = gamma, gae_lambda, epochs, reward_clip or math.inf
         self._random = np.random.default_rng(seed)
         self._rows: dict[str, Any] = {}
         self._plan = np.zeros((0, 0), np.int64)
         """The rows of each batch still to come. Negative ones only fill up an epoch's last batch."""
-        self._own_names = {*vars(self), "_own_names", "_batch", "_size", "assess"}
+        self._own_names = {*vars(self), "_own_names", "_batch", "assess"}
 
     def empty_batch(self, n: int, has_masks: bool = False) -> RolloutBatch:
-        plain = self._layout.allocate(n, self._mask_size if has_masks else 0, aligned_zeros)
+        """With a memory, `n` is rounded up to whole sequences."""
+        n += -n % LENGTH if self.memory_size else 0
+        plain = self._layout.allocate(n, has_masks * self._layout.mask_size, aligned_zeros)
         extra = {name: torch.zeros(n, 1) for name in ("log_probs", "advantages", "returns")}
         batch = RolloutBatch(**fields_of(plain), **extra)
-        self._batch, self._size = tree_map(Tensor.numpy, fields_of(batch)), n
+        if self.memory_size:
+            batch.sequences = new_sequences(self._observation_space, batch, LENGTH, n // LENGTH, self.memory_size)
+            batch.sequences["steps"][:] = batch.sequences["last_steps"][:] = torch.arange(n)
+        self._batch = tree_map(Tensor.numpy, fields_of(batch))
+        if self.memory_size:
+            self._batch[MEMORIES] = self._batch["sequences"][MEMORIES].reshape(n, -1)
         return batch
 
     @property
@@ -70,10 +81,11 @@ class RolloutBuffer:
         kept = ~steps["dropped"]
         names = ("states", "next_states", "actions", "rewards", "discounts", "masks", "next_masks")
         self._rows = {name: tree_map(lambda array: array[kept], steps[name]) for name in names}
-        self._note_rows(steps, kept)
+        self._rows |= {name: steps[name][kept] for name in self._batch.keys() & block.extras.keys()}
         if not (count := int(kept.sum())):
             return
-        assessed = self._assess_all(count)
+        groups = self._sequences_of(kept) if self.memory_size else np.arange(count)[:, None]
+        assessed = self._assess_all(self._in_batches(groups))
         td_errors = np.zeros(kept.shape, np.float32)
         td_errors[kept] = assessed["td_errors"]
         # A trace passes unchanged through a step that is no transition, as an opponent's move is.
@@ -83,16 +95,15 @@ class RolloutBuffer:
         del self._rows["next_states"], self._rows["next_masks"]
         self._rows |= {"advantages": advantages, "returns": advantages + assessed["values"]}
         self._rows["log_probs"] = assessed["log_probs"]
-        epochs = [self._shuffled(count) for _ in range(self._epochs)]
-        self._plan = np.concatenate(epochs)
+        self._plan = np.concatenate([self._in_batches(self._random.permutation(groups)) for _ in range(self._epochs)])
 
-    def sample(self, n: int, out: TransitionBatch) -> TransitionBatch:
+    def sample(self, n: int, out: Any) -> Any:
         """Fills the batch that `empty_batch` made."""
         self._fill(self._plan[0])
         self._plan = self._plan[1:]
         return out
 
-    def statistics(self, batch: TransitionBatch | None = None) -> dict[str, float]:
+    def statistics(self, batch: object = None) -> dict[str, float]:
         return {"size": float(len(self._rows.get("rewards", ())))}
 
     def unsaved_state(self) -> dict[str, str]:
@@ -108,33 +119,41 @@ class RolloutBuffer:
         self._rows, self._plan = tree_map(np.array, state["rows"]), np.array(state["plan"])
         self._random.bit_generator.state = state["random"]
 
-    def _assess_all(self, count: int) -> dict[str, Array]:
-        pieces = []
-        batches = self._in_order(count)
+    def _assess_all(self, batches: Array) -> dict[str, Array]:
+        results = []
         for rows in batches:
             self._fill(rows)
-            pieces.append(tree_map(np.copy, self.assess()))
+            results.append(tree_map(np.copy, self.assess()))
         rows = batches.ravel()
         places = np.flatnonzero(rows >= 0)[np.argsort(rows[rows >= 0])]
-        return {name: np.concatenate([piece[name] for piece in pieces])[places, 0] for name in pieces[0]}
+        return {name: np.concatenate([result[name] for result in results])[places, 0] for name in results[0]}
 
-    def _note_rows(self, steps: dict[str, Any], kept: Array) -> None:
-        """For a subclass that needs more of the round."""
+    def _sequences_of(self, kept: Array) -> Array:
+        """The rows of each sequence. Each env's last one is padded with -1."""
+        rows = np.cumsum(kept).reshape(kept.shape) - 1
+        by_env = [own[is_kept] for own, is_kept in zip(rows.T, kept.T, strict=True)]
+        padded = [np.pad(own, (0, -len(own) % LENGTH), constant_values=-1) for own in by_env]
+        return np.concatenate(padded).reshape(-1, LENGTH)
 
-    def _in_order(self, count: int) -> Array:
-        return self._in_batches(np.arange(count))
-
-    def _shuffled(self, count: int) -> Array:
-        return self._in_batches(self._random.permutation(count))
-
-    def _in_batches(self, order: Array) -> Array:
-        if missing := -len(order) % self._size:
-            order = np.concatenate([order, np.resize(order, missing) - len(order)])
-        return order.reshape(-1, self._size)
+    def _in_batches(self, groups: Array) -> Array:
+        """`groups` has the rows that stay together: a sequence's, or a single one. A batch is ordered by step."""
+        size, length = len(self._batch["rewards"]), groups.shape[1]
+        rows = np.pad(groups, ((0, -len(groups) % (size // length)), (0, 0)), constant_values=-1)
+        # Padding repeats many different rows, so that a batch norm does not see one of them over and over.
+        count = np.count_nonzero(is_padding := rows < 0)
+        if self.memory_size:
+            rows[is_padding] -= np.arange(count) % (rows.max() + 1)
+        else:
+            rows[is_padding] = np.resize(groups, count) - len(groups)
+        return rows.reshape(-1, size // length, length).swapaxes(1, 2).reshape(-1, size)
 
     def _fill(self, rows: Array) -> None:
         def copy(source: Array, target: Array) -> None:
             target[:] = source.take(rows, 0).reshape(target.shape)
 
-        tree_map(copy, self._rows, self._batch)
-        self._batch["weights"][:, 0] = rows >= 0
+        batch = self._batch
+        tree_map(copy, self._rows, batch)
+        batch["weights"][:, 0] = rows >= 0
+        if sequences := batch["sequences"]:
+            states = tree_map(lambda part: part.reshape(LENGTH, -1, *part.shape[1:]), batch["states"])
+            assign((sequences["states"], sequences["last_actions"]), (states, batch["actions"]))

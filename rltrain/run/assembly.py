@@ -22,13 +22,13 @@ from rltrain.learning.model import Model
 from rltrain.logs.loggers import Logger
 from rltrain.logs.trackers import Tracker
 from rltrain.policy.models import check_layout, describe_built, load_weights
-from rltrain.replay.goals import GoalRule
+from rltrain.replay.goals import GoalRule, goal_problem
 from rltrain.run.data import Logs, holds_out, load_data, open_data, spec_from
 from rltrain.run.envs import build_opponent, build_source, seed_for_training, start_sampler
 from rltrain.run.evaluators import EvaluationPlan, build_camera, build_scorer
 from rltrain.run.initial_weights import initial_policy, load_initial_weights, warn_of_other_settings
 from rltrain.run.model import build_executor, check_device, check_sizes, new_model
-from rltrain.run.replay import LearnerClass, build_buffer, goal_problem
+from rltrain.run.replay import build_buffer
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.direct import DirectSampler
 from rltrain.specs.spaces import EnvSpec
@@ -70,7 +70,7 @@ class Prepared(Opened):
 
     description: dict[str, Any]
     buffer: Any
-    learner_class: LearnerClass
+    learner_class: type[ReplayLearner]
     scorer_for: Callable[[Executor], Scorer]
     inexact: list[str]
     """The reasons so far why a resume is not exact."""
@@ -188,17 +188,21 @@ def _open(
         seed_for_training(requested.seed)
         spec, has_masks = spec_from(data, requested.env), data.data.has_masks
     saved = Config.from_dict(checkpoint["config"]) if checkpoint else None
-    problem = goal_problem(requested, core) if core and requested.buffer.hindsight else None
+    problem = goal_problem(core, requested.env.frame_stack) if core and requested.buffer.hindsight else None
     config = resolve(requested, Facts(spec=spec, saved=saved, goal_problem=problem))
     rule = None
     if core and config.buffer.hindsight:
         is_optional = bool(saved) or "buffer.hindsight" in config.derived
-        rule = GoalRule(core.goal_outcomes, config.env.frame_stack > 1, is_optional)
+        rule = GoalRule(
+            core.goal_outcomes, config.buffer.hindsight, config.env.frame_stack > 1, is_optional, core.records_info
+        )
+    elif core:
+        core.records_info = False
     model = new_model(config, spec, has_masks, "cpu" if on_cpu else config.device, policy)
     return Opened(config, sampler, data, rule, model)
 
 
-def _own_buffer(run: Opened, may_use_device: bool) -> tuple[Any, LearnerClass]:
+def _own_buffer(run: Opened, may_use_device: bool) -> tuple[Any, type[ReplayLearner]]:
     if run.config.is_offline:
         return None, ReplayLearner
     return build_buffer(run.config, run.model, run.goal_rule, may_use_device)

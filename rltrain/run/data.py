@@ -55,8 +55,9 @@ def open_data(config: Config, env: EnvSpec | None, checkpoint: dict[str, Any] | 
         raise SettingError(KEY, f"{source} has no steps.")
     if env:
         refuse_conflicts(config, env)
-    if data.is_shuffled and section.frame_stack > 1:
-        raise SettingError("env.frame_stack", f"needs the steps in order, and the rows of {source} are shuffled.")
+    if data.is_shuffled and (section.frame_stack > 1 or config.network.has_memory):
+        key = "network.memory" if config.network.has_memory else "env.frame_stack"
+        raise SettingError(key, f"needs the steps in order, and the rows of {source} are shuffled.")
     limit = section.max_episode_steps or getattr(gym.registry.get(section.id or ""), "max_episode_steps", None)
     if limit and data.lengths.max() > limit and not (data.declared or data.is_shuffled):
         log.warning(
@@ -101,7 +102,7 @@ def load_data(
                 is_held_out, is_cut = hold_out.of(piece)
                 columns["truncated"] = columns["truncated"] | is_cut
             for block, is_aside in maker.blocks_of(columns, is_held_out):
-                buffers[is_aside].add_stretch(block)
+                buffers[is_aside].add_logged(block)
                 if not is_aside:
                     rewards = [min(rewards[0], float(block.rewards.min())), max(rewards[1], float(block.rewards.max()))]
                 if is_new and not is_aside:
@@ -111,6 +112,8 @@ def load_data(
             if not before or before // _STEPS_BETWEEN_SHOWS < loaded // _STEPS_BETWEEN_SHOWS:
                 display.show(loaded, total, "transitions", {})
     normalizer.running_returns = np.zeros(0)
+    if rule and not rule.fits_logs and config.is_offline:
+        rule.give_up("the env's reward reads info, logs hold none, and the run takes no steps of its own.")
     if not buffers[0].can_sample:
         raise SettingError(KEY, "it has no step whose next observation is known. Add next_observations.")
     if is_new:

@@ -96,15 +96,21 @@ def build_source(
         return LocalSource(sampler, model, executor, random)
     from rltrain.distributed.source import RaySource
 
-    build = functools.partial(_build_in_actor, config, description)
+    build = functools.partial(_build_in_actor, config, description, sampler.core.records_info)
     return cleanup.enter_context(contextlib.closing(RaySource(build, config.seed, config.sampler, model)))
 
 
 def _build_in_actor(
-    config: Config, description: dict[str, Any], envs: range, seed: int, cleanup: contextlib.ExitStack
+    config: Config,
+    description: dict[str, Any],
+    records_info: bool,
+    envs: range,
+    seed: int,
+    cleanup: contextlib.ExitStack,
 ) -> tuple[ExperienceSource, Model]:
     torch.set_num_threads(1)
     sampler = start_sampler(replace(config, seed=seed), envs, cleanup)
+    sampler.core.records_info = records_info
     check_layout(EnvSpec.from_json(description["spec"]), sampler.core.spec, "The learner's env")
     if sampler.core.has_masks != description["has_masks"]:
         raise EnvError("Its env and the learner's differ in having action masks.")

@@ -14,7 +14,7 @@ from rltrain.config.schema import EXPLORATION_KEYS, Config, RaySettings
 from rltrain.learning.model import Model
 from rltrain.learning.optimizers import OptimizerSettings
 from rltrain.policy.models import build_model, describe_model
-from rltrain.replay.footprint import check_fits
+from rltrain.replay.ring import check_fits
 from rltrain.specs.spaces import EnvSpec, space_bytes
 from rltrain.system.resources import check_memory
 from rltrain.utils.errors import SettingError

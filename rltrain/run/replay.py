@@ -3,68 +3,33 @@
 import gc
 import logging
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
-import numpy as np
 import torch
 
-from rltrain.config.components import Component
 from rltrain.config.schema import Config
 from rltrain.learning.model import Model
 from rltrain.replay.buffer import ReplayBuffer, load_kernels
-from rltrain.replay.footprint import bytes_per_row
 from rltrain.replay.goals import GoalRule
-from rltrain.replay.rollout import RolloutBuffer
-from rltrain.sampler.core import DirectSamplerCore
-from rltrain.specs.spaces import ACHIEVED_GOAL, DESIRED_GOAL, EnvSpec
-from rltrain.training.device_learner import DeviceReplayLearner
-from rltrain.training.learners import BufferLearner, ReplayLearner, RolloutLearner
-from rltrain.training.protocols import Buffer
+from rltrain.replay.parts import compose
+from rltrain.replay.ring import bytes_per_row
+from rltrain.specs.spaces import EnvSpec
+from rltrain.training.learners import DeviceReplayLearner, ReplayLearner, RolloutLearner
 from rltrain.utils.errors import SettingError
 from rltrain.utils.seeding import derive_seed
-from rltrain.utils.trees import descend
 
 log = logging.getLogger(__name__)
 
-LearnerClass: TypeAlias = type[BufferLearner[Any]]
-
-_FOR_MEMORY = {
-    ReplayBuffer: "rltrain.replay.sequences.SequenceReplay",
-    RolloutBuffer: "rltrain.replay.sequence_rollout.SequenceRollout",
-}
 # The rest is for the side pool of final frames, and for the update.
 _SHARE_OF_DEVICE = 0.6
 
 
-def goal_problem(config: Config, core: DirectSamplerCore) -> str | None:
-    """Why hindsight cannot work in this env."""
-    if not core.spec.has_goals:
-        return f"it needs a Dict observation with {ACHIEVED_GOAL} and {DESIRED_GOAL}."
-    achieved, desired = (descend(core.out.obs, (key,)) for key in (ACHIEVED_GOAL, DESIRED_GOAL))
-    if not (isinstance(achieved, np.ndarray) and isinstance(desired, np.ndarray) and achieved.shape == desired.shape):
-        return f"{ACHIEVED_GOAL} and {DESIRED_GOAL} must be arrays of one shape."
-    try:
-        core.goal_outcomes(*(g[:1, -1] if config.env.frame_stack > 1 else g[:1] for g in (achieved, desired)))
-    except SettingError as error:
-        return error.problem
-    return None
-
-
 def build_buffer(
     config: Config, model: Model, rule: GoalRule | None, may_use_device: bool
-) -> tuple[Buffer, LearnerClass]:
+) -> tuple[Any, type[ReplayLearner]]:
     """For the steps that the run takes itself, with the class that learns from it."""
-    component, extra = _with_hindsight(config, config.buffer.for_constructor, rule)
-    learner: LearnerClass = RolloutLearner if model.agent.is_on_policy else ReplayLearner
     supplied = _supplied(config, model, "buffer") | {"num_envs": config.sampler.num_envs}
-    if model.memory_size:
-        component, extra = replace(component, target=_FOR_MEMORY[component.cls]), {"memory_size": model.memory_size}
-        if learner is RolloutLearner:
-            del supplied["num_envs"], supplied["frame_stack"]
-    elif may_use_device and not rule and _goes_on_device(config, model.spec):
-        component = replace(component, target="rltrain.replay.device.DeviceReplay")
-        extra, learner = {"device": torch.device(config.device)}, DeviceReplayLearner
-    buffer: Buffer = component.build(**supplied, **extra)
+    buffer = compose(config.buffer.for_constructor.build(**supplied), model.memory_size, rule)
     for name in ("gamma", "num_envs"):
         if hasattr(buffer, name) and getattr(buffer, name) != supplied[name]:
             raise SettingError(
@@ -72,9 +37,11 @@ def build_buffer(
                 f"its {name} is {getattr(buffer, name)}, and the run's is {supplied[name]}. Let its constructor take "
                 "**kwargs, and pass them on.",
             )
-    if learner is not RolloutLearner:
-        load_kernels()
-    return buffer, learner
+    if model.agent.is_on_policy:
+        return buffer, RolloutLearner
+    load_kernels()
+    is_on_device = may_use_device and not rule and _goes_on_device(config, model.spec)
+    return buffer, DeviceReplayLearner if is_on_device else ReplayLearner
 
 
 def build_data_buffer(
@@ -84,16 +51,15 @@ def build_data_buffer(
     kept = ("n_step", "reward_clip", *(() if is_held_out else ("per", "min_priority", "priority")))
     component = config.buffer.for_constructor
     component = replace(component.without(*component.arguments.keys() - kept), target="rltrain.ReplayBuffer")
-    component, extra = _with_hindsight(config, component, None if is_held_out else rule)
     try:
         rows = max(capacity, component.get("n_step", 1))
-        buffer: ReplayBuffer = component.build(capacity=rows, **_supplied(config, model, "data"), **extra)
+        buffer: ReplayBuffer = component.build(capacity=rows, **_supplied(config, model, "data"))
     except SettingError as error:
         if error.key != "buffer.capacity":
             raise
         problem = f"its {capacity:,} steps do not fit: {error.problem.partition('. Lower')[0]}."
         raise SettingError("data.source", problem) from None
-    return buffer
+    return compose(buffer, model.memory_size, None if is_held_out else rule, is_logged=True)
 
 
 def free_bytes(device: str) -> int:
@@ -111,13 +77,6 @@ def _supplied(config: Config, model: Model, stream: str) -> dict[str, Any]:
         "gamma": model.agent.gamma,
         "frame_stack": config.env.frame_stack,
     }
-
-
-def _with_hindsight(config: Config, component: Component, rule: GoalRule | None) -> tuple[Component, dict[str, Any]]:
-    if not rule:
-        return component, {}
-    extra = {"hindsight": config.buffer.hindsight, "goal_rule": rule}
-    return replace(component, target="rltrain.replay.hindsight.HindsightReplay"), extra
 
 
 def _goes_on_device(config: Config, spec: EnvSpec) -> bool:

@@ -9,9 +9,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, from_numpy
 
+from rltrain.specs.actions import ActionLayout
 from rltrain.specs.spaces import Space, allocate, space_tree
 from rltrain.utils.trees import Array, Tree, leaves, tree_map
 
+MEMORIES = "memories"
+"""The column with what a recurrent policy remembered before each step."""
 FIRST_LOGGED_INDEX = -2
 """A data set's transitions count down from here. On a GPU, -1 stands for no transition."""
 
@@ -42,9 +45,9 @@ class TransitionBatch:
     actions: Tree
     """int64 [B, 1] for `Discrete`, else [B, *shape]; a dict or tuple for `Dict` and `Tuple`."""
     rewards: Tensor
-    """[B, 1]: the discounted sum over the n-step window."""
+    """[B, 1]: the discounted sum of up to n rewards."""
     dones: Tensor
-    """[B, 1]: 1 if the window ends in a termination. A truncation gives 0."""
+    """[B, 1]: 1 if those steps end in a termination. A truncation gives 0."""
     discounts: Tensor
     """[B, 1]: gamma ** k for k steps, 0 after a termination, negative if the opponent moves next."""
     weights: Tensor
@@ -54,13 +57,20 @@ class TransitionBatch:
     masks: Tensor | None = None
     next_masks: Tensor | None = None
     sequences: Tree = None
-    """For an agent with a memory: the stretches of episodes that lead up to these transitions. See `new_sequences`."""
+    """For a recurrent policy: the sequences that these transitions are from. See `new_sequences`."""
+    extras: Tree = None
+    """Any extra columns that the replay's view was asked for, by name."""
     arrays: BatchArrays = field(init=False, repr=False)
 
     @property
     def is_logged(self) -> Tensor:
         """[B, 1]: whether a transition is from `data.source`."""
         return self.indices[:, None] <= FIRST_LOGGED_INDEX
+
+    def attach(self, **tensors: Tree) -> None:
+        """Sets fields for good, so that `reclaim` keeps them."""
+        self.arrays.tensors |= tensors
+        self.reclaim()
 
     def reclaim(self) -> BatchArrays:
         """The memory to refill. Any field that a user has since replaced points at it again."""
@@ -113,7 +123,7 @@ def action_tree(space: Space, rows: Array) -> Tree:
 class BatchLayout:
     def __init__(self, observation_space: Space, action_space: Space) -> None:
         self._observations = space_tree(observation_space)
-        self._action_space = action_space
+        self._action_space, self.mask_size = action_space, ActionLayout.of(action_space).mask_size
 
     def allocate(self, size: int, mask_size: int, new: Callable[..., Array] = np.empty) -> TransitionBatch:
         frame_bytes = []
@@ -149,7 +159,7 @@ def new_sequences(observation_space: Space, batch: TransitionBatch, length: int,
     """
     return {
         "states": tree_map(from_numpy, allocate(observation_space, length, count, zeros=aligned_zeros)),
-        "memories": from_numpy(aligned_zeros((length, count, memory_size), np.float32)),
+        MEMORIES: from_numpy(aligned_zeros((length, count, memory_size), np.float32)),
         "steps": torch.zeros_like(batch.indices),
         "last_steps": torch.zeros_like(batch.indices),
         "last_actions": torch.zeros_like(batch.actions),

@@ -19,6 +19,10 @@ _DTYPES = {1: np.bool_, 2: np.int64, 3: np.float64}
 _LARGEST_ARRAY = 256
 
 
+class InfoReadError(Exception):
+    """A function read `info` when it was given none."""
+
+
 def numeric_info(info: Mapping[Any, Any], prefix: str = INFO) -> dict[str, Array]:
     """The numbers and small numeric arrays in `info`, at any depth, by column name."""
     columns = {}

@@ -1,9 +1,8 @@
-"""The `Learner` for replay, and the one for rollouts."""
+"""The `Learner` for replay, and its variants for a rollout and for replay on a device."""
 
 import math
 import time
-from abc import ABC, abstractmethod
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -12,28 +11,28 @@ from rltrain.backends.torch_settings import own_torch_settings
 from rltrain.config.schema import TrainerSettings
 from rltrain.inspection.digests import changed_names
 from rltrain.learning.model import Model
+from rltrain.replay.device import DeviceReplay
 from rltrain.specs.batch import TransitionBatch
 from rltrain.specs.trajectory import TrajectoryBlock
-from rltrain.training.protocols import Buffer, Replay, Rollout
 from rltrain.training.updater import Updater
 from rltrain.utils.errors import DivergedError
 from rltrain.utils.trees import Array
 
-B = TypeVar("B", bound=Buffer)
 
+class ReplayLearner:
+    """Its `buffer` is a `ReplayBuffer`, or anything with the same methods, as `MixedReplay` has."""
 
-class BufferLearner(ABC, Generic[B]):
     needs_whole_rounds = False
 
     @own_torch_settings()
     def __init__(
-        self, buffer: B, model: Model, executor: Executor, random: np.random.Generator, settings: TrainerSettings
+        self, buffer: Any, model: Model, executor: Executor, random: np.random.Generator, settings: TrainerSettings
     ) -> None:
         self.buffer, self._model, self.executor, self._settings = buffer, model, executor, settings
         self.updates = self._reported_updates = 0
         self.reward_clip = buffer.reward_clip
         self.seconds = {"sample": 0.0, "update": 0.0}
-        self._batch = buffer.empty_batch(settings.batch_size, model.has_masks)
+        self._batch = self._empty_batch()
         self._updater = Updater(model, self._batch, executor, random, settings.bf16)
         self._bind()
 
@@ -41,10 +40,11 @@ class BufferLearner(ABC, Generic[B]):
         model = self._model
         # Before the updates, or the first round's would fit values to unscaled rewards.
         model.normalizer.observe_rewards(model.state["normalizer"], block, model.agent.gamma, self.buffer.reward_clip)
-        self._add(block)
+        self.buffer.add_block(block)
 
-    @abstractmethod
-    def updates_due(self, env_steps: int, data_updates: int) -> int: ...
+    def updates_due(self, env_steps: int, data_updates: int) -> int:
+        due = data_updates + self._settings.replay_updates_by(env_steps) - self.updates
+        return due if self.buffer.can_sample else 0
 
     def update(self, progress: float) -> None:
         started = time.perf_counter()
@@ -58,8 +58,7 @@ class BufferLearner(ABC, Generic[B]):
         self.seconds["sample"] += time.perf_counter() - updated + drawn - started
 
     def set_gamma(self, gamma: float) -> None:
-        buffer: Any = self.buffer
-        buffer.gamma = self._model.agent.gamma = gamma
+        self.buffer.gamma = self._model.agent.gamma = gamma
 
     def other_rewards(self) -> list[float]:
         return list(getattr(self.buffer, "other_rewards", ()))
@@ -98,46 +97,70 @@ class BufferLearner(ABC, Generic[B]):
         lost = [] if state["unsaved"] is None else changed_names(state["unsaved"], self.buffer.unsaved_state())
         return [*self.executor.unsaved_state, *(f"{name} is in no state_dict, and was not saved" for name in lost[:3])]
 
+    def _empty_batch(self) -> TransitionBatch:
+        batch: TransitionBatch = self.buffer.empty_batch(self._settings.batch_size, self._model.has_masks)
+        return batch
+
     def _bind(self) -> None:
         self._updater.bind()
 
     def _draw(self) -> None:
         self.buffer.sample(self._settings.batch_size, self._batch)
 
-    @abstractmethod
-    def _add(self, block: TrajectoryBlock) -> None: ...
-
-    @abstractmethod
-    def _take_td_errors(self, td_errors: Array) -> None: ...
-
-
-class ReplayLearner(BufferLearner[Replay]):
-    def updates_due(self, env_steps: int, data_updates: int) -> int:
-        return (
-            data_updates + self._settings.replay_updates_by(env_steps) - self.updates if self.buffer.can_sample else 0
-        )
-
-    def _add(self, block: TrajectoryBlock) -> None:
-        self.buffer.add_block(block)
-
     def _take_td_errors(self, td_errors: Array) -> None:
         self.buffer.update_priorities(self._updater.indices, td_errors)
 
 
-class RolloutLearner(BufferLearner[Rollout]):
+class RolloutLearner(ReplayLearner):
     # A rollout cut short would give a last update unlike all the others.
     needs_whole_rounds = True
 
     def updates_due(self, env_steps: int, data_updates: int) -> int:
-        return self.buffer.batches_left
+        return int(self.buffer.batches_left)
 
     def _bind(self) -> None:
         super()._bind()
         self.buffer.assess = self._updater.bind_assessment()
 
-    def _add(self, block: TrajectoryBlock) -> None:
-        self.buffer.add_block(block)
-
     def _take_td_errors(self, td_errors: Array) -> None:
         if not math.isfinite(np.vdot(td_errors, td_errors)):
             raise DivergedError("A TD error is NaN or infinite.")
+
+
+class DeviceReplayLearner(ReplayLearner):
+    """Each update's program also draws its batch and writes its priorities."""
+
+    def set_gamma(self, gamma: float) -> None:
+        super().set_gamma(gamma)
+        # Gamma is a constant of the traced draw.
+        self._bind()
+
+    def is_finite(self) -> bool:
+        return super().is_finite() and not self.on_device.priorities["has_diverged"]
+
+    def drain(self) -> tuple[TransitionBatch | None, dict[str, float]]:
+        self.on_device.fetch_priorities()
+        return super().drain()
+
+    def state_dict(self) -> dict[str, Any]:
+        self.on_device.fetch_priorities()
+        return super().state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> list[str]:
+        reasons = super().load_state_dict(state)
+        self.on_device.reload()
+        return reasons
+
+    def _empty_batch(self) -> TransitionBatch:
+        self.on_device = DeviceReplay(self.buffer, self._model.device)
+        return self.on_device.empty_batch(self._settings.batch_size, self._model.has_masks)
+
+    def _bind(self) -> None:
+        self._updater.bind(around=self.on_device.steps_around(self._batch, self._updater.td_errors))
+        self.on_device.on_move = self._bind
+
+    def _draw(self) -> None:
+        self.on_device.feed_draw()
+
+    def _take_td_errors(self, td_errors: Array) -> None:
+        self.buffer.sampler.updates += 1

@@ -21,9 +21,8 @@ class LocalSource:
     def __init__(self, sampler: DirectSampler, model: Model, executor: Executor, random: np.random.Generator) -> None:
         self._sampler, self._core, self._random = sampler, sampler.core, random
         self._actor = Actor(model, sampler.core.num_envs, executor, random)
-        self._has_memory = model.recall is not None
-        if self._has_memory:
-            sampler.core.recorded["memories"] = self._actor.memories
+        self._has_memory = model.memory_size > 0
+        sampler.core.recorded |= self._actor.columns
         self._hold = Hold(model.agent.longest_hold(), random)
         self._draws: Array | None = None
         """The warm-up's, while it lasts."""

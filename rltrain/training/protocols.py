@@ -10,7 +10,6 @@ from rltrain.envs.info import InfoTotals
 from rltrain.sampler.episodes import Episode
 from rltrain.specs.batch import TransitionBatch
 from rltrain.specs.trajectory import TrajectoryBlock
-from rltrain.utils.trees import Array
 
 
 class Resumable(Protocol):
@@ -82,42 +81,3 @@ class Learner(Resumable, Protocol):
 
     def drain(self) -> tuple[TransitionBatch | None, dict[str, float]]:
         """The last batch, if one was drawn since the last call, and scalars to log."""
-
-
-class Buffer(Protocol):
-    """What every learner draws its batches from."""
-
-    is_on_policy: bool
-    reward_clip: float
-
-    def empty_batch(self, n: int, has_masks: bool = False) -> TransitionBatch: ...
-
-    def sample(self, n: int, out: TransitionBatch) -> TransitionBatch: ...
-
-    def statistics(self, batch: TransitionBatch | None = None) -> dict[str, float]: ...
-
-    def state_to_save(self) -> dict[str, Any]:
-        """It need be no copy, since it is written before the buffer next changes."""
-
-    def unsaved_state(self) -> dict[str, str]:
-        """The fingerprint of what a user's code keeps outside that."""
-
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
-
-
-class Replay(Buffer, Protocol):
-    @property
-    def can_sample(self) -> bool: ...
-
-    def add_block(self, block: TrajectoryBlock) -> None: ...
-
-    def update_priorities(self, indices: Any, td_errors: Array) -> None: ...
-
-
-class Rollout(Buffer, Protocol):
-    assess: Callable[[], dict[str, Array]]
-
-    @property
-    def batches_left(self) -> int: ...
-
-    def add_block(self, block: TrajectoryBlock) -> None: ...

@@ -2,15 +2,12 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from support import small_model
 
-from rltrain import PerConfig, load_policy
+from rltrain import load_policy
 from rltrain.learning import recurrent
 from rltrain.networks.gru import Gru
 from rltrain.policy.loading import read_policy
 from rltrain.replay import sequences
-from rltrain.replay.sequences import SequenceReplay
-from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.utils.trees import walk
 
 GRU = "network.memory=gru"
@@ -21,7 +18,7 @@ SHORT = "trainer.total_steps=120 trainer.eval_every=null"
 def _short_sequences(monkeypatch):
     """Tracing takes as long as a sequence is."""
     monkeypatch.setattr(sequences, "LENGTH", 4)
-    monkeypatch.setattr("rltrain.replay.sequence_rollout.LENGTH", 8)
+    monkeypatch.setattr("rltrain.replay.rollout.LENGTH", 8)
 
 
 def test_the_unrolled_gru_and_its_gradients_are_torchs():
@@ -72,22 +69,6 @@ def test_unrolling_gives_what_acting_gave_and_no_sequence_leaks(train, monkeypat
     frozen = "agent.lr=1e-30 normalizer.observations=false trainer.compile=eager sampler.num_envs=3"
     assert train(GRU, overrides, frozen, "env.id=toys:Tagged trainer.total_steps=400").status == 0
     assert sum(checked) > 50
-
-
-def test_a_sequences_priority_is_mostly_its_largest_error():
-    model = small_model("")
-    buffer = SequenceReplay(
-        model.spec.observation_space, model.spec.action_space, 20, PerConfig(alpha=1), memory_size=1
-    )
-    block = TrajectoryBlock(model.spec, 1, has_masks=False, memory_size=1)
-    for count in range(6):
-        block.length, block.memories[:] = 1, count
-        buffer.add_block(block)
-    batch = buffer.sample(16)
-    buffer.update_priorities(batch.indices, np.float32([-17] + [1] * 15))
-    # 0.9 of 17, and 0.1 of 2, for one of the sequences of steps 0 to 3, and 4 and 5.
-    expected = [15.5] * 4 + [1] * 2 if batch.indices[0] < 4 else [1] * 4 + [15.5] * 2
-    assert buffer.state_dict()["leaves"][:6] == pytest.approx(expected, abs=1e-4)
 
 
 def test_ppos_first_ratio_is_one(train):

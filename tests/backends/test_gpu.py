@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from devices import DEVICES
+from devices import DEVICES, Stepwise
 from gymnasium import spaces
 from support import AGENTS, DISCRETE, composed, random_batch, small_model
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -25,8 +25,7 @@ from rltrain.policy.models import build_model, describe_model
 from rltrain.replay.device import DeviceReplay
 from rltrain.specs.batch import fields_of
 from rltrain.storage.checkpoints import Checkpoints
-from rltrain.training.device_learner import DeviceReplayLearner
-from rltrain.training.learners import RolloutLearner
+from rltrain.training.learners import DeviceReplayLearner, RolloutLearner
 from rltrain.utils.trees import leaves, tree_map
 
 
@@ -136,7 +135,9 @@ def test_no_graph_is_destroyed_before_its_run_ends_nor_outlives_it(train, monkey
     monkeypatch.setattr("rltrain.run.model.GpuExecutor", MockCapture)
     # The update is bound again, as when replay's tables move.
     store = DeviceReplayLearner.store
-    monkeypatch.setattr(DeviceReplayLearner, "store", lambda self, block: (self.buffer.on_move(), store(self, block)))
+    monkeypatch.setattr(
+        DeviceReplayLearner, "store", lambda self, block: (self.on_device.on_move(), store(self, block))
+    )
     with collector_off():
         assert train("trainer.total_steps=8").status == 0
         assert [graph for graph in graphs if graph()] == []
@@ -236,21 +237,21 @@ def test_a_diverged_run_stops_before_it_saves(train, device):
 
 
 def test_the_compiled_priority_step_loses_no_write(device):
-    buffer = DeviceReplay(spaces.Discrete(2), spaces.Discrete(2), 4, PerConfig(alpha=0.5), device=torch.device(device))
+    buffer = Stepwise(spaces.Discrete(2), spaces.Discrete(2), 4, PerConfig(alpha=0.5), device=torch.device(device))
     for _ in range(3):
         buffer.add([0], [0], [0], [0], [False], [False])
-    batch, td_errors = buffer.empty_batch(2), torch.tensor([[-9.0], [4.0]], device=device)
+    batch, td_errors = buffer.on_device.empty_batch(2), torch.tensor([[-9.0], [4.0]], device=device)
     batch.indices.copy_(torch.tensor([0, 2]))
     executor = GpuExecutor("compiled", torch.device(device), overlaps=False, tf32=False)
-    program = executor.bind("learning", buffer.steps_around(batch, td_errors)[1])
+    program = executor.bind("learning", buffer.on_device.steps_around(batch, td_errors)[1])
     program()
     # A new transition shows whether the largest priority was written.
     buffer.add([0], [0], [0], [0], [False], [False])
     assert buffer.state_views()["leaves"][:4] == pytest.approx([3, 1, 2, 3])
-    assert (executor.compiled_programs, buffer.has_diverged) == (1, False)
+    assert (executor.compiled_programs, buffer.on_device.priorities["has_diverged"]) == (1, False)
     td_errors.fill_(torch.nan)
     program()
-    assert buffer.has_diverged
+    assert buffer.on_device.priorities["has_diverged"]
 
 
 @pytest.mark.slow

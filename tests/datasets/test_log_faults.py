@@ -293,7 +293,7 @@ def test_shuffled_transitions_are_stored_in_one_block_and_each_keeps_its_next_ob
         found | {"masks": None, "next_masks": None}, np.zeros(len(order), bool)
     )
     buffer = ReplayBuffer(spec.observation_space, spec.agent_action_space, capacity=len(order))
-    buffer.add_stretch(block)
+    buffer.add_logged(block)
     batch = buffer.sample(5000)
     rows = batch.indices.numpy()
     assert (len(set(rows)), said) == (len(order), "")

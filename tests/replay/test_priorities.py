@@ -32,7 +32,7 @@ def frequencies(buffer):
 
 
 def total(buffer):
-    return buffer._tree.total if type(buffer) is rltrain.ReplayBuffer else buffer.state_views()["leaves"].sum()
+    return buffer.sampler.sums[0] if type(buffer) is rltrain.ReplayBuffer else buffer.state_views()["leaves"].sum()
 
 
 def weights(buffer):
@@ -62,16 +62,16 @@ def test_sums_do_not_drift(every_replay):
         buffer.update_priorities(random.integers(600, size=100), 10 ** random.uniform(-6, 6, 100))
     # So small that any rounding left over from the large ones would move evenly spaced draws off their slots.
     buffer.update_priorities(np.arange(600), np.full(600, 1e-9))
-    buffer._random = SimpleNamespace(random=lambda out: np.divide(np.arange(600) + 0.5, 600, out=out))
+    buffer.sampler.random = SimpleNamespace(random=lambda out: np.divide(np.arange(600) + 0.5, 600, out=out))
     batch = buffer.sample(600)
     assert batch.indices.tolist() == list(range(600))
     assert (batch.weights == 1).all()
 
 
 def test_extreme_draws_never_land_on_an_empty_slot():
-    tree = holding([1e-9, 1e9, 0.1, 0.3] * 70, capacity=5000)._tree
-    slots = np.zeros(3, np.int64)
-    tree.draw(np.array([0, np.nextafter(1, 0), 1]), slots, 1.0, False, np.zeros((3, 1), np.float32))
+    tree = holding([1e-9, 1e9, 0.1, 0.3] * 70, capacity=5000).sampler
+    slots, tree.random = np.zeros(3, np.int64), SimpleNamespace(random=lambda out: out)
+    tree.draw(np.array([0, np.nextafter(1, 0), 1]), slots, np.zeros((3, 1), np.float32))
     assert (tree.leaves[slots] > 0).all()
     leaves = torch.from_numpy(tree.leaves[:4900].reshape(70, 70))
     assert (leaves.view(-1)[replay_ops.draw(leaves, torch.tensor([0, np.nextafter(1, 0), 1]))] > 0).all()

@@ -9,7 +9,7 @@ from rltrain import ReplayBuffer, TransitionBatch
 from rltrain.replay.device import DeviceReplay
 from rltrain.specs.batch import fields_of
 from rltrain.utils.errors import DivergedError
-from rltrain.utils.trees import tree_map
+from rltrain.utils.trees import assign, tree_map
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 on_gpu = [pytest.mark.gpu, needs_gpu]
@@ -17,16 +17,37 @@ DEVICES = ["cpu", pytest.param("cuda", marks=on_gpu)]
 REPLAYS = ["numba", *DEVICES]
 
 
-class Stepwise(DeviceReplay):
-    """Answers as the host's replay does: with tensors on the CPU, and at once when an error is not finite."""
+class Stepwise(ReplayBuffer):
+    """Runs the device's two steps one at a time, and answers as the host's replay does."""
+
+    def __init__(self, *arguments, device, **settings):
+        super().__init__(*arguments, **settings)
+        self.on_device, self.device = DeviceReplay(self, device), device
 
     def sample(self, n):
-        return TransitionBatch(**tree_map(torch.Tensor.cpu, fields_of(super().sample(n))))
+        batch = self.on_device.empty_batch(n, bool(self.ring.frames.mask_size))
+        self.on_device.feed_draw()
+        draw, _ = self.on_device.steps_around(batch, batch.rewards)
+        draw.moved({id(draw.inputs["feed"]): draw.inputs["feed"].to(self.device)}, {}).run_eagerly()
+        return TransitionBatch(**tree_map(torch.Tensor.cpu, fields_of(batch)))
 
     def update_priorities(self, indices, td_errors):
-        super().update_priorities(indices, td_errors)
-        if self.has_diverged:
+        self.on_device.copy_changes()
+        indices, td_errors = torch.as_tensor(indices), torch.as_tensor(td_errors, dtype=torch.float64).detach()
+        assign(
+            self.on_device.priorities, self.on_device.reprioritized(indices.to(self.device), td_errors.to(self.device))
+        )
+        self.sampler.updates += 1
+        if self.on_device.priorities["has_diverged"]:
             raise DivergedError("A TD error is NaN or infinite.")
+
+    def state_views(self):
+        self.on_device.fetch_priorities()
+        return super().state_views()
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.on_device.reload()
 
 
 def replay_class(kind):

@@ -92,3 +92,61 @@ class Restless(Line):
         if reward == 0:
             self.goal = self.np_random.choice([-2, 1, 2, 9])
         return reward
+
+
+class Tolled(Line):
+    """Its reward reads a toll from `info`, which depends on the step and is absent from the first two.
+
+    As in highway-env's parking-v0, falling off costs 5 more than `compute_reward` says.
+    """
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return super().compute_reward(achieved_goal, desired_goal, info) - info.get("costs", {}).get("toll", 0)
+
+    def step(self, action):
+        observation, reward, terminated, truncated, info = super().step(action)
+        info |= {"costs": {"toll": toll_at(self.t)}} if self.t > 2 else {}
+        return observation, reward - toll_at(self.t) - 5 * (self.place == -3), terminated, truncated, info
+
+
+def toll_at(t):
+    return t / 64 if t > 2 else 0
+
+
+class Lock(gym.Env):
+    """Its one goal is to get seven tumblers right in a row. Each has two of the eight keys that fit.
+
+    The higher of the two also scratches it, which `compute_reward` reads in `info` if `scratches` cost anything.
+    With a `cue`, the keys depend on a sign that only the first observation shows.
+    """
+
+    action_space = spaces.Discrete(8)
+    observation_space = spaces.Dict(
+        observation=spaces.Box(-1, 1, (2,)), achieved_goal=spaces.Box(0, 7, (1,)), desired_goal=spaces.Box(0, 7, (1,))
+    )
+
+    def __init__(self, cue=False, scratches=0.0):
+        self.cue, self.scratches = cue, scratches
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.place, self.sign = 0, 0, self.np_random.choice([-1, 1]) if self.cue else 1
+        return self.observe(), {}
+
+    def observe(self):
+        goals = {"achieved_goal": np.float32([self.place]), "desired_goal": np.float32([7])}
+        return {"observation": np.float32([self.sign * (self.t == 0), self.place % 2]), **goals}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        cost = self.scratches and self.scratches * info["scratched"]
+        return -1.0 * (achieved_goal != desired_goal).any(axis=-1) - cost
+
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return (achieved_goal == desired_goal).all(axis=-1)
+
+    def step(self, action):
+        self.place += int(action % 4 == self.place % 2 + 2 * (self.sign > 0))
+        self.t += 1
+        observation, info = self.observe(), {"scratched": bool(action >= 4), "is_success": self.place == 7}
+        reward = self.compute_reward(observation["achieved_goal"], observation["desired_goal"], info)
+        return observation, reward, self.place == 7, self.t == 7, info

@@ -6,6 +6,8 @@ import math
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rltrain.storage.migrations.configs import migrate_config
 from rltrain.storage.migrations.runs import implied_task, stored_config
 
@@ -59,6 +61,17 @@ def _from_format_2(parts: dict[str, Any], task: dict[str, Any]) -> None:
         training["checks"] = None
         if "data" in training["buffer"]:
             training["buffer"]["revision"] = 1
+        for replay in (training["buffer"], training["buffer"].get("data"), training["buffer"].get("online")):
+            _add_extra_columns(replay if isinstance(replay, dict) else {})
+
+
+def _add_extra_columns(replay: dict[str, Any]) -> None:
+    """A recurrent run's memories were the one extra column of its replay, as bytes."""
+    if "memories" in replay and "heads" in replay:
+        rows = replay.pop("memories")
+        replay["extras"] = {"memories": [np.zeros(rows.shape[1] // 4, np.float32), rows]}
+    if "goal_rule" in replay:
+        replay["goal_rule"]["evidence"] = {}
 
 
 def _env_of_policy(env: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,69 @@
+"""Features together, through the command. Each score is out of reach without either feature."""
+
+import numpy as np
+import pytest
+
+from rltrain.replay import sequences
+
+GRU = "network.memory=gru trainer.batch_size=64 agent.lr=3e-3 trainer.eval_every=null trainer.eval_episodes=20"
+LOCK = "agent=auto env.id=goals:Lock network.hidden=[32] trainer.eval_every=null trainer.log_every=1000 buffer.capacity=4000"
+CUE = "env.id=controls:Cue data.source=logs.npz"
+
+
+@pytest.fixture(autouse=True)
+def _short_sequences(monkeypatch):
+    """Tracing takes as long as a sequence is."""
+    monkeypatch.setattr(sequences, "LENGTH", 4)
+
+
+def write_cue_logs(share_right):
+    """Episodes of `controls:Cue`, whose last action is the right one this often."""
+    random = np.random.default_rng(0)
+    signs, actions = random.choice([-1, 1], 100), random.integers(2, size=(100, 3))
+    actions[:, 2] = (signs > 0) == (random.random(100) < share_right)
+    states = np.zeros((100, 4, 2), np.float32)
+    states[:, 0, 0], states[..., 1] = signs, np.arange(4)
+    ends = np.tile([False, False, True], 100)
+    rewards = ends * (actions[:, 2] == (signs > 0)).repeat(3)
+    pairs = {"observations": states[:, :3].reshape(-1, 2), "next_observations": states[:, 1:].reshape(-1, 2)}
+    np.savez("logs.npz", **pairs, actions=actions.ravel(), rewards=np.float32(rewards), terminals=ends)
+
+
+@pytest.mark.parametrize(
+    ("share_right", "overrides"),
+    [
+        (1.0, "agent=bc data.updates=60 trainer.total_steps=0"),
+        (0.5, "agent=iql data.updates=150 trainer.total_steps=0"),
+        (0.5, "agent=auto data.updates=150 trainer.total_steps=60 data.share=0.5"),
+    ],
+)
+def test_a_memory_learns_from_logs(train, share_right, overrides):
+    """With no memory, the score is that of a coin."""
+    write_cue_logs(share_right)
+    assert train(GRU, CUE, overrides).summary["eval_return"] == 1
+
+
+def test_a_memory_learns_with_hindsight(train, monkeypatch):
+    monkeypatch.setattr(sequences, "LENGTH", 7)
+    run = train(GRU, LOCK.replace("trainer.eval_every=null", ""), "+env.kwargs.cue=true trainer.total_steps=3000")
+    assert run.summary["success_rate"] == 1
+
+
+def test_hindsight_learns_a_reward_that_reads_info(train):
+    """The best return is -6, with no scratch."""
+    run = train(LOCK, "+env.kwargs.scratches=0.3 trainer.total_steps=3000 trainer.batch_size=64 agent.lr=3e-3")
+    assert "Hindsight is on" in run.out
+    assert run.summary["eval_return"] == -6
+
+
+@pytest.mark.parametrize(
+    "overrides", [f"{CUE} data.updates=10", "env.id=goals:Tolled buffer.n_step=2 env.frame_stack=2"]
+)
+def test_they_resume_exactly(train, stopping_after, overrides):
+    write_cue_logs(0.5)
+    settings = "agent=auto network.memory=gru trainer.compile=eager trainer.total_steps=120 trainer.batch_size=40"
+    with stopping_after(80):
+        assert train(settings, overrides, folder="stopped").summary["status"] == "interrupted"
+    resumed = train(settings, overrides, folder="stopped")
+    assert (resumed.weights, resumed.summary["resume_exact"]) == (train(settings, overrides).weights, True)
+    assert "Hindsight is off" not in resumed.err
