@@ -68,7 +68,6 @@ _NAMES_BY_MODULE = {
     "sampler.hooks": "Collect DirectSamplerHook StepsHook",
     "sampler.modes": "SamplerExecutionMode",
     "sweeps.ray_tasks": "RayLauncher",
-    "sweeps.saved_jobs": "SavedJobs",
     "sweeps.search": "OptunaSearch",
 }
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}

@@ -2,39 +2,52 @@
 
 import argparse
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
-from rltrain.config.arguments import quoted
+from rltrain.cli import train
+from rltrain.config.arguments import quoted, tidy
 from rltrain.config.resumed import overridden
-from rltrain.run.job import Origin, run_job
+from rltrain.run.hydra_app import run_hydra
+from rltrain.run.job import run_job
 from rltrain.storage.folder import RunFolder
-from rltrain.storage.manifest import Manifest
+from rltrain.storage.manifest import Job, Manifest
+from rltrain.sweeps.saved_jobs import restore_launcher, resume_jobs
 from rltrain.utils.overrides import typed_values
 
 
 def main(arguments: list[str]) -> int:
-    description = "Continues a run or a sweep from its folder alone."
-    parser = argparse.ArgumentParser("rltrain resume", description=description)
+    parser = argparse.ArgumentParser("rltrain resume", description="Continues a run or a sweep from its folder alone.")
     parser.add_argument("folder", metavar="DIR")
     parser.add_argument("overrides", nargs="*", default=[], help="such as trainer.total_steps=2e6 or sampler=processes")
     options = parser.parse_args(arguments)
-    if (manifest := Manifest(Path(options.folder).expanduser().absolute())).file.exists():
-        return _resume_sweep(manifest, options.overrides)
-    folder = RunFolder.of_run(options.folder)
-    origin = Origin(command=["rltrain", "resume", *arguments])
-    run_job(folder.path, lambda: overridden(folder.config(), options.overrides), origin)
+    manifest, overrides = Manifest(Path(options.folder).expanduser().absolute()), options.overrides
+    sweep_dir = f"hydra.sweep.dir={quoted(str(manifest.folder))}"
+    if manifest.search:
+        return train.main(_with_overrides(manifest.search, [*overrides, sweep_dir]))
+    if manifest.file.exists():
+        _resume_grid(manifest, overrides, sweep_dir)
+    else:
+        folder, command = RunFolder.of_run(options.folder), ["rltrain", "resume", *arguments]
+        run_job(folder.path, lambda: Job(overridden(folder.config(), overrides), command))
     return 0
 
 
-def _resume_sweep(manifest: Manifest, overrides: list[str]) -> int:
-    from rltrain.cli import train
+def _with_overrides(command: list[str], overrides: list[str]) -> list[str]:
+    replaced = tuple(f"{key}=" for key in typed_values(overrides))
+    if "hydra/launcher=" in replaced:
+        replaced += ("hydra.launcher.",)
+    return [*(word for word in command if not word.startswith(replaced)), *overrides]
 
-    folder = f"hydra.sweep.dir={quoted(str(manifest.folder))}"
-    if manifest.search:
-        replaced = tuple(f"{key}=" for key in typed_values([*overrides, folder]))
-        if "hydra/launcher=" in replaced:
-            replaced += ("hydra.launcher.",)
-        return train.main([*(word for word in manifest.search if not word.startswith(replaced)), *overrides, folder])
-    launcher = [override for override in overrides if override.startswith("hydra/launcher=")]
-    others = ",".join(quoted(override) for override in overrides if override not in launcher)
-    sweeper = [f"hydra.sweeper.overrides=[{others}]", f"hydra.sweeper.keeps_launcher={not launcher}"]
-    return train.main(["-m", "hydra/sweeper=saved", *sweeper, *launcher, folder])
+
+def _resume_grid(manifest: Manifest, overrides: list[str], sweep_dir: str) -> None:
+    """The jobs need no composing, but their launcher works only within a Hydra sweep."""
+
+    def sweeper(hydra_context: Any, task_function: Any, config: Any) -> Any:
+        restore_launcher(config, manifest, overrides)
+        supervisor = supervise(hydra_context, task_function, config)
+        return SimpleNamespace(sweep=lambda arguments: resume_jobs(supervisor, overrides))
+
+    arguments = tidy(["-m", sweep_dir, *(word for word in overrides if word.startswith("hydra/launcher="))])
+    with train.supervising(arguments) as supervise:
+        run_hydra(arguments, lambda _: None, sweeper=sweeper)

@@ -38,7 +38,7 @@ def explain(error: Exception, arguments: list[str]) -> RltrainError:
         )
         if not name:
             group, _, name = group.rpartition("/")
-        options = [option for option in error.options if option != "saved"]
+        options = list(error.options)
         by_id = f" For a Gymnasium id, write env.id={name}." if group == "env" and re.search(r"-v\d|:", name) else ""
         return SettingError(
             group, f"there is no option {name}.{by_id or suggest(name, options)} Options: {', '.join(options)}."

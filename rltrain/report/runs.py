@@ -120,7 +120,7 @@ class Found:
                 self.left_out_settings.append(settings_of(_config(stored)))
             return
         config = _config(stored)
-        task = Task(**summary["task"]) if summary.get("task") else Task.of_run(stored, config)
+        task = Task(**summary["task"]) if summary.get("task") else stored.task()
         if summary.get("task"):
             if task.changes(Task(evaluation_settings(config))) and stored.checkpoints.states():
                 # config.yaml has been edited since the score was recorded.

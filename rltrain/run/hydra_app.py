@@ -37,10 +37,10 @@ _read_header, _read_mode = ConfigSource._get_header_dict, Hydra.get_mode
 _build_plugin, build_launcher = Plugins._instantiate, Plugins.instantiate_launcher
 
 
-def run_hydra(arguments: list[str], task: TaskFunction, supervise: Callable[..., Any] | None = None) -> None:
+def run_hydra(arguments: list[str], task: TaskFunction, **plugins: Callable[..., Any]) -> None:
     """Composes a config and calls `task` with it, or starts a sweeper. Afterwards Hydra is as it was found.
 
-    In a sweep, `supervise` replaces `Plugins.instantiate_launcher`. Without it, no config file can start a sweep.
+    `plugins` may have a function that builds a sweep's `launcher` or its `sweeper`. With none, there is no sweep.
     """
 
     class Parser(argparse.ArgumentParser):
@@ -59,13 +59,14 @@ def run_hydra(arguments: list[str], task: TaskFunction, supervise: Callable[...,
         (utils, "run_and_report", lambda function: function()),
         (config_loader_impl, "create_defaults_list", _defaults_list),
         (ConfigSource, "_get_header_dict", staticmethod(_read_header_leniently)),
-        (Hydra, "get_mode", _read_mode if supervise and may_set_mode else lambda *_, **__: None),
+        (Hydra, "get_mode", _read_mode if plugins and may_set_mode else lambda *_, **__: None),
         (Plugins, "_instantiate", _instantiate),
-        (Plugins, "instantiate_launcher", staticmethod(supervise or build_launcher)),
+        *((Plugins, f"instantiate_{kind}", staticmethod(build)) for kind, build in plugins.items()),
     ]
     # A launcher pickles the resolver, and Hydra hands its cached value on to each job.
     OmegaConf.register_new_resolver("unique", _unique, replace=True, use_cache=True)
     _unique.cache_clear()
+    allow_own_launcher_configs()
     with _own_singletons(), contextlib.ExitStack() as undo:
         for owner, name, replacement in replacements:
             undo.callback(setattr, owner, name, vars(owner)[name])

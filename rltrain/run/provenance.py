@@ -5,17 +5,12 @@ import subprocess
 from collections.abc import Iterator
 from typing import Any
 
+from rltrain.config.secrets import salted_digests
 from rltrain.inspection.script import code_digest
-from rltrain.inspection.source import (
-    file_name,
-    imports_in,
-    is_installed,
-    module_file,
-    parsed,
-    source_of,
-    syntax,
-)
+from rltrain.inspection.source import file_name, imports_in, is_installed, module_file, parsed, source_of, syntax
+from rltrain.storage.manifest import Job
 from rltrain.storage.task import module_of, targets_in
+from rltrain.system import shell
 from rltrain.system.toolchain import find_program
 from rltrain.utils.errors import RltrainError
 from rltrain.utils.imports import LIVE_PREFIX, locate
@@ -33,19 +28,34 @@ def users_code(config: dict[str, Any]) -> dict[str, str]:
     return dict(sorted(hashes.items()))
 
 
-def users_syntax(config: dict[str, Any]) -> dict[str, str]:
-    """A digest of each of those modules that comments, docstrings and layout do not change."""
-    return {name: short_hash(syntax(parsed(source))) for name, source in sorted(_sources(config))}
+def provenance_of(job: Job, config: dict[str, Any], earlier: dict[str, Any] | None) -> dict[str, Any]:
+    """How a run was first started. Each later start is added to the `earlier` record under `resumes`."""
+    start = {
+        "command": shell.join(job.command),
+        "commit": _git_commit(),
+        "tuned": job.tuned,
+        "files": users_code(config),
+        "syntax": _users_syntax(config),
+        "config_files": job.config_files,
+        "variables": salted_digests(config),
+    }
+    return earlier | {"resumes": [*earlier["resumes"], start]} if earlier else start | {"resumes": []}
 
 
 def edited_files(config: dict[str, Any], summary: dict[str, Any]) -> list[str]:
-    """The user's files whose code is another than when the run began."""
-    provenance, now = summary.get("provenance", {}), users_syntax(config)
-    hashes, same = provenance.get("files", {}), dict(now.items() & provenance.get("syntax", {}).items())
+    """The user's files whose code has changed since the run began."""
+    provenance = summary.get("provenance") or {"files": {}, "syntax": {}}
+    same = dict(_users_syntax(config).items() & provenance["syntax"].items())
+    hashes = provenance["files"]
     return [name for name, new in users_code(config).items() if hashes.get(name, new) != new and name not in same]
 
 
-def git_commit() -> str | None:
+def _users_syntax(config: dict[str, Any]) -> dict[str, str]:
+    """A digest of each of the user's modules that comments, docstrings and layout do not change."""
+    return {name: short_hash(syntax(parsed(source))) for name, source in sorted(_sources(config))}
+
+
+def _git_commit() -> str | None:
     """Of the current folder, with `-dirty` if tracked files differ from it."""
     if git := find_program("git"):
         with contextlib.suppress(OSError, subprocess.SubprocessError):

@@ -15,9 +15,9 @@ from omegaconf import DictConfig
 
 from rltrain.config.arguments import config_flags, quoted, tidy
 from rltrain.inspection.script import bound_values
+from rltrain.run.composing import run_single
 from rltrain.run.hydra_app import run_hydra
 from rltrain.run.job import JobFailedError
-from rltrain.run.single import run_composed
 from rltrain.storage.folder import RunFolder
 from rltrain.system.signals import Stopped
 from rltrain.system.watchdog import SIGNAL
@@ -68,7 +68,7 @@ def _run(arguments: list[str]) -> Path:
 
     def task(composed: DictConfig) -> float:
         folders.append(Path(HydraConfig.get().runtime.output_dir))
-        return run_composed(composed, arguments, in_script=True)
+        return run_single(composed, arguments, "script")
 
     run_hydra(arguments, task)
     return folders[0]
@@ -83,7 +83,7 @@ def _id_of(env: Any) -> str:
     if module != "__main__" and getattr(sys.modules.get(module), name, None) is env:
         return f"{module}:{name}"
     name = f"{LIVE_PREFIX}:{name.rpartition('.')[2].strip('<>')}"
-    # Many envs go by the name `lambda` or `partial`, or come from one maker of closures.
+    # Many envs go by the name `lambda` or `partial`, or are closures of one function.
     if bound := bound_values(env):
         name += f"_{hash_of(bound.encode())[:6]}"
     LIVE_OBJECTS[name] = env

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from rltrain.config.schema import Config
 from rltrain.config.secrets import comparison_tags, is_reference, value_of
 from rltrain.inspection.script import ScriptValues
 from rltrain.inspection.source import reachable_code
@@ -66,41 +67,41 @@ class _Inputs:
 class TaskWatch:
     """Tells an env's inputs from its outputs, by what changes while it runs."""
 
-    def __init__(self, config: dict[str, Any], earlier: Task | None = None, in_script: bool = False) -> None:
+    def __init__(self, config: Config, earlier: Task | None = None, in_script: bool = False) -> None:
         """`earlier` is the run's stored task. `in_script` is whether `rltrain.train` asked for the run."""
-        env, training_env = evaluated_env(config), {k: v for k, v in config["env"].items() if k != "eval_kwargs"}
-        evaluated = _Inputs(env, config["seed"], in_script)
-        trained = evaluated if env == training_env else _Inputs(training_env, config["seed"], in_script)
-        self._inputs, self._written = {evaluated, trained}, _written[str(env.get("id"))]
+        stored = config.to_dict()
+        env, training_env = evaluated_env(stored), config.env.without("eval_kwargs").to_dict()
+        evaluated = _Inputs(env, config.seed, in_script)
+        trained = evaluated if env == training_env else _Inputs(training_env, config.seed, in_script)
+        self._inputs, self._written = {evaluated, trained}, _written[str(config.env.id)]
         contents = evaluated.contents()
         training = contents if trained is evaluated else trained.contents()
-        self._training_names = {*training, *trained.code.files, *targets_in(training_env)}
         self.task = Task(
-            evaluation_settings(config),
+            evaluation_settings(stored),
             training | contents | _variables(env),
             evaluated.code.files | {name: digest for name, digest in users_code(env).items() if name in contents},
             training_only=[name for name in training if name not in contents],
             written=sorted({*self._written, *(earlier.written if earlier else ())}),
         )
-        if opponent := saved_opponent(config):
+        if opponent := saved_opponent(stored):
             self.task.sources[OPPONENT] = opponent
             self.task.contents |= _weights_of(opponent)
         self._paths = trained.paths | evaluated.paths
         self._stats = {name: _stats(path) for name, path in self._paths.items()}
         self._values = self._live_values()
-
-    def training_edits(self, earlier: Task) -> list[str]:
-        """What the training env is made of, and has changed since `earlier`."""
-        return [name for name in earlier.edits(self.task) if name in self._training_names]
+        in_training = {*training, *trained.code.files, *targets_in(training_env)}
+        self.env_edits = [name for name in earlier.edits(self.task) if name in in_training] if earlier else []
+        """The code and data of the training env that have changed since `earlier`."""
+        self.evaluation_changes = earlier.changes(self.task) if earlier else []
 
     def note_writes(self) -> None:
-        """Takes whatever has changed since the last look for the env's own doing."""
+        """Counts the files and globals that have changed since the last check as the env's own output."""
         values = self._live_values()
         self._written |= {name for name in values | self._values if values.get(name) != self._values.get(name)}
         self.task.written = sorted({*self.task.written, *self._written, *self._touched_files()})
 
     def note_edits(self) -> None:
-        """Takes files that have changed since the last look for someone else's doing."""
+        """Counts the files that have changed since the last check as edits to the task."""
         for name in self._touched_files():
             self.task.contents[name] = _hash_of_data(self._stats[name])
 

@@ -1,8 +1,10 @@
 """A run's folder: its lock, config and summary."""
 
+import functools
 import json
 import logging
 import math
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Self
@@ -73,9 +75,30 @@ class RunFolder:
             return {}
         return migrate_summary(summary, self.path) if {"status", "env_steps"} <= summary.keys() else {}
 
-    def task(self) -> Task:
-        """The one that its scores belong to. Call only for a run that has been saved."""
-        return Task(**self.summary().get("task") or self.checkpoints.load_latest(["record"])["record"]["task"])
+    def saved_run(self) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
+        """The config that a resume must match, and the latest checkpoint. Until its first checkpoint, any run may start here."""
+        if self.checkpoints.states():
+            # The checkpoint's copy of the config, since config.yaml may have been edited.
+            checkpoint = self.checkpoints.load_latest()
+            return checkpoint["config"], checkpoint
+        if (summary := self.summary()).get("checkpoint_step") is not None:
+            return self.config(), None
+        for file in (self.config_file, self.summary_file, self.path / "metrics.jsonl"):
+            if file.exists() and "weights_sha256" not in summary and not self.checkpoints.best.exists():
+                raise RltrainError(f"{self.path} holds a {file.name} that is no run's. Choose another hydra.run.dir.")
+        return None, None
+
+    def task(self, checkpoint: dict[str, Any] | None = None) -> Task:
+        """That of the checkpoint's scores, or else of the summary's. Only the summary has what the env wrote on closing."""
+        latest = self.summary().get("task") or {"settings": {}, "written": []}
+        task = Task(**checkpoint["record"]["task"] if checkpoint else latest)
+        return replace(task, written=sorted({*task.written, *latest["written"]}))
+
+    def write_config(self, config: dict[str, Any]) -> None:
+        write_text(self.config_file, config_file_text(config))
+
+    def has_config(self, config: dict[str, Any]) -> bool:
+        return self.config_file.exists() and self.config_file.read_bytes() == config_file_text(config).encode()
 
     def has_finished(self, goal: dict[str, Any]) -> bool:
         return (goal | {"status": "finished"}).items() <= self.summary().items()
@@ -100,14 +123,12 @@ class RunFolder:
         """Fields that are not given keep their values, unless the run starts `afresh` or they came with the last score."""
         counters = {"env_steps": 0, "updates": 0, "train_seconds": 0.0, "resume_exact": True}
         blank = counters | dict.fromkeys(("eval_return", "best_eval_return", "weights_sha256", "checkpoint_step"))
-        if not hasattr(self, "_versions"):
-            self._versions = {name: metadata.version(name) for name in _PACKAGES}
         kept = {} if afresh else self.summary()
         if "eval_return" in fields:
             kept = {name: value for name, value in kept.items() if not name.endswith(("_rate", "held_out"))}
         summary = {"status": status} | blank | kept | {"status": status, "error": None} | fields
         write_text(
-            self.summary_file, json.dumps(summary | {"versions": self._versions, "format": FORMAT}, indent=2) + "\n"
+            self.summary_file, json.dumps(summary | {"versions": _versions(), "format": FORMAT}, indent=2) + "\n"
         )
 
     def remove_if_unused(self) -> None:
@@ -118,6 +139,11 @@ class RunFolder:
             self.lock.path.unlink(missing_ok=True)
             if self.path.resolve() != Path.cwd() and not any(self.path.iterdir()):
                 self.path.rmdir()
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    return {name: metadata.version(name) for name in _PACKAGES}
 
 
 def read_config(path: Path) -> dict[str, Any]:

@@ -2,14 +2,14 @@
 
 import json
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from rltrain.storage.folder import RunFolder
 from rltrain.storage.migrations import FORMAT, migrate_manifest
 from rltrain.system.files import patiently, write_text
-from rltrain.utils.budget import budget_of, clock_of
+from rltrain.utils.budget import Budget, clock_of
 from rltrain.utils.errors import RltrainError
 from rltrain.utils.overrides import typed_values, varying_keys
 
@@ -18,15 +18,19 @@ FILE_NAME = "sweep.json"
 
 @dataclass
 class Job:
-    name: str
-    overrides: list[str]
+    """A run as it was asked for, alone or in a sweep."""
+
     config: dict[str, Any]
-    """Validated, with `auto` and `null` not yet filled in."""
-    tuned: str | None
+    """In the form that is stored, with each `auto` still open. A sweep has validated it."""
+    command: list[str]
+    """The one that runs this job alone."""
+    overrides: list[str] = field(default_factory=list)
+    tuned: str | None = None
+    """The preset that applies."""
     config_files: dict[str, str] = field(default_factory=dict)
-    """The hash of each of the user's that it was composed from."""
-    command: list[str] = field(default_factory=list)
-    """The one that would run it alone."""
+    """The hash of each of the user's files that the config was composed from."""
+    name: str = ""
+    """In a sweep, its folder's name."""
 
 
 class Manifest:
@@ -56,16 +60,15 @@ class Manifest:
         return RunFolder(self.folder / job.name)
 
     def swept_keys(self) -> list[str]:
-        """Those that vary at one seed. A key that was only typed along with some later seeds compares nothing."""
+        """The keys that the sweep compares: those that vary among the jobs of one seed."""
         by_seed = defaultdict(list)
         for job in self.jobs.values():
             by_seed[job.config["seed"]].append(typed_values(job.overrides))
         return list(dict.fromkeys(key for typed in by_seed.values() for key in varying_keys(typed)))
 
     def least_budget(self, job: Job) -> int:
-        """An extension may be taken back as far as it has not been trained yet."""
-        folder, budget = self.folder_of(job), budget_of(job.config)
-        if not folder.config_file.exists():
+        """The shortest budget that the job may be given. An extension may be taken back as far as it is still untrained."""
+        if not (folder := self.folder_of(job)).config_file.exists():
             return int(job.config["trainer"]["schedule_steps"] or 1)
-        began_with = folder.config()["trainer"]["schedule_steps"]
-        return int(min(budget, max(began_with, clock_of(folder.summary())[0])))
+        budget = replace(Budget.stored(job.config), schedule_length=Budget.stored(folder.config()).schedule_length)
+        return budget.shortest(clock_of(folder.summary())[0])

@@ -4,7 +4,7 @@ import dataclasses
 import json
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 from rltrain.utils.budget import has_env
 from rltrain.utils.trees import merged, walk
@@ -27,7 +27,7 @@ class Task:
     contents: dict[str, str] = field(default_factory=dict)
     """A digest of each definition, data file, global and opponent that the env uses, by the name that messages show."""
     sources: dict[str, str] = field(default_factory=dict)
-    """What runs recorded before they had `contents`: each file's SHA-256, and the opponent's folder."""
+    """Each file's SHA-256, and the opponent's folder. They are compared where one side has no `contents` for them."""
     training_only: list[str] = field(default_factory=list)
     """The `contents` that evaluation does not use. They are no part of the task, but the policy depends on them."""
     written: list[str] = field(default_factory=list)
@@ -57,10 +57,6 @@ class Task:
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
-
-    @classmethod
-    def of_run(cls, folder: Any, *_: Any) -> Self:
-        return cls(**folder.task().to_json())
 
 
 def evaluated_env(config: dict[str, Any]) -> dict[str, Any]:

@@ -8,13 +8,12 @@ from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
 from rltrain.config.flat import INCIDENTAL, settings_of
+from rltrain.config.schema import Config, EnvConfig
 from rltrain.run.task import VARIABLE, TaskWatch
 from rltrain.storage.manifest import Job
 from rltrain.storage.task import SAMPLE_KEYS, Task, evaluation_settings, listing
 from rltrain.sweeps.supervisor import Supervisor
-from rltrain.utils.budget import budget_of, is_offline, with_budget
 from rltrain.utils.errors import RltrainError
-from rltrain.utils.imports import locate
 from rltrain.utils.overrides import typed_values
 from rltrain.utils.trees import merged
 from rltrain.utils.users_code import short_hash
@@ -46,27 +45,27 @@ class StudyGuard:
         for example in self._study.user_attrs.get("examples", {}).values():
             self._check_config_files(example)
         for job in [*samples, *trained]:
-            self._check_task(TaskWatch(job.config).task)
+            self._check_task(TaskWatch(Config.from_dict(job.config)).task)
         self._supervisor.warn_of_edits(trained)
         self._study.set_user_attr("fixed", fixed)
 
     def add(self, jobs: Sequence[Job]) -> None:
         """Call with jobs that have trained. A job's process may have loaded an env that was edited meanwhile."""
         for job in jobs:
-            attributes, task = self._study.user_attrs, Task.of_run(self._supervisor.manifest.folder_of(job))
+            attributes, task = self._study.user_attrs, self._supervisor.manifest.folder_of(job).task()
             known = self._check_task(task)
             written = sorted({*known.written, *task.written})
             joint = Task({}, task.contents | known.contents, task.sources | known.sources, written=written).to_json()
             if joint != attributes.get("task"):
                 self._study.set_user_attr("task", joint)
             if job.config_files and (key := short_hash(job.config_files)) not in attributes.get("examples", {}):
-                example = {"overrides": job.overrides, "files": job.config_files, "settings": _digests(job.config)}
+                example = {"overrides": job.overrides, "files": job.config_files, "settings": _digests(job)}
                 self._study.set_user_attr("examples", attributes.get("examples", {}) | {key: example})
 
     def warn_of_searched_tasks(self, sample: Job) -> None:
-        """No refusal: only the user knows whether an env's argument changes its rewards, or only its observations."""
+        """It only warns, since only the user knows whether an env's argument changes its rewards, or only its observations."""
         for key in self._searched:
-            if changes_task(sample.config, key):
+            if changes_task(Config.from_dict(sample.config), key):
                 pinned = key.replace("env.kwargs.", "env.eval_kwargs.")
                 cure = f" To score every trial in the same env, add +{pinned}=VALUE." if pinned != key else ""
                 log.warning("Searching %s gives each trial another task, so their scores do not compare.%s", key, cure)
@@ -77,15 +76,15 @@ class StudyGuard:
         except RltrainError:
             # The search no longer offers that file.
             return
-        before, now = example["settings"], _digests(job.config)
+        before, now = example["settings"], _digests(job)
         keys = [key for key in before | now if before.get(key) != now.get(key)]
         if keys and job.config_files != example["files"]:
             self._refuse(f"{listing(keys)} in your config files since this study began")
 
     def _check_task(self, task: Task) -> Task:
-        """Returns the study's."""
+        """Returns the study's task."""
         known = Task(**self._study.user_attrs.get("task", {"settings": {}}))
-        # A password may have to change, and nothing tells it from a price. A warning names such a variable.
+        # A password may have to change, and cannot be told from a setting. So a changed variable only gets a warning.
         if edits := [name for name in known.edits(task, self._searched) if not name.startswith(VARIABLE)]:
             self._refuse(f"{listing(edits)} since this study began")
         return known
@@ -95,35 +94,37 @@ class StudyGuard:
         raise RltrainError(f"{cause}, so scores would not compare. Choose another hydra.sweep.dir{study}.")
 
 
-def changes_task(config: dict[str, Any], key: str) -> bool:
+def changes_task(config: Config, key: str) -> bool:
     """Whether another value of `key` would change what the run's score means."""
-    if key in ("env", "trainer.total_steps", "trainer.eval_opponent") or (key == "data.updates" and is_offline(config)):
+    if key in ("env", "trainer.total_steps", "trainer.eval_opponent", config.budget.key):
         return True
-    if not key.startswith(("env.", "trainer.")) or key in SAMPLE_KEYS or _is_above_the_score(config["env"], key):
+    if not key.startswith(("env.", "trainer.")) or key in SAMPLE_KEYS or _leaves_the_score_alone(config.env, key):
         return False
     # An item of a list counts as the whole list.
     path = list(itertools.takewhile(lambda part: not part.isdecimal(), key.split(".")))
-    value = functools.reduce(lambda node, part: node.get(part) if isinstance(node, dict) else None, path, config)
+    stored = config.to_dict()
+    value = functools.reduce(lambda node, part: node.get(part) if isinstance(node, dict) else None, path, stored)
     overlay: Any = dict.fromkeys(value, "other") if isinstance(value, dict) else "other"
     for part in reversed(path):
         overlay = {part: overlay}
-    return evaluation_settings(merged(config, overlay)) != evaluation_settings(config)
+    return evaluation_settings(merged(stored, overlay)) != evaluation_settings(stored)
 
 
-def _is_above_the_score(env: dict[str, Any], key: str) -> bool:
+def _leaves_the_score_alone(env: EnvConfig, key: str) -> bool:
     """Whether `key` is an argument of a wrapper that changes only observations, or rewards that the score leaves out."""
     import gymnasium as gym
 
     with contextlib.suppress(ValueError, LookupError, TypeError):
         position, name = key.removeprefix("env.wrappers.").split(".")[:2]
-        wrapper = locate(key, env["wrappers"][int(position)]["_target_"])
+        wrapper = env.wrappers[int(position)].cls
         kinds = (gym.ObservationWrapper, gym.RewardWrapper) if env.get("score") == "inner" else gym.ObservationWrapper
         return name != "_target_" and issubclass(wrapper, kinds)
     return False
 
 
-def _digests(config: dict[str, Any]) -> dict[str, str]:
+def _digests(job: Job) -> dict[str, str]:
     """Of the settings for the whole budget, of which pruning gives a job only a part at first."""
-    settings = settings_of(with_budget(config, config["trainer"]["schedule_steps"] or budget_of(config)))
+    config = Config.from_dict(job.config)
+    settings = settings_of(config.updated({config.budget.key: config.budget.schedule_length}).to_dict())
     ignored = (*INCIDENTAL, "trainer.schedule_steps")
     return {key: short_hash(value) for key, value in settings.items() if not key.startswith(ignored)}

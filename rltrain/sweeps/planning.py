@@ -1,7 +1,6 @@
 """Validates a batch of jobs, and finds each one's folder by its config."""
 
 import contextlib
-import copy
 import json
 import logging
 import re
@@ -14,15 +13,14 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
-from rltrain.config.composed import own_config_files, tuned_name
 from rltrain.config.parsing import parse
 from rltrain.config.saved import flat_settings, is_free
 from rltrain.config.secrets import revealed
 from rltrain.run.assembly import dry_run
-from rltrain.run.single import job_config
+from rltrain.run.composing import job_of
 from rltrain.storage.manifest import Job, Manifest
 from rltrain.sweeps.names import name_for
-from rltrain.utils.budget import budget_of
+from rltrain.utils.budget import Budget
 from rltrain.utils.errors import RltrainError, SettingError
 from rltrain.utils.overrides import typed_values, varying_keys
 from rltrain.utils.settings import Natural, check
@@ -41,31 +39,30 @@ class Planner:
         """Jobs that differ in nothing but the seed are composed once, since that is slow."""
 
     def draft(self, overrides: Sequence[str]) -> Job:
-        """A job with no folder yet. Raises what would have refused it."""
-        seed = typed_values(overrides).get("seed", "")
+        """A validated job with no folder yet. Raises whatever would refuse it."""
+        typed, arguments = typed_values(overrides), [*self._flags, *overrides]
+        seed = typed.get("seed", "")
         others = tuple(word for word in overrides if word != f"seed={seed}")
-        command = ["rltrain", *self._flags, *overrides]
         if seed.isdecimal() and (alike := self._by_other_overrides.get(others)):
-            config = copy.deepcopy(alike.config) | {"seed": check("seed", int(seed), Natural)}
-            return replace(alike, name="", overrides=list(overrides), config=config, command=command)
+            config = alike.config | {"seed": check("seed", int(seed), Natural)}
+            return replace(alike, config=config, command=["rltrain", *arguments], overrides=list(overrides))
         composed = self._loader.load_sweep_config(self._sweep_config, list(overrides))
         # A config may refer to Hydra's own keys.
         HydraConfig.instance().set_config(composed)
-        context, typed = HydraConfig.get(), typed_values(overrides)
         with read_write(composed), open_dict(composed):
             del composed["hydra"]
-        requested = parse(job_config(composed, context, typed, None), typed)
-        config = requested.to_dict()
-        if (identity := _identity(config | {"seed": 0})) not in self._checked:
+        job = job_of(composed, arguments)
+        requested = parse(job.config, typed)
+        job = replace(job, config=requested.to_dict(), overrides=list(overrides))
+        if (identity := _identity(job.config | {"seed": 0})) not in self._checked:
             dry_run(requested, self._runs_here)
             self._checked.add(identity)
-        job = Job("", list(overrides), config, tuned_name(context), own_config_files(context), command)
         if not re.search(r"\$\{[^}]*(seed|hydra:|now:)", str(OmegaConf.to_container(composed))):
             self._by_other_overrides[others] = job
         return job
 
     def plan(self, batch: Sequence[Sequence[str]]) -> list[Job]:
-        """Records nothing unless every job is sound."""
+        """Records nothing unless every job is valid."""
         swept, drafts = varying_keys([typed_values(overrides) for overrides in batch]), []
         for overrides in batch:
             try:
@@ -85,16 +82,16 @@ class Planner:
         keys = ["trial", *swept] if stem else varying_keys(earlier + typed)
         names = {_identity(job.config): job.name for job in manifest.jobs.values()}
         claimed = {names.get(_identity(draft.config)) for draft in drafts}
-        spare = defaultdict(list)
+        extendable = defaultdict(list)
         # A trial may go on with its own folders alone.
         prefix = f"trial-{stem}" if stem else ""
         for job in manifest.jobs.values():
             if job.name not in claimed and job.name.startswith(prefix):
-                spare[_identity(job.config, loose_but_for=swept)].append(job)
+                extendable[_identity(job.config, swept)].append(job)
         taken = {name.lower() for name in manifest.jobs}
         for draft, values in zip(drafts, typed, strict=True):
             if (identity := _identity(draft.config)) not in names:
-                alike = spare[_identity(draft.config, loose_but_for=swept)]
+                alike = extendable[_identity(draft.config, swept)]
                 if shorter := [job for job in alike if manifest.least_budget(job) <= _budget(draft)]:
                     alike.remove(longest := max(shorter, key=_budget))
                     names[identity] = longest.name
@@ -114,22 +111,22 @@ def _warn_of_repeats(drafts: Sequence[Job], swept: Sequence[str]) -> None:
         alike[_identity(draft.config)].append(" ".join(f"{key}={values[key]}" for key in swept if key in values))
     if repeats := [names for names in alike.values() if len(names) > 1]:
         log.warning(
-            "%d of the jobs have the very settings of another, and are run once: such as `%s` and `%s`.",
+            "%d of the jobs have the same settings as another, and are run once: such as `%s` and `%s`.",
             len(drafts) - len(alike), *repeats[0][:2],
         )  # fmt: skip
 
 
-def _identity(config: dict[str, Any], loose_but_for: Sequence[str] | None = None) -> str:
-    """A loose identity leaves out what may change on resume, unless the sweep is comparing it."""
-    # Older sweeps stored the values of environment variables, where the same command now gives references.
+def _identity(config: dict[str, Any], swept: Sequence[str] | None = None) -> str:
+    """Equal for equal configs. Given the `swept` keys, it leaves out all others that may change on resume."""
+    # A value and a reference to a variable that holds it give the same job.
     with contextlib.suppress(SettingError):
         config = revealed(config)
     settings = flat_settings(config)
-    if loose_but_for is not None:
-        compared = tuple(loose_but_for)
+    if swept is not None:
+        compared = tuple(swept)
         settings = {key: value for key, value in settings.items() if not is_free(key) or key.startswith(compared)}
     return json.dumps(settings, sort_keys=True)
 
 
 def _budget(job: Job) -> int:
-    return budget_of(job.config)
+    return Budget.stored(job.config).length

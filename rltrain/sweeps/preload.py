@@ -3,14 +3,14 @@
 import importlib
 import signal
 
-from rltrain.sweeps.parallel import worker_must_stop
+from rltrain.sweeps.worker import must_stop
 from rltrain.system.signals import stop_signals
 from rltrain.system.terminal import outlive_closed_output
 from rltrain.utils.imports import load_libraries
 
 # Between jobs a signal is only noted: a worker that died of it would take the others along before they had saved.
 for number in stop_signals():
-    signal.signal(number, lambda *_: worker_must_stop.set())
+    signal.signal(number, lambda *_: must_stop.set())
 outlive_closed_output()
 
 load_libraries()

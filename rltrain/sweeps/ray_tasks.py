@@ -12,9 +12,8 @@ from typing import Any
 from rltrain.distributed.connection import connect
 from rltrain.distributed.worker import enter_worker, last_line
 from rltrain.storage.manifest import Job, Manifest
-from rltrain.sweeps.task import train_job
+from rltrain.sweeps.worker import Worker
 from rltrain.system.signals import Stopped, StopRequest
-from rltrain.system.terminal import writing_as
 from rltrain.utils.errors import SettingError
 from rltrain.utils.imports import keep_ray_local, require_extra
 from rltrain.utils.settings import Natural, NonNegative, check
@@ -49,9 +48,9 @@ class RayLauncher:
             # Ray's native calls cannot pass on a signal's exception.
             stop.is_deferred = True
             self._check_fits(ray.cluster_resources())
-            amounts = {"num_cpus": self.num_cpus, "num_gpus": self.num_gpus, "memory": int(self.memory_gb * 1e9)}
+            needs = {"num_cpus": self.num_cpus, "num_gpus": self.num_gpus, "memory": int(self.memory_gb * 1e9)}
             # Ray frees GPU memory by ending the worker with its job, but only if `ray.remote` itself gets `num_gpus`.
-            options: dict[str, Any] = amounts | {"resources": self.resources, "max_retries": self.max_retries}
+            options: dict[str, Any] = needs | {"resources": self.resources, "max_retries": self.max_retries}
             task: Any = ray.remote(**options)(_train)
             pending = {task.remote(manifest.folder, job.name): manifest.folder_of(job) for job in jobs}
             while pending and not stop.is_set():
@@ -63,7 +62,7 @@ class RayLauncher:
                     folder = pending.pop(future)
                     if problem and not folder.is_in_use():
                         folder.record_failure(problem)
-            # A running job gets this as a SIGINT. Those that wait go first, or they would take its place.
+            # A running job gets this as a SIGINT. Waiting jobs are cancelled first, or they would take its place.
             for future in reversed(pending):
                 ray.cancel(future, recursive=False)
             while any(folder.is_in_use() for folder in pending.values()):
@@ -74,9 +73,9 @@ class RayLauncher:
     def _check_fits(self, offered: dict[str, float]) -> None:
         """Ray would wait for ever. A cluster may still grow, but this machine will not."""
         asked = {"CPU": self.num_cpus, "GPU": self.num_gpus, "memory": self.memory_gb * 1e9} | self.resources
-        for name, amount in asked.items():
-            if amount > offered.get(name, 0):
-                problem = f"each job asks for {amount:g} of {name}, and Ray has {offered.get(name, 0):g}."
+        for name, needed in asked.items():
+            if needed > offered.get(name, 0):
+                problem = f"each job asks for {needed:g} of {name}, and Ray has {offered.get(name, 0):g}."
                 if not self.address:
                     raise SettingError("hydra.launcher", problem)
                 log.warning("Waiting for the cluster to grow: %s", problem)
@@ -85,9 +84,8 @@ class RayLauncher:
 def _train(folder: Path, name: str) -> str | None:
     """Returns any problem that the job could not note in its own folder."""
     enter_worker()
-    manifest = Manifest(folder)
-    if name not in manifest.jobs:
+    if name not in Manifest(folder).jobs:
         return f"The node {socket.gethostname()} does not see {folder}. Put hydra.sweep.dir on a shared file system."
-    with writing_as(name, is_foreground=False), contextlib.suppress(Stopped):
-        train_job(manifest, name)
+    with contextlib.suppress(Stopped):
+        Worker(folder).train(name)
     return None

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.plugins import Plugins
@@ -17,13 +17,13 @@ from hydra.utils import instantiate
 from omegaconf import DictConfig
 
 from rltrain.config.arguments import config_flags
+from rltrain.config.schema import Config
 from rltrain.storage.folder import shown_path
 from rltrain.storage.manifest import Job
 from rltrain.sweeps.comparable import StudyGuard
 from rltrain.sweeps.supervisor import Supervisor
 from rltrain.system import shell
 from rltrain.system.resources import usable_cores
-from rltrain.utils.budget import budget_of, has_env, is_offline, with_budget
 from rltrain.utils.errors import RltrainError, SettingError, describe
 from rltrain.utils.imports import require_extra
 from rltrain.utils.overrides import typed_values
@@ -63,15 +63,16 @@ class OptunaSearch(Sweeper):
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
         self._config, self._loader = config, hydra_context.config_loader
-        supervisor: Any = Plugins.instance().instantiate_launcher(hydra_context, task_function, config)
-        self._supervisor: Supervisor = supervisor
+        self._supervisor = cast(
+            Supervisor, Plugins.instance().instantiate_launcher(hydra_context, task_function, config)
+        )
 
     def sweep(self, arguments: list[str]) -> None:
         from rltrain.sweeps.search_space import read_space
 
         supervisor = self._supervisor
         self._space = space = read_space([*self._params, *arguments], self._config, self._loader)
-        samples = self._draft_an_end()
+        samples = self._sample_jobs()
         self._study = study = self._open_study()
         if searched := {key for trial in study.trials for key in trial.params} & {"env", "env.id"}:
             self._space = space = read_space([*self._params, *arguments], self._config, self._loader, searched)
@@ -84,22 +85,21 @@ class OptunaSearch(Sweeper):
         guard.warn_of_searched_tasks(samples[0])
         log.info("Searching %s, in %d trials.", ", ".join(space.distributions), self._trials)
         log.info("Folder: %s", shown_path(supervisor.manifest.folder))
-        jobs = 1 if supervisor.kind == "BasicLauncher" else usable_cores()
-        at_once = self._at_once or math.ceil(jobs / (len(space.repeats())))
+        jobs = 1 if supervisor.is_serial else usable_cores()
+        at_once = self._at_once or math.ceil(jobs / len(space.repeats()))
         # Trials that a stop cut short go on from their checkpoints.
-        stopped = [trial for trial in study.trials if not trial.state.is_finished() and self._is_whole(trial.params)]
-        trials = {trial.number: trial.params for trial in stopped}
+        stopped = [trial for trial in study.trials if not trial.state.is_finished()]
+        trials = {trial.number: trial.params for trial in stopped if trial.params.keys() == space.distributions.keys()}
         while trials or self._trials_left() > 0:
             self._run(trials or dict(self._ask() for _ in range(min(at_once, self._trials_left()))))
             trials = {}
         supervisor.conclude(offers_resume=False)
-        supervisor.jobs.clear()
         # Again, since the first time has scrolled away.
         guard.warn_of_searched_tasks(samples[0])
         self._show_best()
 
-    def _draft_an_end(self) -> list[Job]:
-        """Refuses a search that fails at both ends of its space, as one with a wrong key or fixed value does."""
+    def _sample_jobs(self) -> list[Job]:
+        """The jobs of a trial at one end of the space. If both ends are refused, a key or a fixed value is wrong."""
         low, high = self._space.ends()
         try:
             return self._draft(low)
@@ -132,9 +132,6 @@ class OptunaSearch(Sweeper):
     def _trials_left(self) -> int:
         return int(self._trials - sum(trial.state.is_finished() for trial in self._study.get_trials(deepcopy=False)))
 
-    def _is_whole(self, params: dict[str, Any]) -> bool:
-        return params.keys() == self._space.distributions.keys()
-
     def _ask(self) -> tuple[int, dict[str, Any]]:
         # Seeded for each trial, so that a search that was stopped asks what an unbroken one would.
         seed = derive_seed(self._sampler.seed, len(self._study.get_trials(deepcopy=False)))
@@ -146,16 +143,19 @@ class OptunaSearch(Sweeper):
         return trial.number, trial.params
 
     def _draft(self, params: dict[str, Any]) -> list[Job]:
-        words = [*self._space.fixed, *as_overrides(params, self._space.distributions)]
+        words = [*self._space.fixed, *self._space.overrides(params)]
         jobs = [self._supervisor.planner.draft([*words, *repeat]) for repeat in self._space.repeats()]
-        if not all(has_env(job.config) for job in jobs):
-            raise SettingError("hydra/sweeper", "a search ranks scores, and with no env there are none. Name an env.")
-        if self._ranges and (unknown := [job for job in jobs if self._range_of(job) is None]):
-            raise SettingError("hydra.sweeper.ranges", f"has no entry for {unknown[0].config['env'].get('id')}.")
+        for job in jobs:
+            if not (config := Config.from_dict(job.config)).has_env:
+                raise SettingError(
+                    "hydra/sweeper", "a search ranks scores, and with no env there are none. Name an env."
+                )
+            if self._ranges and not self._range_of(job):
+                raise SettingError("hydra.sweeper.ranges", f"has no entry for {config.env.id}.")
         return jobs
 
     def _range_of(self, job: Job) -> list[float] | None:
-        names = (typed_values(job.overrides).get("env"), job.config["env"].get("id"))
+        names = (typed_values(job.overrides).get("env"), Config.from_dict(job.config).env.id)
         return next((self._ranges[name] for name in names if name in self._ranges), None)
 
     def _run(self, trials: dict[int, dict[str, Any]]) -> None:
@@ -164,7 +164,7 @@ class OptunaSearch(Sweeper):
 
         for percent in _PERCENTS_OF_THE_BUDGET if self._prunes else (100,):
             frozen = {trial.number: trial for trial in self._study.get_trials(deepcopy=False)}
-            # A search that was stopped has judged some trials at this point already.
+            # A search that was stopped may have reported some trials at this point already.
             due = {
                 number: params for number, params in trials.items() if percent not in frozen[number].intermediate_values
             }
@@ -182,12 +182,7 @@ class OptunaSearch(Sweeper):
                         continue
                     self._study.tell(number, state=TrialState.PRUNED)
                     outcome = f"is pruned, with {score:.5g} after {percent}% of its steps"
-                log.info(
-                    "Trial %d %s: %s",
-                    number,
-                    outcome,
-                    " ".join(as_overrides(trials.pop(number), self._space.distributions)),
-                )
+                log.info("Trial %d %s: %s", number, outcome, " ".join(self._space.overrides(trials.pop(number))))
 
     def _scores(self, trials: dict[int, dict[str, Any]], percent: int) -> dict[int, float]:
         jobs: dict[int, list[Job]] = {}
@@ -213,29 +208,21 @@ class OptunaSearch(Sweeper):
             best = self._study.best_trial
         except ValueError:
             raise RltrainError("Every trial failed.") from None
-        overrides = [*self._space.fixed, *as_overrides(best.params, self._space.distributions)]
-        command = shell.join(["rltrain", *config_flags(self._supervisor.arguments), *overrides])
-        log.info(
-            "The best is trial %d, at %.5g. Having been picked, it will score lower on new seeds.",
-            best.number,
-            best.value,
-        )
-        log.info("%s", command)
+        overrides = [*config_flags(self._supervisor.arguments), *self._space.fixed, *self._space.overrides(best.params)]
+        log.info("The best is trial %d, at %.5g. Having been picked, it will score lower on new seeds.", best.number, best.value)  # fmt: skip
+        log.info("%s", shell.join(["rltrain", *overrides]))
 
 
 def _shortened(job: Job, percent: int) -> Job:
     """Its schedules keep their whole length, so that the extended job is the job that was asked for."""
-    trainer, budget = job.config["trainer"], budget_of(job.config)
-    config = job.config | {"trainer": trainer | {"schedule_steps": trainer["schedule_steps"] or budget}}
-    if percent < 100 and is_offline(config):
-        budget = math.ceil(budget * percent / 100)
-    elif percent < 100:
-        # On a whole round, which would otherwise stay short.
-        round_steps = config["sampler"]["num_envs"] * config["sampler"]["steps_per_collect"]
-        warm_up = trainer["learning_starts"] if isinstance(trainer["learning_starts"], int) else 0
-        steps = warm_up + (budget - warm_up) * percent / 100
-        budget = min(math.ceil(steps / round_steps) * round_steps, budget)
-    return replace(job, config=with_budget(config, budget))
+    config = Config.from_dict(job.config)
+    budget, starts = config.budget, config.trainer.learning_starts
+    warm_up = starts if isinstance(starts, int) and not budget.is_offline else 0
+    # It stops on a whole round, since a round that is cut short would stay short.
+    round_length = 1 if budget.is_offline else config.sampler.num_envs * config.sampler.steps_per_collect
+    rounds = math.ceil((warm_up + (budget.length - warm_up) * percent / 100) / round_length)
+    changes = {budget.key: min(rounds * round_length, budget.length), "trainer.schedule_steps": budget.schedule_length}
+    return replace(job, config=config.updated(changes).to_dict())
 
 
 def _anchored(word: str) -> str:
@@ -243,21 +230,3 @@ def _anchored(word: str) -> str:
     if match := re.fullmatch(r"""(hydra\.sweeper\.storage)=['"]?sqlite:///(?!/)(.+?)['"]?""", word):
         return f"{match[1]}={QuotedString(f'sqlite:///{Path(match[2]).absolute()}', Quote.single).with_quotes()}"
     return word
-
-
-def as_overrides(params: dict[str, Any], distributions: Mapping[str, Any] | None = None) -> list[str]:
-    """Rounding keeps the best trial's command line readable, and the trial runs with the rounded values."""
-    spans = distributions or {}
-    return [f"{key}={_rounded(v, spans.get(key)) if isinstance(v, float) else v}" for key, v in params.items()]
-
-
-def _rounded(value: float, span: Any) -> float:
-    """To four digits, or to more where the range is so narrow that four would leave under 100 values."""
-    low, high = getattr(span, "low", value), getattr(span, "high", value)
-    digits = 4
-    if low < high:
-        values_in_range = (high - low) / 10 ** (math.floor(math.log10(max(abs(low), abs(high)))) - 3)
-        digits += 0 if values_in_range >= 100 else math.ceil(4 - math.log10(values_in_range))
-    rounded = float(f"{value:.{digits}g}")
-    # A range may have been changed since a stopped trial drew its value.
-    return float(min(max(rounded, low), high)) if span and low <= value <= high else rounded

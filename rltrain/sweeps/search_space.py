@@ -1,6 +1,7 @@
 """Reads Hydra's sweep syntax as Optuna's distributions."""
 
 import itertools
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -28,7 +29,12 @@ class SearchSpace:
         """The overrides that set each of a trial's jobs apart."""
         return list(itertools.product(*self.envs, *([self.seeds] if self.seeds else [])))
 
+    def overrides(self, params: dict[str, Any]) -> list[str]:
+        """Rounding keeps the best trial's command line readable, and the trial runs with the rounded values."""
+        return [f"{key}={_rounded(value, self.distributions.get(key))}" for key, value in params.items()]
+
     def ends(self) -> list[dict[str, Any]]:
+        """The params with each key at its lowest, and at its highest."""
         spans: dict[str, Any] = self.distributions
         values = {key: getattr(span, "choices", None) or (span.low, span.high) for key, span in spans.items()}
         return [{key: listed[end] for key, listed in values.items()} for end in (0, -1)]
@@ -79,3 +85,16 @@ def _distribution(override: Override) -> BaseDistribution:
         return CategoricalDistribution(list(override.sweep_string_iterator()))
     except (ValueError, IndexError) as error:
         raise SettingError(override.key_or_group, f"cannot be searched: {error}") from None
+
+
+def _rounded(value: Any, span: Any) -> Any:
+    """To four digits, or to more where the range is so narrow that four would leave under 100 values."""
+    if not isinstance(value, float):
+        return value
+    low, high, digits = getattr(span, "low", value), getattr(span, "high", value), 4
+    if low < high:
+        values_in_range = (high - low) / 10 ** (math.floor(math.log10(max(abs(low), abs(high)))) - 3)
+        digits += 0 if values_in_range >= 100 else math.ceil(4 - math.log10(values_in_range))
+    rounded = float(f"{value:.{digits}g}")
+    # A range may have been changed since a stopped trial drew its value.
+    return float(min(max(rounded, low), high)) if span and low <= value <= high else rounded

@@ -9,6 +9,7 @@ import pytest
 from support import USER, linux_only, tiny
 
 from rltrain import load_policy
+from rltrain.run.composing import job_of
 from rltrain.sweeps.planning import Planner
 from rltrain.system import files
 
@@ -54,10 +55,10 @@ def test_a_size_past_its_limit_gets_one_line(rltrain, words):
 def test_jobs_that_differ_in_seed_are_composed_once_unless_it_is_referred_to(sweep, monkeypatch, more, compositions):
     drafts, seen = [], []
     monkeypatch.setattr(Planner, "place", lambda _, jobs: drafts.extend(jobs) or [])
-    monkeypatch.setattr("rltrain.sweeps.planning.dry_run", lambda config, _: seen.append(config))
-    monkeypatch.setattr("rltrain.sweeps.planning.prepare_imports", lambda config: seen.append(None))
+    monkeypatch.setattr("rltrain.sweeps.planning.dry_run", lambda *_: None)
+    monkeypatch.setattr("rltrain.sweeps.planning.job_of", lambda *given: seen.append(given) or job_of(*given))
     assert sweep("env.id=toys:Toy seed=1,2,3 agent.lr=0.1,0.2", more).out.startswith("Checking 6 jobs.")
-    assert (seen.count(None), sorted(job.config["seed"] for job in drafts)) == (compositions, [1, 1, 2, 2, 3, 3])
+    assert (len(seen), sorted(job.config["seed"] for job in drafts)) == (compositions, [1, 1, 2, 2, 3, 3])
 
 
 @linux_only

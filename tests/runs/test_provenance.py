@@ -77,7 +77,7 @@ def test_a_typed_file_wins_over_a_preset(rltrain):
 
 def test_no_job_is_dropped_in_silence(sweep):
     assert (
-        "1 of the jobs have the very settings of another"
+        "1 of the jobs have the same settings as another"
         in sweep("trainer.batch_size=16,16.0 trainer.total_steps=2").err
     )
 

@@ -9,8 +9,7 @@ from optuna.storages import JournalStorage, journal
 from support import AGENTS, composed, field
 
 from rltrain.sweeps.comparable import changes_task
-from rltrain.sweeps.search import as_overrides
-from rltrain.sweeps.search_space import read_space
+from rltrain.sweeps.search_space import SearchSpace, read_space
 
 
 def trials():
@@ -51,7 +50,7 @@ def test_each_agent_has_a_space_that_leaves_set_keys_alone(agent):
         space = read_space(fixed, compose("config", fixed, return_hydra_config=True), None)
     assert len(space.distributions) >= 5
     for end in space.ends():
-        assert composed(*fixed, *as_overrides(end)).agent.get("gamma") == 0.5
+        assert composed(*fixed, *space.overrides(end)).agent.get("gamma") == 0.5
 
 
 def test_no_trial_takes_over_anothers_folder(sweep, rltrain, monkeypatch):
@@ -85,7 +84,7 @@ TIPPED = "env.wrappers=[{_target_:markets.Tipping,tip:1}]"
     ],
 )
 def test_which_searched_keys_change_the_task(key, fixed, changes):
-    assert changes_task(composed("env=gym", "env.id=markets:Stall", *fixed.split()).to_dict(), key) == changes
+    assert changes_task(composed("env=gym", "env.id=markets:Stall", *fixed.split()), key) == changes
 
 
 def test_searching_a_reward_is_told_how_to_score_trials_alike(sweep):
@@ -95,6 +94,6 @@ def test_searching_a_reward_is_told_how_to_score_trials_alike(sweep):
 
 @pytest.mark.parametrize(("low", "high"), [(0.9999, 0.99999), (1000.0, 1000.5), (0.12344, 0.98766), (-1.0001, -1.0)])
 def test_rounding_keeps_values_distinct_and_in_range(low, high):
-    spans = {"x": optuna.distributions.FloatDistribution(low, high)}
-    values = [float(as_overrides({"x": x}, spans)[0][2:]) for x in np.linspace(low, high, 50).tolist()]
+    space = SearchSpace(distributions={"x": optuna.distributions.FloatDistribution(low, high)})
+    values = [float(space.overrides({"x": x})[0][2:]) for x in np.linspace(low, high, 50).tolist()]
     assert (len(set(values)), min(values) >= low, max(values) <= high) == (50, True, True)
