@@ -113,7 +113,7 @@ def prepare(requested: Config, checkpoint: dict[str, Any] | None, cleanup: conte
     check_sizes(config, model)
     buffer, learner_class = _own_buffer(run, may_use_device=True)
     description = describe_built(config, model, core.traits.wrappers if core else ())
-    inexact = _load_saved_weights(model, checkpoint["policy"]) if checkpoint else []
+    inexact = checkpoint["inexact"] + _load_saved_weights(model, checkpoint["policy"]) if checkpoint else []
     if policy and not checkpoint:
         load_initial_weights(model, policy)
         warn_of_other_settings(policy, description)
