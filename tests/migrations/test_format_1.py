@@ -30,10 +30,19 @@ def weights_of(folder):
     return flat(Checkpoints(folder).load_latest()["policy"]["weights"])
 
 
+def unbroken(rltrain, name):
+    """The final weights of a new run with the stored config."""
+    Path("configs").mkdir()
+    text = config_file_text(read_config(FORMAT_1 / name / "config.yaml"))
+    Path("configs/old.yaml").write_text(text + "hydra: {output_subdir: null}")
+    assert rltrain("--config-dir", "configs", "--config-name", "old", "hydra.run.dir=unbroken").status == 0
+    return weights_of(Path("unbroken"))
+
+
 @pytest.mark.parametrize("name", [*AGENTS, "game", "nature", "impala", "own", "own_ppo"])
-def test_a_run_opens_and_goes_on(rltrain, name):
+def test_a_run_opens_and_goes_on_to_the_weights_of_an_unbroken_one(rltrain, name):
     folder = copy_of(name)
-    before = summary_of(folder)
+    before, halfway = summary_of(folder), weights_of(folder)
     assert load_policy(folder)._model.sha256() == before["weights_sha256"]
     if Checkpoints(folder).best.exists():
         assert json.loads(rltrain("eval", folder, "--best", "--json").out)["return_mean"] == before["best_eval_return"]
@@ -42,23 +51,12 @@ def test_a_run_opens_and_goes_on(rltrain, name):
     assert after["updates"] > before["updates"] > 0
     assert ("has changed" in resumed.err, after["resume_exact"]) == (name in MENDED, "not exact" not in resumed.err)
     assert MENDED.get(name, "") in resumed.err
-
-
-@pytest.mark.parametrize("name", ["dqn", "ppo", "sac", "own", "own_ppo"])
-def test_a_resumed_run_ends_where_its_config_file_trains_to(rltrain, name):
-    """Only to rounding, since the saved half came from another processor."""
-    folder = copy_of(name)
-    Path("configs").mkdir()
-    Path("configs/old.yaml").write_text(
-        config_file_text(read_config(folder / "config.yaml")) + "hydra: {output_subdir: null}"
-    )
-    assert rltrain("--config-dir", "configs", "--config-name", "old", "hydra.run.dir=unbroken").status == 0
-    halfway = weights_of(folder)
-    rltrain("resume", folder)
-    agrees, stayed = (np.abs(weights_of(folder) - other) <= 2e-4 for other in (weights_of(Path("unbroken")), halfway))
-    # Adam turns the rounding noise of a gradient that should be 0, as before this one's batch norm, into whole steps.
-    assert agrees.mean() >= (0.85 if name == "own" else 1)
-    assert stayed.mean() < 0.85
+    if name in ("dqn", "ppo", "sac", "own", "own_ppo"):
+        # Only to rounding, since the saved half came from another processor.
+        agrees, stayed = (np.abs(weights_of(folder) - other) <= 2e-4 for other in (unbroken(rltrain, name), halfway))
+        # Adam turns the rounding noise of a gradient that should be 0, as before this one's batch norm, into whole steps.
+        assert agrees.mean() >= (0.85 if name == "own" else 1)
+        assert stayed.mean() < 0.85
 
 
 def test_an_old_command_line_goes_on_in_its_folder(rltrain):

@@ -5,16 +5,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from rltrain.agents.ppo import PPO
-from rltrain.envs.builders import GymEnvs
-from rltrain.learning.adam import initial_moments, minimize
-from rltrain.learning.agent import Agent
-from rltrain.learning.losses import td_loss, weighted_mean
-from rltrain.logs.loggers import NoLogger
-from rltrain.networks.encoders import feature_size
-from rltrain.networks.functional import Network
-from rltrain.sampler.hooks import Collect, DirectSamplerHook
-from rltrain.specs.batch import TransitionBatch
+from rltrain import Collect, DirectSamplerHook, GymEnvs, NoLogger, TransitionBatch
+from rltrain.agents import PPO, Agent
+from rltrain.agents.kit import Network, feature_size, initial_moments, minimize, td_loss, weighted_mean
 from rltrain.specs.spaces import Space
 from rltrain.utils.errors import SettingError
 from rltrain.utils.settings import Fraction
