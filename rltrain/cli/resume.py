@@ -7,8 +7,8 @@ from typing import Any
 
 from rltrain.cli import train
 from rltrain.config.arguments import quoted, tidy
+from rltrain.config.hydra_app import run_hydra
 from rltrain.config.resumed import overridden
-from rltrain.run.hydra_app import run_hydra
 from rltrain.run.job import run_job
 from rltrain.storage.folder import RunFolder
 from rltrain.storage.manifest import Job, Manifest

@@ -8,8 +8,8 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 from rltrain.config.arguments import tidy
+from rltrain.config.hydra_app import run_hydra
 from rltrain.run.composing import run_single
-from rltrain.run.hydra_app import run_hydra
 from rltrain.sweeps.supervisor import Supervisor
 from rltrain.utils.errors import RltrainError
 

@@ -2,18 +2,19 @@
 
 import contextlib
 import enum
+import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self, get_args
 
-from hydra.errors import InstantiationException
-from hydra.utils import instantiate
-
-from rltrain.config.secrets import for_instantiate, is_reference, value_of
+from rltrain.config.secrets import is_reference, value_of
 from rltrain.utils.errors import RltrainError, SettingError, describe, suggest
 from rltrain.utils.imports import locate, signature
 from rltrain.utils.settings import check
+
+_DIRECTIVES = ("_partial_", "_args_", "_recursive_", "_convert_")
+"""The keys of a node that say how to build it, as in Hydra, and are not arguments."""
 
 
 class FrozenMapping(Mapping[str, Any]):
@@ -117,7 +118,7 @@ class Component:
         """
         target = self.cls
         parameters, _ = parameters_of(target)
-        names = [name for name in self.arguments if not (str(name).startswith("_") and name.endswith("_"))]
+        names = [name for name in self.arguments if name not in _DIRECTIVES]
         check_names(self.key, self.target, target, names, supplied, unchecked)
         # A user's annotations may be looser than they look.
         is_strict = self.is_built_in or _extends_an_agent(target)
@@ -132,7 +133,7 @@ class Component:
         """The constructor with its arguments filled in. Of further keywords, it passes on those that the class takes."""
         parameters, takes_any = parameters_of(self.cls)
         with self.naming_errors():
-            constructor = instantiate(for_instantiate(self.key, self.to_dict()), _partial_=True, _convert_="all")
+            constructor = self._partial()
 
         def construct(*positional: Any, **offered: Any) -> Any:
             with self.naming_errors():
@@ -152,8 +153,25 @@ class Component:
         except (RltrainError, OSError):
             raise
         except Exception as error:
-            cause = error.__cause__ if isinstance(error, InstantiationException) and error.__cause__ else error
-            raise SettingError(f"{self.key}._target_", f"building {self.target} failed: {describe(cause)}") from error
+            raise SettingError(f"{self.key}._target_", f"building {self.target} failed: {describe(error)}") from error
+
+    def _partial(self) -> Callable[..., Any]:
+        """Follows Hydra's `instantiate`, which is slow, and which would take a `${` in a password for an interpolation."""
+        values = _live(self.key, self.arguments, builds_nodes=self.get("_recursive_", True))
+        keywords = {name: value for name, value in values.items() if name not in _DIRECTIVES}
+        return functools.partial(self.cls, *values.get("_args_", ()), **keywords)
+
+
+def _live(key: str, value: Any, builds_nodes: bool) -> Any:
+    """An argument as its constructor gets it, with nested nodes built and environment variables read."""
+    if isinstance(value, Mapping) and "_target_" in value and builds_nodes:
+        nested = Component.from_dict(key, value)
+        return nested._partial() if nested.get("_partial_") else nested.build()
+    if isinstance(value, Mapping):
+        return {name: _live(f"{key}.{name}", item, builds_nodes) for name, item in value.items()}
+    if isinstance(value, tuple):
+        return [_live(f"{key}.{index}", item, builds_nodes) for index, item in enumerate(value)]
+    return value_of(key, value) if is_reference(value) else value
 
 
 @contextlib.contextmanager
@@ -187,7 +205,11 @@ def check_names(
 
 def parameters_of(target: Any) -> tuple[dict[str, inspect.Parameter], bool]:
     """The named parameters, and whether it takes any other keyword too."""
-    everything = signature(target).parameters
+    try:
+        everything = signature(target).parameters
+    except ValueError:
+        # Some built-in types have no signature.
+        return {}, True
     named = {name: p for name, p in everything.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
     return named, any(p.kind is p.VAR_KEYWORD for p in everything.values())
 

@@ -36,7 +36,8 @@ def plain_config(composed: DictConfig) -> dict[str, Any]:
 def checked_config(composed: DictConfig, context: HydraConf, typed: Collection[str]) -> dict[str, Any]:
     config = plain_config(composed)
     _check_choices(config, context, typed)
-    _drop_tuned_priorities(config, context, typed)
+    if _has_only_tuned_priorities(config, context, typed):
+        return config | {"buffer": {name: value for name, value in config["buffer"].items() if name != "per"}}
     return config
 
 
@@ -46,13 +47,13 @@ def tuned_name(context: HydraConf) -> str | None:
     return name if name != "none" and name in _tuned_options(context) else None
 
 
-def _drop_tuned_priorities(config: dict[str, Any], context: HydraConf, typed: Collection[str]) -> None:
-    """A tuned file's `buffer.per` keys would otherwise be all the `per` of a buffer that has none."""
+def _has_only_tuned_priorities(config: dict[str, Any], context: HydraConf, typed: Collection[str]) -> bool:
+    """Whether a tuned file's `buffer.per` keys have been merged into a buffer that has no priorities."""
     name = tuned_name(context)
-    if name and not any(key.startswith("buffer.per") for key in typed):
-        tuned = OmegaConf.select(OmegaConf.load(_tuned_options(context)[name]), "buffer.per")
-        if tuned and tuned == config["buffer"].get("per"):
-            del config["buffer"]["per"]
+    if not name or any(key.startswith("buffer.per") for key in typed):
+        return False
+    tuned = OmegaConf.select(OmegaConf.load(_tuned_options(context)[name]), "buffer.per")
+    return bool(tuned and tuned == config["buffer"].get("per"))
 
 
 def _check_choices(config: dict[str, Any], context: HydraConf, typed: Collection[str]) -> None:

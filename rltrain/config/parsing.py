@@ -11,9 +11,10 @@ import torch
 from rltrain import agents
 from rltrain.config.components import Component, is_subclass, parameters_of
 from rltrain.config.conflicts import refuse_conflicts
-from rltrain.config.saved import DEVICE_KEYS
 from rltrain.config.schema import (
     AUTO,
+    DEVICE_KEYS,
+    OPTIONAL_ARGUMENTS,
     BufferConfig,
     Config,
     DataSettings,
@@ -39,14 +40,6 @@ OPTIMIZER_KEYS = {field.name: field for field in fields(OptimizerSettings) if fi
 """The keys of the `optimizer` section that are rltrain's. The others are those of a `torch.optim` class."""
 
 _SPACES = ("observation_space", "action_space")
-_OPTIONAL: dict[str, Any] = {
-    "eval_kwargs": {},
-    "index_kwarg": None,
-    "drop_keys": (),
-    "score": "inner",
-    "unit_free": False,
-}
-"""A user's own env builder or normalizer need not take these arguments while they have these values."""
 _OFFLINE_UPDATES = 50_000
 
 
@@ -89,7 +82,7 @@ def parse(raw: Mapping[str, Any], typed_keys: Collection[str] = ()) -> Config:
 
 def parse_env(env: EnvConfig, may_be_unnamed: bool = True) -> EnvConfig:
     if env.get("id", "") is None and not may_be_unnamed:
-        raise SettingError("env.id", "this family of envs needs one. Add env.id=NAME.")
+        raise SettingError("env.id", "is not set. Add env.id=NAME.")
     env = env.without_leftovers(_at_default(env)).checked(undecided={"env.id": None}, unchecked=("wrappers",))
     wrappers = [wrapper.checked(wrapper.first_parameter).updated(_partial_=True) for wrapper in env.wrappers]
     return env.updated(wrappers=wrappers)
@@ -105,7 +98,7 @@ def _full_path(name: str) -> str:
 
 
 def _at_default(component: Component) -> list[str]:
-    return [name for name, value in component.arguments.items() if _OPTIONAL.get(name, ...) == value]
+    return [k for k, v in component.to_dict().items() if OPTIONAL_ARGUMENTS.get(f"{component.key}.{k}", ...) == v]
 
 
 def _untyped(component: Component, names: Iterable[str], typed_keys: Collection[str]) -> list[str]:
@@ -168,7 +161,7 @@ def torch_options(optimizer: Component) -> Component:
 def _logger(logger: Component) -> Component:
     logger = logger.checked(("run_dir", "start_step"))
     if not hasattr(logger.cls, "log"):
-        raise SettingError(f"{logger.key}._target_", f"{logger.target} is no class with a log method.")
+        raise SettingError(f"{logger.key}._target_", f"{logger.target} is not a class with a log method.")
     if logger.is_built_in and hasattr(logger.cls, "extra"):
         require_extra(logger.cls.extra, "logger", logger.cls.extra)
     return logger

@@ -103,7 +103,7 @@ def _check_fits_env(config: Config, spec: EnvSpec) -> None:
         raise SettingError("agent", f"{name} cannot act in {actions}. These can: {', '.join(fitting)}.")
     for key, default in _GAME_DEFAULTS.items():
         if getattr(config.trainer, key) != default and not spec.is_game:
-            raise SettingError(f"trainer.{key}", "is unused, since this env is no two-player game.")
+            raise SettingError(f"trainer.{key}", "is unused, since this env is not a two-player game.")
 
 
 def _value_at(stored: Any, key: str, default: Any = REMOVED) -> Any:

@@ -28,6 +28,15 @@ REMOVED: Any = object()
 """As a value for `Config.updated`, it takes an argument away, so that the class's own default applies."""
 EXPLORATION_KEYS = ("epsilon", "exploration_noise")
 """The agent's hyperparameters that `sampler.exploration_spread` applies to."""
+DEVICE_KEYS = ("device", "trainer.tf32", "trainer.overlap", "trainer.replay_on")
+OPTIONAL_ARGUMENTS: dict[str, Any] = {
+    "env.eval_kwargs": {},
+    "env.index_kwarg": None,
+    "env.drop_keys": [],
+    "env.score": "inner",
+    "normalizer.unit_free": False,
+}
+"""A user's own class need not take these arguments while they have these values."""
 
 _MAY_BE_AUTO = ("trainer.learning_starts", "trainer.updates_per_step")
 _LABELS = ("tag", "tags")

@@ -9,7 +9,7 @@ import hashlib
 import logging
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -54,7 +54,9 @@ def is_reference(value: Any) -> bool:
 
 
 def variables_in(node: Any) -> list[str]:
-    return sorted({name for _, text in _texts(node) for name in _VARIABLE.findall(text)})
+    names: set[str] = set()
+    map_text(lambda _, text: names.update(_VARIABLE.findall(text)), node)
+    return sorted(names)
 
 
 def value_of(key: str, reference: str) -> Any:
@@ -75,36 +77,19 @@ def revealed(config: Any) -> Any:
     return map_text(lambda path, text: value_of(_key(path), text) if is_reference(text) else text, config)
 
 
-def for_instantiate(key: str, node: Any) -> Any:
-    """Hydra would take a `${` in a password for an interpolation, so each value is handed over by a call."""
-
-    def as_call(path: TreePath, text: str) -> Any:
-        if not is_reference(text):
-            return text
-        value = value_of(_key((key, *path)), text)
-        return {"_target_": f"{__name__}.{_call.__name__}", "function": lambda: value}
-
-    return map_text(as_call, node)
-
-
 def salted_digests(node: Any) -> dict[str, str]:
-    """For each variable that `node` refers to, what `changed_variables` needs to tell whether it has changed."""
+    """For each variable that `node` refers to, a digest that shows later whether it has changed."""
     salt = os.urandom(16)
     return {name: f"{salt.hex()}:{_digest(os.environ.get(name), salt)}" for name in variables_in(node)}
 
 
-def changed_variables(node: Any, digests: Mapping[str, str]) -> list[str]:
-    saved = {name: digests[name].split(":") for name in variables_in(node) if name in digests}
-    return [
-        name for name, (salt, digest) in saved.items() if _digest(os.environ.get(name), bytes.fromhex(salt)) != digest
-    ]
-
-
 def warn_of_changed_variables(node: Any, provenance: Mapping[str, Any]) -> None:
     """`provenance` is that of a run's summary. The comparison is with the run's latest start."""
-    latest = [provenance, *provenance.get("resumes", ())][-1]
-    for name in changed_variables(node, latest.get("variables", {})):
-        log.warning("The environment variable %s has changed since this run last trained.", name)
+    digests = [provenance, *provenance.get("resumes", ())][-1].get("variables", {})
+    for name in sorted(digests.keys() & variables_in(node)):
+        salt, digest = digests[name].split(":")
+        if _digest(os.environ.get(name), bytes.fromhex(salt)) != digest:
+            log.warning("The environment variable %s has changed since this run last trained.", name)
 
 
 def comparison_tags(node: Any) -> dict[str, str]:
@@ -118,10 +103,6 @@ def comparison_tags(node: Any) -> dict[str, str]:
 @functools.cache
 def _digest(value: str | None, salt: bytes) -> str:
     return hashlib.pbkdf2_hmac("sha256", repr(value).encode(), salt, _HASH_ITERATIONS).hex()
-
-
-def _call(function: Callable[[], Any]) -> Any:
-    return function()
 
 
 def _defer_env(name: str, *default: Any) -> str:
@@ -170,9 +151,3 @@ def _plain(value: Any) -> Any:
 
 def _key(path: TreePath) -> str:
     return ".".join(map(str, path))
-
-
-def _texts(node: Any) -> list[tuple[TreePath, str]]:
-    found: list[tuple[TreePath, str]] = []
-    map_text(lambda path, text: found.append((path, text)), node)
-    return found

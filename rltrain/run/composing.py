@@ -8,6 +8,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from rltrain.config.composed import checked_config, chosen_keys, own_config_files, tuned_name
+from rltrain.config.schema import Config
 from rltrain.run.job import Caller, run_job
 from rltrain.storage.manifest import Job
 from rltrain.utils.errors import SettingError
@@ -18,14 +19,13 @@ def job_of(composed: DictConfig, arguments: Sequence[str], run_dir: Path | None 
     """Call while Hydra's context is that of `composed`. `arguments` are those of a command that runs this job alone."""
     context, overrides = HydraConfig.get(), _overrides("task")
     typed = typed_values(overrides)
-    config = checked_config(composed, context, typed)
-    sections = [config.get(name) for name in ("trainer", "agent", "network", "normalizer")]
-    if all(isinstance(section, dict) for section in sections) and isinstance(config["trainer"].get("init_from"), str):
+    config = Config.from_dict(checked_config(composed, context, typed))
+    if config.trainer.init_from:
         # It imports torch, which a mistyped command should not have to wait for.
-        from rltrain.run.initial_weights import inherit_settings
+        from rltrain.run.initial_weights import with_inherited_settings
 
-        inherit_settings(config, chosen_keys(context, typed), run_dir)
-    return Job(config, ["rltrain", *arguments], overrides, tuned_name(context), own_config_files(context))
+        config = with_inherited_settings(config, chosen_keys(context, typed), run_dir)
+    return Job(config.to_dict(), ["rltrain", *arguments], overrides, tuned_name(context), own_config_files(context))
 
 
 def run_single(composed: DictConfig, arguments: Sequence[str], caller: Caller = "command") -> float:

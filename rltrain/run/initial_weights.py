@@ -6,12 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rltrain.config.schema import Config, NetworkConfig
+from rltrain.config.schema import AUTO, Config, NetworkConfig
 from rltrain.learning.model import Model
 from rltrain.policy.loading import read_policy
 from rltrain.policy.models import check_layout, load_weights, with_names
 from rltrain.specs.spaces import EnvSpec
-from rltrain.utils.budget import has_env
 from rltrain.utils.errors import CheckpointError, SettingError
 
 log = logging.getLogger(__name__)
@@ -27,33 +26,35 @@ def initial_policy(config: Config) -> dict[str, Any] | None:
         raise SettingError(_KEY, str(error)) from None
 
 
-def inherit_settings(config: dict[str, Any], is_chosen: Callable[[str], bool], run_dir: Path | None) -> None:
+def with_inherited_settings(config: Config, is_chosen: Callable[[str], bool], run_dir: Path | None) -> Config:
     """Takes from the saved policy each setting that its weights depend on, unless the user chose that key.
 
     A run that has begun takes them from its own checkpoint, since the policy that it started from may be gone.
     """
-    for source in filter(None, (run_dir, config["trainer"]["init_from"])):
+    for source in filter(None, (run_dir, config.trainer.init_from)):
         # A policy that cannot be read is refused when the run is built.
         with contextlib.suppress(CheckpointError):
             saved = read_policy(source, best=False)["config"]
             break
     else:
-        return
-    for section in ("network", "normalizer"):
-        if not is_chosen(f"{section}._target_"):
-            config[section]["_target_"] = saved[section]["_target_"]
-    for section, name in _settings_behind_weights(saved, config):
-        if name in saved[section] and (config[section].get(name) == "auto" or not is_chosen(f"{section}.{name}")):
-            config[section][name] = saved[section][name]
-    config["network"] |= {
-        name: value for name, value in saved["network"].items() if config["network"].get(name) == "auto"
-    }
+        return config
+    classes = {f"{section}._target_": saved[section]["_target_"] for section in ("network", "normalizer")}
+    config = config.updated({key: target for key, target in classes.items() if not is_chosen(key)})
+    now = config.to_dict()
+    keys = [(section, name) for section, name in _settings_behind_weights(saved, now) if name in saved[section]]
+    keys = [
+        (section, name)
+        for section, name in keys
+        if now[section].get(name) == AUTO or not is_chosen(f"{section}.{name}")
+    ]
+    keys += [("network", name) for name in saved["network"] if config.network.get(name) == AUTO]
+    return config.updated({f"{section}.{name}": saved[section][name] for section, name in keys})
 
 
 def load_initial_weights(model: Model, policy: dict[str, Any]) -> None:
     hint = ""
     try:
-        if not has_env({"env": policy["env"]}) and policy["has_names"] and policy["spec_hash"] != model.spec.hash:
+        if policy["env"]["id"] is None and policy["has_names"] and policy["spec_hash"] != model.spec.hash:
             hint = " If that run had no env, train it again with this one named, so that it gets the env's spaces."
         check_layout(EnvSpec.from_json(policy["spec"]), model.spec, "The saved run")
         if NetworkConfig.from_dict("network", policy["config"]["network"]).has_memory != bool(model.memory_size):
@@ -72,7 +73,7 @@ def warn_of_other_settings(policy: dict[str, Any], description: dict[str, Any]) 
     """Names each setting under which the loaded weights may act otherwise than in their own run."""
     saved, now = ({"env": side["env"]} | side["config"] for side in (policy, description))
     keys = [("network", "_target_"), ("normalizer", "_target_"), *_settings_behind_weights(saved, now)]
-    keys += [("env", "wrappers")] if has_env(saved) else []
+    keys += [("env", "wrappers")] if saved["env"]["id"] is not None else []
     changes = [
         f"{section}.{name} was {saved[section].get(name)} and is now {now[section].get(name)}"
         for section, name in keys
@@ -84,14 +85,10 @@ def warn_of_other_settings(policy: dict[str, Any], description: dict[str, Any]) 
 
 def _settings_behind_weights(saved: dict[str, Any], config: dict[str, Any]) -> list[tuple[str, str]]:
     """The keys of one class mean nothing to another, so a section counts only where both sides have the same class."""
-    same = [name for name in ("agent", "network", "normalizer") if _class_of(saved[name]) == _class_of(config[name])]
+    same = [name for name in ("agent", "network", "normalizer") if saved[name]["_target_"] == config[name]["_target_"]]
     keys = [(section, name) for section in same for name in saved[section] | config[section] if name != "_target_"]
     return [
         (section, name)
         for section, name in keys
         if (name in _AGENT_ARCHITECTURE if section == "agent" else name != "rewards" or "agent" in same)
     ]
-
-
-def _class_of(node: dict[str, Any]) -> str:
-    return str(node.get("_target_")).replace(":", ".")

@@ -14,9 +14,9 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from rltrain.config.arguments import config_flags, quoted, tidy
+from rltrain.config.hydra_app import run_hydra
 from rltrain.inspection.script import bound_values
 from rltrain.run.composing import run_single
-from rltrain.run.hydra_app import run_hydra
 from rltrain.run.job import JobFailedError
 from rltrain.storage.folder import RunFolder
 from rltrain.system.signals import Stopped

@@ -13,8 +13,8 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 from rltrain.config.components import check_names
+from rltrain.config.hydra_app import build_launcher
 from rltrain.config.schema import Config
-from rltrain.run.hydra_app import build_launcher
 from rltrain.storage.manifest import Job, Manifest
 from rltrain.sweeps.worker import Worker
 from rltrain.system.processes import START_METHOD, pass_on_stop

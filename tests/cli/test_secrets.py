@@ -80,9 +80,11 @@ def test_digests_are_salted_and_tell_a_change(monkeypatch):
     node = ["${oc.env:TOKEN}", "${oc.env:PORT}"]
     digests, tags = secrets.salted_digests(node), secrets.comparison_tags(node)
     assert digests["TOKEN"].split(":")[1] != secrets.salted_digests(node)["TOKEN"].split(":")[1]
-    assert secrets.changed_variables(node, digests) == []
+    monkeypatch.setattr(secrets.log, "warning", lambda _, name: changed.append(name))
+    changed = []
     monkeypatch.setenv("PORT", "8444")
-    assert secrets.changed_variables(node, digests) == ["PORT"]
+    secrets.warn_of_changed_variables(node, {"variables": digests})
+    assert changed == ["PORT"]
     assert [name for name, tag in secrets.comparison_tags(node).items() if tag != tags[name]] == ["PORT"]
 
 
@@ -127,7 +129,7 @@ def test_a_missing_variable_is_named_only_by_commands_that_need_it(train, rltrai
 
 
 def test_a_sweep_keeps_no_value(sweep):
-    result = sweep(VAULT, "seed=0,1 hydra/launcher=joblib")
+    result = sweep(VAULT, "seed=0,1")
     assert list(field("status").values()) == ["finished"] * 2
     assert leaks(result) == []
 

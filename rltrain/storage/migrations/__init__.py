@@ -4,13 +4,12 @@ Each stored file carries the number of its format, and the function that reads i
 """
 
 from rltrain.storage.migrations.checkpoints import migrate_checkpoint
-from rltrain.storage.migrations.configs import LATER_KEYS, migrate_config
+from rltrain.storage.migrations.configs import migrate_config
 from rltrain.storage.migrations.runs import config_format, migrate_summary
 from rltrain.storage.migrations.sweeps import migrate_manifest
 
 __all__ = [
     "FORMAT",
-    "LATER_KEYS",
     "config_format",
     "migrate_checkpoint",
     "migrate_config",
