@@ -1,4 +1,4 @@
-"""Groups checked steps into the blocks that replay and the normaliser take."""
+"""Reads a data set as the blocks of steps that replay and the normaliser take from a sampler."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,51 +7,91 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.specs.spaces import EnvSpec
+from rltrain.datasets.checks import ActionReader, ObservationReader, RewardReader, read_masks
+from rltrain.datasets.dataset import DataSet, Transitions
+from rltrain.specs.spaces import EnvSpec, space_tree
 from rltrain.specs.trajectory import TrajectoryBlock
-from rltrain.utils.trees import Array, Tree, tree_map
+from rltrain.utils.trees import Array, Tree, leaves, tree_map, walk
 
-# Shuffled transitions and a bandit's episodes would make a block of each row, and each block has a fixed cost.
+_HELD_OUT_EVERY = 10
+# Each block has a fixed cost, and shuffled transitions or a bandit's episodes would make a block of each row.
 _SHORT_EPISODE, _MANY_EPISODES = 3, 100
 
 
-class BlockMaker:
-    """Takes a data set's steps in order. `spec` is the agent's, so its observations are stacks if `frame_stack` says so."""
-
-    def __init__(self, spec: EnvSpec, frame_stack: int) -> None:
-        self._spec, self._stack = spec, frame_stack
-        self._history: Tree = None
+class BlockReader:
+    def __init__(
+        self, data: DataSet, spec: EnvSpec, frame_stack: int = 1, has_masks: bool = False, clips_actions: bool = False
+    ) -> None:
+        """`spec` is the agent's, so its observations are stacks if `frame_stack` is above 1."""
+        self._data, self._spec, self._stack, self._has_masks = data, spec, frame_stack, has_masks
+        frames = space_tree(spec.unstacked(frame_stack).observation_space)
+        readers = itertools.starmap(ObservationReader, walk(frames))
+        self._observations = tree_map(lambda _: next(readers), frames)
+        self._actions = [ActionReader(path, part, clips_actions) for path, part in walk(spec.actions.parts)]
+        self._rewards = RewardReader()
+        self._earlier_frames: Tree = None
         """The frames before the next block's first, if its episode has begun."""
 
-    def blocks_of(self, columns: dict[str, Any], is_held_out: Array) -> Iterator[tuple[TrajectoryBlock, bool]]:
-        """A block for each episode, or one for many very short ones, and whether it is held out."""
-        count = len(is_held_out)
-        edges = np.unique([0, count, *(np.flatnonzero(columns["terminated"] | columns["truncated"]) + 1)])
-        groups: list[Any]
-        if self._stack == 1 and len(edges) > max(_MANY_EPISODES, count / _SHORT_EPISODE):
-            groups = [rows for rows in (~is_held_out, is_held_out) if rows.any()]
-        else:
-            groups = [slice(*pair) for pair in itertools.pairwise(edges)]
-        for rows in groups:
-            yield self._block(tree_map(itemgetter(rows), columns)), bool(is_held_out[rows][0])
+    def blocks(self, holds_out: bool = False) -> Iterator[tuple[TrajectoryBlock, bool]]:
+        """Consecutive steps of one episode, or many very short episodes, and whether they are held out.
+
+        Every tenth episode is held out, counting back from the last. If that is over a quarter of the steps, the last
+        tenth of the steps is held out instead.
+        """
+        lengths, total = self._data.lengths, int(self._data.lengths.sum())
+        is_chosen = (np.arange(len(lengths))[::-1] % _HELD_OUT_EVERY == 0) & holds_out
+        border = total - total // _HELD_OUT_EVERY if lengths[is_chosen].sum() > total / 4 else None
+        for chunk in self._data.chunks():
+            columns = self._columns(chunk)
+            if border is None:
+                is_held_out = is_chosen[self._data.locate(chunk.rows)[0]]
+            else:
+                is_held_out, columns["truncated"] = chunk.rows >= border, chunk.truncated | (chunk.rows == border - 1)
+            edges = np.unique([0, len(chunk.rows), *(np.flatnonzero(chunk.terminated | columns["truncated"]) + 1)])
+            groups: list[Any]
+            if self._stack == 1 and len(edges) > max(_MANY_EPISODES, len(chunk.rows) / _SHORT_EPISODE):
+                groups = [rows for rows in (~is_held_out, is_held_out) if rows.any()]
+            else:
+                groups = [slice(*pair) for pair in itertools.pairwise(edges)]
+            for rows in groups:
+                yield self._block(tree_map(itemgetter(rows), columns)), bool(is_held_out[rows][0])
+
+    def audit(self, learns_from_rewards: bool) -> None:
+        """Call it after the last block."""
+        for reader in (*leaves(self._observations), *self._actions):
+            reader.audit()
+        if learns_from_rewards:
+            self._rewards.audit(len(self._data.lengths))
+
+    def _columns(self, chunk: Transitions) -> dict[str, Any]:
+        states = tree_map(lambda reader: reader.read(chunk, steps_ahead=0), self._observations)
+        next_states = tree_map(lambda reader: reader.read(chunk, steps_ahead=1), self._observations)
+        parts = [reader.read(chunk) for reader in sorted(self._actions, key=lambda reader: reader.part.columns.start)]
+        space, never = self._spec.agent_action_space, np.zeros(len(chunk.rows), np.bool_)
+        actions = np.hstack(parts).reshape(len(never), *(space.shape or ())).astype(space.dtype)
+        masks, next_masks = read_masks(chunk, self._spec.actions, actions) if self._has_masks else (None, None)
+        return {
+            "states": states, "actions": actions, "rewards": self._rewards.read(chunk), "next_states": next_states,
+            "masks": masks, "next_masks": next_masks, "terminated": chunk.terminated, "truncated": chunk.truncated,
+            "same_seat": ~never, "dropped": never, "cut_before": never,
+        }  # fmt: skip
 
     def _block(self, columns: dict[str, Any]) -> TrajectoryBlock:
         if self._stack > 1:
             columns["states"], columns["next_states"] = self._stacked(columns)
-        never = np.zeros(len(columns["rewards"]), np.bool_)
-        columns |= {"same_seat": ~never, "dropped": never, "cut_before": never}
         return TrajectoryBlock.of(self._spec, tree_map(lambda column: column[:, None], columns))
 
     def _stacked(self, columns: dict[str, Any]) -> tuple[Tree, Tree]:
-        """As `StackedEngine` does, with no copy for each stack."""
-        if self._history is None:
-            self._history = tree_map(lambda frames: frames[:1].repeat(self._stack - 1, axis=0), columns["states"])
-        padded = tree_map(
-            lambda earlier, frames, later: np.concatenate([earlier, frames, later[-1:]]),
-            *(self._history, columns["states"], columns["next_states"]),
-        )
+        """Gives the stacks that `StackedEngine` would, as views of the single frames."""
+
+        def pad(earlier: Array, frames: Array, later: Array) -> Array:
+            return np.concatenate([earlier, frames, later[-1:]])
+
+        if self._earlier_frames is None:
+            self._earlier_frames = tree_map(lambda frames: frames[:1].repeat(self._stack - 1, 0), columns["states"])
+        padded = tree_map(pad, self._earlier_frames, columns["states"], columns["next_states"])
         has_ended = columns["terminated"][-1] or columns["truncated"][-1]
-        self._history = None if has_ended else tree_map(lambda frames: frames[-self._stack : -1], padded)
+        self._earlier_frames = None if has_ended else tree_map(lambda frames: frames[-self._stack : -1], padded)
         windows = np.lib.stride_tricks.sliding_window_view
         stacks = tree_map(lambda frames: np.moveaxis(windows(frames, self._stack, axis=0), -1, 1), padded)
         return tree_map(lambda part: part[:-1], stacks), tree_map(lambda part: part[1:], stacks)

@@ -1,8 +1,9 @@
 """Logged arrays that are read some rows at a time, and summaries of their values."""
 
+import itertools
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -13,46 +14,37 @@ _CHUNK_BYTES, _MOST_ROWS = 2_000_000, 20_000
 _FLOAT64_NOISE = 1e-13
 
 
-class Column(Protocol):
-    """An array with a row for each step."""
+class Column:
+    """An array with a row for each step, which need not fit in memory. `read` yields it so many rows at a time."""
 
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], read: Callable[[int], Iterator[Array]]) -> None:
+        self.shape, self.dtype, self._read, self.width = shape, dtype, read, math.prod(shape[1:])
+        self.chunk_rows = min(max(1, _CHUNK_BYTES // max(1, self.width * dtype.itemsize)), _MOST_ROWS)
 
-    def chunks(self, rows: int) -> Iterator[Array]: ...
+    @classmethod
+    def of(cls, array: Array) -> "Column":
+        return cls(array.shape, array.dtype, lambda rows: (array[at : at + rows] for at in range(0, len(array), rows)))
 
+    def chunks(self, rows: int | None = None) -> Iterator[Array]:
+        return self._read(rows or self.chunk_rows)
 
-class ArrayColumn:
-    def __init__(self, array: Array) -> None:
-        self._array, self.shape, self.dtype = array, array.shape, array.dtype
+    def overlapping_chunks(self, rows: int) -> Iterator[Array]:
+        """Each chunk with the row that follows it. The last chunk repeats its own last row."""
+        for chunk, later in itertools.pairwise(itertools.chain(self.chunks(rows), [np.zeros(0)])):
+            yield np.concatenate([chunk, later[:1] if len(later) else chunk[-1:]])
 
-    def chunks(self, rows: int) -> Iterator[Array]:
-        return (self._array[start : start + rows] for start in range(0, len(self._array), rows))
+    def flat(self) -> Array:
+        return np.concatenate([chunk.reshape(-1) for chunk in self.chunks()])
 
-
-def chunk_rows(column: Column) -> int:
-    row_bytes = math.prod(column.shape[1:]) * column.dtype.itemsize
-    return min(max(1, _CHUNK_BYTES // max(1, row_bytes)), _MOST_ROWS)
-
-
-def chunks_of(column: Column) -> Iterator[Array]:
-    return column.chunks(chunk_rows(column))
-
-
-def read_flat(column: Column) -> Array:
-    """A whole column that has one number in each row."""
-    return np.concatenate([chunk.reshape(-1) for chunk in chunks_of(column)])
-
-
-def read_rows(column: Column, rows: Array) -> Array:
-    """These rows, each flattened, as float64. It reads no further than the last of them."""
-    found, start = np.zeros((*rows.shape, math.prod(column.shape[1:]))), 0
-    for chunk in chunks_of(column):
-        is_here = (start <= rows) & (rows < start + len(chunk))
-        found[is_here] = chunk.reshape(len(chunk), -1)[rows[is_here] - start]
-        if (start := start + len(chunk)) > rows.max(initial=0):
-            break
-    return found
+    def take(self, rows: Array) -> Array:
+        """These rows, each flattened, as float64. It reads no further than the last of them."""
+        found, start = np.zeros((*rows.shape, self.width)), 0
+        for chunk in self.chunks():
+            is_here = (start <= rows) & (rows < start + len(chunk))
+            found[is_here] = chunk.reshape(len(chunk), -1)[rows[is_here] - start]
+            if (start := start + len(chunk)) > rows.max(initial=0):
+                break
+        return found
 
 
 class ValueRange:
@@ -72,15 +64,11 @@ class ValueRange:
         with np.errstate(over="ignore"):
             self._error = np.maximum(self._error, np.abs(values.astype(np.float32) - values).max(axis=0))
 
-    def is_blurred_by_float32(self, tolerance: float) -> Array:
-        """For each position, whether rounding moves a value by more than `tolerance` times the range."""
+    def loses_precision(self, tolerance: float) -> Array:
+        """For each position, whether rounding to float32 moves a value by more than `tolerance` times the range."""
         spread = self.high - self.low
         varies = spread > (0 if self.are_whole else _FLOAT64_NOISE * np.abs(self.high))
         return np.asarray(varies & (self._error > tolerance * spread))
-
-
-def fits_float32(dtype: np.dtype[Any]) -> bool:
-    return np.can_cast(dtype, np.float32)
 
 
 def is_one_hot(rows: Array) -> Array:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from rltrain.datasets.checks import check_same_spaces
-from rltrain.datasets.pieces import KEY, Piece, fault_at
+from rltrain.datasets.dataset import KEY, DataSet, Transitions, fault_at
+from rltrain.datasets.spaces import check_same_spaces
 from rltrain.specs.spaces import MASK_KEY, EnvSpec, allocate, has_mask_key, leaf_name, space_tree
 from rltrain.utils.errors import RltrainError, SettingError, describe
 from rltrain.utils.trees import Array, Tree, leaves, tree_map, walk
@@ -30,8 +30,8 @@ class Episode(NamedTuple):
     is_terminated: bool
 
 
-class MinariDataSet:
-    is_shuffled = False
+class MinariDataSet(DataSet):
+    declared: EnvSpec
 
     def __init__(self, folder: Path, dropped_keys: Iterable[str] = ()) -> None:
         import minari
@@ -46,7 +46,7 @@ class MinariDataSet:
         observations: Any = data.observation_space
         if isinstance(observations, spaces.Dict):
             observations = spaces.Dict([pair for pair in observations.items() if pair[0] not in dropped_keys])
-        self.declared: EnvSpec | None = EnvSpec.without_mask(observations, data.action_space)
+        self.declared = EnvSpec.without_mask(observations, data.action_space)
         self._has_mask_key = has_mask_key(observations, data.action_space)
         self.has_masks = bool(self.declared.mask_size) and first is not None and self._masks_of(first) is not None
         images = [path for path, leaf in walk(space_tree(self.declared.observation_space)) if is_image_space(leaf)]
@@ -57,11 +57,9 @@ class MinariDataSet:
             )  # fmt: skip
 
     def spec(self, action_bounds: list[float] | None) -> EnvSpec:
-        assert self.declared
         return self.declared.bounded(*action_bounds) if action_bounds else self.declared
 
-    def pieces(self) -> Iterator[Piece]:
-        starts = np.cumsum(self.lengths) - self.lengths
+    def chunks(self) -> Iterator[Transitions]:
         with self._reading():
             for episode in self._data.iterate_episodes():
                 steps, number = len(episode.rewards), int(episode.id)
@@ -69,20 +67,16 @@ class MinariDataSet:
                 if flags[:-1].any():
                     raise fault_at(number, int(flags.argmax()), "it is flagged as the end, and the episode goes on")
                 if (rows := len(leaves(episode.observations)[0])) != steps + 1:
-                    raise fault_at(
-                        number,
-                        min(rows, steps),
-                        f"{steps} steps need {steps + 1} observations, with the one that the last leads to, and there are {rows}",
-                    )
+                    problem = f"{steps} steps need {steps + 1} observations, with the final one, and there are {rows}"
+                    raise fault_at(number, min(rows, steps), problem)
                 masks = self._masks_of(episode) if self.has_masks else None
                 if self.has_masks and masks is None:
                     raise fault_at(number, 0, f"it has no {MASK_KEY}, and the first episode has")
                 is_last, is_terminal = np.arange(steps) == steps - 1, np.ravel(episode.terminations)[-1:].any()
                 if steps:
-                    yield Piece(
-                        rows=starts[number] + np.arange(steps),
-                        episodes=np.full(steps, number),
-                        steps=np.arange(steps),
+                    yield Transitions(
+                        source=self,
+                        rows=self.starts[number] + np.arange(steps),
                         observations=tree_map(lambda rows: rows[:-1], episode.observations),
                         next_observations=tree_map(lambda rows: rows[1:], episode.observations),
                         actions=episode.actions,
@@ -127,10 +121,7 @@ def id_for(folder: Path) -> str:
         raise SettingError("--output", f"Minari cannot parse the id {name}: a namespace needs two characters or more.")
     for parent in (root / part for part in Path(name).parents):
         if (parent / "data").exists() or (parent != root and parent.name == "data"):
-            problem = (
-                f"Minari would not find it under {parent}, since it takes a folder named data for a data set's files."
-            )
-            raise SettingError("--output", problem)
+            raise SettingError("--output", f"Minari would not find it under {parent}: it reserves the name data.")
     return tidy
 
 
@@ -142,8 +133,8 @@ def check_can_store(spec: EnvSpec) -> None:
             write_episodes(Path(folder), spec, [step], None, dataset_id="trial-v0")
             data = MinariDataSet(Path(folder) / "data")
             check_same_spaces(data.spec(None), spec, frame_stack=1, has_own_bounds=False)
-            (piece,) = data.pieces()
-            tree_map(np.equal, (step.observations, step.actions), (piece.observations, piece.actions))
+            (chunk,) = data.chunks()
+            tree_map(np.equal, (step.observations, step.actions), (chunk.observations, chunk.actions))
     except Exception as error:
         raise SettingError(
             "RUN",
@@ -166,11 +157,8 @@ def write_episodes(folder: Path, spec: EnvSpec, episodes: Iterable[Episode], env
 
     def as_buffer(episode: Episode) -> Any:
         is_last = np.arange(len(episode.rewards)) == len(episode.rewards) - 1
-        columns: dict[str, Any] = {
-            "rewards": episode.rewards,
-            "terminations": is_last & episode.is_terminated,
-            "truncations": is_last & (not episode.is_terminated),
-        }
+        columns: dict[str, Any] = {"terminations": is_last & episode.is_terminated, "rewards": episode.rewards}
+        columns["truncations"] = is_last & (not episode.is_terminated)
         infos = {} if episode.masks is None else {MASK_KEY: episode.masks}
         return EpisodeBuffer(observations=episode.observations, actions=episode.actions, infos=infos, **columns)
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from rltrain.datasets.columns import ArrayColumn, Column
-from rltrain.datasets.pieces import KEY
-from rltrain.datasets.table import COLUMNS, Purpose, TableDataSet
+from rltrain.datasets.columns import Column
+from rltrain.datasets.dataset import KEY
+from rltrain.datasets.table import COLUMNS, ReadRules, TableDataSet
 from rltrain.utils.errors import SettingError, suggest
 from rltrain.utils.trees import Array
 
@@ -25,22 +25,22 @@ _LOOK_ALIKES = {
 _IMITATION_ARRAYS = ("obs", "acts", "indices", "terminal")
 
 
-def open_npz(path: Path, purpose: Purpose) -> TableDataSet:
+def open_npz(path: Path, rules: ReadRules) -> TableDataSet:
     with _opened(path) as archive:
         members = [name for name in archive.namelist() if name.endswith(".npy")]
-    columns: dict[str, Column] = {name.removesuffix(".npy"): _StoredColumn(path, name) for name in members}
+    columns = {name.removesuffix(".npy"): _stored_column(path, name) for name in members}
     if columns.keys() >= set(_IMITATION_ARRAYS):
         columns = _from_imitation(columns)
-    needed = ("observations", "actions", "terminals", *["rewards"] * purpose.needs_outcomes)
+    needed = ("observations", "actions", "terminals", *["rewards"] * rules.needs_outcomes)
     others = [name for name in columns if name not in COLUMNS]
-    for name in (name for name in COLUMNS if name not in columns):
+    for name in (name for name in COLUMNS if name not in columns and name != "action_masks"):
         near = [other for other in others if other in _LOOK_ALIKES.get(name, ()) or suggest(other, [name])]
         if name in needed or near:
             hint = f"If {near[0]} is that, rename it." if near else f"It has: {', '.join(columns) or 'none'}."
             if "is_first" in columns:
                 hint += " Each row needs the action taken at its observation, which Dreamer logs in the next row."
             raise SettingError(KEY, f"{path} has no array named {name}. {hint}")
-    return TableDataSet(columns, purpose)
+    return TableDataSet(columns, rules)
 
 
 def _from_imitation(columns: dict[str, Column]) -> dict[str, Column]:
@@ -64,35 +64,27 @@ def _from_imitation(columns: dict[str, Column]) -> dict[str, Column]:
         "timeouts": ends & ~is_terminal,
     }
     others = {"rewards" if name == "rews" else name: column for name, column in columns.items()}
-    return others | {name: ArrayColumn(array) for name, array in arrays.items()}
+    return others | {name: Column.of(array) for name, array in arrays.items()}
 
 
-class _StoredColumn:
-    """NumPy would load the array whole, and float64 takes twice the memory that replay needs for it."""
+def _stored_column(path: Path, name: str) -> Column:
+    """`numpy.load` would read the array whole, and float64 takes twice the memory that replay needs for it."""
+    with _opened(path) as archive, archive.open(name) as member:
+        read_header = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
+        (shape, is_fortran, dtype), offset = read_header(member), member.tell()
 
-    def __init__(self, path: Path, member: str) -> None:
-        self._path, self._member = path, member
-        with self._reading():
-            self._row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
-
-    def chunks(self, rows: int) -> Iterator[Array]:
-        with self._reading() as member:
-            if self._is_fortran:
+    def read(rows: int) -> Iterator[Array]:
+        with _opened(path) as archive, archive.open(name) as member:
+            member.read(offset)
+            if is_fortran:
                 # Such an array, as pandas gives it, has no complete row until its last column is read.
-                whole = np.frombuffer(member.read(), self.dtype).reshape(self.shape, order="F")
-                yield from ArrayColumn(whole).chunks(rows)
+                yield from Column.of(np.frombuffer(member.read(), dtype).reshape(shape, order="F")).chunks(rows)
                 return
-            for start in range(0, self.shape[0], rows):
-                count = min(rows, self.shape[0] - start)
-                yield np.frombuffer(member.read(count * self._row_bytes), self.dtype).reshape(count, *self.shape[1:])
+            for start in range(0, shape[0], rows):
+                part = (min(rows, shape[0] - start), *shape[1:])
+                yield np.frombuffer(member.read(math.prod(part) * dtype.itemsize), dtype).reshape(part)
 
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[zipfile.ZipExtFile]:
-        with _opened(self._path) as archive, archive.open(self._member) as member:
-            assert isinstance(member, zipfile.ZipExtFile)
-            read_header = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
-            self.shape, self._is_fortran, self.dtype = read_header(member)
-            yield member
+    return Column(shape, dtype, read)
 
 
 @contextlib.contextmanager

@@ -8,10 +8,10 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from rltrain.datasets.dataset import KEY, DataSet
 from rltrain.datasets.minari_format import MinariDataSet, folder_of_id
 from rltrain.datasets.npz import open_npz
-from rltrain.datasets.pieces import KEY, DataSet
-from rltrain.datasets.table import Purpose
+from rltrain.datasets.table import ReadRules
 from rltrain.utils.errors import SettingError, suggest
 from rltrain.utils.imports import require_extra
 
@@ -52,8 +52,8 @@ def hash_of_source(path: Path) -> str:
     )
 
 
-def open_data_set(path: Path, dropped_keys: Iterable[str], purpose: Purpose) -> DataSet:
-    return open_npz(path, purpose) if path.is_file() else MinariDataSet(path, dropped_keys)
+def open_data_set(path: Path, dropped_keys: Iterable[str], rules: ReadRules) -> DataSet:
+    return open_npz(path, rules) if path.is_file() else MinariDataSet(path, dropped_keys)
 
 
 @functools.cache

@@ -20,12 +20,12 @@ class MixedReplay:
 
     is_on_policy, can_sample = False, True
 
-    def __init__(self, data: ReplayBuffer, online: Any, share: float, rewards: list[float], revision: int) -> None:
+    def __init__(self, data: ReplayBuffer, online: Any, share: float, rewards: list[float], rules: Any) -> None:
         """`online` is any replay, or `None` in a run that takes no env step. `rewards` are the data's least and most.
 
-        `revision` names the rules by which the data was read. It is saved, so that a resume reads the same transitions.
+        `rules` are those by which the data was read. They are saved, so that a resume reads the same transitions.
         """
-        self.data, self.online, self._share, self._revision = data, online, share, revision
+        self.data, self.online, self._share, self._rules = data, online, share, rules
         self.reward_clip, self._rewards = data.reward_clip, rewards
         self._parts: dict[tuple[str, int], tuple[TransitionBatch, list[tuple[Array, Array]]]] = {}
         self._drawn: dict[str, TransitionBatch] = {}
@@ -84,7 +84,7 @@ class MixedReplay:
         # Under uniform replay they are all 1, as they are when the data is loaded.
         data["leaves"] = data["leaves"] if self.data.per else data["leaves"][:0]
         online = None if self.online is None else self.online.state_to_save()
-        return {"data": data, "online": online, "revision": self._revision}
+        return {"data": data, "online": online, "rules": list(self._rules)}
 
     def unsaved_state(self) -> dict[str, str]:
         return self.data.unsaved_state() | ({} if self.online is None else self.online.unsaved_state())

@@ -10,11 +10,11 @@ import numpy as np
 
 from rltrain.config.conflicts import refuse_conflicts
 from rltrain.config.schema import Config, EnvConfig
-from rltrain.datasets.blocks import BlockMaker
-from rltrain.datasets.checks import StepChecker, check_same_spaces
-from rltrain.datasets.pieces import KEY, DataSet, Piece
+from rltrain.datasets.blocks import BlockReader
+from rltrain.datasets.dataset import KEY, DataSet
 from rltrain.datasets.sources import open_data_set
-from rltrain.datasets.table import REVISION, Purpose
+from rltrain.datasets.spaces import check_same_spaces
+from rltrain.datasets.table import ReadRules
 from rltrain.learning.model import Model
 from rltrain.logs.progress import ProgressDisplay
 from rltrain.replay.buffer import ReplayBuffer
@@ -23,11 +23,9 @@ from rltrain.replay.mixed import MixedReplay
 from rltrain.run.replay import build_data_buffer
 from rltrain.specs.spaces import EnvSpec
 from rltrain.utils.errors import SettingError
-from rltrain.utils.trees import Array
 
 log = logging.getLogger(__name__)
 
-_HELD_OUT_EVERY = 10
 _LEAST_SHARE, _MOST_SHARE = 0.1, 0.5
 _STEPS_BETWEEN_SHOWS = 20_000
 
@@ -40,7 +38,7 @@ def holds_out(config: Config) -> bool:
 @dataclass(frozen=True)
 class Logs:
     data: DataSet
-    purpose: Purpose
+    rules: ReadRules
     saved_spec: EnvSpec | None
     """That of the checkpoint, in a resumed run."""
 
@@ -48,9 +46,9 @@ class Logs:
 def open_data(config: Config, env: EnvSpec | None, checkpoint: dict[str, Any] | None = None) -> Logs | None:
     if (source := config.data.source) is None:
         return None
-    revision = checkpoint["training"]["buffer"].get("revision", 1) if checkpoint else REVISION
-    purpose, section = Purpose(config.agent.cls.learns_from_rewards, revision), config.env
-    data = open_data_set(Path(source), section.drop_keys, purpose)
+    saved_rules = checkpoint["training"]["buffer"]["rules"] if checkpoint else [config.agent.cls.learns_from_rewards]
+    rules, section = ReadRules(*saved_rules), config.env
+    data = open_data_set(Path(source), section.drop_keys, rules)
     if not data.lengths.sum():
         raise SettingError(KEY, f"{source} has no steps.")
     if env:
@@ -66,7 +64,7 @@ def open_data(config: Config, env: EnvSpec | None, checkpoint: dict[str, Any] | 
         )  # fmt: skip
     if env and data.declared:
         check_same_spaces(data.declared, env, section.frame_stack, bool(section.action_bounds))
-    return Logs(data, purpose, EnvSpec.from_json(checkpoint["policy"]["spec"]) if checkpoint else None)
+    return Logs(data, rules, EnvSpec.from_json(checkpoint["policy"]["spec"]) if checkpoint else None)
 
 
 def spec_from(logs: Logs, env: EnvConfig) -> EnvSpec:
@@ -84,31 +82,25 @@ def load_data(
     config: Config, logs: Logs, model: Model, online: Any, rule: GoalRule | None, is_new: bool
 ) -> tuple[MixedReplay, ReplayBuffer | None]:
     """The replay to learn from, and with no env, one of held-out episodes. A new run's normaliser sees the first."""
-    data, stack = logs.data, config.env.frame_stack
-    checker = StepChecker(model.spec.unstacked(stack), model.has_masks, config.data.clip_actions)
-    total, maker = int(data.lengths.sum()), BlockMaker(model.spec, stack)
+    data, total = logs.data, int(logs.data.lengths.sum())
+    reader = BlockReader(data, model.spec, config.env.frame_stack, model.has_masks, config.data.clip_actions)
     if model.has_masks and not data.has_masks:
-        log.warning("%s has no action masks, and the env has. In the data, every action counts as legal.", KEY)
+        log.warning("%s has no action_masks, and the env has masks. In the data, every action counts as legal.", KEY)
     buffers = [
         build_data_buffer(config, model, total, rule, is_held_out)
         for is_held_out in (False, True)[: 1 + holds_out(config)]
     ]
     normalizer, statistics, rewards = model.normalizer, model.state["normalizer"], [np.inf, -np.inf]
     with ProgressDisplay() as display:
-        loaded, hold_out = 0, _HoldOut(data.lengths)
-        for piece in data.pieces():
-            columns, is_held_out = checker.columns_of(piece), np.zeros(len(piece.rows), np.bool_)
-            if len(buffers) > 1:
-                is_held_out, is_cut = hold_out.of(piece)
-                columns["truncated"] = columns["truncated"] | is_cut
-            for block, is_aside in maker.blocks_of(columns, is_held_out):
-                buffers[is_aside].add_logged(block)
-                if not is_aside:
-                    rewards = [min(rewards[0], float(block.rewards.min())), max(rewards[1], float(block.rewards.max()))]
-                if is_new and not is_aside:
-                    normalizer.observe_states(statistics, block)
-                    normalizer.observe_rewards(statistics, block, model.agent.gamma, buffers[0].reward_clip)
-            before, loaded = loaded, loaded + len(piece.rows)
+        loaded = 0
+        for block, is_held_out in reader.blocks(holds_out(config)):
+            buffers[is_held_out].add_logged(block)
+            if not is_held_out:
+                rewards = [min(rewards[0], float(block.rewards.min())), max(rewards[1], float(block.rewards.max()))]
+            if is_new and not is_held_out:
+                normalizer.observe_states(statistics, block)
+                normalizer.observe_rewards(statistics, block, model.agent.gamma, buffers[0].reward_clip)
+            before, loaded = loaded, loaded + block.length
             if not before or before // _STEPS_BETWEEN_SHOWS < loaded // _STEPS_BETWEEN_SHOWS:
                 display.show(loaded, total, "transitions", {})
     normalizer.running_returns = np.zeros(0)
@@ -117,7 +109,7 @@ def load_data(
     if not buffers[0].can_sample:
         raise SettingError(KEY, "it has no step whose next observation is known. Add next_observations.")
     if is_new:
-        checker.audit(len(data.lengths), model.agent.learns_from_rewards)
+        reader.audit(model.agent.learns_from_rewards)
     held_out = buffers[1] if len(buffers) > 1 and buffers[1].can_sample else None
     aside = f", of which {len(held_out):,} are held out" if held_out else ""
     log.debug("Data: %s transitions in %s episodes%s.", f"{loaded:,}", f"{len(data.lengths):,}", aside)
@@ -126,19 +118,4 @@ def load_data(
         share = min(max(total / config.budget.schedule_length, _LEAST_SHARE), _MOST_SHARE)
     if online is not None:
         log.debug("The data keeps %.0f%% of each batch (data.share).", 100 * share)
-    return MixedReplay(buffers[0], online, share, rewards, logs.purpose.revision), held_out
-
-
-class _HoldOut:
-    """Every tenth episode, counting back from the last. If that is over a quarter of the steps, the last tenth of them."""
-
-    def __init__(self, lengths: Array) -> None:
-        total = int(lengths.sum())
-        self._is_chosen = np.arange(len(lengths))[::-1] % _HELD_OUT_EVERY == 0
-        self._border = None if lengths[self._is_chosen].sum() <= total / 4 else total - total // _HELD_OUT_EVERY
-
-    def of(self, piece: Piece) -> tuple[Array, Array]:
-        """Which rows are held out, and which end an episode early because the next is."""
-        if self._border is None:
-            return self._is_chosen[piece.episodes], np.zeros(len(piece.rows), np.bool_)
-        return piece.rows >= self._border, piece.rows == self._border - 1
+    return MixedReplay(buffers[0], online, share, rewards, logs.rules), held_out

@@ -52,8 +52,8 @@ def allocate(space: Space, *leading: int, zeros: Callable[..., Any] = np.zeros) 
     return tree_map(lambda leaf: zeros((*leading, *leaf.shape), leaf.dtype), space_tree(space))
 
 
-def leaf_name(path: tuple[Any, ...]) -> str:
-    return "observation" + "".join(f"[{key!r}]" for key in path)
+def leaf_name(path: tuple[Any, ...], root: str = "observation") -> str:
+    return root + "".join(f"[{key!r}]" for key in path)
 
 
 def integer_bounds(space: Space) -> tuple[Any, Any] | None:

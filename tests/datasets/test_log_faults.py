@@ -7,40 +7,37 @@ import pytest
 from gymnasium import spaces
 
 from rltrain import ReplayBuffer, load_policy
-from rltrain.datasets.blocks import BlockMaker
-from rltrain.datasets.checks import StepChecker
+from rltrain.datasets.blocks import BlockReader
 from rltrain.datasets.npz import open_npz
-from rltrain.datasets.table import Purpose
+from rltrain.datasets.table import ReadRules
 from rltrain.run import data as loading
 from rltrain.specs.spaces import EnvSpec
 from rltrain.utils.errors import SettingError
+from rltrain.utils.trees import tree_map
 
 LEVEL, VALVE = spaces.Box(0, 100, (1,)), spaces.Box(-1, 1, (1,))
-CLONING = Purpose(needs_outcomes=False)
+CLONING = ReadRules(needs_outcomes=False)
 
 
 @pytest.fixture
 def read(tmp_path, caplog):
     """The checked transitions of these arrays, with the spaces as `spec` and the warnings as `said`."""
 
-    def run(arrays, observations=None, actions=VALVE, purpose=None, clips=False):
+    def run(arrays, observations=None, actions=VALVE, rules=None, clips=False):
         caplog.clear()
         np.savez(path := tmp_path / "read.npz", **arrays)
         logging.getLogger("rltrain").addHandler(caplog.handler)
         try:
-            data = open_npz(path, purpose := purpose or Purpose())
+            data = open_npz(path, rules := rules or ReadRules())
             spec = EnvSpec(observations, actions) if observations else data.spec(None)
-            checker = StepChecker(spec, has_masks=False, clips_actions=clips)
-            pieces = [checker.columns_of(piece) for piece in data.pieces()]
-            checker.audit(len(data.lengths), purpose.needs_outcomes)
+            reader = BlockReader(data, spec, has_masks=data.has_masks, clips_actions=clips)
+            blocks = [block for block, _ in reader.blocks()]
+            reader.audit(rules.needs_outcomes)
         finally:
             logging.getLogger("rltrain").removeHandler(caplog.handler)
         said = " ".join({record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING})
-        names = [name for name, column in pieces[0].items() if column is not None]
-        return {name: np.concatenate([piece[name] for piece in pieces]) for name in names} | {
-            "spec": spec,
-            "said": said,
-        }
+        steps = tree_map(lambda *columns: np.concatenate(columns)[:, 0], *(block.state_dict() for block in blocks))
+        return steps | {"spec": spec, "said": said, "blocks": blocks}
 
     return run
 
@@ -105,7 +102,7 @@ def test_rewards_that_fall_on_a_last_step_by_chance_are_no_payout(read, seed):
 def test_cloning_keeps_every_step_and_needs_no_rewards(read):
     arrays = without(tank(), "next_observations", "rewards")
     bandit = arrays | {"terminals": 0 * arrays["terminals"], "timeouts": np.ones(len(arrays["terminals"]))}
-    assert read(bandit, LEVEL, purpose=CLONING)["actions"].tolist() == arrays["actions"].tolist()
+    assert read(bandit, LEVEL, rules=CLONING)["actions"].tolist() == arrays["actions"].tolist()
 
 
 @pytest.mark.parametrize(
@@ -193,6 +190,36 @@ def test_a_reset_in_place_of_a_time_outs_final_observation_is_not_learned(read):
     assert read(arrays | {"observations": walk[:-1], "next_observations": walk[1:]})["said"] == ""
 
 
+@pytest.mark.parametrize("envs", [2, 8])
+def test_the_interleaved_steps_of_several_envs_are_refused(read, envs):
+    random = np.random.default_rng(0)
+    walks = 30 * random.normal(size=(envs, 2)) + np.cumsum(random.normal(size=(300, envs, 2)), axis=0)
+    logged = np.dstack([walks, random.normal(size=(300, envs)), np.indices((300, envs))[0]])
+    others = {
+        "actions": random.uniform(-1, 1, 300 * envs),
+        "rewards": np.ones(300 * envs),
+        "terminals": np.zeros(300 * envs),
+    }
+    with pytest.raises(SettingError, match=f"the steps of {envs} envs are interleaved"):
+        read(others | {"observations": logged.reshape(-1, 4)})
+    # An input that cycles, such as the hour of the day, is no sign of it.
+    in_order = np.column_stack([logged.swapaxes(0, 1).reshape(-1, 4), np.arange(300 * envs) % 24])
+    assert read(others | {"observations": in_order})["said"] == ""
+
+
+@pytest.mark.parametrize("chunk", [3, 1000])
+def test_an_npz_file_carries_action_masks(read, monkeypatch, chunk):
+    monkeypatch.setattr("rltrain.datasets.columns._MOST_ROWS", chunk)
+    arrays = tank(episodes=4)
+    arrays["actions"] = np.arange(len(arrays["rewards"])) % 3
+    masks = np.eye(3, dtype=bool)[arrays["actions"]]
+    found = read(arrays | {"action_masks": masks}, LEVEL, spaces.Discrete(3))
+    assert (found["masks"].tolist(), found["said"]) == (masks.tolist(), "")
+    assert (found["next_masks"] == np.roll(masks, -1, axis=0) | arrays["terminals"][:, None]).all()
+    with pytest.raises(SettingError, match="the mask forbids"):
+        read(arrays | {"action_masks": ~masks}, LEVEL, spaces.Discrete(3))
+
+
 def test_next_observations_that_repeat_the_observations_are_refused(read):
     arrays = tank()
     with pytest.raises(SettingError, match="next_observations equals observations"):
@@ -277,7 +304,7 @@ def test_the_imitation_librarys_file_gives_the_same_steps(read):
     arrays["timeouts"] = np.isin(np.arange(after[-1]), after[~is_terminal] - 1)
     arrays["terminals"] &= ~arrays["timeouts"]
     assert_same_steps(read(saved), read(arrays), ("states", "next_states", "actions", "rewards", "terminated"))
-    assert len(read(without(saved, "rews"), purpose=CLONING)["actions"]) == after[-1]
+    assert len(read(without(saved, "rews"), rules=CLONING)["actions"]) == after[-1]
     with pytest.raises(SettingError, match="do not agree"):
         read(saved | {"obs": saved["obs"][1:]})
 
@@ -288,10 +315,7 @@ def test_shuffled_transitions_are_stored_in_one_block_and_each_keeps_its_next_ob
     order = np.random.default_rng(0).permutation(len(arrays["rewards"]))
     arrays |= {name: offset + arrays[name].astype(np.float64) for name in ("observations", "next_observations")}
     found = read(arrays := {name: array[order] for name, array in arrays.items()})
-    spec, said = found.pop("spec"), found.pop("said")
-    ((block, _),) = BlockMaker(spec, 1).blocks_of(
-        found | {"masks": None, "next_masks": None}, np.zeros(len(order), bool)
-    )
+    spec, said, (block,) = found["spec"], found["said"], found["blocks"]
     buffer = ReplayBuffer(spec.observation_space, spec.agent_action_space, capacity=len(order))
     buffer.add_logged(block)
     batch = buffer.sample(5000)
@@ -311,7 +335,7 @@ def test_a_resumed_run_reads_its_data_by_the_rules_that_it_began_with(offline, l
     """The first rules left out a timed-out episode's last step, even for cloning."""
     arrays, settings = without(logs(), "next_observations"), "agent=bc buffer=per"
     with monkeypatch.context() as patch:
-        patch.setattr(loading, "REVISION", 1)
+        patch.setattr(loading, "ReadRules", lambda *_: ReadRules(needs_outcomes=True, inspects=False))
         unbroken = offline(arrays, settings).weights
         with stopping_after(7):
             assert offline(None, settings, folder="stopped").status == 143

@@ -60,7 +60,8 @@ def _from_format_2(parts: dict[str, Any], task: dict[str, Any]) -> None:
     if training := parts.get("training"):
         training["checks"] = None
         if "data" in training["buffer"]:
-            training["buffer"]["revision"] = 1
+            # Every agent lost the steps whose next observation is unknown, and the rows were taken as they came.
+            training["buffer"]["rules"] = [True, False]
         for replay in (training["buffer"], training["buffer"].get("data"), training["buffer"].get("online")):
             _add_extra_columns(replay if isinstance(replay, dict) else {})
 

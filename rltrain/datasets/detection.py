@@ -4,14 +4,35 @@
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
-from rltrain.datasets.columns import Column, read_rows
+from rltrain.datasets.columns import Column
 from rltrain.utils.trees import Array
 
 # A recorder treats all episodes alike, so this many are enough to look at.
-_SAMPLED_EPISODES = 100
+_SAMPLED_EPISODES, SAMPLED_ROWS = 100, 2000
+_MOST_ENVS = 64
+
+
+def interleaved_envs(observations: Column, ends: Array) -> int | None:
+    """The number of envs, if the rows seem to be a vector env's [step, env] log with those two axes merged.
+
+    Within an episode, some input then changes far less over that many rows than over one, and none changes much more.
+    """
+    count = min(len(ends), SAMPLED_ROWS, 10 * observations.chunk_rows)
+    values, episodes = observations.take(np.arange(count)), np.cumsum(np.r_[0, ends[: count - 1]])
+    values = np.nan_to_num(values[:, :: 1 + observations.width // 32], posinf=0, neginf=0)
+    for lag in range(1, _MOST_ENVS + 1):
+        if np.count_nonzero(is_within := episodes[lag:] == episodes[:-lag]) < 200:
+            break
+        changes = np.median(np.abs(values[lag:] - values[:-lag])[is_within], axis=0)
+        if lag == 1:
+            first = changes
+        elif ((changes > 1e-3 * first) & (changes < first / 4)).any() and not (changes > 1.5 * first)[first > 0].any():
+            return lag
+    return None
 
 
 def has_autoreset_rows(observations: Column, next_observations: Column | None, rewards: Array, ends: Array) -> bool:
@@ -23,17 +44,17 @@ def has_autoreset_rows(observations: Column, next_observations: Column | None, r
     if len(last) < 2 or rewards[last + 1].any() or ends[last + 1].any():
         return False
     last = last[:_SAMPLED_EPISODES]
-    before, suspect, after, first = read_rows(observations, np.stack([last, last + 1, last + 2, 0 * last]))
-    if next_observations and not np.allclose(read_rows(next_observations, last), suspect):
+    before, suspect, after, first = observations.take(np.stack([last, last + 1, last + 2, 0 * last]))
+    if next_observations and not np.allclose(next_observations.take(last), suspect):
         return False
     # The file's first row follows a reset. If the suspects resemble it, they are true first steps that pay 0.
     scale = _scale_of(before, suspect, after)
     if _is_mostly(_distances(suspect, first, scale), below=_distances(after, first, scale)):
         return False
     resets_one_row_late = _is_mostly(_distances(before, suspect, scale), below=_distances(suspect, after, scale))
-    zeros_are_no_chance = rewards[0] != 0 and np.mean(rewards == 0) ** len(last) < 1e-4
+    zeros_are_unlikely = rewards[0] != 0 and np.mean(rewards == 0) ** len(last) < 1e-4
     resets_on_time = _is_mostly(_distances(suspect, after, scale), below=_distances(before, suspect, scale))
-    return bool(resets_one_row_late or (zeros_are_no_chance and not resets_on_time))
+    return bool(resets_one_row_late or (zeros_are_unlikely and not resets_on_time))
 
 
 def has_resets_as_final_observations(observations: Column, next_observations: Column, timeouts: Array) -> bool:
@@ -41,11 +62,11 @@ def has_resets_as_final_observations(observations: Column, next_observations: Co
     last = (np.flatnonzero(timeouts[1:-1]) + 1)[:_SAMPLED_EPISODES]
     if len(last) < 2:
         return False
-    earlier, before, after = read_rows(observations, np.stack([last - 1, last, last + 1]))
+    earlier, before, after = observations.take(np.stack([last - 1, last, last + 1]))
     # One long log that was cut into episodes also goes on from each time-out, but with a step of the usual size.
     scale = _scale_of(earlier, before, after)
     is_jump = _is_mostly(2 * _distances(earlier, before, scale), below=_distances(before, after, scale))
-    return is_jump and np.array_equal(read_rows(next_observations, last), after)
+    return is_jump and np.array_equal(next_observations.take(last), after)
 
 
 def has_filler_first_actions(actions: Column, rewards: Array, ends: Array) -> bool:
@@ -57,7 +78,7 @@ def has_filler_first_actions(actions: Column, rewards: Array, ends: Array) -> bo
     if not len(first) or rewards[first].any():
         return False
     first = first[:_SAMPLED_EPISODES]
-    are_zero = ~read_rows(actions, np.stack([first, first + 1])).any(axis=2)
+    are_zero = ~actions.take(np.stack([first, first + 1])).any(axis=2)
     chance = (are_zero[1].sum() + 1) / (len(first) + 2)
     return bool(are_zero[0].all() and chance ** len(first) < 0.01)
 
@@ -78,7 +99,7 @@ def pays_at_the_end(rewards: Array, last: Array, ends: Array) -> bool:
     return bool(count > (expected + 4 * math.sqrt(expected) + 2 if limit else 0))
 
 
-def differ(first: Array, second: Array) -> Array:
+def differ(first: Any, second: Array) -> Array:
     """For each row, whether two observations differ by more than rounding."""
     first, second = first.reshape(len(first), -1), second.reshape(len(second), -1)
     unequal = first != second

@@ -1,0 +1,88 @@
+"""Infers spaces from data that states none, and compares those that data states with an env's."""
+
+import itertools
+import logging
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rltrain.datasets.columns import Column, ValueRange, is_one_hot
+from rltrain.datasets.dataset import KEY
+from rltrain.specs.actions import ActionPart
+from rltrain.specs.spaces import EnvSpec, Space, integer_bounds, leaf_name, space_tree
+from rltrain.utils.errors import SettingError
+from rltrain.utils.trees import walk
+
+log = logging.getLogger(__name__)
+
+# Whole numbers are taken for discrete values if they span fewer than this. Floats must span fewer than integers.
+_MOST_FLOAT_VALUES, _MOST_DISCRETE_VALUES = 32, 1024
+# A space is float64 if float32 would move a value by more than this share of its column's range.
+_PRECISION = 1e-4
+
+
+def observation_space(*columns: Column) -> Space:
+    """`columns` are the observations, and the next observations if there are any."""
+    shape, dtype = columns[0].shape[1:], columns[0].dtype
+    if dtype.kind in "iu" and columns[0].width == 1:
+        values = ValueRange(chunk.ravel() for chunk in itertools.chain(*(column.chunks() for column in columns)))
+        if values.low >= 0 and values.high < _MOST_DISCRETE_VALUES:
+            return spaces.Discrete(int(values.high) + 1)
+    if dtype == np.uint8 and len(shape) > 1:
+        return spaces.Box(0, 255, shape, np.uint8)
+    precision = np.float32 if np.can_cast(dtype, np.float32) else _float_type(ValueRange(columns[0].chunks()))
+    return spaces.Box(-np.inf, np.inf, shape or (1,), precision)
+
+
+def action_space(column: Column, bounds: list[float] | None) -> Space:
+    shape, values = column.shape[1:] or (1,), ValueRange(column.chunks())
+    low, high, precision = values.low, values.high, _float_type(values)
+    if bounds:
+        return spaces.Box(bounds[0], bounds[1], shape, precision)
+    if len(shape) == 1 and shape[0] > 1 and all(is_one_hot(chunk).all() for chunk in column.chunks()):
+        log.info("The logged actions are one-hot, so the policy gives the position of the 1.")
+        return spaces.Discrete(shape[0])
+    most_values = _MOST_FLOAT_VALUES if column.dtype.kind == "f" else _MOST_DISCRETE_VALUES
+    if values.are_whole and (high - low < most_values).all():
+        counts, start = (high - low + 1).astype(np.int64), low.astype(np.int64)
+        if counts.size == 1:
+            return spaces.Discrete(counts.item(), start=start.item())
+        return spaces.MultiDiscrete(counts, start=start)
+    # Actions that fill D4RL's range of -1 to 1 get that range. Otherwise the policy is kept to the logged range.
+    if low.min() >= -1 and high.max() <= 1 and low.max() < -0.9 and high.min() > 0.9:
+        return spaces.Box(-1, 1, shape, np.float32)
+    return spaces.Box(low.reshape(shape).astype(precision), high.reshape(shape).astype(precision), dtype=precision)
+
+
+def check_same_spaces(data: EnvSpec, env: EnvSpec, frame_stack: int, has_own_bounds: bool) -> None:
+    """An observation's bounds and dtype may differ, and so may an action's under `env.action_bounds`."""
+
+    def layout(space: Any, is_stacked: bool) -> Any:
+        counts = integer_bounds(space) if frame_stack == 1 else None
+        return space.shape[is_stacked:], counts and np.ravel(counts).tolist()
+
+    ours, theirs = (
+        {leaf_name(path): (layout(leaf, is_stacked), leaf) for path, leaf in walk(space_tree(spec.observation_space))}
+        for spec, is_stacked in ((data, False), (env, frame_stack > 1))
+    )
+    for name in ours | theirs:
+        if name not in ours or name not in theirs or ours[name][0] != theirs[name][0]:
+            mine, other = (side[name][1] if name in side else "missing" for side in (ours, theirs))
+            raise SettingError(KEY, f"the spaces differ: {name} is {mine} in the data, and {other} in the env.")
+    first, second = (dict(walk(spec.actions.parts)) for spec in (data, env))
+    if first.keys() != second.keys() or not all(_is_alike(first[key], second[key], has_own_bounds) for key in first):
+        raise SettingError(
+            KEY, f"the action spaces differ: it is {data.action_space} in the data, and {env.action_space} in the env."
+        )
+
+
+def _is_alike(first: ActionPart, second: ActionPart, has_own_bounds: bool) -> bool:
+    if (first.space.shape, first.discrete_sizes) != (second.space.shape, second.discrete_sizes):
+        return False
+    are_free = has_own_bounds and not first.discrete_sizes
+    return are_free or np.allclose([first.low, first.high], [second.low, second.high], rtol=1e-6, atol=0)
+
+
+def _float_type(values: ValueRange) -> Any:
+    return np.float64 if values.loses_precision(_PRECISION).any() else np.float32
