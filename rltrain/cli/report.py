@@ -41,8 +41,12 @@ def main(arguments: list[str]) -> int:
 
 
 def _write(report: Report, folder: Path) -> str:
+    files = report.files()
+    # Every report has a report-runs.csv, so without one, a file of these names is the user's own.
+    if (taken := [name for name in files if (folder / name).exists()]) and "report-runs.csv" not in taken:
+        return f"No page was written, since {shown_path(folder / taken[0])} is not rltrain's. Move it, or name another folder first."
     try:
-        for name, text in report.files().items():
+        for name, text in files.items():
             write_text(folder / name, text)
     except OSError as error:
         return f"No page was written to {shown_path(folder)}: {error.strerror}. Name a folder of your own first."

@@ -37,7 +37,7 @@ class ProgressDisplay:
             self._bar.stop()
 
     def show(
-        self, step: int, total: int, unit: str, scores: Mapping[str, float | None], is_evaluation: bool = False
+        self, step: int, total: float, unit: str, scores: Mapping[str, float | None], is_evaluation: bool = False
     ) -> None:
         """A new `unit` begins a new count."""
         now = time.monotonic()
@@ -47,7 +47,7 @@ class ProgressDisplay:
         if step > self._start_step and not self._has_moved:
             # The first round may have waited for workers to start.
             self._start_step, self._started, self._has_moved, speed = step, now, True, 0
-        parts = [f"{step:,}/{total:,}"]
+        parts = [f"{step:,}/{total:,.0f}"]
         parts += [f"{name} {significant(score)}" for name, score in scores.items() if score is not None]
         if speed:
             left = datetime.timedelta(seconds=round(max(0, total - step) / speed))

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import importlib
 import os
 import re
 import secrets
@@ -11,7 +12,7 @@ import urllib.error
 import urllib.request
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from rltrain.system import shell
 from rltrain.system.files import write_text
@@ -33,25 +34,10 @@ class Row(NamedTuple):
     """MLflow stores a point that is sent twice only once, provided that its time is the same."""
 
 
-class Client(Protocol):
-    title: ClassVar[str]
-
-    def __init__(self, run_dir: Path, report: Report, **arguments: Any) -> None: ...
-
-    def connect(self, has_ended: Callable[[], bool]) -> int | None:
-        """Opens the tracker's run. Returns the last step that it holds, if that is known."""
-
-    def send_settings(self, settings: dict[str, Any]) -> None: ...
-
-    def send_rows(self, rows: list[Row]) -> None: ...
-
-    def finish(self, status: str) -> None: ...
-
-
 def mlflow_name(name: str) -> str:
-    """A name that MLflow would refuse is mended, and ends in a hash of the original, so that no two become one."""
-    mended = _MLFLOW_FORBIDS.sub("_", name)
-    return name if name and mended == name[:_MLFLOW_LONGEST_NAME] else _hashed(mended, name, _MLFLOW_LONGEST_NAME)
+    """Replaces what MLflow would refuse, and then appends a hash of the original, so that two names stay distinct."""
+    renamed = _MLFLOW_FORBIDS.sub("_", name)
+    return name if name and renamed == name[:_MLFLOW_LONGEST_NAME] else _hashed(renamed, name, _MLFLOW_LONGEST_NAME)
 
 
 def _mlflow_value(value: Any) -> str:
@@ -65,15 +51,14 @@ def _hashed(text: str, original: str, longest: int) -> str:
 
 
 class Mlflow:
-    title: ClassVar[str] = "MLflow"
+    title = "MLflow"
 
     def __init__(self, run_dir: Path, report: Report, **arguments: Any) -> None:
-        # Its own retries take minutes, and may create a run twice.
+        # MLflow's own retries take minutes, and may create a run twice.
         os.environ["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] = "0"
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-        import mlflow
-
+        self._mlflow = mlflow = importlib.import_module("mlflow")
         self._uri, self._experiment = arguments["tracking_uri"] or mlflow.get_tracking_uri(), arguments["experiment"]
         self._name, self._id_file = run_dir.name, run_dir / "mlflow.id"
         self._id = self._id_file.read_text("utf-8").strip() if self._id_file.exists() else ""
@@ -83,9 +68,8 @@ class Mlflow:
             _create_sqlite_store(Path(self._uri.removeprefix("sqlite:///").partition("?")[0]).absolute())
 
     def connect(self, has_ended: Callable[[], bool]) -> int:
-        from mlflow import MlflowClient
-
-        self._api = MlflowClient(self._uri)
+        """Opens the tracker's run, and returns the last step that it holds."""
+        self._api = self._mlflow.MlflowClient(self._uri)
         if self._id and self._run_exists():
             self._api.update_run(self._id, status="RUNNING")
             history = self._api.get_metric_history(self._id, "train/updates")
@@ -96,33 +80,30 @@ class Mlflow:
         return self._last_step
 
     def send_settings(self, settings: dict[str, Any]) -> None:
-        from mlflow.entities import Param
-
-        params = [Param(mlflow_name(key), _mlflow_value(value)) for key, value in settings.items()]
+        params = [
+            self._mlflow.entities.Param(mlflow_name(key), _mlflow_value(value)) for key, value in settings.items()
+        ]
         # A parameter cannot be changed once it is logged.
         logged = self._api.get_run(self._id).data.params
         self._api.log_batch(self._id, params=[param for param in params if param.key not in logged])
 
     def send_rows(self, rows: list[Row]) -> None:
-        from mlflow.entities import Metric, RunTag
-
+        metric, run_tag = self._mlflow.entities.Metric, self._mlflow.entities.RunTag
         # After a kill, steps since the checkpoint come again, and MLflow cannot forget the first.
         points = [(row, tag) for row in rows if row.step > self._last_step for tag in row.scalars]
-        metrics = [Metric(mlflow_name(tag), row.scalars[tag], int(1000 * row.time), row.step) for row, tag in points]
-        mended = {tag for _, tag in points if mlflow_name(tag) != tag} - self._tagged
-        self._api.log_batch(self._id, metrics, tags=[RunTag(mlflow_name(tag), _mlflow_value(tag)) for tag in mended])
-        self._tagged |= mended
+        metrics = [metric(mlflow_name(tag), row.scalars[tag], int(1000 * row.time), row.step) for row, tag in points]
+        renamed = {tag for _, tag in points if mlflow_name(tag) != tag} - self._tagged
+        self._api.log_batch(self._id, metrics, tags=[run_tag(mlflow_name(tag), _mlflow_value(tag)) for tag in renamed])
+        self._tagged |= renamed
 
     def finish(self, status: str) -> None:
         self._api.set_terminated(self._id, {"finished": "FINISHED", "failed": "FAILED"}.get(status, "KILLED"))
 
     def _run_exists(self) -> bool:
         """It may have been deleted, or be in another store. A failure to answer says neither, and is raised."""
-        from mlflow.exceptions import MlflowException
-
         try:
             return bool(self._api.get_run(self._id).info.lifecycle_stage == "active")
-        except MlflowException as error:
+        except self._mlflow.exceptions.MlflowException as error:
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                 raise
             return False
@@ -139,7 +120,7 @@ class Mlflow:
 
 
 def _create_sqlite_store(file: Path) -> None:
-    """Builds a new store aside, since MLflow leaves a broken one if two jobs create it at once, or one is killed."""
+    """Builds a new store in a temporary folder, since MLflow leaves a broken one if two jobs create it at once, or one is killed."""
     from mlflow import MlflowClient
 
     if file.exists() or file.name == ":memory:":
@@ -159,23 +140,22 @@ def _create_sqlite_store(file: Path) -> None:
 class Wandb:
     """Once its run is open, W&B itself keeps on disk what the server has not taken, and tries again."""
 
-    title: ClassVar[str] = "W&B"
+    title = "W&B"
 
     def __init__(self, run_dir: Path, report: Report, **arguments: Any) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        import wandb
-
-        self._run_dir, self._report, self._arguments = run_dir, report, arguments
+        self._wandb = importlib.import_module("wandb")
+        self._report, self._arguments = report, arguments | {"name": run_dir.name, "dir": run_dir}
         self._id_file = run_dir / "wandb.id"
         self._is_new = not self._id_file.exists()
         self._id = secrets.token_hex(8) if self._is_new else self._id_file.read_text("utf-8").strip()
-        self._settings = wandb.Settings(
+        self._settings = self._wandb.Settings(
             console="off", finish_timeout=_WANDB_FINISH_SECONDS, finish_timeout_raises=True, x_stats_pid=os.getppid()
         )
 
     def connect(self, has_ended: Callable[[], bool]) -> int | None:
-        import wandb
-
+        """Opens the tracker's run. Returns the last step that it holds, which is known only for a new one."""
+        wandb = self._wandb
         try:
             defaults = wandb.setup().settings
             if (self._arguments["mode"] or defaults.mode) == "online":
@@ -202,28 +182,17 @@ class Wandb:
             self._run.log(row.scalars | {"env_steps": row.step})
 
     def finish(self, status: str) -> None:
-        import wandb
-
         self._run.summary["status"] = status
         try:
             self._run.finish(exit_code={"finished": 0, "failed": 1}.get(status, 255))
         except Exception:
             self._report_unsent("W&B's server did not take all of this run")
-        wandb.teardown()
+        self._wandb.teardown()
 
     def _open(self, arguments: dict[str, Any]) -> None:
-        import wandb
-
-        self._run = wandb.init(
-            id=self._id,
-            resume="allow",
-            name=self._run_dir.name,
-            dir=self._run_dir,
-            settings=self._settings,
-            **arguments,
-        )
+        self._run = self._wandb.init(id=self._id, resume="allow", settings=self._settings, **arguments)
         self._folder = Path(self._run.dir).parent
-        # Its own step may never go back, as ours does after a kill.
+        # W&B's own step may never go back, and ours does after a kill.
         self._run.define_metric("*", step_metric="env_steps")
 
     def _report_unsent(self, problem: str) -> None:
@@ -243,4 +212,5 @@ def _probe(url: str) -> None:
             raise
 
 
+Client: TypeAlias = Mlflow | Wandb
 CLIENTS: dict[str, type[Client]] = {"mlflow": Mlflow, "wandb": Wandb}

@@ -7,10 +7,10 @@ its retries draw nothing from this process's random generators, and it does not 
 import contextlib
 import json
 import logging
-import queue
 import re
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -36,14 +36,13 @@ class Tracker:
         if not any(run_dir.glob("checkpoints/state-*.npz")):
             (run_dir / f"{self.extra}.id").unlink(missing_ok=True)
         self._child = Child("rltrain.logs.tracker_process", [])
-        self._outbox: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        # A write to a full pipe blocks, so a thread does the writing.
+        self._sender = ThreadPoolExecutor(1)
         self._has_loaded = threading.Event()
         self._has_warned = self._is_complete = False
         self._status = "finished"
         self._post(self.extra, str(run_dir.absolute()), arguments)
-        self._sender = threading.Thread(target=self._send, daemon=True)
         self._listener = threading.Thread(target=self._listen, daemon=True)
-        self._sender.start()
         self._listener.start()
 
     def log(self, step: int, scalars: dict[str, float]) -> None:
@@ -59,24 +58,19 @@ class Tracker:
     def close(self) -> None:
         """Gives the client a limited time to send the rest, and less once the run has been asked to stop."""
         self._post("status", self._status)
-        self._outbox.put(None)
         try:
             self._has_loaded.wait(_LOAD_SECONDS)
             started = time.monotonic()
             while self._listener.is_alive() and time.monotonic() - started < Watchdog.limit(_SERVER_SECONDS):
                 self._listener.join(_POLL_SECONDS)
         finally:
+            self._sender.shutdown(wait=False, cancel_futures=True)
             self._child.kill()
         if not self._is_complete:
             self._warn(f"{self.title} did not get all of this run. The curves are in its metrics.jsonl.")
 
     def _post(self, *message: Any) -> None:
-        self._outbox.put(json.dumps(message, default=str))
-
-    def _send(self) -> None:
-        with contextlib.suppress(OSError):
-            for message in iter(self._outbox.get, None):
-                self._child.connection.send(message)
+        self._sender.submit(self._child.connection.send, json.dumps(message, default=str))
 
     def _listen(self) -> None:
         with contextlib.suppress(EOFError, OSError):

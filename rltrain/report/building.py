@@ -70,7 +70,7 @@ class Report:
 def _flat(row: dict[str, Any]) -> dict[str, Any]:
     infos = {f"{kind}/{key}": mean for kind in ("info", "info_per_step") for key, mean in row[kind].items()}
     figures = {name: value for name, value in row.items() if not isinstance(value, dict | list)}
-    return {"task": row["task"]} | row["params"] | figures | infos
+    return {"task": row["task"], **row["params"], **figures, **infos}
 
 
 def _as_csv(rows: Sequence[dict[str, Any]]) -> str:

@@ -120,12 +120,10 @@ class Found:
                 self.left_out_settings.append(settings_of(_config(stored)))
             return
         config = _config(stored)
-        task = Task(**summary["task"]) if summary.get("task") else stored.task()
-        if summary.get("task"):
-            if task.changes(Task(evaluation_settings(config))) and stored.checkpoints.states():
-                # config.yaml has been edited since the score was recorded.
-                config = stored.checkpoints.load_latest(["config"])["config"]
-            task.settings = evaluation_settings(config)
+        task = Task(**summary["task"])
+        if task.changes(Task(evaluation_settings(config))) and stored.checkpoints.states():
+            # config.yaml has been edited since the score was recorded.
+            config = stored.checkpoints.load_latest(["config"])["config"]
         settings = settings_of(config) | dict.fromkeys(self._swept_as_auto.get(folder, ()), "auto")
         self.finished.append(Run(folder, settings, summary, _curve(folder, summary), Budget.stored(config), task))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from rltrain.report.runs import Run
-from rltrain.storage.task import MAX_STEPS, OPPONENT, SAMPLE_KEYS, USUAL_MAX_STEPS
+from rltrain.storage.task import OPPONENT, SAMPLE_KEYS
 from rltrain.utils.users_code import short_hash
 
 T = TypeVar("T")
@@ -21,7 +21,7 @@ def assign_code_versions(runs: Sequence[Run]) -> None:
 
     # Files that differ only in comments have one digest of their syntax, where some run has recorded it.
     known = (start for run in runs for start in starts(run))
-    syntax = {start["files"].get(name): digest for start in known for name, digest in start.get("syntax", {}).items()}
+    syntax = {start["files"].get(name): digest for start in known for name, digest in start["syntax"].items()}
     for run in filter(starts, runs):
         versions = (canonical({name: syntax.get(sha, sha) for name, sha in s["files"].items()}) for s in starts(run))
         run.settings["code"] = short_hash(list(dict.fromkeys(versions)))[:7]
@@ -32,8 +32,6 @@ def assign_evaluations(runs: Sequence[Run]) -> list[str]:
     notes = []
     for run in runs:
         run.evaluation = {key: value for key, value in run.task.settings.items() if key not in SAMPLE_KEYS}
-        if run.evaluation.get(MAX_STEPS) == USUAL_MAX_STEPS and not run.task.has_long_episodes:
-            del run.evaluation[MAX_STEPS]
     for alike in split(runs, lambda run: run.evaluation):
         versions = _versions(alike)
         for first, *others in versions:

@@ -34,12 +34,14 @@ from rltrain.sampler.direct import DirectSampler
 from rltrain.specs.spaces import EnvSpec
 from rltrain.storage.checkpoints import CheckpointWriter
 from rltrain.storage.folder import RunFolder
-from rltrain.training.evaluation import own_randomness
+from rltrain.training.diagnosis import Diagnosis
+from rltrain.training.evaluation_envs import own_randomness
 from rltrain.training.held_out import HeldOutScorer
 from rltrain.training.learners import ReplayLearner
-from rltrain.training.loop import Record, Trainer
+from rltrain.training.loop import Trainer
 from rltrain.training.rounds import Rounds
-from rltrain.training.scoring import Scorer
+from rltrain.training.schedule import Schedule
+from rltrain.training.scores import Record, Scorer
 from rltrain.training.time_limit import TimeLimitDiscount
 from rltrain.training.video import draw
 from rltrain.utils.budget import position_of
@@ -71,7 +73,7 @@ class Prepared(Opened):
     description: dict[str, Any]
     buffer: Any
     learner_class: type[ReplayLearner]
-    scorer_for: Callable[[Executor], Scorer]
+    scorer_for: Callable[[Executor], Scorer | None]
     inexact: list[str]
     """The reasons so far why a resume is not exact."""
 
@@ -147,7 +149,10 @@ def build_trainer(
     adapts_gamma = "agent.gamma" in config.derived and hasattr(run.buffer, "gamma")
     discount = TimeLimitDiscount(model.agent.gamma, learner.set_gamma) if adapts_gamma else None
     score = run.core.score if run.core else "inner"
-    rounds = Rounds(settings, source, learner, model, generators, score, config.data.updates or 0, discount)
+    data_updates = config.data.updates or 0
+    schedule = Schedule.of(config.budget, settings, source, learner, data_updates, model.agent.progress_when_extended)
+    diagnosis = Diagnosis(model, has_initial_weights=bool(settings.init_from))
+    rounds = Rounds(schedule, source, learner, model, diagnosis, generators, score, discount)
     scorer = run.scorer_for(executor)
     variables = {f"the environment variable {name}": tag for name, tag in comparison_tags(config.env.to_dict()).items()}
     record = Record(executor.ready(), model.agent.revision, code | variables)

@@ -18,14 +18,14 @@ from rltrain.config.secrets import revealed, warn_of_changed_variables
 from rltrain.policy.loading import read_policy
 from rltrain.policy.models import restore_model
 from rltrain.run.baselines import build_baseline, is_random
-from rltrain.run.evaluators import EvaluationPlan, build_camera
+from rltrain.run.evaluators import EvaluationPlan, build_camera, step_limit
 from rltrain.run.fresh_process import in_fresh_process
 from rltrain.specs.spaces import EnvSpec
 from rltrain.storage.folder import RunFolder
 from rltrain.system.files import replacing
-from rltrain.training.comparison import difference, play_in_turn
-from rltrain.training.evaluation import Evaluator, ModelPlayer, Played
-from rltrain.training.step_limit import StepLimit, configured_steps
+from rltrain.training.evaluation import Evaluator, ModelPlayer, play_in_turn
+from rltrain.training.played import Played, difference
+from rltrain.training.step_limit import StepLimit
 from rltrain.utils.budget import has_env
 from rltrain.utils.errors import SettingError
 from rltrain.utils.overrides import typed_values
@@ -70,7 +70,7 @@ def evaluate(folder: RunFolder, request: Request) -> dict[str, Any]:
     if request.video:
         # Last, so that its episode cannot change a score through state that envs share.
         with contextlib.ExitStack() as cleanup:
-            gif = build_camera(config, restore_model(policy), Executor("traced"), cleanup, seed, "--video").film()
+            gif = build_camera(config, restore_model(policy), Executor("traced"), cleanup, seed, "--video").record()
         with replacing(request.video) as file:
             file.write(gif)
     scores |= {"env_steps": policy["env_steps"]} | (
@@ -84,7 +84,7 @@ def _score(config: Config, policy: dict[str, Any], episodes: int, seed: int, sto
     with contextlib.ExitStack() as cleanup:
         envs = EvaluationPlan(config, episodes, seed, model.spec).in_lockstep(cleanup)
         player = ModelPlayer(model, envs.num_envs, Executor("traced"), seed, stochastic)
-        played = Evaluator(envs, episodes, configured_steps(config)).play(player.at(policy["progress"]))
+        played = Evaluator(envs, player.at, episodes, step_limit(config)).play(policy["progress"])
     assert played
     played.warn_of_copies(even_if_unsure=True)
     played.warn_of_cuts()
@@ -98,7 +98,7 @@ def _compare(
 
     The baseline goes first, and its process has ended before this one builds an env: there may be only one to be had.
     """
-    limit = StepLimit(configured_steps(config))
+    limit = step_limit(config)
 
     def play_both() -> tuple[Played, Played]:
         job = functools.partial(_play_baseline, config, policy["spec"], name, episodes, seed, limit)
@@ -106,7 +106,7 @@ def _compare(
         plan = EvaluationPlan(config, episodes, seed, model.spec)
         batch_size = plan.num_envs if plan.num_envs <= _LARGEST_PADDED_BATCH else 1
         player = ModelPlayer(model, batch_size, Executor("traced"), seed, stochastic)
-        return play_in_turn(plan, player.in_turn(policy["progress"]), episodes, limit), theirs
+        return play_in_turn(plan, player.at(policy["progress"]), episodes, limit), theirs
 
     ours, theirs = limit.retrying(play_both)
     gap = difference(ours, theirs, is_sampled=stochastic or is_random(name))
@@ -131,7 +131,7 @@ def saved_run(
     """Its config, with an env that its policy can act in, and that policy."""
     saved, policy = folder.config(), read_policy(folder.path, best)
     config = _with_overrides(saved, overrides, for_evaluation)
-    revealed(config.env.to_dict())
+    revealed({"env": config.env.to_dict()})
     warn_of_changed_variables(config.env.to_dict(), folder.summary().get("provenance", {}))
     if not config.has_env:
         raise SettingError("env.id", "this run had no env. Name one, as in env.id=my_env:MyEnv.")

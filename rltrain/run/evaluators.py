@@ -1,6 +1,7 @@
 """Builds the envs of evaluation and of videos. Their indices follow those of the training envs."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 
 from rltrain.backends.executor import Executor
@@ -11,9 +12,9 @@ from rltrain.policy.models import check_layout
 from rltrain.run.envs import SavedOpponent, build_core, build_opponent, seed_for_training
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.specs.spaces import EnvSpec
-from rltrain.training.evaluation import BorrowedEnvs, Evaluator, FreshEnvs, ModelPlayer, playing
-from rltrain.training.scoring import EvaluationScorer, Scorer, TrainingScorer
-from rltrain.training.step_limit import ENDLESS_STEPS, configured_steps
+from rltrain.training.evaluation import Evaluator, ModelPlayer, step_with
+from rltrain.training.evaluation_envs import BorrowedEnvs, FreshEnvs
+from rltrain.training.step_limit import ENDLESS_STEPS, StepLimit
 from rltrain.training.video import Camera
 from rltrain.utils.errors import SettingError
 
@@ -30,7 +31,7 @@ class EvaluationPlan:
         self.num_envs = min(episodes, config.trainer.eval_envs) if self._has_own else config.sampler.num_envs
 
     def in_lockstep(self, cleanup: contextlib.ExitStack) -> FreshEnvs:
-        envs = FreshEnvs(lambda: self._started(self._build(0, self.num_envs)), self.seed)
+        envs = FreshEnvs(lambda count: self._started(self._build(0, count)), self.num_envs, self.seed)
         return cleanup.enter_context(contextlib.closing(envs))
 
     def build_one(self, env: int) -> DirectSamplerCore:
@@ -71,24 +72,27 @@ class EvaluationPlan:
         return core
 
 
+def step_limit(config: Config) -> StepLimit:
+    return StepLimit(config.trainer.eval_max_steps, config.env.max_episode_steps)
+
+
 def build_scorer(
     config: Config, model: Model, training: DirectSamplerCore, cleanup: contextlib.ExitStack
-) -> Callable[[Executor], Scorer]:
+) -> Callable[[Executor], Evaluator | None]:
     """The envs are built at once, so that a failure refuses the run. The rest waits for an executor."""
-    trainer, max_steps = config.trainer, configured_steps(config)
+    trainer = config.trainer
     if not trainer.eval_episodes:
-        return lambda _: TrainingScorer()
-    plan, borrows = EvaluationPlan(config, trainer.eval_episodes, config.seed, model.spec), not trainer.eval_envs
+        return lambda _: None
+    plan = EvaluationPlan(config, trainer.eval_episodes, config.seed, model.spec)
     envs = (
-        BorrowedEnvs(training, plan.seat_opponent, max_steps or ENDLESS_STEPS, trainer.total_steps)
-        if borrows
-        else plan.in_lockstep(cleanup)
+        plan.in_lockstep(cleanup)
+        if trainer.eval_envs
+        else BorrowedEnvs(training, plan.seat_opponent, trainer.eval_max_steps or ENDLESS_STEPS, trainer.total_steps)
     )
 
-    def finish(executor: Executor) -> Scorer:
+    def finish(executor: Executor) -> Evaluator:
         player = ModelPlayer(model, envs.num_envs, executor, config.seed, trainer.eval_stochastic)
-        evaluator = Evaluator(envs, trainer.eval_episodes, max_steps)
-        return EvaluationScorer(evaluator, player, interrupts_rounds=borrows and not config.is_offline)
+        return Evaluator(envs, player.at, trainer.eval_episodes, step_limit(config))
 
     return finish
 
@@ -97,5 +101,5 @@ def build_camera(
     config: Config, model: Model, executor: Executor, cleanup: contextlib.ExitStack, seed: int, key: str
 ) -> Camera:
     core = cleanup.enter_context(EvaluationPlan(config, 1, seed, model.spec).for_video(key))
-    max_steps = configured_steps(config) or core.traits.time_limit or ENDLESS_STEPS
-    return Camera(core, playing(Actor(model, 1, executor), core), max_steps, key)
+    max_steps = config.trainer.eval_max_steps or core.traits.time_limit or config.env.max_episode_steps or ENDLESS_STEPS
+    return Camera(core, functools.partial(step_with, Actor(model, 1, executor)), max_steps, key)

@@ -102,7 +102,7 @@ class _Runner:
                 raise Stopped(self.stop.signal)
             if saved:
                 self._begin(job, run.config, is_new=False)
-            trainer.set_task(watch, None)
+            trainer.set_task(watch)
             self._trainer = trainer
             trainer.train(self.stop)
             if not trainer.is_finished:

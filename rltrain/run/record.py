@@ -21,10 +21,10 @@ from rltrain.policy.models import check_layout, restore_model
 from rltrain.run.baselines import build_baseline
 from rltrain.run.envs import build_core, seed_for_training
 from rltrain.run.evaluate import saved_run
+from rltrain.run.evaluators import step_limit
 from rltrain.sampler.core import DirectSamplerCore
-from rltrain.sampler.direct import BatchPolicy
 from rltrain.storage.folder import RunFolder
-from rltrain.training.evaluation import ModelPlayer
+from rltrain.training.evaluation import Controller, ModelPlayer
 from rltrain.utils.budget import has_env
 from rltrain.utils.errors import SettingError
 from rltrain.utils.seeding import derive_seed
@@ -61,15 +61,15 @@ def record(folder: RunFolder, request: Request) -> tuple[int, float]:
         core.reset_all_envs()
         check_layout(model.spec, core.spec, "The policy")
         if request.baseline:
-            act = build_baseline(request.baseline, model.spec, 1, stack, seed)
+            controller = build_baseline(request.baseline, config, seed)
         else:
-            act = ModelPlayer(model, 1, Executor("traced"), seed, request.stochastic).at(policy["progress"])(core)
+            controller = ModelPlayer(model, 1, Executor("traced"), seed, request.stochastic).at(policy["progress"])
         display = cleanup.enter_context(ProgressDisplay())
 
         def episodes() -> Iterator[Episode]:
             for number in range(request.episodes):
                 display.show(number, request.episodes, "episodes", {})
-                yield (episode := _play(core, act, config.trainer.eval_max_steps, stack))
+                yield (episode := _play(core, controller, step_limit(config).longest(core), stack))
                 rewards.append(episode.rewards)
 
         request.output.parent.mkdir(parents=True, exist_ok=True)
@@ -81,12 +81,12 @@ def record(folder: RunFolder, request: Request) -> tuple[int, float]:
     return sum(map(len, rewards)), float(np.mean([episode.sum() for episode in rewards]))
 
 
-def _play(core: DirectSamplerCore, act: BatchPolicy, max_steps: int, stack: int) -> Episode:
+def _play(core: DirectSamplerCore, controller: Controller, max_steps: int, stack: int) -> Episode:
     """One episode, with single frames and the env's own actions."""
-    block, out = core.block, core.out
+    block, given = core.block, []
     block.clear()
     while not (has_ended := bool(core.drain_episodes())) and block.length < max_steps:
-        core.step(act(out.obs, out.masks if core.has_masks else None))
+        given.append(controller(core))
         # An episode that a fault has cut is given up.
         if block.dropped[block.length - 1, 0]:
             block.clear()
@@ -99,7 +99,10 @@ def _play(core: DirectSamplerCore, act: BatchPolicy, max_steps: int, stack: int)
         (steps["next_states"], steps["next_masks"]),
     )
     frames = tree_map(lambda stacks: stacks[:, -1], observations) if stack > 1 else observations
-    actions = core.spec.actions.to_env(steps["actions"])
+    actions, given = core.spec.actions.to_env(steps["actions"]), given[-len(steps["rewards"]) :]
+    if given[0] is not None:
+        # A baseline's actions reach the env with no rounding or clipping.
+        actions = tree_map(lambda own, *rows: np.concatenate(rows).astype(own.dtype), actions, *given)
     return Episode(frames, actions, steps["rewards"].astype(np.float64), masks, bool(steps["terminated"][-1]))
 
 

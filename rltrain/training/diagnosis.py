@@ -13,29 +13,35 @@ from gymnasium.spaces import Box
 from rltrain.learning.model import Model
 from rltrain.networks.inputs import is_measurement
 from rltrain.sampler.episodes import Episode
+from rltrain.specs.batch import TransitionBatch
 from rltrain.specs.spaces import leaf_name, space_tree
 from rltrain.specs.trajectory import TrajectoryBlock
+from rltrain.training.protocols import Learner
 from rltrain.utils.numbers import significant
-from rltrain.utils.trees import Array, Tree, descend, walk
+from rltrain.utils.trees import Array, descend, walk
 
 log = logging.getLogger(__name__)
 
 _LARGE, _SMALL, _ROUNDED_ZERO = 50.0, 1e-3, 1e-14
 _FAR_PAST_BOUNDS = 2.0
-"""In widths of the bounds themselves."""
+"""As a multiple of the distance between the bounds."""
 _RECENT_EPISODES = 20
+# A run with fewer updates is a smoke test, of which no learning is expected.
+_LEAST_UPDATES = 64
+# Rewards that never vary are reported after this much of the run, and one episode or this many steps.
+_LEAST_PROGRESS, _LEAST_STEPS = 0.25, 5000
 
 
 class Diagnosis:
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, model: Model, has_initial_weights: bool) -> None:
+        self._model, self.has_initial_weights = model, has_initial_weights
         self._warned: set[str] = set()
         self._rewards, self._scores = [math.inf, -math.inf], [math.inf, -math.inf]
-        """The least and the most so far."""
+        """The lowest and the highest so far."""
         self._first_scores: list[float] = []
         self._recent_scores: deque[float] = deque(maxlen=_RECENT_EPISODES)
-        self.random_episodes: float = math.inf
-        """How many episodes ended before the first update."""
+        self.random_episodes = math.inf
+        """How many episodes of random play ended before the first update."""
 
     @property
     def recent_score(self) -> float | None:
@@ -44,10 +50,6 @@ class Diagnosis:
     def observe_rewards(self, block: TrajectoryBlock) -> None:
         # For a round of a step or two, Python's own min and max are much quicker than NumPy's.
         _widen(self._rewards, block.rewards[: block.length].ravel().tolist())
-
-    def observe_other_rewards(self, rewards: list[float]) -> None:
-        """Those of a data set, or of goals in hindsight."""
-        _widen(self._rewards, list(filter(math.isfinite, rewards)))
 
     def observe_episodes(self, episodes: Sequence[Episode]) -> None:
         scores = [episode.score for episode in episodes]
@@ -60,23 +62,21 @@ class Diagnosis:
                 "Every score is 0, while env.wrappers pay rewards of their own. To score those, add env.score=outer.",
             )
 
-    def check_observations(self, observations: Tree) -> None:
-        """Of a batch from the buffer."""
+    def check_learning(self, learner: Learner, batch: TransitionBatch | None, scalars: dict[str, float]) -> None:
+        """`batch` and `scalars` are what the learner gave for a line of the curves."""
+        _widen(self._rewards, list(filter(math.isfinite, learner.other_rewards())))
+        if "agent/td_error" in scalars:
+            self._check_values(scalars, learner.reward_clip)
         for path, space in walk(space_tree(self._model.spec.observation_space)):
-            if is_measurement(space):
-                values = descend(observations, path).numpy(force=True).astype(np.float64)
+            if batch and is_measurement(space):
+                values = descend(batch.states, path).numpy(force=True).astype(np.float64)
                 self._check_bounds(leaf_name(path), values, space)
                 self._check_scale(leaf_name(path), values)
 
-    def check_values(self, scalars: dict[str, float], reward_clip: float) -> None:
-        """`scalars` are those of a line of the curves."""
+    def _check_values(self, scalars: dict[str, float], reward_clip: float) -> None:
         model, largest = self._model, min(max(-self._rewards[0], self._rewards[1], 0), reward_clip)
-        if (
-            model.agent.learns_from_rewards
-            and not model.normalizer.rewards
-            and largest
-            and not _SMALL <= largest <= 10 * _LARGE
-        ):
+        is_unscaled = model.agent.learns_from_rewards and not model.normalizer.rewards
+        if is_unscaled and largest and not _SMALL <= largest <= 10 * _LARGE:
             self._warn(
                 "rewards",
                 f"Rewards reach a size of {largest:.3g}, far from 1. Add normalizer.rewards=true, or use agent=auto.",
@@ -98,18 +98,22 @@ class Diagnosis:
                 f"{significant(high)}. Try {advice}, or network.layer_norm=true.",
             )
 
-    def check_signal(self) -> None:
-        """A constant reward is enough where episodes differ in length."""
-        if self._rewards[0] == self._rewards[1] and self._scores[0] >= self._scores[1]:
+    def check_signal(self, updates: int, progress: float, episodes: int, env_steps: int) -> None:
+        has_had_time = (
+            updates >= _LEAST_UPDATES and progress >= _LEAST_PROGRESS and (episodes or env_steps >= _LEAST_STEPS)
+        )
+        # A constant reward is a signal too, if episodes differ in length.
+        is_constant = self._rewards[0] == self._rewards[1] and self._scores[0] >= self._scores[1]
+        if has_had_time and is_constant and not self.has_initial_weights:
             self._warn(
                 "signal",
-                f"Rewards never vary: each so far was {self._rewards[0] + 0.0:g}, so there is nothing to learn from. Check the "
-                "env's reward, or explore for longer with a higher trainer.total_steps.",
+                f"Rewards never vary: each so far was {self._rewards[0] + 0.0:g}, so there is nothing to learn from. "
+                "Check the env's reward, or explore for longer with a higher trainer.total_steps.",
             )
 
-    def check_final_score(self, score: float) -> None:
-        scores = self._first_scores
-        if not scores or self._warned & {"signal", "wrappers"}:
+    def check_final_score(self, updates: int, score: float | None) -> None:
+        scores, is_explained = self._first_scores, self._warned & {"signal", "wrappers"}
+        if score is None or not scores or updates < _LEAST_UPDATES or is_explained or self._model.spec.is_game:
             return
         random = statistics.fmean(scores)
         error = statistics.stdev(scores) / math.sqrt(len(scores)) if len(scores) > 1 else 0.0
@@ -121,11 +125,8 @@ class Diagnosis:
                 f"While exploring it scores {significant(recent)}, so acting greedily may trap it: see "
                 "rltrain eval --stochastic, and trainer.eval_stochastic=true."
             )
-        self._warn(
-            "score",
-            f"The final score, {significant(score)}, is {'no' if score <= random else 'not clearly'} better than the {significant(random)} of random play at the "
-            f"start. {advice}",
-        )
+        verdict = f"{'no' if score <= random else 'not clearly'} better than the {significant(random)} of random play"
+        self._warn("score", f"The final score, {significant(score)}, is {verdict} at the start. {advice}")
 
     def state_dict(self) -> dict[str, Any]:
         ranges = {"rewards": self._rewards, "scores": self._scores, "random_episodes": self.random_episodes}

@@ -8,13 +8,11 @@ from typing import Any
 import numpy as np
 
 from rltrain.backends.executor import Executor
-from rltrain.learning.layouts import networks_of
 from rltrain.learning.model import Model
 from rltrain.replay.buffer import ReplayBuffer
 from rltrain.specs.trajectory import TrajectoryBlock
-from rltrain.training.evaluation import own_randomness
+from rltrain.training.evaluation_envs import own_randomness
 from rltrain.training.protocols import CollectionPlan, CollectionStats
-from rltrain.training.rounds import Rounds
 from rltrain.training.updater import Updater
 
 _BATCH_SIZE, _BATCHES = 256, 24
@@ -48,29 +46,24 @@ class NoEnvs:
 class HeldOutScorer:
     """Runs the agent's own updates on the same batches each time, and keeps nothing of them but their losses."""
 
-    source, interrupts_rounds = "none", False
-
     def __init__(self, buffer: ReplayBuffer | None, model: Model, executor: Executor) -> None:
         self._buffer, self._model, self._random = buffer, model, np.random.default_rng(0)
         if buffer is not None:
             self._first_draw = buffer.sampling_state()
-            with self._own_optimizers_aside():
+            with self._without_side_effects():
                 batch = buffer.empty_batch(_BATCH_SIZE, model.has_masks)
                 self._updater = Updater(model, batch, executor, self._random, learns=False)
                 self._updater.bind()
 
-    def can_score(self, due_step: float) -> bool:
-        return True
-
-    def score(self, rounds: Rounds, pause: Callable[[], bool]) -> dict[str, Any] | None:
+    def score(self, progress: float, pause: Callable[[], bool]) -> dict[str, Any] | None:
         if self._buffer is None:
             return {"return_mean": None}
         self._buffer.load_sampling_state(self._first_draw)
         self._random.bit_generator.state = np.random.default_rng(0).bit_generator.state
-        with self._own_optimizers_aside():
+        with self._without_side_effects():
             for number in range(_BATCHES):
                 self._buffer.sample(_BATCH_SIZE, self._updater.batch)
-                self._updater.update(rounds.progress, number)
+                self._updater.update(progress, number)
         metrics = self._updater.drain_metrics().items()
         losses = {
             tag.replace("loss/", "loss_").removeprefix("agent/"): value
@@ -80,10 +73,10 @@ class HeldOutScorer:
         return {"return_mean": None, "held_out": losses}
 
     @contextlib.contextmanager
-    def _own_optimizers_aside(self) -> Iterator[None]:
-        """A `torch.optim` object would remember these steps. And dropout draws from torch's generator."""
+    def _without_side_effects(self) -> Iterator[None]:
+        """Keeps these updates out of any `torch.optim` optimizer's state, and dropout out of training's random stream."""
         optimizers = self._model.torch_optimizers()
-        networks = {n: n.optimizer for n in networks_of(self._model.agent) if n.optimizer in optimizers}
+        networks = {n: n.optimizer for n in self._model.networks if n.optimizer in optimizers}
         for network in networks:
             network.optimizer = None
         try:

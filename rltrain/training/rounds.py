@@ -8,18 +8,14 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from rltrain.config.schema import TrainerSettings
 from rltrain.learning.model import Model
-from rltrain.sampler.games.outcomes import outcome_rates
 from rltrain.training.diagnosis import Diagnosis
-from rltrain.training.evaluation import both_returns
+from rltrain.training.figures import episode_means
 from rltrain.training.protocols import CollectionStats, ExperienceSource, Learner
+from rltrain.training.schedule import Schedule
 from rltrain.training.time_limit import TimeLimitDiscount
 from rltrain.utils.errors import DivergedError, EnvError
 from rltrain.utils.seeding import globals_state, restore_globals
-
-_UPDATES_TO_JUDGE_BY, _SHARE_TO_FIND_A_REWARD = 64, 0.25
-_STEPS_OF_AN_ENDLESS_ENV = 5000
 
 
 class Rounds:
@@ -30,102 +26,47 @@ class Rounds:
 
     def __init__(
         self,
-        settings: TrainerSettings,
+        schedule: Schedule,
         source: ExperienceSource,
         learner: Learner,
         model: Model,
+        diagnosis: Diagnosis,
         generators: dict[str, np.random.Generator],
         score: str,
-        data_updates: int = 0,
-        discount: TimeLimitDiscount | None = None,
+        discount: TimeLimitDiscount | None,
     ) -> None:
-        """`generators` are those that the source and the learner were given. `score` is `env.score`.
-
-        `data_updates` come before the first env step.
-        """
-        self._score, self._stats, self._discount = score, CollectionStats(), discount
-        self.settings, self.source, self.learner, self.model = settings, source, learner, model
+        """`generators` are those that the source and the learner were given. `score` is `env.score`."""
+        self.schedule, self.source, self.learner, self.model = schedule, source, learner, model
+        self.diagnosis, self._generators, self._score, self._discount = diagnosis, generators, score, discount
         self.phase: Literal["between", "collecting", "learning"] = "between"
-        self.seconds = {"collect": 0.0, "store": 0.0}
-        self.last_step = math.inf if learner.needs_whole_rounds else settings.total_steps
-        self.diagnosis, self._generators = Diagnosis(model), generators
-        self.data_updates, self.budget = data_updates, settings.total_steps or data_updates
-        self._is_pretrained = bool(settings.init_from or data_updates)
-        self._random_until = 0 if self._is_pretrained else settings.learning_starts or 0
-        self._schedule_steps = settings.schedule_steps or self.budget
-
-    @property
-    def step(self) -> int:
-        """The run's clock."""
-        return self.source.env_steps if self.settings.total_steps else self.learner.updates
-
-    @property
-    def learns_from_data_alone(self) -> bool:
-        return self.learner.updates < self.data_updates
+        self.seconds, self._stats = {"collect": 0.0, "store": 0.0}, CollectionStats()
+        self.last_step = math.inf
 
     @property
     def updates(self) -> int:
         return self.learner.updates
 
-    @property
-    def progress(self) -> float:
-        if min(step := self.step, self.budget) > self._schedule_steps:
-            return self.model.agent.progress_when_extended
-        return min(1.0, step / self._schedule_steps)
-
-    @property
-    def has_enough_updates(self) -> bool:
-        """A shorter run is a smoke test, of which no learning is expected."""
-        return self.updates >= _UPDATES_TO_JUDGE_BY
-
     def exploration(self) -> dict[str, float] | None:
-        if self.source.env_steps < self._random_until:
+        if self.source.env_steps < self.schedule.random_steps:
             return None
-        return self.model.agent.hyperparameters(self.progress, self.learner.updates)
+        return self.model.agent.hyperparameters(self.schedule.progress(), self.learner.updates)
 
-    def collect(self, pause: Callable[[], bool]) -> None:
-        if self.phase == "learning" or self.learner.updates < self.data_updates:
-            return
-        self.phase, started = "collecting", time.perf_counter()
+    def advance(self, pause_collecting: Callable[[], bool], pause_learning: Callable[[], bool]) -> None:
+        """Goes on to the end of the round, or does one update on a data set alone."""
         try:
-            is_complete = self.source.collect(self, pause)
-        except EnvError:
-            # An env that chokes on a NaN action is not the one at fault.
-            self.check_finite()
-            raise
-        collected = time.perf_counter()
-        self.seconds["collect"] += collected - started
-        if is_complete:
-            if self._discount and not self._discount.is_settled:
-                self._discount.observe(self.source.block)
-            self.learner.store(self.source.block)
-            self.diagnosis.observe_rewards(self.source.block)
-            self.phase = "learning"
-            self.seconds["store"] += time.perf_counter() - collected
-
-    def learn(self, pause: Callable[[], bool]) -> None:
-        if self.phase != "learning":
-            if self.learns_from_data_alone:
-                self._update(self.progress)
-            return
-        progress = self.progress
-        self.source.publish()
-        if self.learner.updates == self.data_updates:
-            self.diagnosis.random_episodes = 0 if self._is_pretrained else self.source.counts()["episodes"]
-        for _ in range(self.learner.updates_due(self.source.env_steps, self.data_updates)):
-            if pause():
-                return
-            self._update(progress)
-        # After the updates, so that an on-policy agent learns under the statistics that it acted with.
-        self.model.normalizer.observe_states(self.model.state["normalizer"], self.source.block)
-        self.phase = "between"
+            if self.learner.updates < self.schedule.data_updates:
+                self.learner.update(self.schedule.progress())
+            elif self.phase == "learning" or self._collect(pause_collecting):
+                self._learn(pause_learning)
+        except DivergedError:
+            raise self._diverged() from None
 
     def check_finite(self) -> None:
         if not self.learner.is_finite():
             raise self._diverged()
 
     def recent_return(self) -> float | None:
-        """Of the last few training episodes, if any has ended."""
+        """The mean return of the last few training episodes, if any has ended."""
         self._gather()
         return self.diagnosis.recent_score
 
@@ -133,33 +74,19 @@ class Rounds:
         """What has happened since the last call."""
         self._gather()
         stats, self._stats = self._stats, CollectionStats()
-        counts, is_game = self.source.counts(), self.model.spec.is_game
-        scalars = stats.info.means() | stats.scalars
-        if episodes := stats.episodes:
-            scalars["train/return"] = sum(episode.score for episode in episodes) / len(episodes)
-            scalars["train/length"] = sum(episode.length for episode in episodes) / len(episodes)
-            scalars |= {f"train/{name}": mean for name, mean in both_returns(episodes, self._score).items()}
-            if is_game:
-                scalars |= {f"train/{name}": rate for name, rate in outcome_rates(episodes).items()}
-        if self.settings.total_steps:
-            scalars["train/episodes"] = counts["episodes"]
-        scalars["train/updates"] = self.updates
-        if counts["env_restarts"]:
-            scalars["train/env_restarts"] = counts["env_restarts"]
-        if counts["engine_faults"] or is_game:
-            scalars["train/engine_faults"] = counts["engine_faults"]
+        counts, is_game, progress = self.source.counts(), self.model.spec.is_game, self.schedule.progress()
+        train = episode_means(stats.episodes, self._score, is_game) if stats.episodes else {}
+        totals = {name: counts[name] for name in ("episodes", "env_restarts", "engine_faults")}
+        shown_at_zero = {"episodes": self.source.env_steps > 0, "engine_faults": is_game}
+        train |= {name: total for name, total in totals.items() if total or shown_at_zero.get(name)}
+        train["updates"] = self.updates
         batch, learned = self.learner.drain()
-        self.diagnosis.observe_other_rewards(self.learner.other_rewards())
         if "agent/td_error" in learned:
-            learned["agent/lr"] = self.model.agent.hyperparameters(self.progress, self.updates).get("lr", math.nan)
+            learned["agent/lr"] = self.model.agent.hyperparameters(progress, self.updates).get("lr", math.nan)
             learned |= {"agent/gamma": self._discount.gamma} if self._discount else {}
-            self.diagnosis.check_values(learned, self.learner.reward_clip)
-        if batch:
-            self.diagnosis.check_observations(batch.states)
-        is_due = self.has_enough_updates and self.progress >= _SHARE_TO_FIND_A_REWARD and not self.settings.init_from
-        if is_due and (counts["episodes"] or self.source.env_steps >= _STEPS_OF_AN_ENDLESS_ENV):
-            self.diagnosis.check_signal()
-        return scalars | learned
+        self.diagnosis.check_learning(self.learner, batch, learned)
+        self.diagnosis.check_signal(self.updates, progress, counts["episodes"], self.source.env_steps)
+        return stats.info.means() | stats.scalars | {f"train/{name}": value for name, value in train.items()} | learned
 
     def state_dict(self) -> dict[str, Any]:
         return self.learner.state_dict() | {
@@ -184,11 +111,39 @@ class Rounds:
         torch.set_rng_state(torch.from_numpy(np.array(state["global_random"]["torch"])))
         return reasons
 
-    def _update(self, progress: float) -> None:
+    def _collect(self, pause: Callable[[], bool]) -> bool:
+        self.phase, started = "collecting", time.perf_counter()
+        self.last_step = math.inf if self.learner.needs_whole_rounds else self.schedule.stop.length
         try:
+            is_complete = self.source.collect(self, pause)
+        except EnvError:
+            # An env that fails on a NaN action is not the one at fault.
+            self.check_finite()
+            raise
+        collected = time.perf_counter()
+        self.seconds["collect"] += collected - started
+        if is_complete:
+            if self._discount and not self._discount.is_settled:
+                self._discount.observe(self.source.block)
+            self.learner.store(self.source.block)
+            self.diagnosis.observe_rewards(self.source.block)
+            self.phase = "learning"
+            self.seconds["store"] += time.perf_counter() - collected
+        return is_complete
+
+    def _learn(self, pause: Callable[[], bool]) -> None:
+        progress = self.schedule.progress()
+        self.source.publish()
+        if self.learner.updates == self.schedule.data_updates:
+            is_pretrained = self.learner.updates or self.diagnosis.has_initial_weights
+            self.diagnosis.random_episodes = 0 if is_pretrained else self.source.counts()["episodes"]
+        for _ in range(self.learner.updates_due(self.source.env_steps, self.schedule.data_updates)):
+            if pause():
+                return
             self.learner.update(progress)
-        except DivergedError:
-            raise self._diverged() from None
+        # After the updates, so that an on-policy agent learns under the statistics that it acted with.
+        self.model.normalizer.observe_states(self.model.state["normalizer"], self.source.block)
+        self.phase = "between"
 
     def _gather(self) -> None:
         stats = self.source.drain()
@@ -198,7 +153,8 @@ class Rounds:
         self._stats.scalars = stats.scalars | self._stats.scalars
 
     def _diverged(self) -> DivergedError:
+        where = f"step {self.source.env_steps}" if self.source.env_steps else f"update {self.updates}"
         return DivergedError(
-            f"Training diverged at {'step' if self.source.env_steps else 'update'} {self.source.env_steps or self.updates}: the loss or the weights are NaN or infinite. "
-            "No checkpoint was overwritten. Try a lower agent.lr, or normalizer.observations=true."
+            f"Training diverged at {where}: the loss or the weights are NaN or infinite. No checkpoint was overwritten. "
+            "Try a lower agent.lr, or normalizer.observations=true."
         )

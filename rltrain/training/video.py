@@ -1,4 +1,4 @@
-"""One greedy episode as a GIF."""
+"""Records a video of one greedy episode, as a GIF."""
 
 import io
 from collections.abc import Callable
@@ -7,22 +7,21 @@ import numpy as np
 from PIL import Image
 
 from rltrain.sampler.core import DirectSamplerCore
-from rltrain.sampler.direct import BatchPolicy
-from rltrain.training.evaluation import own_randomness
+from rltrain.training.evaluation import Controller
+from rltrain.training.evaluation_envs import own_randomness
 from rltrain.utils.errors import SettingError, describe
 from rltrain.utils.imports import require_extra
-from rltrain.utils.trees import Array
 
 _MOST_FRAMES, _LONGEST_SIDE = 300, 400
 _FRAME_MILLISECONDS, _SHORTEST_MILLISECONDS = 40, 4000
 
 
 class Camera:
-    def __init__(self, core: DirectSamplerCore, policy: BatchPolicy, max_steps: int, key: str) -> None:
+    def __init__(self, core: DirectSamplerCore, controller: Controller, max_steps: int, key: str) -> None:
         """`key` is the setting that asked for a video."""
-        self._core, self._policy, self._max_steps, self._key = core, policy, max_steps, key
+        self._core, self._controller, self._max_steps, self._key = core, controller, max_steps, key
 
-    def film(self, pause: Callable[[], bool] = lambda: False) -> bytes:
+    def record(self, pause: Callable[[], bool] = lambda: False) -> bytes:
         """A long episode is sped up, by keeping every second frame, then every fourth, and so on."""
         core, stride = self._core, 1
         with own_randomness(core.episodes.seed):
@@ -31,7 +30,7 @@ class Camera:
             # The sampler resets an env within the step that ends it.
             core.before_reset = lambda: frames.append(draw(core, self._key))
             while core.episodes.steps < self._max_steps and not pause():
-                core.step(self._act())
+                self._controller(core)
                 if core.drain_episodes():
                     break
                 if core.episodes.steps % stride == 0:
@@ -41,10 +40,6 @@ class Camera:
         file, duration = io.BytesIO(), max(_FRAME_MILLISECONDS, _SHORTEST_MILLISECONDS // len(frames))
         frames[0].save(file, "GIF", save_all=True, append_images=frames[1:], duration=duration, loop=0)
         return file.getvalue()
-
-    def _act(self) -> Array:
-        out = self._core.out
-        return self._policy(out.obs, out.masks if self._core.has_masks else None)
 
 
 def draw(core: DirectSamplerCore, key: str) -> Image.Image:

@@ -23,6 +23,7 @@ def report(trained, rltrain):
                 (folder := Path("runs", f"{number}-{agent}-{seed}")).mkdir(parents=True)
                 config["env"]["id"], config["agent"]["_target_"], config["seed"] = env, f"rltrain.agents.{agent}", seed
                 config["agent"]["lr"] = 0.1 if agent == "DQN" else 0.2
+                summary["task"]["settings"]["env.id"] = env
                 summary["provenance"]["tuned"] = "dqn/a" if agent == "DQN" else None
                 (folder / "config.yaml").write_text(yaml.dump(config))
                 (folder / "summary.json").write_text(json.dumps(summary | {"eval_return": score}))

@@ -142,3 +142,10 @@ def test_a_job_that_has_not_started_counts_among_its_settings_runs(sweep, rltrai
     shutil.rmtree("sweep/seed-1")
     (group,) = json.loads(rltrain("report", "sweep", "--json").out)["groups"]
     assert (group["n"], group["left_out"]) == (1, 1)
+
+
+def test_a_users_own_report_file_is_kept(rltrain, save):
+    save([1])
+    Path("runs/report.csv").write_text("mine")
+    assert "report.csv is not rltrain's" in rltrain("report", "runs").out
+    assert Path("runs/report.csv").read_text() == "mine"

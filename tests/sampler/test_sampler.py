@@ -8,7 +8,6 @@ from gymnasium import spaces
 
 from rltrain import BatchOutMinimalBuffers, Collect, DirectSampler, DirectSamplerCore, SamplerExecutionMode
 from rltrain.sampler.hooks import StepsHook
-from rltrain.training.evaluation import Evaluator, FreshEnvs
 from rltrain.utils.errors import EnvError
 
 
@@ -92,17 +91,6 @@ def test_episodes_are_a_quota_for_each_env():
     with DirectSamplerCore.build([functools.partial(toys.Toy, n) for n in (2, 5)]) as core:
         DirectSampler(core, TwoEpisodes()).collect(first_action)
         assert [int(buffer.terminated.sum()) for buffer in core.buffers_mut()] == [5, 2]
-
-
-def test_evaluation_does_not_favour_short_episodes():
-    with DirectSamplerCore.build([functools.partial(toys.Toy, n) for n in (1, 100)], evaluation=True) as core:
-        assert Evaluator(FreshEnvs(lambda: core, 0), 10, 1000).evaluate(lambda _: first_action)["return_mean"] == 50.5
-
-
-def test_evaluation_of_an_endless_env_is_cut(train):
-    run = train("env.id=toys:Toy +env.kwargs.length=null trainer.eval_max_steps=33")
-    assert run.summary["eval_return"] == 33
-    assert "trainer.eval_max_steps" in run.err
 
 
 @pytest.mark.parametrize("mode", ["inline", "threads"])

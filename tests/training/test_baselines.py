@@ -11,7 +11,8 @@ from support import composed
 from rltrain.run.baselines import build_baseline
 from rltrain.run.envs import build_core
 from rltrain.run.evaluators import EvaluationPlan
-from rltrain.training.comparison import difference, play_in_turn
+from rltrain.training.evaluation import play_in_turn
+from rltrain.training.played import difference
 from rltrain.training.step_limit import StepLimit
 from rltrain.utils.errors import SettingError
 from rltrain.utils.seeding import episode_seed

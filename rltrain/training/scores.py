@@ -1,0 +1,171 @@
+"""Keeps a run's latest score and its best policy, both on the task that the run is evaluated on now."""
+
+import copy
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeAlias
+
+from rltrain.storage.checkpoints import CheckpointWriter
+from rltrain.storage.folder import shown_path
+from rltrain.storage.task import Task, listing
+from rltrain.training.evaluation import Evaluator
+from rltrain.training.evaluation_envs import BorrowedEnvs
+from rltrain.training.held_out import HeldOutScorer
+from rltrain.training.rounds import Rounds
+
+log = logging.getLogger(__name__)
+
+Scorer: TypeAlias = Evaluator | HeldOutScorer
+
+
+@dataclass
+class Record:
+    """What a run has reported so far. It is saved in each checkpoint."""
+
+    execution: str
+    """Whether updates were compiled, with which torch, and for what. A change alters the last bits of the weights."""
+    agent_revision: int
+    code: dict[str, str]
+    """The hash of each of the user's files."""
+    unsaved: dict[str, str] | None = None
+    """Digests of the Python state of the agent and its networks."""
+    logged_step: int = 0
+    evaluated_step: int = 0
+    train_return: float | None = None
+    train_seconds: float = 0.0
+    resume_exact: bool = True
+    eval_return: float | None = None
+    eval_rates: dict[str, float] = field(default_factory=dict)
+    """The rates of a game's outcomes, or of success."""
+    eval_info: dict[str, float] = field(default_factory=dict)
+    eval_info_per_step: dict[str, dict[str, float]] = field(default_factory=dict)
+    eval_episodes_cut: int = 0
+    held_out: dict[str, float] = field(default_factory=dict)
+    """With no env, the losses on episodes that were kept from training."""
+    task: dict[str, Any] | None = None
+    """The `Task` that the scores above were measured on."""
+    task_since: int = 0
+    """Scores that were logged before this step are of another task."""
+    is_score_stale: bool = False
+    """Whether the evaluation at `evaluated_step` must be repeated, since the task has changed."""
+
+    def set_scores(self, scores: dict[str, Any]) -> None:
+        self.eval_return, self.eval_episodes_cut = scores.get("return_mean"), scores.get("episodes_cut", 0)
+        self.eval_rates = {name: rate for name, rate in scores.items() if name.endswith("_rate")}
+        self.eval_info, self.eval_info_per_step = scores.get("info", {}), scores.get("info_per_step", {})
+        self.held_out = scores.get("held_out", {})
+
+
+class TaskSource(Protocol):
+    task: Task
+    """The present task. The methods change it in place."""
+
+    def note_writes(self) -> None:
+        """Counts the files and globals that have changed since either method's last call as the env's own output."""
+
+    def note_edits(self) -> None:
+        """Counts the files that have changed since then as new data."""
+
+
+class Scoreboard:
+    def __init__(self, rounds: Rounds, scorer: Scorer | None, record: Record, writer: CheckpointWriter) -> None:
+        """With no `scorer`, the score is the recent training return."""
+        self._rounds, self._scorer, self._record, self._writer = rounds, scorer, record, writer
+        self._evaluator = scorer if isinstance(scorer, Evaluator) else None
+        self.source = "evaluation" if self._evaluator else "none" if scorer else "training"
+        envs = self._evaluator and self._evaluator.envs
+        self.borrowed_envs = envs if isinstance(envs, BorrowedEnvs) and envs.are_shared else None
+        self._has_scored = False
+
+    def set_task(self, source: TaskSource) -> bool:
+        """Returns whether the task has changed."""
+        record, self._watch, self._task = self._record, source, source.task
+        best = self._writer.checkpoints.best_policy() or {}
+        self._best_score: float | None = best.get("eval_return")
+        self._best_task = Task(**best["task"]) if best else self._task
+        if changes := self._follow_task():
+            log.info("%s, so the earlier scores no longer count.", listing(changes))
+            record.is_score_stale = 0 < record.evaluated_step == self._rounds.schedule.step()
+            record.task_since += not record.is_score_stale
+        if record.eval_episodes_cut and self._evaluator:
+            self._evaluator.limit.assume_endless()
+        return bool(changes)
+
+    def evaluate(self, pause: Callable[[], bool]) -> dict[str, Any] | None:
+        """Scores the present weights. Returns `None` if `pause` cut that short."""
+        record, schedule = self._record, self._rounds.schedule
+        scores: dict[str, Any] | None = None
+        # An env that writes to a file will have done so by the end of its first evaluation.
+        self._watch.note_edits() if self._has_scored else self._watch.note_writes()
+        if changes := self._follow_task():
+            log.warning("%s while the run trained, so its earlier scores no longer count.", listing(changes))
+        if not self._scorer:
+            scores = {"return_mean": self._rounds.recent_return()}
+        elif self._rescore_best(pause):
+            scores = self._scorer.score(schedule.progress(), pause)
+        self._watch.note_writes()
+        if scores:
+            record.evaluated_step, record.is_score_stale, self._has_scored = schedule.step(), False, True
+            record.set_scores(scores)
+            if self._evaluator and ((best := self._best()) is None or scores["return_mean"] >= best):
+                self._save_best(self.policy())
+        return scores
+
+    def prepare_to_save(self) -> None:
+        if not self._has_scored:
+            self._watch.note_writes()
+        self._follow_task()
+
+    def policy(self) -> dict[str, Any]:
+        """The present weights, with their score if they have one."""
+        rounds, record = self._rounds, self._record
+        return {
+            "weights": rounds.model.arrays(optimizers=False),
+            "env_steps": rounds.source.env_steps,
+            "updates": rounds.updates,
+            "progress": rounds.schedule.progress(),
+            "eval_return": record.eval_return if record.evaluated_step == rounds.schedule.step() else None,
+            "task": self._task.to_json(),
+        }
+
+    def summary(self) -> dict[str, Any]:
+        record = self._record
+        names = ("eval_return", "eval_info", "eval_info_per_step", "eval_episodes_cut", "task_since")
+        summary = {name: getattr(record, name) for name in names} | record.eval_rates
+        summary |= {"best_eval_return": self._best(), "score_source": self.source, "task": self._task.to_json()}
+        return summary | ({"held_out": record.held_out} if record.held_out else {})
+
+    def _follow_task(self) -> list[str]:
+        """Forgets the scores if the task has changed since they were recorded, and returns what has changed."""
+        record, task = self._record, self._task
+        if changes := Task(**record.task).changes(task) if record.task else []:
+            record.set_scores({})
+            record.task_since = self._rounds.schedule.step()
+        record.task = task.to_json()
+        return changes
+
+    def _best(self) -> float | None:
+        return None if self._best_task.changes(self._task) else self._best_score
+
+    def _save_best(self, policy: dict[str, Any]) -> None:
+        self._writer.save_best(policy)
+        self._best_score, self._best_task = policy["eval_return"], copy.deepcopy(self._task)
+
+    def _rescore_best(self, pause: Callable[[], bool]) -> bool:
+        """Evaluates a best policy of another task again, and keeps its old file. Returns false if `pause` cut that short."""
+        checkpoints, model = self._writer.checkpoints, self._rounds.model
+        if not (self._evaluator and self._best_task.changes(self._task) and (saved := checkpoints.best_policy())):
+            return True
+        present = copy.deepcopy(model.arrays(optimizers=False))
+        try:
+            model.load(saved["weights"])
+            if not (scores := self._evaluator.score(saved["progress"], pause)):
+                return False
+            score, kept = scores["return_mean"], shown_path(checkpoints.set_best_aside())
+            log.info("The best policy so far now scores %.5g. It is kept with its earlier score as %s.", score, kept)
+            position = {name: saved[name] for name in ("env_steps", "updates", "progress")}
+            self._save_best(self.policy() | position | {"eval_return": score})
+        finally:
+            model.load(present)
+        return True
