@@ -66,7 +66,7 @@ def config_flags(tidied: list[str]) -> list[str]:
 
 
 def quoted(text: str) -> str:
-    """As the value of an override, whatever signs it has."""
+    """Quotes any text so that Hydra takes it literally, as the value of an override."""
     return QuotedString(text.replace("${", r"\${"), Quote.single).with_quotes()
 
 

@@ -1,4 +1,4 @@
-"""Catches the mistakes that Hydra's composition lets pass."""
+"""Turns Hydra's output into plain values, and catches the mistakes that its composition lets pass."""
 
 import re
 from collections.abc import Callable, Collection
@@ -11,7 +11,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rltrain.config.catalogue import CONF
 from rltrain.config.hydra_errors import explain
+from rltrain.config.schema import SECTIONS
 from rltrain.config.secrets import resolved
+from rltrain.storage.migrations import migrate_config
 from rltrain.utils.errors import SettingError, suggest
 from rltrain.utils.trees import walk
 from rltrain.utils.users_code import hash_of, shown_name
@@ -22,15 +24,15 @@ def plain_config(composed: DictConfig) -> dict[str, Any]:
         config = resolved(composed)
     except OmegaConfBaseException as error:
         raise explain(error, []) from None
+    if str(OmegaConf.select(composed, "trainer._target_")).startswith("rltrain."):
+        # Only the config.yaml of an older run has this key, and such a file may serve as a new run's config.
+        config = migrate_config(config, 2)
     unresolved = str(OmegaConf.to_container(composed))
-    automatic = OmegaConf.load(CONF / "agent/auto.yaml")
     for key in re.findall(r"\$\{(\w[\w.]*)\}", unresolved):
-        if OmegaConf.select(automatic, key) == "auto" == OmegaConf.select(composed, key):
+        if OmegaConf.select(composed, key) == "auto" == OmegaConf.select(OmegaConf.load(CONF / "agent/auto.yaml"), key):
             raise SettingError(key, "another key refers to it, but auto has no value until the env is built. Set it.")
-    # A key of the user's own is in use if another refers to it.
-    own = config.keys() - OmegaConf.load(CONF / "config.yaml").keys() - {path.name for path in CONF.iterdir()}
-    referred_to = {key for key in own if f"${{{key}" in unresolved}
-    return {key: value for key, value in config.items() if key not in referred_to}
+    # A top-level key of the user's own has served its purpose if another key refers to it.
+    return {key: value for key, value in config.items() if key in SECTIONS or f"${{{key}" not in unresolved}
 
 
 def checked_config(composed: DictConfig, context: HydraConf, typed: Collection[str]) -> dict[str, Any]:

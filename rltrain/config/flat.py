@@ -10,7 +10,7 @@ INCIDENTAL = (
     "sampler.address", "sampler.cpus_per_actor", "trainer.log_every", "trainer.checkpoint_every", "trainer.eval_every",
     "trainer.eval_video", "trainer.compile", "trainer.threads", "tag",
 )  # fmt: skip
-"""How the keys begin that leave scores as they are, to rounding."""
+"""The prefixes of the keys that do not change a score, apart from rounding."""
 
 
 def flattened(config: dict[str, Any]) -> dict[str, Any]:
@@ -20,7 +20,7 @@ def flattened(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def settings_of(config: dict[str, Any]) -> dict[str, Any]:
-    """Built-in classes give way to the names of their options, such as `agent: dqn`."""
+    """A built-in class is shown by the name of its option, such as `agent: dqn`."""
     flat = flattened(config)
     settings = {key: value for key, value in flat.items() if not (key.endswith("._target_") and _is_ours(value))}
     agent = config["agent"]["_target_"]

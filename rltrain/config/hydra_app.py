@@ -44,7 +44,7 @@ def run_hydra(arguments: list[str], task: TaskFunction, **plugins: Callable[...,
     """
 
     class Parser(argparse.ArgumentParser):
-        def parse_args(self, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        def parse_args(self, *_: Any, **__: Any) -> Any:
             self.prog = "rltrain"
             return super().parse_args(arguments)
 

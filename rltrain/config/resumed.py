@@ -7,12 +7,14 @@ from omegaconf import OmegaConf
 
 from rltrain.config.catalogue import CONF
 from rltrain.config.hydra_errors import HYDRA_ERRORS, explain
-from rltrain.config.secrets import resolved
+from rltrain.config.secrets import escaped, is_reference, resolved
 from rltrain.utils.errors import SettingError, suggest
+from rltrain.utils.trees import map_text
 
 
 def overridden(saved: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
-    config = OmegaConf.create(saved)
+    # Stored text is literal, apart from references to environment variables.
+    config = OmegaConf.create(map_text(lambda _, text: text if is_reference(text) else escaped(text), saved))
     try:
         for override in OverridesParser.create().parse_overrides(overrides):
             key, value = override.key_or_group, override.value()

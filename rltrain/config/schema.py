@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar, cast
 
 from rltrain.config.components import Component, FrozenMapping, check_names, thawed
 from rltrain.utils.budget import Budget
@@ -114,28 +114,25 @@ class DataSettings:
     """Of the source's files. Parsing fills it in, and from then on the run takes no other data."""
 
 
+class _Argument(Generic[S]):
+    """A typed attribute for a component's argument that rltrain reads too. A user's own class may lack it."""
+
+    def __init__(self, default: S) -> None:
+        self._default = default
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, component: Component, owner: type) -> S:
+        return cast(S, component.get(self._name, self._default))
+
+
 class EnvConfig(Component):
-    """The properties are the arguments that rltrain reads too. A user's own builder may lack any of them."""
-
-    @property
-    def id(self) -> str | None:
-        return self._read("id", None)
-
-    @property
-    def frame_stack(self) -> int:
-        return self._read("frame_stack", 1)
-
-    @property
-    def max_episode_steps(self) -> int | None:
-        return self._read("max_episode_steps", None)
-
-    @property
-    def action_bounds(self) -> Sequence[float] | None:
-        return self._read("action_bounds", None)
-
-    @property
-    def drop_keys(self) -> Sequence[str]:
-        return self._read("drop_keys", ())
+    id = _Argument[str | None](None)
+    frame_stack = _Argument[int](1)
+    max_episode_steps = _Argument[int | None](None)
+    action_bounds = _Argument[Sequence[float] | None](None)
+    drop_keys = _Argument[Sequence[str]](())
 
     @property
     def wrappers(self) -> list[Component]:
@@ -145,17 +142,10 @@ class EnvConfig(Component):
         nodes = ({"_target_": wrapper} if isinstance(wrapper, str) else wrapper for wrapper in listed)
         return [Component.from_dict(f"env.wrappers.{position}", node) for position, node in enumerate(nodes)]
 
-    def _read(self, name: str, default: S) -> S:
-        value: S = self.get(name, default)
-        return value
-
 
 class BufferConfig(Component):
-    @property
-    def hindsight(self) -> float | None:
-        """The share of each batch whose goals are relabelled."""
-        share: float | None = self.get("hindsight")
-        return share
+    hindsight = _Argument[float | None](None)
+    """The share of each batch whose goals are relabelled."""
 
     @property
     def for_constructor(self) -> Component:
@@ -219,7 +209,7 @@ class Config:
 
     def to_dict(self) -> dict[str, Any]:
         """The form that is stored, with every key. It shares nothing with this config."""
-        sections = {name: getattr(self, name) for name in _SECTIONS if name != "logger"}
+        sections = {name: getattr(self, name) for name in SECTIONS if name != "logger"}
         sections |= {name: vars(sections[name]) for name in ("sampler", "data", "trainer")}
         named = {logger.key.partition(".")[2]: logger for logger in self.loggers}
         stored: dict[str, Any] = thawed({**sections, "logger": named.get("", named), **self.labels})
@@ -261,16 +251,16 @@ class Config:
         return self.device.startswith("cuda")
 
 
-_SECTIONS = (*(field.name for field in fields(Config) if field.name not in ("loggers", "labels", "derived")), "logger")
+SECTIONS = (*(field.name for field in fields(Config) if field.name not in ("loggers", "labels", "derived")), "logger")
 
 
 def _check_sections(raw: Mapping[str, Any]) -> None:
     for key in raw:
-        if key not in (*_SECTIONS, *_LABELS, "derived"):
+        if key not in (*SECTIONS, *_LABELS, "derived"):
             in_a_file = " If it is a file of yours, begin it with `# @package _global_`."
             hint = in_a_file if isinstance(raw[key], Mapping) else " For a label, use +tag=TEXT."
-            raise SettingError(str(key), f"nothing uses this key.{suggest(str(key), _SECTIONS) or hint}")
-    for key in _SECTIONS:
+            raise SettingError(str(key), f"nothing uses this key.{suggest(str(key), SECTIONS) or hint}")
+    for key in SECTIONS:
         if key not in raw:
             raise SettingError(key, "is missing. Begin your own config file with `defaults: [config, _self_]`.")
 
@@ -279,9 +269,7 @@ def _section(kind: type[S], key: str, node: Any, auto_keys: Collection[str] = ()
     if not isinstance(node, Mapping):
         hint = f" To pick an option in a file, add `- override /{key}: {node}` to its defaults." * (key == "sampler")
         raise SettingError(key, f"must be a section, not {node!r}.{hint}")
-    # A config.yaml that an earlier release stored, and that now serves as a config file, names the section's class.
-    values = {k: v for k, v in node.items() if not (k == "_target_" and str(v).startswith("rltrain."))}
-    check_names(key, f"the {key} section", kind, values)
+    check_names(key, f"the {key} section", kind, values := dict(node))
     for field in fields(kind):  # type: ignore[arg-type]
         full_key, value = f"{key}.{field.name}", values.get(field.name)
         if field.type is Component:

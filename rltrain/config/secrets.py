@@ -45,8 +45,13 @@ def resolved(config: DictConfig) -> dict[str, Any]:
         deferring = OmegaConf.create(map_text(lambda _, text: renamed(text), raw))
         OmegaConf.copy_cache(config, deferring)
     plain = {name: _plain((deferring if name in _SECTIONS else config)[name]) for name in raw}
-    settled: dict[str, Any] = map_text(functools.partial(_settle, config), plain)
-    return settled
+    finished: dict[str, Any] = map_text(functools.partial(_finish_reference, config), plain)
+    return finished
+
+
+def escaped(text: str) -> str:
+    """Protects literal text from OmegaConf, which halves the backslashes before a `${` and takes an odd one for an escape."""
+    return re.sub(rf"(\\*)(\$\{{|{_MARK})", lambda m: 2 * m[1] + ("$" if m[2] == _MARK else r"\${"), text)
 
 
 def is_reference(value: Any) -> bool:
@@ -123,21 +128,20 @@ def _as_argument(value: Any) -> str:
     return f'"{value}"' if "'" in value else f"'{value}'"
 
 
-def _settle(config: DictConfig, path: TreePath, text: str) -> Any:
+def _finish_reference(config: DictConfig, path: TreePath, text: str) -> Any:
     if _MARK not in text:
         return text
     key = _key(path)
     if key in ("env.kwargs", "env.eval_kwargs"):
         raise SettingError(key, "cannot come from one environment variable. Give each argument a variable of its own.")
-    # OmegaConf halves the backslashes before a `${`, and takes an odd one for an escape.
-    escaped = re.sub(rf"(\\*)(\$\{{|{_MARK})", lambda m: 2 * m[1] + ("$" if m[2] == _MARK else r"\${"), text)
+    reference = escaped(text)
     if not _is_argument(path):
-        return value_of(key, escaped)
-    if all(name in os.environ for name in variables_in(escaped)):
+        return value_of(key, reference)
+    if all(name in os.environ for name in variables_in(reference)):
         expected = functools.reduce(lambda node, step: node[step], path, config)
-        if not is_reference(escaped) or repr(value_of(key, escaped)) != repr(_plain(expected)):
+        if not is_reference(reference) or repr(value_of(key, reference)) != repr(_plain(expected)):
             raise SettingError(key, "cannot be stored without its variable's value. Use ${oc.env:NAME} directly.")
-    return escaped
+    return reference
 
 
 def _is_argument(path: TreePath) -> bool:

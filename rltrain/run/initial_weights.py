@@ -31,7 +31,7 @@ def with_inherited_settings(config: Config, is_chosen: Callable[[str], bool], ru
 
     A run that has begun takes them from its own checkpoint, since the policy that it started from may be gone.
     """
-    for source in filter(None, (run_dir, config.trainer.init_from)):
+    for source in [str(path) for path in (run_dir, config.trainer.init_from) if path]:
         # A policy that cannot be read is refused when the run is built.
         with contextlib.suppress(CheckpointError):
             saved = read_policy(source, best=False)["config"]
@@ -41,7 +41,7 @@ def with_inherited_settings(config: Config, is_chosen: Callable[[str], bool], ru
     classes = {f"{section}._target_": saved[section]["_target_"] for section in ("network", "normalizer")}
     config = config.updated({key: target for key, target in classes.items() if not is_chosen(key)})
     now = config.to_dict()
-    keys = [(section, name) for section, name in _settings_behind_weights(saved, now) if name in saved[section]]
+    keys = [(section, name) for section, name in _settings_weights_depend_on(saved, now) if name in saved[section]]
     keys = [
         (section, name)
         for section, name in keys
@@ -72,7 +72,7 @@ def load_initial_weights(model: Model, policy: dict[str, Any]) -> None:
 def warn_of_other_settings(policy: dict[str, Any], description: dict[str, Any]) -> None:
     """Names each setting under which the loaded weights may act otherwise than in their own run."""
     saved, now = ({"env": side["env"]} | side["config"] for side in (policy, description))
-    keys = [("network", "_target_"), ("normalizer", "_target_"), *_settings_behind_weights(saved, now)]
+    keys = [("network", "_target_"), ("normalizer", "_target_"), *_settings_weights_depend_on(saved, now)]
     keys += [("env", "wrappers")] if saved["env"]["id"] is not None else []
     changes = [
         f"{section}.{name} was {saved[section].get(name)} and is now {now[section].get(name)}"
@@ -83,7 +83,7 @@ def warn_of_other_settings(policy: dict[str, Any], description: dict[str, Any]) 
         log.warning("The weights of %s may act otherwise than in their own run: %s.", _KEY, "; ".join(changes))
 
 
-def _settings_behind_weights(saved: dict[str, Any], config: dict[str, Any]) -> list[tuple[str, str]]:
+def _settings_weights_depend_on(saved: dict[str, Any], config: dict[str, Any]) -> list[tuple[str, str]]:
     """The keys of one class mean nothing to another, so a section counts only where both sides have the same class."""
     same = [name for name in ("agent", "network", "normalizer") if saved[name]["_target_"] == config[name]["_target_"]]
     keys = [(section, name) for section in same for name in saved[section] | config[section] if name != "_target_"]

@@ -52,9 +52,9 @@ def require_extra(extra: str, key: str, subject: str) -> None:
 
 @functools.cache
 def load_libraries() -> None:
-    """torch and Numba make a great many objects that live for good. Collecting among them costs a run a second."""
+    """Importing torch and Numba creates many permanent objects. Hiding them from the garbage collector saves a second."""
     if "torch" in sys.modules:
-        # The process is someone else's, whose objects must stay collectable.
+        # Another program has called rltrain, and its objects must stay collectable.
         return
     gc.disable()
     try:
@@ -78,7 +78,7 @@ def search_current_folder() -> None:
 
 @contextlib.contextmanager
 def bare_argv() -> Iterator[None]:
-    """A user's module or env may run argparse, which would choke on rltrain's own arguments."""
+    """A user's module or env may run argparse, which would reject rltrain's own arguments."""
     arguments, sys.argv = sys.argv, sys.argv[:1]
     try:
         yield

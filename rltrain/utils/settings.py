@@ -36,7 +36,7 @@ EnvCount = Annotated[int, Range(1, 100_000)]
 WorkerCount = Annotated[int, Range(1, MOST_WORKERS)]
 Episodes = Annotated[int, Range(0, 1e6)]
 Repeats = Annotated[int, Range(1, 10_000)]
-"""Of something that is done, or kept, so many times for each step or batch."""
+"""A count for each step or batch, such as epochs or the n of n-step returns."""
 Width = Annotated[int, Range(0, 65_536)]
 Positive = Annotated[float, Range(0, excludes_low=True)]
 NonNegative = Annotated[float, Range(0)]
@@ -111,7 +111,7 @@ def _first_match(value: Any, alternatives: Sequence[Any]) -> Any:
 
 
 def _number(value: Any, kind: type, bounds: Range | None = None) -> Any:
-    # The highest count is worth a word only to someone who has passed it.
+    # A count's upper bound is mentioned only if the value exceeds it.
     shown = replace(bounds, high=math.inf) if bounds and bounds.high > 1 and not _exceeds(value, bounds) else bounds
     wanted = _MismatchError(f"{'a whole' if kind is int else 'a finite'} number {shown or ''}".strip())
     if isinstance(value, bool) or not isinstance(value, numbers.Real | str):

@@ -5,12 +5,15 @@ import pickle
 
 import pytest
 from gymnasium import spaces
-from support import composed
+from omegaconf import OmegaConf
+from support import USER, composed
 
 from rltrain.config.components import Component
+from rltrain.config.composed import plain_config
 from rltrain.config.flat import settings_of
 from rltrain.config.parsing import parse
 from rltrain.config.resolving import Facts, resolve
+from rltrain.config.resumed import overridden
 from rltrain.config.saved import check_same_run
 from rltrain.config.schema import Config
 from rltrain.specs.spaces import EnvSpec
@@ -78,6 +81,18 @@ def test_a_users_builder_need_not_take_an_optional_argument_at_its_default(reque
     parse(own.to_dict()).env.build()
     with pytest.raises(SettingError, match=r"env\.score: .* has no such setting"):
         parse(own.updated({"env.score": "outer"}).to_dict())
+
+
+def test_an_override_on_resume_leaves_stored_text_as_it_is(resolved):
+    stored = resolved.updated({"env.kwargs.pattern": r"${seed} \${x}"}).to_dict()
+    assert overridden(stored, ["seed=3"]) == stored | {"seed": 3}
+
+
+@pytest.mark.parametrize("release", ["format_1/dqn", "format_2/discrete"])
+def test_an_older_runs_config_file_serves_as_a_config(release):
+    file = USER.parent / "migrations" / release / "config.yaml"
+    config = parse(plain_config(OmegaConf.load(file)))
+    assert config.derived == (("agent.gamma",) if "format_2" in release else ())
 
 
 def test_nested_nodes_are_built_as_hydra_builds_them():
