@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -52,30 +52,19 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Opened:
-    """A run's envs and data, the config as they resolve it, and the model for that config."""
+class Parts:
+    """A run's resolved config, and what is built from it before anything is written or compiled."""
 
     config: Config
     sampler: DirectSampler | None
+    core: DirectSamplerCore | None
     data: Logs | None
     goal_rule: GoalRule | None
     model: Model
-
-    @property
-    def core(self) -> DirectSamplerCore | None:
-        return self.sampler.core if self.sampler else None
-
-
-@dataclass(frozen=True)
-class Prepared(Opened):
-    """A run with no setting left to refuse. Nothing has been written or compiled yet."""
-
     description: dict[str, Any]
     buffer: Any
     learner_class: type[ReplayLearner]
-    scorer_for: Callable[[Executor], Scorer | None]
-    inexact: list[str]
-    """The reasons so far why a resume is not exact."""
+    scorer_for: Callable[[Executor], Scorer | None] = lambda _: None
 
 
 def dry_run(requested: Config, runs_here: bool) -> None:
@@ -83,21 +72,9 @@ def dry_run(requested: Config, runs_here: bool) -> None:
 
     A run for another machine checks its device and its memory there, and an env that cannot be built here.
     """
-    initial = initial_policy(requested)
-    if runs_here:
-        check_device(requested.device)
     try:
         with contextlib.ExitStack() as cleanup:
-            run = _open(requested, cleanup, initial, None, on_cpu=True)
-            try:
-                check_sizes(run.config, run.model)
-            except SettingError:
-                if runs_here:
-                    raise
-            else:
-                _own_buffer(run, may_use_device=False)
-            if initial:
-                load_initial_weights(run.model, initial)
+            _open(requested, None, cleanup, is_dry=True, runs_here=runs_here)
     except EnvError:
         pass
     except SettingError as error:
@@ -107,19 +84,10 @@ def dry_run(requested: Config, runs_here: bool) -> None:
         log.warning("Each job will check itself, since on this machine %s", error.problem)
 
 
-def prepare(requested: Config, checkpoint: dict[str, Any] | None, cleanup: contextlib.ExitStack) -> Prepared:
-    check_device(requested.device)
-    policy = checkpoint["policy"] if checkpoint else initial_policy(requested)
-    run = _open(requested, cleanup, policy, checkpoint)
-    config, model, core = run.config, run.model, run.core
-    check_sizes(config, model)
-    buffer, learner_class = _own_buffer(run, may_use_device=True)
-    description = describe_built(config, model, core.traits.wrappers if core else ())
-    inexact = checkpoint["inexact"] + _load_saved_weights(model, checkpoint["policy"]) if checkpoint else []
-    if policy and not checkpoint:
-        load_initial_weights(model, policy)
-        warn_of_other_settings(policy, description)
-    held_out = None
+def prepare(requested: Config, checkpoint: dict[str, Any] | None, cleanup: contextlib.ExitStack) -> Parts:
+    """Once this returns, no setting is left to refuse."""
+    run = _open(requested, checkpoint, cleanup)
+    config, model, core, buffer, held_out = run.config, run.model, run.core, run.buffer, None
     if run.data:
         buffer, held_out = load_data(config, run.data, model, buffer, run.goal_rule, is_new=not checkpoint)
     scorer_for = (
@@ -129,11 +97,11 @@ def prepare(requested: Config, checkpoint: dict[str, Any] | None, cleanup: conte
     )
     if isinstance(config.sampler, RaySettings) and not config.is_offline:
         connect("sampler.address", config.sampler.address, config.to_dict())
-    return Prepared(config, run.sampler, run.data, run.goal_rule, model, description, buffer, learner_class, scorer_for, inexact)  # fmt: skip
+    return replace(run, buffer=buffer, scorer_for=scorer_for)
 
 
 def build_trainer(
-    run: Prepared,
+    run: Parts,
     folder: RunFolder,
     checkpoint: dict[str, Any] | None,
     cleanup: contextlib.ExitStack,
@@ -157,7 +125,7 @@ def build_trainer(
     variables = {f"the environment variable {name}": tag for name, tag in comparison_tags(config.env.to_dict()).items()}
     record = Record(executor.ready(), model.agent.revision, code | variables)
     if checkpoint:
-        record = _restore(rounds, checkpoint, record, run.inexact)
+        record = _restore(rounds, checkpoint, record)
     # The data and the checkpoint are loaded by now, and either can turn hindsight off.
     if run.goal_rule and run.goal_rule.is_trusted:
         share = 100 * (config.buffer.hindsight or 0)
@@ -175,12 +143,15 @@ def build_trainer(
 
 def _open(
     requested: Config,
-    cleanup: contextlib.ExitStack,
-    policy: dict[str, Any] | None,
     checkpoint: dict[str, Any] | None,
-    on_cpu: bool = False,
-) -> Opened:
-    """`policy` is the saved one whose weights the model will get."""
+    cleanup: contextlib.ExitStack,
+    is_dry: bool = False,
+    runs_here: bool = True,
+) -> Parts:
+    """Opens the envs and the data, resolves the config by them, and builds the model and an empty buffer."""
+    if runs_here:
+        check_device(requested.device)
+    policy = checkpoint["policy"] if checkpoint else initial_policy(requested)
     sampler = _start_envs(requested, cleanup, is_new=not checkpoint) if requested.has_env else None
     # After the envs, which may have set it for themselves.
     torch.set_num_threads(requested.trainer.threads)
@@ -203,14 +174,24 @@ def _open(
         )
     elif core:
         core.records_info = False
-    model = new_model(config, spec, has_masks, "cpu" if on_cpu else config.device, policy)
-    return Opened(config, sampler, data, rule, model)
-
-
-def _own_buffer(run: Opened, may_use_device: bool) -> tuple[Any, type[ReplayLearner]]:
-    if run.config.is_offline:
-        return None, ReplayLearner
-    return build_buffer(run.config, run.model, run.goal_rule, may_use_device)
+    model = new_model(config, spec, has_masks, "cpu" if is_dry else config.device, policy)
+    buffer, learner_class = None, ReplayLearner
+    try:
+        check_sizes(config, model)
+    except SettingError:
+        if runs_here:
+            raise
+    else:
+        if not config.is_offline:
+            buffer, learner_class = build_buffer(config, model, rule, may_use_device=not is_dry)
+    description = describe_built(config, model, core.traits.wrappers if core else ())
+    if checkpoint:
+        checkpoint["inexact"] += _load_saved_weights(model, checkpoint["policy"])
+    elif policy:
+        load_initial_weights(model, policy)
+        if not is_dry:
+            warn_of_other_settings(policy, description)
+    return Parts(config, sampler, core, data, rule, model, description, buffer, learner_class)
 
 
 def _start_envs(config: Config, cleanup: contextlib.ExitStack, is_new: bool) -> DirectSampler:
@@ -269,11 +250,11 @@ def _load_saved_weights(model: Model, policy: dict[str, Any]) -> list[str]:
     return [] if load_weights(model, policy) else ["the network's layers are in another order"]
 
 
-def _restore(rounds: Rounds, checkpoint: dict[str, Any], fresh: Record, reasons: list[str]) -> Record:
+def _restore(rounds: Rounds, checkpoint: dict[str, Any], fresh: Record) -> Record:
     record = Record(**checkpoint["record"])
-    reasons = reasons + rounds.load_state_dict(checkpoint["training"])
+    reasons = checkpoint["inexact"] + rounds.load_state_dict(checkpoint["training"])
     log.info("Resuming from %s.", position_of(checkpoint["policy"]))
-    # Checkpoints of formats 1 and 2 do not name the processor that the compiler built for.
+    # A checkpoint may not name the processor that the compiler built for.
     if record.execution not in (fresh.execution, fresh.execution.partition(" (target ")[0]):
         reasons.append(f"updates ran {record.execution}, and now run {fresh.execution}")
     if record.agent_revision != fresh.agent_revision:

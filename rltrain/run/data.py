@@ -74,7 +74,7 @@ def spec_from(logs: Logs, env: EnvConfig) -> EnvSpec:
     spec = logs.data.spec(list(env.action_bounds) if env.action_bounds else None)
     if not logs.data.declared:
         hint = "" if env.action_bounds else " To set that, name the env, or add env.action_bounds=[LOW,HIGH]."
-        log.info("Going by its data, the policy %s.%s", spec, hint)
+        log.info("According to its data, the policy %s.%s", spec, hint)
     return spec.stacked(env.frame_stack)
 
 
@@ -114,7 +114,7 @@ def load_data(
     aside = f", of which {len(held_out):,} are held out" if held_out else ""
     log.debug("Data: %s transitions in %s episodes%s.", f"{loaded:,}", f"{len(data.lengths):,}", aside)
     if (share := config.data.share) is None:
-        # A few steps that fill half of every batch are soon learned by heart, noise and all.
+        # A small data set that filled half of every batch would soon be overfitted.
         share = min(max(total / config.budget.schedule_length, _LEAST_SHARE), _MOST_SHARE)
     if online is not None:
         log.debug("The data keeps %.0f%% of each batch (data.share).", 100 * share)

@@ -155,8 +155,12 @@ def _with_overrides(config: dict[str, Any], overrides: Sequence[str], for_evalua
     if for_evaluation and any(key.startswith("env.kwargs") for key in keys):
         # What is typed wins over the run's eval_kwargs, so those are laid over its kwargs first.
         config = overridden(config, [text for text in overrides if text.lstrip("+").startswith("env.eval_kwargs")])
-        env = config["env"]
-        if env.get("eval_kwargs"):
-            env["kwargs"], env["eval_kwargs"] = merged(env["kwargs"] or {}, env["eval_kwargs"]), {}
+        kwargs, overlay = config["env"].get("kwargs") or {}, config["env"].get("eval_kwargs")
+        if overlay:
+            config = (
+                Config.from_dict(config)
+                .updated({"env.kwargs": merged(kwargs, overlay), "env.eval_kwargs": {}})
+                .to_dict()
+            )
     changed = Config.from_dict(overridden(config, list(overrides)))
     return replace(changed, env=parse_env(changed.env))

@@ -63,19 +63,6 @@ def has_env(config: Mapping[str, Any]) -> bool:
     return config["env"].get("id", "") is not None
 
 
-def is_offline(config: Mapping[str, Any]) -> bool:
-    return not config["trainer"]["total_steps"]
-
-
-def budget_of(config: Mapping[str, Any]) -> int:
-    return int(config["trainer"]["total_steps"] or config["data"]["updates"])
-
-
-def with_budget(config: dict[str, Any], budget: int) -> dict[str, Any]:
-    section, key = ("data", "updates") if is_offline(config) else ("trainer", "total_steps")
-    return config | {section: config[section] | {key: budget}}
-
-
 def clock_of(saved: Mapping[str, Any]) -> tuple[int, str]:
     """How far a summary or a policy has come, and in what unit."""
     env_steps, updates = saved.get("env_steps", 0), saved.get("updates", 0)
