@@ -55,7 +55,7 @@ class GoalRule:
         self.rewards = [math.inf, -math.inf]
         """The least and the most that new goals have paid."""
         self._most_going_on, self._least_ending, self._slack = -math.inf, math.inf, 0.0
-        self._evidence: dict[str, Any] = {"terminal_extras": False, "bonuses": [], "unmoved": 0, "flags": {}}
+        self._evidence: dict[str, Any] = {"has_crashed": False, "doubtful": [], "unmoved": 0, "flags": {}}
 
     def outcomes(self, achieved: Array, desired: Array, info: dict[str, Array]) -> tuple[Array, Array]:
         # By now the run has learned something, which a late fault must not cost.
@@ -64,13 +64,12 @@ class GoalRule:
         self.rewards[:] = min(self.rewards[0], float(rewards.min())), max(self.rewards[1], float(rewards.max()))
         return rewards, rewards >= self._least_ending if ends is None else ends
 
-    def terminal_extras(self, paid: Array, rewards: Array) -> Any:
-        """What terminations paid beyond `compute_reward`, as for a crash. A new goal does not change that part."""
-        if not self._evidence["terminal_extras"]:
+    def crash_penalties(self, paid: Array, rewards: Array) -> Any:
+        """How far terminations' rewards fell short of `compute_reward`. A new goal does not change that part."""
+        if not self._evidence["has_crashed"]:
             return 0
-        extras = np.where(_are_close(rewards, paid), 0, paid - rewards)
         self.rewards[0] = min(self.rewards[0], float(paid.min()))
-        return extras
+        return np.where(_are_close(rewards, paid), 0, np.maximum(rewards - paid, 0))
 
     def observe(self, block: TrajectoryBlock, is_logged: bool = False) -> None:
         if not self.is_trusted or (is_logged and not self.fits_logs) or block.dropped[: block.length].all():
@@ -122,13 +121,14 @@ class GoalRule:
         if self.reads_info and self._evidence["unmoved"] is not None:
             self._check_goal_matters(achieved, desired, info, rewards)
         went_on = ~ended & ~rows(block.truncated)
-        is_wrong, should_have_ended = is_off & ~ended, went_on & (False if ends is None else ends)
+        crashed = is_off & ended & (paid < rewards)
+        is_wrong, should_have_ended = is_off & ~crashed, went_on & (False if ends is None else ends)
         self._slack += len(paid) / _STEPS_PER_MISMATCH - np.count_nonzero(is_wrong | should_have_ended)
         self._most_going_on = max([self._most_going_on, *rewards[went_on & ~is_off].tolist()])
         endings = [self._least_ending, *rewards[ended & ~is_off].tolist()]
         self._least_ending = min((reward for reward in endings if reward > self._most_going_on), default=math.inf)
-        if self._pays_a_bonus(rewards[is_off & ended], (paid - rewards)[is_off & ended]):
-            is_wrong, self._slack = is_off & ended, -1.0
+        if crashed.any() and not self._could_be_crashes(rewards[crashed]):
+            is_wrong, self._slack = crashed, -1.0
         if self._slack < 0 and is_wrong.any():
             row = is_wrong.argmax()
             raise SettingError(
@@ -139,18 +139,16 @@ class GoalRule:
         if self._slack < 0:
             raise SettingError(KEY, "the env's compute_terminated is true for a step that did not terminate.")
 
-    def _pays_a_bonus(self, rewards: Array, extras: Array) -> bool:
-        """Whether the terminations that pay other than `compute_reward` says are successes, and not crashes.
+    def _could_be_crashes(self, rewards: Array) -> bool:
+        """Whether the terminations that paid less than these `rewards` of `compute_reward` are not simply successes.
 
-        Successes are the ones whose `rewards` exceed every reward after which the env went on. A crash that happens
-        to be the closest approach so far looks the same at first, so a penalty is only believed after several.
+        A success has a reward above any after which the env went on. So has a crash at the closest approach so far,
+        which is why it takes several to decide.
         """
-        self._evidence["terminal_extras"] |= len(rewards) > 0
-        pairs = [*self._evidence["bonuses"], *zip(rewards.tolist(), extras.tolist(), strict=True)]
-        self._evidence["bonuses"] = pairs = [
-            pair for pair in pairs if self._most_going_on < pair[0] < self._least_ending
-        ]
-        return len(rewards) > 0 and (len(pairs) >= _ENDINGS_OF_EVIDENCE or any(extra > 0 for _, extra in pairs))
+        self._evidence["has_crashed"] = True
+        doubtful = [*self._evidence["doubtful"], *rewards.tolist()]
+        self._evidence["doubtful"] = [reward for reward in doubtful if self._most_going_on < reward < self._least_ending]
+        return len(self._evidence["doubtful"]) < _ENDINGS_OF_EVIDENCE
 
     def _check_goal_matters(self, achieved: Array, desired: Array, info: dict[str, Array], rewards: Array) -> None:
         """A function that takes its answer from `info` agrees with every real step, and is wrong for any new goal."""

@@ -93,7 +93,7 @@ class Hindsight:
             old_rewards, old_ends = self._rule.outcomes(achieved[ended], old_goals, info)
             # A termination that the old goal explains is as a time limit to the new one. Any other stands.
             ends[ended] |= ~old_ends
-            rewards[ended] += self._rule.terminal_extras(steps["reward"][ended], old_rewards)
+            rewards[ended] -= self._rule.crash_penalties(steps["reward"][ended], old_rewards)
         return rewards, ends
 
 

@@ -6,7 +6,7 @@ import pytest
 from rltrain.replay import sequences
 
 GRU = "network.memory=gru trainer.batch_size=64 agent.lr=3e-3 trainer.eval_every=null trainer.eval_episodes=20"
-LOCK = "agent=auto env.id=goals:Lock network.hidden=[32] trainer.eval_every=null trainer.log_every=1000 buffer.capacity=4000"
+GRID = "agent=auto env.id=goals:Grid network.hidden=[64] sampler.num_envs=8 trainer.eval_every=null trainer.log_every=1000 buffer.capacity=4000"
 CUE = "env.id=controls:Cue data.source=logs.npz"
 
 
@@ -45,13 +45,13 @@ def test_a_memory_learns_from_logs(train, share_right, overrides):
 
 def test_a_memory_learns_with_hindsight(train, monkeypatch):
     monkeypatch.setattr(sequences, "LENGTH", 7)
-    run = train(GRU, LOCK.replace("trainer.eval_every=null", ""), "+env.kwargs.cue=true trainer.total_steps=3000")
+    run = train(GRU, GRID.replace("trainer.eval_every=null", ""), "+env.kwargs.cue=true trainer.total_steps=3000")
     assert run.summary["success_rate"] == 1
 
 
 def test_hindsight_learns_a_reward_that_reads_info(train):
     """The best return is -6, with no scratch."""
-    run = train(LOCK, "+env.kwargs.scratches=0.3 trainer.total_steps=3000 trainer.batch_size=64 agent.lr=3e-3")
+    run = train(GRID, "+env.kwargs.scratches=0.3 trainer.total_steps=3000 trainer.batch_size=64 agent.lr=3e-3")
     assert "Hindsight is on" in run.out
     assert run.summary["eval_return"] == -6
 

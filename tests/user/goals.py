@@ -113,40 +113,39 @@ def toll_at(t):
     return t / 64 if t > 2 else 0
 
 
-class Lock(gym.Env):
-    """Its one goal is to get seven tumblers right in a row. Each has two of the eight keys that fit.
+class Grid(gym.Env):
+    """The goal is one of the cells five steps away, and an episode has seven steps, so random play rarely gets there.
 
-    The higher of the two also scratches it, which `compute_reward` reads in `info` if `scratches` cost anything.
-    With a `cue`, the keys depend on a sign that only the first observation shows.
+    With a `cue`, a sign that only the first observation shows says whether the controls are reversed. With a `toll`,
+    each direction has a second action that costs this much, which `compute_reward` reads in `info`.
     """
 
-    action_space = spaces.Discrete(8)
     observation_space = spaces.Dict(
-        observation=spaces.Box(-1, 1, (2,)), achieved_goal=spaces.Box(0, 7, (1,)), desired_goal=spaces.Box(0, 7, (1,))
+        observation=spaces.Box(-1, 1, (1,)), achieved_goal=spaces.Box(-7, 7, (2,)), desired_goal=spaces.Box(-7, 7, (2,))
     )
 
-    def __init__(self, cue=False, scratches=0.0):
-        self.cue, self.scratches = cue, scratches
+    def __init__(self, cue=False, toll=0.0):
+        self.cue, self.toll, self.action_space = cue, toll, spaces.Discrete(8 if toll else 4)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.t, self.place, self.sign = 0, 0, self.np_random.choice([-1, 1]) if self.cue else 1
+        self.t, self.place, self.sign = 0, np.zeros(2), self.np_random.choice([-1, 1]) if self.cue else 1
+        self.goal = self.np_random.permutation([2, 3]) * self.np_random.choice([-1, 1], 2)
         return self.observe(), {}
 
     def observe(self):
-        goals = {"achieved_goal": np.float32([self.place]), "desired_goal": np.float32([7])}
-        return {"observation": np.float32([self.sign * (self.t == 0), self.place % 2]), **goals}
+        goals = {"achieved_goal": np.float32(self.place), "desired_goal": np.float32(self.goal)}
+        return {"observation": np.float32([self.sign * (self.t == 0)]), **goals}
 
     def compute_reward(self, achieved_goal, desired_goal, info):
-        cost = self.scratches and self.scratches * info["scratched"]
-        return -1.0 * (achieved_goal != desired_goal).any(axis=-1) - cost
+        toll = self.toll and self.toll * np.reshape([own["paid"] for own in np.ravel(info)], np.shape(info))
+        return -1.0 * (achieved_goal != desired_goal).any(axis=-1) - toll
 
     def compute_terminated(self, achieved_goal, desired_goal, info):
         return (achieved_goal == desired_goal).all(axis=-1)
 
     def step(self, action):
-        self.place += int(action % 4 == self.place % 2 + 2 * (self.sign > 0))
+        self.place[action % 2] += self.sign * (1 if action % 4 < 2 else -1)
         self.t += 1
-        observation, info = self.observe(), {"scratched": bool(action >= 4), "is_success": self.place == 7}
-        reward = self.compute_reward(observation["achieved_goal"], observation["desired_goal"], info)
-        return observation, reward, self.place == 7, self.t == 7, info
+        info = {"paid": bool(action >= 4), "is_success": (self.place == self.goal).all()}
+        return self.observe(), self.compute_reward(self.place, self.goal, info), info["is_success"], self.t == 7, info
