@@ -91,8 +91,7 @@ class RaySource:
         settings = self._settings
         while len(handle.pending) < settings.rounds_ahead:
             if hyper := plan.exploration():
-                power = 1 + settings.exploration_spread * handle.number / max(1, len(self._handles) - 1)
-                hyper = hyper | {name: hyper[name] ** power for name in EXPLORATION_KEYS if name in hyper}
+                hyper = spread_exploration(hyper, settings.exploration_spread, handle.number, len(self._handles))
                 if self._weights is None or plan.updates - self._weights_updates >= settings.weights_every_updates:
                     self._weights, self._weights_updates = ray.put(self._model.arrays(optimizers=False)), plan.updates
             handle.ask(Request(hyper, self._weights_updates), self._weights, self.env_steps)
@@ -121,6 +120,12 @@ class RaySource:
         self._stats.info.add_totals(taken.stats.info)
         if taken.request.hyper:
             self._lags.append(plan.updates - taken.request.updates)
+
+
+def spread_exploration(hyper: dict[str, float], spread: float, actor: int, actors: int) -> dict[str, float]:
+    """As in Ape-X, the exploration rate is raised to a power: 1 for the first actor, and 1 + `spread` for the last."""
+    power = 1 + spread * actor / max(1, actors - 1)
+    return hyper | {name: hyper[name] ** power for name in EXPLORATION_KEYS if name in hyper}
 
 
 def _count_actors(settings: RaySettings) -> int:

@@ -147,7 +147,9 @@ class GoalRule:
         """
         self._evidence["has_crashed"] = True
         doubtful = [*self._evidence["doubtful"], *rewards.tolist()]
-        self._evidence["doubtful"] = [reward for reward in doubtful if self._most_going_on < reward < self._least_ending]
+        self._evidence["doubtful"] = [
+            reward for reward in doubtful if self._most_going_on < reward < self._least_ending
+        ]
         return len(self._evidence["doubtful"]) < _ENDINGS_OF_EVIDENCE
 
     def _check_goal_matters(self, achieved: Array, desired: Array, info: dict[str, Array], rewards: Array) -> None:

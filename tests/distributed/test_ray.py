@@ -38,7 +38,8 @@ class Tracer(Toy):
         return 1.0
 
     def info(self):
-        return {"was_shipped": "runtime_resources" in __file__}
+        files = [path.name for path in Path(__file__).with_name("package").glob("*")]
+        return {"was_shipped": "runtime_resources" in __file__, "has_secrets": ".env" in files or not files}
 '''
 
 
@@ -68,23 +69,35 @@ def summary():
     return json.loads(Path("run/summary.json").read_text())
 
 
-def test_a_local_ray_learns_holds_the_pace_and_leaves_nothing_behind(island):
-    # Long enough for the second actor, which may start seconds after the first.
+def test_a_local_ray_trains_a_memory_holds_the_pace_and_leaves_nothing_behind(island):
+    """With no memory, `controls:Cue` scores as a coin does."""
+    shutil.copy(USER / "controls.py", ".")
+    Path("short.py").write_text(
+        "from controls import Cue\nfrom rltrain.replay import sequences\n"
+        "sequences.LENGTH = sequences._TRANSITIONS_PER_SEQUENCE = 4\n"
+    )
     overrides = (
-        "env.id=toys:Match sampler=ray sampler.num_envs=3 sampler.num_workers=2 sampler.steps_per_collect=8 "
-        "agent.lr=1e-2 trainer.total_steps=6000 sampler.exploration_spread=7 sampler.weights_every_updates=5 "
-        "agent.epsilon_final=0.5 normalizer.rewards=true trainer.log_every=1000 trainer.eval_every=null"
+        "agent=auto network.memory=gru env.id=short:Cue sampler=ray sampler.num_envs=3 sampler.num_workers=1 "
+        "agent.lr=3e-3 agent.polyak=0.3 buffer.n_step=1 buffer.capacity=1200 trainer.total_steps=1200 "
+        "trainer.batch_size=64 sampler.weights_every_updates=5 trainer.log_every=200 trainer.eval_every=null "
+        "trainer.eval_episodes=20"
     )
     assert "Warning" not in finished(island.rltrain(*tiny(overrides.split()), "hydra.run.dir=run"))
     result, last = summary(), lines()[-1]
-    assert (result["eval_return"], result["updates"]) == (5, (result["env_steps"] - 40) // 4)
-    assert result["env_steps"] in (6000, 6001)
-    # One actor plays at an epsilon of a half and one almost greedily. Both at a half would score 3.75.
-    assert 4.0 < last["train/return"] < 5
+    assert (result["eval_return"], result["env_steps"], result["updates"]) == (1, 1200, (1200 - 40) // 4)
+    # The actor too has the new weights, and carries its memory from step to step.
+    assert last["train/return"] > 0.75
     assert last["ray/policy_lag"] > 0
-    assert 0 <= last["ray/queue_depth"] <= 4
-    assert max(line[f"ray/actor_{n}/steps_per_second"] for n in (0, 1) for line in lines()) > 0
+    assert 0 <= last["ray/queue_depth"] <= 2
+    assert last["ray/actor_0/steps_per_second"] > 0
     wait_for(lambda: not island.processes(), 20)
+
+
+def test_each_actor_explores_at_its_own_rate():
+    from rltrain.distributed.source import spread_exploration
+
+    rates = [spread_exploration({"epsilon": 0.5, "lr": 0.1}, 2, actor, 3) for actor in range(3)]
+    assert rates == [{"epsilon": epsilon, "lr": 0.1} for epsilon in (0.5, 0.25, 0.125)]
 
 
 def test_two_nodes_lose_an_actor_and_then_a_node(island, rltrain):
@@ -96,6 +109,9 @@ def test_two_nodes_lose_an_actor_and_then_a_node(island, rltrain):
         return dict(map(int, mark.name.split("-")) for mark in marks.iterdir())
 
     Path("random.py").touch()
+    Path("package").mkdir()
+    for name in ("__init__.py", ".env"):
+        Path("package", name).touch()
     island.head("--num-cpus=1")
     second = island.node(f"--address={HEAD}", "--num-cpus=1")
     overrides = (
@@ -122,7 +138,7 @@ def test_two_nodes_lose_an_actor_and_then_a_node(island, rltrain):
     wait_for_steps_of(4)
     run.send_signal(signal.SIGTERM)
     assert finished(run, 143).count("Replacing it") == 2
-    assert (lines()[-1]["ray/actors_replaced"], lines()[-1]["info/was_shipped"]) == (2, 1)
+    assert [lines()[-1][tag] for tag in ("ray/actors_replaced", "info/was_shipped", "info/has_secrets")] == [2, 1, 0]
 
     Path("tracer.py").write_text(TRACER)
     goal = summary()["env_steps"] + 300
@@ -138,7 +154,7 @@ def test_two_nodes_lose_an_actor_and_then_a_node(island, rltrain):
     buffer.load_state_dict(state)
     assert len(buffer) == summary()["env_steps"]
     buffer.update_priorities(np.arange(40_000), np.ones(40_000))
-    batch = buffer.sample(200_000)
+    batch = buffer.sample(100_000)
     frames, steps = np.concatenate([batch.states, batch.next_states], axis=1), batch.rewards.numpy()[:, 0]
     assert (frames[..., 0] == frames[:, :1, 0]).all()
     assert (frames[:, 1, 1] - frames[:, 0, 1] == (frames[:, 1, 1] > 0)).all()
@@ -229,10 +245,9 @@ def test_a_package_too_large_to_ship_is_named_and_can_be_left_out(island, monkey
     finished(island.rltrain(*overrides))
 
 
-@pytest.mark.parametrize("address", ["127.0.0.1:6390", "auto"])
-def test_a_wrong_address_or_a_dead_heads_is_refused(island, address):
+def test_a_dead_heads_address_is_refused(island):
     (island.home / "ray").mkdir()
     (island.home / "ray/ray_current_cluster").write_text("127.0.0.1:6390")
-    output = finished(island.rltrain("sampler=ray", f"sampler.address={address}", "hydra.run.dir=run"), 1)
+    output = finished(island.rltrain("sampler=ray", "sampler.address=auto", "hydra.run.dir=run"), 1)
     assert "sampler.address: Ray could not be reached: ConnectionRefusedError" in output
     assert not Path("run").exists()

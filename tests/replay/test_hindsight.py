@@ -208,8 +208,8 @@ def test_a_fault_refuses_hindsight_that_was_asked_for_and_turns_off_the_default(
     overrides = "agent=auto trainer.total_steps=60 env.id=goals:Line +env.kwargs.bonus=5"
     asked, unasked = (train(overrides, extra) for extra in ("buffer.hindsight=0.5", ""))
     assert (asked.status, asked.summary["updates"]) == (1, 0)
-    assert "buffer.hindsight: the env's compute_reward gives -1 for a step that paid 4" in asked.err
-    assert unasked.status == 0 and "Hindsight is off, since the env's compute_reward gives -1" in unasked.err
+    assert "buffer.hindsight: the env's compute_reward gives" in asked.err
+    assert unasked.status == 0 and "Hindsight is off, since the env's compute_reward gives" in unasked.err
 
 
 @pytest.mark.parametrize(

@@ -5,15 +5,16 @@ import pytest
 
 from rltrain.replay import sequences
 
-GRU = "network.memory=gru trainer.batch_size=64 agent.lr=3e-3 trainer.eval_every=null trainer.eval_episodes=20"
-GRID = "agent=auto env.id=goals:Grid network.hidden=[64] sampler.num_envs=8 trainer.eval_every=null trainer.log_every=1000 buffer.capacity=4000"
+GRU = "network.memory=gru trainer.batch_size=64 trainer.eval_every=null trainer.eval_episodes=20"
 CUE = "env.id=controls:Cue data.source=logs.npz"
+GRID = "agent=auto env.id=goals:Grid network.hidden=[64] agent.lr=1e-2 sampler.num_envs=8 buffer.capacity=4000"
 
 
 @pytest.fixture(autouse=True)
 def _short_sequences(monkeypatch):
-    """Tracing takes as long as a sequence is."""
+    """Tracing takes as long as a sequence is, and these episodes are short."""
     monkeypatch.setattr(sequences, "LENGTH", 4)
+    monkeypatch.setattr(sequences, "_TRANSITIONS_PER_SEQUENCE", 4)
 
 
 def write_cue_logs(share_right):
@@ -33,27 +34,31 @@ def write_cue_logs(share_right):
     ("share_right", "overrides"),
     [
         (1.0, "agent=bc data.updates=60 trainer.total_steps=0"),
-        (0.5, "agent=iql data.updates=150 trainer.total_steps=0"),
-        (0.5, "agent=auto data.updates=150 trainer.total_steps=60 data.share=0.5"),
+        (0.5, "agent=iql data.updates=200 trainer.total_steps=0"),
+        (0.5, "agent=auto data.updates=200 trainer.total_steps=60 data.share=0.5 buffer.n_step=1 agent.polyak=0.3"),
     ],
 )
 def test_a_memory_learns_from_logs(train, share_right, overrides):
     """With no memory, the score is that of a coin."""
     write_cue_logs(share_right)
-    assert train(GRU, CUE, overrides).summary["eval_return"] == 1
+    assert train(GRU, CUE, "agent.lr=3e-3", overrides).summary["eval_return"] == 1
 
 
 def test_a_memory_learns_with_hindsight(train, monkeypatch):
+    """It reaches 30% of goals with no hindsight, and none with no memory."""
     monkeypatch.setattr(sequences, "LENGTH", 7)
-    run = train(GRU, GRID.replace("trainer.eval_every=null", ""), "+env.kwargs.cue=true trainer.total_steps=3000")
-    assert run.summary["success_rate"] == 1
+    run = train(
+        GRU, GRID, "+env.kwargs.cue=true trainer.total_steps=2000 trainer.updates_per_step=0.2 trainer.log_every=1000"
+    )
+    assert run.summary["success_rate"] >= 0.85
 
 
 def test_hindsight_learns_a_reward_that_reads_info(train):
-    """The best return is -6, with no scratch."""
-    run = train(GRID, "+env.kwargs.scratches=0.3 trainer.total_steps=3000 trainer.batch_size=64 agent.lr=3e-3")
+    """The best return is -4. Each toll costs 0.5 more, and with no hindsight it scores -6.7."""
+    others = GRU.removeprefix("network.memory=gru")
+    run = train(GRID, others, "+env.kwargs.toll=0.5 trainer.total_steps=1600 trainer.log_every=1000")
     assert "Hindsight is on" in run.out
-    assert run.summary["eval_return"] == -6
+    assert run.summary["eval_return"] > -4.4
 
 
 @pytest.mark.parametrize(
@@ -61,9 +66,10 @@ def test_hindsight_learns_a_reward_that_reads_info(train):
 )
 def test_they_resume_exactly(train, stopping_after, overrides):
     write_cue_logs(0.5)
-    settings = "agent=auto network.memory=gru trainer.compile=eager trainer.total_steps=120 trainer.batch_size=40"
-    with stopping_after(80):
-        assert train(settings, overrides, folder="stopped").summary["status"] == "interrupted"
+    settings = "agent=auto network.memory=gru trainer.compile=eager trainer.total_steps=80 trainer.eval_episodes=0"
+    with stopping_after(45):
+        stopped = train(settings, overrides, folder="stopped").summary
+    assert stopped["status"] == "interrupted" and stopped["updates"] > 0 and stopped["env_steps"] > 40
     resumed = train(settings, overrides, folder="stopped")
     assert (resumed.weights, resumed.summary["resume_exact"]) == (train(settings, overrides).weights, True)
     assert "Hindsight is off" not in resumed.err

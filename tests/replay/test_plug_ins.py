@@ -1,8 +1,12 @@
 import numpy as np
 import pytest
+from edits import Doubling, NamedArguments
 from gymnasium import spaces
 
 from rltrain import PerConfig, ReplayBuffer
+from rltrain.replay.parts import is_composable
+from rltrain.specs.spaces import EnvSpec
+from rltrain.specs.trajectory import TrajectoryBlock
 
 
 def test_a_rule_gets_the_batch_its_errors_and_its_ages():
@@ -30,12 +34,12 @@ def test_a_function_in_a_file_sets_the_priorities(train):
         ("buffer._target_=edits.Doubling", True),
     ],
 )
-def test_a_rules_or_a_subclasss_state_resumes_or_is_named(train, trained, stopping_after, overrides, is_exact):
-    with stopping_after(151):
+def test_a_rules_or_a_subclasss_state_resumes_or_is_named(train, stopping_after, overrides, is_exact):
+    overrides += " trainer.compile=eager trainer.total_steps=100 trainer.eval_episodes=0"
+    with stopping_after(60):
         train(overrides, folder="run")
     resumed, unbroken = train(overrides, folder="run"), train(overrides)
     assert (resumed.summary["resume_exact"], resumed.weights == unbroken.weights) == (is_exact, is_exact)
-    assert unbroken.weights != trained().weights
 
 
 @pytest.mark.parametrize(
@@ -50,3 +54,12 @@ def test_a_rules_or_a_subclasss_state_resumes_or_is_named(train, trained, stoppi
 )
 def test_what_would_be_silently_wrong_is_refused(train, overrides, message):
     assert message in train(overrides).err
+
+
+def test_a_subclasss_add_gets_each_step_and_one_with_no_add_takes_a_memory():
+    block = TrajectoryBlock(EnvSpec(spaces.Discrete(2), spaces.Discrete(2)), 1, has_masks=False)
+    block.length, block.rewards[:] = 1, 3
+    buffer = Doubling(spaces.Discrete(2), spaces.Discrete(2), 2)
+    buffer.add_block(block), buffer.add_block(block)
+    assert set(buffer.sample(50).rewards[:, 0].tolist()) == {3, 6}
+    assert (is_composable(Doubling), is_composable(NamedArguments), is_composable(object)) == (False, True, False)

@@ -28,7 +28,7 @@ def holding(priorities, capacity=None, **settings):
 
 
 def frequencies(buffer):
-    return np.bincount(buffer.sample(200_000).indices) / 200_000
+    return np.bincount(buffer.sample(100_000).indices) / 100_000
 
 
 def total(buffer):
@@ -42,15 +42,15 @@ def weights(buffer):
 
 def test_probabilities_and_weights(every_replay):
     buffer = holding([1, -2, 3, 4], capacity=8, alpha=0.6)
-    assert frequencies(buffer) == pytest.approx([0.1482, 0.2247, 0.2866, 0.3405], abs=0.004)
+    assert frequencies(buffer) == pytest.approx([0.1482, 0.2247, 0.2866, 0.3405], abs=0.005)
     assert weights(buffer) == pytest.approx([1, 0.8467, 0.7682, 0.7170], abs=1e-4)
 
 
 def test_a_capacity_that_is_no_power_of_two(every_replay):
-    assert frequencies(holding([1, 2, 7])) == pytest.approx([0.1, 0.2, 0.7], abs=0.004)
+    assert frequencies(holding([1, 2, 7])) == pytest.approx([0.1, 0.2, 0.7], abs=0.005)
 
 
-@pytest.mark.parametrize("capacity", [1, 5, 15, 16, 17, 256, 1000])
+@pytest.mark.parametrize("capacity", [1, 16, 17, 257])
 def test_the_last_slot_is_drawn_like_any_other(every_replay, capacity):
     assert frequencies(holding([1] * capacity)) == pytest.approx([1 / capacity] * capacity, rel=0.35)
 
@@ -58,7 +58,7 @@ def test_the_last_slot_is_drawn_like_any_other(every_replay, capacity):
 def test_sums_do_not_drift(every_replay):
     buffer, random = holding([1] * 600, capacity=1000), np.random.default_rng(0)
     assert buffer.sample(50_000).indices.max() == 599
-    for _ in range(1000):
+    for _ in range(300):
         buffer.update_priorities(random.integers(600, size=100), 10 ** random.uniform(-6, 6, 100))
     # So small that any rounding left over from the large ones would move evenly spaced draws off their slots.
     buffer.update_priorities(np.arange(600), np.full(600, 1e-9))

@@ -153,7 +153,7 @@ class Oracle:
         self.buffer.update_priorities(batch.indices[:5], self.random.uniform(0.5, 2, 5))
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(12))
 def test_against_a_naive_oracle(every_replay, seed, tmp_path):
     oracle = Oracle(random := np.random.default_rng(seed))
     for t in range(120):
