@@ -71,7 +71,6 @@ normalizer:
   signed_log: false
   rewards: false
   clip: 10.0
-  unit_free: false
 
 trainer:
   # All lengths and periods are in env steps, summed over envs. With total_steps at 0, they are in updates.

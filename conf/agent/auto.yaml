@@ -9,13 +9,13 @@ agent:
   polyak: 0.05
   shrink: auto
   hold_steps: auto
-  # These five are for choices.
+  # These five are for discrete action dimensions.
   imitation: auto
   gap_gain: 0.5
   explore_start: auto
   explore_middle: auto
   explore_fraction: 0.1
-  # These four are for amounts.
+  # These four are for continuous action dimensions.
   pessimistic_fraction: auto
   actor_every_updates: auto
   initial_temperature: 0.01
@@ -29,7 +29,6 @@ network:
 normalizer:
   observations: true
   rewards: true
-  unit_free: true
   clip: 5.0
 buffer:
   capacity: auto

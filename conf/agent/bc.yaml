@@ -12,7 +12,6 @@ network:
   layer_norm: true
 normalizer:
   observations: true
-  unit_free: true
   clip: 5.0
 trainer:
   learning_starts: 0

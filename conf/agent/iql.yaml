@@ -16,7 +16,6 @@ network:
 normalizer:
   observations: true
   rewards: true
-  unit_free: true
   clip: 5.0
 trainer:
   learning_starts: 0

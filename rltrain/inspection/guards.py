@@ -86,7 +86,8 @@ class Guards:
         random_state = globals_digest()
         with _calls_shown_to(on_call):
             yield
-        if globals_digest() != random_state:
+        # Built-in code draws none, so without a user's code a change comes from another thread.
+        if self.has_users_code and globals_digest() != random_state:
             self.problem = self.problem or "it draws random numbers from outside torch"
         self.problem = self.problem or _first_change(watched)
         if self.has_users_code and self.hold():

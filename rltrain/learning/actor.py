@@ -1,6 +1,5 @@
 """Acting on NumPy batches of one size."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -68,12 +67,7 @@ class Actor:
         if explores:
             weights, self.publish = executor.weights_for_acting(weights)
         inputs |= {"state": model.state | weights, "hyper": self.hyper.vector}
-        self._noise = NoiseFeed(
-            lambda noise: executor.dry_run(functools.partial(act, noise), inputs, model.python_objects()),
-            model.device,
-            random or np.random.default_rng(0),
-            rewinds_generator,
-        )
+        self._noise = NoiseFeed(model, executor, act, inputs, random or np.random.default_rng(0), rewinds_generator)
         inputs["noise"] = self._noise.vectors
         self.noise: dict[str, Array] = tree_map(Tensor.numpy, self._noise.vectors)
         step = Step("acting", bound, inputs, outputs, kept=(model.learned, weights), data=inputs["observations"])

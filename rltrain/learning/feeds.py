@@ -1,5 +1,6 @@
 """The two inputs that the host refills before each call: hyperparameters and noise."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,9 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rltrain.backends.executor import Executor
 from rltrain.learning.agent import Agent, Hyper
+from rltrain.learning.model import Model
 from rltrain.networks.noise import Noise
 from rltrain.utils.errors import RltrainError, describe
+from rltrain.utils.trees import Tree
 
 _ZETA_EXPONENT = 2.0
 
@@ -35,19 +39,21 @@ class HyperFeed:
 class NoiseFeed:
     def __init__(
         self,
-        dry_run: Callable[[Noise], Any],
-        device: torch.device,
+        model: Model,
+        executor: Executor,
+        function: Callable[..., Tree],
+        inputs: Tree,
         random: np.random.Generator,
         rewinds_generator: bool = True,
     ) -> None:
-        """`dry_run` runs the function once, which shows how much noise it takes and whether it runs at all.
+        """Runs `function(noise, **inputs)` once, which shows how much noise it takes and whether it runs at all.
 
         Rewinding torch's generator afterwards keeps a run reproducible, but also undoes other threads' draws.
         """
-        counter = Noise(device=device)
+        counter = Noise(device=model.device)
         try:
             with torch.random.fork_rng(devices=[], enabled=rewinds_generator):
-                self.dry_result = dry_run(counter)
+                self.example = executor.dry_run(functools.partial(function, counter), inputs, model.python_objects())
         except RltrainError:
             raise
         except Exception as error:

@@ -77,7 +77,6 @@ class Model:
             )
             initial = self.agent.build() | (initial_state(memory=self.memory) if self.memory else {})
         statistics = normalizer.initial_state(spec.observation_space)
-        self.recall = self.memory and memory
         self.networks = ([self.memory] if self.memory else []) + networks_of(self.agent)
         self._layouts = Layouts(self.networks, initial)
         self.learned: State = tree_map(lambda tensor: tensor.to(device, copy=True), initial)

@@ -49,7 +49,7 @@ class Encoder(nn.Module):
         _mark_as_built(self.body, self.dense)
 
     def like(self, space: Space) -> "Encoder":
-        """The same dense layers, over a memory's features. Unless the config sizes them, small ones do."""
+        """An encoder with the same dense layers, for a memory's features. They are small unless the config sizes them."""
         activation = self.activation if self._has_chosen_activation else None
         hidden = self.hidden if self._has_chosen_hidden else [64, 64]
         return Encoder(space, hidden=hidden, activation=activation, layer_norm=self.norm is not None)
@@ -68,7 +68,7 @@ class Encoder(nn.Module):
 def can_be_split(encoder: nn.Module) -> TypeGuard[Encoder]:
     """Whether it is just its `body` and then standard dense layers, so that a head may put its own in their place.
 
-    Any other encoder must be called whole, or what the user wrote would be skipped.
+    Any other encoder must be called whole, or the user's code would be skipped.
     """
     if not isinstance(encoder, Encoder) or type(encoder).forward is not Encoder.forward:
         return False

@@ -82,7 +82,7 @@ def _image_layout(shape: tuple[int, ...], is_bytes: bool) -> tuple[tuple[int, in
     if len(shape) not in (3, 4):
         return None
     *stack, first, middle, last = shape
-    # The two equal sides of a square image tell, and failing that the channels are the shorter end.
+    # Two equal sides are the height and width of a square image. Otherwise the channels are the shorter end.
     channels_last = first == middle or (middle != last and last < first)
     channels, height, width = (last, first, middle) if channels_last else (first, middle, last)
     if min(height, width) < _SMALLEST_IMAGE:

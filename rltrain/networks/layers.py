@@ -96,10 +96,10 @@ class BatchRenorm(nn.Module):
         scale = (variance + 1e-3).rsqrt()
         with torch.no_grad():
             is_warm = self.batches >= self._warm_up
-            stretch = torch.where(is_warm, (running_scale / scale).clamp(1 / 3, 3), 1.0)
+            ratio = torch.where(is_warm, (running_scale / scale).clamp(1 / 3, 3), 1.0)
             shift = torch.where(is_warm, ((mean - self.mean) * running_scale).clamp(-5, 5), 0.0)
-            # A plain mean at first, or the made-up initial statistics would linger for hundreds of batches.
+            # A plain mean at first, or the initial statistics would persist for hundreds of batches.
             rate = self.batches.add_(1).reciprocal().clamp(min=self._momentum)
             self.mean.lerp_(mean, rate)
             self.variance.lerp_(variance, rate)
-        return torch.addcmul(self.bias + shift * self.weight, centred, scale * stretch * self.weight)
+        return torch.addcmul(self.bias + shift * self.weight, centred, scale * ratio * self.weight)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Noise:
-    """Hands out successive pieces of two vectors of random numbers.
+    """Hands out successive slices of two vectors of random numbers.
 
     With no vectors it hands out constants, and `used` tells how long the vectors must be.
     """

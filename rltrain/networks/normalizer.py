@@ -9,31 +9,31 @@ import torch
 from torch import Tensor
 
 from rltrain.networks.inputs import is_measurement
-from rltrain.networks.revision import is_first_revision
 from rltrain.specs.spaces import ACHIEVED_GOAL, DESIRED_GOAL, Space, space_tree
 from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.utils.errors import SettingError
 from rltrain.utils.settings import Positive
-from rltrain.utils.trees import Array, Tree, descend, tree_map, walk
+from rltrain.utils.trees import Array, Tree, descend, leaves, tree_map, walk
 
 _LARGEST_SCALED_RETURN = 5.0
-# Its scale still fits a float32.
+# The smallest variance whose scale still fits a float32.
 _LEAST_VARIANCE = 1e-70
 
 
 @dataclass
 class Normalizer:
-    """Its statistics are tensors in the model's state, so they are saved with every policy."""
+    """Centres in float64 and adds no epsilon to a variance, so that no unit is too small and no offset too large.
+
+    Its statistics are tensors in the model's state, so they are saved with every policy.
+    """
 
     observations: bool
     signed_log: bool
     rewards: bool
     clip: Positive
-    unit_free: bool = False
-    """Adds nothing to a variance, and centres in float64, so that neither a tiny unit nor a large offset shows."""
 
     swaps_goals = False
-    """Under hindsight, either kind of goal stands in for the other, so both get the statistics of both."""
+    """Under hindsight, achieved goals replace desired ones, so the two share their statistics."""
 
     def __post_init__(self) -> None:
         if self.signed_log and not self.observations:
@@ -42,18 +42,14 @@ class Normalizer:
         """Each env's discounted return so far."""
 
     def initial_state(self, observation_space: Space) -> dict[str, Any]:
-        def moments(shape: tuple[int, ...], dtype: Any = np.float32) -> dict[str, Tensor]:
-            # Centring is done in the dtype of `shift`. A cast to float32 would lose a small change on a large offset.
-            fits_float32 = np.can_cast(dtype, np.float32) or is_first_revision()
-            shift = torch.zeros(shape, dtype=torch.float32 if fits_float32 else torch.float64)
+        def moments(shape: tuple[int, ...]) -> dict[str, Tensor]:
             sums = {name: torch.zeros(shape, dtype=torch.float64) for name in ("mean", "variance")}
             totals = {name: torch.zeros((), dtype=torch.float64) for name in ("count", "largest")}
-            return sums | totals | {"shift": shift, "scale": torch.ones(shape)}
+            # `shift` is the mean in float32. It is part of every saved policy and of its hash.
+            return sums | totals | {"shift": torch.zeros(shape), "scale": torch.ones(shape)}
 
-        leaves = [leaf for _, leaf in walk(space_tree(observation_space))] if self.observations else []
-        state = {
-            f"observation{i}": moments(leaf.shape, leaf.dtype) for i, leaf in enumerate(leaves) if is_measurement(leaf)
-        }
+        parts = leaves(space_tree(observation_space)) if self.observations else []
+        state = {f"observation{i}": moments(part.shape) for i, part in enumerate(parts) if is_measurement(part)}
         return state | ({"returns": moments(())} if self.rewards else {})
 
     def scale_observations(self, state: dict[str, Any], observations: Tree) -> Tree:
@@ -62,11 +58,10 @@ class Normalizer:
         def scale(batch: Tensor) -> Any:
             if (moments := state.get(f"observation{next(positions)}")) is None:
                 return batch
-            centre = moments["mean" if self.unit_free else "shift"]
-            batch = batch.to(centre.dtype)
+            batch = batch.double()
             if self.signed_log:
                 batch = batch.sign() * (batch.abs() + 1).log()
-            return ((batch - centre) * moments["scale"]).clamp(-self.clip, self.clip).float()
+            return ((batch - moments["mean"]) * moments["scale"]).clamp(-self.clip, self.clip).float()
 
         return tree_map(scale, observations)
 
@@ -81,17 +76,17 @@ class Normalizer:
             if moments := state.get(f"observation{position}"):
                 values = descend(block.states, path)[: block.length][kept]
                 if self.swaps_goals and path in ((ACHIEVED_GOAL,), (DESIRED_GOAL,)):
-                    values = np.concatenate(
-                        [block.states[key][: block.length][kept] for key in (ACHIEVED_GOAL, DESIRED_GOAL)]
-                    )
-                dtype = moments["shift"].numpy().dtype
+                    goals = (block.states[key][: block.length][kept] for key in (ACHIEVED_GOAL, DESIRED_GOAL))
+                    values = np.concatenate([*goals])
                 if self.signed_log:
-                    values = np.copysign(np.log(np.abs(values, dtype=dtype) + 1), values)
-                if (self.unit_free or dtype == np.float64) and not moments["count"]:
-                    # Deviations from a made-up mean of 0 would lose a small spread around a large offset.
+                    values = np.copysign(np.log(np.abs(values, dtype=np.result_type(values, np.float32)) + 1), values)
+                if not moments["count"]:
+                    # Deviations from an initial mean of 0 would lose a small spread around a large offset.
                     _write(moments, mean=values[0])
                 mean, variance = _merge(moments, values)
-                _write(moments, shift=mean, scale=self._scale_for(variance))
+                # An input that has never varied carries no information, and gets a scale of 0.
+                scale = (variance > _LEAST_VARIANCE) / np.sqrt(np.maximum(variance, _LEAST_VARIANCE))
+                _write(moments, shift=mean, scale=scale)
 
     def observe_rewards(self, state: dict[str, Any], block: TrajectoryBlock, gamma: float, reward_clip: float) -> None:
         if not self.rewards or not (kept := ~block.dropped[: block.length]).any():
@@ -100,18 +95,12 @@ class Normalizer:
         moments = state["returns"]
         mean, variance = _merge(moments, returns)
         largest = max(moments["largest"].item(), np.abs(returns).max())
-        # The root mean square stays sound when rewards are constant, and the largest when they are rare.
+        # A standard deviation would be 0 for constant rewards. The largest return bounds the scale of rare ones.
         size = max(np.sqrt(variance + mean**2), largest / _LARGEST_SCALED_RETURN)
         _write(moments, largest=largest, scale=1 / size if size else 1.0)
 
-    def _scale_for(self, variance: Array) -> Any:
-        if not self.unit_free:
-            return 1 / np.sqrt(variance + 1e-8)
-        # An input that has never varied tells nothing.
-        return (variance > _LEAST_VARIANCE) / np.sqrt(np.maximum(variance, _LEAST_VARIANCE))
-
     def _discounted_returns(self, block: TrajectoryBlock, gamma: float, reward_clip: float) -> Array:
-        """Of the rewards as the agent gets them. They run on through time limits, as its values do."""
+        """Running returns of the clipped rewards. They continue through truncations, as the agent's values do."""
         returns = block.rewards[: block.length].astype(np.float64).clip(-reward_clip, reward_clip)
         if len(self.running_returns) < block.envs.stop:
             self.running_returns = np.pad(self.running_returns, (0, block.envs.stop - len(self.running_returns)))

@@ -12,7 +12,7 @@ from rltrain.networks.encoders import Encoder
 
 @contextlib.contextmanager
 def in_bf16(encoders: Sequence[nn.Module], device: torch.device) -> Iterator[None]:
-    def halved(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def autocast(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
         def run(*inputs: Any) -> Tensor:
             with torch.autocast(device.type, torch.bfloat16, cache_enabled=False):
                 return forward(*inputs).float()
@@ -22,7 +22,7 @@ def in_bf16(encoders: Sequence[nn.Module], device: torch.device) -> Iterator[Non
     # Critics, and CrossQ's actor, call the built-in encoder's body alone.
     modules = [*encoders, *(encoder.body for encoder in encoders if isinstance(encoder, Encoder))]
     for module in modules:
-        module.forward = halved(module.forward)
+        module.forward = autocast(module.forward)
     try:
         yield
     finally:

@@ -1,7 +1,6 @@
 """Which release's networks to build. Saved weights fit only the architecture that they were trained in.
 
-Revision 1 differs in three ways. Its Nature convolutions have no padding. Critics use only the `body` of most
-subclasses of `Encoder`. Its normaliser casts observations to float32 before it centres them.
+Revision 1 has Nature convolutions with no padding, and critics that use only the `body` of most `Encoder` subclasses.
 """
 
 import contextlib

@@ -32,6 +32,7 @@ _TIES_ALLOWED = 2
 # A `Box` that is wider than this gives no hint of its real values.
 _WIDEST_SAMPLED = 1e6
 _TORCHS_OLDEST_OPSET = 18
+_SKIPPED_DOMAIN = "rltrain"
 
 
 def export_policy(saved: dict[str, Any], path: Path, opset: int | None = None) -> list[str]:
@@ -112,9 +113,8 @@ def _play_episodes(
         *parts, memory = act([*(array[step : step + 1] for array in inputs), memory])
         from_file.append(parts)
         from_policy.append(leaves(policy._act(*unflatten(model, [array[step] for array in inputs]), False, own)))
-    return [np.concatenate(part) for part in zip(*from_file, strict=True)], [
-        np.stack(part) for part in zip(*from_policy, strict=True)
-    ]
+    actions = [np.concatenate(part) for part in zip(*from_file, strict=True)]
+    return actions, [np.stack(part) for part in zip(*from_policy, strict=True)]
 
 
 def _left_out(env: dict[str, Any]) -> list[str]:
@@ -139,8 +139,8 @@ def _sample(model: Model, size: int) -> list[Array]:
             space.seed(size)
             inputs.append(np.array([space.sample() for _ in range(size)], space.dtype))
     if model.has_masks:
-        heads = [random.random((size, n)) for n in model.spec.actions.layout.discrete_sizes]
-        inputs.append(np.hstack([(draws < 0.5) | (draws == draws.max(axis=1, keepdims=True)) for draws in heads]))
+        dims = [random.random((size, n)) for n in model.spec.actions.layout.discrete_sizes]
+        inputs.append(np.hstack([(draws < 0.5) | (draws == draws.max(axis=1, keepdims=True)) for draws in dims]))
     return [*inputs, np.zeros((size, model.memory_size), np.float32)] if model.memory else inputs
 
 
@@ -165,7 +165,7 @@ def _program(module: GreedyModule, example: list[Array]) -> torch.export.Exporte
         module, tuple(map(torch.from_numpy, example)), dynamic_shapes=[{0: batch}] * len(example)
     )
     for node in program.graph.nodes:
-        # It names this machine's files.
+        # A stack trace holds paths of the machine that exported the file.
         node.meta.pop("stack_trace", None)
     return program
 
@@ -206,10 +206,16 @@ def _downgraded(proto: Any, opset: int) -> Any:
     """torch would convert before it folds constants, and then fail on any reduction, whose axes must be constant."""
     import onnx
 
-    proto = onnx.version_converter.convert_version(proto, opset)
+    # The converter has no rule for `Split`, which differs only by the attribute `num_outputs`. It passes over
+    # operations of other domains.
     for node in proto.graph.node:
-        # The converter leaves in attributes that the older opset lacks, such as `num_outputs` of `Split`, and they
-        # make the graph invalid. The file is checked against the policy afterwards.
+        node.domain = _SKIPPED_DOMAIN if node.op_type == "Split" else node.domain
+    proto.opset_import.append(onnx.helper.make_opsetid(_SKIPPED_DOMAIN, 1))
+    proto = onnx.version_converter.convert_version(proto, opset)
+    proto.opset_import.remove(next(entry for entry in proto.opset_import if entry.domain == _SKIPPED_DOMAIN))
+    for node in proto.graph.node:
+        node.domain = node.domain.removeprefix(_SKIPPED_DOMAIN)
+        # Attributes that the older opset lacks would make the graph invalid. The file is checked afterwards.
         known = onnx.defs.get_schema(node.op_type, opset, node.domain).attributes
         for attribute in [attribute for attribute in node.attribute if attribute.name not in known]:
             node.attribute.remove(attribute)

@@ -84,13 +84,13 @@ def _input_names(model: Model, outputs: list[str]) -> list[str]:
 
 
 def unflatten(model: Model, inputs: Any) -> tuple[Any, Any]:
+    """The observations and any masks, from a file's flat list of inputs."""
     remaining = iter(inputs)
-    return tree_map(lambda _: next(remaining), space_tree(model.spec.observation_space)), next(
-        remaining
-    ) if model.has_masks else None
+    observations = tree_map(lambda _: next(remaining), space_tree(model.spec.observation_space))
+    return observations, next(remaining) if model.has_masks else None
 
 
-class _PoolByWindows(nn.Module):
+class _FixedMaxPool(nn.Module):
     """Adaptive max pooling, which ONNX lacks, for images of a known size."""
 
     def __init__(self, size: Any) -> None:
@@ -110,4 +110,4 @@ def _replace_adaptive_pools(encoders: list[nn.Module]) -> None:
     for parent in [module for encoder in encoders for module in encoder.modules()]:
         for name, child in parent.named_children():
             if type(child) is nn.AdaptiveMaxPool2d and not child.return_indices:
-                setattr(parent, name, _PoolByWindows(child.output_size))
+                setattr(parent, name, _FixedMaxPool(child.output_size))

@@ -1,6 +1,7 @@
 """A saved policy, from raw observation to env action."""
 
 import copy
+import logging
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -9,18 +10,18 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from rltrain.backends.executor import CompileMode, Executor
-from rltrain.config.schema import EnvConfig
 from rltrain.learning.actor import Actor
 from rltrain.policy.isolation import isolated
-from rltrain.policy.models import describe_env, restore_model
+from rltrain.policy.models import restore_model
 from rltrain.specs.casting import cast_problem
 from rltrain.specs.spaces import MASK_KEY, Space, integer_bounds, leaf_name, space_tree
 from rltrain.storage.archive import read_archive
 from rltrain.storage.checkpoints import Checkpoints
-from rltrain.storage.folder import RunFolder
 from rltrain.utils.errors import CheckpointError
 from rltrain.utils.imports import search_current_folder
 from rltrain.utils.trees import Array, Tree, TreePath, descend, leaves, tree_map, walk
+
+log = logging.getLogger(__name__)
 
 _KEPT_ACTORS = 8
 
@@ -35,6 +36,7 @@ class Policy:
         """How long it had trained."""
         self._random = np.random.default_rng(seed)
         self._actors: dict[tuple[int, bool], Actor] = {}
+        self._warns_of_no_mask = self._model.has_masks
 
     def start(self, *, stochastic: bool = False) -> "EpisodeActor":
         """An actor for one episode, which takes the env's observations one at a time and keeps their frames and its memory."""
@@ -102,6 +104,9 @@ class Policy:
     def _as_masks(self, mask: Any, size: int, is_single: bool) -> Any:
         spec = self._model.spec
         if mask is None:
+            if self._warns_of_no_mask:
+                self._warns_of_no_mask = False
+                log.warning("This policy was trained with action masks and got none, so it may pick illegal actions.")
             return np.ones((size, spec.mask_size), np.bool_)
         try:
             if not spec.mask_size:
@@ -159,11 +164,8 @@ def _part_of(observation: Tree, path: TreePath, space: Space) -> Array:
     try:
         part = descend(observation, path)
     except (KeyError, IndexError, TypeError):
-        given = (
-            f"has the keys {list(observation)}"
-            if isinstance(observation, dict)
-            else f"is a {type(observation).__name__}"
-        )
+        is_dict = isinstance(observation, dict)
+        given = f"has the keys {list(observation)}" if is_dict else f"is a {type(observation).__name__}"
         raise ValueError(f"{leaf_name(path)} is missing: the observation {given}.") from None
     if np.ma.is_masked(part):
         raise ValueError(f"{leaf_name(path)} is a masked array, and some of its values are missing.")
@@ -183,7 +185,7 @@ def read_policy(run_or_file: str | Path, best: bool) -> dict[str, Any]:
     """From a run's folder, or from one of the files in its `checkpoints/`."""
     path = Path(run_or_file).expanduser()
     if path.is_file():
-        saved, path = read_archive(path, ["policy"])["policy"], path.absolute().parents[1]
+        saved = read_archive(path, ["policy"])["policy"]
     elif path.suffix == ".npz":
         raise CheckpointError(f"There is no file {path}.")
     else:
@@ -191,12 +193,6 @@ def read_policy(run_or_file: str | Path, best: bool) -> dict[str, Any]:
         if best and not checkpoints.best.exists():
             raise CheckpointError(f"There is no best policy in {checkpoints.folder}: no evaluation has finished.")
         saved = (read_archive(checkpoints.best) if best else checkpoints.load_latest(["policy"]))["policy"]
-    if "env" not in saved:
-        # In format 1, only the run's config tells.
-        has_config = RunFolder(path).config_file.exists() or Checkpoints(path).states()
-        saved["env"] = describe_env(
-            EnvConfig.from_dict("env", RunFolder(path).config()["env"] if has_config else {"_target_": ""})
-        )
     # Large arrays are maps of the file, which on Windows would keep a run from replacing it.
     return copy.deepcopy(dict(saved))
 
@@ -207,4 +203,9 @@ def load_policy(run_dir: str | Path, *, best: bool = False, seed: int | None = N
     `seed` is for stochastic acting.
     """
     search_current_folder()
-    return Policy(read_policy(run_dir, best), seed)
+    saved = read_policy(run_dir, best)
+    if wrappers := saved["env"]["wrappers"]:
+        log.warning(
+            "The policy applies no wrappers, so apply these to the env as in training: %s.", ", ".join(wrappers)
+        )
+    return Policy(saved, seed)

@@ -33,12 +33,12 @@ def describe_model(config: Config, spec: EnvSpec, has_masks: bool, wrappers: Seq
 
 
 def describe_built(config: Config, model: Model, wrappers: Sequence[str] = ()) -> dict[str, Any]:
-    """All that `build_model` needs in order to build this very model again, less its weights."""
+    """What `build_model` needs in order to build this model again, without its weights."""
     return describe_model(config, model.spec, model.has_masks, wrappers) | {"network_revision": model.revision}
 
 
 def describe_env(env: EnvConfig, wrappers: Sequence[str] = ()) -> dict[str, Any]:
-    """What stands between the env's own observations and the policy's. It leaves out kwargs, which may hold paths."""
+    """The preprocessing between the env and the policy. The env's kwargs are left out, since they may hold paths."""
     steps = [wrapper.target for wrapper in env.wrappers]
     if env.target.endswith("AtariEnvs"):
         steps.append("Atari's preprocessing")
@@ -57,7 +57,7 @@ def build_model(
         _check_classes(name, sections[name], base)
     encoder = NetworkConfig.from_dict("network", sections["network"])
     agent, normalizer = (Component.from_dict(name, sections[name]).factory() for name in ("agent", "normalizer"))
-    network, revision = encoder.for_constructor.factory(), origin.get("network_revision", 1)
+    network, revision = encoder.for_constructor.factory(), origin["network_revision"]
     if "weights" not in origin and revision > 1:
         network = refusing_unsaved_weights(network)
     return Model(spec, description["has_masks"], agent, network, normalizer(), device, encoder.has_memory, revision)
@@ -79,7 +79,7 @@ def load_weights(model: Model, policy: dict[str, Any]) -> bool:
 
 
 def with_names(policy: dict[str, Any]) -> dict[str, Any]:
-    """For loading into another config's model. Weights that were saved flat take their names from their own."""
+    """Gives flat weights the names of their own model's layers, so that another model can check their shapes."""
     if policy["has_names"]:
         return policy
     try:

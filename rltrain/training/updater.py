@@ -1,6 +1,5 @@
 """Runs an agent's updates on a batch that is refilled in place."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rltrain.backends.executor import Executor
-from rltrain.backends.steps import Step
+from rltrain.backends.steps import Role, Step
 from rltrain.learning.agent import State, Update, UpdateFunction
 from rltrain.learning.feeds import HyperFeed, NoiseFeed
 from rltrain.learning.model import Model
@@ -33,13 +32,13 @@ class Updater:
         bf16: bool = False,
         learns: bool = True,
     ) -> None:
-        """One that never `learns` only measures: the weights stay as they are."""
+        """If `learns` is false, updates only compute their metrics, and the weights stay as they are."""
         self._learns = learns
         self.batch, self.td_errors = batch, torch.zeros_like(batch.rewards)
         self.indices = batch.indices
         """The transitions that the TD errors from `update` belong to."""
         self._model, self._executor, self._random = model, executor, random
-        self._halved = model.encoders if bf16 else []
+        self._bf16_encoders = model.encoders if bf16 else []
         self._hyper = HyperFeed(model.agent)
         self._td_array: Array = np.zeros(0)
         self._totals: list[tuple[list[str], Tensor]] = []
@@ -53,16 +52,12 @@ class Updater:
         if not around:
             self.indices, self._td_array = self._executor.output_for(self.batch.indices), self.td_errors.numpy().ravel()
         bound = {}
+        role: Role = "learning" if self._learns else "scoring"
         for number, (function, (noise, step)) in enumerate(self._steps.items()):
-            step = replace(step, outputs=step.outputs | {"indices": self.indices})
+            steps = [step := replace(step, outputs=step.outputs | {"indices": self.indices})]
             if around:
                 steps = [around[0], replace(step, kept=(step.kept, fields_of(self.batch), self.td_errors)), around[1]]
-            else:
-                steps = [step]
-            bound[function] = (
-                noise,
-                self._executor.bind("learning" if self._learns else "scoring", *steps, number=number),
-            )
+            bound[function] = noise, self._executor.bind(role, *steps, number=number)
         self._cycle = [bound[function] for function in self._model.agent.update_cycle()]
 
     def update(self, progress: float, updates: int) -> Array:
@@ -79,17 +74,14 @@ class Updater:
         """An on-policy agent's `assess`, on what is now in the batch."""
 
         def assess(state: State, batch: Tree) -> Any:
-            with in_bf16(self._halved, self._model.device):
+            with in_bf16(self._bf16_encoders, self._model.device):
                 return self._model.assess(state, type(self.batch)(**batch))
 
         inputs = {"state": self._model.state, "batch": fields_of(self.batch)}
-        outputs = tree_map(
-            lambda tensor: torch.zeros(tensor.shape),
-            self._executor.dry_run(assess, inputs, self._model.python_objects()),
-        )
-        program = self._executor.bind(
-            "assessing", Step("assessing", assess, inputs, outputs, self._model.learned, inputs["batch"])
-        )
+        example = self._executor.dry_run(assess, inputs, self._model.python_objects())
+        outputs = tree_map(lambda tensor: torch.zeros(tensor.shape), example)
+        step = Step("assessing", assess, inputs, outputs, self._model.learned, inputs["batch"])
+        program = self._executor.bind("assessing", step)
         arrays: dict[str, Array] = tree_map(Tensor.numpy, outputs)
 
         def call() -> dict[str, Array]:
@@ -119,7 +111,7 @@ class Updater:
         model, fields = self._model, fields_of(self.batch)
 
         def update(noise: Noise, state: State, batch: Tree, hyper: Tensor) -> Update:
-            with in_bf16(self._halved, model.device):
+            with in_bf16(self._bf16_encoders, model.device):
                 results = model.update(function, state, type(self.batch)(**batch), noise, self._hyper.by_name(hyper))
             state, td_errors, metrics = _checked(results, model.state, len(self.td_errors))
             return state, td_errors, metrics | {"agent/td_error": td_errors.detach().abs().mean()}
@@ -131,22 +123,17 @@ class Updater:
             return results | {"indices": others["batch"]["indices"]}
 
         inputs = {"state": model.state, "batch": fields, "hyper": self._hyper.vector}
-        noise = NoiseFeed(
-            lambda noise: list(
-                self._executor.dry_run(functools.partial(update, noise), inputs, model.python_objects())[2]
-            ),
-            model.device,
-            self._random,
-        )
-        totals = torch.zeros(len(noise.dry_result) + 1, device=model.device)
-        self._totals.append((noise.dry_result, totals))
+        noise = NoiseFeed(model, self._executor, update, inputs, self._random)
+        names = list(noise.example[2])
+        totals = torch.zeros(len(names) + 1, device=model.device)
+        self._totals.append((names, totals))
         inputs |= {"noise": noise.vectors, "totals": totals}
         outputs = {"state": model.learned if self._learns else None, "td_errors": self.td_errors, "totals": totals}
         return noise, Step("the update", bound, inputs, outputs, kept=(model.learned, totals), data=fields)
 
 
 def _checked(results: Any, built: State, size: int) -> Update:
-    """What would otherwise be dropped, broadcast or cut down in silence."""
+    """Refuses results that would otherwise be dropped, broadcast or truncated in silence."""
     if not (isinstance(results, tuple) and len(results) == 3 and isinstance(results[0], dict)):
         raise RltrainError("The agent's update must return (state, td_errors, metrics).")
     state, td_errors, metrics = results

@@ -16,6 +16,8 @@ from rltrain.storage.migrations import configs as saved
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 MENDED = {"iqn": "IQN's update has changed", "crossq": "CrossQ's update has changed"}
+RESTATED = ("ppo", "sac", "own_ppo")
+"""These had `normalizer.unit_free=false`. Their statistics are migrated, and their inputs may round differently."""
 
 
 def copy_of(name):
@@ -27,7 +29,11 @@ def summary_of(folder):
 
 
 def weights_of(folder):
-    return flat(Checkpoints(folder).load_latest()["policy"]["weights"])
+    weights = Checkpoints(folder).load_latest()["policy"]["weights"]
+    # An input that never varies has a scale of 0 in a new run, and keeps its large one in a migrated run.
+    for moments in weights["normalizer"].values():
+        moments["scale"] = moments["scale"] * (moments["variance"] > 1e-8)
+    return flat(weights)
 
 
 def unbroken(rltrain, name):
@@ -43,14 +49,16 @@ def unbroken(rltrain, name):
 def test_a_run_opens_and_goes_on_to_the_weights_of_an_unbroken_one(rltrain, name):
     folder = copy_of(name)
     before, halfway = summary_of(folder), weights_of(folder)
-    assert load_policy(folder)._model.sha256() == before["weights_sha256"]
+    assert (load_policy(folder)._model.sha256() == before["weights_sha256"]) == (name not in RESTATED)
     if Checkpoints(folder).best.exists():
-        assert json.loads(rltrain("eval", folder, "--best", "--json").out)["return_mean"] == before["best_eval_return"]
+        score = json.loads(rltrain("eval", folder, "--best", "--json").out)["return_mean"]
+        assert score == pytest.approx(before["best_eval_return"], rel=1e-6 * (name in RESTATED), abs=0)
     resumed, after = rltrain("resume", folder), summary_of(folder)
     assert (before["status"], after["status"], after["env_steps"]) == ("interrupted", "finished", 240)
     assert after["updates"] > before["updates"] > 0
     assert ("has changed" in resumed.err, after["resume_exact"]) == (name in MENDED, "not exact" not in resumed.err)
     assert MENDED.get(name, "") in resumed.err
+    assert ("normalised observations in float32" in resumed.err) == (name in RESTATED)
     if name in ("dqn", "ppo", "sac", "own", "own_ppo"):
         # Only to rounding, since the saved half came from another processor.
         agrees, stayed = (np.abs(weights_of(folder) - other) <= 2e-4 for other in (unbroken(rltrain, name), halfway))

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ from rltrain.networks.normalizer import Normalizer
 from rltrain.sampler.hooks import StepsHook
 from rltrain.specs.spaces import EnvSpec
 from rltrain.specs.trajectory import TrajectoryBlock
+from rltrain.storage.migrations.checkpoints import migrate_checkpoint
+from rltrain.utils.trees import tree_map
 
 SPEC = EnvSpec(spaces.Box(-np.inf, np.inf, (1,)), spaces.Discrete(2))
 
@@ -54,6 +57,24 @@ def test_the_signed_log_applies_to_statistics_and_inputs_alike():
     assert scaled[:, 0].tolist() == pytest.approx([-1.5, 0.5], abs=1e-5)
 
 
+def test_statistics_saved_without_unit_free_scale_inputs_as_they_did():
+    # A float32 input whose spread is near its rounding error, one in tiny units, and a constant float64 one.
+    mean, variance = np.array([1e6 + 0.03, 0, 1e5 + 1e-3]), np.array([0.01, 1e-12, 0])
+    old = {"mean": mean, "variance": variance, "count": np.array(1e9), "largest": np.array(0.0)}
+    old |= {"shift": np.float32(mean), "scale": np.float32((variance + 1e-8) ** -0.5)}
+    inputs = np.array([[1e6 + 0.125, 1e-6, 1e5 + 1e-3]])
+    expected = (np.float32(inputs) - old["shift"]) * old["scale"]
+    config = {"agent": {}, "normalizer": {"unit_free": False}}
+    policy = {"config": config, "weights": {"normalizer": {"observation0": old}}}
+    saved = migrate_checkpoint({"policy": policy}, 2, Path("run/checkpoints/best.npz"))["policy"]
+    assert saved["config"]["normalizer"] == {}
+    state = tree_map(torch.tensor, saved["weights"]["normalizer"])
+    normalizer = Normalizer(observations=True, signed_log=False, rewards=False, clip=10)
+    assert normalizer.scale_observations(state, torch.tensor(inputs)).numpy() == pytest.approx(expected)
+    # A resumed run computes its next scale from the variance, and must get the same one.
+    assert state["observation0"]["variance"].rsqrt().numpy() == pytest.approx(old["scale"])
+
+
 def test_a_return_runs_on_through_a_dropped_step():
     # The returns are 2 and 6 + 2 / 2.
     normalizer, state = after_seeing([2, 999, 6], dropped=[1])
@@ -75,7 +96,7 @@ def test_running_statistics_equal_those_of_all_the_data():
             normalizer.observe_states(state, core.block)
             normalizer.observe_rewards(state, core.block, gamma=0.5, reward_clip=0.1)
             seen += [buffer.states.copy() for buffer in core.buffers_mut()]
-    assert state["observation0"]["shift"].numpy() == pytest.approx(np.concatenate(seen).mean(0), rel=1e-5)
+    assert state["observation0"]["mean"].numpy() == pytest.approx(np.concatenate(seen).mean(0), rel=1e-5)
     assert state["observation0"]["scale"].numpy() == pytest.approx(1 / np.concatenate(seen).std(0), rel=1e-5)
     assert state["returns"]["scale"].item() == pytest.approx(((0.1**2 + 0.15**2) / 2) ** -0.5)
 

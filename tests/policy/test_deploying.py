@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from rltrain import load_policy
-from rltrain.policy.greedy_module import _PoolByWindows
+from rltrain.policy.greedy_module import _FixedMaxPool
 from rltrain.policy.loading import read_policy
 
 STACKED = "env=pendulum agent=td3 env.frame_stack=3 env.max_episode_steps=9 env.wrappers=[rigs.Pays]"
@@ -73,9 +73,9 @@ def test_impala_exports(train, rltrain):
 
 
 @pytest.mark.parametrize("sides", [(2, 2), (11, 7), (12, 5)])
-def test_pooling_by_windows_is_torchs(sides):
+def test_exportable_pooling_is_torchs(sides):
     images = torch.randn(2, 3, *sides, generator=torch.Generator().manual_seed(0))
-    assert _PoolByWindows(6)(images).equal(torch.nn.AdaptiveMaxPool2d(6)(images))
+    assert _FixedMaxPool(6)(images).equal(torch.nn.AdaptiveMaxPool2d(6)(images))
 
 
 def test_a_wrapper_inside_a_factory_counts_as_left_out(train):

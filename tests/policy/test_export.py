@@ -131,7 +131,7 @@ def test_float64_observations_far_from_zero_keep_their_precision(agent):
     space, mean, spread = spaces.Box(-np.inf, np.inf, (1,), np.float64), 5_000_000.2, 0.01
     saved, _ = saved_policy(f"agent={agent} network.hidden=[8]", space, ACTIONS["box"])
     moments = saved["weights"]["normalizer"]["observation0"]
-    for name, value in {"count": 9, "mean": mean, "shift": mean, "variance": spread**2, "scale": 1 / spread}.items():
+    for name, value in {"count": 9, "mean": mean, "variance": spread**2, "scale": 1 / spread}.items():
         moments[name][...] = value
     policy, observations = Policy(saved), mean + spread * np.array([[-1.0], [1.0]])
     assert np.abs(export._sample(policy._model, 50)[0] - mean).max() < 5 * spread

@@ -187,6 +187,14 @@ def test_a_refused_frame_stays_out_of_the_stack():
         assert actor(frame) == undisturbed(frame)
 
 
+def test_it_warns_once_if_it_was_trained_with_masks_and_gets_none(caplog):
+    _, policy = saved_policy("network.hidden=[8]", VECTOR, spaces.Discrete(2), masks=True)
+    policy.act([0, 0], [1, 0])
+    assert not caplog.text
+    policy.act([0, 0]), policy.act([0, 0])
+    assert caplog.text.count("may pick illegal actions") == 1
+
+
 def test_a_mask_holds_only_zeros_and_ones_and_leaves_each_dimension_an_action():
     _, policy = saved_policy("agent=ppo network.hidden=[8]", VECTOR, spaces.MultiDiscrete([2, 2]), masks=True)
     for mask in ([0, -np.inf, 0, 0], [1, 1, 0, 0]):

@@ -21,6 +21,8 @@ def migrate_checkpoint(parts: dict[str, Any], saved_format: int, path: Path) -> 
     """
     if "training" in parts:
         parts["inexact"] = []
+    if saved_format < 3 and "policy" in parts:
+        _to_unit_free_statistics(parts)
     if "config" in parts:
         parts["config"] = migrate_config(parts["config"], saved_format)
     if saved_format < 3:
@@ -73,6 +75,20 @@ def _add_extra_columns(replay: dict[str, Any]) -> None:
         replay["extras"] = {"memories": [np.zeros(rows.shape[1] // 4, np.float32), rows]}
     if "goal_rule" in replay:
         replay["goal_rule"]["evidence"] = {}
+
+
+def _to_unit_free_statistics(parts: dict[str, Any]) -> None:
+    """Without `unit_free`, an input was centred on `shift`, in float32, and 1e-8 was added to its variance."""
+    policy = parts["policy"]
+    if policy["config"]["normalizer"].get("unit_free"):
+        return
+    for name, moments in policy["weights"]["normalizer"].items():
+        if name.startswith("observation") and moments["count"]:
+            mean, shift, variance = moments["mean"], moments["shift"], moments["variance"]
+            # A constant float64 input was rounded just as its mean was, and so must keep the exact mean.
+            moments |= {"mean": np.where(variance > (mean - shift) ** 2, shift, mean), "variance": variance + 1e-8}
+            if "inexact" in parts:
+                parts["inexact"] = ["the saved run normalised observations in float32, and this one uses float64"]
 
 
 def _env_of_policy(env: dict[str, Any]) -> dict[str, Any]:

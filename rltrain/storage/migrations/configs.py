@@ -8,7 +8,6 @@ LATER_KEYS: dict[str, Any] = {
     "env.index_kwarg": None,
     "env.drop_keys": [],
     "env.score": "inner",
-    "normalizer.unit_free": False,
     "trainer.eval_stochastic": False,
     "data": {"source": None, "updates": None, "share": None},
     "data.clip_actions": False,
@@ -51,6 +50,7 @@ def migrate_config(config: dict[str, Any], saved_format: int) -> dict[str, Any]:
         if isinstance(holder, dict) and str(holder.get("_target_", "rltrain.")).startswith("rltrain."):
             holder.setdefault(name, copy.deepcopy(default))
     gamma_was_auto = migrated["agent"].pop("follows_time_limit", False)
+    migrated.get("normalizer", {}).pop("unit_free", None)
     if "trainer" in migrated:
         migrated["derived"] = ["agent.gamma"] if gamma_was_auto else []
         for section in ("trainer", "data", "sampler"):
