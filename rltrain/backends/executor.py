@@ -5,6 +5,7 @@ The modules that use torch's private names are imported only where a failure lea
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -14,9 +15,9 @@ from torch import Tensor
 
 from rltrain.backends.checks import Check, Progress
 from rltrain.backends.comparison import Comparison
-from rltrain.backends.native.libraries import compiler_version
+from rltrain.backends.native.libraries import compiler_target, compiler_version
 from rltrain.backends.probes import Gradients, Probe, Scores
-from rltrain.backends.steps import HOT_ROLES, Program, Role, Step, UntraceableError
+from rltrain.backends.steps import HOT_ROLES, Program, Role, Step, UntraceableError, run_in_turn
 from rltrain.backends.torch_settings import own_torch_settings
 from rltrain.inspection.guards import Guards
 from rltrain.utils.errors import RltrainError, describe
@@ -90,6 +91,7 @@ class Executor:
         """Call once every step is bound. Names all that sets the last bits of the results."""
         hardware = torch.backends.cpu.get_cpu_capability() if self.device.type == "cpu" else self.device.type
         if self.compiled_programs and self.device.type == "cpu":
+            hardware += f" (target {compiler_target()})"
             return f"compiled by {compiler_version()} with torch {torch.__version__} on {hardware}"
         # TorchScript adds a bias after its product, which in a wide layer rounds differently from eager.
         way = "compiled" if self.compiled_programs else "eagerly" if self.mode == "eager" else "uncompiled"
@@ -138,10 +140,7 @@ class Executor:
     ) -> Program:
         """Runs `fast` for as long as the guards hold and it agrees with eager, and the steps eagerly from then on."""
 
-        def eager() -> None:
-            for step in steps:
-                step.run_eagerly()
-
+        eager = functools.partial(run_in_turn, [step.run_eagerly for step in steps])
         traces = [trace for trace in recorded if trace]
         if len(traces) < len(steps):
             return eager

@@ -1,4 +1,4 @@
-"""Replays a trace with no compiler: in TorchScript's C++ interpreter, or where torch no longer has one, from Python."""
+"""Replays a trace in TorchScript's C++ interpreter, which needs no compiler."""
 
 import functools
 import operator
@@ -15,7 +15,7 @@ from rltrain.backends.tracing import Trace
 
 def interpret(trace: Trace) -> Callable[[], object]:
     if not hasattr(torch.jit, "trace"):
-        return _Replay(trace).as_python()
+        return own_torch_settings()(trace.as_function())
     # TorchScript's optimizer is slow to start, and its fusions would change the bits.
     with (
         trace.undone(),
@@ -23,7 +23,7 @@ def interpret(trace: Trace) -> Callable[[], object]:
         torch.no_grad(),
         torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
     ):
-        script = torch.jit.trace(_Replay(trace), (), check_trace=False)
+        script = torch.jit.trace(_Module(trace), (), check_trace=False)
         script()
     return _Method(script)
 
@@ -38,7 +38,7 @@ class _Method:
             self._forward()
 
 
-class _Replay(nn.Module):
+class _Module(nn.Module):
     """Inputs keep their memory for life, so every view of one is taken here, once."""
 
     def __init__(self, trace: Trace) -> None:
@@ -55,15 +55,6 @@ class _Replay(nn.Module):
         self._names = {node: node.name + "_" for step in self._steps for node in step.all_input_nodes if node in fixed}
         for node, name in self._names.items():
             self.register_buffer(name, fixed[node].detach())
-
-    def as_python(self) -> Callable[[], object]:
-        graph = fx.Graph()
-        copies = {node: graph.placeholder(name) for node, name in self._names.items()}
-        for node in self._steps:
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-        graph.output(())
-        run = functools.partial(fx.GraphModule({}, graph).forward, *map(self.get_buffer, self._names.values()))
-        return own_torch_settings()(run)
 
     def forward(self) -> Tensor:
         values = {node: getattr(self, name) for node, name in self._names.items()}

@@ -1,7 +1,7 @@
 """A pure function together with the tensors that it reads and writes for life."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
@@ -19,6 +19,12 @@ Twins: TypeAlias = dict[int, Tensor]
 
 HOT_ROLES: tuple[Role, ...] = ("acting", "learning", "assessing")
 """Only these are compiled."""
+
+
+@own_torch_settings()
+def run_in_turn(programs: Sequence[Program]) -> None:
+    for program in programs:
+        program()
 
 
 class UntraceableError(Exception):

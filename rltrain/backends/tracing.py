@@ -5,6 +5,7 @@ program and use that as the key of the compile cache.
 """
 
 import contextlib
+import functools
 import hashlib
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -53,6 +54,11 @@ class Trace:
         finally:
             for tensor, before in zip(written, saved, strict=True):
                 tensor.copy_(before)
+
+    def as_function(self, module: Callable[..., object] | None = None) -> Callable[[], object]:
+        """Makes the graph's calls from Python, or runs a `module` that was compiled from it."""
+        module = module or fx.GraphModule({}, self.graph).forward
+        return functools.partial(module, *(tensor.detach() for tensor in self.tensors))
 
     def fingerprint(self) -> str:
         """Captured tensors are inputs too, so their values need no place here."""

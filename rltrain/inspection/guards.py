@@ -66,7 +66,7 @@ class Guards:
                 seen.pop(id(value), None)
             watched.extend(guard for found in walker.walk(roots, seen) for guard in _guards_of(*found, names=None))
 
-        def on_call(frame: FrameType, *_: Any) -> None:
+        def on_call(frame: FrameType) -> None:
             code, is_users = frame.f_code, _is_users(frame)
             if code not in entered:
                 entered.add(code)
@@ -197,11 +197,20 @@ def _first_change(guards: list[Guard]) -> str | None:
 
 
 @contextlib.contextmanager
-def _calls_shown_to(on_call: Callable[..., None]) -> Iterator[None]:
-    """The collector is paused, since what it runs, such as an old env's `__del__`, is no part of the function."""
+def _calls_shown_to(on_call: Callable[[FrameType], None]) -> Iterator[None]:
+    """An import is no part of the function, and nor is what the collector runs, such as an old env's `__del__`."""
+    imports: list[FrameType] = []
+
+    def trace(frame: FrameType, event: str, _: Any) -> Any:
+        if event == "return":
+            imports.clear()
+        elif event == "call" and not imports:
+            imports.append(frame) if frame.f_code.co_name == "_find_and_load" else on_call(frame)
+        return trace if frame in imports else None
+
     debugger, was_collecting = sys.gettrace(), gc.isenabled()
     gc.disable()
-    sys.settrace(on_call)
+    sys.settrace(trace)
     try:
         yield
     finally:

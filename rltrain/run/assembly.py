@@ -254,8 +254,7 @@ def _restore(rounds: Rounds, checkpoint: dict[str, Any], fresh: Record) -> Recor
     record = Record(**checkpoint["record"])
     reasons = checkpoint["inexact"] + rounds.load_state_dict(checkpoint["training"])
     log.info("Resuming from %s.", position_of(checkpoint["policy"]))
-    # A checkpoint may not name the processor that the compiler built for.
-    if record.execution not in (fresh.execution, fresh.execution.partition(" (target ")[0]):
+    if record.execution != fresh.execution:
         reasons.append(f"updates ran {record.execution}, and now run {fresh.execution}")
     if record.agent_revision != fresh.agent_revision:
         reasons.append(f"{type(rounds.model.agent).__name__}'s update has changed since the run was saved")

@@ -69,7 +69,8 @@ def restore_envs(
     load_env_states(engine, states, "now")
     engine.ask_all("drain_info")
     digests = _digests(engine, states[0].get("salt", "")) if states else {}
-    differing += [name for row, state in states.items() for name in changed_names(state["unsaved"], digests[row])]
+    recorded = {row: state["unsaved"] for row, state in states.items() if state["unsaved"] is not None}
+    differing += [name for row, before in recorded.items() for name in changed_names(before, digests[row])]
     reasons = ["an env in a worker draws from a global random generator"] if saved["has_unsaved_randomness"] else []
     if lost:
         reasons.append(

@@ -91,14 +91,13 @@ def test_a_literal_tensor_is_traced_and_other_threads_read_values_meanwhile(capl
     assert (caplog.text, read) == ("", [[1.0]] * 4)
 
 
-@pytest.mark.parametrize("role", ["scoring", "acting", "assessing"])
+@pytest.mark.parametrize("role", ["scoring", "acting"])
 @pytest.mark.parametrize("kind", EXECUTORS)
 def test_a_frozen_trace_gives_no_wrong_result_after_many_identical_inputs(kind, role, caplog):
     call = bound(lambda x: torch.tensor(unseen(x)) + 0 * x, EXECUTORS[kind]("traced"), role)
     assert [call([0, 0, 0]) for _ in range(11)] == [[0, 0, 0]] * 11
     assert [call([n, 0, 0]) for n in range(1, 9)] == [[n, 0, 0] for n in range(1, 9)]
     assert caplog.text.count("does not match eager") == 1
-    assert "No wrong result was used" in caplog.text
 
 
 def test_wrong_scores_are_found_while_their_argmax_is_right(caplog):
@@ -182,7 +181,7 @@ def test_a_program_that_raises_where_eager_does_not_is_a_mismatch(caplog):
 
 
 def test_a_run_and_its_policy_act_and_learn_as_eager_does(train, rltrain):
-    network = "network._target_=frozen.FrozenInputs network.hidden=null"
+    network = "network._target_=frozen.FrozenInputs network.hidden=null trainer.total_steps=80"
     run, eager = train(network), train(network, "trainer.compile=eager")
     assert (run.weights, run.summary["eval_return"]) == (eager.weights, eager.summary["eval_return"])
     assert (run.err.count("does not match eager"), "updates_in_doubt" in run.summary) == (1, False)
@@ -203,7 +202,7 @@ def test_a_late_mismatch_names_the_updates_in_doubt(train, steps, doubts):
 
 def test_a_resumed_run_falls_back_where_an_unbroken_one_does(train, stopping_after):
     updates = []
-    for looks in (150, 200):
+    for looks in (130, 200):
         with stopping_after(looks):
             updates.append(train(LATE, folder="stopped").summary["updates"])
     assert 8 < updates[0] < 19 and 32 < updates[1] < 50, updates

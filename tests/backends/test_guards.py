@@ -84,5 +84,13 @@ def test_what_the_collector_runs_is_no_part_of_the_function():
     assert (guards.hold(), guards.has_users_code, len(closed), gc.isenabled()) == (True, False, 1, True)
 
 
+def test_a_module_that_is_imported_meanwhile_is_no_part_of_the_function(tmp_path, monkeypatch):
+    (tmp_path / "imported_late.py").write_text("import time\nSTARTED = time.time()")
+    monkeypatch.syspath_prepend(tmp_path)
+    with (guards := Guards()).observing([]):
+        __import__("imported_late")
+    assert (guards.hold(), guards.has_users_code) == (True, False)
+
+
 def test_rltrains_own_state_does_not_make_a_users_network_eager(train):
     assert train("network._target_=edits.CountsInABuffer network.hidden=null normalizer.rewards=true").err == ""

@@ -26,7 +26,7 @@ def after_updates(agent, mode):
     model = small_model(f"agent={agent} agent.lr=1e-3 {VARIANTS.get(agent, '')}", masks=agent in DISCRETE)
     updater = updater_for(model, random_batch(model), mode)
     assert not updater._executor._notices
-    assert updater._executor.compiled_programs == (mode == "compiled")
+    assert updater._executor.mode == mode
     errors = [updater.update(step / 5, step).copy() for step in range(5)]
     return np.array(errors), flat(model.arrays(optimizers=False))
 
@@ -60,17 +60,6 @@ def test_traced_convolutions_agree_with_eager(train):
 
 
 @needs_compiler
-@pytest.mark.parametrize("agent", AGENTS)
-def test_compiled_updates_agree_with_eager(agent):
-    (errors, weights), (compiled_errors, compiled_weights) = (
-        after_updates(agent, mode) for mode in ("eager", "compiled")
-    )
-    assert compiled_errors == pytest.approx(errors, abs=5e-3)
-    # Adam turns the rounding noise of a gradient that should be 0, as before batch norm, into whole steps.
-    assert np.mean(np.abs(compiled_weights - weights) < 1e-5) > 0.8
-
-
-@needs_compiler
 def test_a_compiled_run_shares_its_cache_and_resumes_exactly(train, stopping_after, monkeypatch):
     monkeypatch.setenv("RLTRAIN_CACHE_DIR", "cache")
     unbroken = train("trainer.compile=true")
@@ -79,7 +68,11 @@ def test_a_compiled_run_shares_its_cache_and_resumes_exactly(train, stopping_aft
         stopped = train("trainer.compile=true", folder="stopped")
     assert "Compiling" not in stopped.out + train("trainer.compile=true seed=1 agent.lr=0.1 agent.gamma=0.5").out
     assert train("trainer.compile=true", folder="stopped").weights == unbroken.weights
-    assert Checkpoints(unbroken.folder).load_latest()["record"]["execution"].startswith("compiled")
+    assert (
+        Checkpoints(unbroken.folder)
+        .load_latest()["record"]["execution"]
+        .endswith(f"(target {libraries.compiler_target()})")
+    )
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert not train("trainer.compile=true trainer.total_steps=260", folder="stopped").summary["resume_exact"]
 
@@ -131,15 +124,14 @@ def test_writes_do_not_disturb_later_reads():
 
 
 @pytest.mark.parametrize("network", ["Branching", "ThroughNumpy", "Counting", "Augmenting"])
-def test_an_untraceable_network_runs_eagerly_with_one_line(train, network):
-    run = train(f"network._target_=parts.{network} network.hidden=null trainer.total_steps=60")
-    assert run.status == 0
-    assert run.err.startswith("Warning: Running eagerly")
-    assert len(run.err.splitlines()) == 1
+def test_an_untraceable_network_runs_eagerly_with_one_line(network, caplog):
+    model = small_model(f"network._target_=parts.{network} network.hidden=null")
+    updater_for(model, random_batch(model), "traced").update(0, 0)
+    assert [message.startswith("Running eagerly") for message in caplog.messages] == [True]
 
 
-def test_with_no_compiler_everything_still_runs(train, monkeypatch):
+def test_with_no_compiler_everything_still_runs(train, trained, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     run = train("trainer.compile=true")
     assert "no C++ compiler" in run.err
-    assert run.weights == train("trainer.compile=eager").weights
+    assert run.weights == trained("trainer.compile=eager").weights

@@ -213,9 +213,10 @@ def test_long_sums_do_not_drift_and_any_number_has_a_truth_value():
     check(various, torch.randn(100_000, 2) * 0.01 + 100.1, torch.tensor([2, 1, 0]), rtol=1e-6)
 
 
-def test_what_it_cannot_follow_is_refused():
-    with pytest.raises(NotImplementedError, match="negative"):
-        compiled(lambda x: [torch.fft.rfft(x).conj().imag * 2], torch.ones(8))
+def test_a_lazy_conjugate_is_left_to_torch_and_what_it_cannot_follow_is_refused():
+    check(lambda x: [torch.fft.rfft(x).conj().imag * 2], torch.randn(8))
+    with pytest.raises(NotImplementedError, match="takes bytes for booleans"):
+        compiled(lambda x: [~x.view(torch.bool)], torch.ones(8, dtype=torch.uint8))
 
 
 def test_an_index_out_of_range_raises():

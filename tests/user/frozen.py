@@ -10,7 +10,8 @@ from rltrain.agents import DQN
 
 def unseen(tensor):
     """Reads a value through torch's C class, as a C++ extension would. A trace keeps what it read."""
-    return torch._C.TensorBase.tolist(tensor)
+    with torch._C.DisableTorchFunction():
+        return torch._C.TensorBase.tolist(tensor)
 
 
 class _Slope(torch.autograd.Function):
@@ -78,3 +79,21 @@ class SignDescent(DQN):
             loss(offset).backward()
         gradient = offset.grad if self.way == "backward" else torch.func.grad(loss)(state["offset"])
         return super().update(state | {"offset": state["offset"] - gradient.sign()}, batch, noise, hyper)
+
+
+class Filter(nn.Module):
+    """A learned spectral filter. Its backward pass has a complex conjugate, which torch applies lazily."""
+
+    def __init__(self, space):
+        super().__init__()
+        self.layer, self.gains = nn.Linear(space.shape[0], 16), nn.Parameter(torch.randn(9, 2))
+
+    def forward(self, x):
+        return torch.fft.irfft(torch.fft.rfft(self.layer(x)) * torch.view_as_complex(self.gains), n=16).relu()
+
+
+class HashedFilter(Filter):
+    """Its inputs are shifted by the top bits of int64 products that overflow."""
+
+    def forward(self, x):
+        return super().forward(x + ((x * 100).long() * 6364136223846793005 < 0))

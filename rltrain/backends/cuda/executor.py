@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from rltrain.backends.cuda.transfers import Download, Upload
 from rltrain.backends.executor import CompileMode, Executor
-from rltrain.backends.steps import Program, Role, Step
+from rltrain.backends.steps import Program, Role, Step, run_in_turn
 from rltrain.utils.errors import describe
 from rltrain.utils.trees import Tree, tree_map
 
@@ -47,7 +47,7 @@ class GpuExecutor(Executor):
         self._backend: Any = torch.get_device_module(device)
         self._backend.set_device(device.index or 0)
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
-        self._main, self._side, self._rehearsing = _streams(device)
+        self._main, self._side, self._capturing = _streams(device)
         self._compiled: dict[str, Callable[..., object]] = {}
 
     def bind(self, role: Role, *steps: Step, number: int = 0) -> Program:
@@ -60,7 +60,7 @@ class GpuExecutor(Executor):
         stream = self._side if role == "acting" and self.overlaps else self._main
         # Graphs captured on one stream share cuBLAS's workspace, so they must not run at the same time.
         programs, traces = zip(*(self._prepare(role, step) for step in moved), strict=True)
-        run = self._as_one(programs, self._side if stream is self._side else self._rehearsing)
+        run = self._as_one(programs, traces, self._side if stream is self._side else self._capturing)
         run = self._supervised(role, number, moved, run, traces)
         self._backend.synchronize()
 
@@ -91,16 +91,15 @@ class GpuExecutor(Executor):
             self._backend.synchronize()
         self._graphs.clear()
 
-    def _as_one(self, programs: Sequence[Program], stream: Any) -> Program:
-        run = functools.partial(_run_in_turn, programs)
-        replays = [program for program in programs if isinstance(program, _Replay)]
-        if len(replays) < len(programs):
+    def _as_one(self, programs: Sequence[Program], traces: Sequence["Trace | None"], stream: Any) -> Program:
+        run = functools.partial(run_in_turn, programs)
+        if not all(traces):
             return run
         with contextlib.ExitStack() as trial:
             trial.enter_context(torch.random.fork_rng(devices=[]))
             hosts_generator = torch.get_rng_state()
-            for replay in replays:
-                trial.enter_context(replay.recorded.undone())
+            for recorded in filter(None, traces):
+                trial.enter_context(recorded.undone())
             trial.callback(self._backend.synchronize)
             self._backend.synchronize()
             # The first runs set up libraries and pick kernels, which a capture forbids.
@@ -140,25 +139,10 @@ class GpuExecutor(Executor):
             self._compiled[key] = torch.compile(
                 fx.GraphModule({}, recorded.graph), fullgraph=True, dynamic=False, options={"fallback_random": True}
             )
-        replay = _Replay(recorded, self._compiled[key])
+        replay = recorded.as_function(self._compiled[key])
         with recorded.undone():
             replay()
         return replay
 
     def _interpret(self, recorded: "Trace") -> Program:
-        return _Replay(recorded, fx.GraphModule({}, recorded.graph))
-
-
-def _run_in_turn(programs: Sequence[Program]) -> None:
-    for program in programs:
-        program()
-
-
-class _Replay:
-    def __init__(self, recorded: "Trace", module: Callable[..., object]) -> None:
-        self.recorded = recorded
-        self._run = functools.partial(module, *(tensor.detach() for tensor in recorded.tensors))
-
-    def __call__(self) -> None:
-        with torch.no_grad():
-            self._run()
+        return recorded.as_function()

@@ -17,8 +17,7 @@ from rltrain.backends.native.helpers import Helpers
 from rltrain.backends.native.libraries import load_libraries, own_source
 from rltrain.backends.native.lowering import Lowering
 from rltrain.backends.native.operations import Product, TorchCall
-from rltrain.backends.steps import Program
-from rltrain.backends.torch_settings import own_torch_settings
+from rltrain.backends.steps import Program, run_in_turn
 from rltrain.backends.tracing import Trace
 from rltrain.utils.errors import RltrainError
 
@@ -60,7 +59,7 @@ def compile_trace(name: str, trace: Trace, addresses: dict[Kernel, int]) -> Prog
             else:
                 calls = [calls_of(stage, has_helpers) for stage in group]
                 programs.append(_Table(name, runtime, calls, has_helpers, held=(arena, lowered.fixed)))
-        return programs[0] if len(programs) == 1 else functools.partial(_run_in_turn, programs)
+        return programs[0] if len(programs) == 1 else functools.partial(run_in_turn, programs)
 
     alone = sequence(has_helpers=False)
     if not is_large:
@@ -111,12 +110,6 @@ def _torch_program(call: TorchCall, arena: Arena) -> Program:
             target.copy_(results if isinstance(results, Tensor) else results[place])
 
     return program
-
-
-def _run_in_turn(programs: Sequence[Program]) -> None:
-    with own_torch_settings():
-        for program in programs:
-            program()
 
 
 def _product_calls(function: int, product: Product, arena: Arena, parts: int) -> list[Call]:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from rltrain.storage.migrations.configs import migrate_config
-from rltrain.storage.migrations.runs import implied_task, stored_config
+from rltrain.storage.migrations.runs import implied_task, is_in_script, stored_config
+from rltrain.storage.task import targets_in
 
 _RENAMED_COLUMNS = {"log_chances": "log_probs", "errors": "td_errors"}
 
@@ -31,6 +32,8 @@ def migrate_checkpoint(parts: dict[str, Any], saved_format: int, path: Path) -> 
         if saved_format < 2:
             _from_format_1(parts, config)
         _from_format_2(parts, implied_task(folder, config, _summary_in(folder)))
+        if "training" in parts and "record" in parts:
+            _drop_old_digests(parts, config or {})
     if policy := parts.get("policy"):
         policy["config"] = migrate_config(policy["config"], saved_format)
         # Flat weights get their names from the model that loads them.
@@ -66,6 +69,21 @@ def _from_format_2(parts: dict[str, Any], task: dict[str, Any]) -> None:
             training["buffer"]["rules"] = [True, False]
         for replay in (training["buffer"], training["buffer"].get("data"), training["buffer"].get("online")):
             _add_extra_columns(replay if isinstance(replay, dict) else {})
+
+
+def _drop_old_digests(parts: dict[str, Any], config: dict[str, Any]) -> None:
+    """Formats 1 and 2 sampled a user's Python state, or left it out. No digest of all of it can be compared with that."""
+    record, training = parts["record"], parts["training"]
+    envs = training["sampler"].get("core", {}).get("envs") or {}
+    sampled = [holder for holder in (record, training, *envs.values()) if holder["unsaved"]]
+    for holder in sampled:
+        holder["unsaved"] = None
+    record["code"] = {name: digest for name, digest in record["code"].items() if not is_in_script(name)}
+    learning = [config.get(name) for name in ("agent", "network", "normalizer", "optimizer", "buffer")]
+    if sampled or any(not target.startswith(("rltrain.", "torch.")) for target in targets_in(learning)):
+        parts["inexact"].append("the earlier release that saved it did not record all of your code's Python state")
+    if record["execution"].startswith("compiled by") and " with torch " in record["execution"]:
+        record["execution"] += " (target unknown)"
 
 
 def _add_extra_columns(replay: dict[str, Any]) -> None:

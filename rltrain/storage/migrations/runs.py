@@ -56,6 +56,11 @@ def implied_task(folder: Path, config: dict[str, Any] | None, summary: dict[str,
     return task.to_json()
 
 
+def is_in_script(name: str) -> bool:
+    """Formats 1 and 2 hashed the text of a script's classes, which a digest of their bytecode cannot be compared with."""
+    return name.startswith(("__main__", "python:"))
+
+
 def _env_sources(config: dict[str, Any], provenance: dict[str, Any]) -> dict[str, str]:
     files = [provenance, *provenance.get("resumes", ())][-1].get("files", {})
     of_env, of_agent = _files_named(config["env"]), _files_named(config | {"env": None})
@@ -63,6 +68,7 @@ def _env_sources(config: dict[str, Any], provenance: dict[str, Any]) -> dict[str
     sources = {
         name: digest for name, digest in files.items() if of_env & files.keys() and name not in of_agent - of_env
     }
+    sources = {name: digest for name, digest in sources.items() if not is_in_script(name)}
     return sources | ({OPPONENT: opponent} if (opponent := saved_opponent(config)) else {})
 
 
