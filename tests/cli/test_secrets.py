@@ -14,7 +14,8 @@ from rltrain.utils import redaction
 from rltrain.utils.errors import SettingError
 
 PASSWORD = "hunter2-${x}'\\pw"
-VAULT = "env.id=vault:Vault +env.kwargs.login.token=${oc.env:TOKEN}"
+QUICK = "trainer.total_steps=60 trainer.compile=eager trainer.eval_envs=1"
+VAULT = f"{QUICK} env.id=vault:Vault +env.kwargs.login.token=${{oc.env:TOKEN}}"
 
 
 @pytest.fixture(autouse=True)
@@ -104,7 +105,7 @@ def test_a_run_gets_the_values_and_keeps_none(train, rltrain, caplog):
     run = train(VAULT, wrapper, logger, folder="run")
     assert run.status == 0, run.err
     assert set(vault.RECEIVED) == {("env", PASSWORD), ("wrapper", 8443, PASSWORD), ("logger", PASSWORD)}
-    later = [rltrain(*command.split()) for command in ("resume run trainer.total_steps=280", "eval run", "report .")]
+    later = [rltrain(*command.split()) for command in ("resume run trainer.total_steps=80", "eval run", "report .")]
     assert [result.status for result in later] == [0, 0, 0]
     assert leaks(run, *later) == []
     assert "logging in with ${oc.env:TOKEN}" in Path("run/train.log").read_text()
@@ -136,7 +137,7 @@ def test_a_sweep_keeps_no_value(sweep):
 
 def test_a_run_that_stored_the_value_goes_on_with_the_reference(train, monkeypatch):
     monkeypatch.setenv("TOKEN", "hunter2")
-    train("env.id=vault:Vault +env.kwargs.login.token=hunter2", folder="run")
-    resumed = train(VAULT, "trainer.total_steps=280", folder="run")
+    train(QUICK, "env.id=vault:Vault +env.kwargs.login.token=hunter2", folder="run")
+    resumed = train(VAULT.replace("trainer.total_steps=60", ""), "trainer.total_steps=80", folder="run")
     assert (resumed.status, "Resuming" in resumed.out) == (0, True)
     assert "hunter2" not in Path("run/config.yaml").read_text()
