@@ -61,7 +61,7 @@ def parse(raw: Mapping[str, Any], typed_keys: Collection[str] = ()) -> Config:
         agent=_agent(given, typed_keys, undecided),
         network=_network(given.network, typed_keys, undecided),
         optimizer=_optimizer(given.optimizer),
-        normalizer=given.normalizer.without_leftovers(_at_default(given.normalizer)).checked(),
+        normalizer=given.normalizer.checked(),
         buffer=_buffer(given, undecided),
         loggers=tuple(map(_logger, given.loggers)),
         trainer=replace(
@@ -83,7 +83,8 @@ def parse(raw: Mapping[str, Any], typed_keys: Collection[str] = ()) -> Config:
 def parse_env(env: EnvConfig, may_be_unnamed: bool = True) -> EnvConfig:
     if env.get("id", "") is None and not may_be_unnamed:
         raise SettingError("env.id", "is not set. Add env.id=NAME.")
-    env = env.without_leftovers(_at_default(env)).checked(undecided={"env.id": None}, unchecked=("wrappers",))
+    at_default = [name for name, value in env.to_dict().items() if OPTIONAL_ARGUMENTS.get(f"env.{name}", ...) == value]
+    env = env.without_leftovers(at_default).checked(undecided={"env.id": None}, unchecked=("wrappers",))
     wrappers = [wrapper.checked(wrapper.first_parameter).updated(_partial_=True) for wrapper in env.wrappers]
     return env.updated(wrappers=wrappers)
 
@@ -95,10 +96,6 @@ def opponent_name(name: str) -> str:
 
 def _full_path(name: str) -> str:
     return str(Path(name).expanduser().absolute())
-
-
-def _at_default(component: Component) -> list[str]:
-    return [k for k, v in component.to_dict().items() if OPTIONAL_ARGUMENTS.get(f"{component.key}.{k}", ...) == v]
 
 
 def _untyped(component: Component, names: Iterable[str], typed_keys: Collection[str]) -> list[str]:

@@ -34,9 +34,8 @@ OPTIONAL_ARGUMENTS: dict[str, Any] = {
     "env.index_kwarg": None,
     "env.drop_keys": [],
     "env.score": "inner",
-    "normalizer.unit_free": False,
 }
-"""A user's own class need not take these arguments while they have these values."""
+"""A user's own env builder need not take these arguments while they have these values."""
 
 _MAY_BE_AUTO = ("trainer.learning_starts", "trainer.updates_per_step")
 _LABELS = ("tag", "tags")

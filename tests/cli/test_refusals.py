@@ -2,12 +2,15 @@ import importlib.util
 from pathlib import Path
 
 import pytest
+from support import composed
 
+from rltrain.config.parsing import parse
+from rltrain.config.resumed import overridden
 from rltrain.system.shell import quote
 from rltrain.training.loop import Trainer
+from rltrain.utils.errors import SettingError
 
-REFUSALS = {
-    "agent.gamma=1.5": "agent.gamma: must be a finite number of at least 0 and at most 1, not 1.5",
+BAD_SETTINGS = {
     "agent.lr=nan": "agent.lr: must be a finite number",
     "agent.lr=fast": "agent.lr: must be a finite number",
     "agent.double=maybe": "agent.double: must be true or false",
@@ -16,21 +19,26 @@ REFUSALS = {
     "trainer.compile=sometimes": "trainer.compile: must be",
     "network.hidden=64": "network.hidden: must be a list",
     "network.hidden=[64,0]": "network.hidden: must be a list with each item",
-    "network.hidden=64,64": f"For a list, write {quote('network.hidden=[64,64]')}",
-    "network=nature": "network.kind: nature needs images",
     "buffer.per.alpha=-1": "buffer.per.alpha: must be",
     "buffer.per.normalize=most": "buffer.per.normalize: must be one of all, batch",
+    "+agent.gama=0.9": "agent.gama: rltrain.agents.DQN has no such setting. Did you mean gamma?",
+    "+buffer.per.beta=1": "buffer.per.beta: rltrain.PerConfig has no such setting",
+    "+buffer.gamma=0.5": "buffer.gamma: is not a setting",
+    "sampler.num_workers=2": "sampler.num_workers: is unused",
+    "device=gpu": "device: must be auto, cpu, cuda or cuda:N",
+    "logger._target_=toys.Toy": "logger._target_: toys.Toy is not a class with a log method",
+}
+REFUSALS = {
+    "agent.gamma=1.5": "agent.gamma: must be a finite number of at least 0 and at most 1, not 1.5",
+    "network.hidden=64,64": f"For a list, write {quote('network.hidden=[64,64]')}",
+    "network=nature": "network.kind: nature needs images",
     "buffer.capacity=1e12": "buffer.capacity: this replay needs 51,000.0 GB of memory",
     "buffer.capacity=3": "buffer.capacity: must be at least num_envs * n_step",
     "agent.gama=0.9": "agent.gama: there is no such key. Did you mean agent.gamma?",
     "lr=0.1": "Did you mean agent.lr?",
-    "+agent.gama=0.9": "agent.gama: rltrain.agents.DQN has no such setting. Did you mean gamma?",
     "+sead=1": "sead: nothing uses this key. Did you mean seed?",
-    "+buffer.per.beta=1": "buffer.per.beta: rltrain.PerConfig has no such setting",
-    "+buffer.gamma=0.5": "buffer.gamma: is not a setting",
     "buffer=uniform buffer.per.alpha=0.5": "It belongs to buffer=lap, buffer=per",
     "buffer=uniform +buffer.per.alpha=0.5": "buffer.per: is unused",
-    "sampler.num_workers=2": "sampler.num_workers: is unused",
     "sampler=ray agent=ppo": "PPO must act with its newest weights",
     "sampler=ray sampler.num_workers=9": "Add sampler.num_envs=9",
     "sampler=ray env=pendulum agent=sac sampler.exploration_spread=7": "sampler.exploration_spread: is unused",
@@ -57,16 +65,22 @@ REFUSALS = {
     "env.id=toys:Spaces +env.kwargs.actions=text": "The action space Text(1, 4",
     "env.id=toys:Spaces +env.kwargs.observations=text": "The observation space Text is not supported",
     "device=cuda:99": "device: cuda:99 is not there",
-    "device=gpu": "device: must be auto, cpu, cuda or cuda:N",
     "network._target_=parts.Scaled network.hidden=[8]": "network.hidden: parts.Scaled has no such setting",
     "network._target_=parts.Steps": "network._target_: must be a subclass of torch",
     "trainer.init_from=nowhere": "trainer.init_from: There is no checkpoint",
     "trainer.total_steps=1,000": "Write: trainer.total_steps=1_000",
-    "logger._target_=toys.Toy": "logger._target_: toys.Toy is not a class with a log method",
     "resum": "Did you mean resume?",
     "resume nowhere": "nowhere is not a run's folder",
     "eval . --episodes 0": "--episodes: must be a whole number of at least 1",
 }
+
+
+def test_parsing_names_a_bad_setting():
+    stored = composed().to_dict()
+    for override, message in BAD_SETTINGS.items():
+        with pytest.raises(SettingError) as refusal:
+            parse(overridden(stored, [override]))
+        assert message in str(refusal.value)
 
 
 @pytest.mark.parametrize(("arguments", "message"), REFUSALS.items(), ids=list(REFUSALS))
