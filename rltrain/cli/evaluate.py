@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from rltrain.config.arguments import checked_output
 from rltrain.sampler.games.outcomes import describe_rates
 from rltrain.storage.folder import RunFolder
+from rltrain.system.files import replacing
 from rltrain.system.terminal import output_to_stderr
 from rltrain.utils.budget import position_of
 from rltrain.utils.errors import SettingError
@@ -23,12 +24,17 @@ def main(arguments: list[str]) -> int:
     seed, folder = check("--seed", options.seed, Natural | None), RunFolder.of_run(options.run)
     video = options.video and checked_output("--video", options.video, [".gif"])
     load_libraries()
-    from rltrain.run.evaluate import Request, evaluate
+    from rltrain.run.evaluate import Evaluation, saved_run
 
-    as_typed = {name: getattr(options, name) for name in ("overrides", "best", "stochastic", "opponent", "baseline")}
     try:
         with output_to_stderr():
-            scores = evaluate(folder, Request(episodes=episodes, seed=seed, video=video, **as_typed))
+            run = saved_run(folder, options.overrides, options.best, for_evaluation=True, opponent=options.opponent)
+            evaluation = Evaluation.of(*run, episodes, seed, options.stochastic)
+            scores = evaluation.scores(options.baseline)
+            if video:
+                gif = evaluation.video()
+                with replacing(video) as file:
+                    file.write(gif)
     except SettingError as error:
         is_typed = options.opponent and error.key == "trainer.eval_opponent"
         raise SettingError("--opponent" if is_typed else error.key, error.problem) from None
@@ -36,29 +42,26 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
+def playing_parser(command: str, description: str, baseline_use: str) -> argparse.ArgumentParser:
+    """The arguments that `eval` and `record` share."""
+    parser = argparse.ArgumentParser(f"rltrain {command}", description=description)
+    add, keys = parser.add_argument, "env.* or trainer.eval_*, such as env.kwargs.split=test"
+    add("run", metavar="RUN", help="a run's folder")
+    add("overrides", metavar="KEY=VALUE", nargs="*", default=[], help=keys)
+    add("--best", action="store_true", help="the policy with the best evaluation, not the last")
+    add("--stochastic", action=argparse.BooleanOptionalAction, help="sample actions, as in training")
+    add("--baseline", metavar="RULE", help=f"random, module:function, module:Class or a run's folder, {baseline_use}")
+    return parser
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("rltrain eval", description="Scores a saved policy.")
-    parser.add_argument("run", metavar="RUN", help="a run's folder")
-    parser.add_argument(
-        "overrides",
-        metavar="KEY=VALUE",
-        nargs="*",
-        default=[],
-        help="env.* or trainer.eval_*, such as env.kwargs.split=test",
-    )
+    parser = playing_parser("eval", "Scores a saved policy.", "to compare with on the same episodes")
     parser.add_argument("--episodes", metavar="N", help="default: the run's trainer.eval_episodes")
     parser.add_argument("--seed", metavar="S", help="default: the run's, which reproduces its own evaluation")
-    parser.add_argument("--best", action="store_true", help="the policy with the best evaluation, not the last")
-    parser.add_argument("--stochastic", action=argparse.BooleanOptionalAction, help="sample actions, as in training")
-    parser.add_argument(
-        "--baseline",
-        metavar="RULE",
-        help="compare on the same episodes with random, module:function, module:Class or a run's folder",
-    )
     parser.add_argument(
         "--opponent", metavar="NAME_OR_RUN", help="in a game: random, heuristic, minimax, or a run's folder"
     )
-    parser.add_argument("--video", metavar="F.gif", type=Path, help="also film one episode")
+    parser.add_argument("--video", metavar="F.gif", type=Path, help="also record a video of one episode")
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
     return parser
 

@@ -5,12 +5,12 @@ import functools
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from rltrain.backends.executor import Executor
+from rltrain.config.components import thawed
 from rltrain.config.parsing import opponent_name, parse_env
 from rltrain.config.resumed import overridden
 from rltrain.config.schema import Config
@@ -22,11 +22,9 @@ from rltrain.run.evaluators import EvaluationPlan, build_camera, step_limit
 from rltrain.run.fresh_process import in_fresh_process
 from rltrain.specs.spaces import EnvSpec
 from rltrain.storage.folder import RunFolder
-from rltrain.system.files import replacing
 from rltrain.training.evaluation import Evaluator, ModelPlayer, play_in_turn
 from rltrain.training.played import Played, difference
 from rltrain.training.step_limit import StepLimit
-from rltrain.utils.budget import has_env
 from rltrain.utils.errors import SettingError
 from rltrain.utils.overrides import typed_values
 from rltrain.utils.trees import merged
@@ -38,129 +36,114 @@ _EPISODES_IF_THE_RUN_HAD_NONE = 10
 _LARGEST_PADDED_BATCH = 16
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """`None` stands for what the run itself had."""
+@dataclass(frozen=True)
+class Evaluation:
+    config: Config
+    policy: dict[str, Any]
+    episodes: int
+    seed: int
+    stochastic: bool
 
-    overrides: Sequence[str]
-    episodes: int | None
-    seed: int | None
-    best: bool
-    stochastic: bool | None
-    opponent: str | None
-    baseline: str | None
-    video: Path | None
+    @classmethod
+    def of(
+        cls, config: Config, policy: dict[str, Any], episodes: int | None, seed: int | None, stochastic: bool | None
+    ) -> Self:
+        """`None` stands for the run's own setting."""
+        episodes = episodes or config.trainer.eval_episodes or _EPISODES_IF_THE_RUN_HAD_NONE
+        stochastic = config.trainer.eval_stochastic if stochastic is None else stochastic
+        return cls(config, policy, episodes, config.seed if seed is None else seed, stochastic)
 
+    def scores(self, baseline: str | None) -> dict[str, Any]:
+        """What `rltrain eval --json` prints."""
+        scores = self._compare(baseline) if baseline else self._score()
+        scores |= {"env_steps": self.policy["env_steps"], "stochastic": self.stochastic}
+        if not self.policy["env_steps"]:
+            scores["updates"] = self.policy["updates"]
+        if EnvSpec.from_json(self.policy["spec"]).is_game:
+            scores["opponent"] = self.config.trainer.eval_opponent
+        return scores
 
-def evaluate(folder: RunFolder, request: Request) -> dict[str, Any]:
-    config, policy = saved_run(folder, request.overrides, request.best, for_evaluation=True)
-    spec, trainer = EnvSpec.from_json(policy["spec"]), config.trainer
-    torch.set_num_threads(trainer.threads)
-    if request.opponent and not spec.is_game:
-        raise SettingError("--opponent", "is unused, since this run's env is no two-player game.")
-    opponent = opponent_name(request.opponent or trainer.eval_opponent)
-    config = config.updated({"trainer.eval_opponent": opponent})
-    seed = config.seed if request.seed is None else request.seed
-    stochastic = trainer.eval_stochastic if request.stochastic is None else request.stochastic
-    episodes = request.episodes or trainer.eval_episodes or _EPISODES_IF_THE_RUN_HAD_NONE
-    if request.baseline:
-        scores = _compare(config, policy, request.baseline, episodes, seed, stochastic)
-    else:
-        scores = _score(config, policy, episodes, seed, stochastic)
-    if request.video:
-        # Last, so that its episode cannot change a score through state that envs share.
+    def video(self) -> bytes:
+        """Call it last, so that its episode cannot change a score through state that envs share."""
         with contextlib.ExitStack() as cleanup:
-            gif = build_camera(config, restore_model(policy), Executor("traced"), cleanup, seed, "--video").record()
-        with replacing(request.video) as file:
-            file.write(gif)
-    scores |= {"env_steps": policy["env_steps"]} | (
-        {} if policy["env_steps"] else {"updates": policy.get("updates", 0)}
-    )
-    return scores | {"stochastic": stochastic} | ({"opponent": opponent} if spec.is_game else {})
+            model = restore_model(self.policy)
+            return build_camera(self.config, model, Executor("traced"), cleanup, self.seed, "--video").record()
 
+    def _plan(self) -> EvaluationPlan:
+        torch.set_num_threads(self.config.trainer.threads)
+        return EvaluationPlan(self.config, self.episodes, self.seed, EnvSpec.from_json(self.policy["spec"]))
 
-def _score(config: Config, policy: dict[str, Any], episodes: int, seed: int, stochastic: bool) -> dict[str, Any]:
-    model = restore_model(policy)
-    with contextlib.ExitStack() as cleanup:
-        envs = EvaluationPlan(config, episodes, seed, model.spec).in_lockstep(cleanup)
-        player = ModelPlayer(model, envs.num_envs, Executor("traced"), seed, stochastic)
-        played = Evaluator(envs, player.at, episodes, step_limit(config)).play(policy["progress"])
-    assert played
-    played.warn_of_copies(even_if_unsure=True)
-    played.warn_of_cuts()
-    return played.figures
+    def _player(self, batch_size: int) -> ModelPlayer:
+        return ModelPlayer(restore_model(self.policy), batch_size, Executor("traced"), self.seed, self.stochastic)
 
+    def _score(self) -> dict[str, Any]:
+        plan = self._plan()
+        player = self._player(plan.num_envs)
+        with contextlib.ExitStack() as cleanup:
+            evaluator = Evaluator(plan.in_lockstep(cleanup), player.at, self.episodes, step_limit(self.config))
+            played = evaluator.play(self.policy["progress"])
+        assert played
+        played.warn_of_copies(even_if_unsure=True)
+        played.warn_of_cuts()
+        return played.figures
 
-def _compare(
-    config: Config, policy: dict[str, Any], name: str, episodes: int, seed: int, stochastic: bool
-) -> dict[str, Any]:
-    """Each plays in a process where no env has run yet, since envs may keep state in their class or their module.
+    def _compare(self, baseline: str) -> dict[str, Any]:
+        """Each plays in a process where no env has run yet, since envs may keep state in their class or their module.
 
-    The baseline goes first, and its process has ended before this one builds an env: there may be only one to be had.
-    """
-    limit = step_limit(config)
+        The baseline goes first, and its process ends before this one builds an env, since there may be only one.
+        """
+        limit = step_limit(self.config)
 
-    def play_both() -> tuple[Played, Played]:
-        job = functools.partial(_play_baseline, config, policy["spec"], name, episodes, seed, limit)
-        theirs, model = in_fresh_process(job, f"the baseline {name}"), restore_model(policy)
-        plan = EvaluationPlan(config, episodes, seed, model.spec)
-        batch_size = plan.num_envs if plan.num_envs <= _LARGEST_PADDED_BATCH else 1
-        player = ModelPlayer(model, batch_size, Executor("traced"), seed, stochastic)
-        return play_in_turn(plan, player.at(policy["progress"]), episodes, limit), theirs
+        def play_both() -> tuple[Played, Played]:
+            job = functools.partial(self._play_baseline, baseline, limit)
+            theirs, plan = in_fresh_process(job, f"the baseline {baseline}"), self._plan()
+            player = self._player(plan.num_envs if plan.num_envs <= _LARGEST_PADDED_BATCH else 1)
+            return play_in_turn(plan, player.at(self.policy["progress"]), self.episodes, limit), theirs
 
-    ours, theirs = limit.retrying(play_both)
-    gap = difference(ours, theirs, is_sampled=stochastic or is_random(name))
-    if "distinct_episodes" in gap:
-        (ours if ours.copies else theirs).warn_of_copies(even_if_unsure=True)
-    if not ours.warn_of_cuts():
-        theirs.warn_of_cuts()
-    return ours.figures | {"baseline": {"name": name} | theirs.figures, "difference": gap}
+        ours, theirs = limit.retrying(play_both)
+        gap = difference(ours, theirs, is_sampled=self.stochastic or is_random(baseline))
+        if "distinct_episodes" in gap:
+            (ours if ours.copies else theirs).warn_of_copies(even_if_unsure=True)
+        if not ours.warn_of_cuts():
+            theirs.warn_of_cuts()
+        return ours.figures | {"baseline": {"name": baseline} | theirs.figures, "difference": gap}
 
-
-def _play_baseline(
-    config: Config, spec: dict[str, Any], name: str, episodes: int, seed: int, limit: StepLimit
-) -> Played:
-    torch.set_num_threads(config.trainer.threads)
-    plan = EvaluationPlan(config, episodes, seed, EnvSpec.from_json(spec))
-    return play_in_turn(plan, build_baseline(name, config, seed), episodes, limit)
+    def _play_baseline(self, name: str, limit: StepLimit) -> Played:
+        return play_in_turn(self._plan(), build_baseline(name, self.config, self.seed), self.episodes, limit)
 
 
 def saved_run(
-    folder: RunFolder, overrides: Sequence[str], best: bool, for_evaluation: bool = False
+    folder: RunFolder, overrides: Sequence[str], best: bool, for_evaluation: bool = False, opponent: str | None = None
 ) -> tuple[Config, dict[str, Any]]:
     """Its config, with an env that its policy can act in, and that policy."""
-    saved, policy = folder.config(), read_policy(folder.path, best)
-    config = _with_overrides(saved, overrides, for_evaluation)
-    revealed({"env": config.env.to_dict()})
-    warn_of_changed_variables(config.env.to_dict(), folder.summary().get("provenance", {}))
+    saved, policy = Config.from_dict(folder.config()), read_policy(folder.path, best)
+    config = _with_overrides(saved, list(overrides), for_evaluation) if overrides else saved
+    if opponent and not EnvSpec.from_json(policy["spec"]).is_game:
+        raise SettingError("--opponent", "is unused, since this run's env is no two-player game.")
+    changes: dict[str, Any] = {"trainer.eval_opponent": opponent_name(opponent or config.trainer.eval_opponent)}
+    revealed(env := {"env": config.env.to_dict()})
+    warn_of_changed_variables(env, folder.summary().get("provenance", {}))
     if not config.has_env:
         raise SettingError("env.id", "this run had no env. Name one, as in env.id=my_env:MyEnv.")
-    if not has_env(saved) and config.env.frame_stack == 1:
+    if not saved.has_env and config.env.frame_stack == 1:
         wrapper = {"_target_": "rltrain.envs.data_spaces.AsInData", "_partial_": True, "spec": policy["spec"]}
         wrappers = [*config.env.wrappers, wrapper | {"dropped_keys": config.env.drop_keys}]
-        config = config.updated({"env.wrappers": wrappers, "env.drop_keys": []})
-    return config, policy
+        changes |= {"env.wrappers": wrappers, "env.drop_keys": []}
+    return config.updated(changes), policy
 
 
-def _with_overrides(config: dict[str, Any], overrides: Sequence[str], for_evaluation: bool) -> Config:
-    keys = list(typed_values(overrides))
-    if others := [key for key in keys if not key.startswith(("env.", "trainer.eval_"))]:
-        raise SettingError(
-            others[0], "rltrain eval and record take only env.* and trainer.eval_* keys. See their --help."
-        )
+def _with_overrides(config: Config, overrides: list[str], for_evaluation: bool) -> Config:
+    keys = typed_values(overrides)
+    if other := next((key for key in keys if not key.startswith(("env.", "trainer.eval_"))), None):
+        raise SettingError(other, "rltrain eval and record take only env.* and trainer.eval_* keys. See their --help.")
     if "trainer.eval_video" in keys:
         log.warning("trainer.eval_video applies only to training. To record a video, add --video F.gif.")
-    if not keys:
-        return Config.from_dict(config)
     if for_evaluation and any(key.startswith("env.kwargs") for key in keys):
-        # What is typed wins over the run's eval_kwargs, so those are laid over its kwargs first.
-        config = overridden(config, [text for text in overrides if text.lstrip("+").startswith("env.eval_kwargs")])
-        kwargs, overlay = config["env"].get("kwargs") or {}, config["env"].get("eval_kwargs")
-        if overlay:
-            config = (
-                Config.from_dict(config)
-                .updated({"env.kwargs": merged(kwargs, overlay), "env.eval_kwargs": {}})
-                .to_dict()
-            )
-    changed = Config.from_dict(overridden(config, list(overrides)))
-    return replace(changed, env=parse_env(changed.env))
+        # What is typed wins over the run's eval_kwargs, so those are merged into its kwargs first.
+        typed = [text for text in overrides if text.lstrip("+").startswith("env.eval_kwargs")]
+        env = Config.from_dict(overridden(config.to_dict(), typed)).env
+        if overlay := thawed(env.get("eval_kwargs")):
+            kwargs = merged(thawed(env.get("kwargs") or {}), overlay)
+            config = config.updated({"env.kwargs": kwargs, "env.eval_kwargs": {}})
+    config = Config.from_dict(overridden(config.to_dict(), overrides))
+    return replace(config, env=parse_env(config.env))

@@ -2,8 +2,8 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,79 +20,66 @@ from rltrain.logs.progress import ProgressDisplay
 from rltrain.policy.models import check_layout, restore_model
 from rltrain.run.baselines import build_baseline
 from rltrain.run.envs import build_core, seed_for_training
-from rltrain.run.evaluate import saved_run
+from rltrain.run.evaluate import Evaluation
 from rltrain.run.evaluators import step_limit
 from rltrain.sampler.core import DirectSamplerCore
-from rltrain.storage.folder import RunFolder
 from rltrain.training.evaluation import Controller, ModelPlayer
-from rltrain.utils.budget import has_env
+from rltrain.training.step_limit import StepLimit
 from rltrain.utils.errors import SettingError
-from rltrain.utils.seeding import derive_seed
-from rltrain.utils.trees import tree_map
+from rltrain.utils.trees import Array, tree_map
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    overrides: Sequence[str]
-    episodes: int
-    seed: int
-    best: bool
-    stochastic: bool
-    baseline: str | None
-    output: Path
-
-
-def record(folder: RunFolder, request: Request) -> tuple[int, float]:
-    """Returns the number of steps, and the mean of the episodes' summed rewards."""
-    config, policy = saved_run(folder, request.overrides, request.best)
-    model, stack = restore_model(policy), config.env.frame_stack
+def record(run: Evaluation, baseline: str | None, output: Path) -> tuple[int, float]:
+    """Plays in a training env. Returns the number of steps, and the mean of the episodes' summed rewards."""
+    config, model = run.config, restore_model(run.policy)
     if model.spec.is_game:
         raise SettingError("RUN", "a two-player game cannot be recorded, since a data set has one player's steps.")
-    if not has_env(folder.config()):
-        raise SettingError("RUN", "it had no env, so its spaces are not an env's own. Name the env when you train.")
-    name = id_for(request.output)
+    about = {"dataset_id": id_for(output), "algorithm_name": baseline or type(model.agent).__name__}
+    stack, limit = config.env.frame_stack, step_limit(config)
     check_can_store(model.spec.unstacked(stack))
     torch.set_num_threads(config.trainer.threads)
-    # Neither training nor evaluation has played these episodes.
-    seed_for_training(seed := derive_seed(config.seed, "recording", request.seed))
-    rewards: list[np.ndarray[Any, Any]] = []
+    seed_for_training(run.seed)
+    rewards: list[Array] = []
     with contextlib.ExitStack() as cleanup:
-        core = cleanup.enter_context(build_core(config, seed, 1))
+        # A baseline may be handed the env itself, which must then be in this process.
+        core = cleanup.enter_context(build_core(config, run.seed, 1, inline=bool(baseline)))
         core.reset_all_envs()
         check_layout(model.spec, core.spec, "The policy")
-        if request.baseline:
-            controller = build_baseline(request.baseline, config, seed)
+        if baseline:
+            controller = build_baseline(baseline, config, run.seed)
         else:
-            controller = ModelPlayer(model, 1, Executor("traced"), seed, request.stochastic).at(policy["progress"])
+            controller = ModelPlayer(model, 1, Executor("traced"), run.seed, run.stochastic).at(run.policy["progress"])
         display = cleanup.enter_context(ProgressDisplay())
 
         def episodes() -> Iterator[Episode]:
-            for number in range(request.episodes):
-                display.show(number, request.episodes, "episodes", {})
-                yield (episode := _play(core, controller, step_limit(config).longest(core), stack))
+            for number in range(run.episodes):
+                display.show(number, run.episodes, "episodes", {})
+                yield (episode := _play(core, controller, limit, stack))
                 rewards.append(episode.rewards)
 
-        request.output.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix=".", dir=request.output.parent)))
-        about = {"dataset_id": name, "algorithm_name": request.baseline or type(model.agent).__name__}
+        output.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix=".", dir=output.parent)))
         write_episodes(scratch, core.spec.unstacked(stack), episodes(), _gymnasium_spec(config.env), **about)
-        request.output.mkdir(exist_ok=True)
-        (scratch / "data").rename(request.output / "data")
+        output.mkdir(exist_ok=True)
+        (scratch / "data").rename(output / "data")
     return sum(map(len, rewards)), float(np.mean([episode.sum() for episode in rewards]))
 
 
-def _play(core: DirectSamplerCore, controller: Controller, max_steps: int, stack: int) -> Episode:
+def _play(core: DirectSamplerCore, controller: Controller, limit: StepLimit, stack: int) -> Episode:
     """One episode, with single frames and the env's own actions."""
-    block, given = core.block, []
+    block, given, max_steps = core.block, [], limit.longest(core)
     block.clear()
     while not (has_ended := bool(core.drain_episodes())) and block.length < max_steps:
         given.append(controller(core))
-        # An episode that a fault has cut is given up.
+        # An episode that a fault has cut is dropped.
         if block.dropped[block.length - 1, 0]:
             block.clear()
     steps = tree_map(lambda column: column[:, 0].copy(), block.state_dict())
     if not has_ended:
         core.reset_all_envs()
+        if not limit.steps:
+            limit.assume_endless()
+            return _play(core, controller, limit, stack)
     observations, masks = tree_map(
         lambda before, after: np.concatenate([before[:1], after]),
         (steps["states"], steps["masks"]),

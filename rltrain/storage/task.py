@@ -10,7 +10,6 @@ from rltrain.utils.budget import has_env
 from rltrain.utils.trees import merged, walk
 
 OPPONENT = "trainer.eval_opponent"
-MAX_STEPS, USUAL_MAX_STEPS = "trainer.eval_max_steps", 10_000
 SAMPLE_KEYS = ("trainer.eval_episodes", "trainer.eval_envs")
 """Like the seed, these choose the episodes. They change one run's score, but not the quantity that it estimates."""
 
@@ -32,22 +31,17 @@ class Task:
     """The `contents` that evaluation does not use. They are no part of the task, but the policy depends on them."""
     written: list[str] = field(default_factory=list)
     """Files and globals that the env was seen to change, such as a log or a counter. They are no part of the task."""
-    has_long_episodes: bool = False
-    """Whether an episode has lasted `USUAL_MAX_STEPS`. Until then, that step cap is the same as none."""
 
     def changes(self, other: "Task") -> list[str]:
         """The names of what differs in the two evaluations."""
         keys = [key for key in self.settings | other.settings if _differ(self.settings, other.settings, key)]
-        caps = {task.settings.get(MAX_STEPS, USUAL_MAX_STEPS) for task in (self, other)}
-        if caps == {USUAL_MAX_STEPS} and not (self.has_long_episodes or other.has_long_episodes):
-            keys = [key for key in keys if key != MAX_STEPS]
         return keys + self.content_changes(other)
 
     def content_changes(self, other: "Task") -> list[str]:
         return self.edits(other, ignored=[*self.training_only, *other.training_only])
 
     def edits(self, other: "Task", ignored: Collection[str] = ()) -> list[str]:
-        """The contents that differ, training's too. One that only one side uses follows from a difference in something else."""
+        """The contents that differ, including training's. One that only one side has follows from some other change."""
         shared = [name for name in self.contents if name in other.contents]
         names = [name for name in shared if self.contents[name] != other.contents[name]]
         names += [

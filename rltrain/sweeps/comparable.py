@@ -11,10 +11,10 @@ from rltrain.config.flat import INCIDENTAL, settings_of
 from rltrain.config.schema import Config, EnvConfig
 from rltrain.run.task import VARIABLE, TaskWatch
 from rltrain.storage.manifest import Job
+from rltrain.storage.migrations import migrate_fixed_overrides
 from rltrain.storage.task import SAMPLE_KEYS, Task, evaluation_settings, listing
 from rltrain.sweeps.supervisor import Supervisor
 from rltrain.utils.errors import RltrainError
-from rltrain.utils.overrides import typed_values
 from rltrain.utils.trees import merged
 from rltrain.utils.users_code import short_hash
 
@@ -32,14 +32,10 @@ class StudyGuard:
 
     def check(self, overrides: Sequence[str], samples: Sequence[Job]) -> None:
         """Refuses a change to the fixed `overrides`, a config file, the env or its data. `samples` are a trial's jobs."""
-        fixed = sorted(word for word in overrides if not word.startswith(_INCIDENTAL))
-        saved = {word for word in self._study.user_attrs.get("fixed", fixed) if not word.startswith(_INCIDENTAL)}
-        # A search may have had its agent written into its stored command after the study began.
-        if "agent" not in typed_values(saved) and "agent" not in self._searched:
-            saved |= {word for word in self._supervisor.manifest.search or () if word.startswith("agent=")}
-        if changes := saved ^ set(fixed):
+        manifest, fixed = self._supervisor.manifest, [word for word in overrides if not word.startswith(_INCIDENTAL)]
+        saved = migrate_fixed_overrides(self._study.user_attrs.get("fixed", fixed), manifest.search or [])
+        if changes := {word for word in set(saved) ^ set(fixed) if not word.startswith(_INCIDENTAL)}:
             self._refuse(f"This study's trials differ from this command in `{' '.join(sorted(changes))}`")
-        manifest = self._supervisor.manifest
         trained = [job for job in manifest.jobs.values() if manifest.folder_of(job).summary().get("checkpoint_step")]
         self.add(trained)
         for example in self._study.user_attrs.get("examples", {}).values():

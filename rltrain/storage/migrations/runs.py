@@ -8,16 +8,7 @@ from typing import Any
 import yaml
 
 from rltrain.storage.migrations.configs import migrate_config
-from rltrain.storage.task import (
-    MAX_STEPS,
-    OPPONENT,
-    USUAL_MAX_STEPS,
-    Task,
-    evaluation_settings,
-    module_of,
-    saved_opponent,
-    targets_in,
-)
+from rltrain.storage.task import OPPONENT, Task, evaluation_settings, module_of, saved_opponent, targets_in
 
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError)
 
@@ -50,9 +41,9 @@ def implied_task(folder: Path, config: dict[str, Any] | None, summary: dict[str,
     with contextlib.suppress(*_UNREADABLE):
         if config:
             task = Task(evaluation_settings(config), sources=_env_sources(config, summary.get("provenance") or {}))
-        if f"eval_max_steps, which is {USUAL_MAX_STEPS}.".encode() in (folder / "train.log").read_bytes():
-            task.has_long_episodes = True
-            task.settings.setdefault(MAX_STEPS, USUAL_MAX_STEPS)
+        # The old default cap counts only where the log shows that it cut an episode.
+        if b"eval_max_steps, which is 10000." in (folder / "train.log").read_bytes():
+            task.settings.setdefault("trainer.eval_max_steps", 10_000)
     return task.to_json()
 
 

@@ -1,5 +1,6 @@
 """`sweep.json`. The first two releases both wrote it as format 1."""
 
+import re
 from typing import Any
 
 from rltrain.storage.migrations.configs import migrate_config
@@ -22,7 +23,17 @@ def migrate_manifest(saved: dict[str, Any]) -> dict[str, Any]:
     agents = {_guessed_agent(job) for job in jobs}
     if search and "agent" not in typed_values(search) and len(agents) == 1 and (agent := agents.pop()):
         search = [f"agent={agent}", *search]
-    return {"launcher": launcher, "search": search, "jobs": jobs}
+    return {"launcher": launcher, "search": search and _without_dropped_keys(search), "jobs": jobs}
+
+
+def migrate_fixed_overrides(fixed: list[str], search: list[str]) -> list[str]:
+    """Those that an Optuna study has stored get the changes that `search`, its stored command, has had."""
+    named = [word for word in search if re.fullmatch(r"agent=\w+", word) and "agent" not in typed_values(fixed)]
+    return [*named, *_without_dropped_keys(fixed)]
+
+
+def _without_dropped_keys(words: list[str]) -> list[str]:
+    return [word for word in words if not word.lstrip("+").startswith("normalizer.unit_free=")]
 
 
 def _guessed_agent(job: dict[str, Any]) -> str | None:
