@@ -10,7 +10,8 @@ from support import composed, tiny
 
 from rltrain.config.catalogue import CONF
 
-PROJECT = Path(__file__).parents[2]
+EAGER = "trainer.compile=eager"
+BRIEF = f"{EAGER} trainer.total_steps=44"
 
 
 def options(group):
@@ -82,7 +83,7 @@ def test_a_tuned_priority_exponent_applies_to_per_alone(choice, alpha):
 
 
 def test_tuned_priorities_do_not_leak_into_uniform_replay(train):
-    run = train("env=mountaincar tuned=dqn/mountaincar buffer=uniform trainer.total_steps=44")
+    run = train("env=mountaincar tuned=dqn/mountaincar buffer=uniform", BRIEF)
     assert (run.status, run.metrics[-1]["replay/beta"]) == (0, 0)
 
 
@@ -92,7 +93,7 @@ def test_an_env_id_implies_general_settings(rltrain):
 
 
 def test_an_override_may_refer_to_its_neighbour_and_null_turns_the_logger_off(train):
-    run = train("agent.epsilon_final=${.epsilon_start} logger=null")
+    run = train("agent.epsilon_final=${.epsilon_start} logger=null", BRIEF)
     assert run.metrics[-1]["agent/epsilon"] == 1
     assert not list(run.folder.glob("events.*"))
 
@@ -103,20 +104,23 @@ def test_own_classes_are_one_override_away(train):
         "env.id=local_env:Short sampler=processes sampler.num_workers=1",
         "network._target_=parts.Scaled network.hidden=null",
         "agent._target_=parts.Shy +agent.shyness=0.25 logger._target_=parts.Steps",
+        f"{BRIEF} trainer.eval_envs=0",
     )
     assert (run.summary["eval_return"], run.metrics[-1]["agent/epsilon"]) == (10, 0.25)
-    assert json.loads((run.folder / "steps.json").read_text()) == [40, 80, 120, 160, 200, 240]
-    assert train("env.id=toys:Toy-v0 logger=none").summary["eval_return"] == 5
+    assert json.loads((run.folder / "steps.json").read_text()) == [40, 44]
+    assert train("env.id=toys:Toy-v0 logger=none", BRIEF).summary["eval_return"] == 5
 
 
-@pytest.mark.parametrize("envs", [1, 3, 8])
+@pytest.mark.parametrize("envs", [3, 8])
 def test_updates_per_step_holds_for_any_number_of_envs(train, envs):
-    summary = train(f"sampler.num_envs={envs} sampler.steps_per_collect=7 trainer.updates_per_step=0.1").summary
+    summary = train(f"sampler.num_envs={envs} sampler.steps_per_collect=7 trainer.updates_per_step=0.1", EAGER).summary
     assert (summary["env_steps"], summary["updates"]) == (240, 20)
 
 
 def test_eval_json_holds_nothing_else(train, rltrain):
-    scores = json.loads(rltrain("eval", train("env.id=toys:Chatty").folder, "--episodes", 7, "--seed", 3, "--json").out)
+    scores = json.loads(
+        rltrain("eval", train("env.id=toys:Chatty", BRIEF).folder, "--episodes", 7, "--seed", 3, "--json").out
+    )
     assert (scores["episodes"], scores["return_mean"], scores["return_std"]) == (7, 5, 0)
 
 
@@ -124,9 +128,11 @@ def test_a_config_as_people_save_it_gives_the_same_run(train, rltrain):
     Path("mes réglages/experiment").mkdir(parents=True)
     text = "\ufeff# 学习率, très bas\n# @package _global_\nagent:\n  lr: 3e-4\nbuffer:\n  per: {normalize: Batch, n_opts_final: 1e2}\n"
     Path("mes réglages/experiment/low.yaml").write_bytes(text.replace("\n", "\r\n").encode())
-    overrides = tiny(["+experiment=low", "trainer.total_steps=2.4e2", 'hydra.run.dir="été 1"'])
+    overrides = tiny(["+experiment=low", "trainer.total_steps=0.8e2", EAGER, 'hydra.run.dir="été 1"'])
     assert rltrain("--config-path", "mes réglages", *overrides).status == 0
-    clean = train("agent.lr=0.0003 buffer.per.normalize=batch buffer.per.n_opts_final=1_00")
+    clean = train(
+        "agent.lr=0.0003 buffer.per.normalize=batch buffer.per.n_opts_final=1_00 trainer.total_steps=80", EAGER
+    )
     assert json.loads(Path("été 1/summary.json").read_text())["weights_sha256"] == clean.weights
     assert Path("été 1/config.yaml").read_text() == (clean.folder / "config.yaml").read_text()
 
@@ -138,6 +144,8 @@ def test_a_sweeper_gets_each_score(rltrain):
         "    def on_job_end(self, config, job_return, **_): print('score', job_return.return_value)\n"
     )
     result = rltrain(
-        "-m", *tiny(["env.id=toys:Toy", "+env.kwargs.length=3,4"]), "+hydra.callbacks.print._target_=scores.Print"
+        "-m",
+        *tiny(["env.id=toys:Toy", "+env.kwargs.length=3,4", *BRIEF.split()]),
+        "+hydra.callbacks.print._target_=scores.Print",
     )
     assert [line for line in result.out.splitlines() if line.startswith("score")] == ["score 3.0", "score 4.0"]

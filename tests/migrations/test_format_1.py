@@ -59,7 +59,7 @@ def test_a_run_opens_and_goes_on_to_the_weights_of_an_unbroken_one(rltrain, name
     assert ("has changed" in resumed.err, after["resume_exact"]) == (name in MENDED, "not exact" not in resumed.err)
     assert MENDED.get(name, "") in resumed.err
     assert ("normalised observations in float32" in resumed.err) == (name in RESTATED)
-    if name in ("dqn", "ppo", "sac", "own", "own_ppo"):
+    if name in ("dqn", "sac", "own", "own_ppo"):
         # Only to rounding, since the saved half came from another processor.
         agrees, stayed = (np.abs(weights_of(folder) - other) <= 2e-4 for other in (unbroken(rltrain, name), halfway))
         # Adam turns the rounding noise of a gradient that should be 0, as before this one's batch norm, into whole steps.

@@ -15,8 +15,10 @@ import released_2
 from support import field, flat
 
 from rltrain import load_policy
+from rltrain.storage.archive import read_archive
 from rltrain.storage.checkpoints import Checkpoints
 from rltrain.storage.folder import read_config
+from rltrain.storage.migrations import migrate_manifest
 
 FORMAT_2 = Path(__file__).parent / "format_2"
 EXPECTED = json.loads((FORMAT_2 / "expected.json").read_text())
@@ -51,8 +53,9 @@ def test_a_policy_acts_and_scores_as_it_did(rltrain, name):
     assert best["return_mean"] == pytest.approx(summary_of(folder)["best_eval_return"], abs=1e-4)
 
 
-@pytest.mark.parametrize("name", [name for name in EXPECTED if name != "td3"])
+@pytest.mark.parametrize("name", ["mixed", "gru", "sac"])
 def test_an_exported_policy_acts_as_it_did(rltrain, name):
+    """An export traces the model that the test above loads, so these three stand for the others."""
     assert rltrain("export", copy_of(name), "--output", "policy.onnx").status == 0
     session, actions = onnxruntime.InferenceSession("policy.onnx"), []
     shapes = {port.name: port.shape for port in session.get_inputs()}
@@ -100,3 +103,28 @@ def test_the_old_default_cap_on_evaluation_stays_only_where_it_cut_episodes(head
     text = (FORMAT_2 / "td3/config.yaml").read_text().replace("max_episode_steps: null", f"max_episode_steps: {limit}")
     Path("config.yaml").write_text(header + text)
     assert read_config(Path("config.yaml"))["trainer"]["eval_max_steps"] == expected
+
+
+@pytest.mark.parametrize(
+    ("typed", "agent", "files", "expected"),
+    [
+        ([], {"_target_": "rltrain.agents.DQN"}, {}, ["agent=dqn"]),
+        ([], {"_target_": "mine.Shy", "huber": True}, {"a.yaml": ""}, ["agent=dqn"]),
+        ([], {"_target_": "mine.Tweaked", "hold_steps": 1}, {}, []),
+        (["normalizer.unit_free=true"], {"_target_": "rltrain.agents.Auto"}, {}, []),
+        ([], {"_target_": "rltrain.agents.Auto"}, {"env/mine.yaml": ""}, ["agent=auto"]),
+        (["agent=dqn,ppo"], {"_target_": "rltrain.agents.DQN"}, {}, ["agent=dqn,ppo"]),
+    ],
+)
+def test_a_stored_search_names_the_agent_that_it_might_not_get_again(typed, agent, files, expected):
+    job = {"overrides": [], "config": {"agent": agent}, "config_files": files}
+    assert migrate_manifest({"format": 1, "search": [*typed, "-m"], "jobs": [job]})["search"] == [*expected, "-m"]
+
+
+def test_an_old_best_policy_is_scored_again_under_another_evaluation(rltrain):
+    folder = copy_of("discrete")
+    rltrain("resume", folder, "trainer.eval_max_steps=1")
+    earlier = read_archive(folder / "checkpoints/best-earlier-1.npz")["policy"]
+    assert earlier["eval_return"] == summary_of(FORMAT_2 / "discrete")["best_eval_return"]
+    assert "trainer.eval_max_steps" not in earlier["task"]["settings"]
+    assert Checkpoints(folder).best_policy()["task"]["settings"]["trainer.eval_max_steps"] == 1

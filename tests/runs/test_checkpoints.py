@@ -41,10 +41,10 @@ def test_a_large_array_is_never_held_twice(tmp_path):
 
 @pytest.mark.parametrize("how", ["flip", "cut", "empty"])
 def test_a_damaged_checkpoint_falls_back_on_the_one_before(train, trained, how):
-    run = trained("trainer.checkpoint_every=100")
+    run = trained("trainer.checkpoint_every=100 trainer.compile=eager")
     weights, (_, latest) = run.weights, Checkpoints(run.folder).states()
     damage(latest, how)
-    resumed = train("trainer.checkpoint_every=100", folder=run.folder)
+    resumed = train("trainer.checkpoint_every=100 trainer.compile=eager", folder=run.folder)
     assert f"{latest.name} is damaged" in resumed.err
     assert "Resuming from step 200" in resumed.out
     assert resumed.weights == weights

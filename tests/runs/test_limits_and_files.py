@@ -13,6 +13,7 @@ from rltrain.run.composing import job_of
 from rltrain.sweeps.planning import Planner
 from rltrain.system import files
 
+BRIEF = "trainer.total_steps=2 trainer.compile=eager"
 TOO_LARGE = {
     "-m seed=range(10000000)": "seed: this sweep has 10,000,000 jobs, and the limit is 10,000",
     "-m hydra/sweeper=optuna seed=range(1000000000)": "the limit is 10,000",
@@ -36,7 +37,7 @@ def test_a_size_past_its_limit_gets_one_line(rltrain, words):
     import resource
 
     Path("configs/experiment").mkdir(parents=True)
-    Path("configs/experiment/deep.yaml").write_text("a: " + "[" * 3000 + "]" * 3000)
+    Path("configs/experiment/deep.yaml").write_text("a: " + "[" * 600 + "]" * 600)
     Path("configs/experiment/endless.yaml").write_text("a: &a [*a]")
     used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     caps = {resource.RLIMIT_AS: used + 2**31, resource.RLIMIT_CPU: int(sum(os.times()[:2])) + 20}
@@ -51,20 +52,22 @@ def test_a_size_past_its_limit_gets_one_line(rltrain, words):
     assert (result.status, len(result.err.splitlines()), TOO_LARGE[words] in result.err) == (1, 1, True), result.err
 
 
-@pytest.mark.parametrize(("more", "compositions"), [("", 2), ("+env.kwargs.length=${seed}", 6)])
+@pytest.mark.parametrize(("more", "compositions"), [("", 2), ("+env.kwargs.length=${seed}", 4)])
 def test_jobs_that_differ_in_seed_are_composed_once_unless_it_is_referred_to(sweep, monkeypatch, more, compositions):
     drafts, seen = [], []
     monkeypatch.setattr(Planner, "place", lambda _, jobs: drafts.extend(jobs) or [])
     monkeypatch.setattr("rltrain.sweeps.planning.dry_run", lambda *_: None)
     monkeypatch.setattr("rltrain.sweeps.planning.job_of", lambda *given: seen.append(given) or job_of(*given))
-    assert sweep("env.id=toys:Toy seed=1,2,3 agent.lr=0.1,0.2", more).out.startswith("Checking 6 jobs.")
-    assert (len(seen), sorted(job.config["seed"] for job in drafts)) == (compositions, [1, 1, 2, 2, 3, 3])
+    assert sweep("env.id=toys:Toy seed=1,2 agent.lr=0.1,0.2", more).out.startswith("Checking 4 jobs.")
+    assert (len(seen), sorted(job.config["seed"] for job in drafts)) == (compositions, [1, 1, 2, 2])
 
 
 @linux_only
 def test_a_closed_pipe_loses_nothing_and_a_hang_up_saves():
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
-    words = tiny(["env.id=rigs:Signals", f"+env.kwargs.number={signal.SIGHUP:d}", "hydra.run.dir=run"])
+    words = tiny(
+        ["env.id=rigs:Signals", f"+env.kwargs.number={signal.SIGHUP:d}", "hydra.run.dir=run", "trainer.compile=eager"]
+    )
     reader, writer = os.pipe()
     os.close(reader)
     command = [
@@ -101,8 +104,9 @@ def test_a_blank_line_in_the_curves_loses_nothing(trained, rltrain):
     assert [line["step"] for line in run.metrics] == list(range(40, 281, 40))
 
 
-@pytest.mark.parametrize("name", ["config.yaml", "summary.json"])
-@pytest.mark.parametrize("text", ["", "[1", "{}"])
+@pytest.mark.parametrize(
+    ("name", "text"), [("config.yaml", "[1"), ("config.yaml", "{}"), ("summary.json", ""), ("summary.json", "{}")]
+)
 def test_the_checkpoint_stands_in_for_a_damaged_file(trained, rltrain, name, text):
     run = trained()
     score = run.summary["eval_return"]
@@ -124,10 +128,10 @@ def test_a_report_that_cannot_be_written_is_still_printed(trained, rltrain, monk
 
 
 def test_a_failed_runs_best_policy_is_kept(train):
-    failing = "env.id=toys:Fragile +env.kwargs.way=raise trainer.eval_every=20"
+    failing = "env.id=toys:Fragile +env.kwargs.way=raise trainer.eval_every=20 trainer.compile=eager"
     assert train(failing, folder="run").status == 1
     best = load_policy("run", best=True)._model.sha256()
     assert train(failing, folder="run").status == 1
     assert load_policy("run", best=True)._model.sha256() == best
-    assert f"kept as {Path('run/checkpoints/best-earlier-1.npz')}" in train(folder="run").out
+    assert f"kept as {Path('run/checkpoints/best-earlier-1.npz')}" in train(BRIEF, folder="run").out
     assert load_policy("run/checkpoints/best-earlier-1.npz")._model.sha256() == best

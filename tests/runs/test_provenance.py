@@ -17,7 +17,7 @@ class Net(torch.nn.Linear):
         super().__init__(space.shape[0], SCALE)
         logging.getLogger(__name__).info("built my net")
 """
-MINE = "network._target_=research.Net network.hidden=null trainer.compile=eager"
+MINE = "network._target_=research.Net network.hidden=null trainer.compile=eager trainer.total_steps=48"
 
 
 @pytest.fixture(autouse=True)
@@ -43,6 +43,7 @@ def test_a_run_records_how_it_was_made_and_a_resume_notices_an_edit(train):
     for words in ("init -q", "add scale.py", "commit -qm first"):
         subprocess.run([*git, *words.split()], check=True)
     run = train(MINE, "+tag=x", folder="run")
+    assert "built my net" in (run.folder / "train.log").read_text()
     made = run.summary["provenance"]
     assert made["commit"] == subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip()
     assert "network._target_=research.Net" in made["command"]
@@ -50,13 +51,9 @@ def test_a_run_records_how_it_was_made_and_a_resume_notices_an_edit(train):
         name: hashlib.sha256(Path(name).read_bytes()).hexdigest() for name in ("research.py", "scale.py")
     }
     edit()
-    resumed = train(MINE, "trainer.total_steps=250", folder="run")
+    resumed = train(MINE.replace("=48", "=50"), folder="run")
     assert ("scale.py has changed" in resumed.err, resumed.summary["resume_exact"]) == (True, False)
     assert resumed.summary["provenance"]["resumes"][0]["commit"].endswith("-dirty")
-
-
-def test_what_a_users_module_logs_is_kept(train):
-    assert "built my net" in (train(MINE).folder / "train.log").read_text()
 
 
 def test_old_and_new_code_are_not_pooled(sweep, rltrain):
@@ -78,7 +75,7 @@ def test_a_typed_file_wins_over_a_preset(rltrain):
 def test_no_job_is_dropped_in_silence(sweep):
     assert (
         "1 of the jobs have the same settings as another"
-        in sweep("trainer.batch_size=16,16.0 trainer.total_steps=2").err
+        in sweep("trainer.batch_size=16,16.0 trainer.total_steps=2 trainer.compile=eager").err
     )
 
 

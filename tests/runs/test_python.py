@@ -5,6 +5,7 @@ import signal
 import sys
 from pathlib import Path
 
+import hydra
 import pytest
 import toys
 from jupyter_client.manager import run_kernel
@@ -12,6 +13,8 @@ from support import USER, tiny
 
 import rltrain as package
 from rltrain.inspection.script import code_digest
+
+BRIEF = tiny(["trainer.total_steps=48", "trainer.compile=eager"])
 
 
 def surroundings():
@@ -21,9 +24,9 @@ def surroundings():
 
 def test_it_gives_the_commands_weights_and_leaves_all_as_it_was(trained):
     before = surroundings()
-    runs = [package.train(*tiny([]), env=env) for env in (lambda: toys.Match(), toys.Match)]
+    runs = [package.train(*BRIEF, env=env) for env in (lambda: toys.Match(), toys.Match)]
     assert surroundings() == before
-    assert [run.summary["weights_sha256"] for run in runs] == [trained("env.id=toys:Match").weights] * 2
+    assert [run.summary["weights_sha256"] for run in runs] == [trained("env.id=toys:Match", *BRIEF).weights] * 2
     assert (runs[0].dir != runs[1].dir, runs[0].policy.act([1, 0]) in (0, 1)) == (True, True)
 
 
@@ -31,7 +34,7 @@ def test_it_raises_ordinary_exceptions_and_saves_on_ctrl_c():
     with pytest.raises(ValueError, match=r"agent\.lr: must be"):
         package.train("agent.lr=-1")
     with pytest.raises(package.RltrainError, match="the gears jammed"):
-        package.train(*tiny([]), env=lambda: toys.Faulty("raise", arm_after=9))
+        package.train(*BRIEF, env=lambda: toys.Faulty("raise", arm_after=9))
 
     class Interrupted(toys.Toy):
         def pay(self, action):
@@ -41,8 +44,8 @@ def test_it_raises_ordinary_exceptions_and_saves_on_ctrl_c():
             return 1.0
 
     with pytest.raises(KeyboardInterrupt):
-        package.train(*tiny([]), env=Interrupted, run_dir="mes résultats")
-    assert package.train(*tiny([]), env=Interrupted, run_dir="mes résultats").summary["provenance"]["resumes"]
+        package.train(*BRIEF, env=Interrupted, run_dir="mes résultats")
+    assert package.train(*BRIEF, env=Interrupted, run_dir="mes résultats").summary["provenance"]["resumes"]
 
 
 CELL = """
@@ -67,7 +70,9 @@ def test_it_runs_in_a_jupyter_kernel_with_classes_from_a_cell(tmp_path):
             "network.hidden=null",
             "sampler=processes",
             "sampler.num_workers=1",
-            "trainer.eval_every=null",
+            "trainer.eval_episodes=0",
+            "trainer.total_steps=48",
+            "trainer.compile=eager",
         ]
     )
     said = []
@@ -82,10 +87,36 @@ def test_it_runs_in_a_jupyter_kernel_with_classes_from_a_cell(tmp_path):
     assert "Warning" not in "".join(said)
 
 
+def test_a_program_that_uses_hydra_keeps_its_own():
+    Path("own").mkdir()
+    Path("own/mine.yaml").write_text("size: 3")
+    with hydra.initialize_config_dir(str(Path("own").absolute()), version_base=None):
+        assert package.train(*BRIEF).summary["status"] == "finished"
+        assert hydra.compose("mine") == {"size": 3}
+
+
+def test_a_finished_run_is_not_returned_for_a_network_that_has_been_redefined(monkeypatch):
+    def train(width):
+        cell = f"import torch\nclass Net(torch.nn.Linear):\n  def __init__(self, space): super().__init__(4, {width})"
+        exec(cell, names := {"__name__": "__main__"})
+        monkeypatch.setattr(sys.modules["__main__"], "Net", names["Net"], raising=False)
+        words = [
+            "network._target_=__main__.Net",
+            "network.hidden=null",
+            "trainer.total_steps=2",
+            "trainer.compile=eager",
+        ]
+        return package.train(*tiny(words), run_dir="run").summary
+
+    assert train(3) == train(3)
+    with pytest.raises(package.RltrainError, match="Net has changed since the run"):
+        train(5)
+
+
 def test_factories_of_one_name_are_told_apart():
     Path("configs/experiment").mkdir(parents=True)
     Path("configs/experiment/seeded.yaml").write_text("# @package _global_\nseed: 3")
-    words = [*tiny(["trainer.total_steps=2"]), "+experiment=seeded", "--config-dir", "configs"]
+    words = [*tiny(["trainer.total_steps=2", "trainer.compile=eager"]), "+experiment=seeded", "--config-dir", "configs"]
     assert package.train(*words, env=functools.partial(toys.Toy, 3), run_dir="run").summary["eval_return"] == 3
     with pytest.raises(package.RltrainError, match=r"env\.id: "):
         package.train(*words, env=functools.partial(toys.Toy, 7), run_dir="run")

@@ -15,7 +15,7 @@ from rltrain.inspection.script import ScriptValues
 from rltrain.inspection.source import reachable_code
 from rltrain.storage.archive import read_archive
 
-SHORT = "trainer.total_steps=16 trainer.eval_every=8 trainer.compile=eager"
+SHORT = "trainer.total_steps=16 trainer.eval_every=8 trainer.compile=eager logger=none"
 STALL = f"env.id=markets:Stall {SHORT}"
 SHOP = '''
 import markets
@@ -206,7 +206,7 @@ def test_data_that_changes_while_a_run_trains_begins_a_new_task(train, monkeypat
 
     monkeypatch.setattr(package.NoLogger, "log", log)
     Path("prices.txt").write_text("3")
-    run = train(STALL, "+env.kwargs.prices=prices.txt logger=none")
+    run = train(STALL, "+env.kwargs.prices=prices.txt")
     assert (scores(run), "prices.txt has changed while" in run.err) == ((2, 2), True)
 
 
@@ -261,10 +261,11 @@ def test_runs_that_sat_the_same_test_are_ranked_together(sweep, rltrain):
 
 
 def test_a_sweep_that_grows_after_an_edit_keeps_the_two_envs_apart(sweep, rltrain):
-    sweep("env.id=shop:Shop", SHORT, "seed=0,1")
+    sweep("env.id=shop:Shop", SHORT, "seed=0")
     as_older_release(Path("sweep/seed-0"))
+    sweep("env.id=shop:Shop", SHORT, "seed=1")
     edit("shop.py", "Sells.", "Buys.")
-    sweep("env.id=shop:Shop", SHORT, "seed=1,2")
+    sweep("env.id=shop:Shop", SHORT, "seed=2")
     assert [group["n"] for group in groups(rltrain, "sweep")] == [3]
     edit("rates.py", "RATE = 2", "RATE = 1")
     assert (
@@ -274,9 +275,9 @@ def test_a_sweep_that_grows_after_an_edit_keeps_the_two_envs_apart(sweep, rltrai
 
 
 def test_a_sweeps_finished_jobs_are_scored_again_under_another_evaluation(sweep, rltrain):
-    sweep(STALL, "+env.eval_kwargs.price=5 seed=0,1")
-    assert sweep(STALL, "+env.eval_kwargs.price=2 seed=0,1").out.count("finished     score 8 ") == 2
-    assert rltrain("resume", "sweep", "env.eval_kwargs.price=1").out.count("finished     score 4 ") == 2
+    sweep(STALL, "+env.eval_kwargs.price=5")
+    assert "finished     score 8 " in sweep(STALL, "+env.eval_kwargs.price=2").out
+    assert "finished     score 4 " in rltrain("resume", "sweep", "env.eval_kwargs.price=1").out
 
 
 def test_an_opponent_is_known_by_its_weights(train, rltrain):

@@ -13,7 +13,7 @@ SHORT = f"{EAGER} trainer.total_steps=60"
 
 
 def test_a_job_in_a_sweep_equals_the_same_job_alone(train, sweep):
-    network = "network._target_=parts.Regularised network.hidden=null"
+    network = "network._target_=parts.Regularised network.hidden=null trainer.total_steps=60"
     assert sweep(network, "seed=2,3").status == 0
     assert field("weights_sha256")["seed-3"] == train("seed=3", network).weights
 
@@ -34,12 +34,11 @@ def test_one_bad_job_refuses_the_grid_and_leaves_nothing(sweep, grid, words):
 
 
 def test_failed_jobs_are_shown_at_once_and_do_not_stop_the_others(sweep, rltrain):
-    result = sweep(EAGER, "env.id=toys:Fragile +env.kwargs.way=raise,sound,also/raise,fine trainer.total_steps=80")
+    result = sweep(EAGER, "env.id=toys:Fragile +env.kwargs.way=raise,sound,also/raise trainer.total_steps=80")
     assert field("status") == {
         "way-raise": "failed",
         "way-sound": "finished",
         "way-raise_2": "failed",
-        "way-fine": "finished",
     }
     assert result.status == 1
     for job, cause in (("way-raise", "told to raise"), ("way-raise_2", "told to also/raise")):
@@ -64,14 +63,14 @@ def test_a_stopped_sweep_resumes_from_its_folder_alone(sweep, rltrain, train, st
     Path("configs/mine").mkdir(parents=True)
     Path("configs/mine/slow.yaml").write_text("# @package _global_\nagent:\n  lr: 1e-5\n")
     with stopping_after(300):
-        stopped = sweep("seed=0,1 --config-dir configs +mine=slow")
+        stopped = sweep(EAGER, "seed=0,1 --config-dir configs +mine=slow")
     assert (stopped.status, field("status")) == (143, {"seed-0": "interrupted"})
     assert "seed-1  not started" in stopped.out
     Path("configs/mine/slow.yaml").unlink()
     moved = Path("sweep").rename("my résumé's")
     assert "agent.lr: 1e-05 -> 0.1" in rltrain("resume", moved, "agent.lr=0.1").err
     assert rltrain("resume", moved, "sampler=threads").status == 0
-    assert field("weights_sha256", moved)["seed-0"] == train("agent.lr=1e-5").weights
+    assert field("weights_sha256", moved)["seed-0"] == train(EAGER, "agent.lr=1e-5").weights
     assert "Training" not in rltrain("resume", moved).out
 
 

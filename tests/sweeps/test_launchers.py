@@ -6,7 +6,7 @@ from pathlib import Path
 
 from support import are_gone, field, linux_only, tiny, wait_for
 
-FRAGILE = ["env.id=toys:Fragile", "hydra.sweep.dir=sweep"]
+FRAGILE = ["env.id=toys:Fragile", "trainer.compile=eager", "hydra.sweep.dir=sweep"]
 
 
 def held(count):
@@ -29,7 +29,7 @@ def test_joblib_stops_cleanly_and_survives_a_dead_worker(fork, trained):
     process = fork("resume", "sweep")
     assert "[way-crash] Its process died" in process.communicate(timeout=90)[0]
     assert (process.returncode, list(field("status").values())) == (1, ["failed", "finished", "finished"])
-    assert field("weights_sha256")["way-sound"] == trained(FRAGILE[0]).weights
+    assert field("weights_sha256")["way-sound"] == trained(*FRAGILE[:2]).weights
 
 
 def test_a_preempted_job_saves_requeues_and_resumes(fork, trained):
@@ -46,7 +46,7 @@ def test_a_preempted_job_saves_requeues_and_resumes(fork, trained):
     Path("hold").unlink()
     assert process.wait(90) == 0
     assert Path("sweep/job/train.log").read_text().count("Stopped at step") == 2
-    assert field("weights_sha256")["job"] == trained(FRAGILE[0]).weights
+    assert field("weights_sha256")["job"] == trained(*FRAGILE[:2]).weights
 
 
 @linux_only

@@ -16,7 +16,7 @@ def test_a_search_averages_over_envs_on_one_scale(sweep):
     assert (len(field("status")), "Trial 0 scores 0.5:" in result.out) == (2, True), result.err
 
 
-def test_hopeless_trials_are_pruned_and_the_others_end_as_if_unbroken(sweep, train, rltrain):
+def test_weak_trials_are_pruned_and_the_others_end_as_if_unbroken(sweep, train, rltrain):
     common = "env.id=rigs:Sensors trainer.total_steps=80"
     result = sweep(SEARCH, common, "+env.kwargs.pay=interval(0.1,9) hydra.sweeper.prune=true hydra.sweeper.n_trials=8")
     pruned = re.findall(r"Trial (\d) is pruned", result.out)

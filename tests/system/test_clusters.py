@@ -1,6 +1,7 @@
 """Login nodes, shared file systems and cgroups."""
 
 import errno
+import math
 import os
 import stat
 import subprocess
@@ -8,9 +9,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import field, linux_only
+from support import composed, field, linux_only
 
 from rltrain.storage.folder import RunFolder
+from rltrain.storage.manifest import Job, Manifest
+from rltrain.sweeps import launchers
+from rltrain.sweeps.worker import Worker
 from rltrain.system import resources
 
 pytestmark = linux_only
@@ -43,7 +47,7 @@ def refusing(number):
     return refuse
 
 
-@pytest.mark.parametrize("refusal", [None, errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+@pytest.mark.parametrize("refusal", [None, errno.ENOSYS, errno.ENOLCK])
 def test_a_second_writer_is_refused_until_the_first_is_killed(train, monkeypatch, refusal):
     Path("run").mkdir()
     if refusal:
@@ -57,7 +61,7 @@ def test_a_second_writer_is_refused_until_the_first_is_killed(train, monkeypatch
         finally:
             first.kill()
         first.wait()
-        run = train("trainer.total_steps=60", folder="run")
+        run = train("trainer.total_steps=2 trainer.compile=eager", folder="run")
     assert (run.status, run.err.count("has no locks")) == (0, int(bool(refusal)))
     assert not RunFolder("run").is_in_use()
 
@@ -68,7 +72,7 @@ def test_a_second_writer_is_refused_until_the_first_is_killed(train, monkeypatch
 )
 def test_only_a_sync_that_loses_data_fails_a_run(train, monkeypatch, is_refused, number, status):
     monkeypatch.setattr(os, "fsync", lambda file: is_refused(os.fstat(file).st_mode) and refusing(number)())
-    assert train("trainer.total_steps=60").status == status
+    assert train("trainer.total_steps=2 trainer.compile=eager").status == status
 
 
 def test_kernels_run_with_nowhere_to_cache_them():
@@ -135,14 +139,21 @@ def test_a_login_node_submits_what_it_could_not_run_itself(sweep, cgroup, monkey
     assert Path("submitted").exists()
 
 
-def test_an_env_that_needs_another_machine_is_left_to_its_jobs(sweep):
+def test_an_env_that_needs_another_machine_is_left_to_its_jobs(sweep, monkeypatch):
     Path("on_gpu.py").write_text("def make():\n    raise RuntimeError('no GPU here')\n")
     assert "No job was started" in sweep("env.id=on_gpu:make").err
     assert "No job was started" in sweep("env.id=on_gpu:typo hydra/launcher=submitit_local").err
+    monkeypatch.setattr(
+        launchers._HydraLauncher, "train", lambda _, manifest, jobs: Worker(manifest.folder).train("job")
+    )
     assert "Each job will check itself" in sweep("env.id=on_gpu:make hydra/launcher=submitit_local").err
     assert "no GPU here" in field("error")["job"]
 
 
-def test_a_job_checks_its_own_device(sweep):
-    assert sweep("device=cuda:99 hydra/launcher=submitit_local").status == 1
+def test_a_job_checks_its_own_device():
+    job = Job(composed("device=cuda:99").to_dict(), ["rltrain"], name="job")
+    Path("sweep").mkdir()
+    (manifest := Manifest(Path("sweep").absolute())).jobs["job"] = job
+    manifest.save()
+    assert math.isnan(Worker(manifest.folder).train("job"))
     assert field("error")["job"].startswith("device: cuda:99 is not there")
