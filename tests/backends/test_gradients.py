@@ -12,7 +12,7 @@ from rltrain.backends.probes import Gradients
 HEATER = "env.id=released_2:Heater +env.kwargs.actions="
 LOGS = f"{HEATER}continuous data.source={USER.parent}/migrations/format_2/logs.npz data.updates=4 trainer.total_steps=0"
 RUNS = {
-    "dqn": "agent.dueling=true network._target_=parts.Regularised",
+    "dqn": "agent.dueling=true network._target_=parts.Regularised network.hidden=null",
     "rainbow": "agent=rainbow agent.head_hidden=0 network.layer_norm=true normalizer.observations=true",
     "iqn": "agent=iqn agent.head_hidden=0 agent.munchausen=true env=pettingzoo env.id=boards:Nim",
     "sac": f"agent=sac {HEATER}continuous",
@@ -24,7 +24,7 @@ RUNS = {
     "auto, mixed": f"agent=auto {HEATER}mixed",
     "bc": f"agent=bc {LOGS}",
     "iql": f"agent=iql {LOGS}",
-    "gru": f"agent=dqn network.memory=gru {HEATER}discrete",
+    "gru": f"agent=auto network.memory=gru {HEATER}discrete",
     "complex numbers and overflow": "network._target_=frozen.HashedFilter network.hidden=null",
 }
 

@@ -33,9 +33,13 @@ def evaluate(step, **names):
     return eval(step, {"torch": torch, "F": F, **names})
 
 
+def shuffled(inputs):
+    return [x.flatten().roll(1).view(x.shape) for x in inputs]
+
+
 def results_of_both(functions, inputs):
     """Each function's results, compiled and eager. They share one build, which is traced on other values."""
-    buffers = [[x.flatten().roll(1).view(x.shape) for x in own] for own in inputs]
+    buffers = list(map(shuffled, inputs))
 
     def everything(given):
         return [[y.detach() for y in function(*own)] for function, own in zip(functions, given, strict=True)]
@@ -193,6 +197,8 @@ class RandomProgram:
 
     def _is_sound(self, is_exact):
         with unless_torch_refuses():
+            # An index must be in range for the values that it is traced on too.
+            self(*shuffled(self.inputs))
             values = self(*self.inputs)[: len(self.lines) + 3]
             parts = [torch.view_as_real(y.detach().to(torch.complex128).resolve_conj()) for y in values]
             finite = torch.cat([part[part.isfinite()] for part in parts[-1 - len(parts) * is_exact :]])
