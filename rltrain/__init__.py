@@ -10,10 +10,9 @@ if TYPE_CHECKING:
     from rltrain.replay.columns import ActBatch, BatchBase
     from rltrain.replay.per import PerConfig, WeightNormalizer
     from rltrain.run.python import Run, train
-    from rltrain.sampler.core import DirectSamplerCore
+    from rltrain.sampler.core import DirectSamplerCore, SamplerExecutionMode
     from rltrain.sampler.direct import DirectSampler
     from rltrain.sampler.hooks import Collect, DirectSamplerHook
-    from rltrain.sampler.modes import SamplerExecutionMode
     from rltrain.specs.batch import TransitionBatch
     from rltrain.specs.env_output import BatchOutMinimalBuffers
     from rltrain.specs.trajectory import TrajectoryBuffer
@@ -63,10 +62,9 @@ _NAMES_BY_MODULE = {
     "replay.columns": "ActBatch BatchBase",
     "replay.per": "PerConfig WeightNormalizer",
     "replay.rollout": "RolloutBuffer",
-    "sampler.core": "DirectSamplerCore",
+    "sampler.core": "DirectSamplerCore SamplerExecutionMode",
     "sampler.direct": "DirectSampler",
     "sampler.hooks": "Collect DirectSamplerHook StepsHook",
-    "sampler.modes": "SamplerExecutionMode",
     "sweeps.ray_tasks": "RayLauncher",
     "sweeps.search": "OptunaSearch",
 }

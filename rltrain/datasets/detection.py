@@ -78,7 +78,7 @@ def has_filler_first_actions(actions: Column, rewards: Array, ends: Array) -> bo
     if not len(first) or rewards[first].any():
         return False
     first = first[:_SAMPLED_EPISODES]
-    are_zero = ~actions.take(np.stack([first, first + 1])).any(axis=2)
+    are_zero = np.asarray(~actions.take(np.stack([first, first + 1])).any(axis=2))
     chance = (are_zero[1].sum() + 1) / (len(first) + 2)
     return bool(are_zero[0].all() and chance ** len(first) < 0.01)
 

@@ -52,7 +52,8 @@ class TableDataSet(DataSet):
         self.lengths = np.diff(np.flatnonzero(self._ends), prepend=-1)
         for name, flags in (("terminals", terminals), ("timeouts", timeouts)):
             for row in np.flatnonzero((flags != 0) & (flags != 1))[:1]:
-                raise fault_at(*map(int, self.locate(row)), f"{name} is {flags[row]}, and must be 0 or 1")
+                episode, step = self.locate(row)
+                raise fault_at(int(episode), int(step), f"{name} is {flags[row]}, and must be 0 or 1")
         self._resolve_double_flags(timeouts == 1, rules.inspects)
         if rules.inspects:
             self._check_row_order(rules.needs_outcomes)

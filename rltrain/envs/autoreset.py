@@ -13,7 +13,7 @@ from rltrain.utils.users_code import is_library_code
 
 # Gymnasium's key, its key before 1.0, and Stable-Baselines3's.
 _FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
-_SAME_STEP_CURE = (
+_SAME_STEP_HINT = (
     "If it resets an env in the step that ends its episode, set metadata['autoreset_mode'] to "
     "gymnasium.vector.AutoresetMode.SAME_STEP, and give the episode's last observation in info['final_obs']."
 )
@@ -25,7 +25,7 @@ class Autoreset:
         # The attribute comes first because `metadata` is shared by every instance of a class.
         declared = getattr(layers[0], "autoreset_mode", None) or layers[0].metadata.get("autoreset_mode")
         self.mode = AutoresetMode(declared or AutoresetMode.NEXT_STEP)
-        self._claim = f"its autoreset_mode is {self.mode.name}" + ("" if declared else " (since it declares none)")
+        self._stated = f"its autoreset_mode is {self.mode.name}" + ("" if declared else " (since it declares none)")
         # A wrapper that shifts rewards shifts a reset step's 0 too.
         self._reset_may_pay = bool(declared) and any(
             isinstance(layer, VectorRewardWrapper) or not is_library_code(type(layer)) for layer in layers[:-1]
@@ -42,7 +42,7 @@ class Autoreset:
         else:
             return
         raise BadOutputError(
-            f"{self._claim}, but the step after an episode's end {sign}, and so was no reset. {_SAME_STEP_CURE} "
+            f"{self._stated}, but the step after an episode's end {sign}, and so was no reset. {_SAME_STEP_HINT} "
             "If it waits to be reset, set AutoresetMode.DISABLED."
         )
 
@@ -53,14 +53,14 @@ class Autoreset:
         if self.mode is AutoresetMode.SAME_STEP:
             if final is None:
                 raise BadOutputError(
-                    f"{self._claim}, but an episode ended with no info['final_obs']. Give the episode's last "
+                    f"{self._stated}, but an episode ended with no info['final_obs']. Give the episode's last "
                     "observation there. If it resets an env only in the following step, set AutoresetMode.NEXT_STEP."
                 )
             return final
-        if final is not None and not _is_shown(final, row, out):
+        if final is not None and not _is_in_output(final, row, out):
             raise BadOutputError(
-                f"{self._claim}, but an episode ended with an info[{key!r}] that is not the step's observation. "
-                f"{_SAME_STEP_CURE}"
+                f"{self._stated}, but an episode ended with an info[{key!r}] that is not the step's observation. "
+                f"{_SAME_STEP_HINT}"
             )
         return None
 
@@ -70,7 +70,5 @@ def _of_row(finals: Any, row: int) -> Tree:
     return tree_map(operator.itemgetter(row), finals) if isinstance(finals, dict) else finals[row]
 
 
-def _is_shown(final: Tree, row: int, out: BatchOutMinimalBuffers) -> bool:
-    return all(
-        np.array_equal(np.asarray(descend(final, path), shown.dtype), shown[row]) for path, shown in walk(out.obs)
-    )
+def _is_in_output(final: Tree, row: int, out: BatchOutMinimalBuffers) -> bool:
+    return all(np.array_equal(np.asarray(descend(final, path), leaf.dtype), leaf[row]) for path, leaf in walk(out.obs))

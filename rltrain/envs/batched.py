@@ -68,6 +68,9 @@ class BatchAdapter(LocalEngine):
         out.masks[chosen], out.spec_hash[:] = 1, self.spec.hash
         return self._guard(0, self._check_output, self._reset_env, chosen, list(seeds))
 
+    def traits(self) -> dict[int, Traits]:
+        return {0: Traits("out.masks" if self._envs[0].has_masks else None)}
+
     def heuristic_actions(self) -> dict[int, Array]:
         try:
             actions = self._envs[0].heuristic_actions()
@@ -82,9 +85,6 @@ class BatchAdapter(LocalEngine):
         parts = walk(space_tree(env.observation_space))
         self._bounds = [(path, bounds) for path, part in parts if (bounds := integer_bounds(part))]
         return EnvSpec(env.observation_space, env.action_space, int(env.seats), int(env.layout))
-
-    def _traits(self) -> Traits:
-        return Traits("out.masks" if self._envs[0].has_masks else None)
 
     def _reset_env(self, rows: list[int], seeds: list[int]) -> None:
         self._rebuild_if_broken(0)

@@ -74,9 +74,12 @@ class Engine(ABC):
     num_envs: int
     out: BatchOutMinimalBuffers
 
-    def attach(self, out: BatchOutMinimalBuffers) -> None:
-        """Call once, before the first reset."""
-        self.out, out.spec_hash[:] = out, self.spec.hash
+    def attach(self, out: BatchOutMinimalBuffers | None = None) -> None:
+        """Call before the first reset. With no `out`, the engine gets buffers of its own."""
+        self.out = out or BatchOutMinimalBuffers.allocate(
+            self.num_envs, self.spec.observation_space, self.spec.action_space
+        )
+        self.out.spec_hash[:] = self.spec.hash
 
     @abstractmethod
     def step(self, actions: Tree) -> Sequence[Fault]: ...
@@ -93,10 +96,6 @@ class Engine(ABC):
         """Calls a method that returns a dict by row. The rows of a worker that has died are left out."""
         answers: dict[int, Any] = getattr(self, method)(*arguments)
         return answers
-
-    def has_unsaved_randomness(self) -> bool:
-        """Whether envs have drawn from a worker's global generator, which no checkpoint holds."""
-        return False
 
     @abstractmethod
     def close(self) -> None: ...

@@ -51,6 +51,9 @@ class GymEngine(LocalEngine):
             faults += self._guard(row, self._write_reset, self._reset_env, row, seed)
         return faults
 
+    def traits(self) -> dict[int, Traits]:
+        return {0: replace(super().traits()[0], wraps_rewards=bool(self._keepers(0)))}
+
     def inner_score(self, row: int) -> float:
         """The episode's return beneath the user's wrappers."""
         return float(sum(keeper.score for keeper in self._keepers(row)))
@@ -61,9 +64,6 @@ class GymEngine(LocalEngine):
         self._is_discrete = isinstance(spec.action_space, gym.spaces.Discrete)
         self._decisions = [0] * self.num_envs
         return spec
-
-    def _traits(self) -> Traits:
-        return replace(super()._traits(), wraps_rewards=bool(self._keepers(0)))
 
     def _keepers(self, row: int) -> list[ScoreKeeper]:
         return [layer for layer in self.layers(row) if type(layer) is ScoreKeeper]

@@ -5,62 +5,23 @@ import itertools
 import traceback
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
-from weakref import WeakValueDictionary
 
-import gymnasium as gym
-
-from rltrain.envs.compat import allow_short_reset
-from rltrain.envs.engine import HUNG, ONE_INSTANCE, BadOutputError, Engine, EngineStatus, Fault, Traits, format_stack
+from rltrain.envs.engine import HUNG, BadOutputError, Engine, EngineStatus, Fault, Traits, format_stack
 from rltrain.envs.goals import GoalFunctions
+from rltrain.envs.hosted import HostedEnv, traits_of
 from rltrain.envs.info import Info, InfoTotals
-from rltrain.envs.lasting_state import (
-    EnvState,
-    LastingState,
-    layers_of,
-    shaping_wrappers,
-    stateful_observers,
-    time_limit,
-    unsaved_normalizer,
-)
 from rltrain.envs.masks import MaskFinder
-from rltrain.envs.randomness import EpisodeSeeder
 from rltrain.envs.reachable import reachable_state
 from rltrain.specs.info import numeric_info
 from rltrain.specs.spaces import EnvSpec
 from rltrain.system.watchdog import EnvHung, Watchdog
-from rltrain.utils.errors import SettingError
 from rltrain.utils.trees import Array
 
 # `sys.exit()` inside an env is a failure of that env, and must not pass for a finished run.
 _ENV_FAILURES = (Exception, SystemExit, EnvHung)
-_in_use: WeakValueDictionary[int, "HostedEnv"] = WeakValueDictionary()
-
-
-class HostedEnv:
-    """One env object with its wrappers, and the state that it carries across episodes."""
-
-    def __init__(self, env: Any, outer_layers: Sequence[Any] = ()) -> None:
-        self._key, own = id(getattr(env, "unwrapped", env)), layers_of(env)
-        if _in_use.setdefault(self._key, self) is not self:
-            raise SettingError(
-                "env.id", f"it gave the same object twice, and two envs cannot share one. {ONE_INSTANCE}"
-            )
-        single_env = own if isinstance(env, gym.Env) else []
-        for layer in single_env:
-            if isinstance(layer, gym.Env):
-                allow_short_reset(layer)
-        self.layers = [*outer_layers, *own]
-        self.state, self._seed_episode = LastingState(self.layers), EpisodeSeeder(single_env)
-
-    def begin_episode(self, seed: int) -> None:
-        self.state.begin_episode()
-        self._seed_episode(seed)
-
-    def release(self) -> None:
-        if _in_use.get(self._key) is self:
-            del _in_use[self._key]
 
 
 class LocalEngine(Engine):
@@ -104,7 +65,11 @@ class LocalEngine(Engine):
         return self._goal_functions(*arguments)
 
     def load_env_state(self, row: int, state: list[Any] | None) -> None:
-        self._hosted[row].state.load(state)
+        self._hosted[row].load(state)
+
+    def abandon(self, _: int) -> None:
+        """Called from another thread when a step hangs. If that step ever returns, no further env is called."""
+        self._is_abandoned = True
 
     def mark_broken(self, row: int) -> None:
         """Makes the row's next reset rebuild its env. One row of a batch cannot be rebuilt, so it is only reset."""
@@ -120,10 +85,12 @@ class LocalEngine(Engine):
     # The methods for `ask_all`.
 
     def traits(self) -> dict[int, Traits]:
-        return {0: self._traits()}
+        traits = traits_of(self.layers(0))
+        warnings = [*(self._masks.warnings or ()), *traits.warnings]
+        return {0: replace(traits, mask_source=self._masks.source, warnings=warnings)}
 
-    def env_states(self) -> dict[int, EnvState]:
-        return {row: hosted.state.read() for row, hosted in self._hosted.items()}
+    def env_states(self) -> dict[int, dict[str, Any]]:
+        return {row: hosted.states() for row, hosted in self._hosted.items()}
 
     def reachable_states(self) -> dict[int, dict[str, str]]:
         """Digests of all the state that each env's Python code can reach."""
@@ -139,9 +106,8 @@ class LocalEngine(Engine):
         """The moves of a game engine's own player, if it has one, as one array under the engine's first row."""
         return {}
 
-    def abandon(self) -> dict[int, None]:
-        """Called from another thread when a step hangs. If that step ever returns, it writes nothing."""
-        self._is_abandoned = True
+    def unsaved_randomness(self) -> dict[int, bool]:
+        """A worker answers this itself. The run's own global generators are in its checkpoints."""
         return {}
 
     @abstractmethod
@@ -151,37 +117,26 @@ class LocalEngine(Engine):
     def _host(self, row: int, env: Any) -> dict[int, HostedEnv]:
         return {row: HostedEnv(env)}
 
-    def _traits(self) -> Traits:
-        layers = self.layers(0)
-        return Traits(
-            self._masks.source,
-            unsaved_normalizer=unsaved_normalizer(layers),
-            warnings=[*(self._masks.warnings or ()), *stateful_observers(layers)],
-            wrappers=shaping_wrappers(layers),
-            time_limit=time_limit(layers),
-        )
-
     @cached_property
     def _goal_functions(self) -> GoalFunctions:
         return GoalFunctions(lambda: self.layers(0))
 
     def _guard(self, row: int, write: Callable[..., None], call: Callable[..., Any], *arguments: Any) -> list[Fault]:
         """Runs `call` under the watchdog, and then `write(row, result)`. A failure of either becomes a fault."""
-        watchdog = self._watchdog
+        if self._is_abandoned:
+            return []
         try:
-            watchdog.call = next(self._calls)
-            result = None if self._is_abandoned else call(*arguments)
-            watchdog.call = 0
-            if not self._is_abandoned:
-                write(row, result)
+            self._watchdog.call = next(self._calls)
+            result = call(*arguments)
+            self._watchdog.call = 0
+            write(row, result)
             return []
         except _ENV_FAILURES as error:
-            watchdog.call = 0
+            self._watchdog.call = 0
             status, detail = _describe_failure(error)
         self._broken.add(row)
-        if not self._is_abandoned:
-            self.out.engine_status[row : row + self._batch_size] = EngineStatus.LOST
-            self.out.engine_status[row] = status
+        self.out.engine_status[row : row + self._batch_size] = EngineStatus.LOST
+        self.out.engine_status[row] = status
         where = "in the batch of envs that begins with this one, " if self._batch_size > 1 else ""
         return [Fault(row, status, where + detail)]
 
@@ -199,7 +154,7 @@ class LocalEngine(Engine):
     def _rebuild_if_broken(self, row: int) -> None:
         """The new env gets the cross-episode state that the old one had before its last episode."""
         if row in self._broken:
-            states = {own: self._hosted[own].state.before_episode for own in self._hosted_rows(row)}
+            states = {own: self._hosted[own].before_episode for own in self._hosted_rows(row)}
             self._close_env(row)
             self._build(row)
             for own, state in states.items():

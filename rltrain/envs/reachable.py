@@ -5,7 +5,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from rltrain.envs.randomness import EpisodeGenerator
+from rltrain.envs.hosted import EpisodeGenerator
 from rltrain.inspection.digests import Digests
 from rltrain.inspection.walker import Walker
 from rltrain.utils.users_code import is_library_code

@@ -18,11 +18,11 @@ class StackedEngine(Engine):
         self._engine, self.num_envs, self.spec = engine, engine.num_envs, engine.spec.stacked(frames)
         vars(self).update(ask=engine.ask, ask_all=engine.ask_all)
 
-    def attach(self, out: BatchOutMinimalBuffers) -> None:
+    def attach(self, out: BatchOutMinimalBuffers | None = None) -> None:
         super().attach(out)
         newest = allocate(self._engine.spec.observation_space, self.num_envs)
-        self._engine.attach(replace(out, obs=newest, spec_hash=out.spec_hash.copy()))
-        self._pairs = list(zip(leaves(out.obs), leaves(newest), strict=True))
+        self._engine.attach(replace(self.out, obs=newest, spec_hash=self.out.spec_hash.copy()))
+        self._pairs = list(zip(leaves(self.out.obs), leaves(newest), strict=True))
 
     def step(self, actions: Tree) -> Sequence[Fault]:
         faults = self._engine.step(actions)

@@ -14,9 +14,9 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from rltrain.envs.autoreset import Autoreset
 from rltrain.envs.engine import BadOutputError, EngineStatus, Fault, Traits
+from rltrain.envs.hosted import UNSAVED_OBSERVATIONS, HostedEnv, layers_of
 from rltrain.envs.info import info_of_row
-from rltrain.envs.lasting_state import UNSAVED_OBSERVATIONS, layers_of
-from rltrain.envs.local import HostedEnv, LocalEngine
+from rltrain.envs.local import LocalEngine
 from rltrain.envs.masks import BY_METHOD, IN_INFO, checked_mask
 from rltrain.envs.observations import ObservationWriter
 from rltrain.specs.actions import boolean_mask
@@ -52,6 +52,12 @@ class VectorEngine(LocalEngine):
             raise SettingError("buffer.hindsight", "it cannot reach into an AsyncVectorEnv. Use sampler=processes.")
         return super().goal_outcomes(row, *arguments)
 
+    def traits(self) -> dict[int, Traits]:
+        traits = replace(super().traits()[0], is_replayable=self._is_replayable())
+        if isinstance(self._core, AsyncVectorEnv) and any(self._core.call("has_wrapper_attr", "obs_rms")):
+            traits = replace(traits, unsaved_normalizer=UNSAVED_OBSERVATIONS)
+        return {0: traits}
+
     def reachable_states(self) -> dict[int, dict[str, str]]:
         digests = super().reachable_states()
         if isinstance(self._core, AsyncVectorEnv) and not _is_gymnasiums_own(self._core):
@@ -80,12 +86,6 @@ class VectorEngine(LocalEngine):
         if not isinstance(env.unwrapped, SyncVectorEnv):
             return super()._host(row, env)
         return {row: HostedEnv(own, () if row else layers_of(env)) for row, own in enumerate(env.unwrapped.envs)}
-
-    def _traits(self) -> Traits:
-        traits = replace(super()._traits(), is_replayable=self._is_replayable())
-        if isinstance(self._core, AsyncVectorEnv) and any(self._core.call("has_wrapper_attr", "obs_rms")):
-            return replace(traits, unsaved_normalizer=UNSAVED_OBSERVATIONS)
-        return traits
 
     def _is_replayable(self) -> bool:
         # Other vector envs may ignore `reset_mask` and restart every row.

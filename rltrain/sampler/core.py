@@ -1,6 +1,7 @@
-"""The sampler's mutable state: the envs, what they last showed, and their episodes."""
+"""The sampler's mutable state: the envs, their last output, and their episodes."""
 
 import contextlib
+import enum
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
@@ -13,15 +14,21 @@ from rltrain.envs.workers.pool import EnginePool
 from rltrain.sampler.episodes import Episode, EpisodeLedger
 from rltrain.sampler.faults import FaultHandler
 from rltrain.sampler.games.match import Match, Opponent
-from rltrain.sampler.modes import SamplerExecutionMode
 from rltrain.sampler.output_check import OutputCheck
 from rltrain.sampler.restore import load_env_states, restore_envs, save_envs
-from rltrain.specs.env_output import BatchOutMinimalBuffers
 from rltrain.specs.trajectory import TrajectoryBlock, TrajectoryBuffer
 from rltrain.system.resources import usable_cores
 from rltrain.utils.errors import SettingError
 from rltrain.utils.settings import MOST_WORKERS, EnvCount, check
 from rltrain.utils.trees import Array, Tree
+
+
+class SamplerExecutionMode(enum.StrEnum):
+    """Inline is the fastest for cheap envs. Threads suit envs that wait, and processes those that compute or crash."""
+
+    INLINE = "inline"
+    THREADS = "threads"
+    PROCESSES = "processes"
 
 
 class DirectSamplerCore:
@@ -73,8 +80,7 @@ class DirectSamplerCore:
             env_builder, count = BuilderPerEnv(builders), len(builders)
         if mode is SamplerExecutionMode.INLINE:
             engine = env_builder.build_engine(range(count), env_timeout_seconds)
-            spec = engine.spec
-            engine.attach(BatchOutMinimalBuffers.allocate(count, spec.observation_space, spec.action_space))
+            engine.attach()
         else:
             uses_threads = mode is SamplerExecutionMode.THREADS
             workers = min(count, num_workers or (MOST_WORKERS if uses_threads else usable_cores()))
@@ -183,24 +189,21 @@ class DirectSamplerCore:
         totals.add_totals(*self._engine.ask_all("drain_info").values())
         return totals
 
-    def env_states(self) -> dict[int, Any]:
-        return self._engine.ask_all("env_states")
-
     def reachable_states(self) -> dict[int, dict[str, str]]:
         return self._engine.ask_all("reachable_states")
 
     def load_built_states(self) -> None:
         """Envs that save their state get back what they were built with."""
-        load_env_states(self._engine, self.env_states(), "built")
+        load_env_states(self._engine, self._engine.ask_all("env_states"), "built")
 
     def has_unsaved_randomness(self) -> bool:
-        return self._engine.has_unsaved_randomness()
+        return any(self._engine.ask_all("unsaved_randomness").values())
 
     @contextlib.contextmanager
     def lent(self, faults: FaultHandler) -> Iterator["DirectSamplerCore"]:
         """An evaluation core on the same envs. Episodes that have not begun then begin again, and others are cut."""
         engine, episodes, rows = self._engine, self.episodes, list(range(self.num_envs))
-        self._earlier_info, states, unbegun = self.drain_info(), self.env_states(), episodes.unbegun()
+        self._earlier_info, states, unbegun = self.drain_info(), self._engine.ask_all("env_states"), episodes.unbegun()
         load_env_states(engine, states, "built")
         try:
             yield DirectSamplerCore(engine, episodes.seed, faults, True, self.score)

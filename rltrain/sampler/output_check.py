@@ -1,4 +1,4 @@
-"""Finds output that would poison training, whichever engine wrote it."""
+"""Finds NaN, infinity, states with no legal action and ignored actions, whichever engine wrote them."""
 
 import math
 from operator import itemgetter
@@ -24,29 +24,35 @@ class OutputCheck:
 
     def after_reset(self) -> list[Fault]:
         self._decisions[:] = self._out.decision_id
-        return self._numbers() + self._turns(np.ones(len(self._decisions), np.bool_))
+        return self._check_finite() + self._check_turns(np.ones(len(self._decisions), np.bool_))
 
     def after_step(self, actions: Tree) -> list[Fault]:
-        out, faults = self._out, self._numbers()
+        out, faults = self._out, self._check_finite()
         stands_still = out.decision_id == self._decisions
         self._decisions[:] = out.decision_id
         if self.has_masks or self._is_game or 1 in stands_still.tobytes():
             live = ~(out.terminated | out.truncated)
-            faults += self._turns(live)
+            faults += self._check_turns(live)
             for row in np.flatnonzero(stands_still & live & (out.engine_status == 0)).tolist():
                 detail = f"it ignored the action {tree_map(itemgetter(row), actions)}: its decision_id stands still at {out.decision_id[row]}."
                 faults.append(Fault(row, EngineStatus.BAD_OUTPUT, detail))
         return faults
 
-    def _numbers(self) -> list[Fault]:
+    def _check_finite(self) -> list[Fault]:
         for flat in self._flat:
             # Either sum finds NaN and infinity several times faster than `isfinite(...).all()`.
             if not math.isfinite(sum(flat.tolist()) if len(flat) <= _FEW else np.vdot(flat, flat)):
-                return self._find_numbers()
-        return []
+                break
+        else:
+            return []
+        faults = {}
+        for name, array in self._floats.items():
+            for row in np.flatnonzero(~np.isfinite(array).reshape(len(array), -1).all(axis=1)).tolist():
+                faults[row] = Fault(row, EngineStatus.BAD_OUTPUT, f"its {name} holds NaN or infinity: {array[row]}")
+        return list(faults.values())
 
-    def _turns(self, live: Array) -> list[Fault]:
-        """Someone must be to move, and have a move."""
+    def _check_turns(self, live: Array) -> list[Fault]:
+        """While an episode goes on, one of the players must be to move, and must have a legal action."""
         out, problems = self._out, {}
         if self.has_masks:
             for row in np.flatnonzero(live & ~self._actions.layout.allow_an_action(out.masks)).tolist():
@@ -58,10 +64,3 @@ class OutputCheck:
             Fault(row, EngineStatus.BAD_OUTPUT, f"{problem}, though its episode goes on.")
             for row, problem in problems.items()
         ]
-
-    def _find_numbers(self) -> list[Fault]:
-        faults = {}
-        for name, array in self._floats.items():
-            for row in np.flatnonzero(~np.isfinite(array).reshape(len(array), -1).all(axis=1)).tolist():
-                faults[row] = Fault(row, EngineStatus.BAD_OUTPUT, f"its {name} holds NaN or infinity: {array[row]}")
-        return list(faults.values())

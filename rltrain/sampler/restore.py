@@ -49,7 +49,7 @@ def save_envs(engine: Engine) -> dict[str, Any]:
             row: without_secrets(state) | {"salt": salt, "unsaved": digests.get(row, {})}
             for row, state in states.items()
         },
-        "has_unsaved_randomness": engine.has_unsaved_randomness(),
+        "has_unsaved_randomness": any(engine.ask_all("unsaved_randomness").values()),
     }
 
 
@@ -57,25 +57,25 @@ def restore_envs(
     engine: Engine, episodes: EpisodeLedger, saved: dict[str, Any], own_seats: Array | int
 ) -> tuple[list[int], list[str]]:
     """Returns the rows whose episode could not be restored, and the reasons why the restore is not exact."""
-    states, current, differing = saved["envs"] or {}, engine.ask_all("env_states"), []
+    states, current = saved["envs"], engine.ask_all("env_states")
+    lost_state = False
     if current.keys() != states.keys():
         # A batch of envs has one state, which does not fit once the envs are shared out among other workers.
-        has_state = any(state["now"] for state in (*states.values(), *current.values())) or any(
-            _digests(engine, "").values()
-        )
-        states, differing = {}, ["the envs' state"] * has_state
+        lost_state, states = any(state["now"] for state in (*states.values(), *current.values())), {}
     states = {row: state | {name: with_secrets(state[name]) for name in _MOMENTS} for row, state in states.items()}
     lost = sorted({*_replay_episodes(engine, episodes, saved["shown"], own_seats, states), *saved["left_broken"]})
     load_env_states(engine, states, "now")
     engine.ask_all("drain_info")
-    digests = _digests(engine, states[0].get("salt", "")) if states else {}
-    recorded = {row: state["unsaved"] for row, state in states.items() if state["unsaved"] is not None}
-    differing += [name for row, before in recorded.items() for name in changed_names(before, digests[row])]
+    salt = states[0]["salt"] if states else None
+    digests = _digests(engine, salt or "")
+    differing = [name for row in states if salt for name in changed_names(states[row]["unsaved"], digests[row])]
     reasons = ["an env in a worker draws from a global random generator"] if saved["has_unsaved_randomness"] else []
     if lost:
         reasons.append(
             f"the episode of env {', '.join(map(str, lost))} could not be restored, and was cut as a truncation"
         )
+    elif lost_state or (not salt and any(digests.values())):
+        reasons.append("the envs' state cannot be checked, since an earlier release or another set of workers saved it")
     elif differing:
         reasons.append(
             f"{', '.join(list(dict.fromkeys(differing))[:3])} came back different. If that lasts across episodes, save it "

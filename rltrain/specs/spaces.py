@@ -1,4 +1,4 @@
-"""What rltrain needs to know of Gymnasium's spaces: their layout, their actions and their saved form."""
+"""Gymnasium's spaces as trees of arrays and as JSON, and the spec that holds an env's spaces."""
 
 import hashlib
 import json
@@ -57,7 +57,7 @@ def leaf_name(path: tuple[Any, ...], root: str = "observation") -> str:
 
 
 def integer_bounds(space: Space) -> tuple[Any, Any] | None:
-    """The first value and the one past the last, for spaces that count."""
+    """The first value and the one past the last, for `Discrete` and `MultiDiscrete`."""
     if isinstance(space, spaces.Discrete):
         return int(space.start), int(space.start) + int(space.n)
     if isinstance(space, spaces.MultiDiscrete):
@@ -98,12 +98,11 @@ def space_from_json(saved: dict[str, Any]) -> Space:
     if kind == "Discrete" and fields.get("dtype") == "int64":
         # Gymnasium 1.2.0 takes no dtype.
         return spaces.Discrete(fields["n"], start=fields["start"])
-    kinds: dict[str, Callable[..., Space]] = {
-        "Discrete": spaces.Discrete,
-        "MultiDiscrete": spaces.MultiDiscrete,
-        "MultiBinary": spaces.MultiBinary,
+    kinds: dict[str, Any] = {
+        known.__name__: known for known in (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
     }
-    return kinds[kind](**fields)
+    space: Space = kinds[kind](**fields)
+    return space
 
 
 def _compact(bound: Array) -> Any:
@@ -119,7 +118,7 @@ class EnvSpec:
     seats: int = 1
     """2 for a two-player game."""
     layout: int = 0
-    """An engine's own name for what its observations and actions mean."""
+    """A `BatchEngine`'s version number for the meaning of its observations and actions."""
 
     def __post_init__(self) -> None:
         space_tree(self.observation_space)
@@ -157,7 +156,7 @@ class EnvSpec:
 
     @cached_property
     def hash(self) -> int:
-        """Names the layout. Observation bounds are no part of it."""
+        """Identifies the layout of observations and actions. Observation bounds are no part of it."""
         layout = [
             [path, space_to_json(leaf) if not isinstance(leaf, spaces.Box) else [leaf.shape, str(leaf.dtype)]]
             for path, leaf in walk(space_tree(self.observation_space))
@@ -172,7 +171,7 @@ class EnvSpec:
         return isinstance(space, spaces.Dict) and {ACHIEVED_GOAL, DESIRED_GOAL} <= space.spaces.keys()
 
     def stacked(self, frames: int) -> "EnvSpec":
-        """With `env.frame_stack`."""
+        """The spec under `env.frame_stack`."""
         stacks = tree_map(lambda leaf: _stack_space(leaf, frames), space_tree(self.observation_space))
         return replace(self, observation_space=tree_space(stacks)) if frames > 1 else self
 
@@ -182,7 +181,7 @@ class EnvSpec:
         return replace(self, observation_space=tree_space(singles)) if singles is not None else self
 
     def bounded(self, low: float, high: float) -> "EnvSpec":
-        """With `env.action_bounds`."""
+        """The spec under `env.action_bounds`."""
 
         def narrowed(space: Any) -> Any:
             if not isinstance(space, spaces.Box):

@@ -49,9 +49,10 @@ class ThreadWorker:
         return format_stack(frame for frame in frames if frame.filename != threading.__file__)
 
     def stop(self, grace_seconds: float) -> None:
-        self._worker.run("ask_all", ["abandon"])
         self._commands.put(None)
         self._thread.join(grace_seconds)
+        if self._thread.is_alive():
+            self._worker.run("abandon", ())
 
     def _serve(self) -> None:
         while message := self._commands.get():

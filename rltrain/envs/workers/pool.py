@@ -68,10 +68,14 @@ class EnginePool(Engine):
         return share and self._call(share, "ask", row - share.start, method, *arguments)
 
     def ask_all(self, method: str, *arguments: Any) -> dict[int, Any]:
-        return self._gather("ask_all", method, *arguments)
-
-    def has_unsaved_randomness(self) -> bool:
-        return any(self._gather("has_unsaved_randomness").values())
+        for worker in self._workers.values():
+            worker.send("ask_all", method, *arguments)
+        answers = {}
+        for share, worker in self._workers.items():
+            # A worker that died while idle is reported, and replaced, at the next step.
+            with contextlib.suppress(WorkerDiedError):
+                answers[share.start] = worker.receive(None)
+        return {first + row: value for first in sorted(answers) for row, value in _checked(answers[first]).items()}
 
     def close(self) -> None:
         for worker in self._workers.values():
@@ -84,16 +88,6 @@ class EnginePool(Engine):
     def _start(self, share: range) -> None:
         self._workers[share] = self._worker_type(self._file.fileno())
         self._workers[share].send("build", self._builder, share, self._timeout)
-
-    def _gather(self, command: str, *arguments: Any) -> dict[int, Any]:
-        for worker in self._workers.values():
-            worker.send(command, *arguments)
-        answers = {}
-        for share, worker in self._workers.items():
-            # A worker that died while idle is reported, and replaced, at the next step.
-            with contextlib.suppress(WorkerDiedError):
-                answers[share.start] = worker.receive(None)
-        return {first + row: value for first in sorted(answers) for row, value in _checked(answers[first]).items()}
 
     def _call(self, share: range, command: str, *arguments: Any) -> Any:
         self._workers[share].send(command, *arguments)

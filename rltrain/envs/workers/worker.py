@@ -72,8 +72,15 @@ class Worker:
         # The env gets a copy, since it may keep its last action.
         return self.engine.step(tree_map(np.copy, self._actions))
 
-    def has_unsaved_randomness(self) -> dict[int, bool]:
-        return {0: self._first_globals not in ("", self._globals_digest())}
+    def ask_all(self, method: str, *arguments: Any) -> dict[int, Any]:
+        if method == "unsaved_randomness":
+            return {0: self._first_globals not in ("", self._globals_digest())}
+        return self.engine.ask_all(method, *arguments)
+
+    def abandon(self) -> None:
+        """A hung thread may wake up after it has been replaced, and must not write into the shared memory then."""
+        self.engine.attach()
+        self.engine.ask(0, "abandon")
 
     def _own_torch(self) -> Any:
         """A worker process has torch only if an env has imported it."""

@@ -17,7 +17,7 @@ Opponent: TypeAlias = Callable[[BatchOutMinimalBuffers, np.random.Generator], Ar
 
 
 class Match:
-    """Scores are those of the policy's own seat, which in self-play is taken to be seat 0.
+    """Returns are those of the policy's own seat, which in self-play is taken to be seat 0.
 
     An opponent counts as part of the env: a transition runs from one of the policy's moves to its next.
     """

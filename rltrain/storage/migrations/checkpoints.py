@@ -50,7 +50,7 @@ def _from_format_1(parts: dict[str, Any], config: dict[str, Any] | None) -> None
         if "rows" in (buffer := training["buffer"]):
             buffer["rows"] = _renamed_columns(buffer["rows"])
         if "core" in training["sampler"]:
-            training["sampler"]["core"]["envs"] = None
+            training["sampler"]["core"]["envs"] = {}
         training |= {"torch_optimizers": [], "unsaved": None}
         # The first steps were not recorded, so the checks that need them count as done.
         ranges = {"rewards": [math.inf, -math.inf], "scores": [math.inf, -math.inf], "random_episodes": 0}
@@ -64,6 +64,9 @@ def _from_format_2(parts: dict[str, Any], task: dict[str, Any]) -> None:
         parts["record"]["task"] = task
     if training := parts.get("training"):
         training["checks"] = None
+        # The digests of the envs' state were of another kind, and cannot be compared.
+        for state in training["sampler"].get("core", {}).get("envs", {}).values():
+            state["salt"] = None
         if "data" in training["buffer"]:
             # Every agent lost the steps whose next observation is unknown, and the rows were taken as they came.
             training["buffer"]["rules"] = [True, False]
@@ -74,8 +77,7 @@ def _from_format_2(parts: dict[str, Any], task: dict[str, Any]) -> None:
 def _drop_old_digests(parts: dict[str, Any], config: dict[str, Any]) -> None:
     """Formats 1 and 2 sampled a user's Python state, or left it out. No digest of all of it can be compared with that."""
     record, training = parts["record"], parts["training"]
-    envs = training["sampler"].get("core", {}).get("envs") or {}
-    sampled = [holder for holder in (record, training, *envs.values()) if holder["unsaved"]]
+    sampled = [holder for holder in (record, training) if holder["unsaved"]]
     for holder in sampled:
         holder["unsaved"] = None
     record["code"] = {name: digest for name, digest in record["code"].items() if not is_in_script(name)}
