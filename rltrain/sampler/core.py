@@ -11,7 +11,7 @@ from rltrain.envs.engine import Engine, EngineBuilder, EngineStatus, Fault, Trai
 from rltrain.envs.gym_engine import BuilderPerEnv, EnvBuilder
 from rltrain.envs.info import InfoTotals
 from rltrain.envs.workers.pool import EnginePool
-from rltrain.sampler.episodes import Episode, EpisodeLedger
+from rltrain.sampler.episodes import Episode, EpisodeTracker
 from rltrain.sampler.faults import FaultHandler
 from rltrain.sampler.games.match import Match, Opponent
 from rltrain.sampler.output_check import OutputCheck
@@ -36,7 +36,7 @@ class DirectSamplerCore:
 
     def __init__(self, engine: Engine, seed: int, faults: FaultHandler, evaluation: bool, score: str) -> None:
         self.spec, self.num_envs, self.out, self.score = engine.spec, engine.num_envs, engine.out, score
-        self.episodes = EpisodeLedger(self.num_envs, seed, evaluation)
+        self.episodes = EpisodeTracker(self.num_envs, seed, evaluation)
         self.block = TrajectoryBlock(self.spec, self.num_envs, has_masks=False)
         self.traits = Traits()
         self.records_info = False
@@ -135,7 +135,7 @@ class DirectSamplerCore:
     def rewind(self) -> None:
         """Goes back to each env's first episode."""
         self.faults.episodes_before += int(self.episodes.completed.sum())
-        self.episodes = EpisodeLedger(self.num_envs, self.episodes.seed, self._evaluation)
+        self.episodes = EpisodeTracker(self.num_envs, self.episodes.seed, self._evaluation)
         if self.match:
             self.match.seed(self.episodes)
         self.reset_all_envs()

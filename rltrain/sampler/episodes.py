@@ -30,7 +30,7 @@ class Episode(NamedTuple):
     """In evaluation: the totals of each number in its `info`, by tag."""
 
 
-class EpisodeLedger:
+class EpisodeTracker:
     def __init__(self, num_envs: int, seed: int, evaluation: bool) -> None:
         self.seed, self.is_evaluation = seed, evaluation
         self.steps = 0

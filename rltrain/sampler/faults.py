@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rltrain.envs.engine import ONE_INSTANCE, Engine, EngineStatus, Fault
-from rltrain.sampler.episodes import EpisodeLedger
+from rltrain.sampler.episodes import EpisodeTracker
 from rltrain.system.watchdog import Watchdog
 from rltrain.utils.errors import EnvError
 
@@ -29,7 +29,7 @@ class FaultHandler:
     """Envs that failed while the run was stopping, and were not rebuilt."""
 
     def accept(
-        self, engine: Engine, episodes: EpisodeLedger, bad_output: Sequence[Fault], faults: Sequence[Fault] = ()
+        self, engine: Engine, episodes: EpisodeTracker, bad_output: Sequence[Fault], faults: Sequence[Fault] = ()
     ) -> list[int]:
         """Raises, or charges the faults to their budgets and returns the rows to rebuild."""
         status, is_stopping = engine.out.engine_status, Watchdog.is_hurried and not episodes.is_evaluation
@@ -73,14 +73,14 @@ class FaultHandler:
             log.warning("%s\nResetting it. Further faults are counted in train/ or eval/engine_faults.", report)
 
 
-def _report(episodes: EpisodeLedger, row: int, detail: str) -> str:
+def _report(episodes: EpisodeTracker, row: int, detail: str) -> str:
     length = episodes.steps - episodes.started_at[row]
     moment = f"step {length} of its episode" if length else "in reset"
     kind = "Evaluation env" if episodes.is_evaluation else "Env"
     return f"{kind} {row} failed at step {episodes.steps * len(episodes.started_at)} ({moment}): {detail.rstrip()}"
 
 
-def _single_instance_hint(episodes: EpisodeLedger, fault: Fault) -> str:
+def _single_instance_hint(episodes: EpisodeTracker, fault: Fault) -> str:
     """An env may connect to its simulator only at its first reset, and fail there if another env holds it."""
     is_a_later_env = fault.row or episodes.is_evaluation
     if episodes.steps or not is_a_later_env or fault.status == EngineStatus.BAD_OUTPUT:

@@ -14,7 +14,7 @@ import numpy as np
 
 from rltrain.envs.engine import Engine
 from rltrain.inspection.digests import changed_names
-from rltrain.sampler.episodes import EpisodeLedger
+from rltrain.sampler.episodes import EpisodeTracker
 from rltrain.storage.archive import check_storable
 from rltrain.utils.errors import CheckpointError
 from rltrain.utils.redaction import with_secrets, without_secrets
@@ -54,7 +54,7 @@ def save_envs(engine: Engine) -> dict[str, Any]:
 
 
 def restore_envs(
-    engine: Engine, episodes: EpisodeLedger, saved: dict[str, Any], own_seats: Array | int
+    engine: Engine, episodes: EpisodeTracker, saved: dict[str, Any], own_seats: Array | int
 ) -> tuple[list[int], list[str]]:
     """Returns the rows whose episode could not be restored, and the reasons why the restore is not exact."""
     states, current = saved["envs"], engine.ask_all("env_states")
@@ -100,7 +100,7 @@ def _warn_once(message: str) -> None:
 
 
 def _replay_episodes(
-    engine: Engine, episodes: EpisodeLedger, shown: Any, own_seats: Array | int, states: dict[int, Any]
+    engine: Engine, episodes: EpisodeTracker, shown: Any, own_seats: Array | int, states: dict[int, Any]
 ) -> list[int]:
     """Returns the rows that did not arrive at the saved observations, masks and returns.
 

@@ -10,7 +10,7 @@ from rltrain.backends.executor import Executor
 from rltrain.learning.actor import Actor
 from rltrain.learning.model import Model
 from rltrain.sampler.core import DirectSamplerCore
-from rltrain.sampler.episodes import Episode, EpisodeLedger
+from rltrain.sampler.episodes import Episode, EpisodeTracker
 from rltrain.training.evaluation_envs import BorrowedEnvs, FreshEnvs, own_randomness, seed_evaluation
 from rltrain.training.played import Checksums, Played
 from rltrain.training.step_limit import StepLimit
@@ -109,7 +109,7 @@ def play_in_turn(envs: SingleEnvs, controller: Controller, episodes: int, limit:
                     # A vector env that resets itself takes a seed only when it is new.
                     for _ in range(quota - number if core.traits.is_replayable else 1):
                         if core.match:
-                            core.match.seed(EpisodeLedger(1, derive_seed(envs.seed, env, number), evaluation=True))
+                            core.match.seed(EpisodeTracker(1, derive_seed(envs.seed, env, number), evaluation=True))
                         _play_until(core, controller, core.episodes.completed + 1, limit, checksums, lambda: False)
                         number += 1
                     finished += core.drain_episodes()

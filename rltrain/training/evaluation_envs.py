@@ -73,11 +73,11 @@ class BorrowedEnvs:
 
     def are_free(self, due_step: float) -> bool:
         """Whether an evaluation that is due can start: once the first env is between episodes, or after a long wait."""
-        ledger, waited = self._core.episodes, self._core.env_steps - due_step
+        episodes, waited = self._core.episodes, self._core.env_steps - due_step
         # The last evaluation waits for the last updates, and for no episode.
         if waited < 0 or self._core.env_steps >= self._last_step:
             return False
-        return ledger.started_at[0] == ledger.steps or waited >= self._longest_wait * self.num_envs
+        return episodes.started_at[0] == episodes.steps or waited >= self._longest_wait * self.num_envs
 
     @contextlib.contextmanager
     def use(self) -> Iterator[DirectSamplerCore]:
@@ -99,7 +99,7 @@ class BorrowedEnvs:
 
 
 def _fingerprint(core: DirectSamplerCore) -> dict[str, str]:
-    return next((state["unsaved"] for state in core.env_states().values()), {})
+    return next(iter(core.reachable_states().values()), {})
 
 
 def _changed(before: dict[str, str], core: DirectSamplerCore) -> list[str]:

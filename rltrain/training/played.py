@@ -28,14 +28,14 @@ class Checksums:
 
     def observe(self, core: DirectSamplerCore) -> None:
         """Call before each step."""
-        ledger, parts = core.episodes, leaves(core.out.obs)
-        for row, start in enumerate(ledger.started_at):
-            key = ledger.identity(row)
-            checksum = 0 if start == ledger.steps else hash((self._whole[key], ledger.scores[row]))
+        episodes, parts = core.episodes, leaves(core.out.obs)
+        for row, start in enumerate(episodes.started_at):
+            key = episodes.identity(row)
+            checksum = 0 if start == episodes.steps else hash((self._whole[key], episodes.scores[row]))
             for part in parts:
                 checksum = zlib.crc32(part[row].tobytes(), checksum & 0xFFFFFFFF)
             self._whole[key] = checksum
-            if start == ledger.steps:
+            if start == episodes.steps:
                 self.first[key] = checksum
 
     def of_copies(self, episodes: Sequence[Episode], is_game: bool) -> list[Hashable] | None:

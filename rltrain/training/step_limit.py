@@ -37,10 +37,10 @@ class StepLimit:
 
     def cut(self, core: DirectSamplerCore) -> None:
         """Call after each step, within `retrying`."""
-        ledger = core.episodes
-        if not (self.steps or self._declared or core.traits.time_limit or self._has_warned or ledger.finished):
-            self._warn_if_slow(ledger.steps - min(ledger.started_at))
-        if ledger.steps >= (longest := self.longest(core)) and ledger.steps - min(ledger.started_at) >= longest:
+        episodes = core.episodes
+        if not (self.steps or self._declared or core.traits.time_limit or self._has_warned or episodes.finished):
+            self._warn_if_slow(episodes.steps - min(episodes.started_at))
+        if episodes.steps >= (longest := self.longest(core)) and episodes.steps - min(episodes.started_at) >= longest:
             if self.steps is None:
                 raise _LongEpisodeError
             core.before_reset()

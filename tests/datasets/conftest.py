@@ -1,5 +1,44 @@
+import logging
+
 import numpy as np
 import pytest
+from gymnasium import spaces
+
+from rltrain.datasets.blocks import BlockReader
+from rltrain.datasets.npz import open_npz
+from rltrain.datasets.table import ReadRules
+from rltrain.specs.spaces import EnvSpec
+from rltrain.utils.trees import tree_map
+
+
+@pytest.fixture
+def read(tmp_path, caplog):
+    """The checked transitions of these arrays, with the spaces as `spec` and the warnings as `said`."""
+
+    def run(arrays, observations=None, actions=None, rules=None, clips=False, stack=1, holds_out=False, bounds=None):
+        caplog.clear()
+        np.savez(path := tmp_path / "read.npz", **arrays)
+        logging.getLogger("rltrain").addHandler(caplog.handler)
+        try:
+            data = open_npz(path, rules := rules or ReadRules())
+            spec = (
+                EnvSpec(observations, actions or spaces.Box(-1, 1, (1,))) if observations else data.spec(bounds)
+            ).stacked(stack)
+            reader = BlockReader(data, spec, stack, data.has_masks, clips)
+            blocks, held_out = zip(*reader.blocks(holds_out), strict=True)
+            reader.audit(rules.needs_outcomes)
+        finally:
+            logging.getLogger("rltrain").removeHandler(caplog.handler)
+        said = " ".join({record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING})
+        steps = tree_map(lambda *columns: np.concatenate(columns)[:, 0], *(block.state_dict() for block in blocks))
+        return steps | {
+            "spec": spec,
+            "said": said,
+            "blocks": blocks,
+            "held_out": np.repeat(held_out, [block.length for block in blocks]),
+        }
+
+    return run
 
 
 @pytest.fixture
@@ -37,6 +76,7 @@ def offline(train):
             "agent=iql",
             "data.source=logs.npz",
             "data.updates=30",
+            "trainer.compile=eager",
             "trainer.total_steps=0",
             "trainer.log_every=10",
         ]

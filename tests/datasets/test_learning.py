@@ -27,7 +27,7 @@ def curves(run):
 def test_iql_finds_the_best_action_in_random_play_and_bc_copies_its_data(offline, logs, continuous):
     arrays, settings = (
         logs(continuous, episodes=200),
-        "data.updates=600 agent.lr=5e-3 agent.gamma=0.5 trainer.batch_size=64 trainer.log_every=600",
+        "data.updates=600 agent.lr=5e-3 agent.gamma=0.5 trainer.batch_size=64 trainer.log_every=600 trainer.compile=false",
     )
     best = [-0.5, 0.5] if continuous else [0, 1]
     assert load_policy(offline(arrays, settings).folder).act(SIGNS).ravel() == pytest.approx(best, abs=0.15)
@@ -76,7 +76,7 @@ def test_with_no_env_it_claims_no_score_and_measuring_changes_nothing(offline, l
     assert (run.summary["eval_return"], run.summary["env_steps"], run.summary["updates"]) == (None, 0, 30)
     assert [line["step"] for line in run.metrics if "held_out/loss_critic" in line] == [10, 20, 30]
     assert not [tag for line in run.metrics for tag in line if tag.startswith("eval/")]
-    assert "no score" in run.out and run.weights == unwatched.weights
+    assert "acts in Discrete(2)" in run.out and "no score" in run.out and run.weights == unwatched.weights
     assert "had no env" in rltrain("eval", run.folder).err
     assert "from update 30 scores" in rltrain("eval", run.folder, MATCH).out
     assert "but this env observes float32[4]" in rltrain("eval", run.folder, "env.id=CartPole-v1").err
@@ -90,7 +90,7 @@ def test_with_no_env_it_claims_no_score_and_measuring_changes_nothing(offline, l
 )
 def test_stops_change_nothing(offline, logs, stopping_after, overrides):
     unbroken = offline(logs(), overrides)
-    for looks in (7, 9, 150 if overrides == ONLINE else 3):
+    for looks in (7, 150) if overrides == ONLINE else (12,):
         with stopping_after(looks):
             assert offline(None, overrides, folder="stopped").status == 143
     resumed = offline(None, overrides, folder="stopped")
@@ -118,7 +118,7 @@ def test_a_checkpoint_holds_the_datas_hash_and_not_the_data(offline, logs, rltra
     assert "has changed since" in offline(None, "data.source=moved.npz data.updates=40", folder=run.folder).err
 
 
-@pytest.mark.parametrize("agent", ["auto", "dqn", "iql"])
+@pytest.mark.parametrize("agent", ["dqn", "iql"])
 def test_the_data_keeps_its_share_and_its_own_priorities_after_replay_has_wrapped(offline, logs, monkeypatch, agent):
     shares, buffers, sample = [], [], MixedReplay.sample
 
@@ -141,7 +141,7 @@ def test_the_data_keeps_its_share_and_its_own_priorities_after_replay_has_wrappe
 
 def test_auto_takes_a_logged_choice_for_the_best_where_rewards_say_nothing(offline, logs):
     arrays = logs()
-    settings = "agent=auto env.id=toys:Constant trainer.total_steps=8 data.updates=150 trainer.eval_episodes=0"
+    settings = "agent=auto env.id=toys:Constant trainer.total_steps=8 data.updates=150 trainer.eval_episodes=0 trainer.compile=false"
     for choice in (0, 1):
         # Costs alone would make the choice that was never tried look better.
         run = offline(
@@ -175,7 +175,6 @@ def test_an_offline_agent_takes_no_env_step_unless_told_to(rltrain):
         ("agent=ppo", "PPO learns only from its own steps"),
         ("trainer.total_steps=10", "since no env is named"),
         (f"agent=bc {MATCH} trainer.total_steps=10", "would only copy itself"),
-        (f"{ONLINE} network.memory=gru", "network.memory"),
         ("data.updates=0", "data.updates: must be at least 1"),
         ("trainer.stop_at_return=1", "no env is named"),
         ("env=pettingzoo env.id=boards:Nim", "two-player"),

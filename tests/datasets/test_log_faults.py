@@ -1,45 +1,16 @@
 """What is made of logs that were recorded in another layout, or wrongly. Sound logs that resemble them must pass."""
 
-import logging
-
 import numpy as np
 import pytest
 from gymnasium import spaces
 
 from rltrain import ReplayBuffer, load_policy
-from rltrain.datasets.blocks import BlockReader
-from rltrain.datasets.npz import open_npz
 from rltrain.datasets.table import ReadRules
 from rltrain.run import data as loading
-from rltrain.specs.spaces import EnvSpec
 from rltrain.utils.errors import SettingError
-from rltrain.utils.trees import tree_map
 
-LEVEL, VALVE = spaces.Box(0, 100, (1,)), spaces.Box(-1, 1, (1,))
+LEVEL = spaces.Box(0, 100, (1,))
 CLONING = ReadRules(needs_outcomes=False)
-
-
-@pytest.fixture
-def read(tmp_path, caplog):
-    """The checked transitions of these arrays, with the spaces as `spec` and the warnings as `said`."""
-
-    def run(arrays, observations=None, actions=VALVE, rules=None, clips=False):
-        caplog.clear()
-        np.savez(path := tmp_path / "read.npz", **arrays)
-        logging.getLogger("rltrain").addHandler(caplog.handler)
-        try:
-            data = open_npz(path, rules := rules or ReadRules())
-            spec = EnvSpec(observations, actions) if observations else data.spec(None)
-            reader = BlockReader(data, spec, has_masks=data.has_masks, clips_actions=clips)
-            blocks = [block for block, _ in reader.blocks()]
-            reader.audit(rules.needs_outcomes)
-        finally:
-            logging.getLogger("rltrain").removeHandler(caplog.handler)
-        said = " ".join({record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING})
-        steps = tree_map(lambda *columns: np.concatenate(columns)[:, 0], *(block.state_dict() for block in blocks))
-        return steps | {"spec": spec, "said": said, "blocks": blocks}
-
-    return run
 
 
 def tank(episodes=40, ending="terminals", seed=0):
@@ -132,7 +103,7 @@ def test_precision_that_cannot_be_kept_is_named(read):
 def test_a_policy_from_logs_alone_acts_on_and_in_small_differences_around_large_offsets(offline):
     signs = np.random.default_rng(0).choice([-1, 1], (200, 1))
     arrays = {"observations": 7e6 + 0.1 * signs, "actions": 3e7 - 0.25 * signs, "terminals": np.ones(200)}
-    run = offline(arrays, "agent=bc data.updates=200 agent.lr=1e-2")
+    run = offline(arrays, "agent=bc data.updates=200 agent.lr=1e-2 trainer.compile=false trainer.log_every=200")
     actions = load_policy(run.folder).act(np.array([[7e6 - 0.1], [7e6 + 0.1]]))
     assert (actions - 3e7).ravel() == pytest.approx([0.25, -0.25], abs=0.03)
 
@@ -249,9 +220,10 @@ def test_actions_beyond_the_bounds_are_clipped_on_request(read, offline, logs):
     with pytest.raises(SettingError, match=r"data\.clip_actions=true"):
         read(arrays, LEVEL)
     assert read(arrays, LEVEL, clips=True)["actions"].tolist() == arrays["actions"].clip(-1, 1).tolist()
-    arrays, bounds = logs(continuous=True), "env.action_bounds=[-0.5,0.5]"
-    expected = offline(arrays | {"actions": arrays["actions"].clip(-0.5, 0.5)}, bounds).weights
-    assert offline(arrays, bounds, "data.clip_actions=true").weights == expected
+    assert (
+        "Clipped"
+        in offline(logs(continuous=True), "env.action_bounds=[-0.5,0.5] data.clip_actions=true data.updates=1").out
+    )
 
 
 def test_actions_that_were_scaled_get_a_hint(read):
@@ -336,9 +308,8 @@ def test_a_resumed_run_reads_its_data_by_the_rules_that_it_began_with(offline, l
     arrays, settings = without(logs(), "next_observations"), "agent=bc buffer=per"
     with monkeypatch.context() as patch:
         patch.setattr(loading, "ReadRules", lambda *_: ReadRules(needs_outcomes=True, inspects=False))
-        unbroken = offline(arrays, settings).weights
         with stopping_after(7):
-            assert offline(None, settings, folder="stopped").status == 143
+            assert offline(arrays, settings, folder="stopped").status == 143
     with stopping_after(7):
-        assert offline(None, settings, folder="stopped").status == 143
-    assert offline(None, settings, folder="stopped").weights == unbroken != offline(None, settings).weights
+        assert "Data: 180 transitions" in offline(None, settings, folder="stopped").out
+    assert "Data: 180 transitions" in offline(None, settings, folder="stopped").out

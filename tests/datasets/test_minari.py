@@ -36,7 +36,9 @@ def created(name, observations, action_space=None, **columns):
 
 
 def test_minari_opens_a_recording_whose_env_gives_the_same_steps(trained, rltrain):
-    run = trained("agent=sac env=pendulum env.max_episode_steps=7 env.frame_stack=2")
+    run = trained(
+        "agent=td3 trainer.total_steps=44 trainer.compile=eager env=pendulum env.max_episode_steps=7 env.frame_stack=2"
+    )
     Path("rule.py").write_text("def act(observation):\n    return [2 * observation[1]]\n")
     result = rltrain("record", run.folder, "--episodes", 3, "--output", "root/mine/swing-v1", "--baseline", "rule:act")
     assert "3 episodes, with 21 steps" in result.out
@@ -68,10 +70,10 @@ def test_minari_opens_a_recording_whose_env_gives_the_same_steps(trained, rltrai
     ],
 )
 def test_nested_spaces_and_masks_come_through_a_recording(trained, rltrain, offline, env):
-    run = trained(env)
+    run = trained(env, "trainer.total_steps=44 trainer.compile=eager")
     assert rltrain("record", run.folder, "--episodes", 4, "--output", "my logs", "--stochastic").status == 0
     Path("my logs").rename("logs")
-    online = offline(None, env, "data.source=logs agent=auto trainer.total_steps=60")
+    online = offline(None, env, "data.source=logs agent=auto trainer.total_steps=44 data.updates=2")
     assert online.status == 0 and "mask" not in online.err
     alone = offline(None, "data.source=logs/data agent=bc")
     if "Masked" in env:
@@ -137,7 +139,17 @@ def test_an_id_that_would_break_minaris_list_is_refused(tmp_path, name):
 )
 def test_an_env_that_minari_must_not_rebuild_is_recorded_without_its_spec(train, rltrain, offline, monkeypatch, env):
     monkeypatch.setenv("PLANT_TOKEN", "opensesame")
-    assert rltrain("record", train(env).folder, "--episodes", 2, "--output", "root/team/plant-v0").status == 0
+    assert (
+        rltrain(
+            "record",
+            train(env, "trainer.total_steps=2 trainer.compile=eager").folder,
+            "--episodes",
+            2,
+            "--output",
+            "root/team/plant-v0",
+        ).status
+        == 0
+    )
     assert "env_spec" not in json.loads(Path("root/team/plant-v0/data/metadata.json").read_text())
     assert list(minari.list_local_datasets()) == ["team/plant-v0"]
     assert offline(None, "data.source=team/plant-v0 data.updates=1").status == 0

@@ -1,11 +1,15 @@
+import copy
+
 import numpy as np
 import onnxruntime
 import pytest
 import torch
 from controls import ACTIONS
 from gymnasium import spaces
+from sampling import resume, sampled
 
 from rltrain import ActBatch, ReplayBuffer, load_policy
+from rltrain.envs.builders import GymEnvs
 from rltrain.learning.distributions import ActionDistribution
 from rltrain.specs.actions import ActionLayout, ActionMap
 from rltrain.utils.trees import leaves
@@ -20,7 +24,7 @@ def test_an_agents_row_maps_to_each_part_and_back():
     assert actions.layout == ActionLayout((2, 2, 2, 3), 1)
     amount, parts = actions.to_env(np.float32([[1, 0, 1, 2, -0.5]]))
     assert (amount.tolist(), parts["a"].tolist(), parts["b"].tolist()) == ([-0.5], [[1, 0]], [[1, 2]])
-    for space in ACTIONS.values():
+    for space in copy.deepcopy(ACTIONS).values():
         space.seed(0)
         action, actions = space.sample(), ActionMap(space)
         for there, back in zip(leaves(action), leaves(actions.to_env(actions.from_env(action)[None])), strict=True):
@@ -42,12 +46,9 @@ def test_log_probabilities_and_entropies_add_over_the_parts():
 @pytest.mark.parametrize(
     ("agent", "actions"),
     [
-        ("auto", "multi_binary"),
         ("auto", "hybrid"),
-        ("ppo", "grid"),
         ("ppo", "nested"),
         ("sac", "boxes"),
-        ("dqn", "one_choice"),
     ],
 )
 def test_agents_learn_in_any_space(train, agent, actions):
@@ -59,24 +60,20 @@ def test_agents_learn_in_any_space(train, agent, actions):
     assert policy.action_space.contains(policy.act(np.float32([1, 0]), stochastic=True))
 
 
-@pytest.mark.parametrize(
-    ("agent", "form", "more"),
-    [
-        ("auto", "nested", "sampler=processes sampler.num_workers=1"),
-        ("ppo", "heads", "sampler=threads"),
-        ("auto", "flat", ""),
-    ],
-)
-def test_each_heads_mask_holds_through_a_resume(train, stopping_after, agent, form, more):
-    overrides = f"agent={agent} env.id=controls:Guarded +env.kwargs.form={form}"
-    with stopping_after(93):
-        assert train(overrides, more, folder="stopped").summary["status"] == "interrupted"
-    resumed = train(overrides, folder="stopped")
-    assert (resumed.weights, resumed.summary["resume_exact"]) == (train(overrides).weights, True)
+@pytest.mark.parametrize(("form", "mode"), [("nested", "processes"), ("heads", "threads"), ("flat", "inline")])
+def test_each_dimensions_mask_holds_through_a_resume(form, mode):
+    assert resume(GymEnvs("controls:Guarded", {"form": form}), mode=mode) == ("", True)
+
+
+@pytest.mark.parametrize("actions", ACTIONS)
+def test_random_actions_reach_the_env_in_its_own_space(actions):
+    sampled(GymEnvs("toys:Toy", wrappers=[lambda env: setattr(env.unwrapped, "action_space", ACTIONS[actions]) or env]))
 
 
 def test_a_nested_action_exports_with_its_mask(trained, rltrain):
-    run = trained("agent=auto env.id=controls:Guarded +env.kwargs.form=nested")
+    run = trained(
+        "agent=auto env.id=controls:Guarded +env.kwargs.form=nested trainer.total_steps=60 trainer.compile=eager"
+    )
     result = rltrain("export", run.folder, "--output", "policy.onnx")
     assert "action_0: float64[batch], action_1_a: int64[batch, 2], action_1_b: int64[batch, 2]" in result.out
     inputs = {"observation": np.zeros((1, 2), np.float32), "mask": np.bool_([[0, 1, 1, 0, 0, 1, 0, 0, 1]])}

@@ -1,153 +1,211 @@
+import copy
+import json
+import pickle
+import xmlrpc.client
+from functools import partial
+
 import edits
 import gymnasium as gym
 import numpy as np
 import pytest
+import rigs
 import torch
 import toys
+import yaml
+from sampling import play, resume, sampled
 
-from rltrain import DirectSampler, DirectSamplerCore
+from rltrain import DirectSamplerCore, RltrainError
+from rltrain.envs.atari import AtariEnvs
+from rltrain.envs.builders import GymEnvs
 from rltrain.sampler import episodes
 
-NORMALIZE = "env.wrappers=[gymnasium.wrappers.Normalize{}]"
+LEVEL = [1]
 
 
-@pytest.fixture
-def resumed(train, stopping_after):
-    def run(overrides):
-        with stopping_after(151):
-            assert train(overrides, folder="stopped").summary["status"] == "interrupted"
-        return train(overrides, folder="stopped")
+class GlobalCurriculum(toys.Toy):
+    """Its level is a module global, and shows only in the reward of an episode's last step."""
 
-    return run
+    def __init__(self):
+        super().__init__()
+        LEVEL[0] = 1
+
+    def pay(self, action):
+        LEVEL[0] += self.t == 4
+        return float(LEVEL[0] if self.t == 4 else 1)
 
 
 @pytest.mark.parametrize(
-    "overrides",
+    ("builder", "mode"),
     [
-        "env.id=rigs:SavedDays",
-        "env.id=rigs:SavedDays sampler=threads env.frame_stack=2",
-        f"env.id=toys:Match {NORMALIZE.format('Reward')}",
-        "env.id=rigs:Unseeded",
-        "env.id=rigs:wrapped_vector env.vectorized=true",
-        "env.id=rigs:wrapped_vector env.vectorized=true env.wrappers=[rigs.CountsBatches] sampler.num_envs=1",
+        (GymEnvs("rigs:SavedDays"), "inline"),
+        (GymEnvs("rigs:SavedDays", frame_stack=2), "threads"),
+        (GymEnvs("toys:Match", wrappers=[gym.wrappers.NormalizeReward]), "inline"),
+        (GymEnvs("rigs:Unseeded"), "inline"),
+        (GymEnvs("rigs:wrapped_vector", vectorized=True), "inline"),
+        (GymEnvs("rigs:wrapped_vector", vectorized=True, wrappers=[rigs.CountsBatches]), "inline"),
     ],
 )
-def test_lasting_state_and_every_generator_resume_exactly(train, resumed, overrides):
-    run = resumed(overrides)
-    assert (run.weights, run.summary["resume_exact"]) == (train(overrides).weights, True)
+def test_cross_episode_state_and_every_generator_resume_exactly(builder, mode):
+    assert resume(builder, 52, mode, num_envs=1 if builder.wrappers else 2) == ("", True)
+
+
+@pytest.mark.parametrize(
+    ("env", "reason"),
+    [
+        ("rigs:Curriculum", "Curriculum.episodes came back different"),
+        ("rigs:HiddenLength", "HiddenLength.length came back different"),
+        ("rigs:HalfSaved", "HalfSaved.wins came back different"),
+        ("rigs:annealed", "TransformReward.func came back different"),
+        ("rigs:BadlySavedDays", "could not be restored"),
+        (f"{__name__}:GlobalCurriculum", "LEVEL came back different"),
+    ],
+)
+def test_env_state_that_was_not_saved_is_named(env, reason):
+    assert reason in resume(GymEnvs(env))[0]
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "rigs:SavedDays"])
+def test_a_checkpoint_with_no_digests_is_exact_only_for_an_env_with_no_state_of_a_users(env):
+    state = sampled(GymEnvs(env), 2).state_dict()
+    for saved in state["envs"].values():
+        saved["salt"] = None
+    with DirectSamplerCore.build(GymEnvs(env), num_envs=2) as core:
+        core.reset_all_envs()
+        assert ["cannot be checked" in reason for reason in core.load_state_dict(state)] == [True] * ("rigs" in env)
 
 
 @pytest.mark.parametrize(
     ("overrides", "reason"),
     [
-        ("env.id=rigs:Curriculum", "Curriculum.episodes came back different"),
-        ("env.id=rigs:HiddenLength trainer.eval_max_steps=5", "HiddenLength.length came back different"),
-        ("env.id=rigs:HalfSaved", "HalfSaved.wins came back different"),
-        ("env.id=rigs:annealed", "TransformReward.func came back different"),
         ("optimizer._target_=edits.CountingOptimizer", "CountingOptimizer.count is kept outside"),
         ("network._target_=edits.Hooked network.hidden=null", "Fading.calls is kept outside"),
-        ("env.id=rigs:BadlySavedDays", "not exact"),
         ("agent._target_=edits.OwnOptimizer", "OwnOptimizer.optimizer is kept outside the agent's state"),
+        ("buffer.priority._target_=edits.by_clock env.id=rigs:Curriculum", "Clock.ticks (of the class) is in no state"),
     ],
 )
-def test_what_was_not_saved_is_named(resumed, overrides, reason):
-    run = resumed(overrides)
+def test_a_resume_names_what_was_not_saved(train, stopping_after, overrides, reason):
+    overrides += " trainer.total_steps=80 trainer.eval_every=null"
+    with stopping_after(70):
+        assert train(overrides, folder="stopped").summary["status"] == "interrupted"
+    edits.forget()
+    run = train(overrides, folder="stopped")
     assert (run.status, run.summary["resume_exact"]) == (0, False)
     assert reason in run.err
+    assert ("Curriculum.episodes came back different" in run.err) == ("Curriculum" in overrides)
 
 
 def test_an_episode_that_is_too_long_to_replay_is_cut_at_once(monkeypatch):
-    def core():
-        return DirectSamplerCore.build(lambda: toys.Toy(length=0))
-
     monkeypatch.setattr(episodes, "REPLAY_LIMIT", 10)
-    with core() as first, core() as second:
-        for _ in range(15):
-            DirectSampler(first).collect(lambda *_: np.zeros(1, np.int64))
+    with DirectSamplerCore.build(partial(toys.Toy, 0)) as first, DirectSamplerCore.build(toys.Toy) as second:
+        play(first, 15)
         second.reset_all_envs()
-        monkeypatch.setattr(toys.Toy, "step", None)
         monkeypatch.setattr(second._engine, "step", pytest.fail)
         assert "was cut as a truncation" in second.load_state_dict(first.state_dict())[0]
 
 
 @pytest.mark.parametrize(
-    ("overrides", "message"),
+    ("builder", "message"),
     [
-        (NORMALIZE.format("Observation"), "missing from the saved policy. Use normalizer.observations=true"),
-        ("env.id=rigs:one_object_twice env.vectorized=true", "it gave the same object twice"),
-        ("env.id=rigs:Overflowing", "observation holds 300, which its space's dtype uint8 cannot"),
-        ("env.id=rigs:Boundless agent=sac", "needs bounded actions"),
-        ("env.id=rigs:Mission", "in observation['mission']. To leave it out, add \"env.drop_keys=[mission]\""),
-        ("env.id=MinAtar-Pong-v9", "If the package minatar registers it, write env.id=minatar:MinAtar-Pong-v9"),
-        ("env.id=pettingzoo.classic.rps.rps:parallel_env", "Its players move at once"),
-        ("env=atari +env.kwargs.episodic_life=true", "life_loss_info"),
-        (
-            "env.id=Blackjack-v1 env.wrappers=[gymnasium.wrappers.ClipAction]",
-            "gymnasium/wrappers/transform_action.py, line",
-        ),
+        (GymEnvs("rigs:one_object_twice", vectorized=True), "it gave the same object twice"),
+        (GymEnvs("rigs:Overflowing"), "observation holds 300, which its space's dtype uint8 cannot"),
+        (GymEnvs("rigs:Mission"), "in observation['mission']. To leave it out, add \"env.drop_keys=[mission]\""),
+        (GymEnvs("MinAtar-Pong-v9"), "If the package minatar registers it, write env.id=minatar:MinAtar-Pong-v9"),
+        (GymEnvs("pettingzoo.classic.rps.rps:parallel_env"), "Its players move at once"),
+        (AtariEnvs("pong", {"episodic_life": True}), "life_loss_info"),
+        (GymEnvs("Blackjack-v1", wrappers=[gym.wrappers.ClipAction]), "gymnasium/wrappers/transform_action.py, line"),
     ],
 )
-def test_a_message_leads_to_the_place_and_the_cure(train, overrides, message):
+def test_an_env_that_cannot_work_is_refused_with_the_place_and_the_fix(builder, message):
+    with pytest.raises(RltrainError) as caught:
+        sampled(builder)
+    assert message in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("env.wrappers=[gymnasium.wrappers.NormalizeObservation]", "saved policy. Use normalizer.observations=true"),
+        ("env.id=rigs:Boundless agent=sac", "needs bounded actions"),
+    ],
+)
+def test_an_env_that_the_run_cannot_use_is_refused(train, overrides, message):
     run = train(overrides)
     assert (run.status, message in run.err) == (1, True), run.err
 
 
 @pytest.mark.parametrize(
-    "overrides",
+    ("builder", "mode"),
     [
-        "env.id=rigs:OldHabits-v0",
-        "env.id=toys:Remote",
-        "env.id=rigs:OldHabits env.max_episode_steps=5 sampler=processes sampler.num_workers=1 trainer.eval_every=null",
-        "env.wrappers=[{_target_:rigs.WantsTuple,shape:[1,2]}]",
-        "env.id=rigs:Mission env.drop_keys=[mission]",
-        "env.id=rigs:Boundless agent=ppo",
+        (GymEnvs("rigs:OldHabits-v0"), "inline"),
+        (GymEnvs("rigs:OldHabits", max_episode_steps=5), "processes"),
+        (GymEnvs("toys:Remote"), "inline"),
+        (GymEnvs("toys:Toy", wrappers=[partial(rigs.WantsTuple, shape=[1, 2])]), "inline"),
+        (GymEnvs("rigs:Mission", drop_keys=["mission"]), "inline"),
     ],
 )
-def test_other_trainers_habits_just_work(train, overrides):
-    run = train(overrides, "trainer.total_steps=80")
-    assert (run.status, run.err) == (0, "")
+def test_envs_written_for_other_trainers_work(builder, mode):
+    assert [episode.length for episode in sampled(builder, 5, mode, num_workers=1).drain_episodes()] == [5, 5]
 
 
-@pytest.mark.parametrize("mode", ["false", "eager"])
-def test_an_env_may_change_torchs_settings(train, mode):
-    plain = train(f"env.id=toys:Match trainer.compile={mode}").weights
+def test_a_discrete_action_serves_as_an_int_and_as_a_numpy_integer():
+    class Keeps(toys.Toy):
+        action_space = gym.spaces.Discrete(1, start=2)
+
+        def pay(self, action):
+            moves.append(action)
+            return 0.0
+
+    moves = []
+    sampled(Keeps, 1)
+    move = moves[0]
+    assert isinstance(move, int) and move == 2 and move > 1 and ("abc"[move], {2: "c"}[move]) == ("c", "c")
+    assert (json.dumps([move]), yaml.safe_dump([move]), f"{move} {move!r}") == ("[2]", "- 2\n", "2 2")
+    assert xmlrpc.client.loads(xmlrpc.client.dumps((move,)))[0] == (2,)
+    for same in (move, pickle.loads(pickle.dumps(move)), copy.deepcopy(move)):
+        assert (same.item(), same.sum(), same.shape, same.astype(np.uint8).dtype) == (2, 2, (), np.uint8)
+    assert (np.asarray(move).dtype, np.eye(3)[move].tolist(), np.clip(move, 0, 1)) == (np.int64, [0, 0, 1], 1)
+    # As with a plain int, NumPy keeps the other operand's dtype.
+    products = np.ones(2, np.float32) * move, move * np.float32(1), np.float32(1) * move, np.ones(1, np.uint8) + move
+    assert [product.dtype for product in products] == [np.float32] * 3 + [np.uint8]
+
+
+def test_an_env_may_change_torchs_settings(train):
+    short = "trainer.total_steps=60 trainer.eval_episodes=0"
+    plain = train("env.id=toys:Match", short).weights
     try:
-        assert train(f"env.id=rigs:Meddling trainer.compile={mode}").weights == plain
-        assert (torch.get_default_dtype(), torch.get_num_threads()) == (torch.float64, 1)
+        for mode in ("eager", "false"):
+            assert train(f"env.id=rigs:Meddling trainer.compile={mode}", short).weights == plain
+            assert (torch.get_default_dtype(), torch.get_num_threads()) == (torch.float64, 1)
     finally:
         torch.set_default_dtype(torch.float32)
         torch.set_grad_enabled(True)
 
 
 @pytest.mark.parametrize(
-    ("overrides", "found", "warning"),
+    ("builder", "source", "warning"),
     [
-        ("env.id=toys:Masked", "from info['action_mask']", ""),
-        ("env.id=rigs:misnamed_vector env.vectorized=true", "from action_masks()", "from beneath Same"),
-        ("env.wrappers=[rigs.Centring]", "none found", "Centring changes observations and keeps state"),
-        ("env.id=rigs:Misnamed", "none found", "info['mask'] looks like an action mask"),
-        (
-            "env.id=toys:Masked +env.kwargs.way=method env.wrappers=[rigs.Same]",
-            "from action_masks()",
-            "from beneath Same",
-        ),
+        (GymEnvs("toys:Masked"), "info['action_mask']", ""),
+        (GymEnvs("toys:Masked", {"way": "observation"}), "observation['action_mask']", ""),
+        (GymEnvs("rigs:misnamed_vector", vectorized=True), "action_masks()", "from beneath Same"),
+        (GymEnvs("toys:Masked", {"way": "method"}, [rigs.Same]), "action_masks()", "from beneath Same"),
+        (GymEnvs("CartPole-v1", wrappers=[rigs.Centring]), None, "Centring changes observations and keeps state"),
+        (GymEnvs("rigs:Misnamed"), None, "info['mask'] looks like an action mask"),
     ],
 )
-def test_start_up_says_where_the_mask_is(train, overrides, found, warning):
-    run = train(overrides, "trainer.total_steps=80")
-    assert (f"Action mask: {found}." in run.out, warning in run.err, bool(run.err)) == (True, True, bool(warning))
-
-
-def test_gymnasiums_own_seeding_is_left_as_it_was(train):
-    train("env.id=rigs:Unseeded trainer.total_steps=2")
-    assert gym.spaces.Box(0, 1).sample() != gym.spaces.Box(0, 1).sample()
-
-
-def test_a_rule_whose_state_is_in_a_class_is_named(train, stopping_after):
-    with stopping_after(151):
-        train("buffer.priority._target_=edits.by_clock", folder="run")
-    edits.forget()
-    assert (
-        "Clock.ticks (of the class) is in no state_dict"
-        in train("buffer.priority._target_=edits.by_clock", folder="run").err
+def test_the_mask_is_found_or_a_warning_says_what_was_missed(builder, source, warning):
+    with DirectSamplerCore.build(builder) as core:
+        core.reset_all_envs()
+    assert (core.traits.mask_source, [warning in said for said in core.traits.warnings]) == (
+        source,
+        [True] * bool(warning),
     )
+
+
+def test_start_up_says_where_the_mask_is_and_passes_warnings_on(train):
+    run = train("env.id=toys:Masked +env.kwargs.way=method env.wrappers=[rigs.Same] trainer.total_steps=44")
+    assert "Action mask: from action_masks()." in run.out and "from beneath Same" in run.err
+
+
+def test_gymnasiums_own_seeding_is_left_as_it_was():
+    sampled(GymEnvs("rigs:Unseeded"), 1)
+    assert gym.spaces.Box(0, 1).sample() != gym.spaces.Box(0, 1).sample()

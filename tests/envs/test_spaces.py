@@ -4,30 +4,31 @@ import numpy as np
 import pytest
 import torch
 import toys
+from sampling import sampled
 from support import CPU, DISCRETE
 
 from rltrain import load_policy
+from rltrain.envs.builders import GymEnvs
 from rltrain.networks.inputs import Inputs
 from rltrain.specs.spaces import EnvSpec
 from rltrain.storage.checkpoints import Checkpoints
 from rltrain.utils.trees import tree_map
 
 OBSERVATIONS = [name for name in toys.SPACES if name != "text"]
-SHORT = "trainer.total_steps=80 env.id=toys:Spaces"
+SHORT = "trainer.total_steps=48 trainer.eval_episodes=1 env.id=toys:Spaces"
 
 
 @pytest.mark.parametrize(
     ("observations", "overrides"),
     [
-        *((name, "") for name in OBSERVATIONS),
-        ("nested", "agent=ppo sampler=processes env.frame_stack=3"),
-        ("nested", "agent=crossq +env.kwargs.actions=grid normalizer.observations=true"),
-        ("nested", "agent=iqn env.frame_stack=2 buffer.n_step=2"),
-        ("discrete", "agent=rainbow env.frame_stack=2"),
-        ("channels_first", "network=impala network.spectral_norm=true"),
-        ("scalar", "agent=td3 +env.kwargs.actions=box normalizer.observations=true"),
-        ("matrix", "agent=ppo +env.kwargs.actions=unbounded"),
-        ("matrix", "agent=sac +env.kwargs.actions=unbounded env.action_bounds=[-2,2]"),
+        ("multi_discrete", "agent=ppo env.frame_stack=3"),
+        ("nested", "agent=crossq +env.kwargs.actions=grid normalizer.observations=true trainer.compile=eager"),
+        ("channels_last", "agent=iqn buffer.n_step=2 trainer.compile=eager"),
+        ("discrete", "agent=rainbow env.frame_stack=2 trainer.compile=eager"),
+        ("channels_first", "network=impala network.spectral_norm=true trainer.compile=eager"),
+        ("scalar", "agent=td3 +env.kwargs.actions=box normalizer.observations=true trainer.compile=eager"),
+        ("matrix", "agent=ppo +env.kwargs.actions=unbounded trainer.compile=eager"),
+        ("multi_binary", "agent=sac +env.kwargs.actions=unbounded env.action_bounds=[-2,2] trainer.compile=eager"),
     ],
 )
 def test_any_space_trains_and_acts(train, observations, overrides):
@@ -38,6 +39,14 @@ def test_any_space_trains_and_acts(train, observations, overrides):
     single = [policy.act(sample) for sample in samples]
     assert all(policy.action_space.contains(action) for action in [*single, policy.act(samples[0], stochastic=True)])
     assert policy.act(tree_map(lambda *rows: np.stack(rows), *samples)) == pytest.approx(np.array(single), abs=1e-5)
+
+
+@pytest.mark.parametrize("name", OBSERVATIONS)
+def test_stacked_observations_of_any_space_come_through_a_worker(name):
+    builder = GymEnvs("toys:Spaces", {"observations": name}, frame_stack=2)
+    inline, threads = (sampled(builder, 6, mode).block.state_dict()["next_states"] for mode in ("inline", "threads"))
+    np.testing.assert_equal(threads, inline)
+    assert toys.SPACES[name].contains(tree_map(lambda stacks: stacks[5, 1, -1, ...], threads))
 
 
 @pytest.mark.parametrize("name", OBSERVATIONS)
@@ -54,7 +63,7 @@ def test_actions_reach_the_env_on_its_own_scale():
 
 
 def test_warm_up_is_stored_on_the_agents_scale(train):
-    run = train(SHORT, "agent=sac +env.kwargs.actions=box trainer.learning_starts=78")
+    run = train(SHORT, "agent=sac +env.kwargs.actions=box trainer.learning_starts=46 trainer.compile=eager")
     stored = Checkpoints(run.folder).load_latest()["training"]["buffer"]["actions"].view(np.float32)
     assert -1 <= stored.min() < -0.9
     assert 0.9 < stored.max() <= 1
@@ -72,7 +81,7 @@ def test_inputs_are_one_hot_or_channels_first():
 
 @pytest.mark.parametrize(("agent", "way"), [*zip(DISCRETE, ["info", "method", "observation", "info"], strict=True)])
 def test_no_illegal_action_is_ever_taken(train, agent, way):
-    run = train(f"agent={agent} env.id=toys:Masked +env.kwargs.way={way}")
+    run = train(f"agent={agent} env.id=toys:Masked +env.kwargs.way={way} trainer.total_steps=80 trainer.compile=eager")
     assert (run.status, run.err) == (0, "")
     env, policy = toys.Masked(way), load_policy(run.folder)
     for seed in range(20):
@@ -87,6 +96,7 @@ def test_wrappers_come_from_config_and_returns_stay_raw(train):
     )
     run = train(
         "env.id=toys:Toy sampler=threads env.max_episode_steps=4 normalizer.rewards=true buffer.reward_clip=0.1",
+        "trainer.total_steps=120 trainer.compile=eager",
         wrappers,
     )
     assert run.metrics[-1]["train/return"] == run.summary["eval_return"] == 4

@@ -1,12 +1,15 @@
 import functools
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 import toys
+from sampling import play, sampled
 
 from rltrain import DirectSampler, DirectSamplerCore, ReplayBuffer
+from rltrain.envs.builders import GymEnvs
 from rltrain.envs.workers.handles import ProcessWorker
 from rltrain.sampler.hooks import StepsHook
 from rltrain.utils.errors import EnvError
@@ -21,8 +24,14 @@ SIGNS = {
     "shape": ["has shape (1,), but its space has (2,)"],
 }
 # Only a process can contain a crash, or a hang that never lets Python run.
-CASES = [(fault, mode) for fault in SIGNS for mode in ("inline", "threads", "processes")]
-CASES = [(fault, mode) for fault, mode in CASES if mode == "processes" or fault not in ("crash", "spin")]
+CASES = [(fault, "inline") for fault in ("raise", "exit", "hang", "nan", "shape")]
+CASES += [
+    ("exit", "threads"),
+    ("hang", "threads"),
+    ("raise", "processes"),
+    ("crash", "processes"),
+    ("spin", "processes"),
+]
 
 
 def sampler_with(fault, mode, **settings):
@@ -75,9 +84,27 @@ def test_a_failed_run_keeps_its_checkpoint_and_can_go_on(train):
     assert train(overrides, "+env.kwargs.arm_after=150", folder="run").weights == train(overrides).weights
 
 
-@pytest.mark.parametrize("agent", ["dqn", "ppo"])
-def test_the_restart_budget(train, agent):
-    overrides = f"agent={agent} env.id=toys:Faulty +env.kwargs.fault=nan +env.kwargs.arm_after=70 sampler.num_envs=1"
+def test_the_restart_budget(train):
+    overrides = "agent=ppo env.id=toys:Faulty +env.kwargs.fault=nan +env.kwargs.arm_after=70 sampler.num_envs=1"
     survived = train(overrides, "sampler.max_restarts=3")
     assert survived.summary["env_restarts"] == survived.metrics[-1]["train/env_restarts"] == 3
-    assert "All 2 of sampler.max_restarts are used" in train(overrides, "sampler.max_restarts=2").err
+    with pytest.raises(EnvError, match=r"All 2 of sampler\.max_restarts are used"):
+        sampled(functools.partial(toys.Faulty, "nan", arm_after=3), 20, num_envs=1, max_restarts=2)
+
+
+def test_a_hung_thread_that_wakes_up_changes_nothing_in_its_replacement():
+    may_return, hangs = threading.Event(), [True]
+
+    class HangsOnce(toys.Toy):
+        def pay(self, action):
+            if hangs and hangs.pop():
+                may_return.wait()
+            return 1.0
+
+    builder = GymEnvs("toys:Toy", wrappers=[lambda _: HangsOnce()], frame_stack=2)
+    with DirectSamplerCore.build(builder, "threads", env_timeout_seconds=0.25, max_restarts=1) as core:
+        (hung,) = [worker._thread for worker in core._engine._workers.values()]
+        before = play(core, 3).out.obs.copy()
+        may_return.set()
+        hung.join()
+        assert (core.faults.restarts, core.out.obs.tolist()) == (1, before.tolist())

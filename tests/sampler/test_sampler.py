@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import toys
 from gymnasium import spaces
+from sampling import sampled
 
 from rltrain import BatchOutMinimalBuffers, Collect, DirectSampler, DirectSamplerCore, SamplerExecutionMode
 from rltrain.sampler.hooks import StepsHook
@@ -99,8 +100,8 @@ def test_spaces_must_agree(mode):
         DirectSamplerCore.build([toys.Toy, toys.Spaces], mode)
 
 
-def test_one_seed_gives_the_same_weights_in_every_mode(train):
-    modes = ("sampler=inline", "sampler=threads", "sampler=processes sampler.num_workers=2")
-    weights = {train(mode, "sampler.num_envs=3 buffer.n_step=3").weights for mode in modes}
-    assert len(weights) == 1
-    assert train("sampler.num_envs=3 buffer.n_step=3 seed=1").weights not in weights
+def test_one_seed_gives_the_same_steps_in_every_mode():
+    def steps(mode, seed=0):
+        return sampled(toys.Toy, 20, mode, 3, seed=seed, num_workers=2).block.state_dict()["next_states"].tolist()
+
+    assert steps("inline") == steps("threads") == steps("processes") != steps("inline", seed=1)

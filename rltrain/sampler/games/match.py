@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rltrain.sampler.episodes import EpisodeLedger
+from rltrain.sampler.episodes import EpisodeTracker
 from rltrain.specs.env_output import BatchOutMinimalBuffers
 from rltrain.specs.spaces import EnvSpec, allocate
 from rltrain.specs.trajectory import TrajectoryBlock
@@ -39,13 +39,13 @@ class Match:
         }
         """Each env's last own move, while it waits for the opponent's answer."""
 
-    def seed(self, episodes: EpisodeLedger) -> None:
+    def seed(self, episodes: EpisodeTracker) -> None:
         self._random = np.random.default_rng(derive_seed(episodes.seed, "opponent", episodes.is_evaluation))
 
-    def own_seats(self, episodes: EpisodeLedger) -> Array:
+    def own_seats(self, episodes: EpisodeTracker) -> Array:
         return np.zeros_like(self._rows) if self.opponent is None else (episodes.completed + self._rows) % 2
 
-    def choose(self, actions: Array, out: BatchOutMinimalBuffers, episodes: EpisodeLedger) -> Array:
+    def choose(self, actions: Array, out: BatchOutMinimalBuffers, episodes: EpisodeTracker) -> Array:
         """The policy's actions, with the opponent's in their place where it is to move."""
         self._movers[:], self._own_seats = out.actor, self.own_seats(episodes)
         self.was_own_move = self._movers == self._own_seats

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from sampling import resume, sampled
 
-from rltrain import DirectSampler, DirectSamplerCore
+from rltrain import DirectSampler, DirectSamplerCore, RltrainError
 from rltrain.envs.builders import GymEnvs
 from rltrain.envs.pettingzoo import PettingZooEnvs
 from rltrain.run.envs import build_opponent
@@ -17,20 +18,20 @@ needs_weiss = pytest.mark.skipif(sys.version_info >= (3, 13), reason="weiss-sim 
 
 
 @pytest.mark.parametrize(
-    ("overrides", "mode"),
+    ("builder", "opponent", "mode"),
     [
-        ("env=tictactoe buffer.n_step=3", "threads"),
-        ("env=connect_four agent=ppo trainer.opponent=random", "inline"),
+        (PettingZooEnvs("pettingzoo.classic.tictactoe.tictactoe:env"), None, "threads"),
+        (PettingZooEnvs("pettingzoo.classic.connect_four.connect_four:env"), "random", "inline"),
         pytest.param(
-            "env=weiss trainer.opponent=heuristic +env.kwargs.max_decisions=70", "processes", marks=needs_weiss
+            GymEnvs("rltrain:Weiss", {"decks": DECKS, "max_decisions": 70}), "heuristic", "processes", marks=needs_weiss
         ),
     ],
 )
-def test_games_resume_exactly_in_any_mode(train, stopping_after, overrides, mode):
-    with stopping_after(171):
-        assert train(overrides, f"sampler={mode}", folder="stopped").summary["status"] == "interrupted"
-    resumed = train(overrides, folder="stopped")
-    assert (resumed.weights, resumed.summary["resume_exact"]) == (train(overrides).weights, True)
+def test_games_resume_exactly_in_any_mode(builder, opponent, mode):
+    def seat_opponent(core):
+        core.play_against(opponent and build_opponent("", opponent, core), -1.0)
+
+    assert resume(builder, 85, mode, prepare=seat_opponent) == ("", True)
 
 
 def test_minimax_never_loses_and_draws_with_itself():
@@ -45,16 +46,18 @@ def test_minimax_never_loses_and_draws_with_itself():
     assert (scores("random"), scores("minimax")) == ({-1, 0}, {0})
 
 
-def test_a_run_is_an_opponent(train, trained, rltrain):
-    first = trained("env=tictactoe", folder="first")
-    assert train("env=tictactoe trainer.opponent=first", folder="second").status == 0
+def test_a_run_is_an_opponent_that_may_move_or_train_on(train, rltrain):
+    game = "env=tictactoe trainer.compile=eager trainer.eval_episodes=0 trainer.total_steps="
+    first, second = train(f"{game}60", folder="first"), train(f"{game}100 trainer.opponent=first", folder="second")
     scores = json.loads(rltrain("eval", first.folder, "--opponent", "first", "--episodes", 6, "--json").out)
     assert scores["win_rate"] == scores["loss_rate"] == (1 - scores["draw_rate"]) / 2
     assert "--opponent: this game's engine has no heuristic" in rltrain("eval", "first", "--opponent", "heuristic").err
     assert "trainer.opponent: The env's spec_hash has changed" in train("env=connect_four trainer.opponent=first").err
-    train("env=tictactoe trainer.total_steps=260", folder="first")
-    longer = train("env=tictactoe trainer.opponent=first trainer.total_steps=260", folder="second")
-    assert "the opponent's run has trained on" in longer.err
+    Path("first").rename("moved")
+    assert rltrain("resume", "second", "trainer.opponent=moved", "trainer.total_steps=110").status == 0
+    assert (second.summary["env_steps"], second.summary["resume_exact"]) == (110, True)
+    train(f"{game}70", folder="moved")
+    assert "the opponent's run has trained on" in rltrain("resume", "second", "trainer.total_steps=120").err
 
 
 @needs_weiss
@@ -84,40 +87,40 @@ def test_an_engines_own_layout_guards_checkpoints(train, monkeypatch):
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
-        ("env=pettingzoo env.id=boards:AtOnce", "is a ParallelEnv"),
-        ("env=pettingzoo env.id=pettingzoo.classic.rps.rps:env", "simultaneous moves"),
-        ("env=pettingzoo env.id=boards:Nim +env.kwargs.players=3", "has 3 players"),
-        ("env=pettingzoo env.id=boards:Nim +env.kwargs.uneven=true", "different spaces"),
-        ("env=pettingzoo env.id=boards:Nim +env.kwargs.shared_reward=true", "paid its players 1 and 1"),
-        ("env.id=boards:Nim", "Add env=pettingzoo"),
         ("env=connect_four trainer.eval_opponent=minimax", "trainer.eval_opponent: minimax plays only"),
         ("env=tictactoe trainer.opponent=randm", "Did you mean random?"),
         ("env=tictactoe agent=rainbow agent.v_min=0", "agent.v_min: must be -10.0 in self-play"),
-        ("env=tictactoe env.frame_stack=2", "env.frame_stack: would show"),
         ("trainer.opponent=random", "trainer.opponent: is unused"),
     ],
 )
-def test_what_is_no_such_game_is_refused_by_name(train, overrides, words):
+def test_a_setting_that_does_not_suit_the_game_is_refused_by_name(train, overrides, words):
     run = train(overrides)
     assert (run.status, len(run.err.splitlines())) == (1, 1)
     assert words in run.err
 
 
-def test_a_pettingzoo_games_own_method_gives_masks(train):
-    assert train("env=pettingzoo env.id=boards:NimWithMethod").status == 0
-
-
 @pytest.mark.parametrize(
-    ("field", "value", "words"),
-    [("masks", 0, "Set has_masks"), ("spec_hash", 1, "`layout`"), ("obs", 9, "outside its space")],
+    ("builder", "words"),
+    [
+        (PettingZooEnvs("boards:AtOnce"), "is a ParallelEnv"),
+        (PettingZooEnvs("pettingzoo.classic.rps.rps:env"), "simultaneous moves"),
+        (PettingZooEnvs("boards:Nim", {"players": 3}), "has 3 players"),
+        (PettingZooEnvs("boards:Nim", {"uneven": True}), "different spaces"),
+        (PettingZooEnvs("boards:Nim", {"shared_reward": True}), "paid its players 1 and 1"),
+        (PettingZooEnvs("boards:Nim", frame_stack=2), "env.frame_stack: would show"),
+        (GymEnvs("boards:Nim"), "Add env=pettingzoo"),
+        (GymEnvs("boards:Careless", {"field": "masks", "value": 0}), "Set has_masks"),
+        (GymEnvs("boards:Careless", {"field": "spec_hash", "value": 1}), "`layout`"),
+        (GymEnvs("boards:Careless", {"field": "obs", "value": 9}), "outside its space"),
+    ],
 )
-def test_what_an_engine_writes_in_vain_is_an_error(train, field, value, words):
-    assert words in train(f"env.id=boards:Careless +env.kwargs.field={field} +env.kwargs.value={value}").err
+def test_a_game_or_an_engine_that_breaks_the_rules_is_refused_by_name(builder, words):
+    with pytest.raises(RltrainError, match=words):
+        sampled(builder)
 
 
-def test_a_run_goes_on_after_its_opponent_has_moved(train, trained, rltrain):
-    trained("env=tictactoe", folder="first")
-    second = train("env=tictactoe trainer.opponent=first", folder="second")
-    Path("first").rename("moved")
-    assert rltrain("resume", "second", "trainer.opponent=moved", "trainer.total_steps=260").status == 0
-    assert (second.summary["env_steps"], second.summary["resume_exact"]) == (260, True)
+def test_a_pettingzoo_games_own_method_gives_masks():
+    core = sampled(PettingZooEnvs("boards:NimWithMethod"), 40)
+    steps = core.buffers_mut()[0]
+    assert (core.traits.mask_source, 1 in steps.states) == ("action_masks()", True)
+    assert steps.masks.tolist() == [[1, stones > 1] for stones in steps.states]

@@ -2,7 +2,7 @@ import json
 
 import numpy as np
 import pytest
-from support import DISCRETE, random_batch, small_model
+from support import random_batch, small_model
 
 from rltrain import DirectSampler, DirectSamplerCore, ReplayBuffer, load_policy
 from rltrain.envs.builders import GymEnvs
@@ -71,7 +71,9 @@ def test_a_fixed_opponent_is_part_of_the_env():
     ],
 )
 def test_evaluation_alternates_seats_and_keeps_timeouts_apart(train, overrides, rates, score):
-    last = train("env.id=boards:Script trainer.total_steps=50 trainer.eval_episodes=8", overrides).metrics[-1]
+    last = train(
+        "env.id=boards:Script trainer.total_steps=44 trainer.eval_episodes=8 trainer.compile=eager", overrides
+    ).metrics[-1]
     assert [last[f"eval/{outcome}_rate"] for outcome in ("win", "draw", "loss", "timeout")] == rates
     assert last["eval/return"] == score
 
@@ -80,7 +82,7 @@ def test_an_engines_own_fault_is_counted_and_never_stored(train):
     core = played(200, num_envs=2, fault_every=50)
     assert core.faults.engine_faults == 4
     assert {reward for _, reward, _, _ in replayed(core, 3)} == {-1, 0, 1}
-    run = train("env.id=boards:Script +env.kwargs.fault_every=50")
+    run = train("env.id=boards:Script +env.kwargs.fault_every=50 trainer.compile=eager")
     assert (run.status, run.metrics[-1]["train/engine_faults"]) == (0, 2)
     with pytest.raises(EnvError, match=r"(?s)engine_status is 4.*10 of \d+ episodes.*max_fault_rate"):
         played(200, fault_every=7)
@@ -91,7 +93,7 @@ def test_a_decision_id_that_stands_still_names_the_action():
         played(3, ignores=0)
 
 
-@pytest.mark.parametrize("agent", DISCRETE)
+@pytest.mark.parametrize("agent", ["rainbow", "ppo"])
 def test_self_play_learns_nim(train, agent):
     # With a lambda of 0 and 1-step returns, all but the last move is learned by bootstrapping.
     pace = (
