@@ -6,40 +6,24 @@ import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
+from types import MappingProxyType, SimpleNamespace
 from typing import Any, Self, get_args
+
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
 
 from rltrain.config.secrets import is_reference, value_of
 from rltrain.utils.errors import RltrainError, SettingError, describe, suggest
 from rltrain.utils.imports import locate, signature
 from rltrain.utils.settings import check
-
-_DIRECTIVES = ("_partial_", "_args_", "_recursive_", "_convert_")
-"""The keys of a node that say how to build it, as in Hydra, and are not arguments."""
+from rltrain.utils.trees import TreePath, map_text
 
 
-class FrozenMapping(Mapping[str, Any]):
-    """Read-only at every depth, with tuples for lists. Unlike `MappingProxyType`, it can be pickled."""
-
-    def __init__(self, items: Mapping[str, Any]) -> None:
-        self._items = {name: _frozen(value) for name, value in items.items()}
-
-    def __getitem__(self, name: str) -> Any:
-        return self._items[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._items)
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-    def __repr__(self) -> str:
-        return repr(self._items)
-
-
-def _frozen(value: Any) -> Any:
+def frozen(value: Any) -> Any:
+    """A copy that is read-only at every depth, with tuples for lists."""
     if isinstance(value, Mapping):
-        return FrozenMapping(value)
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+        return MappingProxyType({name: frozen(item) for name, item in value.items()})
+    return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
 
 
 def thawed(value: Any) -> Any:
@@ -57,7 +41,7 @@ class Component:
 
     key: str
     target: str
-    arguments: FrozenMapping
+    arguments: Mapping[str, Any]
 
     @classmethod
     def from_dict(cls, key: str, node: Any) -> Self:
@@ -66,12 +50,15 @@ class Component:
             is_option = isinstance(node, str) and "." not in key
             hint = f" To pick an option in a file, add `- override /{key}: {node}` to its defaults." * is_option
             raise SettingError(key, f"must be a section with a _target_, not {node!r}.{hint}")
-        arguments = FrozenMapping({name: value for name, value in node.items() if name != "_target_"})
+        arguments = frozen({name: value for name, value in node.items() if name != "_target_"})
         # Hydra knows only the dotted form.
         return cls(key, node["_target_"].replace(":", "."), arguments)
 
     def to_dict(self) -> dict[str, Any]:
         return {"_target_": self.target, **thawed(self.arguments)}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.from_dict, (self.key, self.to_dict())
 
     @property
     def cls(self) -> Any:
@@ -96,10 +83,10 @@ class Component:
         return self.arguments.get(name, default)
 
     def updated(self, **arguments: Any) -> Self:
-        return replace(self, arguments=FrozenMapping({**self.arguments, **thawed(arguments)}))
+        return replace(self, arguments=frozen({**self.arguments, **thawed(arguments)}))
 
     def without(self, *names: str) -> Self:
-        return replace(self, arguments=FrozenMapping({k: v for k, v in self.arguments.items() if k not in names}))
+        return replace(self, arguments=frozen({k: v for k, v in self.arguments.items() if k not in names}))
 
     def without_leftovers(self, names: Collection[str]) -> Self:
         """`names` are settings of the built-in class. A user's class loses those that it does without."""
@@ -118,7 +105,7 @@ class Component:
         """
         target = self.cls
         parameters, _ = parameters_of(target)
-        names = [name for name in self.arguments if name not in _DIRECTIVES]
+        names = [name for name in self.arguments if not _is_directive(name)]
         check_names(self.key, self.target, target, names, supplied, unchecked)
         # A user's annotations may be looser than they look.
         is_strict = self.is_built_in or _extends_an_agent(target)
@@ -127,13 +114,17 @@ class Component:
             key, value = f"{self.key}.{name}", thawed(self.arguments[name])
             if name in parameters and name not in unchecked and undecided.get(key, ...) != value:
                 cleaned[name] = _clean_value(key, value, parameters[name].annotation, is_strict, undecided)
-        return replace(self, arguments=FrozenMapping({**self.arguments, **cleaned}))
+        return replace(self, arguments=frozen({**self.arguments, **cleaned}))
 
     def factory(self) -> Callable[..., Any]:
         """The constructor with its arguments filled in. Of further keywords, it passes on those that the class takes."""
         parameters, takes_any = parameters_of(self.cls)
         with self.naming_errors():
-            constructor = self._partial()
+            node = map_text(functools.partial(_for_hydra, self.key), self.to_dict())
+            # Hydra is slow, and has nothing to do for arguments that are plain data.
+            plain = {k: v for k, v in node.items() if not (_is_directive(k) or "_target_" in repr(v))}
+            rest = {k: v for k, v in node.items() if k not in plain}
+            constructor = functools.partial(instantiate(rest, _partial_=True, _convert_="all"), **plain)
 
         def construct(*positional: Any, **offered: Any) -> Any:
             with self.naming_errors():
@@ -153,25 +144,22 @@ class Component:
         except (RltrainError, OSError):
             raise
         except Exception as error:
-            raise SettingError(f"{self.key}._target_", f"building {self.target} failed: {describe(error)}") from error
-
-    def _partial(self) -> Callable[..., Any]:
-        """Follows Hydra's `instantiate`, which is slow, and which would take a `${` in a password for an interpolation."""
-        values = _live(self.key, self.arguments, builds_nodes=self.get("_recursive_", True))
-        keywords = {name: value for name, value in values.items() if name not in _DIRECTIVES}
-        return functools.partial(self.cls, *values.get("_args_", ()), **keywords)
+            cause = error.__cause__ if isinstance(error, InstantiationException) and error.__cause__ else error
+            raise SettingError(f"{self.key}._target_", f"building {self.target} failed: {describe(cause)}") from error
 
 
-def _live(key: str, value: Any, builds_nodes: bool) -> Any:
-    """An argument as its constructor gets it, with nested nodes built and environment variables read."""
-    if isinstance(value, Mapping) and "_target_" in value and builds_nodes:
-        nested = Component.from_dict(key, value)
-        return nested._partial() if nested.get("_partial_") else nested.build()
-    if isinstance(value, Mapping):
-        return {name: _live(f"{key}.{name}", item, builds_nodes) for name, item in value.items()}
-    if isinstance(value, tuple):
-        return [_live(f"{key}.{index}", item, builds_nodes) for index, item in enumerate(value)]
-    return value_of(key, value) if is_reference(value) else value
+def _for_hydra(key: str, path: TreePath, text: str) -> Any:
+    """Hydra would take a `${` in a password for an interpolation, so such text passes through it in a box."""
+    value = value_of(".".join(map(str, (key, *path))), text) if is_reference(text) else text
+    return {"_target_": f"{__name__}._unbox", "box": SimpleNamespace(value=value)} if "${" in text else text
+
+
+def _unbox(box: SimpleNamespace) -> Any:
+    return box.value
+
+
+def _is_directive(name: str) -> bool:
+    return str(name).startswith("_") and name.endswith("_")
 
 
 @contextlib.contextmanager

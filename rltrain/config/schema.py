@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar, cast
 
-from rltrain.config.components import Component, FrozenMapping, check_names, thawed
+from rltrain.config.components import Component, check_names, frozen, thawed
 from rltrain.utils.budget import Budget
 from rltrain.utils.errors import SettingError, suggest
 from rltrain.utils.settings import (
@@ -179,7 +179,7 @@ class Config:
     buffer: BufferConfig
     trainer: TrainerSettings
     loggers: tuple[Component, ...]
-    labels: FrozenMapping
+    labels: Mapping[str, Any]
     """`tag` and `tags`, which are the user's to fill."""
     derived: tuple[str, ...]
     """The keys that were requested as `auto`, and whose values rltrain chose."""
@@ -202,7 +202,7 @@ class Config:
             buffer=BufferConfig.from_dict("buffer", raw["buffer"]),
             trainer=_section(TrainerSettings, "trainer", raw["trainer"], auto_keys),
             loggers=_loggers(raw["logger"]),
-            labels=FrozenMapping({name: raw[name] for name in _LABELS if name in raw}),
+            labels=frozen({name: raw[name] for name in _LABELS if name in raw}),
             derived=tuple(check("derived", raw.get("derived", ()), Sequence[str])),
         )
 
@@ -213,6 +213,9 @@ class Config:
         named = {logger.key.partition(".")[2]: logger for logger in self.loggers}
         stored: dict[str, Any] = thawed({**sections, "logger": named.get("", named), **self.labels})
         return stored | {"derived": list(self.derived)}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.from_dict, (self.to_dict(),)
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """A copy with other values at these dotted keys, such as `{"trainer.total_steps": 500}`."""

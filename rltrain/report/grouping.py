@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.config.flat import INCIDENTAL
+from rltrain.config.comparing import INCIDENTAL
 from rltrain.report.runs import Found, Run, as_text
 from rltrain.report.tasks import canonical, split
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from rltrain.config.flat import settings_of
+from rltrain.config.comparing import settings_of
 from rltrain.storage.folder import RunFolder, held_out_text, score_of
 from rltrain.storage.manifest import FILE_NAME, Manifest
 from rltrain.storage.migrations import config_format, migrate_config

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from rltrain.config.comparing import buffer_option
 from rltrain.config.conflicts import conflicts_in
-from rltrain.config.flat import buffer_option
 from rltrain.config.schema import Config
 from rltrain.run.model import compile_mode
 from rltrain.sampler.core import DirectSamplerCore

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from rltrain.backends.executor import Executor
-from rltrain.config.flat import settings_of
+from rltrain.config.comparing import settings_of
 from rltrain.config.resolving import Facts, resolve
-from rltrain.config.saved import config_text
 from rltrain.config.schema import Config, RaySettings
 from rltrain.config.secrets import comparison_tags
+from rltrain.datasets.dataset import DataSet
 from rltrain.distributed.connection import connect
 from rltrain.inspection.digests import changed_names
 from rltrain.learning.model import Model
@@ -23,7 +23,7 @@ from rltrain.logs.loggers import Logger
 from rltrain.logs.trackers import Tracker
 from rltrain.policy.models import check_layout, describe_built, load_weights
 from rltrain.replay.goals import GoalRule, goal_problem
-from rltrain.run.data import Logs, holds_out, load_data, open_data, spec_from
+from rltrain.run.data import holds_out, load_data, open_data, spec_from
 from rltrain.run.envs import build_opponent, build_source, seed_for_training, start_sampler
 from rltrain.run.evaluators import EvaluationPlan, build_camera, build_scorer
 from rltrain.run.initial_weights import initial_policy, load_initial_weights, warn_of_other_settings
@@ -33,7 +33,7 @@ from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.direct import DirectSampler
 from rltrain.specs.spaces import EnvSpec
 from rltrain.storage.checkpoints import CheckpointWriter
-from rltrain.storage.folder import RunFolder
+from rltrain.storage.folder import RunFolder, config_file_text
 from rltrain.training.diagnosis import Diagnosis
 from rltrain.training.evaluation_envs import own_randomness
 from rltrain.training.held_out import HeldOutScorer
@@ -58,7 +58,7 @@ class Parts:
     config: Config
     sampler: DirectSampler | None
     core: DirectSamplerCore | None
-    data: Logs | None
+    data: DataSet | None
     goal_rule: GoalRule | None
     model: Model
     description: dict[str, Any]
@@ -89,7 +89,7 @@ def prepare(requested: Config, checkpoint: dict[str, Any] | None, cleanup: conte
     run = _open(requested, checkpoint, cleanup)
     config, model, core, buffer, held_out = run.config, run.model, run.core, run.buffer, None
     if run.data:
-        buffer, held_out = load_data(config, run.data, model, buffer, run.goal_rule, is_new=not checkpoint)
+        buffer, held_out = load_data(config, run.data, model, buffer, run.goal_rule, checkpoint)
     scorer_for = (
         build_scorer(config, model, core, cleanup)
         if core and not holds_out(config)
@@ -162,7 +162,8 @@ def _open(
     else:
         assert data
         seed_for_training(requested.seed)
-        spec, has_masks = spec_from(data, requested.env), data.data.has_masks
+        spec = EnvSpec.from_json(checkpoint["policy"]["spec"]) if checkpoint else spec_from(data, requested.env)
+        has_masks = data.has_masks
     saved = Config.from_dict(checkpoint["config"]) if checkpoint else None
     problem = goal_problem(core, requested.env.frame_stack) if core and requested.buffer.hindsight else None
     config = resolve(requested, Facts(spec=spec, saved=saved, goal_problem=problem))
@@ -226,7 +227,7 @@ def _build_loggers(
         if hasattr(logger, "log_status"):
             cleanup.push(functools.partial(_log_status, logger))
         if hasattr(logger, "log_text"):
-            logger.log_text(logged_step + 1, "config", config_text(stored))
+            logger.log_text(logged_step + 1, "config", config_file_text(stored))
         # A tracker may have been out of reach at the first start.
         if hasattr(logger, "log_settings") and (not logged_step or isinstance(logger, Tracker)):
             logger.log_settings(sweep_values | settings_of(stored))

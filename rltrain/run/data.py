@@ -1,14 +1,12 @@
 """Opens `data.source`, and loads it into replay."""
 
 import logging
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from rltrain.config.conflicts import refuse_conflicts
 from rltrain.config.schema import Config, EnvConfig
 from rltrain.datasets.blocks import BlockReader
 from rltrain.datasets.dataset import KEY, DataSet
@@ -35,24 +33,13 @@ def holds_out(config: Config) -> bool:
     return config.is_offline and not (config.has_env and config.trainer.eval_episodes)
 
 
-@dataclass(frozen=True)
-class Logs:
-    data: DataSet
-    rules: ReadRules
-    saved_spec: EnvSpec | None
-    """That of the checkpoint, in a resumed run."""
-
-
-def open_data(config: Config, env: EnvSpec | None, checkpoint: dict[str, Any] | None = None) -> Logs | None:
+def open_data(config: Config, env: EnvSpec | None, checkpoint: dict[str, Any] | None) -> DataSet | None:
     if (source := config.data.source) is None:
         return None
-    saved_rules = checkpoint["training"]["buffer"]["rules"] if checkpoint else [config.agent.cls.learns_from_rewards]
-    rules, section = ReadRules(*saved_rules), config.env
-    data = open_data_set(Path(source), section.drop_keys, rules)
+    section = config.env
+    data = open_data_set(Path(source), section.drop_keys, _read_rules(config, checkpoint))
     if not data.lengths.sum():
         raise SettingError(KEY, f"{source} has no steps.")
-    if env:
-        refuse_conflicts(config, env)
     if data.is_shuffled and (section.frame_stack > 1 or config.network.has_memory):
         key = "network.memory" if config.network.has_memory else "env.frame_stack"
         raise SettingError(key, f"needs the steps in order, and the rows of {source} are shuffled.")
@@ -64,25 +51,29 @@ def open_data(config: Config, env: EnvSpec | None, checkpoint: dict[str, Any] | 
         )  # fmt: skip
     if env and data.declared:
         check_same_spaces(data.declared, env, section.frame_stack, bool(section.action_bounds))
-    return Logs(data, rules, EnvSpec.from_json(checkpoint["policy"]["spec"]) if checkpoint else None)
+    return data
 
 
-def spec_from(logs: Logs, env: EnvConfig) -> EnvSpec:
-    """For a run with no env."""
-    if logs.saved_spec:
-        return logs.saved_spec
-    spec = logs.data.spec(list(env.action_bounds) if env.action_bounds else None)
-    if not logs.data.declared:
+def _read_rules(config: Config, checkpoint: dict[str, Any] | None) -> ReadRules:
+    """A resumed run reads its data as it did when it began."""
+    saved = checkpoint["training"]["buffer"]["rules"] if checkpoint else None
+    return ReadRules(*saved) if saved else ReadRules(config.agent.cls.learns_from_rewards)
+
+
+def spec_from(data: DataSet, env: EnvConfig) -> EnvSpec:
+    """For a new run with no env."""
+    spec = data.spec(list(env.action_bounds) if env.action_bounds else None)
+    if not data.declared:
         hint = "" if env.action_bounds else " To set that, name the env, or add env.action_bounds=[LOW,HIGH]."
         log.info("According to its data, the policy %s.%s", spec, hint)
     return spec.stacked(env.frame_stack)
 
 
 def load_data(
-    config: Config, logs: Logs, model: Model, online: Any, rule: GoalRule | None, is_new: bool
+    config: Config, data: DataSet, model: Model, online: Any, rule: GoalRule | None, checkpoint: dict[str, Any] | None
 ) -> tuple[MixedReplay, ReplayBuffer | None]:
     """The replay to learn from, and with no env, one of held-out episodes. A new run's normaliser sees the first."""
-    data, total = logs.data, int(logs.data.lengths.sum())
+    total, is_new = int(data.lengths.sum()), not checkpoint
     reader = BlockReader(data, model.spec, config.env.frame_stack, model.has_masks, config.data.clip_actions)
     if model.has_masks and not data.has_masks:
         log.warning("%s has no action_masks, and the env has masks. In the data, every action counts as legal.", KEY)
@@ -118,4 +109,4 @@ def load_data(
         share = min(max(total / config.budget.schedule_length, _LEAST_SHARE), _MOST_SHARE)
     if online is not None:
         log.debug("The data keeps %.0f%% of each batch (data.share).", 100 * share)
-    return MixedReplay(buffers[0], online, share, rewards, logs.rules), held_out
+    return MixedReplay(buffers[0], online, share, rewards, _read_rules(config, checkpoint)), held_out

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from rltrain.config.saved import check_same_run, goal_of
+from rltrain.config.comparing import check_same_run, goal_of
 from rltrain.config.schema import Config
 from rltrain.config.secrets import warn_of_changed_variables
 from rltrain.logs.messages import RunLog, show_messages

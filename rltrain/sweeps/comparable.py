@@ -7,7 +7,7 @@ import logging
 from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
-from rltrain.config.flat import INCIDENTAL, settings_of
+from rltrain.config.comparing import INCIDENTAL, settings_of
 from rltrain.config.schema import Config, EnvConfig
 from rltrain.run.task import VARIABLE, TaskWatch
 from rltrain.storage.manifest import Job

@@ -13,8 +13,8 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
+from rltrain.config.comparing import flat_settings, is_free
 from rltrain.config.parsing import parse
-from rltrain.config.saved import flat_settings, is_free
 from rltrain.config.secrets import revealed
 from rltrain.run.assembly import dry_run
 from rltrain.run.composing import job_of

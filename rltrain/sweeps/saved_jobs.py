@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from omegaconf import DictConfig, OmegaConf, flag_override
 
+from rltrain.config.comparing import check_same_run, goal_of
 from rltrain.config.resumed import overridden
-from rltrain.config.saved import check_same_run, goal_of
 from rltrain.config.schema import Config
 from rltrain.storage.manifest import Manifest
 from rltrain.storage.task import evaluation_settings

@@ -14,7 +14,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
 from rltrain.config.arguments import config_flags
-from rltrain.config.saved import goal_of
+from rltrain.config.comparing import goal_of
 from rltrain.config.schema import Config
 from rltrain.config.secrets import warn_of_changed_variables
 from rltrain.run.provenance import edited_files

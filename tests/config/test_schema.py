@@ -8,13 +8,12 @@ from gymnasium import spaces
 from omegaconf import OmegaConf
 from support import USER, composed
 
+from rltrain.config.comparing import check_same_run, settings_of
 from rltrain.config.components import Component
 from rltrain.config.composed import plain_config
-from rltrain.config.flat import settings_of
 from rltrain.config.parsing import parse
 from rltrain.config.resolving import Facts, resolve
 from rltrain.config.resumed import overridden
-from rltrain.config.saved import check_same_run
 from rltrain.config.schema import Config
 from rltrain.specs.spaces import EnvSpec
 from rltrain.utils.errors import RltrainError, SettingError
@@ -96,8 +95,8 @@ def test_an_older_runs_config_file_serves_as_a_config(release):
 
 
 def test_nested_nodes_are_built_as_hydra_builds_them():
-    fraction = {"_target_": "fractions:Fraction", "_args_": [1, 4]}
-    node = {"_target_": "builtins.dict", "a": [fraction], "b": fraction | {"_partial_": True}, "text": "${x}"}
+    fraction = {"_target_": "fractions.Fraction", "_args_": [1, 4]}
+    node = {"_target_": "builtins.dict", "a": [fraction], "b": fraction | {"_partial_": True}, "text": ["${x}"]}
     built = Component.from_dict("env", node).build()
-    assert (built["a"], built["b"](), built["text"]) == ([0.25], 0.25, "${x}")
+    assert (built["a"], built["b"](), built["text"]) == ([0.25], 0.25, ["${x}"])
     assert Component.from_dict("env", node | {"_recursive_": False}).build()["a"] == [fraction]

@@ -1,15 +1,14 @@
 """Compares stored configs, and knows which settings may change when a run is resumed."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-
-from rltrain.config.flat import flattened
 from rltrain.config.schema import DEVICE_KEYS, OPTIONAL_ARGUMENTS
 from rltrain.config.secrets import revealed, variables_in
 from rltrain.utils.budget import Budget
 from rltrain.utils.errors import RltrainError
+from rltrain.utils.trees import walk
 
 _OFFLINE_BUDGET = "data.updates, offline"
 _FREE = (
@@ -20,10 +19,36 @@ _FREE = (
     *(f"sampler.{name}" for name in ("address", "cpus_per_actor", "rounds_ahead", "weights_every_updates")),
 )
 """The keys and sections that do not change what is learned from a given step. The data is known by its hash."""
+INCIDENTAL = (
+    "device", "logger.", "sampler.mode", "sampler.num_workers", "sampler.env_timeout_seconds", "sampler.max_",
+    "sampler.address", "sampler.cpus_per_actor", "trainer.log_every", "trainer.checkpoint_every", "trainer.eval_every",
+    "trainer.eval_video", "trainer.compile", "trainer.threads", "tag",
+)  # fmt: skip
+"""The prefixes of the keys that do not change a score, apart from rounding."""
 
 
-def config_text(config: dict[str, Any]) -> str:
-    return OmegaConf.to_yaml(config)
+def _flattened(config: dict[str, Any]) -> dict[str, Any]:
+    """Null counts as not set. A derived gamma is shown as `auto`, since unlike a typed one it follows the time limit."""
+    flat = {".".join(map(str, path)): value for path, value in walk(config)}
+    return flat | {"agent.gamma": "auto"} if "agent.gamma" in flat.pop("derived", ()) else flat
+
+
+def settings_of(config: dict[str, Any]) -> dict[str, Any]:
+    """For showing. A built-in class goes by the name of its option, such as `agent: dqn`."""
+    flat = _flattened(config)
+    agent, optimizer = (_option_name(flat.pop(f"{section}._target_")) for section in ("agent", "optimizer"))
+    settings = {key: v for key, v in flat.items() if not (key.endswith("._target_") and str(v).startswith("rltrain."))}
+    return {"agent": agent, "buffer": buffer_option(config["buffer"]), "optimizer": optimizer} | settings
+
+
+def _option_name(target: str) -> str:
+    return target.rpartition(".")[2].lower() if target.startswith(("rltrain.", "torch.")) else target
+
+
+def buffer_option(buffer: Mapping[str, Any]) -> str:
+    if "epochs" in buffer:
+        return "rollout"
+    return "lap" if buffer.get("min_priority") else "per" if buffer.get("per") else "uniform"
 
 
 def check_same_run(saved: dict[str, Any], config: dict[str, Any], step: int, folder: Path) -> None:
@@ -61,7 +86,7 @@ def _is_same(key: str, before: Any, after: Any) -> bool:
 
 def flat_settings(config: dict[str, Any]) -> dict[str, Any]:
     """For comparing. NaN becomes text, so that it equals itself. Null counts as not set, except in an env's kwargs."""
-    flat = {key: "nan" if value != value else value for key, value in flattened(OPTIONAL_ARGUMENTS | config).items()}
+    flat = {key: "nan" if value != value else value for key, value in _flattened(OPTIONAL_ARGUMENTS | config).items()}
     if Budget.stored(config).is_offline:
         flat[_OFFLINE_BUDGET] = flat.pop("data.updates")
     return flat | {
