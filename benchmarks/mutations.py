@@ -29,7 +29,7 @@ NORMALIZER = "tests/networks/test_normalizer.py -k 'not policy and not rollout'"
 NATIVE = "tests/backends/test_native.py"
 READING = "tests/datasets/test_reading.py -k 'windows_end or stacked'"
 OFFLINE = "tests/datasets/test_learning.py -k 'by_hand or logged_choice or keeps_its_share'"
-ORACLE = "tests/replay/test_hindsight.py -k 'oracle and not sampler'"
+ORACLE = "tests/replay/test_hindsight.py -k oracle"
 BREAKS = [
     ("compiler: fuses past a reader", "backends/native/fusion.py", "(reads[access.storage] if is_write else [])", "[]", f"{NATIVE} -k any_mix"),
     ("compiler: frees too early", "backends/native/arena.py", "if last_use[storage] == position:", "if last_use[storage] <= position + 1:", f"{NATIVE} -k any_mix"),
@@ -38,8 +38,8 @@ BREAKS = [
     ("data: the share is the other part's", "replay/mixed.py", "round(self._share * n)", "round((1 - self._share) * n)", OFFLINE),
     ("data: no imitation", "agents/auto.py", "importance * batch.is_logged * gaps", "importance * 0 * gaps", OFFLINE),
     ("iql: the lower expectile", "learning/losses.py", "errors > 0, expectile", "errors < 0, expectile", OFFLINE),
-    ("hindsight: the old goal's end stands", "replay/hindsight.py", "        if ended.any():", "        if False:", ORACLE),
-    ("hindsight: the old window's last state", "replay/hindsight.py", "frames[size : size + count] = last_frames", "pass", ORACLE),
+    ("hindsight: the old goal's end stands", "replay/hindsight.py", "ends[ended] |= ~old_ends", "ends[ended] = True", ORACLE),
+    ("hindsight: the old n-step return's last state", "replay/hindsight.py", "frames[len(arrays.indices) + rows] = last_frames", "pass", ORACLE),
     ("SAC takes the higher critic", "agents/sac.py", ".amin(", ".amax(", BY_HAND),
     ("TD3 takes the higher critic", "agents/td3.py", ".amin(", ".amax(", BY_HAND),
     ("CrossQ takes the higher critic", "agents/crossq.py", ".amin(", ".amax(", BY_HAND),
@@ -56,12 +56,12 @@ BREAKS = [
     ("CrossQ's running means lag", "agents/crossq.py", "buffers | moved", "buffers", CROSSQ),
 
     ("replay: filling rows count", "replay/rollout.py", "= rows >= 0", "= 1", ROLLOUT),
-    ("replay: windows cross a truncation", "replay/kernels.py", "WINDOW_END if truncated[i] else 0", "0", TRANSITIONS),
-    ("replay: a block's cuts are ignored", "replay/buffer.py", "self.cut(own_envs[block.cut_before[step]])", "pass", TRANSITIONS),
+    ("replay: n-step returns cross a truncation", "replay/kernels.py", "EPISODE_END if truncated[i] else 0", "0", TRANSITIONS),
+    ("replay: a block's cuts are ignored", "replay/buffer.py", "ring.cut(own_envs[block.cut_before[step]])", "pass", TRANSITIONS),
     ("replay: dropped steps are stored", "replay/buffer.py", "block.dropped[step].any()", "False", TRANSITIONS),
-    ("replay: the largest priority is forgotten", "replay/buffer.py", "max(self._largest_leaf, largest)", "largest", PRIORITIES),
-    ("replay: beta restarts on a resume", "replay/buffer.py", 'state["priority_updates"]', "0", PRIORITIES),
-    ("replay: sums go stale", "replay/buffer.py", "self._tree.repair(slots, count)", "self._tree.repair(slots, 1)", DRIFT),
+    ("replay: the largest priority is forgotten", "replay/sampler.py", "max(self.largest, largest)", "largest", PRIORITIES),
+    ("replay: beta restarts on a resume", "replay/sampler.py", 'state["priority_updates"]', "0", PRIORITIES),
+    ("replay: sums go stale", "replay/sampler.py", "if self.alpha:", "if self.alpha and (count := 1):", DRIFT),
     ("replay: device priorities never fall", "replay/device_ops.py", "new > 0, new", "new > leaves, new", DRIFT),
 
     ("sampler: truncations are not recorded", "specs/trajectory.py", "= out.truncated", "= False", SAMPLER),

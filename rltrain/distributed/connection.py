@@ -1,24 +1,27 @@
-"""Starts a local Ray, or joins a cluster."""
+"""Starts a local Ray, or joins a cluster and ships the user's modules to it."""
 
 import atexit
 import contextlib
+import importlib.util
+import json
 import logging
 import os
+import re
 import shutil
 import signal
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from rltrain.distributed.shipping import shipping
-from rltrain.distributed.worker import REAL_HOME, USERS_FOLDER
-from rltrain.system.files import HOME_VARIABLE
-from rltrain.utils.errors import SettingError, describe
+from rltrain.distributed.worker import REAL_HOME, USERS_FOLDER, last_line
+from rltrain.system.files import HOME_VARIABLE, link_or_copy
+from rltrain.utils.errors import RltrainError, SettingError, describe
 from rltrain.utils.imports import keep_ray_local
-from rltrain.utils.trees import Tree
+from rltrain.utils.trees import Tree, leaves
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +62,7 @@ def _join(address: str, configs: Tree, options: dict[str, Any]) -> None:
     # Ray itself would keep trying for a quarter of an hour, deaf to Ctrl-C. A dead head leaves its address behind.
     if (parts := urlsplit(f"//{head.rpartition('//')[2]}")).port:
         socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
-    with shipping(configs) as runtime_env:
+    with _shipping(configs) as runtime_env:
         ray.init(address, runtime_env=runtime_env | {"env_vars": {USERS_FOLDER: os.getcwd()}}, **options)
 
 
@@ -74,3 +77,48 @@ def _home_with_a_cluster_file() -> Iterator[None]:
         yield
     finally:
         os.environ[HOME_VARIABLE] = os.environ.pop(REAL_HOME)
+
+
+@contextlib.contextmanager
+def _shipping(configs: Tree) -> Iterator[dict[str, Any]]:
+    """A `runtime_env` that gives the cluster's workers the user's modules."""
+    from ray.exceptions import RuntimeEnvSetupError
+
+    # `ray job submit --working-dir` has shipped the folder, and Ray refuses a second.
+    if "working_dir" in json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env", {}):
+        yield {}
+        return
+    # An env's levels or weights are often ignored by git.
+    os.environ["RAY_RUNTIME_ENV_IGNORE_GITIGNORE"] = "1"
+    modules = _local_modules(configs)
+    # Ray identifies a shipped folder by its contents and would miss a renamed package, so all go in one folder.
+    with tempfile.TemporaryDirectory() as folder:
+        for path in (*modules, *Path.cwd().glob(".rayignore")):
+            link_or_copy(path, Path(folder, path.name))
+        try:
+            # Hidden files, such as .env, often hold secrets.
+            yield {"working_dir": folder, "excludes": [".?*"]}
+        except RuntimeEnvSetupError as error:
+            # Ray goes on to advise .gitignore, which is turned off above.
+            cause = last_line(error).partition(" To exclude")[0]
+            raise RltrainError(
+                f"Ray could not ship {', '.join(sorted(module.name for module in modules))}. "
+                f"List what the nodes do not need in ./.rayignore. {cause}"
+            ) from None
+
+
+def _local_modules(configs: Tree) -> list[Path]:
+    """The current folder's files and packages; and its plain folders that were imported or that a config names."""
+    here = Path.cwd()
+    named = {match[1] for value in leaves(configs) if (match := re.match(r"(\w+)[.:]\w", str(value)))}
+    folders = [
+        path for path in here.iterdir() if path.name in {*named, *sys.modules} or (path / "__init__.py").exists()
+    ]
+    return [path for path in (*here.glob("*.py"), *folders) if _is_what_its_name_imports(path)]
+
+
+def _is_what_its_name_imports(path: Path) -> bool:
+    """Ray puts what it ships first on the path, where a stray `random.py` would break its workers."""
+    is_candidate = path.stem.isidentifier() and path.stem not in ("rltrain", "__main__")
+    spec = is_candidate and importlib.util.find_spec(path.stem)
+    return bool(spec and str(path) in (spec.origin, *(spec.submodule_search_locations or ())))

@@ -2,15 +2,15 @@
 
 import copy
 import math
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from rltrain.inspection.digests import state_digests
-from rltrain.replay.arguments import as_column, as_flat, checked_envs
-from rltrain.replay.per import PerConfig
-from rltrain.replay.priorities import Lap, PriorityRule, priorities_by, takes_ages
+from rltrain.replay.columns import as_column, as_flat, checked_envs
+from rltrain.replay.hindsight import Hindsight
+from rltrain.replay.per import Lap, PerConfig, PriorityRule, priorities_by, takes_ages
 from rltrain.replay.ring import NO_FLAGS, Ring, check_fits
 from rltrain.replay.sampler import PrioritySampler
 from rltrain.replay.views import Transitions
@@ -20,21 +20,6 @@ from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.utils.errors import SettingError
 from rltrain.utils.settings import Count, Fraction, Natural, NonNegative, Positive, Repeats, checked
 from rltrain.utils.trees import Array, Tree, leaves, tree_map
-
-
-class Transform(Protocol):
-    """Rewrites each batch once the view has filled it."""
-
-    rewards: list[float]
-    """The least and the most of the rewards that it has made up."""
-
-    def observe(self, block: TrajectoryBlock) -> None: ...
-
-    def apply(self, replay: "ReplayBuffer", frames: Array, out: TransitionBatch) -> None: ...
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 class ReplayBuffer:
@@ -76,7 +61,8 @@ class ReplayBuffer:
         self.sampler = PrioritySampler(size, per, seed)
         self.ring = Ring((observation_space, action_space), self.sampler, num_envs, n_step, frame_stack)
         self.view = Transitions()
-        self.transforms: list[Transform] = []
+        self.transforms: list[Hindsight] = []
+        """Each sees every block, and rewrites each batch once the view has filled it."""
         self._layout = BatchLayout(observation_space, action_space)
         if priority is not None and (min_priority or per is None):
             raise SettingError("priority", "needs a per, and no min_priority. Use buffer=per.")
@@ -106,7 +92,7 @@ class ReplayBuffer:
 
     @property
     def other_rewards(self) -> list[float]:
-        return [reward for transform in self.transforms for reward in transform.rewards]
+        return [reward for transform in self.transforms for reward in transform.rule.rewards]
 
     def add(
         self,
@@ -238,7 +224,7 @@ class ReplayBuffer:
         """All that drawing and new priorities change. It holds no transition."""
         state = self.sampler.state_dict(self.ring.filled)
         state["rule"] = self.priority.state_dict() if self.priority and hasattr(self.priority, "state_dict") else None
-        return state | {name: part for transform in self.transforms for name, part in transform.state_dict().items()}
+        return state | {transform.name: transform.rule.state_dict() for transform in self.transforms}
 
     def state_to_save(self) -> dict[str, Any]:
         return self.state_views() if type(self).state_dict is ReplayBuffer.state_dict else self.state_dict()
@@ -259,7 +245,7 @@ class ReplayBuffer:
         if state.get("rule") is not None and self.priority and hasattr(self.priority, "load_state_dict"):
             self.priority.load_state_dict(state["rule"])
         for transform in self.transforms:
-            transform.load_state_dict(state)
+            transform.rule.load_state_dict(state[transform.name])
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copying attribute by attribute would part the many NumPy views from their arrays."""

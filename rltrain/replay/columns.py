@@ -1,10 +1,11 @@
-"""The columns of the replay ring. Each owns the bytes that the kernels read."""
+"""The columns of the replay ring. Each owns the bytes that the kernels read, and what callers pass is checked here."""
 
 import mmap
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
 
 from rltrain.replay import kernels
@@ -58,15 +59,6 @@ class BatchBase:
         with open(str(saved.filename), "rb") as file:
             file.seek(saved.offset)
             file.readinto(self.buf[: len(saved)].reshape(saved.shape).data)
-
-    def grow_spare(self, size: int) -> None:
-        spare = np.zeros((size, self.m), np.uint8)
-        spare[: len(self.spare)] = self.spare
-        self.spare = spare
-
-    def set_aside(self, rows: Array, spare_rows: Array) -> None:
-        """Copies rows of the ring into the side pool."""
-        self.spare[spare_rows - self.n] = self.buf[rows]
 
 
 class ActBatch(BatchBase):
@@ -149,3 +141,25 @@ class MaskBatch(BatchBase):
 
     def empty(self, count: int) -> Array:
         return np.empty((count, self.size), np.bool_)
+
+
+def as_column(name: str, values: Any, dtype: Any, count: int) -> Array:
+    column: Array = np.ascontiguousarray(values, dtype)
+    if column.size != count:
+        raise ValueError(f"{name} must have one value for each of the {count} envs, not shape {column.shape}.")
+    return column if column.ndim == 1 else column.reshape(-1)
+
+
+def as_flat(values: Any) -> Array:
+    if isinstance(values, torch.Tensor):
+        values = (values.float() if values.dtype is torch.bfloat16 else values).numpy(force=True)
+    array: Array = np.asarray(values)
+    return array if array.ndim == 1 else array.reshape(-1)
+
+
+def checked_envs(env_ids: Any, num_envs: int) -> Array:
+    envs = as_flat(env_ids)
+    valid = not envs.size or (envs.dtype.kind in "iu" and envs.min() >= 0 and envs.max() < num_envs)
+    if not valid or len(set(envs.tolist())) != len(envs):
+        raise ValueError(f"env_ids must be different whole numbers from 0 to {num_envs - 1}, not {envs}.")
+    return envs.astype(np.int64)

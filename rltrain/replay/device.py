@@ -6,6 +6,7 @@ a checkpoint is the same wherever it was made. Only the priorities have their tr
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from rltrain.backends.steps import Step
 from rltrain.replay import device_ops as ops
 from rltrain.replay.buffer import ReplayBuffer
 from rltrain.replay.columns import BatchBase
-from rltrain.replay.priorities import Lap
+from rltrain.replay.per import Lap
 from rltrain.specs.batch import TransitionBatch, fields_of
 from rltrain.utils.trees import Array, Tree, tree_map
 
@@ -30,17 +31,22 @@ class DeviceReplay:
         self.on_move: Callable[[], None] = lambda: None
         """Called when the tables have moved, so that the steps must be bound again."""
         self._size, self._copied_heads = host.ring.size, host.ring.all_envs
+        self.gamma = host.gamma
         width = math.isqrt(self._size) + 1
         self.priorities = {
             "leaves": torch.zeros(width, width, dtype=torch.float64, device=device),
             # No scalar, since on the CPU `torch.compile` drops writes to a float64 scalar.
             "largest": torch.ones(1, dtype=torch.float64, device=device),
-            # A batch with a NaN or infinite TD error sets this, and changes no priority.
             "has_diverged": torch.zeros((), dtype=torch.bool, device=device),
         }
+        self.has_diverged = self.priorities["has_diverged"]
+        """A batch with a NaN or infinite TD error sets this, and changes no priority."""
         self._step_table = torch.zeros(self._size, 4, dtype=torch.float64, device=device)
         self._action_table = self._table_for(host.ring.actions, self._size)
         self._frame_tables: list[Tensor] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._host, name)
 
     def empty_batch(self, n: int, has_masks: bool = False) -> TransitionBatch:
         on_host = self._host.empty_batch(n, has_masks)
@@ -59,32 +65,43 @@ class DeviceReplay:
             Step("the priorities", self.reprioritized, results, priorities, (results, priorities)),
         )
 
-    def feed_draw(self) -> None:
-        """Call before each run of the draw's step."""
+    def sample(self, n: int, out: TransitionBatch) -> None:
+        """Only prepares the draw's step, which fills `out` when it next runs."""
         self.copy_changes()
         feed = self._feed.numpy()
         self._sampler.random.random(out=feed[:-1])
         feed[-1] = self._host.beta
 
-    def fetch_priorities(self) -> None:
-        """Call before the host's buffer is saved or described."""
-        self.copy_changes()
-        self._sampler.leaves[:] = self.priorities["leaves"].view(-1)[: self._size].numpy(force=True)
-        self._sampler.largest = self.priorities["largest"].item()
+    def update_priorities(self, indices: Any, td_errors: Any) -> None:
+        """The priorities' step has written them, so only beta's clock is left to advance."""
+        self._sampler.updates += 1
 
-    def reload(self) -> None:
-        """Call after the host's buffer has loaded a state."""
+    def statistics(self, batch: TransitionBatch | None = None) -> dict[str, float]:
+        self.fetch_priorities()
+        return self._host.statistics(batch)
+
+    def state_to_save(self) -> dict[str, Any]:
+        self.fetch_priorities()
+        return self._host.state_to_save()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        ReplayBuffer.load_state_dict(self._host, state)
         self._copied_heads, self._ring.has_changed = self._ring.all_envs, True
         self.copy_changes()
         self.priorities["leaves"].view(-1)[: self._size] = self._upload(self._sampler.leaves)
         self.priorities["largest"].fill_(self._sampler.largest)
+
+    def fetch_priorities(self) -> None:
+        self.copy_changes()
+        self._sampler.leaves[:] = self.priorities["leaves"].view(-1)[: self._size].numpy(force=True)
+        self._sampler.largest = self.priorities["largest"].item()
 
     def _draw(self, feed: Tensor, like: dict[str, Tree]) -> dict[str, Tree]:
         leaves = self.priorities["leaves"]
         slots = ops.draw(leaves, feed[:-1])
         ahead = torch.arange(self._ring.n_step, device=self._device) * self._ring.num_envs
         steps = self._step_table[(slots[:, None] + ahead) % self._size]
-        rewards, dones, discounts, last_frames = ops.n_step_returns(steps, self._host.gamma, self._host.reward_clip)
+        rewards, dones, discounts, last_frames = ops.n_step_returns(steps, self.gamma, self._host.reward_clip)
         drawn = {"rewards": rewards, "dones": dones, "discounts": discounts, "indices": steps[:, 0, ops.INDEX].long()}
         drawn["weights"] = ops.importance(leaves, slots, feed[-1], self._sampler.weighs_in_batch)
         drawn["actions"] = _rows_of(self._action_table, slots, like["actions"])

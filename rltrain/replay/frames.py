@@ -157,7 +157,7 @@ class FrameStore:
     def _set_aside(self, slots: Array, link_from_step: bool) -> Array:
         addresses = np.array([self._free.pop() for _ in slots], np.int64)
         for column in self.columns:
-            column.set_aside(slots, addresses)
+            column.spare[addresses - self._size] = column.buf[slots]
         if self._stack > 1:
             self.previous[addresses] = self.previous[slots]
         if link_from_step:
@@ -183,7 +183,7 @@ class FrameStore:
         wanted = int(used.sum() * 1.125) + count + self._size // 512
         if wanted > pool_size:
             for column in self.columns:
-                column.grow_spare(wanted)
+                column.spare = np.pad(column.spare, ((0, wanted - pool_size), (0, 0)))
             if self._stack > 1:
                 self.previous = np.concatenate([self.previous, np.zeros(wanted - pool_size, np.int32)])
             used = np.concatenate([used, np.zeros(wanted - pool_size, np.bool_)])

@@ -164,12 +164,13 @@ class GoalRule:
             )
 
     def _track_flags(self, info: dict[str, Array], distances: Array) -> None:
-        """For each number in `info`: how often it was set, its farthest distance to the goal then, and its nearest else."""
+        """For each number in `info`: how often it was set and not, the goal's largest distance when set, and least when not."""
         for name in (name for name in info if name + KIND in info and info[name].ndim == 1):
-            count, farthest, nearest = self._evidence["flags"].get(name, (0, 0.0, math.inf))
+            count, others, farthest, nearest = self._evidence["flags"].get(name, (0, 0, 0.0, math.inf))
             is_set = info[name] != 0
             farthest, nearest = distances[is_set].max(initial=farthest), distances[~is_set].min(initial=nearest)
-            self._evidence["flags"][name] = count + int(is_set.sum()), float(farthest), float(nearest)
+            counts = count + int(is_set.sum()), others + int((~is_set).sum())
+            self._evidence["flags"][name] = *counts, float(farthest), float(nearest)
 
     def _without_goal_flags(self, info: dict[str, Array]) -> dict[str, Array]:
         """A flag of success is true of the real goal alone, so the functions never get one.
@@ -178,8 +179,8 @@ class GoalRule:
         check of real steps.
         """
         hidden = {f"{INFO}is_success", f"{INFO}success"}
-        for name, (count, farthest, nearest) in self._evidence["flags"].items():
-            if count >= _ENDINGS_OF_EVIDENCE and farthest < nearest < math.inf:
+        for name, (count, others, farthest, nearest) in self._evidence["flags"].items():
+            if count >= _ENDINGS_OF_EVIDENCE and others >= _STEPS_OF_EVIDENCE and farthest < nearest:
                 hidden.add(name)
         return {name: column for name, column in info.items() if name not in hidden}
 

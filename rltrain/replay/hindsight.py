@@ -1,6 +1,6 @@
 """Hindsight experience replay (Andrychowicz et al. 2017) with its "future" goals, as a transform of a drawn batch."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -28,14 +28,16 @@ class Hindsight:
     the goal that it was last drawn with. A sequence gets one goal for all its steps, since its memory reads them all.
     """
 
+    name = "goal_rule"
+
     def __init__(self, rule: GoalRule, is_logged: bool = False) -> None:
-        self._rule, self._is_logged, self.rewards = rule, is_logged, rule.rewards
+        self.rule, self._is_logged = rule, is_logged
 
     def observe(self, block: TrajectoryBlock) -> None:
-        self._rule.observe(block, self._is_logged)
+        self.rule.observe(block, self._is_logged)
 
     def apply(self, replay: "ReplayBuffer", frames: Array, out: TransitionBatch) -> None:
-        rule, n = self._rule, len(out.indices)
+        rule, n = self.rule, len(out.indices)
         if not rule.is_trusted or (self._is_logged and not rule.fits_logs):
             return
         groups, count = n, round(rule.share * n)
@@ -50,12 +52,6 @@ class Hindsight:
             self._relabel(replay, frames, rows, rows % groups, out)
         except SettingError as error:
             rule.give_up(error.problem)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"goal_rule": self._rule.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._rule.load_state_dict(state["goal_rule"])
 
     def _relabel(self, replay: "ReplayBuffer", frames: Array, rows: Array, groups: Array, out: TransitionBatch) -> None:
         """The `rows` of one group share a goal, which is drawn for the first of them. Those come first in `rows`."""
@@ -86,14 +82,14 @@ class Hindsight:
         """Each step's reward under its new goal, and whether it ends the episode. Each keeps its own `info`."""
         slots, achieved = steps["index"] % ring.size, ring.frames.column_at(ACHIEVED_GOAL).sample(steps["next_frame"])
         info = {name: column.sample(slots) for name, column in ring.extras.items() if name.startswith(INFO)}
-        rewards, ends = self._rule.outcomes(achieved, goals, info)
+        rewards, ends = self.rule.outcomes(achieved, goals, info)
         if (ended := (steps["flags"] & kernels.TERMINATED).astype(np.bool_)).any():
             old_goals = ring.frames.column_at(DESIRED_GOAL).sample(slots[ended])
             info = {name: column[ended] for name, column in info.items()}
-            old_rewards, old_ends = self._rule.outcomes(achieved[ended], old_goals, info)
+            old_rewards, old_ends = self.rule.outcomes(achieved[ended], old_goals, info)
             # A termination that the old goal explains is as a time limit to the new one. Any other stands.
             ends[ended] |= ~old_ends
-            rewards[ended] -= self._rule.crash_penalties(steps["reward"][ended], old_rewards)
+            rewards[ended] -= self.rule.crash_penalties(steps["reward"][ended], old_rewards)
         return rewards, ends
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from rltrain.replay.arguments import as_flat
 from rltrain.replay.buffer import ReplayBuffer
+from rltrain.replay.columns import as_flat
 from rltrain.specs.batch import FIRST_LOGGED_INDEX, MEMORIES, TransitionBatch, fields_of, new_sequences
 from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.utils.trees import Array, leaves, tree_map

@@ -37,7 +37,7 @@ from rltrain.storage.folder import RunFolder, config_file_text
 from rltrain.training.diagnosis import Diagnosis
 from rltrain.training.evaluation_envs import own_randomness
 from rltrain.training.held_out import HeldOutScorer
-from rltrain.training.learners import ReplayLearner
+from rltrain.training.learner import Learner
 from rltrain.training.loop import Trainer
 from rltrain.training.rounds import Rounds
 from rltrain.training.schedule import Schedule
@@ -63,7 +63,6 @@ class Parts:
     model: Model
     description: dict[str, Any]
     buffer: Any
-    learner_class: type[ReplayLearner]
     scorer_for: Callable[[Executor], Scorer | None] = lambda _: None
 
 
@@ -113,7 +112,7 @@ def build_trainer(
     executor = build_executor(config, model, cleanup)
     generators = {name: np.random.default_rng(derive_seed(config.seed, name)) for name in ("acting", "learning")}
     source = build_source(config, run.sampler, model, run.description, executor, generators["acting"], cleanup)
-    learner = run.learner_class(run.buffer, model, executor, generators["learning"], settings)
+    learner = Learner(run.buffer, model, executor, generators["learning"], settings)
     adapts_gamma = "agent.gamma" in config.derived and hasattr(run.buffer, "gamma")
     discount = TimeLimitDiscount(model.agent.gamma, learner.set_gamma) if adapts_gamma else None
     score = run.core.score if run.core else "inner"
@@ -176,7 +175,7 @@ def _open(
     elif core:
         core.records_info = False
     model = new_model(config, spec, has_masks, "cpu" if is_dry else config.device, policy)
-    buffer, learner_class = None, ReplayLearner
+    buffer = None
     try:
         check_sizes(config, model)
     except SettingError:
@@ -184,7 +183,7 @@ def _open(
             raise
     else:
         if not config.is_offline:
-            buffer, learner_class = build_buffer(config, model, rule, may_use_device=not is_dry)
+            buffer = build_buffer(config, model, rule, may_use_device=not is_dry)
     description = describe_built(config, model, core.traits.wrappers if core else ())
     if checkpoint:
         checkpoint["inexact"] += _load_saved_weights(model, checkpoint["policy"])
@@ -192,7 +191,7 @@ def _open(
         load_initial_weights(model, policy)
         if not is_dry:
             warn_of_other_settings(policy, description)
-    return Parts(config, sampler, core, data, rule, model, description, buffer, learner_class)
+    return Parts(config, sampler, core, data, rule, model, description, buffer)
 
 
 def _start_envs(config: Config, cleanup: contextlib.ExitStack, is_new: bool) -> DirectSampler:

@@ -10,11 +10,11 @@ import torch
 from rltrain.config.schema import Config
 from rltrain.learning.model import Model
 from rltrain.replay.buffer import ReplayBuffer, load_kernels
+from rltrain.replay.device import DeviceReplay
 from rltrain.replay.goals import GoalRule
 from rltrain.replay.parts import compose
 from rltrain.replay.ring import bytes_per_row
 from rltrain.specs.spaces import EnvSpec
-from rltrain.training.learners import DeviceReplayLearner, ReplayLearner, RolloutLearner
 from rltrain.utils.errors import SettingError
 from rltrain.utils.seeding import derive_seed
 
@@ -24,10 +24,8 @@ log = logging.getLogger(__name__)
 _SHARE_OF_DEVICE = 0.6
 
 
-def build_buffer(
-    config: Config, model: Model, rule: GoalRule | None, may_use_device: bool
-) -> tuple[Any, type[ReplayLearner]]:
-    """For the steps that the run takes itself, with the class that learns from it."""
+def build_buffer(config: Config, model: Model, rule: GoalRule | None, may_use_device: bool) -> Any:
+    """For the steps that the run takes itself."""
     supplied = _supplied(config, model, "buffer") | {"num_envs": config.sampler.num_envs}
     buffer = compose(config.buffer.for_constructor.build(**supplied), model.memory_size, rule)
     for name in ("gamma", "num_envs"):
@@ -38,10 +36,10 @@ def build_buffer(
                 "**kwargs, and pass them on.",
             )
     if model.agent.is_on_policy:
-        return buffer, RolloutLearner
+        return buffer
     load_kernels()
     is_on_device = may_use_device and not rule and _goes_on_device(config, model.spec)
-    return buffer, DeviceReplayLearner if is_on_device else ReplayLearner
+    return DeviceReplay(buffer, model.device) if is_on_device else buffer
 
 
 def build_data_buffer(

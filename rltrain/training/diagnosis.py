@@ -16,7 +16,7 @@ from rltrain.sampler.episodes import Episode
 from rltrain.specs.batch import TransitionBatch
 from rltrain.specs.spaces import leaf_name, space_tree
 from rltrain.specs.trajectory import TrajectoryBlock
-from rltrain.training.protocols import Learner
+from rltrain.training.learner import Learner
 from rltrain.utils.numbers import significant
 from rltrain.utils.trees import Array, descend, walk
 

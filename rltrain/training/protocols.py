@@ -1,22 +1,13 @@
-"""What the loop asks of its parts. It knows no class that implements these."""
+"""What the loop asks of its source of experience, which is a sampler in this process or Ray's actors."""
 
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from rltrain.backends.executor import Executor
 from rltrain.envs.info import InfoTotals
 from rltrain.sampler.episodes import Episode
-from rltrain.specs.batch import TransitionBatch
 from rltrain.specs.trajectory import TrajectoryBlock
-
-
-class Resumable(Protocol):
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: dict[str, Any]) -> list[str]:
-        """Returns the reasons, if any, why it will not go on exactly as it would have."""
 
 
 class CollectionPlan(Protocol):
@@ -40,7 +31,7 @@ class CollectionStats:
     scalars: dict[str, float] = field(default_factory=dict)
 
 
-class ExperienceSource(Resumable, Protocol):
+class ExperienceSource(Protocol):
     env_steps: int
     block: TrajectoryBlock
     """The last round."""
@@ -56,28 +47,7 @@ class ExperienceSource(Resumable, Protocol):
     def counts(self) -> Counter[str]:
         """The run's `episodes`, `env_restarts` and `engine_faults` so far."""
 
+    def state_dict(self) -> dict[str, Any]: ...
 
-class Learner(Resumable, Protocol):
-    executor: Executor
-    updates: int
-    needs_whole_rounds: bool
-    reward_clip: float
-    seconds: dict[str, float]
-    """Where its time went. The loop reads and clears these."""
-
-    def store(self, block: TrajectoryBlock) -> None: ...
-
-    def updates_due(self, env_steps: int, data_updates: int) -> int: ...
-
-    def set_gamma(self, gamma: float) -> None: ...
-
-    def other_rewards(self) -> list[float]:
-        """The least and the most of those that it learns from, and that no block had."""
-
-    def update(self, progress: float) -> None:
-        """Raises `DivergedError` if it sees NaN or infinity."""
-
-    def is_finite(self) -> bool: ...
-
-    def drain(self) -> tuple[TransitionBatch | None, dict[str, float]]:
-        """The last batch, if one was drawn since the last call, and scalars to log."""
+    def load_state_dict(self, state: dict[str, Any]) -> list[str]:
+        """Returns the reasons, if any, why it will not go on exactly as it would have."""

@@ -11,7 +11,8 @@ import torch
 from rltrain.learning.model import Model
 from rltrain.training.diagnosis import Diagnosis
 from rltrain.training.figures import episode_means
-from rltrain.training.protocols import CollectionStats, ExperienceSource, Learner
+from rltrain.training.learner import Learner
+from rltrain.training.protocols import CollectionStats, ExperienceSource
 from rltrain.training.schedule import Schedule
 from rltrain.training.time_limit import TimeLimitDiscount
 from rltrain.utils.errors import DivergedError, EnvError
@@ -113,7 +114,7 @@ class Rounds:
 
     def _collect(self, pause: Callable[[], bool]) -> bool:
         self.phase, started = "collecting", time.perf_counter()
-        self.last_step = math.inf if self.learner.needs_whole_rounds else self.schedule.stop.length
+        self.last_step = math.inf if self.learner.is_on_policy else self.schedule.stop.length
         try:
             is_complete = self.source.collect(self, pause)
         except EnvError:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Protocol, Self, TypeAlias
 
 from rltrain.config.schema import TrainerSettings
-from rltrain.training.protocols import ExperienceSource, Learner
+from rltrain.training.learner import Learner
+from rltrain.training.protocols import ExperienceSource
 from rltrain.utils.budget import Budget
 
 Clock: TypeAlias = Callable[[], float]

@@ -25,7 +25,7 @@ from rltrain.policy.models import build_model, describe_model
 from rltrain.replay.device import DeviceReplay
 from rltrain.specs.batch import fields_of
 from rltrain.storage.checkpoints import Checkpoints
-from rltrain.training.learners import DeviceReplayLearner, RolloutLearner
+from rltrain.training.learner import Learner
 from rltrain.utils.trees import leaves, tree_map
 
 
@@ -134,10 +134,8 @@ def test_no_graph_is_destroyed_before_its_run_ends_nor_outlives_it(train, monkey
     monkeypatch.setattr("rltrain.run.replay.free_bytes", lambda _: 10**8)
     monkeypatch.setattr("rltrain.run.model.GpuExecutor", MockCapture)
     # The update is bound again, as when replay's tables move.
-    store = DeviceReplayLearner.store
-    monkeypatch.setattr(
-        DeviceReplayLearner, "store", lambda self, block: (self.on_device.on_move(), store(self, block))
-    )
+    store = Learner.store
+    monkeypatch.setattr(Learner, "store", lambda self, block: (self.buffer.on_move(), store(self, block)))
     with collector_off():
         assert train("trainer.total_steps=8").status == 0
         assert [graph for graph in graphs if graph()] == []
@@ -189,9 +187,9 @@ class Recurrent(torch.nn.Module):
 
 @pytest.mark.parametrize("has_rnn", [False, True])
 def test_an_rnn_trains_without_cudnn(train, device, monkeypatch, has_rnn):
-    seen, update = set(), RolloutLearner.update
+    seen, update = set(), Learner.update
     monkeypatch.setitem(sys.modules, "mine", SimpleNamespace(Recurrent=Recurrent))
-    monkeypatch.setattr(RolloutLearner, "update", lambda *both: seen.add(torch.backends.cudnn.enabled) or update(*both))
+    monkeypatch.setattr(Learner, "update", lambda *both: seen.add(torch.backends.cudnn.enabled) or update(*both))
     network = "network._target_=mine.Recurrent network.hidden=null" if has_rnn else ""
     run = train(f"agent=ppo device={device} trainer.total_steps=40", network)
     assert (run.status, seen, torch.backends.cudnn.enabled) == (0, {not has_rnn}, True), run.err

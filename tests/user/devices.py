@@ -26,7 +26,7 @@ class Stepwise(ReplayBuffer):
 
     def sample(self, n):
         batch = self.on_device.empty_batch(n, bool(self.ring.frames.mask_size))
-        self.on_device.feed_draw()
+        self.on_device.sample(n, batch)
         draw, _ = self.on_device.steps_around(batch, batch.rewards)
         draw.moved({id(draw.inputs["feed"]): draw.inputs["feed"].to(self.device)}, {}).run_eagerly()
         return TransitionBatch(**tree_map(torch.Tensor.cpu, fields_of(batch)))
@@ -38,7 +38,7 @@ class Stepwise(ReplayBuffer):
             self.on_device.priorities, self.on_device.reprioritized(indices.to(self.device), td_errors.to(self.device))
         )
         self.sampler.updates += 1
-        if self.on_device.priorities["has_diverged"]:
+        if self.on_device.has_diverged:
             raise DivergedError("A TD error is NaN or infinite.")
 
     def state_views(self):
@@ -46,8 +46,7 @@ class Stepwise(ReplayBuffer):
         return super().state_views()
 
     def load_state_dict(self, state):
-        super().load_state_dict(state)
-        self.on_device.reload()
+        self.on_device.load_state_dict(state)
 
 
 def replay_class(kind):

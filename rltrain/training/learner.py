@@ -1,4 +1,4 @@
-"""The `Learner` for replay, and its variants for a rollout and for replay on a device."""
+"""The learner: stores each round in a buffer, says how many updates are due, and does them."""
 
 import math
 import time
@@ -16,13 +16,10 @@ from rltrain.specs.batch import TransitionBatch
 from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.training.updater import Updater
 from rltrain.utils.errors import DivergedError
-from rltrain.utils.trees import Array
 
 
-class ReplayLearner:
-    """Its `buffer` is a `ReplayBuffer`, or anything with the same methods, as `MixedReplay` has."""
-
-    needs_whole_rounds = False
+class Learner:
+    """Its `buffer` is a `RolloutBuffer`, a `ReplayBuffer`, or one of the wrappers `MixedReplay` and `DeviceReplay`."""
 
     @own_torch_settings()
     def __init__(
@@ -30,9 +27,10 @@ class ReplayLearner:
     ) -> None:
         self.buffer, self._model, self.executor, self._settings = buffer, model, executor, settings
         self.updates = self._reported_updates = 0
-        self.reward_clip = buffer.reward_clip
+        self.reward_clip, self.is_on_policy = buffer.reward_clip, model.agent.is_on_policy
         self.seconds = {"sample": 0.0, "update": 0.0}
-        self._batch = self._empty_batch()
+        """Where its time went. The loop reads and clears these."""
+        self._batch = buffer.empty_batch(settings.batch_size, model.has_masks)
         self._updater = Updater(model, self._batch, executor, random, settings.bf16)
         self._bind()
 
@@ -43,31 +41,40 @@ class ReplayLearner:
         self.buffer.add_block(block)
 
     def updates_due(self, env_steps: int, data_updates: int) -> int:
+        if self.is_on_policy:
+            return int(self.buffer.batches_left)
         due = data_updates + self._settings.replay_updates_by(env_steps) - self.updates
         return due if self.buffer.can_sample else 0
 
     def update(self, progress: float) -> None:
         started = time.perf_counter()
-        self._draw()
+        self.buffer.sample(self._settings.batch_size, self._batch)
         drawn = time.perf_counter()
         td_errors = self._updater.update(progress, self.updates)
         updated = time.perf_counter()
-        self._take_td_errors(td_errors)
+        if not self.is_on_policy:
+            self.buffer.update_priorities(self._updater.indices, td_errors)
+        elif not math.isfinite(np.vdot(td_errors, td_errors)):
+            raise DivergedError("A TD error is NaN or infinite.")
         self.updates += 1
         self.seconds["update"] += updated - drawn
         self.seconds["sample"] += time.perf_counter() - updated + drawn - started
 
     def set_gamma(self, gamma: float) -> None:
         self.buffer.gamma = self._model.agent.gamma = gamma
+        if isinstance(self.buffer, DeviceReplay):
+            # Gamma is a constant of the traced draw.
+            self._bind()
 
     def other_rewards(self) -> list[float]:
+        """The least and the most of the rewards that it learns from, and that no round had."""
         return list(getattr(self.buffer, "other_rewards", ()))
 
     def is_finite(self) -> bool:
-        return self._model.is_finite()
+        return self._model.is_finite() and not getattr(self.buffer, "has_diverged", False)
 
     def drain(self) -> tuple[TransitionBatch | None, dict[str, float]]:
-        # The batch describes the buffer only if it was drawn since the last call, in this process.
+        """The last batch, if this process has drawn one since the last call, and scalars to log."""
         batch = self._batch if self.updates > self._reported_updates else None
         self._reported_updates = self.updates
         scalars = {f"replay/{name}": value for name, value in self.buffer.statistics(batch).items()}
@@ -97,70 +104,11 @@ class ReplayLearner:
         lost = [] if state["unsaved"] is None else changed_names(state["unsaved"], self.buffer.unsaved_state())
         return [*self.executor.unsaved_state, *(f"{name} is in no state_dict, and was not saved" for name in lost[:3])]
 
-    def _empty_batch(self) -> TransitionBatch:
-        batch: TransitionBatch = self.buffer.empty_batch(self._settings.batch_size, self._model.has_masks)
-        return batch
-
     def _bind(self) -> None:
+        if isinstance(self.buffer, DeviceReplay):
+            self._updater.bind(around=self.buffer.steps_around(self._batch, self._updater.td_errors))
+            self.buffer.on_move = self._bind
+            return
         self._updater.bind()
-
-    def _draw(self) -> None:
-        self.buffer.sample(self._settings.batch_size, self._batch)
-
-    def _take_td_errors(self, td_errors: Array) -> None:
-        self.buffer.update_priorities(self._updater.indices, td_errors)
-
-
-class RolloutLearner(ReplayLearner):
-    # A rollout cut short would give a last update unlike all the others.
-    needs_whole_rounds = True
-
-    def updates_due(self, env_steps: int, data_updates: int) -> int:
-        return int(self.buffer.batches_left)
-
-    def _bind(self) -> None:
-        super()._bind()
-        self.buffer.assess = self._updater.bind_assessment()
-
-    def _take_td_errors(self, td_errors: Array) -> None:
-        if not math.isfinite(np.vdot(td_errors, td_errors)):
-            raise DivergedError("A TD error is NaN or infinite.")
-
-
-class DeviceReplayLearner(ReplayLearner):
-    """Each update's program also draws its batch and writes its priorities."""
-
-    def set_gamma(self, gamma: float) -> None:
-        super().set_gamma(gamma)
-        # Gamma is a constant of the traced draw.
-        self._bind()
-
-    def is_finite(self) -> bool:
-        return super().is_finite() and not self.on_device.priorities["has_diverged"]
-
-    def drain(self) -> tuple[TransitionBatch | None, dict[str, float]]:
-        self.on_device.fetch_priorities()
-        return super().drain()
-
-    def state_dict(self) -> dict[str, Any]:
-        self.on_device.fetch_priorities()
-        return super().state_dict()
-
-    def load_state_dict(self, state: dict[str, Any]) -> list[str]:
-        reasons = super().load_state_dict(state)
-        self.on_device.reload()
-        return reasons
-
-    def _empty_batch(self) -> TransitionBatch:
-        self.on_device = DeviceReplay(self.buffer, self._model.device)
-        return self.on_device.empty_batch(self._settings.batch_size, self._model.has_masks)
-
-    def _bind(self) -> None:
-        self._updater.bind(around=self.on_device.steps_around(self._batch, self._updater.td_errors))
-        self.on_device.on_move = self._bind
-
-    def _draw(self) -> None:
-        self.on_device.feed_draw()
-
-    def _take_td_errors(self, td_errors: Array) -> None:
-        self.buffer.sampler.updates += 1
+        if self.is_on_policy:
+            self.buffer.assess = self._updater.bind_assessment()
