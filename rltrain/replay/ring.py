@@ -124,9 +124,10 @@ class Ring:
         self.heads[:], self._waiting[:], self._in_lockstep = state["heads"], state["waiting"], state["in_lockstep"]
 
     def _append(self, envs: Array, outcome: tuple[Array, ...]) -> None:
+        rewards, terminated, truncated, same_seat = outcome
         sampler, self.has_changed = self._sampler, True
         count = kernels.append(
-            self.steps, self.heads, self._waiting, sampler.leaves, envs, *outcome,
+            self.steps, self.heads, self._waiting, sampler.leaves, envs, rewards, terminated, truncated, same_seat,
             self.capacity, self.n_step, sampler.largest, self._touched,
         )  # fmt: skip
         sampler.repair(self._touched, count)

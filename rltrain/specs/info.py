@@ -25,7 +25,7 @@ class InfoReadError(Exception):
 
 def numeric_info(info: Mapping[Any, Any], prefix: str = INFO) -> dict[str, Array]:
     """The numbers and small numeric arrays in `info`, at any depth, by column name."""
-    columns = {}
+    columns: dict[str, Array] = {}
     for key, value in info.items():
         name = prefix + quote(str(key), safe="")
         if isinstance(value, Mapping):
@@ -47,7 +47,7 @@ def infos_from(columns: Mapping[str, Array], count: int) -> list[dict[str, Any]]
         *parents, key = map(unquote, name.removeprefix(INFO).split("/"))
         for kind, dtype in _DTYPES.items():
             rows = np.flatnonzero(columns[name + KIND] == kind)
-            values = columns[name][rows].astype(dtype)
+            values: Array = columns[name][rows].astype(dtype)
             for row, value in zip(rows.tolist(), values.tolist() if values.ndim == 1 else values, strict=True):
                 node = infos[row]
                 for parent in parents:

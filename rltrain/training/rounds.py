@@ -114,6 +114,7 @@ class Rounds:
 
     def _collect(self, pause: Callable[[], bool]) -> bool:
         self.phase, started = "collecting", time.perf_counter()
+        # A rollout cut short would give a last update unlike all the others.
         self.last_step = math.inf if self.learner.is_on_policy else self.schedule.stop.length
         try:
             is_complete = self.source.collect(self, pause)
