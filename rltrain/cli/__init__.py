@@ -12,33 +12,38 @@ from rltrain.system.terminal import outlive_closed_output
 from rltrain.utils.errors import RltrainError
 from rltrain.utils.imports import search_current_folder
 
-_COMMANDS = {"resume": "resume", "eval": "evaluate", "report": "report", "export": "export", "record": "record"}
+_COMMANDS = {
+    "resume": "train.resume",
+    "report": "report.report",
+    "eval": "policies.evaluate",
+    "record": "policies.record",
+    "export": "policies.export",
+}
 
 
 def main() -> None:
     outlive_closed_output()
     try:
-        status = _run(sys.argv[1:])
+        _run(sys.argv[1:])
     except (RltrainError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
-        status = 1
+        sys.exit(1)
     except Stopped as stop:
-        status = stop.status
+        sys.exit(stop.status)
     except KeyboardInterrupt:
-        status = 130
-    sys.exit(status)
+        sys.exit(130)
+    sys.exit(0)
 
 
-def _run(arguments: list[str]) -> int:
+def _run(arguments: list[str]) -> None:
     if arguments in (["--help"], ["-h"]):
         # Hydra would print the same, after seconds of listing every config.
         print(yaml.safe_load((CONF / "hydra/help/rltrain.yaml").read_text("utf-8"))["template"])
-        return 0
-    if "--version" in arguments:
+    elif "--version" in arguments:
         print("rltrain", import_module("importlib.metadata").version("rltrain"))
-        return 0
-    search_current_folder()
-    show_messages()
-    command = _COMMANDS[arguments.pop(0)] if arguments and arguments[0] in _COMMANDS else "train"
-    status: int = import_module(f"rltrain.cli.{command}").main(arguments)
-    return status
+    else:
+        search_current_folder()
+        show_messages()
+        command = _COMMANDS[arguments.pop(0)] if arguments and arguments[0] in _COMMANDS else "train.train"
+        module, function = command.split(".")
+        getattr(import_module(f"rltrain.cli.{module}"), function)(arguments)

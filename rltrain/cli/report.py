@@ -18,7 +18,7 @@ from rltrain.utils.settings import check
 _MOST_ROWS = 30
 
 
-def main(arguments: list[str]) -> int:
+def report(arguments: list[str]) -> None:
     description = "Compares runs, grouped over seeds. Writes a page, SVG figures and CSV files into the first DIR."
     parser = argparse.ArgumentParser("rltrain report", description=description)
     parser.add_argument("folders", metavar="DIR", nargs="+", type=Path, help="a run, a sweep, or any folder above them")
@@ -30,14 +30,13 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_intermixed_args(arguments)
     threshold = check("--threshold", options.threshold, float | None)
     folders = [folder.expanduser() for folder in options.folders]
-    report = Report(folders, threshold, options.ranges and read_ranges(options.ranges.expanduser()))
-    ending = _write(report, folders[0])
+    result = Report(folders, threshold, options.ranges and read_ranges(options.ranges.expanduser()))
+    ending = _write(result, folders[0])
     if options.json:
-        print(json.dumps(report.to_json()))
+        print(json.dumps(result.to_json()))
     else:
-        _print(report)
+        _print(result)
     print(ending, file=sys.stderr if options.json else sys.stdout)
-    return 0
 
 
 def _write(report: Report, folder: Path) -> str:

@@ -1,28 +1,71 @@
-"""`rltrain [overrides]` and `rltrain -m [overrides]`: Hydra composes the config, and runs a job for each."""
+"""The commands that train: `rltrain [overrides]`, `rltrain -m [overrides]` and `rltrain resume`."""
 
+import argparse
 import contextlib
 from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
-from rltrain.config.arguments import tidy
+from rltrain.config.arguments import quoted, tidy
 from rltrain.config.hydra_app import run_hydra
-from rltrain.run.composing import run_single
+from rltrain.config.resumed import overridden
+from rltrain.run.job import run_job, run_single
+from rltrain.storage.folder import RunFolder
+from rltrain.storage.manifest import Job, Manifest
+from rltrain.sweeps.saved_jobs import restore_launcher, resume_jobs
 from rltrain.sweeps.supervisor import Supervisor
 from rltrain.utils.errors import RltrainError
+from rltrain.utils.overrides import typed_values
 
 
-def main(arguments: list[str]) -> int:
+def train(arguments: list[str]) -> None:
     arguments = tidy(arguments)
-    with supervising(arguments) as supervise:
+    with _supervising(arguments) as supervise:
         run_hydra(arguments, lambda composed: run_single(composed, arguments), launcher=supervise)
-    return 0
+
+
+def resume(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("rltrain resume", description="Continues a run or a sweep from its folder alone.")
+    parser.add_argument("folder", metavar="DIR")
+    parser.add_argument("overrides", nargs="*", default=[], help="such as trainer.total_steps=2e6 or sampler=processes")
+    options = parser.parse_args(arguments)
+    manifest, overrides = Manifest(Path(options.folder).expanduser().absolute()), options.overrides
+    sweep_dir = f"hydra.sweep.dir={quoted(str(manifest.folder))}"
+    if manifest.search:
+        train(_with_overrides(manifest.search, [*overrides, sweep_dir]))
+    elif manifest.file.exists():
+        _resume_grid(manifest, overrides, sweep_dir)
+    else:
+        folder, command = RunFolder.of_run(options.folder), ["rltrain", "resume", *arguments]
+        run_job(folder.path, lambda: Job(overridden(folder.config(), overrides), command))
+
+
+def _with_overrides(command: list[str], overrides: list[str]) -> list[str]:
+    replaced = tuple(f"{key}=" for key in typed_values(overrides))
+    if "hydra/launcher=" in replaced:
+        replaced += ("hydra.launcher.",)
+    return [*(word for word in command if not word.startswith(replaced)), *overrides]
+
+
+def _resume_grid(manifest: Manifest, overrides: list[str], sweep_dir: str) -> None:
+    """The jobs need no composing, but their launcher works only within a Hydra sweep."""
+
+    def sweeper(hydra_context: Any, task_function: Any, config: Any) -> Any:
+        restore_launcher(config, manifest, overrides)
+        supervisor = supervise(hydra_context, task_function, config)
+        return SimpleNamespace(sweep=lambda arguments: resume_jobs(supervisor, overrides))
+
+    arguments = tidy(["-m", sweep_dir, *(word for word in overrides if word.startswith("hydra/launcher="))])
+    with _supervising(arguments) as supervise:
+        run_hydra(arguments, lambda _: None, sweeper=sweeper)
 
 
 @contextlib.contextmanager
-def supervising(arguments: list[str]) -> Iterator[Callable[..., Supervisor]]:
+def _supervising(arguments: list[str]) -> Iterator[Callable[..., Supervisor]]:
     """Gives a function that starts a sweep's supervisor. However that sweep ends, its jobs are listed."""
     sweeps: list[Supervisor] = []
 

@@ -13,7 +13,7 @@ from rltrain.config.catalogue import CONF
 from rltrain.config.hydra_errors import explain
 from rltrain.config.schema import SECTIONS
 from rltrain.config.secrets import resolved
-from rltrain.storage.migrations import migrate_config
+from rltrain.storage.migrations.configs import migrate_config
 from rltrain.utils.errors import SettingError, suggest
 from rltrain.utils.trees import walk
 from rltrain.utils.users_code import hash_of, shown_name

@@ -15,7 +15,7 @@ import yaml
 from rltrain.config.comparing import settings_of
 from rltrain.storage.folder import RunFolder, held_out_text, score_of
 from rltrain.storage.manifest import FILE_NAME, Manifest
-from rltrain.storage.migrations import config_format, migrate_config
+from rltrain.storage.migrations.configs import config_format, migrate_config
 from rltrain.storage.task import Task, evaluation_settings
 from rltrain.utils.budget import Budget, clock_of, length_of, position_of
 from rltrain.utils.errors import RltrainError

@@ -115,7 +115,7 @@ class Evaluation:
 def saved_run(
     folder: RunFolder, overrides: Sequence[str], best: bool, for_evaluation: bool = False, opponent: str | None = None
 ) -> tuple[Config, dict[str, Any]]:
-    """Its config, with an env that its policy can act in, and that policy."""
+    """Its config, with an env that its policy can act in, and that policy. If not for evaluation, it is for recording."""
     saved, policy = Config.from_dict(folder.config()), read_policy(folder.path, best)
     config = _with_overrides(saved, list(overrides), for_evaluation) if overrides else saved
     if opponent and not EnvSpec.from_json(policy["spec"]).is_game:
@@ -123,6 +123,8 @@ def saved_run(
     changes: dict[str, Any] = {"trainer.eval_opponent": opponent_name(opponent or config.trainer.eval_opponent)}
     revealed(env := {"env": config.env.to_dict()})
     warn_of_changed_variables(env, folder.summary().get("provenance", {}))
+    if not (saved.has_env or for_evaluation):
+        raise SettingError("RUN", "it had no env, so its spaces are not an env's own. Name the env when you train.")
     if not config.has_env:
         raise SettingError("env.id", "this run had no env. Name one, as in env.id=my_env:MyEnv.")
     if not saved.has_env and config.env.frame_stack == 1:

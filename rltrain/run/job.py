@@ -1,13 +1,17 @@
-"""One job from start to end: new or resumed, and then finished, stopped or failed."""
+"""One job, from the config that Hydra has composed to its end: finished, stopped or failed."""
 
 import contextlib
 import logging
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+
 from rltrain.config.comparing import check_same_run, goal_of
+from rltrain.config.composed import checked_config, chosen_keys, own_config_files, tuned_name
 from rltrain.config.schema import Config
 from rltrain.config.secrets import warn_of_changed_variables
 from rltrain.logs.messages import RunLog, show_messages
@@ -18,7 +22,7 @@ from rltrain.storage.manifest import Job
 from rltrain.storage.task import listing
 from rltrain.system.signals import Stopped, StopRequest
 from rltrain.utils.budget import clock_of, position_of
-from rltrain.utils.errors import CheckpointError, EnvError, RltrainError, describe
+from rltrain.utils.errors import CheckpointError, EnvError, RltrainError, SettingError, describe
 from rltrain.utils.imports import load_libraries, search_current_folder
 from rltrain.utils.overrides import typed_values
 
@@ -32,6 +36,30 @@ Caller = Literal["command", "script", "sweep"]
 
 class JobFailedError(SystemExit):
     """Ends the command with status 1 and no message, since the failure has been shown and logged already."""
+
+
+def job_of(composed: DictConfig, arguments: Sequence[str], run_dir: Path | None = None) -> Job:
+    """Call while Hydra's context is that of `composed`. `arguments` are those of a command that runs this job alone."""
+    context, overrides = HydraConfig.get(), _overrides("task")
+    typed = typed_values(overrides)
+    config = Config.from_dict(checked_config(composed, context, typed))
+    if config.trainer.init_from:
+        # It imports torch, which a mistyped command should not have to wait for.
+        from rltrain.run.initial_weights import with_inherited_settings
+
+        config = with_inherited_settings(config, chosen_keys(context, typed), run_dir)
+    return Job(config.to_dict(), ["rltrain", *arguments], overrides, tuned_name(context), own_config_files(context))
+
+
+def run_single(composed: DictConfig, arguments: Sequence[str], caller: Caller = "command") -> float:
+    path = Path(HydraConfig.get().runtime.output_dir)
+
+    def get_job() -> Job:
+        if unused := sorted({"hydra/launcher", "hydra/sweeper"} & typed_values(_overrides("hydra")).keys()):
+            raise SettingError(unused[0], "is unused in a single run. Add -m.")
+        return job_of(composed, arguments, path)
+
+    return run_job(path, get_job, caller)
 
 
 def run_job(path: Path, get_job: Callable[[], Job], caller: Caller = "command") -> float:
@@ -53,6 +81,12 @@ def run_job(path: Path, get_job: Callable[[], Job], caller: Caller = "command") 
         except Exception as error:
             runner.record_failure(error)
             raise JobFailedError(1) from error
+
+
+def _overrides(kind: str) -> list[str]:
+    # Unresolved, since an interpolation in an override is meant for the place that it is put in.
+    overrides: Any = OmegaConf.to_container(HydraConfig.get().overrides)
+    return list(overrides[kind])
 
 
 class _Runner:
@@ -174,7 +208,9 @@ class _Runner:
         # The best policy of a run that failed before its first checkpoint may be beaten only by the same run.
         if is_new and folder.checkpoints.best.exists() and not folder.has_config(stored):
             log.info("The earlier run's best policy is kept as %s.", shown_path(folder.checkpoints.set_best_aside()))
-        folder.checkpoints.upgrade_best()
+        # A best policy of an older format takes its task from the files beside it, which are about to change.
+        if best := folder.checkpoints.best_policy():
+            folder.checkpoints.save_best(best)
         self._stage = "running"
         earlier = None if is_new else folder.summary().get("provenance")
         folder.write_summary("running", afresh=is_new, provenance=provenance_of(job, stored, earlier))

@@ -16,8 +16,7 @@ from omegaconf import DictConfig
 from rltrain.config.arguments import config_flags, quoted, tidy
 from rltrain.config.hydra_app import run_hydra
 from rltrain.inspection.script import bound_values
-from rltrain.run.composing import run_single
-from rltrain.run.job import JobFailedError
+from rltrain.run.job import JobFailedError, run_single
 from rltrain.storage.folder import RunFolder
 from rltrain.system.signals import Stopped
 from rltrain.system.watchdog import SIGNAL
@@ -43,35 +42,29 @@ def train(*overrides: str, env: str | Callable[..., Any] | None = None, run_dir:
 
     `env` is an id, a class or a factory. A refusal or a failure raises, and Ctrl-C saves the run before it does.
     """
-    words = [*overrides]
-    if not all(isinstance(word, str) for word in words):
+    if not all(isinstance(word, str) for word in overrides):
         raise RltrainError('Each override is text of its own, as in rltrain.train("agent=ppo", "seed=1", env=MyEnv).')
+    folders = []
+
+    def task(composed: DictConfig) -> float:
+        folders.append(Path(HydraConfig.get().runtime.output_dir))
+        return run_single(composed, words, "script")
+
     with _process_left_as_found():
         search_current_folder()
-        words += [] if env is None else [f"env.id={quoted(_id_of(env))}"]
-        words += [] if run_dir is None else [f"hydra.run.dir={quoted(str(Path(run_dir).expanduser()))}"]
+        words = [*overrides] + ([] if env is None else [f"env.id={quoted(_id_of(env))}"])
+        words = tidy(words + ([] if run_dir is None else [f"hydra.run.dir={quoted(str(Path(run_dir).expanduser()))}"]))
+        if {word for word in words if word.startswith("-")} - set(config_flags(words)):
+            raise RltrainError("rltrain.train() makes one run, and its only flags are --config-dir and --config-name.")
         try:
-            folder = _run(tidy(words))
+            run_hydra(words, task)
         except JobFailedError as failure:
             raise failure.__cause__ or failure from None
         except Stopped as stop:
             raise (KeyboardInterrupt() if stop.status == 128 + signal.SIGINT else SystemExit(stop.status)) from None
         from rltrain.policy.loading import load_policy
 
-        return Run(folder, RunFolder(folder).summary(), load_policy(folder))
-
-
-def _run(arguments: list[str]) -> Path:
-    if {word for word in arguments if word.startswith("-")} - set(config_flags(arguments)):
-        raise RltrainError("rltrain.train() makes one run, and its only flags are --config-dir and --config-name.")
-    folders = []
-
-    def task(composed: DictConfig) -> float:
-        folders.append(Path(HydraConfig.get().runtime.output_dir))
-        return run_single(composed, arguments, "script")
-
-    run_hydra(arguments, task)
-    return folders[0]
+        return Run(folders[0], RunFolder(folders[0]).summary(), load_policy(folders[0]))
 
 
 def _id_of(env: Any) -> str:

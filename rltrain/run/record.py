@@ -26,10 +26,11 @@ from rltrain.sampler.core import DirectSamplerCore
 from rltrain.training.evaluation import Controller, ModelPlayer
 from rltrain.training.step_limit import StepLimit
 from rltrain.utils.errors import SettingError
+from rltrain.utils.seeding import derive_seed
 from rltrain.utils.trees import Array, tree_map
 
 
-def record(run: Evaluation, baseline: str | None, output: Path) -> tuple[int, float]:
+def record_episodes(run: Evaluation, baseline: str | None, output: Path) -> tuple[int, float]:
     """Plays in a training env. Returns the number of steps, and the mean of the episodes' summed rewards."""
     config, model = run.config, restore_model(run.policy)
     if model.spec.is_game:
@@ -38,17 +39,18 @@ def record(run: Evaluation, baseline: str | None, output: Path) -> tuple[int, fl
     stack, limit = config.env.frame_stack, step_limit(config)
     check_can_store(model.spec.unstacked(stack))
     torch.set_num_threads(config.trainer.threads)
-    seed_for_training(run.seed)
+    # Neither training nor evaluation has played these episodes.
+    seed_for_training(seed := derive_seed(config.seed, "recording", run.seed))
     rewards: list[Array] = []
     with contextlib.ExitStack() as cleanup:
         # A baseline may be handed the env itself, which must then be in this process.
-        core = cleanup.enter_context(build_core(config, run.seed, 1, inline=bool(baseline)))
+        core = cleanup.enter_context(build_core(config, seed, 1, inline=bool(baseline)))
         core.reset_all_envs()
         check_layout(model.spec, core.spec, "The policy")
         if baseline:
-            controller = build_baseline(baseline, config, run.seed)
+            controller = build_baseline(baseline, config, seed)
         else:
-            controller = ModelPlayer(model, 1, Executor("traced"), run.seed, run.stochastic).at(run.policy["progress"])
+            controller = ModelPlayer(model, 1, Executor("traced"), seed, run.stochastic).at(run.policy["progress"])
         display = cleanup.enter_context(ProgressDisplay())
 
         def episodes() -> Iterator[Episode]:

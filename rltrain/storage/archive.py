@@ -11,7 +11,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
-from rltrain.storage.migrations import FORMAT, migrate_checkpoint
+from rltrain.storage.migrations import FORMAT
+from rltrain.storage.migrations.checkpoints import migrate_checkpoint
 from rltrain.system.files import replacing
 from rltrain.utils.errors import CheckpointError
 from rltrain.utils.trees import Array

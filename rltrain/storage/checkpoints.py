@@ -1,6 +1,5 @@
 """The `checkpoints/` folder: the last two full states, and the best policy."""
 
-import contextlib
 import copy
 import itertools
 import logging
@@ -55,11 +54,6 @@ class Checkpoints:
 
     def save_best(self, policy: dict[str, Any]) -> None:
         self._write(self.best, {"policy": policy})
-
-    def upgrade_best(self) -> None:
-        """Call before a run goes on. An older file takes its task from the files beside it, which are about to change."""
-        with contextlib.suppress(FileNotFoundError, DamagedArchiveError):
-            self.save_best(copy.deepcopy(read_archive(self.best)["policy"]))
 
     def set_best_aside(self) -> Path:
         names = (self.folder / f"best-earlier-{serial}.npz" for serial in itertools.count(1))

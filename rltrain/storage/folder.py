@@ -14,7 +14,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rltrain.storage.checkpoints import Checkpoints
-from rltrain.storage.migrations import FORMAT, config_format, migrate_config, migrate_summary
+from rltrain.storage.migrations import FORMAT
+from rltrain.storage.migrations.configs import config_format, migrate_config
+from rltrain.storage.migrations.runs import migrate_summary
 from rltrain.storage.task import Task
 from rltrain.system.files import patiently, write_text
 from rltrain.system.locks import ProcessLock

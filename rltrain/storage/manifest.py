@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from rltrain.storage.folder import RunFolder
-from rltrain.storage.migrations import FORMAT, migrate_manifest
+from rltrain.storage.migrations import FORMAT
+from rltrain.storage.migrations.sweeps import migrate_manifest
 from rltrain.system.files import patiently, write_text
 from rltrain.utils.budget import Budget, clock_of
 from rltrain.utils.errors import RltrainError

@@ -1,21 +1,20 @@
 """Holds an Optuna study to one task, so that its trials' scores compare."""
 
 import contextlib
-import functools
-import itertools
 import logging
 from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
+
+from omegaconf import OmegaConf
 
 from rltrain.config.comparing import INCIDENTAL, settings_of
 from rltrain.config.schema import Config, EnvConfig
 from rltrain.run.task import VARIABLE, TaskWatch
 from rltrain.storage.manifest import Job
-from rltrain.storage.migrations import migrate_fixed_overrides
+from rltrain.storage.migrations.sweeps import migrate_fixed_overrides
 from rltrain.storage.task import SAMPLE_KEYS, Task, evaluation_settings, listing
 from rltrain.sweeps.supervisor import Supervisor
 from rltrain.utils.errors import RltrainError
-from rltrain.utils.trees import merged
 from rltrain.utils.users_code import short_hash
 
 log = logging.getLogger(__name__)
@@ -92,18 +91,20 @@ class StudyGuard:
 
 def changes_task(config: Config, key: str) -> bool:
     """Whether another value of `key` would change what the run's score means."""
-    if key in ("env", "trainer.total_steps", "trainer.eval_opponent", config.budget.key):
+    if key in (
+        "env",
+        "env.kwargs",
+        "env.eval_kwargs",
+        "trainer.total_steps",
+        "trainer.eval_opponent",
+        config.budget.key,
+    ):
         return True
     if not key.startswith(("env.", "trainer.")) or key in SAMPLE_KEYS or _leaves_the_score_alone(config.env, key):
         return False
-    # An item of a list counts as the whole list.
-    path = list(itertools.takewhile(lambda part: not part.isdecimal(), key.split(".")))
-    stored = config.to_dict()
-    value = functools.reduce(lambda node, part: node.get(part) if isinstance(node, dict) else None, path, stored)
-    overlay: Any = dict.fromkeys(value, "other") if isinstance(value, dict) else "other"
-    for part in reversed(path):
-        overlay = {part: overlay}
-    return evaluation_settings(merged(stored, overlay)) != evaluation_settings(stored)
+    OmegaConf.update(other := OmegaConf.create(config.to_dict()), key, "another value", merge=False)
+    changed: Any = OmegaConf.to_container(other)
+    return evaluation_settings(changed) != evaluation_settings(config.to_dict())
 
 
 def _leaves_the_score_alone(env: EnvConfig, key: str) -> bool:

@@ -1,11 +1,12 @@
 """Validates a batch of jobs, and finds each one's folder by its config."""
 
 import contextlib
+import itertools
 import json
 import logging
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,15 +18,16 @@ from rltrain.config.comparing import flat_settings, is_free
 from rltrain.config.parsing import parse
 from rltrain.config.secrets import revealed
 from rltrain.run.assembly import dry_run
-from rltrain.run.composing import job_of
+from rltrain.run.job import job_of
 from rltrain.storage.manifest import Job, Manifest
-from rltrain.sweeps.names import name_for
 from rltrain.utils.budget import Budget
 from rltrain.utils.errors import RltrainError, SettingError
 from rltrain.utils.overrides import typed_values, varying_keys
 from rltrain.utils.settings import Natural, check
 
 log = logging.getLogger(__name__)
+
+_VALUE_LENGTH, _NAME_LENGTH = 20, 64
 
 
 class Planner:
@@ -64,18 +66,26 @@ class Planner:
     def plan(self, batch: Sequence[Sequence[str]]) -> list[Job]:
         """Records nothing unless every job is valid."""
         swept, drafts = varying_keys([typed_values(overrides) for overrides in batch]), []
+
+        def shown(overrides: Sequence[str]) -> str:
+            return " ".join(f"{key}={value}" for key, value in typed_values(overrides).items() if key in swept)
+
         for overrides in batch:
             try:
                 drafts.append(self.draft(overrides))
             except RltrainError as error:
-                which = " ".join(f"{key}={value}" for key, value in typed_values(overrides).items() if key in swept)
-                named = f" This one is: {which}" if which else ""
+                named = f" This one is: {shown(overrides)}" if swept else ""
                 raise RltrainError(f"{error}\nNo job was started.{named}") from None
-        _warn_of_repeats(drafts, swept)
-        return self.place(drafts)
+        self.place(drafts)
+        if repeats := [job for job in drafts if self._manifest.jobs[job.name] is not job]:
+            twins = f"`{shown(repeats[0].overrides)}` and `{shown(self._manifest.jobs[repeats[0].name].overrides)}`"
+            log.warning(
+                "%d of the jobs have the same settings as another, and run once: such as %s.", len(repeats), twins
+            )
+        return drafts
 
-    def place(self, drafts: Sequence[Job], stem: str = "") -> list[Job]:
-        """Gives each job the folder that has its config, or one that it can extend, or a new one."""
+    def place(self, drafts: Sequence[Job], stem: str = "") -> None:
+        """Names each job after the folder that has its config, or one that it can extend, or a new one."""
         manifest, typed = self._manifest, [typed_values(draft.overrides) for draft in drafts]
         swept = varying_keys(typed)
         earlier = [typed_values(job.overrides) for job in manifest.jobs.values()]
@@ -101,19 +111,28 @@ class Planner:
             draft.name = names[identity]
             manifest.jobs[draft.name] = draft
         manifest.save()
-        return list(drafts)
 
 
-def _warn_of_repeats(drafts: Sequence[Job], swept: Sequence[str]) -> None:
-    alike = defaultdict(list)
-    for draft in drafts:
-        values = typed_values(draft.overrides)
-        alike[_identity(draft.config)].append(" ".join(f"{key}={values[key]}" for key in swept if key in values))
-    if repeats := [names for names in alike.values() if len(names) > 1]:
-        log.warning(
-            "%d of the jobs have the same settings as another, and are run once: such as `%s` and `%s`.",
-            len(drafts) - len(alike), *repeats[0][:2],
-        )  # fmt: skip
+def name_for(values: Mapping[str, str], keys: Sequence[str], taken: Collection[str]) -> str:
+    """Such as `alpha-0.4_seed-2`. It has no `=` or comma, so it can be typed in an override without quotes.
+
+    `taken` is in lower case, since some file systems take two spellings for one name.
+    """
+    words = {key: [word for word in key.split(".") if word != "_target_"] for key in keys}
+    endings = Counter(parts[-1] for parts in words.values())
+    labels = {key: parts[-1] if endings[parts[-1]] == 1 else ".".join(parts) for key, parts in words.items()}
+    parts = {key: f"{_plain(labels[key])}-{_plain(values[key])[-_VALUE_LENGTH:]}" for key in keys if key in values}
+    seed = [parts.pop("seed")] if "seed" in parts else []
+    name = "_".join(filter(None, ["_".join(parts.values())[:_NAME_LENGTH], *seed]))
+    # Windows would drop a final dot.
+    name = name.rstrip(".") or "job"
+    choices = itertools.chain([name], (f"{name}_{serial}" for serial in itertools.count(2)))
+    return next(choice for choice in choices if choice.lower() not in taken)
+
+
+def _plain(text: str) -> str:
+    last_part = text.strip("'\"").replace("\\", "/").rstrip("/").rpartition("/")[2]
+    return "x".join(re.findall(r"[A-Za-z0-9_.+-]+", re.sub(r"[\s:]+", "_", last_part))).strip(".") or "none"
 
 
 def _identity(config: dict[str, Any], swept: Sequence[str] | None = None) -> str:

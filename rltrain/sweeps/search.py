@@ -1,5 +1,6 @@
 """`hydra/sweeper=optuna`. Hydra's own plugin pins Optuna 2, and can neither go on with a stopped trial nor average seeds."""
 
+import itertools
 import logging
 import math
 import re
@@ -7,16 +8,15 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal
 
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.plugins import Plugins
 from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext, TaskFunction
 from hydra.utils import instantiate
 from omegaconf import DictConfig
 
-from rltrain.config.arguments import config_flags
+from rltrain.config.arguments import config_flags, quoted
 from rltrain.config.schema import Config
 from rltrain.storage.folder import shown_path
 from rltrain.storage.manifest import Job
@@ -63,14 +63,12 @@ class OptunaSearch(Sweeper):
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
         self._config, self._loader = config, hydra_context.config_loader
-        self._supervisor = cast(
-            Supervisor, Plugins.instance().instantiate_launcher(hydra_context, task_function, config)
-        )
+        self._supervisor: Any = Plugins.instance().instantiate_launcher(hydra_context, task_function, config)
 
     def sweep(self, arguments: list[str]) -> None:
         from rltrain.sweeps.search_space import read_space
 
-        supervisor = self._supervisor
+        supervisor: Supervisor = self._supervisor
         self._space = space = read_space([*self._params, *arguments], self._config, self._loader)
         samples = self._sample_jobs()
         self._study = study = self._open_study()
@@ -78,8 +76,8 @@ class OptunaSearch(Sweeper):
             self._space = space = read_space([*self._params, *arguments], self._config, self._loader, searched)
         self._guard = guard = StudyGuard(study, supervisor, space.distributions, is_in_folder=not self._storage)
         ranges = [f"hydra.sweeper.ranges.{env}={ends}" for env, ends in self._ranges.items()]
-        guard.check([*space.fixed, *space.seeds, *(env for envs in space.envs for env in envs), *ranges], samples)
-        if space.envs and not self._ranges:
+        guard.check([*space.fixed, *itertools.chain(*space.averaged.values()), *ranges], samples)
+        if space.averaged.keys() - {"seed"} and not self._ranges:
             log.warning("A trial's score is its plain mean over envs. hydra.sweeper.ranges puts them on one scale.")
         supervisor.manifest.search = [_anchored(word) for word in supervisor.arguments]
         guard.warn_of_searched_tasks(samples[0])
@@ -147,9 +145,7 @@ class OptunaSearch(Sweeper):
         jobs = [self._supervisor.planner.draft([*words, *repeat]) for repeat in self._space.repeats()]
         for job in jobs:
             if not (config := Config.from_dict(job.config)).has_env:
-                raise SettingError(
-                    "hydra/sweeper", "a search ranks scores, and with no env there are none. Name an env."
-                )
+                raise SettingError("hydra/sweeper", "with no env there are no scores to rank. Name an env.")
             if self._ranges and not self._range_of(job):
                 raise SettingError("hydra.sweeper.ranges", f"has no entry for {config.env.id}.")
         return jobs
@@ -165,9 +161,7 @@ class OptunaSearch(Sweeper):
         for percent in _PERCENTS_OF_THE_BUDGET if self._prunes else (100,):
             frozen = {trial.number: trial for trial in self._study.get_trials(deepcopy=False)}
             # A search that was stopped may have reported some trials at this point already.
-            due = {
-                number: params for number, params in trials.items() if percent not in frozen[number].intermediate_values
-            }
+            due = {number: trials[number] for number in trials if percent not in frozen[number].intermediate_values}
             for number, score in self._scores(due, percent).items():
                 trial = Trial(self._study, frozen[number]._trial_id)
                 if math.isnan(score):
@@ -185,22 +179,24 @@ class OptunaSearch(Sweeper):
                 log.info("Trial %d %s: %s", number, outcome, " ".join(self._space.overrides(trials.pop(number))))
 
     def _scores(self, trials: dict[int, dict[str, Any]], percent: int) -> dict[int, float]:
+        """Each trial's mean score over its jobs, or NaN."""
+
+        def scaled(job: Job) -> float:
+            low, high = self._range_of(job) or (0, 1)
+            return float(scores.get(job.name, math.nan) - low) / (high - low)
+
         jobs: dict[int, list[Job]] = {}
         for number, params in trials.items():
             try:
                 drafts = [_shortened(job, percent) if self._prunes else job for job in self._draft(params)]
-                jobs[number] = self._supervisor.planner.place(drafts, stem=f"{number:03d}")
+                self._supervisor.planner.place(drafts, stem=f"{number:03d}")
+                jobs[number] = drafts
             except RltrainError as error:
                 log.error("Trial %d was refused: %s", number, error)
-        everything = [job for listed in jobs.values() for job in listed]
-        scores = {}
-        for job, score in zip(everything, self._supervisor.run(everything), strict=True):
-            low, high = self._range_of(job) or (0, 1)
-            scores[job.name] = (score - low) / (high - low)
-        self._guard.add([job for job in everything if not math.isnan(scores[job.name])])
+        scores = self._supervisor.run(everything := list(itertools.chain(*jobs.values())))
+        self._guard.add([job for job in everything if job.name in scores])
         return {
-            number: statistics.fmean([scores[job.name] for job in jobs.get(number, ())] or [math.nan])
-            for number in trials
+            number: statistics.fmean(map(scaled, jobs[number])) if number in jobs else math.nan for number in trials
         }
 
     def _show_best(self) -> None:
@@ -209,7 +205,8 @@ class OptunaSearch(Sweeper):
         except ValueError:
             raise RltrainError("Every trial failed.") from None
         overrides = [*config_flags(self._supervisor.arguments), *self._space.fixed, *self._space.overrides(best.params)]
-        log.info("The best is trial %d, at %.5g. Having been picked, it will score lower on new seeds.", best.number, best.value)  # fmt: skip
+        verdict = f"The best is trial {best.number}, at {best.value:.5g}."
+        log.info("%s Having been picked, it will score lower on new seeds.", verdict)
         log.info("%s", shell.join(["rltrain", *overrides]))
 
 
@@ -228,5 +225,5 @@ def _shortened(job: Job, percent: int) -> Job:
 def _anchored(word: str) -> str:
     """`rltrain resume` may run in another folder, where a relative path would open an empty study."""
     if match := re.fullmatch(r"""(hydra\.sweeper\.storage)=['"]?sqlite:///(?!/)(.+?)['"]?""", word):
-        return f"{match[1]}={QuotedString(f'sqlite:///{Path(match[2]).absolute()}', Quote.single).with_quotes()}"
+        return f"{match[1]}={quoted(f'sqlite:///{Path(match[2]).absolute()}')}"
     return word

@@ -20,14 +20,13 @@ from rltrain.utils.errors import SettingError
 @dataclass
 class SearchSpace:
     fixed: list[str] = field(default_factory=list)
-    seeds: list[str] = field(default_factory=list)
-    envs: list[list[str]] = field(default_factory=list)
-    """A sweep over `seed`, `env` or `env.id` is not searched: each trial runs them all."""
+    averaged: dict[str, list[str]] = field(default_factory=dict)
+    """The overrides of a sweep over `seed`, `env` or `env.id`. These are not searched: each trial runs them all."""
     distributions: dict[str, BaseDistribution] = field(default_factory=dict)
 
     def repeats(self) -> list[tuple[str, ...]]:
         """The overrides that set each of a trial's jobs apart."""
-        return list(itertools.product(*self.envs, *([self.seeds] if self.seeds else [])))
+        return list(itertools.product(*self.averaged.values()))
 
     def overrides(self, params: dict[str, Any]) -> list[str]:
         """Rounding keeps the best trial's command line readable, and the trial runs with the rounded values."""
@@ -45,10 +44,10 @@ def read_space(arguments: list[str], config: DictConfig, loader: Any, searched: 
 
     An env key stays among the `searched` where a study's earlier trials had it so.
     """
-    averaged = {"env", "env.id"} - set(searched)
+    averaged = {"seed", "env", "env.id"} - set(searched)
     space, parse = SearchSpace(), OverridesParser.create(loader).parse_overrides
     overrides = {override.key_or_group: override for override in parse(arguments)}
-    if not any(override.is_sweep_override() for key, override in overrides.items() if key not in ("seed", *averaged)):
+    if not any(override.is_sweep_override() for key, override in overrides.items() if key not in averaged):
         file = CONF / "hydra/search" / f"{config.hydra.runtime.choices['agent']}.yaml"
         own = yaml.safe_load(file.read_text("utf-8")) if file.exists() else {}
         has_own_network = not config.network._target_.startswith("rltrain.")
@@ -59,11 +58,9 @@ def read_space(arguments: list[str], config: DictConfig, loader: Any, searched: 
     for key, override in overrides.items():
         if not override.is_sweep_override():
             space.fixed.append(str(override.input_line))
-        elif key == "seed" and override.is_discrete_sweep():
-            check_grid([override])
-            space.seeds = [f"seed={seed}" for seed in override.sweep_string_iterator()]
         elif key in averaged and override.is_discrete_sweep():
-            space.envs.append([f"{key}={env}" for env in override.sweep_string_iterator()])
+            check_grid([override])
+            space.averaged[key] = [f"{key}={value}" for value in override.sweep_string_iterator()]
         else:
             space.distributions[override.get_key_element()] = _distribution(override)
     if not space.distributions:

@@ -77,11 +77,11 @@ class Supervisor:
             raise RltrainError(f"{self.manifest.folder} holds an Optuna search. Choose another hydra.sweep.dir.")
         log.info("Checking %d jobs.", len(job_overrides))
         jobs = self.planner.plan(job_overrides)
-        scores = zip(jobs, self.run(jobs, announce=True), strict=True)
-        return [JobReturn(job.overrides, status=JobStatus.COMPLETED, _return_value=score) for job, score in scores]
+        scores, status = self.run(jobs, announce=True), JobStatus.COMPLETED
+        return [JobReturn(job.overrides, status=status, _return_value=scores.get(job.name, math.nan)) for job in jobs]
 
-    def run(self, jobs: Sequence[Job], announce: bool = False) -> list[float]:
-        """Returns each job's score, or NaN if it has none on the present task."""
+    def run(self, jobs: Sequence[Job], announce: bool = False) -> dict[str, float]:
+        """Returns, by name, the score of each job that has finished on the present task."""
         unique = {job.name: job for job in jobs}
         self.jobs |= unique
         finished = {name: job for name, job in unique.items() if not self._has_work_left(job)}
@@ -94,8 +94,8 @@ class Supervisor:
         if waiting := [job for name, job in unique.items() if name not in finished]:
             with contextlib.nullcontext() if self._is_local else self._watching(waiting):
                 self._launcher.train(self.manifest, waiting)
-        current = {name for name, job in unique.items() if self._is_done(job) and not self._env_edits.get(name)}
-        return [score_of(self._summary(job)) if job.name in current else math.nan for job in jobs]
+        current = (job for job in jobs if self._is_done(job) and not self._env_edits.get(job.name))
+        return {job.name: score_of(self._summary(job)) for job in current}
 
     def conclude(self, offers_resume: bool = True) -> int:
         """Lists the jobs since the last call, and returns how many of them have not finished."""

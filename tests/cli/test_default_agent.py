@@ -62,6 +62,6 @@ def test_exactly_the_envs_with_a_dqn_preset_name_dqn():
     ],
 )
 def test_each_job_of_a_sweep_gets_the_agent_that_it_would_get_alone(rltrain, monkeypatch, words, agents):
-    monkeypatch.setattr(Supervisor, "run", lambda _, jobs, announce: [0.0] * len(jobs))
+    monkeypatch.setattr(Supervisor, "run", lambda _, jobs, announce: {})
     result = rltrain("-m", *words.split(), "hydra.sweep.dir=sweep")
     assert [agent_of(job.config) for job in Manifest(Path("sweep")).jobs.values()] == agents, result.err

@@ -1,6 +1,5 @@
 """What users made with an earlier release. `format_1/` was written by 75966fa, and each run in it is half done."""
 
-import importlib
 import json
 import shutil
 from pathlib import Path
@@ -99,7 +98,15 @@ def test_a_later_key_needs_only_its_default(monkeypatch):
     assert Checkpoints(folder).load_latest()["config"]["trainer"]["patience"] == 3
 
 
-def test_stored_targets_lead_to_public_names():
-    for old, new in saved.MOVED_TARGETS.items():
-        assert old.endswith(new.removeprefix("rltrain"))
-        assert hasattr(importlib.import_module("rltrain"), new.split(".")[1])
+@pytest.mark.parametrize(
+    ("stored", "public"),
+    [
+        ("rltrain.envs.atari.AtariEnvs", "rltrain.AtariEnvs"),
+        ("rltrain.envs.weiss:Weiss", "rltrain:Weiss"),
+        ("rltrain.replay.per.PerConfig", "rltrain.PerConfig"),
+        ("rltrain.agents.DQN", "rltrain.agents.DQN"),
+        ("mine.networks.encoders.Encoder", "mine.networks.encoders.Encoder"),
+    ],
+)
+def test_a_stored_module_path_becomes_the_public_name(stored, public):
+    assert saved.migrate_config({"agent": {"_target_": stored}}, 1)["agent"]["_target_"] == public

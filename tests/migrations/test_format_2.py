@@ -18,7 +18,7 @@ from rltrain import load_policy
 from rltrain.storage.archive import read_archive
 from rltrain.storage.checkpoints import Checkpoints
 from rltrain.storage.folder import read_config
-from rltrain.storage.migrations import migrate_manifest
+from rltrain.storage.migrations.sweeps import migrate_manifest
 
 FORMAT_2 = Path(__file__).parent / "format_2"
 EXPECTED = json.loads((FORMAT_2 / "expected.json").read_text())

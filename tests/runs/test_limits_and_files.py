@@ -9,8 +9,8 @@ import pytest
 from support import USER, linux_only, tiny
 
 from rltrain import load_policy
-from rltrain.run.composing import job_of
-from rltrain.sweeps.planning import Planner
+from rltrain.run.job import job_of
+from rltrain.sweeps.supervisor import Supervisor
 from rltrain.system import files
 
 BRIEF = "trainer.total_steps=2 trainer.compile=eager"
@@ -55,7 +55,7 @@ def test_a_size_past_its_limit_gets_one_line(rltrain, words):
 @pytest.mark.parametrize(("more", "compositions"), [("", 2), ("+env.kwargs.length=${seed}", 4)])
 def test_jobs_that_differ_in_seed_are_composed_once_unless_it_is_referred_to(sweep, monkeypatch, more, compositions):
     drafts, seen = [], []
-    monkeypatch.setattr(Planner, "place", lambda _, jobs: drafts.extend(jobs) or [])
+    monkeypatch.setattr(Supervisor, "run", lambda _, jobs, announce: drafts.extend(jobs) or {})
     monkeypatch.setattr("rltrain.sweeps.planning.dry_run", lambda *_: None)
     monkeypatch.setattr("rltrain.sweeps.planning.job_of", lambda *given: seen.append(given) or job_of(*given))
     assert sweep("env.id=toys:Toy seed=1,2 agent.lr=0.1,0.2", more).out.startswith("Checking 4 jobs.")

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from support import field
 
-from rltrain.sweeps.names import name_for
+from rltrain.sweeps.planning import name_for
 from rltrain.utils.overrides import varying_keys
 
 # So few updates take less time than tracing would.

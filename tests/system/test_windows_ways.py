@@ -9,7 +9,7 @@ import pytest
 
 from rltrain.policy.loading import read_policy
 from rltrain.storage.checkpoints import Checkpoints
-from rltrain.sweeps.names import name_for
+from rltrain.sweeps.planning import name_for
 from rltrain.system import files, shell, watchdog
 from rltrain.utils.errors import describe
 

@@ -48,7 +48,7 @@ def _from_format_1(parts: dict[str, Any], config: dict[str, Any] | None) -> None
         parts["record"] |= {"agent_revision": 1, "unsaved": None, "code": {}}
     if training := parts.get("training"):
         if "rows" in (buffer := training["buffer"]):
-            buffer["rows"] = _renamed_columns(buffer["rows"])
+            buffer["rows"] = {_RENAMED_COLUMNS.get(name, name): column for name, column in buffer["rows"].items()}
         if "core" in training["sampler"]:
             training["sampler"]["core"]["envs"] = {}
         training |= {"torch_optimizers": [], "unsaved": None}
@@ -121,8 +121,3 @@ def _summary_in(folder: Path) -> dict[str, Any]:
     with contextlib.suppress(OSError, ValueError, TypeError):
         return dict(json.loads((folder / "summary.json").read_bytes()))
     return {}
-
-
-def _renamed_columns(columns: dict[str, Any]) -> dict[str, Any]:
-    kept = {name: column for name, column in columns.items() if name not in _RENAMED_COLUMNS}
-    return kept | {new: columns[old] for old, new in _RENAMED_COLUMNS.items() if old in columns}

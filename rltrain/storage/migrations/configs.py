@@ -1,7 +1,10 @@
 """A run's config, wherever it is stored."""
 
 import copy
+import re
 from typing import Any
+
+from rltrain.utils.trees import TreePath, map_text
 
 LATER_KEYS: dict[str, Any] = {
     "env.eval_kwargs": {},
@@ -21,27 +24,23 @@ LATER_KEYS: dict[str, Any] = {
 }
 """Each key that the first release lacked, with the value under which a run behaves as it did then."""
 
-MOVED_TARGETS = {
-    "rltrain.envs.atari.AtariEnvs": "rltrain.AtariEnvs",
-    "rltrain.envs.builders.GymEnvs": "rltrain.GymEnvs",
-    "rltrain.envs.minatar.MinAtarEnvs": "rltrain.MinAtarEnvs",
-    "rltrain.envs.pettingzoo.PettingZooEnvs": "rltrain.PettingZooEnvs",
-    "rltrain.networks.encoders.Encoder": "rltrain.Encoder",
-    "rltrain.networks.normalizer.Normalizer": "rltrain.Normalizer",
-    "rltrain.replay.buffer.ReplayBuffer": "rltrain.ReplayBuffer",
-    "rltrain.replay.per.PerConfig": "rltrain.PerConfig",
-    "rltrain.replay.rollout.RolloutBuffer": "rltrain.RolloutBuffer",
-    "rltrain.runs.loggers.NoLogger": "rltrain.NoLogger",
-    "rltrain.runs.loggers.TensorBoardLogger": "rltrain.TensorBoardLogger",
-    "rltrain.sampling.hooks.StepsHook": "rltrain.StepsHook",
-}
+# Format 1 named each of these classes by its module, and not as `rltrain.Name`.
+_MODULE_OF_A_PUBLIC_NAME = re.compile(
+    r"^rltrain\.\w+\.\w+(?=[.:]((Atari|Gym|MinAtar|PettingZoo)Envs|Weiss|Encoder|Normalizer|(Replay|Rollout)Buffer"
+    r"|PerConfig|(No|TensorBoard)Logger|StepsHook)$)"
+)
+
+
+def config_format(content: bytes) -> int:
+    """Of a `config.yaml`, which names its format from 3 on."""
+    return int(match[1]) if (match := re.search(rb"# rltrain format (\d+)", content)) else 2
 
 
 def migrate_config(config: dict[str, Any], saved_format: int) -> dict[str, Any]:
     """`config` is a whole config, or the sections that a policy keeps."""
     if saved_format >= 3:
         return config
-    migrated: dict[str, Any] = _with_public_targets(config)
+    migrated: dict[str, Any] = map_text(_public_name, config)
     for key, default in LATER_KEYS.items():
         section, _, name = key.rpartition(".")
         # Only a whole config, which has a trainer, gains a whole section.
@@ -56,20 +55,11 @@ def migrate_config(config: dict[str, Any], saved_format: int) -> dict[str, Any]:
         for section in ("trainer", "data", "sampler"):
             migrated[section].pop("_target_", None)
         env, trainer = migrated["env"], migrated["trainer"]
-        if env.get("id") == "rltrain.envs.weiss:Weiss":
-            env["id"] = "rltrain:Weiss"
         # 10,000 was the default. It stays where it cut episodes short, since the stored scores are of cut episodes.
         if trainer.get("eval_max_steps") == 10_000 and (env.get("max_episode_steps") or 0) <= 10_000:
             trainer["eval_max_steps"] = None
     return migrated
 
 
-def _with_public_targets(node: Any) -> Any:
-    if isinstance(node, list):
-        return [_with_public_targets(item) for item in node]
-    if not isinstance(node, dict):
-        return node
-    migrated = {key: _with_public_targets(value) for key, value in node.items()}
-    if isinstance(target := node.get("_target_"), str):
-        migrated["_target_"] = MOVED_TARGETS.get(target.replace(":", "."), target)
-    return migrated
+def _public_name(path: TreePath, text: str) -> str:
+    return _MODULE_OF_A_PUBLIC_NAME.sub("rltrain", text) if path[-1] in ("_target_", "id") else text

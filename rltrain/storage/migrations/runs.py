@@ -1,21 +1,15 @@
 """`summary.json`, and what formats 1 and 2 left to be read from the other files of a run's folder."""
 
 import contextlib
-import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from rltrain.storage.migrations.configs import migrate_config
+from rltrain.storage.migrations.configs import config_format, migrate_config
 from rltrain.storage.task import OPPONENT, Task, evaluation_settings, module_of, saved_opponent, targets_in
 
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError)
-
-
-def config_format(content: bytes) -> int:
-    """Of a `config.yaml`, which names its format from 3 on."""
-    return int(match[1]) if (match := re.search(rb"# rltrain format (\d+)", content)) else 2
 
 
 def migrate_summary(summary: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -56,10 +50,8 @@ def _env_sources(config: dict[str, Any], provenance: dict[str, Any]) -> dict[str
     files = [provenance, *provenance.get("resumes", ())][-1].get("files", {})
     of_env, of_agent = _files_named(config["env"]), _files_named(config | {"env": None})
     # A file that was only imported cannot be attributed, so it counts as the env's if the env has any files.
-    sources = {
-        name: digest for name, digest in files.items() if of_env & files.keys() and name not in of_agent - of_env
-    }
-    sources = {name: digest for name, digest in sources.items() if not is_in_script(name)}
+    names = files.keys() - (of_agent - of_env) if of_env & files.keys() else ()
+    sources = {name: files[name] for name in sorted(names) if not is_in_script(name)}
     return sources | ({OPPONENT: opponent} if (opponent := saved_opponent(config)) else {})
 
 
