@@ -22,19 +22,19 @@ ROLLOUT = "tests/replay/test_rollout.py"
 PRIORITIES = "tests/replay/test_priorities.py -k 'not cliffwalk and not cpu and not cuda'"
 DRIFT = "tests/replay/test_priorities.py::test_sums_do_not_drift"
 TRANSITIONS = "tests/replay/test_transitions.py -k '(not oracle or numba-1) and not cpu and not cuda'"
-SAMPLER = "tests/sampler/test_sampler.py -k 'not processes and not every_mode and not endless'"
+SAMPLER = "tests/sampler/test_sampler.py -k 'not processes and not every_mode'"
 NORMALIZER = "tests/networks/test_normalizer.py -k 'not policy and not rollout'"
 
 # Name, file in rltrain/, old text, new text, pytest's arguments.
 NATIVE = "tests/backends/test_native.py"
-READING = "tests/datasets/test_reading.py -k 'windows_end or stacked'"
+READING = "tests/datasets/test_reading.py -k 'n_step_returns_end or stacked'"
 OFFLINE = "tests/datasets/test_learning.py -k 'by_hand or logged_choice or keeps_its_share'"
 ORACLE = "tests/replay/test_hindsight.py -k oracle"
 BREAKS = [
     ("compiler: fuses past a reader", "backends/native/fusion.py", "(reads[access.storage] if is_write else [])", "[]", f"{NATIVE} -k any_mix"),
     ("compiler: frees too early", "backends/native/arena.py", "if last_use[storage] == position:", "if last_use[storage] <= position + 1:", f"{NATIVE} -k any_mix"),
-    ("data: keeps an unknown next state", "datasets/npz.py", "[0] if is_unfinished else piece", "[0] if False else piece", READING),
-    ("data: forgets earlier frames", "datasets/checks.py", "self._history = None if piece.ending else", "self._history = None if True else", READING),
+    ("data: keeps an unknown next state", "datasets/table.py", "self._is_kept &= ~lost", "pass", READING),
+    ("data: forgets earlier frames", "datasets/blocks.py", "None if has_ended else", "None if True else", READING),
     ("data: the share is the other part's", "replay/mixed.py", "round(self._share * n)", "round((1 - self._share) * n)", OFFLINE),
     ("data: no imitation", "agents/auto.py", "importance * batch.is_logged * gaps", "importance * 0 * gaps", OFFLINE),
     ("iql: the lower expectile", "learning/losses.py", "errors > 0, expectile", "errors < 0, expectile", OFFLINE),
@@ -66,7 +66,7 @@ BREAKS = [
 
     ("sampler: truncations are not recorded", "specs/trajectory.py", "= out.truncated", "= False", SAMPLER),
     ("sampler: drops outlive their round", "specs/trajectory.py", "self.dropped[:] = self.cut_before[:]", "self.cut_before[:]", SAMPLER),
-    ("sampler: no reset at a time limit", "sampler/core.py", " or out.truncated.tobytes() != clear", "", SAMPLER),
+    ("sampler: no reset at a time limit", "sampler/core.py", " == out.truncated.tobytes()", "", SAMPLER),
     ("sampler: a failed step cuts nothing", "sampler/core.py", "self.block.cut(status != 0)", "pass", SAMPLER),
     ("sampler: every episode has one seed", "sampler/episodes.py", "row, self.numbers[row], self", "row, 0, self", SAMPLER),
     ("sampler: scores carry over", "sampler/episodes.py", "self.scores[row] = 0", "pass", SAMPLER),

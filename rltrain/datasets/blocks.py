@@ -70,11 +70,9 @@ class BlockReader:
         space, never = self._spec.agent_action_space, np.zeros(len(chunk.rows), np.bool_)
         actions = np.hstack(parts).reshape(len(never), *(space.shape or ())).astype(space.dtype)
         masks, next_masks = read_masks(chunk, self._spec.actions, actions) if self._has_masks else (None, None)
-        return {
-            "states": states, "actions": actions, "rewards": self._rewards.read(chunk), "next_states": next_states,
-            "masks": masks, "next_masks": next_masks, "terminated": chunk.terminated, "truncated": chunk.truncated,
-            "same_seat": ~never, "dropped": never, "cut_before": never,
-        }  # fmt: skip
+        columns = {"states": states, "actions": actions, "rewards": self._rewards.read(chunk), "masks": masks}
+        columns |= {"next_states": next_states, "next_masks": next_masks, "same_seat": ~never, "dropped": never}
+        return columns | {"terminated": chunk.terminated, "truncated": chunk.truncated, "cut_before": never}
 
     def _block(self, columns: dict[str, Any]) -> TrajectoryBlock:
         if self._stack > 1:

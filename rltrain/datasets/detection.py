@@ -4,7 +4,6 @@
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from rltrain.datasets.columns import Column
 from rltrain.utils.trees import Array
 
 # A recorder treats all episodes alike, so this many are enough to look at.
-_SAMPLED_EPISODES, SAMPLED_ROWS = 100, 2000
+_SAMPLED_EPISODES, _SAMPLED_ROWS = 100, 2000
 _MOST_ENVS = 64
 
 
@@ -21,7 +20,7 @@ def interleaved_envs(observations: Column, ends: Array) -> int | None:
 
     Within an episode, some input then changes far less over that many rows than over one, and none changes much more.
     """
-    count = min(len(ends), SAMPLED_ROWS, 10 * observations.chunk_rows)
+    count = min(len(ends), _SAMPLED_ROWS, 10 * observations.chunk_rows)
     values, episodes = observations.take(np.arange(count)), np.cumsum(np.r_[0, ends[: count - 1]])
     values = np.nan_to_num(values[:, :: 1 + observations.width // 32], posinf=0, neginf=0)
     for lag in range(1, _MOST_ENVS + 1):
@@ -99,7 +98,7 @@ def pays_at_the_end(rewards: Array, last: Array, ends: Array) -> bool:
     return bool(count > (expected + 4 * math.sqrt(expected) + 2 if limit else 0))
 
 
-def differ(first: Any, second: Array) -> Array:
+def differ(first: Array, second: Array) -> Array:
     """For each row, whether two observations differ by more than rounding."""
     first, second = first.reshape(len(first), -1), second.reshape(len(second), -1)
     unequal = first != second

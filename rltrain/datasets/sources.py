@@ -1,4 +1,4 @@
-"""The `data` section, and what its `source` names."""
+"""Finds, hashes and opens what `data.source` names."""
 
 import functools
 import hashlib
@@ -47,9 +47,10 @@ def hash_of_source(path: Path) -> str:
     """Minari's metadata is left out, since a new description changes no step."""
     files = [path] if path.is_file() else sorted(path.rglob("*"))
     kept = (file for file in files if file.is_file() and file.name != "metadata.json" and not file.name.startswith("."))
-    return _hash_of(
-        tuple((file, file.stat().st_mtime_ns, file.stat().st_ctime_ns, file.stat().st_size) for file in kept)
-    )
+    total = hashlib.sha256()
+    for file in kept:
+        total.update(_file_digest(file, (stat := file.stat()).st_mtime_ns, stat.st_ctime_ns, stat.st_size))
+    return f"sha256-{total.hexdigest()[:16]}"
 
 
 def open_data_set(path: Path, dropped_keys: Iterable[str], rules: ReadRules) -> DataSet:
@@ -57,10 +58,7 @@ def open_data_set(path: Path, dropped_keys: Iterable[str], rules: ReadRules) -> 
 
 
 @functools.cache
-def _hash_of(files: tuple[tuple[Path, int, int, int], ...]) -> str:
+def _file_digest(path: Path, *version: int) -> bytes:
     """Cached, since each job of a sweep asks."""
-    total = hashlib.sha256()
-    for path, *_ in files:
-        with path.open("rb") as file:
-            total.update(hashlib.file_digest(file, "sha256").digest())
-    return f"sha256-{total.hexdigest()[:16]}"
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

@@ -58,30 +58,26 @@ def action_space(column: Column, bounds: list[float] | None) -> Space:
 def check_same_spaces(data: EnvSpec, env: EnvSpec, frame_stack: int, has_own_bounds: bool) -> None:
     """An observation's bounds and dtype may differ, and so may an action's under `env.action_bounds`."""
 
-    def layout(space: Any, is_stacked: bool) -> Any:
-        counts = integer_bounds(space) if frame_stack == 1 else None
-        return space.shape[is_stacked:], counts and np.ravel(counts).tolist()
+    def layout(leaf: Any) -> Any:
+        return leaf is not None and (leaf.shape, np.ravel(integer_bounds(leaf)).tolist())
 
-    ours, theirs = (
-        {leaf_name(path): (layout(leaf, is_stacked), leaf) for path, leaf in walk(space_tree(spec.observation_space))}
-        for spec, is_stacked in ((data, False), (env, frame_stack > 1))
-    )
-    for name in ours | theirs:
-        if name not in ours or name not in theirs or ours[name][0] != theirs[name][0]:
-            mine, other = (side[name][1] if name in side else "missing" for side in (ours, theirs))
-            raise SettingError(KEY, f"the spaces differ: {name} is {mine} in the data, and {other} in the env.")
-    first, second = (dict(walk(spec.actions.parts)) for spec in (data, env))
-    if first.keys() != second.keys() or not all(_is_alike(first[key], second[key], has_own_bounds) for key in first):
+    def is_alike(first: ActionPart, second: ActionPart) -> bool:
+        bounds = [first.low, first.high], [second.low, second.high]
+        is_same_kind = (first.space.shape, first.discrete_sizes) == (second.space.shape, second.discrete_sizes)
+        return is_same_kind and ((has_own_bounds and not first.discrete_sizes) or np.allclose(*bounds, 1e-6, atol=0))
+
+    ours, theirs = (dict(walk(space_tree(spec.observation_space))) for spec in (data, env.unstacked(frame_stack)))
+    for path in ours | theirs:
+        if layout(ours.get(path)) != layout(theirs.get(path)):
+            mine, other = ours.get(path, "missing"), theirs.get(path, "missing")
+            raise SettingError(
+                KEY, f"the spaces differ: {leaf_name(path)} is {mine} in the data, and {other} in the env."
+            )
+    ours, theirs = (dict(walk(spec.actions.parts)) for spec in (data, env))
+    if ours.keys() != theirs.keys() or not all(is_alike(ours[path], theirs[path]) for path in ours):
         raise SettingError(
             KEY, f"the action spaces differ: it is {data.action_space} in the data, and {env.action_space} in the env."
         )
-
-
-def _is_alike(first: ActionPart, second: ActionPart, has_own_bounds: bool) -> bool:
-    if (first.space.shape, first.discrete_sizes) != (second.space.shape, second.discrete_sizes):
-        return False
-    are_free = has_own_bounds and not first.discrete_sizes
-    return are_free or np.allclose([first.low, first.high], [second.low, second.high], rtol=1e-6, atol=0)
 
 
 def _float_type(values: ValueRange) -> Any:

@@ -68,10 +68,15 @@ class TableDataSet(DataSet):
     def chunks(self) -> Iterator[Transitions]:
         size, precedes_gap = self._observations.chunk_rows, ~np.r_[self._is_kept[1:], True]
         has_warned = self.is_shuffled
-        mask_chunks = self._masks.overlapping_chunks(size) if self._masks else itertools.repeat(None)
-        for (rows, states, following, given), actions, masks in zip(
-            self._observation_chunks(), self._actions.chunks(size), mask_chunks, strict=False
+        absent = itertools.repeat(None)
+        for start, both, given, actions, masks in zip(
+            itertools.count(0, size),
+            self._observations.overlapping_chunks(size),
+            self._next.chunks(size) if self._next else absent,
+            self._actions.chunks(size),
+            self._masks.overlapping_chunks(size) if self._masks else absent,
         ):
+            rows, states, following = start + np.arange(len(actions)), both[:-1], both[1:]
             ends = self._ends[rows]
             jumps = np.zeros_like(ends) if given is None else ~ends & detection.differ(given, following)
             if jumps.any() and not has_warned:
@@ -82,7 +87,7 @@ class TableDataSet(DataSet):
                 )  # fmt: skip
             successors = following.astype(np.result_type(following, following if given is None else given))
             if given is not None:
-                successors[ends | jumps] = given[ends | jumps]
+                successors[ends | jumps] = given.reshape(states.shape)[ends | jumps]
             # The value after a termination is 0 whatever the observation, and behaviour cloning reads none.
             is_unknown = ends & ~self._has_successor[rows]
             successors[is_unknown] = states[is_unknown]
@@ -99,19 +104,6 @@ class TableDataSet(DataSet):
                     truncated=(stops & ~terminated)[kept],
                     masks=None if masks is None else masks[np.r_[kept, not stops[kept][-1]]],
                 )
-
-    def _observation_chunks(self) -> Iterator[tuple[Array, Array, Array, Array | None]]:
-        """Row numbers, their observations, those of the following rows, and any logged next observations."""
-        size = self._observations.chunk_rows
-        nexts = self._next.chunks(size) if self._next else itertools.repeat(None)
-        for start, both, given in zip(itertools.count(0, size), self._observations.overlapping_chunks(size), nexts):
-            states = both[:-1]
-            yield (
-                start + np.arange(len(states)),
-                states,
-                both[1:],
-                given if given is None else given.reshape(states.shape),
-            )
 
     def _use_other_columns(self, others: dict[str, Column]) -> None:
         """A column that marks every flagged end, and more, gives the ends that the flags lack."""
@@ -142,7 +134,7 @@ class TableDataSet(DataSet):
             self._terminated &= ~timeouts
 
     def _check_row_order(self, needs_outcomes: bool) -> None:
-        """Finds out whether the rows are shuffled, and refuses next observations that cannot be the true ones."""
+        """Finds out from the first chunk whether the rows are shuffled, and refuses next observations that are false."""
         if not self._next:
             if needs_outcomes and (count := detection.interleaved_envs(self._observations, self._ends)):
                 raise SettingError(
@@ -151,19 +143,17 @@ class TableDataSet(DataSet):
                     "are interleaved. Put each env's steps together, or if the order is right, add next_observations.",
                 )
             return
-        steps = moves = jumps = logged_moves = 0
-        for rows, states, following, given in self._observation_chunks():
-            goes_on = ~self._ends[rows]
-            steps += goes_on.sum()
-            moves += detection.differ(states, following)[goes_on].sum()
-            jumps += detection.differ(given, following)[goes_on].sum()
-            logged_moves += detection.differ(given, states)[goes_on].sum()
-            if moves >= detection.SAMPLED_ROWS:
-                break
+        both = next(self._observations.overlapping_chunks(size := self._observations.chunk_rows))
+        states, following, given = both[:-1], both[1:], next(self._next.chunks(size))
+        goes_on = ~self._ends[: len(states)]
+        moves, jumps, logged_moves = (
+            detection.differ(*pair)[goes_on].sum()
+            for pair in ((states, following), (given, following), (given, states))
+        )
         cause = "A recorder must copy an observation before the env's next step, which may overwrite it."
         if moves and not logged_moves:
             raise SettingError(KEY, f"next_observations equals observations, though the state moves. {cause}")
-        if steps and not logged_moves:
+        if goes_on.any() and not logged_moves:
             log.warning("%s: the observation never changes within an episode. If it should: %s", KEY, cause)
         self.is_shuffled = 2 * jumps > max(moves, 10)
 

@@ -6,15 +6,17 @@ import os
 import pkgutil
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Annotated, Any, Literal, Self
 
 import gymnasium as gym
+import numpy as np
+from gymnasium.utils import seeding
 
 from rltrain.envs.batched import BatchAdapter, BatchEngine
 from rltrain.envs.compat import apply_wrapper
 from rltrain.envs.engine import ONE_INSTANCE, Engine, EngineBuilder
 from rltrain.envs.gym_engine import GymEngine, ScoreKeeper
-from rltrain.envs.randomness import seeded_construction
 from rltrain.envs.stacking import StackedEngine
 from rltrain.envs.vector_engine import VectorEngine
 from rltrain.utils.errors import RltrainError, SettingError, describe, suggest
@@ -26,6 +28,8 @@ from rltrain.utils.trees import merged
 PARALLEL_HINT = (
     "Its players move at once. Wrap it as one gymnasium.Env whose action is a Dict, with a key for each player."
 )
+_construction_seeds: ContextVar[np.random.Generator | None] = ContextVar("construction_seeds", default=None)
+_gymnasiums_np_random = seeding.np_random
 
 
 class GymEnvs(EngineBuilder):
@@ -84,8 +88,11 @@ class GymEnvs(EngineBuilder):
         """Yields an env's kwargs, and turns a failure to build it into a `SettingError`."""
         index = self._first_index + row
         kwargs = merged(self.kwargs, self.eval_kwargs) if self._is_evaluation else self.kwargs
+        # The replacement stays in place, since other threads may be building too. Elsewhere it changes nothing.
+        seeding.np_random = _seeded_np_random
+        token = _construction_seeds.set(np.random.default_rng(derive_seed(self._seed, "construction", index)))
         try:
-            with seeded_construction(derive_seed(self._seed, "construction", index)), bare_argv():
+            with bare_argv():
                 yield kwargs | ({self.index_kwarg: index} if self.index_kwarg else {})
         except RltrainError:
             raise
@@ -93,6 +100,8 @@ class GymEnvs(EngineBuilder):
             which = f"evaluation env {row}" if self._is_evaluation else f"env {row}"
             problem = f"building {self.id} as {which} failed with {describe(error)}.{self._hint(error, index)}"
             raise SettingError("env.id", problem) from error
+        finally:
+            _construction_seeds.reset(token)
 
     def _hint(self, error: BaseException, index: int) -> str:
         if isinstance(error, TypeError):
@@ -189,6 +198,12 @@ class GymEnvs(EngineBuilder):
         for namespace, family in (("ALE/", "env=atari"), ("MinAtar/", "env=minatar")):
             if name.startswith(namespace) and name not in gym.registry:
                 raise SettingError("env.id", f"{name} belongs to a family with settings of its own. Add {family}.")
+
+
+def _seeded_np_random(seed: int | None = None) -> tuple[np.random.Generator, int]:
+    """A constructor that draws, say to lay out a map, would otherwise get a generator seeded by the system."""
+    seeds = _construction_seeds.get()
+    return _gymnasiums_np_random(int(seeds.integers(2**31)) if seed is None and seeds else seed)
 
 
 def _is_batch_engine(source: Any) -> bool:

@@ -11,8 +11,7 @@ import numpy as np
 from rltrain.envs.compat import discrete_action
 from rltrain.envs.engine import BadOutputError, Engine, EngineBuilder, Fault, Traits, agreed_spec
 from rltrain.envs.local import LocalEngine
-from rltrain.envs.masks import BY_METHOD, IN_INFO, checked_mask
-from rltrain.envs.observations import ObservationWriter
+from rltrain.envs.outputs import BY_METHOD, IN_INFO, ObservationWriter, checked_mask
 from rltrain.specs.spaces import MASK_KEY, EnvSpec, has_mask_key
 from rltrain.utils.trees import Tree, tree_map
 

@@ -13,7 +13,7 @@ from rltrain.envs.engine import HUNG, BadOutputError, Engine, EngineStatus, Faul
 from rltrain.envs.goals import GoalFunctions
 from rltrain.envs.hosted import HostedEnv, traits_of
 from rltrain.envs.info import Info, InfoTotals
-from rltrain.envs.masks import MaskFinder
+from rltrain.envs.outputs import MaskFinder
 from rltrain.envs.reachable import reachable_state
 from rltrain.specs.info import numeric_info
 from rltrain.specs.spaces import EnvSpec

@@ -10,19 +10,25 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorRewardWrapper
 
-from rltrain.envs.autoreset import Autoreset
 from rltrain.envs.engine import BadOutputError, EngineStatus, Fault, Traits
 from rltrain.envs.hosted import UNSAVED_OBSERVATIONS, HostedEnv, layers_of
 from rltrain.envs.info import info_of_row
 from rltrain.envs.local import LocalEngine
-from rltrain.envs.masks import BY_METHOD, IN_INFO, checked_mask
-from rltrain.envs.observations import ObservationWriter
+from rltrain.envs.outputs import BY_METHOD, IN_INFO, ObservationWriter, checked_mask
 from rltrain.specs.actions import boolean_mask
 from rltrain.specs.spaces import MASK_KEY, EnvSpec, has_mask_key
 from rltrain.utils.errors import SettingError
 from rltrain.utils.trees import Array, Tree, descend, tree_map, walk
+from rltrain.utils.users_code import is_library_code
+
+# Gymnasium's key, its key before 1.0, and Stable-Baselines3's.
+_FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
+_SAME_STEP_HINT = (
+    "If it resets an env in the step that ends its episode, set metadata['autoreset_mode'] to "
+    "gymnasium.vector.AutoresetMode.SAME_STEP, and give the episode's last observation in info['final_obs']."
+)
 
 
 class VectorEngine(LocalEngine):
@@ -33,7 +39,7 @@ class VectorEngine(LocalEngine):
         self._resetting = chosen = np.isin(np.arange(self.num_envs), rows)
         if self._broken or self._is_replayable() or not self._ended[chosen].all():
             return self._guard(0, self._write_reset, self._reset_env, dict(zip(rows, seeds, strict=True)))
-        if self._autoreset.mode is AutoresetMode.SAME_STEP:
+        if self._mode is AutoresetMode.SAME_STEP:
             # The env has reset these rows already, and the last step's result holds their first observations.
             return self._guard(0, self._write_reset, lambda: self._last_result)
         # The next step brings the first observation. Until then the policy needs some legal action.
@@ -70,10 +76,18 @@ class VectorEngine(LocalEngine):
         return self._envs[0].unwrapped
 
     def _inspect_envs(self) -> EnvSpec:
-        spec = EnvSpec.without_mask(self._observation_space(), self._envs[0].single_action_space)
-        self._autoreset = Autoreset(layers_of(self._envs[0]))
+        env = self._envs[0]
+        spec = EnvSpec.without_mask(self._observation_space(), env.single_action_space)
+        # The attribute comes first because `metadata` is shared by every instance of a class.
+        declared = getattr(env, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+        self._mode = AutoresetMode(declared or AutoresetMode.NEXT_STEP)
+        self._stated = f"its autoreset_mode is {self._mode.name}" + ("" if declared else " (since it declares none)")
+        # A wrapper that shifts rewards shifts a reset step's 0 too.
+        self._reset_may_pay = bool(declared) and any(
+            isinstance(layer, VectorRewardWrapper) or not is_library_code(type(layer)) for layer in layers_of(env)[:-1]
+        )
         self._mask_method = _mask_method(self._core) if spec.mask_size else None
-        if self._mask_method and self._autoreset.mode is AutoresetMode.SAME_STEP:
+        if self._mask_method and self._mode is AutoresetMode.SAME_STEP:
             raise SettingError(
                 "env.vectorized", "same-step autoreset hides action_masks() of a final state. Use next-step."
             )
@@ -89,7 +103,7 @@ class VectorEngine(LocalEngine):
 
     def _is_replayable(self) -> bool:
         # Other vector envs may ignore `reset_mask` and restart every row.
-        return isinstance(self._core, SyncVectorEnv | AsyncVectorEnv) or self._autoreset.mode is AutoresetMode.DISABLED
+        return isinstance(self._core, SyncVectorEnv | AsyncVectorEnv) or self._mode is AutoresetMode.DISABLED
 
     def _observation_space(self) -> Any:
         return self._envs[0].single_observation_space
@@ -131,18 +145,42 @@ class VectorEngine(LocalEngine):
             out.masks[:] = self._read_masks(observations, info)
         out.decision_id[:] = np.where(self._ended, 0, out.decision_id + 1)
         out.engine_status[:] = np.where(self._ended, EngineStatus.STARTED, EngineStatus.OK)
-        self._autoreset.check_reset_step(self._ended, out)
+        if self._ended.any():
+            self._check_reset_step()
         self._ended = out.terminated | out.truncated
         for row in np.flatnonzero(self._ended).tolist():
-            if (final := self._autoreset.final_observation(row, info, out)) is not None:
-                self._write_final(row, final, info)
+            self._write_final(row, info)
         self._infos = [{}] * self.num_envs
         for row in np.flatnonzero(out.engine_status == EngineStatus.OK).tolist() if info else ():
             # After a same-step autoreset, the rest of `info` belongs to the new episode.
-            was_reset = self._ended[row] and self._autoreset.mode is AutoresetMode.SAME_STEP
+            was_reset = self._ended[row] and self._mode is AutoresetMode.SAME_STEP
             self._take_info(row, info_of_row(info.get("final_info", {}) if was_reset else info, row), self._ended[row])
 
-    def _write_final(self, row: int, final: Tree, info: dict[str, Any]) -> None:
+    def _check_reset_step(self) -> None:
+        """The step that next-step autoreset spends on a reset is not stored, so it must be no transition."""
+        paid = self.out.rewards[self._ended & (self.out.rewards != 0) & (not self._reset_may_pay)]
+        if paid.size or (self.out.terminated | self.out.truncated)[self._ended].any():
+            sign = f"paid {paid[0]:g}" if paid.size else "ended an episode too"
+            raise BadOutputError(
+                f"{self._stated}, but the step after an episode's end {sign}, and so was no reset. {_SAME_STEP_HINT} "
+                "If it waits to be reset, set AutoresetMode.DISABLED."
+            )
+
+    def _write_final(self, row: int, info: dict[str, Any]) -> None:
+        """Under same-step autoreset, the last observation of the episode that `row` has ended is in `info`."""
+        key = next((key for key in _FINAL_KEYS if key in info and info.get(f"_{key}", {row: True})[row]), None)
+        final = key and (_row_of(info[key], row) if isinstance(info[key], dict) else info[key][row])
+        if self._mode is not AutoresetMode.SAME_STEP:
+            for path, leaf in walk(None if final is None else self.out.obs):
+                if not np.array_equal(np.asarray(descend(final, path), leaf.dtype), leaf[row]):
+                    problem = f"an episode ended with an info[{key!r}] that is not the step's observation"
+                    raise BadOutputError(f"{self._stated}, but {problem}. {_SAME_STEP_HINT}")
+            return
+        if final is None:
+            raise BadOutputError(
+                f"{self._stated}, but an episode ended with no info['final_obs']. Give the episode's last "
+                "observation there. If it resets an env only in the following step, set AutoresetMode.NEXT_STEP."
+            )
         for path, target in walk(self.out.obs):
             target[row] = descend(final, path)
         if source := self._masks.source:

@@ -166,12 +166,13 @@ class DirectSamplerCore:
         if self._cut_next:
             block.cut(self._cut_next)
             self._cut_next = []
-        bad_output = self._check.after_step(env_actions)
-        clear = self._all_clear
-        if bad_output or out.engine_status.tobytes() != clear:
-            self._end_episodes(self._drop_steps(faults, bad_output))
-        elif out.terminated.tobytes() != clear or out.truncated.tobytes() != clear:
-            self._end_episodes([])
+        bad_output, clear = self._check.after_step(env_actions), self._all_clear
+        # Comparing bytes is several times faster than `any()`.
+        if (
+            bad_output
+            or not clear == out.engine_status.tobytes() == out.terminated.tobytes() == out.truncated.tobytes()
+        ):
+            self._end_episodes(faults, bad_output)
 
     def cut_episodes(self, longest: int) -> None:
         """Ends the episodes that have run for `longest` steps, and counts their scores so far."""
@@ -248,20 +249,17 @@ class DirectSamplerCore:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _drop_steps(self, faults: Sequence[Fault], bad_output: Sequence[Fault]) -> list[int]:
-        """Keeps steps that are no transitions out of the record. Returns the rows that need a reset."""
-        status = self.out.engine_status
-        for row in np.flatnonzero(status == EngineStatus.STARTED).tolist():
-            self.episodes.started_at[row], self.episodes.scores[row] = self.episodes.steps, 0
-        failed = self.faults.accept(self._engine, self.episodes, bad_output, faults)
-        if not self._evaluation:
-            self.block.cut(status != 0)
-            self.block.drop(status != 0)
-        return failed
-
-    def _end_episodes(self, failed: list[int]) -> None:
-        out = self.out
-        ended = np.flatnonzero((out.terminated | out.truncated) & (out.engine_status == 0)).tolist()
+    def _end_episodes(self, faults: Sequence[Fault], bad_output: Sequence[Fault]) -> None:
+        """Drops the steps that are no transitions, and resets the envs that have failed or ended an episode."""
+        out, status, failed = self.out, self.out.engine_status, []
+        if bad_output or status.tobytes() != self._all_clear:
+            for row in np.flatnonzero(status == EngineStatus.STARTED).tolist():
+                self.episodes.started_at[row], self.episodes.scores[row] = self.episodes.steps, 0.0
+            failed = self.faults.accept(self._engine, self.episodes, bad_output, faults)
+            if not self._evaluation:
+                self.block.cut(status != 0)
+                self.block.drop(status != 0)
+        ended = np.flatnonzero((out.terminated | out.truncated) & (status == 0)).tolist()
         for row in ended:
             self._finish(row)
         if ended:

@@ -75,12 +75,11 @@ class EpisodeTracker:
     def seeds(self, rows: Sequence[int]) -> list[int]:
         return [episode_seed(self.seed, self.first_env + row, self.numbers[row], self.is_evaluation) for row in rows]
 
-    def finish(
-        self, row: int, was_cut: bool, timed_out: bool, other_score: float | None, info: InfoTotals | None
-    ) -> None:
-        length = self.steps - self.started_at[row]
-        score = float(self.scores[row])
-        self.finished.append(Episode(*self.identity(row), score, length, was_cut, timed_out, other_score, info))
+    def finish(self, row: int, *details: Any) -> None:
+        """`details` are `Episode`'s fields from `was_cut` on."""
+        self.finished.append(
+            Episode(*self.identity(row), self.scores[row], self.steps - self.started_at[row], *details)
+        )
         self.completed[row] += 1
 
     def drain(self) -> list[Episode]:

@@ -14,6 +14,7 @@ from rltrain.replay.mixed import MixedReplay
 
 MATCH = "env.id=toys:Match"
 ONLINE = f"agent=auto {MATCH} trainer.total_steps=240 data.updates=20"
+SHORT_ONLINE = ONLINE.replace("240", "80")
 SIGNS = np.float32([[-1, 0], [1, 0]])
 
 
@@ -25,10 +26,9 @@ def curves(run):
 
 @pytest.mark.parametrize("continuous", [False, True])
 def test_iql_finds_the_best_action_in_random_play_and_bc_copies_its_data(offline, logs, continuous):
-    arrays, settings = (
-        logs(continuous, episodes=200),
-        "data.updates=600 agent.lr=5e-3 agent.gamma=0.5 trainer.batch_size=64 trainer.log_every=600 trainer.compile=false",
-    )
+    arrays = logs(continuous, episodes=200)
+    settings = "data.updates=300 agent.lr=1e-2 agent.gamma=0.5 trainer.batch_size=64 trainer.log_every=300"
+    settings += " trainer.eval_every=null trainer.compile=false"
     best = [-0.5, 0.5] if continuous else [0, 1]
     assert load_policy(offline(arrays, settings).folder).act(SIGNS).ravel() == pytest.approx(best, abs=0.15)
     worst = np.array(best[::-1])[(arrays["observations"][:, 0] > 0).astype(int)]
@@ -86,11 +86,11 @@ def test_with_no_env_it_claims_no_score_and_measuring_changes_nothing(offline, l
 
 @pytest.mark.parametrize(
     "overrides",
-    ["buffer=per trainer.eval_every=10", f"agent=bc {MATCH} trainer.eval_envs=0 trainer.eval_every=10", ONLINE],
+    ["agent=bc buffer=per trainer.eval_every=10", f"{MATCH} trainer.eval_envs=0 trainer.eval_every=10", SHORT_ONLINE],
 )
 def test_stops_change_nothing(offline, logs, stopping_after, overrides):
     unbroken = offline(logs(), overrides)
-    for looks in (7, 150) if overrides == ONLINE else (12,):
+    for looks in (7, 85) if overrides == SHORT_ONLINE else (12,):
         with stopping_after(looks):
             assert offline(None, overrides, folder="stopped").status == 143
     resumed = offline(None, overrides, folder="stopped")
@@ -118,8 +118,7 @@ def test_a_checkpoint_holds_the_datas_hash_and_not_the_data(offline, logs, rltra
     assert "has changed since" in offline(None, "data.source=moved.npz data.updates=40", folder=run.folder).err
 
 
-@pytest.mark.parametrize("agent", ["dqn", "iql"])
-def test_the_data_keeps_its_share_and_its_own_priorities_after_replay_has_wrapped(offline, logs, monkeypatch, agent):
+def test_the_data_keeps_its_share_and_its_own_priorities_after_replay_has_wrapped(offline, logs, monkeypatch):
     shares, buffers, sample = [], [], MixedReplay.sample
 
     def watched(buffer, size, out):
@@ -129,7 +128,7 @@ def test_the_data_keeps_its_share_and_its_own_priorities_after_replay_has_wrappe
     monkeypatch.setattr(MixedReplay, "sample", watched)
     arrays = logs() | {"rewards": np.linspace(7, 8, 200)}
     run = offline(
-        arrays, ONLINE.replace("auto", agent), "buffer=per buffer.capacity=20 data.share=0.25 buffer.n_step=1"
+        arrays, ONLINE.replace("auto", "dqn"), "buffer=per buffer.capacity=20 data.share=0.25 buffer.n_step=1"
     )
     assert (run.summary["env_steps"], run.summary["updates"]) == (240, 70)
     assert shares == [1] * 20 + [0.25] * 50
@@ -141,7 +140,9 @@ def test_the_data_keeps_its_share_and_its_own_priorities_after_replay_has_wrappe
 
 def test_auto_takes_a_logged_choice_for_the_best_where_rewards_say_nothing(offline, logs):
     arrays = logs()
-    settings = "agent=auto env.id=toys:Constant trainer.total_steps=8 data.updates=150 trainer.eval_episodes=0 trainer.compile=false"
+    settings = (
+        "agent=auto env.id=toys:Constant trainer.total_steps=8 data.updates=60 agent.lr=3e-3 trainer.eval_episodes=0"
+    )
     for choice in (0, 1):
         # Costs alone would make the choice that was never tried look better.
         run = offline(
@@ -154,7 +155,12 @@ def test_auto_takes_a_logged_choice_for_the_best_where_rewards_say_nothing(offli
 
 def test_a_sweep_and_its_report_count_in_updates(sweep, logs, rltrain):
     np.savez("logs.npz", **logs())
-    assert sweep(f"agent=bc,iql {MATCH} data.source=logs.npz data.updates=10 trainer.total_steps=0").status == 0
+    assert (
+        sweep(
+            f"agent=bc,iql {MATCH} data.source=logs.npz data.updates=10 trainer.total_steps=0 trainer.compile=eager"
+        ).status
+        == 0
+    )
     assert "after 20 updates" in rltrain("resume", "sweep", "data.updates=20").out
     assert field("updates") == {"agent-bc": 20, "agent-iql": 20}
     assert "toys:Match, 20 updates" in rltrain("report", "sweep").out

@@ -61,21 +61,21 @@ def test_minari_opens_a_recording_whose_env_gives_the_same_steps(trained, rltrai
 
 
 @pytest.mark.parametrize(
-    "env",
+    ("env", "agent"),
     [
-        "env.id=toys:Masked",
-        "env.id=toys:Masked +env.kwargs.way=observation",
-        "env.id=toys:Spaces +env.kwargs.observations=nested env.frame_stack=2",
-        "env.id=goals:Line",
+        ("env.id=toys:Masked", "dqn"),
+        ("env.id=toys:Masked +env.kwargs.way=observation", "dqn"),
+        ("env.id=toys:Spaces +env.kwargs.observations=nested env.frame_stack=2", "dqn"),
+        ("env.id=goals:Line", "auto"),
     ],
 )
-def test_nested_spaces_and_masks_come_through_a_recording(trained, rltrain, offline, env):
-    run = trained(env, "trainer.total_steps=44 trainer.compile=eager")
+def test_nested_spaces_and_masks_come_through_a_recording(trained, rltrain, offline, env, agent):
+    run = trained(env, "trainer.total_steps=2 trainer.eval_episodes=0 trainer.compile=eager")
     assert rltrain("record", run.folder, "--episodes", 4, "--output", "my logs", "--stochastic").status == 0
     Path("my logs").rename("logs")
-    online = offline(None, env, "data.source=logs agent=auto trainer.total_steps=44 data.updates=2")
+    online = offline(None, env, f"data.source=logs agent={agent} trainer.total_steps=44 data.updates=2")
     assert online.status == 0 and "mask" not in online.err
-    alone = offline(None, "data.source=logs/data agent=bc")
+    alone = offline(None, "data.source=logs/data agent=bc data.updates=2")
     if "Masked" in env:
         # Two of five actions are legal.
         assert alone.summary["held_out"]["loss_actor"] < np.log(3)

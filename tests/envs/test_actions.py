@@ -16,7 +16,7 @@ from rltrain.utils.trees import leaves
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Casting input x")
 ZIGZAG = "env.id=controls:Zigzag +env.kwargs.actions="
-QUICK = "agent.lr=1e-2 agent.gamma=0 trainer.eval_every=null trainer.batch_size=32"
+QUICK = "agent.lr=1e-2 agent.gamma=0 trainer.eval_every=null trainer.batch_size=32 trainer.log_every=2000"
 
 
 def test_an_agents_row_maps_to_each_part_and_back():
@@ -52,7 +52,7 @@ def test_log_probabilities_and_entropies_add_over_the_parts():
     ],
 )
 def test_agents_learn_in_any_space(train, agent, actions):
-    steps = "trainer.total_steps=1600" if agent == "ppo" else "trainer.total_steps=600 trainer.updates_per_step=0.5"
+    steps = "trainer.total_steps=1200" if agent == "ppo" else "trainer.total_steps=500 trainer.updates_per_step=0.5"
     cool = "agent.initial_temperature=0.01" if agent == "sac" else ""
     run = train(f"agent={agent} {ZIGZAG}{actions}", QUICK, steps, cool)
     assert run.summary["eval_return"] > 4

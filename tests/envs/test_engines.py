@@ -7,9 +7,8 @@ from gymnasium import spaces
 from sampling import play, resume, sampled
 
 from rltrain import BatchEngine, DirectSamplerCore
-from rltrain.envs.atari import AtariEnvs
+from rltrain.envs.arcade import AtariEnvs, MinAtarEnvs
 from rltrain.envs.builders import GymEnvs
-from rltrain.envs.minatar import MinAtarEnvs
 
 MODES = [(mode, hidden) for mode in ("NextStep", "SameStep", "Disabled") for hidden in (False, True)]
 
@@ -40,7 +39,7 @@ def test_a_vector_envs_masks_are_those_of_each_state(builder):
 
 
 def test_gymnasiums_own_native_cartpole_trains(train):
-    last = train("agent=ppo env.vectorized=true trainer.total_steps=80").metrics[-1]
+    last = train("agent=ppo env.vectorized=true trainer.total_steps=80 trainer.compile=eager").metrics[-1]
     assert last["eval/return"] == last["eval/length"] > 5
 
 

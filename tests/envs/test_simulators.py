@@ -15,7 +15,7 @@ import yaml
 from sampling import play, resume, sampled
 
 from rltrain import DirectSamplerCore, RltrainError
-from rltrain.envs.atari import AtariEnvs
+from rltrain.envs.arcade import AtariEnvs
 from rltrain.envs.builders import GymEnvs
 from rltrain.sampler import episodes
 
@@ -84,7 +84,7 @@ def test_a_checkpoint_with_no_digests_is_exact_only_for_an_env_with_no_state_of_
     ],
 )
 def test_a_resume_names_what_was_not_saved(train, stopping_after, overrides, reason):
-    overrides += " trainer.total_steps=80 trainer.eval_every=null"
+    overrides += " trainer.total_steps=80 trainer.eval_episodes=0 trainer.compile=eager"
     with stopping_after(70):
         assert train(overrides, folder="stopped").summary["status"] == "interrupted"
     edits.forget()

@@ -34,7 +34,7 @@ class Match:
         self._pending = {
             "states": allocate(spec.observation_space, num_envs),
             "actions": np.zeros(num_envs, np.int64),
-            "masks": np.zeros((num_envs, spec.action_size), np.uint8),
+            "masks": np.zeros((num_envs, spec.mask_size), np.uint8),
             "rewards": np.zeros(num_envs, np.float32),
         }
         """Each env's last own move, while it waits for the opponent's answer."""

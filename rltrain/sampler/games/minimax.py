@@ -15,7 +15,7 @@ _SQUARES = 1 << np.arange(9)
 
 
 def is_tictactoe(spec: EnvSpec) -> bool:
-    return spec.action_size == 9 and [leaf.shape for leaf in leaves(space_tree(spec.observation_space))] == [(3, 3, 2)]
+    return spec.mask_size == 9 and [leaf.shape for leaf in leaves(space_tree(spec.observation_space))] == [(3, 3, 2)]
 
 
 def minimax_actions(out: BatchOutMinimalBuffers, random: np.random.Generator) -> Array:

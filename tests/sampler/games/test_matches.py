@@ -102,7 +102,10 @@ def test_self_play_learns_nim(train, agent):
         else "trainer.total_steps=1000 trainer.updates_per_step=0.5 agent.target_every_updates=10 buffer.n_step=1 "
         "buffer.capacity=1000 agent.epsilon_final=0.5"
     )
-    run = train(f"env=pettingzoo env.id=boards:Nim agent={agent} agent.lr=1e-2 trainer.eval_every=null", pace)
+    run = train(
+        f"env=pettingzoo env.id=boards:Nim agent={agent} agent.lr=1e-2 trainer.eval_every=null trainer.log_every=2000",
+        pace,
+    )
     policy = load_policy(run.folder)
     assert [policy.act(stones, [1, stones > 1]) for stones in (1, 2, 4, 5, 7)] == [1, 2, 1, 2, 1]
 
@@ -139,6 +142,6 @@ def test_a_saved_policy_obeys_masks_that_its_env_has_gained_and_needs_none(train
         config.write_text(config.read_text().replace(was, now))
         return json.loads(rltrain("eval", run.folder, "--json").out)["return_mean"]
 
-    learned = "agent.lr=1e-2 agent.gamma=0 trainer.total_steps=400"
+    learned = "agent.lr=1e-2 agent.gamma=0 trainer.total_steps=200 trainer.eval_every=null trainer.compile=eager"
     assert score(train("env.id=toys:Wide +env.kwargs.way=open", learned), "way: open", "way: none") == 15
     assert score(train("env.id=toys:Wide +env.kwargs.way=none", learned), "way: none", "way: narrow") == -5

@@ -1,20 +1,48 @@
-"""Finds where an env gives its action mask, and warns of one that would be missed or misread."""
+"""Reads the observations and action masks that a Gymnasium env returns, and checks them against its spaces."""
 
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 from rltrain.envs.engine import BadOutputError
-from rltrain.specs.spaces import MASK_KEY, EnvSpec
-from rltrain.utils.trees import Array
+from rltrain.specs.casting import cast_problem
+from rltrain.specs.spaces import MASK_KEY, EnvSpec, Space, integer_bounds, leaf_name, space_tree
+from rltrain.utils.trees import Array, Tree, descend, walk
 
 IN_OBSERVATION, IN_INFO, BY_METHOD = "observation['action_mask']", "info['action_mask']", "action_masks()"
 _LIKELY_NAME = re.compile(r"(^|_)masks?$|(legal|valid|avail|allowed)[a-z]*_?(action|move)|^legal$", re.IGNORECASE)
 
 
+class ObservationWriter:
+    def __init__(self, space: Space, *leading: int) -> None:
+        """`leading` is the number of envs, where an observation covers them all."""
+        self._is_batched = bool(leading)
+        self._leaves = [
+            (path, (*leading, *leaf.shape), leaf.dtype, integer_bounds(leaf)) for path, leaf in walk(space_tree(space))
+        ]
+
+    def write(self, observation: Tree, targets: Tree, rows: Any) -> None:
+        for path, shape, dtype, bounds in self._leaves:
+            try:
+                value = np.asarray(descend(observation, path) if path else observation)
+            except (KeyError, IndexError, TypeError, ValueError):
+                raise BadOutputError(f"{leaf_name(path)} is missing or is no array.") from None
+            # NumPy would silently broadcast a scalar over the whole row, and truncate 0.7 to 0.
+            if value.shape != shape:
+                raise BadOutputError(f"{leaf_name(path)} has shape {value.shape}, but its space has {shape}.")
+            if value.dtype != dtype and dtype.kind != "f" and (problem := cast_problem(value, dtype)):
+                raise BadOutputError(f"{leaf_name(path)} {problem}")
+            if bounds and not ((bounds[0] <= value) & (value < bounds[1])).all():
+                raise BadOutputError(f"{leaf_name(path)} is {value}, which is outside its space.")
+            (descend(targets, path) if path else targets)[rows] = value[rows] if self._is_batched else value
+
+
 class MaskFinder:
+    """Finds where an env gives its action mask, and warns of one that would be missed or misread."""
+
     source: str | None = None
     warnings: list[str] | None = None
     """`None` before the first search, and so for envs that have no discrete actions."""

@@ -1,4 +1,4 @@
-"""Atari through ale-py's own vector env."""
+"""Atari through ale-py's own vector env, and MinAtar's five games."""
 
 from typing import Any, Self
 
@@ -73,3 +73,23 @@ class _AtariEngine(VectorEngine):
 
     def _write_observations(self, observations: Tree, rows: Any) -> None:
         super()._write_observations(observations[:, 0], rows)
+
+
+class MinAtarEnvs(GymEnvs):
+    def _register(self, name: str) -> None:
+        require_extra("minatar", "env.id", name)
+        if "MinAtar/Breakout-v0" not in gym.registry:
+            from minatar.gym import register_envs
+
+            register_envs()
+
+    def _make(self, /, **kwargs: Any) -> Any:
+        return _ForgetLastAction(super()._make(**kwargs))
+
+
+class _ForgetLastAction(gym.Wrapper[Any, Any, Any, Any]):
+    """MinAtar carries its sticky action into the next episode, which would then not follow from its seed."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        self.get_wrapper_attr("game").last_action = 0
+        return super().reset(seed=seed, options=options)
