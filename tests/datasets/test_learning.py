@@ -90,7 +90,7 @@ def test_with_no_env_it_claims_no_score_and_measuring_changes_nothing(offline, l
 )
 def test_stops_change_nothing(offline, logs, stopping_after, overrides):
     unbroken = offline(logs(), overrides)
-    for looks in (7, 85) if overrides == SHORT_ONLINE else (12,):
+    for looks in (7, 45) if overrides == SHORT_ONLINE else (12,):
         with stopping_after(looks):
             assert offline(None, overrides, folder="stopped").status == 143
     resumed = offline(None, overrides, folder="stopped")

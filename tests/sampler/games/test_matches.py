@@ -142,6 +142,6 @@ def test_a_saved_policy_obeys_masks_that_its_env_has_gained_and_needs_none(train
         config.write_text(config.read_text().replace(was, now))
         return json.loads(rltrain("eval", run.folder, "--json").out)["return_mean"]
 
-    learned = "agent.lr=1e-2 agent.gamma=0 trainer.total_steps=200 trainer.eval_every=null trainer.compile=eager"
+    learned = "agent.lr=1e-2 agent.gamma=0 trainer.total_steps=400 trainer.eval_every=null"
     assert score(train("env.id=toys:Wide +env.kwargs.way=open", learned), "way: open", "way: none") == 15
     assert score(train("env.id=toys:Wide +env.kwargs.way=none", learned), "way: none", "way: narrow") == -5
