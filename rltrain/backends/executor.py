@@ -16,12 +16,12 @@ from torch import Tensor
 from rltrain.backends.checks import Check, Progress
 from rltrain.backends.comparison import Comparison
 from rltrain.backends.native.libraries import compiler_target, compiler_version
-from rltrain.backends.probes import Gradients, Probe, Scores
-from rltrain.backends.steps import HOT_ROLES, Program, Role, Step, UntraceableError, run_in_turn
+from rltrain.backends.probes import probe_for
+from rltrain.backends.steps import HOT_ROLES, Program, Role, Step, UntraceableError, restored, run_in_turn
 from rltrain.backends.torch_settings import own_torch_settings
 from rltrain.inspection.guards import Guards
 from rltrain.utils.errors import RltrainError, describe
-from rltrain.utils.trees import Tree, tree_map
+from rltrain.utils.trees import Tree, leaves, tree_map
 
 if TYPE_CHECKING:
     from rltrain.backends.native.emission import Kernel
@@ -147,7 +147,7 @@ class Executor:
         main = next((step for step in steps if step.data is not None), steps[0])
         check = Check(
             main.name,
-            Comparison(fast, steps, traces, _probe_for(role), self.device),
+            Comparison(fast, steps, traces, probe_for(role), self.device),
             main.inputs if main.data is None else main.data,
             first_checks=2 if role == "learning" else 4,
             growth=16 if sum(trace.elements for trace in traces) > _COSTLY_ELEMENTS else 4,
@@ -190,18 +190,19 @@ class Executor:
             self._notice(f"Evaluating eagerly, which is slower. {reason}")
         else:
             self._has_mismatch, self._eager_reason, self.mode = True, reason, "eager"
-            log.warning("Running eagerly, which is slower. %s", reason)
+            self._notice(f"Running eagerly, which is slower. {reason}")
         return False
 
     @own_torch_settings()
     def _prepare(self, role: Role, step: Step) -> Prepared:
         if not self._is_pure():
             return step.run_eagerly, None
-        with step.inputs_kept():
+        # A function may change an input in place.
+        with restored(leaves(step.inputs)):
             try:
                 from rltrain.backends.tracing import trace
 
-                recorded = trace(step.writes, _probe_for(role))
+                recorded = trace(step.writes, probe_for(role))
                 # How a program was prepared must leave no mark on the run's random numbers.
                 with torch.random.fork_rng(devices=[], enabled=recorded.is_random):
                     return self._fastest(role, step.name, recorded), recorded
@@ -240,7 +241,3 @@ class Executor:
         if message not in self._notices:
             self._notices.add(message)
             log.warning("%s", message.splitlines()[0])
-
-
-def _probe_for(role: Role) -> type[Probe]:
-    return Gradients if role == "learning" else Scores

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from rltrain.backends.steps import restored
 from rltrain.backends.torch_settings import own_torch_settings
 from rltrain.backends.tracing import Trace
 
@@ -18,24 +19,22 @@ def interpret(trace: Trace) -> Callable[[], object]:
         return own_torch_settings()(trace.as_function())
     # TorchScript's optimizer is slow to start, and its fusions would change the bits.
     with (
-        trace.undone(),
+        restored(trace.written),
         warnings.catch_warnings(action="ignore"),
         torch.no_grad(),
         torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
     ):
         script = torch.jit.trace(_Module(trace), (), check_trace=False)
         script()
-    return _Method(script)
+    # The public `inference_mode` takes as long as a small network does.
+    forward, inference_mode = script.forward, torch._C._InferenceMode
 
+    # The method does not own the module, whose buffers it reads.
+    def program(_owner: object = script) -> None:
+        with inference_mode(True):
+            forward()
 
-class _Method:
-    def __init__(self, script: Any) -> None:
-        # The public `inference_mode` takes as long as a small network does.
-        self._script, self._forward, self._inference_mode = script, script.forward, torch._C._InferenceMode
-
-    def __call__(self) -> None:
-        with self._inference_mode(True):
-            self._forward()
+    return program
 
 
 class _Module(nn.Module):

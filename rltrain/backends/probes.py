@@ -51,6 +51,10 @@ class Scores(Probe):
         return func(*args, **kwargs or {})
 
 
+def probe_for(role: str) -> type[Probe]:
+    return Gradients if role == "learning" else Scores
+
+
 def _leaves_of(losses: list[Tensor]) -> list[Tensor]:
     nodes: list[Any] = [loss.grad_fn for loss in losses if loss.grad_fn]
     seen = set(nodes)

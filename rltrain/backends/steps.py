@@ -1,7 +1,7 @@
 """A pure function together with the tensors that it reads and writes for life."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
@@ -25,6 +25,17 @@ HOT_ROLES: tuple[Role, ...] = ("acting", "learning", "assessing")
 def run_in_turn(programs: Sequence[Program]) -> None:
     for program in programs:
         program()
+
+
+@contextlib.contextmanager
+def restored(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Takes back what a trial run writes into these. An expanded tensor cannot be written."""
+    saved = [(tensor.detach(), tensor.detach().clone()) for tensor in tensors if 0 not in tensor.stride()]
+    try:
+        yield
+    finally:
+        for tensor, before in saved:
+            tensor.copy_(before)
 
 
 class UntraceableError(Exception):
@@ -62,16 +73,6 @@ class Step:
             is_exposed = value.untyped_storage().data_ptr() in overwritten
             pairs.append((destination, value.detach().clone() if is_exposed else value.detach()))
         return pairs
-
-    @contextlib.contextmanager
-    def inputs_kept(self) -> Iterator[None]:
-        """A function may change an input in place, which its runs under a tracer must not do for good."""
-        saved = [(tensor, tensor.clone()) for tensor in leaves(self.inputs) if 0 not in tensor.stride()]
-        try:
-            yield
-        finally:
-            for tensor, before in saved:
-                tensor.copy_(before)
 
     def on_host(self, tree: Tree) -> list[Tensor]:
         """Those tensors of `tree` that are not kept on the device."""

@@ -27,37 +27,24 @@ _ESCAPES = ("numpy", "tolist", "data_ptr", "__dlpack__", "__float__", "__int__",
 
 @dataclass
 class Trace:
-    """`graph` takes `tensors`, and ends by writing its results into some of them."""
+    """`graph` takes `tensors`, and ends by copying its results into those that are `written`."""
 
     graph: fx.Graph
     tensors: list[Tensor]
-    writes: int
-    """How many of the graph's last operations are those writes."""
+    written: list[Tensor]
     probed: list[Tensor]
     """Where the graph leaves a copy of each value that its probe saw."""
     dtypes: set[torch.dtype]
     elements: int
-    """How many numbers it works out, as a measure of its cost."""
+    """How many numbers it computes, as a measure of its cost."""
 
     @property
     def is_random(self) -> bool:
         return any(map(_is_random, self.graph.nodes))
 
-    @contextlib.contextmanager
-    def undone(self) -> Iterator[None]:
-        """Takes back what running the graph writes."""
-        nodes = list(self.graph.nodes)
-        written = [self.tensors[nodes.index(node.args[0])].detach() for node in nodes[-1 - self.writes : -1]]
-        saved = [tensor.clone() for tensor in written]
-        try:
-            yield
-        finally:
-            for tensor, before in zip(written, saved, strict=True):
-                tensor.copy_(before)
-
     def as_function(self, module: Callable[..., object] | None = None) -> Callable[[], object]:
         """Makes the graph's calls from Python, or runs a `module` that was compiled from it."""
-        module = module or fx.GraphModule({}, self.graph).forward
+        module = fx.GraphModule({}, self.graph).forward if module is None else module
         return functools.partial(module, *(tensor.detach() for tensor in self.tensors))
 
     def fingerprint(self) -> str:
@@ -77,13 +64,10 @@ class Trace:
 def trace(function: Callable[[], Sequence[tuple[Tensor, Tensor]]], probe: type[Probe] | None = None) -> Trace:
     """`function` reads whichever tensors it likes, and returns (destination, value) pairs."""
     first, second = _record(function, probe), _record(function, probe)
-    if first.fingerprint() != second.fingerprint() or not all(map(_same_values, first.tensors, second.tensors)):
+    are_same = (a is b or torch.equal(a, b) for a, b in zip(first.tensors, second.tensors, strict=True))
+    if first.fingerprint() != second.fingerprint() or not all(are_same):
         raise UntraceableError("it does something different each time that it is called")
     return first
-
-
-def _same_values(first: Tensor, second: Tensor) -> bool:
-    return first is second or torch.equal(first, second)
 
 
 def _record(function: Callable[[], Sequence[tuple[Tensor, Tensor]]], probe: type[Probe] | None) -> Trace:
@@ -114,7 +98,7 @@ def _record(function: Callable[[], Sequence[tuple[Tensor, Tensor]]], probe: type
         if not node.users and not _has_effect(node):
             graph.erase_node(node)
     tensors = [recorder.inputs[node] for node in graph.nodes if node.op == "placeholder"]
-    return Trace(graph, tensors, len(writes), probed, recorder.dtypes, recorder.elements)
+    return Trace(graph, tensors, [output for output, _ in writes], probed, recorder.dtypes, recorder.elements)
 
 
 def _has_effect(node: fx.Node) -> bool:
@@ -136,9 +120,6 @@ def _is_random(node: fx.Node) -> bool:
 
 
 class DispatchMode(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         """Saying yes would import the whole of dynamo."""

@@ -42,8 +42,14 @@ class Kind(NamedTuple):
 PLAIN_OBJECT = Kind(has_attributes=True)
 
 
-def differ(now: Any, before: list[Any]) -> bool:
-    return len(now) != len(before) or any(map(operator.is_not, now, before))
+def is_same(value: Any, other: Any) -> bool:
+    """A number or a string that is replaced by an equal one has not changed."""
+    is_constant = type(value) in SCALARS or isinstance(value, np.generic)
+    return value is other or (is_constant and type(value) is type(other) and bool(value == other))
+
+
+def differ(now: list[Any], before: list[Any]) -> bool:
+    return len(now) != len(before) or not (all(map(operator.is_, now, before)) or all(map(is_same, now, before)))
 
 
 def _write_dict(mapping: dict[Any, Any], items: list[Any]) -> None:

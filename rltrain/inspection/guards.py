@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rltrain.inspection.contents import LRU_CACHE, PLAIN_OBJECT, SCALARS, differ
+from rltrain.inspection.contents import LRU_CACHE, PLAIN_OBJECT, differ
 from rltrain.inspection.digests import Digests
-from rltrain.inspection.walker import Node, Scope, Walker, attribute_names, global_names, package_of
+from rltrain.inspection.walker import Node, Walker, attribute_names, global_names, package_of
 from rltrain.utils.seeding import globals_digest
 from rltrain.utils.users_code import HOOKS, is_library_code, is_library_file, is_users_file
 
@@ -30,8 +30,8 @@ _KNOWN_PACKAGES = {"torch", "numpy", "gymnasium", "rltrain", *sys.stdlib_module_
 _TORCHS_OWN = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"} - {"_modules", *HOOKS}
 _LARGEST_COMPARED_TENSOR, _MOST_COMPARED_NUMBERS = 10_000, 100_000
 
-Guard: TypeAlias = Callable[[], str | None]
-"""Says what has changed, if anything."""
+Guard: TypeAlias = tuple[str, Callable[[], object]]
+"""A value's label, and a function that says whether it has changed, or lists which of its variables have."""
 
 
 class Guards:
@@ -131,21 +131,18 @@ def _is_known(value: Any) -> bool:
     return package_of(value) in _KNOWN_PACKAGES or hasattr(value, "__dict__") or hasattr(value, "__slots__")
 
 
-def _guards_of(label: str, value: Any, node: Node, names: set[str] | None) -> Iterator[Guard]:
+def _guards_of(label: str, value: Any, node: Node, names: Collection[str] | None) -> Iterator[Guard]:
     for scope in node.scopes:
         # A library's object may fill a cache of its own.
         may_gain = scope.kind == "attribute" and is_library_code(type(value))
         if scope.values or not may_gain:
-            yield _scope_guard(scope.owner or label, scope, set() if may_gain else names)
-    message = f"{label} changes"
+            yield scope.owner or label, scope.watch(() if may_gain else names)
     if node.kind.write and not node.kind.is_native:
         read, items = node.kind.read, node.kind.read(value)
-        yield (
-            lambda: message if (value or items) and differ(now := read(value), items) and _differ(now, items) else None
-        )
+        yield label, (lambda: differ(read(value), items)) if items else value.__len__
     elif fingerprint := _fingerprint_of(value, node):
         expected = fingerprint()
-        yield lambda: message if fingerprint() != expected else None
+        yield label, lambda: fingerprint() != expected
 
 
 def _fingerprint_of(value: Any, node: Node) -> Callable[[], Any] | None:
@@ -162,37 +159,10 @@ def _fingerprint_of(value: Any, node: Node) -> Callable[[], Any] | None:
     return None
 
 
-def _scope_guard(label: str, scope: Scope, names: set[str] | None) -> Guard:
-    """A new variable counts as a change if it is among `names`. With `None`, any does."""
-    live, known, keys, values = scope.live, set(scope.live), list(scope.values), list(scope.values.values())
-
-    def guard() -> str | None:
-        if differ(now := list(map(live.get, keys)), values):
-            for name, held, expected in zip(keys, now, values, strict=True):
-                if _differ([held], [expected]):
-                    return f"{label}.{name} changes"
-        for name in live.keys() - known if len(live) != len(known) else ():
-            if not name.startswith("__") and (names is None or name in names):
-                return f"{label} gains the attribute {name}"
-        return None
-
-    return guard
-
-
-def _differ(now: list[Any], before: list[Any]) -> bool:
-    """A number or a string that is replaced by an equal one has not changed."""
-
-    def is_same(value: Any, expected: Any) -> bool:
-        is_constant = type(value) in SCALARS or isinstance(value, np.generic | torch.dtype | torch.device)
-        return value is expected or (is_constant and type(value) is type(expected) and bool(value == expected))
-
-    return len(now) != len(before) or not all(map(is_same, now, before))
-
-
 def _first_change(guards: list[Guard]) -> str | None:
-    for guard in guards:
-        if change := guard():
-            return change
+    for label, changes in guards:
+        if changed := changes():
+            return f"{label}.{changed[0]} changes" if isinstance(changed, list) else f"{label} changes"
     return None
 
 

@@ -11,12 +11,12 @@ import io
 import random
 import warnings
 from collections.abc import Callable, Iterator
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from rltrain.inspection.contents import Kind, differ, is_tensor
+from rltrain.inspection.contents import SCALARS, Kind, differ, is_tensor
 from rltrain.inspection.walker import ABSENT, Scope, Walker
 
 _LARGEST_COPY_BYTES = 2**18
@@ -35,6 +35,8 @@ class Rollback(Walker):
         """Whether they are made read-only for the call, which costs less than a copy but fails a write."""
         self._undo: list[Callable[[], object]] = []
         self._protect: list[Callable[[], object]] = []
+        self._library_code: dict[int, Any] = {}
+        """Functions and classes that hold no state. Their names are known, so later walks skip them."""
 
     @contextlib.contextmanager
     def undoing_changes(self, layers: list[Any]) -> Iterator[None]:
@@ -43,6 +45,8 @@ class Rollback(Walker):
         while count < len(self.names):
             count = len(self.names)
             self._record(layers)
+            if count < len(self.names):
+                self._library_code.clear()
         try:
             for protect in self._protect:
                 protect()
@@ -53,8 +57,10 @@ class Rollback(Walker):
 
     def _record(self, layers: list[Any]) -> None:
         self._undo, self._protect = [], []
-        for _, value, node in self.walk([("", layer) for layer in layers], {}):
-            if node.kind.write:
+        for _, value, node in self.walk([("", layer) for layer in layers], dict(self._library_code)):
+            if isinstance(value, type | FunctionType) and not node.scopes and all(map(self._is_stateless, node.items)):
+                self._library_code[id(value)] = value
+            elif node.kind.write:
                 self._undo.append(functools.partial(_restore_contents, node.kind, value, node.kind.read(value)))
             elif isinstance(value, np.ndarray):
                 self._record_array(value)
@@ -67,6 +73,10 @@ class Rollback(Walker):
             for scope in node.scopes:
                 self._record_scope(scope)
 
+    def _is_stateless(self, value: Any) -> bool:
+        code = value.fget if isinstance(value, property) else value
+        return type(value) in SCALARS or (isinstance(code, type | FunctionType) and not self.is_own(code))
+
     def _global_generator(self, module: ModuleType) -> Any:
         if module is np.random or (module is np and "random" in self.names):
             return np.random.mtrand._rand
@@ -74,8 +84,9 @@ class Rollback(Walker):
 
     def _record_scope(self, scope: Scope) -> None:
         """Names that the code does not use are left alone, since a thread of the env's may be setting them."""
-        names = None if scope.kind == "closure" or self.names & _WRITES_ANY_NAME else self.names
-        self._undo.append(functools.partial(_restore_names, scope, dict(scope.live), names))
+        whole = scope._replace(values=dict(scope.live)) if self.names & _WRITES_ANY_NAME else None
+        changes = whole.watch(None) if whole else scope.watch(self.names)
+        self._undo.append(functools.partial(_restore_variables, whole or scope, changes))
         for name, held in scope.values.items():
             if hasattr(type(held), "__next__") and not (type(held).__dictoffset__ or isinstance(held, io.IOBase)):
                 self._protect.append(functools.partial(scope.assign, name, _stand_in(held, name)))
@@ -112,8 +123,6 @@ def _restore_contents(kind: Kind, value: Any, before: list[Any]) -> None:
         kind.write(value, before)
 
 
-def _restore_names(scope: Scope, before: dict[str, Any], names: set[str] | None) -> None:
-    if differ(scope.live.values(), list(before.values())) or scope.live.keys() != before.keys():
-        for name in {*scope.live, *before}:
-            if (names is None or name in names) and scope.live.get(name, ABSENT) is not before.get(name, ABSENT):
-                scope.assign(name, before.get(name, ABSENT))
+def _restore_variables(scope: Scope, changes: Callable[[], list[str]]) -> None:
+    for name in changes():
+        scope.assign(name, scope.values.get(name, ABSENT))

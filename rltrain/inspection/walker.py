@@ -5,13 +5,14 @@ import dis
 import functools
 import importlib.util
 import itertools
+import operator
 import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, Literal, NamedTuple
 
-from rltrain.inspection.contents import PLAIN_OBJECT, SCALARS, Kind, kind_of
+from rltrain.inspection.contents import PLAIN_OBJECT, SCALARS, Kind, is_same, kind_of
 from rltrain.utils.users_code import is_library_code, is_users_file
 
 ABSENT = object()
@@ -27,6 +28,18 @@ class Scope(NamedTuple):
     values: dict[str, Any]
     """Those that the walk follows, as they were when it met them."""
     assign: Callable[[str, Any], None]
+
+    def watch(self, names: Collection[str] | None) -> Callable[[], list[str]]:
+        """A quick function that lists the `values` that have changed, and any new variable that is among `names`."""
+        live, known, keys, values = self.live, set(self.live), list(self.values), list(self.values.values())
+
+        def changes() -> list[str]:
+            if len(live) == len(known) and all(map(operator.is_, map(live.get, keys), values)):
+                return []
+            new = [name for name in live.keys() - known if name[:2] != "__" and (names is None or name in names)]
+            return new + [name for name in keys if not is_same(live.get(name, ABSENT), self.values[name])]
+
+        return changes
 
 
 class Node(NamedTuple):
@@ -52,6 +65,7 @@ class Walker:
         code = (part for thing in objects for part in (thing, *type(thing).__mro__) if not is_library_code(part))
         self._packages = {package_of(part) for part in code} - {"", *sys.stdlib_module_names} | {"__main__"}
         self._is_own_module = functools.cache(self._is_own_module_named)
+        self._is_class_read = functools.cache(self._is_read)
 
     def is_own(self, code: type | FunctionType | ModuleType) -> bool:
         return self._is_own_module(module_of(code))
@@ -83,17 +97,16 @@ class Walker:
             return self._open_class(value)
         if issubclass(cls, ModuleType):
             return self._open_module(value)
-        kind, is_read = kind_of(cls), self._is_read(cls)
+        kind, is_read = kind_of(cls), self._is_class_read(cls)
         node = Node(kind, ([] if kind.is_native else kind.read(value)) + [cls] * is_read, [])
         if kind is PLAIN_OBJECT and not is_read and cls.__dictoffset__ and "__wrapped__" in vars(value):
             # A library's decorator, such as Numba's, keeps caches beside the function.
             node.items.append(value.__wrapped__)
         elif kind.has_attributes or is_read:
-            slots = {name: (slot, value) for name, slot in _slots_of(cls)}
-            for live in [vars(value)] if cls.__dictoffset__ else []:
-                node.scopes.append(_scope("attribute", "", live, self._followed(live, value)))
-            for live in [_Fields(slots)] if slots else []:
-                node.scopes.append(_scope("attribute", "", live, self._followed(live, value)))
+            namespaces = [vars(value)] if cls.__dictoffset__ else []
+            if slots := _slots_of(cls):
+                namespaces.append(_Fields({name: (slot, value) for name, slot in slots}))
+            node.scopes.extend(_scope("attribute", "", live, self._followed(live, value)) for live in namespaces)
         return node
 
     def _followed(self, live: Mapping[str, Any], owner: Any) -> Collection[str]:

@@ -11,12 +11,14 @@ from typing import Any
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
 """Where a torch module keeps the functions that a user has registered on it."""
 
-_LIBRARIES = {"rltrain", "gymnasium", "torch", "ale_py", "minatar", "pettingzoo", "weiss_sim", "abc", "builtins", "typing"}  # fmt: skip
+_LIBRARIES = {"rltrain", "gymnasium", "torch", "ale_py", "minatar", "pettingzoo", "weiss_sim"}
+_BASE_MODULES = {"abc", "builtins", "typing"}
 
 
 def is_library_code(thing: Any) -> bool:
     """Whether a class or a function belongs to a package whose behaviour rltrain knows."""
-    return str(getattr(thing, "__module__", "")).partition(".")[0] in _LIBRARIES
+    package = str(getattr(thing, "__module__", "")).partition(".")[0]
+    return package in _LIBRARIES or package in _BASE_MODULES
 
 
 @functools.cache

@@ -202,7 +202,7 @@ def test_a_late_mismatch_names_the_updates_in_doubt(train, steps, doubts):
 
 def test_a_resumed_run_falls_back_where_an_unbroken_one_does(train, stopping_after):
     updates = []
-    for looks in (130, 200):
+    for looks in (130, 160):
         with stopping_after(looks):
             updates.append(train(LATE, folder="stopped").summary["updates"])
     assert 8 < updates[0] < 19 and 32 < updates[1] < 50, updates

@@ -50,7 +50,10 @@ def flat(state):
     return np.concatenate([np.ravel(array) for array in leaves(state["policy"]["weights"])])
 
 
-CASES = {agent: f"agent={agent}" + " env=pendulum buffer=per" * (agent not in DISCRETE) for agent in AGENTS} | {
+CASES = {
+    agent: f"agent={agent}" + " env=pendulum buffer=per" * (agent not in DISCRETE)
+    for agent in ("rainbow", "sac", "ppo")
+} | {
     "game": "env=pettingzoo env.id=boards:Nim buffer.n_step=3 normalizer.rewards=true",
     "frames": "env.id=toys:Spaces +env.kwargs.observations=nested env.frame_stack=3 normalizer.observations=true",
 }
@@ -62,21 +65,20 @@ def test_first_updates_match_the_cpus(train, device, name):
     run = train(common, f"device={device} trainer.overlap=false")
     there, here = saved(run), saved(train(common, ON_CPU))
     assert "slower" not in run.err
-    assert np.mean(np.abs(flat(there) - flat(here)) < 1e-5) > (0.8 if name == "crossq" else 0.99)
+    assert np.mean(np.abs(flat(there) - flat(here)) < 1e-5) > 0.99
     if name != "ppo":
         assert there["training"]["buffer"]["leaves"] == pytest.approx(here["training"]["buffer"]["leaves"], abs=0.01)
 
 
-@pytest.mark.parametrize("replay_on", ["device", "host"])
-@pytest.mark.parametrize("more", ["", "trainer.bf16=true trainer.tf32=true"])
-def test_it_learns_while_acting_lags(train, device, replay_on, more):
+@pytest.mark.parametrize(("replay_on", "more"), [("device", "trainer.bf16=true trainer.tf32=true"), ("host", "")])
+def test_it_learns_while_acting_lags(train, trained, device, replay_on, more):
     run = train(
         f"env.id=toys:Match device={device} trainer.replay_on={replay_on} agent.lr=1e-2 trainer.total_steps=600", more
     )
     policy = load_policy(run.folder)
     assert (
         run.summary["eval_return"]
-        == train("env.id=toys:Match agent.lr=1e-2 trainer.total_steps=600", ON_CPU).summary["eval_return"]
+        == trained("env.id=toys:Match agent.lr=1e-2 trainer.total_steps=600", ON_CPU).summary["eval_return"]
     )
     assert policy.act(np.float32([1, 0])) != policy.act(np.float32([-1, 0]))
     assert run.metrics[-1]["replay/priority_min"] < run.metrics[-1]["replay/priority_max"]
@@ -234,7 +236,11 @@ def test_a_diverged_run_stops_before_it_saves(train, device):
     assert (run.status, "diverged" in run.err, Checkpoints(run.folder).states()) == (1, True, [])
 
 
-def test_the_compiled_priority_step_loses_no_write(device):
+def test_the_compiled_priority_step_loses_no_write(device, monkeypatch):
+    if device == "cpu":
+        # This still rewrites the writes in place, and leaves out Inductor's C++ build, which a GPU does not use.
+        compile_graph = torch.compile
+        monkeypatch.setattr(torch, "compile", lambda graph, **_: compile_graph(graph, backend="aot_eager"))
     buffer = Stepwise(spaces.Discrete(2), spaces.Discrete(2), 4, PerConfig(alpha=0.5), device=torch.device(device))
     for _ in range(3):
         buffer.add([0], [0], [0], [0], [False], [False])

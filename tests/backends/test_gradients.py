@@ -42,6 +42,9 @@ def test_compiled_gradients_are_eagers(name, train, monkeypatch):
     monkeypatch.setattr(Comparison, "_difference", record)
     monkeypatch.setattr(Check, "is_due", lambda check: check.name == "the update")
     monkeypatch.setattr(executor, "HOT_ROLES", ("learning",))
+    if name not in ("auto, mixed", "complex numbers and overflow"):
+        # It is the generated code that is under test, and it builds several times faster unoptimised.
+        monkeypatch.setattr(libraries, "_FLAGS", [*libraries._FLAGS, "-O0"])
     steps = "" if "total_steps" in RUNS[name] else "trainer.total_steps=56"
     run = train(RUNS[name], steps, "trainer.compile=true trainer.eval_episodes=0")
     assert (run.status, "slower" in run.err, len(updates) >= 3) == (0, False, True), run.err

@@ -293,5 +293,5 @@ def test_the_key_covers_the_processor_and_the_compiler(monkeypatch):
     keys = [libraries.cache_key("a"), libraries.cache_key("b")]
     monkeypatch.setattr(libraries, "compiler_version", lambda: "another")
     keys.append(libraries.cache_key("a"))
-    monkeypatch.setattr("llvmlite.binding.get_host_cpu_name", lambda: "another")
+    monkeypatch.setattr(libraries, "compiler_target", lambda: "another")
     assert len({*keys, libraries.cache_key("a")}) == 4

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from rltrain.backends.cuda.transfers import Download, Upload
 from rltrain.backends.executor import CompileMode, Executor
-from rltrain.backends.steps import Program, Role, Step, run_in_turn
+from rltrain.backends.steps import Program, Role, Step, restored, run_in_turn
 from rltrain.utils.errors import describe
 from rltrain.utils.trees import Tree, tree_map
 
@@ -99,7 +99,7 @@ class GpuExecutor(Executor):
             trial.enter_context(torch.random.fork_rng(devices=[]))
             hosts_generator = torch.get_rng_state()
             for recorded in filter(None, traces):
-                trial.enter_context(recorded.undone())
+                trial.enter_context(restored(recorded.written))
             trial.callback(self._backend.synchronize)
             self._backend.synchronize()
             # The first runs set up libraries and pick kernels, which a capture forbids.
@@ -140,7 +140,7 @@ class GpuExecutor(Executor):
                 fx.GraphModule({}, recorded.graph), fullgraph=True, dynamic=False, options={"fallback_random": True}
             )
         replay = recorded.as_function(self._compiled[key])
-        with recorded.undone():
+        with restored(recorded.written):
             replay()
         return replay
 

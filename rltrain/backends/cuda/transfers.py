@@ -24,17 +24,17 @@ class Upload(_Twinned):
     def __init__(self, tensors: Sequence[Tensor], device: torch.device) -> None:
         starts = [0, *itertools.accumulate(-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors)]
 
-        def pieces(block: Tensor) -> list[Tensor]:
+        def views_of(block: Tensor) -> list[Tensor]:
             spans = zip(starts, tensors, strict=False)
             return [block[start : start + t.nbytes].view(t.dtype).view(t.shape) for start, t in spans]
 
         self._block = torch.zeros(starts[-1], dtype=torch.uint8, device=device)
-        super().__init__(tensors, pieces(self._block))
+        super().__init__(tensors, views_of(self._block))
         self._backend: Any = torch.get_device_module(device)
         self._stream, turns = self._backend.Stream(), []
         for _ in range(max(2, min(_MOST_CALLS, _MOST_BYTES // max(1, starts[-1])))):
             pinned = _pinned_like(self._block)
-            views = [piece.numpy() for piece in pieces(pinned)]
+            views = [view.numpy() for view in views_of(pinned)]
             turns.append((views, pinned, torch.empty_like(self._block), self._backend.Event()))
         self._turns = itertools.cycle(turns)
         # The new blocks may reuse memory that another stream is still reading.

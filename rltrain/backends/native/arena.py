@@ -1,4 +1,4 @@
-"""One block of memory for all that a program works out, so that a call allocates nothing."""
+"""One block of memory for all of a program's intermediate results, so that a call allocates nothing."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

@@ -29,11 +29,11 @@ def _addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: fl
     return left @ right + bias if beta == alpha == 1 else NotImplemented
 
 
-def _cat(pieces: Sequence[Tensor], dim: int = 0, *, result: Tensor) -> Tensor:
+def _cat(tensors: Sequence[Tensor], dim: int = 0, *, result: Tensor) -> Tensor:
     whole, start = torch.empty_like(result), 0
-    for piece in filter(Tensor.numel, pieces):
-        whole.narrow(dim, start, piece.shape[dim]).copy_(piece)
-        start += piece.shape[dim]
+    for tensor in filter(Tensor.numel, tensors):
+        whole.narrow(dim, start, tensor.shape[dim]).copy_(tensor)
+        start += tensor.shape[dim]
     return whole
 
 
@@ -146,7 +146,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "mm": _mm,
     "addmm": _addmm,
     "cat": _cat,
-    "stack": lambda pieces, dim=0: torch.cat([piece.unsqueeze(dim) for piece in pieces], dim),
+    "stack": lambda tensors, dim=0: torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim),
     "mean": _mean,
     "pow": _pow,
     "argmax": _argmax,

@@ -42,7 +42,7 @@ class Emission:
 
     def kernel(self) -> Kernel:
         innermost, *outer = (f"for (long i{d} = 0; i{d} < {n}; i{d}++) {{" for d, n in enumerate(self._lengths))
-        # With no leave to reorder a sum, the compiler would add one number at a time.
+        # Without permission to reorder a sum, the compiler would add one number at a time.
         may_reorder = self._sums and self._is_vector_safe and self._lengths[0] >= _VECTOR
         pragma = [f"#pragma omp simd reduction(+: {', '.join(self._sums)})"] if may_reorder else []
         lines = [*self._first, *outer[::-1], *self._before, *pragma, innermost, *self._inner, "}", *self._after]

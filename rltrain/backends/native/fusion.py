@@ -42,8 +42,8 @@ class _Use:
 
 
 def fuse(operations: Sequence[Operation], temporaries: Container[int]) -> list[Stage]:
-    # Every even place is for single numbers, such as Adam's step size. Worked out as early as they can be, they part
-    # no two statements that could share a nest.
+    # Even positions are for scalars, such as Adam's step size. They are computed as early as possible, so that they
+    # do not separate two statements that could share a nest.
     stages: list[Stage] = [Nest()]
     reads: defaultdict[int, list[_Use]] = defaultdict(list)
     writes: defaultdict[int, list[_Use]] = defaultdict(list)

@@ -9,7 +9,7 @@ import time
 from rltrain.system.load import Load
 
 _CHECK_SECONDS, _LONGEST_REST = 0.25, 16
-"""The rest is counted in checks."""
+"""After losing its core, a helper waits at most so many checks before it tries again."""
 
 
 class Helpers:

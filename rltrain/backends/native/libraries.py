@@ -9,7 +9,6 @@ import logging
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -33,12 +32,13 @@ def has_compiler() -> bool:
 
 
 def compiler_version() -> str:
-    return _version_of(compiler() or "")
+    return _output_of(compiler() or "", "--version")[0]
 
 
 def compiler_target() -> str:
     """A digest of the instructions and the tuning that the compiler builds for, which set the last bits of results."""
-    return _target_of(compiler() or "")
+    # From the predefined macros, since `$CXX` may be a script that changes the flags.
+    return _digest(sorted(_output_of(compiler() or "", *library_flags(), "-x", "c++", "-E", "-dM", "-")))[:8]
 
 
 def cache_folder() -> Path:
@@ -47,11 +47,7 @@ def cache_folder() -> Path:
 
 
 def cache_key(source: str) -> str:
-    # Imported late, since it loads LLVM, and a command may only be asking whether there is a compiler.
-    from llvmlite import binding
-
-    machine = (sys.platform, binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
-    return _digest(repr((source, _FLAGS, library_flags(), machine, compiler_version(), compiler_target())).encode())
+    return _digest((source, _FLAGS, library_flags(), compiler_version(), compiler_target()))
 
 
 def own_source(name: str) -> str:
@@ -107,18 +103,9 @@ def _build(folder: Path, source: str) -> Path:
 
 
 @functools.cache
-def _version_of(program: str) -> str:
-    result = subprocess.run([program, "--version"], capture_output=True, text=True, errors="replace")
-    return result.stdout.partition("\n")[0]
+def _output_of(*command: str) -> list[str]:
+    return subprocess.run(command, input="", capture_output=True, text=True, errors="replace").stdout.split("\n")
 
 
-@functools.cache
-def _target_of(program: str) -> str:
-    """From the predefined macros, since `$CXX` may be a script that changes the flags."""
-    command = [program, *library_flags(), "-x", "c++", "-E", "-dM", "-"]
-    macros = subprocess.run(command, input=b"", capture_output=True).stdout
-    return _digest(b"".join(sorted(macros.splitlines())))[:8]
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:24]
+def _digest(content: object) -> str:
+    return hashlib.sha256(content if isinstance(content, bytes) else repr(content).encode()).hexdigest()[:24]

@@ -12,6 +12,7 @@ from rltrain.backends.native.allowed import can_convert, is_covered, is_promoted
 from rltrain.backends.native.decompositions import DECOMPOSITIONS
 from rltrain.backends.native.formulas import C_TYPES, COMPARISONS, ELEMENTWISE, REDUCTIONS, converted, literal
 from rltrain.backends.native.operations import Access, Operation, Product, Statement, TorchCall, storage_of
+from rltrain.backends.steps import restored
 from rltrain.backends.tracing import DispatchMode, Trace, changes_arguments
 
 _EMPTY = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
@@ -33,7 +34,7 @@ class Lowering(DispatchMode):
         self.fixed: list[Tensor] = [tensor.detach() for tensor in trace.tensors]
         # A storage is known by its address, which no other may take over.
         self._held: list[Any] = []
-        with trace.undone(), self:
+        with restored(trace.written), self:
             fx.Interpreter(fx.GraphModule({}, trace.graph)).run(*self.fixed)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
