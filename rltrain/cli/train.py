@@ -2,9 +2,7 @@
 
 import argparse
 import contextlib
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from hydra.types import HydraContext
@@ -16,7 +14,7 @@ from rltrain.config.resumed import overridden
 from rltrain.run.job import run_job, run_single
 from rltrain.storage.folder import RunFolder
 from rltrain.storage.manifest import Job, Manifest
-from rltrain.sweeps.saved_jobs import restore_launcher, resume_jobs
+from rltrain.sweeps.saved_jobs import ResumedSweep
 from rltrain.sweeps.supervisor import Supervisor
 from rltrain.utils.errors import RltrainError
 from rltrain.utils.overrides import typed_values
@@ -24,8 +22,7 @@ from rltrain.utils.overrides import typed_values
 
 def train(arguments: list[str]) -> None:
     arguments = tidy(arguments)
-    with _supervising(arguments) as supervise:
-        run_hydra(arguments, lambda composed: run_single(composed, arguments), launcher=supervise)
+    _run(arguments, "launcher", Supervisor, arguments)
 
 
 def resume(arguments: list[str]) -> None:
@@ -38,7 +35,8 @@ def resume(arguments: list[str]) -> None:
     if manifest.search:
         train(_with_overrides(manifest.search, [*overrides, sweep_dir]))
     elif manifest.file.exists():
-        _resume_grid(manifest, overrides, sweep_dir)
+        launcher = [word for word in overrides if word.startswith("hydra/launcher=")]
+        _run(tidy(["-m", sweep_dir, *launcher]), "sweeper", ResumedSweep, overrides)
     else:
         folder, command = RunFolder.of_run(options.folder), ["rltrain", "resume", *arguments]
         run_job(folder.path, lambda: Job(overridden(folder.config(), overrides), command))
@@ -51,31 +49,17 @@ def _with_overrides(command: list[str], overrides: list[str]) -> list[str]:
     return [*(word for word in command if not word.startswith(replaced)), *overrides]
 
 
-def _resume_grid(manifest: Manifest, overrides: list[str], sweep_dir: str) -> None:
-    """The jobs need no composing, but their launcher works only within a Hydra sweep."""
-
-    def sweeper(hydra_context: Any, task_function: Any, config: Any) -> Any:
-        restore_launcher(config, manifest, overrides)
-        supervisor = supervise(hydra_context, task_function, config)
-        return SimpleNamespace(sweep=lambda arguments: resume_jobs(supervisor, overrides))
-
-    arguments = tidy(["-m", sweep_dir, *(word for word in overrides if word.startswith("hydra/launcher="))])
-    with _supervising(arguments) as supervise:
-        run_hydra(arguments, lambda _: None, sweeper=sweeper)
-
-
-@contextlib.contextmanager
-def _supervising(arguments: list[str]) -> Iterator[Callable[..., Supervisor]]:
-    """Gives a function that starts a sweep's supervisor. However that sweep ends, its jobs are listed."""
+def _run(arguments: list[str], role: str, kind: type[Supervisor], words: list[str]) -> None:
+    """If the command is a sweep, Hydra gets a supervisor in that `role`. However the sweep ends, its jobs are listed."""
     sweeps: list[Supervisor] = []
 
     def supervise(hydra_context: HydraContext, task_function: Any, config: DictConfig) -> Supervisor:
-        sweeps.append(Supervisor(hydra_context, config, arguments, held))
+        sweeps.append(kind(hydra_context, config, words, held))
         return sweeps[-1]
 
     with contextlib.ExitStack() as held:
         try:
-            yield supervise
+            run_hydra(arguments, lambda composed: run_single(composed, arguments), **{role: supervise})
         finally:
             unfinished = sum(sweep.conclude() for sweep in sweeps)
     if unfinished:

@@ -1,9 +1,11 @@
 """`rltrain resume SWEEP`: goes on with every job in `sweep.json`."""
 
 import logging
-from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 
+from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, flag_override
 
 from rltrain.config.comparing import check_same_run, goal_of
@@ -19,27 +21,29 @@ from rltrain.utils.overrides import typed_values
 log = logging.getLogger(__name__)
 
 
-def restore_launcher(config: DictConfig, manifest: Manifest, overrides: Sequence[str]) -> None:
-    """Puts the saved launcher into Hydra's `config` unless `overrides` choose another, and then their settings for it."""
-    settings = [override for override in overrides if override.startswith("hydra.launcher.")]
-    with flag_override(config.hydra, ["readonly", "struct"], False):
-        if "hydra/launcher" not in typed_values(overrides):
-            config.hydra.launcher = manifest.launcher
-        if unknown := [key for key in typed_values(settings) if key.split(".")[2] not in config.hydra.launcher]:
-            raise SettingError(unknown[0], "this sweep's launcher has no such setting.")
-        config.hydra = OmegaConf.merge(config.hydra, OmegaConf.from_dotlist(settings).get("hydra", {}))
+class ResumedSweep(Supervisor):
+    """It serves as its own sweeper. The jobs need no composing, but a launcher works only within a Hydra sweep."""
 
+    def __init__(self, context: HydraContext, config: DictConfig, overrides: list[str], held: ExitStack) -> None:
+        """`overrides` choose another launcher, change the saved one's settings, or apply to every job."""
+        settings = [word for word in overrides if word.startswith("hydra.launcher.")]
+        self._overrides = [word for word in overrides if not word.startswith(("hydra/launcher=", "hydra.launcher."))]
+        with flag_override(config.hydra, ["readonly", "struct"], False):
+            if "hydra/launcher" not in typed_values(overrides):
+                config.hydra.launcher = Manifest(Path(config.hydra.sweep.dir)).launcher
+            if unknown := [key for key in typed_values(settings) if key.split(".")[2] not in config.hydra.launcher]:
+                raise SettingError(unknown[0], "this sweep's launcher has no such setting.")
+            config.hydra = OmegaConf.merge(config.hydra, OmegaConf.from_dotlist(settings).get("hydra", {}))
+        super().__init__(context, config, overrides, held)
 
-def resume_jobs(supervisor: Supervisor, overrides: Sequence[str]) -> None:
-    manifest = supervisor.manifest
-    overrides = [override for override in overrides if not override.startswith(("hydra/launcher=", "hydra.launcher."))]
-    if compared := sorted(typed_values(overrides).keys() & {"seed", *manifest.swept_keys()}):
-        raise SettingError(compared[0], "is what this sweep compares, so one value cannot serve every job.")
-    if overrides:
-        _override_jobs(manifest, overrides)
-    manifest.save()
-    # With no overrides to compose, the launcher needs none of the user's config files.
-    supervisor.run([replace(job, overrides=[]) for job in manifest.jobs.values()], announce=True)
+    def sweep(self, arguments: list[str]) -> None:
+        if compared := sorted(typed_values(self._overrides).keys() & {"seed", *self.manifest.swept_keys()}):
+            raise SettingError(compared[0], "is what this sweep compares, so one value cannot serve every job.")
+        if self._overrides:
+            _override_jobs(self.manifest, self._overrides)
+        self.manifest.save()
+        # With no overrides to compose, the launcher needs none of the user's config files.
+        self.run([replace(job, overrides=[]) for job in self.manifest.jobs.values()], announce=True)
 
 
 def _override_jobs(manifest: Manifest, overrides: list[str]) -> None:

@@ -14,8 +14,8 @@ SHORT = f"{EAGER} trainer.total_steps=60"
 
 def test_a_job_in_a_sweep_equals_the_same_job_alone(train, sweep):
     network = "network._target_=parts.Regularised network.hidden=null trainer.total_steps=60"
-    assert sweep(network, "seed=2,3").status == 0
-    assert field("weights_sha256")["seed-3"] == train("seed=3", network).weights
+    assert sweep(EAGER, network, "seed=2,3").status == 0
+    assert field("weights_sha256")["seed-3"] == train(EAGER, "seed=3", network).weights
 
 
 @pytest.mark.parametrize(

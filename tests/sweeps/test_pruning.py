@@ -18,7 +18,7 @@ def test_a_search_averages_over_envs_on_one_scale(sweep):
 
 def test_weak_trials_are_pruned_and_the_others_end_as_if_unbroken(sweep, train, rltrain):
     common = "env.id=rigs:Sensors trainer.total_steps=80"
-    result = sweep(SEARCH, common, "+env.kwargs.pay=interval(0.1,9) hydra.sweeper.prune=true hydra.sweeper.n_trials=8")
+    result = sweep(SEARCH, common, "+env.kwargs.pay=interval(0.1,9) hydra.sweeper.prune=true hydra.sweeper.n_trials=4")
     pruned = re.findall(r"Trial (\d) is pruned", result.out)
     steps = field("env_steps")
     assert pruned

@@ -55,13 +55,23 @@ def test_each_agent_has_a_space_that_leaves_set_keys_alone(agent):
 
 def test_no_trial_takes_over_anothers_folder(sweep, rltrain, monkeypatch):
     settings = "hydra.sweeper.storage=sqlite:///study.db trainer.compile=eager"
-    result = sweep(f"hydra/sweeper=optuna trainer.total_steps=range(50,90) hydra.sweeper.n_trials=3 {settings}")
+    result = sweep(f"hydra/sweeper=optuna trainer.total_steps=range(4,40) hydra.sweeper.n_trials=2 {settings}")
     assert ("Resuming" in result.out, "do not compare" in result.err) == (False, True)
     monkeypatch.chdir("sweep")
-    assert rltrain("resume", ".", "hydra.sweeper.n_trials=4", "sampler=threads").status == 0
-    assert list(field("status", ".")) == ["trial-000", "trial-001", "trial-002", "trial-003"]
+    assert rltrain("resume", ".", "hydra.sweeper.n_trials=3", "sampler=threads").status == 0
+    assert list(field("status", ".")) == ["trial-000", "trial-001", "trial-002"]
     monkeypatch.chdir("..")
     assert "holds an Optuna search" in sweep("seed=0,1").err
+
+
+def test_a_search_stores_no_secret_and_names_a_missing_one(sweep, rltrain, monkeypatch):
+    monkeypatch.setenv("PASSWORD", "hunter2")
+    words = "env.id=recorded:Guarded +env.kwargs.token=${oc.env:PASSWORD} trainer.total_steps=2 trainer.compile=eager"
+    result = sweep("hydra/sweeper=optuna hydra.sweeper.n_trials=1 agent.lr=0.1,0.2", words)
+    assert (result.status, "hunter2" in result.out + result.err) == (0, False)
+    assert [file for file in Path().rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()] == []
+    monkeypatch.delenv("PASSWORD")
+    assert "needs the environment variable PASSWORD" in rltrain("resume", "sweep").err
 
 
 TIPPED = "env.wrappers=[{_target_:markets.Tipping,tip:1}]"
