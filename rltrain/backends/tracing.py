@@ -128,7 +128,7 @@ class DispatchMode(TorchDispatchMode):
 
 class _Recorder(DispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.graph = fx.Graph()
         self.inputs: dict[fx.Node, Tensor] = {}
         self.dtypes: set[torch.dtype] = set()

@@ -4,6 +4,7 @@ import array
 import contextvars
 import functools
 import gc
+import inspect
 import io
 import operator
 import random
@@ -143,7 +144,7 @@ def kind_of(cls: type[Any]) -> Kind:
     if package in _INFRASTRUCTURE or "tensorboard" in module:
         return Kind()
     has_attributes = bool(cls.__dictoffset__ or getattr(cls, "__slots__", None))
-    is_written_in_python = has_attributes and cls.__new__ is object.__new__
+    is_written_in_python = has_attributes and inspect.getattr_static(cls, "__new__") is vars(object)["__new__"]
     is_standard_or_iterator = package in sys.stdlib_module_names or hasattr(cls, "__next__")
     if (
         package in _READ_AS_PICKLED

@@ -87,7 +87,7 @@ class Digests:
         """It keeps its own stack, so any depth will do."""
         stack: list[tuple[Any, Any, Iterator[Any]]] = []
         depths: dict[int, int] = {}
-        value = root
+        value, result = root, b""
         while True:
             if value is _END:
                 done, hasher, _ = stack.pop()

@@ -48,8 +48,9 @@ class _ScriptWalker(Walker):
         if isinstance(value, FunctionType | type):
             # A method that is added or removed changes the class.
             members = [list(scope.values) for scope in node.scopes if scope.kind == "class"]
-            is_own_function = isinstance(value, FunctionType) and node.scopes
-            node.items.append(instructions(value.__code__) if is_own_function else [module_of(value), members])
+            node.items.append([module_of(value), members])
+            if isinstance(value, FunctionType) and node.scopes:
+                node.items.append(instructions(value.__code__))
         elif isinstance(value, Path):
             node.items.append(str(value))
         self.note_paths(node.items)

@@ -164,7 +164,7 @@ def _add(code: Code, module: str, file: Path, rest: tuple[str, ...]) -> Iterator
 @functools.lru_cache(256)
 def _top_level(source: bytes, module: str, file: Path) -> tuple[dict[str, list[ast.stmt]], list[tuple[str, str, str]]]:
     """The statements that bind each name, with those that may have any effect under ""; and the imports."""
-    statements, imports = defaultdict(list), []
+    statements, imports = defaultdict[str, list[ast.stmt]](list), list[tuple[str, str, str]]()
     for node in parsed(source).body:
         if isinstance(node, ast.Import | ast.ImportFrom):
             imports += imports_in(node, module, file)

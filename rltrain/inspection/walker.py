@@ -65,7 +65,7 @@ class Walker:
         code = (part for thing in objects for part in (thing, *type(thing).__mro__) if not is_library_code(part))
         self._packages = {package_of(part) for part in code} - {"", *sys.stdlib_module_names} | {"__main__"}
         self._is_own_module = functools.cache(self._is_own_module_named)
-        self._is_class_read = functools.cache(self._is_read)
+        self._is_class_read: Callable[[Any], bool] = functools.cache(self._is_read)
 
     def is_own(self, code: type | FunctionType | ModuleType) -> bool:
         return self._is_own_module(module_of(code))
@@ -90,7 +90,7 @@ class Walker:
 
     def open(self, value: Any) -> Node:
         """No property or `__getattr__` of the user's is run."""
-        cls = type(value)
+        cls: Any = type(value)
         if cls is FunctionType:
             return self._open_function(value)
         if issubclass(cls, type):
@@ -123,7 +123,7 @@ class Walker:
         if "globals" in used or {"sys", "modules"} <= attribute_names(code):
             used = {name for name in namespace if not name.startswith("__")}
         self._whole_modules |= {namespace[name] for name in whole if isinstance(namespace.get(name), ModuleType)}
-        items = [code.co_qualname, function.__defaults__, function.__kwdefaults__, vars(function)]
+        items: list[Any] = [code.co_qualname, function.__defaults__, function.__kwdefaults__, vars(function)]
         for name in imported:
             with contextlib.suppress(ImportError):
                 full_name = importlib.util.resolve_name(name, namespace.get("__package__"))
@@ -232,7 +232,7 @@ def _is_internal(name: str, value: Any) -> bool:
 
 
 @functools.cache
-def _slots_of(cls: type) -> list[tuple[str, Any]]:
+def _slots_of(cls: Any) -> list[tuple[str, Any]]:
     members = (pair for base in cls.__mro__ if "__slots__" in vars(base) for pair in vars(base).items())
     return [(name, slot) for name, slot in members if isinstance(slot, MemberDescriptorType)]
 

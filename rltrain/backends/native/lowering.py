@@ -27,7 +27,7 @@ _TAKE_THE_RESULT = {name for name, rule in DECOMPOSITIONS.items() if "result" in
 
 class Lowering(DispatchMode):
     def __init__(self, trace: Trace) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.operations: list[Operation] = []
         self.temporaries: dict[int, int] = {}
         """The size of each storage that the program fills for itself. Every other stays where it is."""
