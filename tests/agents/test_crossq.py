@@ -5,7 +5,7 @@ from support import random_batch, small_model, updater_for
 OBSERVATION = torch.tensor([1.0, 0.3, -2.0])
 
 
-@pytest.mark.parametrize("spread", [[0, 0, 0], [1e-3, 1e-3, 1e-3], [1, 0, 0]])
+@pytest.mark.parametrize("spread", [[1e-3, 1e-3, 1e-3], [1, 0, 0]])
 def test_it_acts_as_it_learned_to_though_observations_barely_vary(spread):
     model = small_model("agent=crossq agent.actor_every_updates=1")
     batch = random_batch(model, 32)

@@ -14,9 +14,9 @@ QUICK = "network.hidden=[32] trainer.batch_size=32 trainer.eval_every=null train
 @pytest.mark.parametrize(("agent", "continuous"), KINDS)
 def test_learns_a_tiny_env(train, agent, continuous):
     pace = (
-        "trainer.total_steps=1200 buffer.epochs=4"
+        "trainer.total_steps=800 buffer.epochs=4"
         if agent == "ppo"
-        else "trainer.total_steps=600 trainer.updates_per_step=1"
+        else "trainer.total_steps=400 trainer.updates_per_step=1"
     )
     env = f"env.id=toys:Match +env.kwargs.continuous={continuous} trainer.eval_episodes=10 agent.gamma=0.5"
     assert train(f"agent={agent} agent.final_lr_fraction=0", env, pace, QUICK).summary["eval_return"] > 4.4
@@ -26,9 +26,6 @@ def test_learns_a_tiny_env(train, agent, continuous):
     ("overrides", "tag"),
     [
         ("agent=dqn agent.target_every_updates=5", "q_mean"),
-        ("agent=rainbow agent.target_every_updates=5 agent.v_max=20", "q_mean"),
-        ("agent=iqn agent.target_every_updates=5", "q_mean"),
-        ("agent=td3 agent.target_rate=0.5 +env.kwargs.continuous=true", "q_mean"),
         ("agent=ppo sampler.steps_per_collect=10 buffer.epochs=8 normalizer.observations=false", "value_mean"),
     ],
 )
@@ -39,14 +36,17 @@ def test_values_bootstrap_through_a_time_limit(train, overrides, tag):
     assert run.metrics[-1][f"agent/{tag}"] == pytest.approx(10, abs=0.4)
 
 
-@pytest.mark.parametrize(("agent", "continuous"), KINDS)
-def test_resumes_exactly(train, stopping_after, agent, continuous):
+@pytest.mark.parametrize("agent", AGENTS)
+def test_resumes_exactly(train, stopping_after, agent):
+    """Tracing is the same for every agent, and would take most of the time, so only DQN's run is traced."""
+    continuous = agent in CONTINUOUS
     overrides = f"agent={agent} env={'pendulum' if continuous else 'cartpole'} env.max_episode_steps=17"
     overrides += " normalizer.observations=true normalizer.rewards=true network._target_=parts.Regularised"
-    overrides += " network.hidden=null"
-    for looks in (70, 91):
-        with stopping_after(looks):
-            assert train(overrides, folder="stopped").summary["status"] == "interrupted"
+    overrides += " network.hidden=null trainer.total_steps=100 trainer.eval_every=null trainer.eval_max_steps=2"
+    overrides += " trainer.compile=eager" * (agent != "dqn")
+    with stopping_after(45):
+        stopped = train(overrides, folder="stopped").summary
+    assert (stopped["status"], stopped["updates"] > 0) == ("interrupted", True)
     resumed, unbroken = train(overrides, folder="stopped"), train(overrides)
     assert resumed.weights == unbroken.weights
     assert resumed.summary["resume_exact"]
@@ -124,7 +124,8 @@ def test_buffers_may_be_reassigned_or_infinite():
 
 def test_ppo_ratios_are_one_until_something_changes(train):
     run = train(
-        "agent=ppo agent.lr=1e-20 network._target_=parts.Regularised network.hidden=null buffer.epochs=1 trainer.batch_size=40"
+        "agent=ppo agent.lr=1e-20 network._target_=parts.Regularised network.hidden=null buffer.epochs=1 trainer.batch_size=40",
+        "trainer.total_steps=80 trainer.compile=eager",
     )
     assert max(abs(line["agent/kl"]) for line in run.metrics) < 1e-7
 

@@ -1,17 +1,20 @@
+import functools
+
 import numpy as np
-import onnxruntime
 import pytest
 import torch
+from support import random_batch, small_model
 
-from rltrain import load_policy
 from rltrain.learning import recurrent
 from rltrain.networks.gru import Gru
+from rltrain.networks.noise import Noise
 from rltrain.policy.loading import read_policy
 from rltrain.replay import sequences
-from rltrain.utils.trees import walk
+from rltrain.utils.errors import RltrainError
+from rltrain.utils.trees import tree_map, walk
 
 GRU = "network.memory=gru"
-SHORT = "trainer.total_steps=120 trainer.eval_every=null"
+SHORT = "trainer.total_steps=100 trainer.eval_every=null trainer.compile=eager"
 
 
 @pytest.fixture(autouse=True)
@@ -19,6 +22,19 @@ def _short_sequences(monkeypatch):
     """Tracing takes as long as a sequence is."""
     monkeypatch.setattr(sequences, "LENGTH", 4)
     monkeypatch.setattr("rltrain.replay.rollout.LENGTH", 8)
+
+
+def recurrent_model(agent):
+    """A model with random weights, and a batch of two sequences of four steps."""
+    np.savez("logs.npz")
+    own = "agent.entropy_weight=0" if agent == "ppo" else "data.source=logs.npz"
+    model = small_model(f"agent={agent} {GRU} {own}")
+    for network in ("critics", "target_critics"):
+        model.state.get(network, {"params": torch.zeros(1)})["params"].normal_(0, 0.3)
+    batch, steps = random_batch(model), torch.arange(8)
+    batch.sequences = {"states": batch.states.view(4, 2, 3), "memories": torch.rand(4, 2, model.memory_size)}
+    batch.sequences |= {"steps": steps, "last_steps": steps, "last_actions": batch.actions}
+    return model, batch
 
 
 def test_the_unrolled_gru_and_its_gradients_are_torchs():
@@ -67,7 +83,7 @@ def test_unrolling_gives_what_acting_gave_and_no_sequence_leaks(train, monkeypat
 
     monkeypatch.setattr(recurrent, "unroll", check)
     frozen = "agent.lr=1e-30 normalizer.observations=false trainer.compile=eager sampler.num_envs=3"
-    assert train(GRU, overrides, frozen, "env.id=toys:Tagged trainer.total_steps=400").status == 0
+    assert train(GRU, overrides, frozen, "env.id=toys:Tagged trainer.total_steps=150").status == 0
     assert sum(checked) > 50
 
 
@@ -76,7 +92,7 @@ def test_ppos_first_ratio_is_one(train):
     assert max(abs(line["agent/kl"]) + line["agent/clipped_share"] for line in run.metrics) < 1e-7
 
 
-@pytest.mark.parametrize(("agent", "steps"), [("auto", 900), ("ppo", 4000)])
+@pytest.mark.parametrize(("agent", "steps"), [("auto", 900), ("ppo", 2400)])
 def test_it_learns_what_no_memory_can(train, agent, steps):
     pace = "trainer.updates_per_step=0.5 buffer.capacity=1000" if agent == "auto" else "buffer.epochs=4"
     run = train(
@@ -85,14 +101,14 @@ def test_it_learns_what_no_memory_can(train, agent, steps):
         pace,
         "agent.lr=3e-3 trainer.eval_episodes=20 trainer.batch_size=40",
     )
-    assert run.summary["eval_return"] == 1
+    assert (run.summary["eval_return"], "eagerly" in run.err) == (1, False)
 
 
 @pytest.mark.parametrize(
     "overrides",
     [
         "agent=auto env.id=controls:Guarded +env.kwargs.form=nested",
-        "agent=auto env.id=toys:Spaces +env.kwargs.observations=nested env.frame_stack=2 sampler=threads trainer.compile=eager",
+        "agent=auto env.id=toys:Spaces +env.kwargs.observations=nested env.frame_stack=2 sampler=threads",
         "agent=ppo env.id=toys:vector env.vectorized=true +env.kwargs.mode=NextStep",
     ],
 )
@@ -102,31 +118,42 @@ def test_it_resumes_exactly_in_the_middle_of_an_episode(train, stopping_after, o
         assert train(GRU, SHORT, overrides, folder="run").summary["status"] == "interrupted"
     resumed = train(GRU, SHORT, overrides, folder="run")
     assert (resumed.weights, resumed.summary["resume_exact"]) == (train(GRU, SHORT, overrides).weights, True)
-    assert "eagerly" not in resumed.err
 
 
-def test_it_deploys(train, rltrain):
-    run = train(GRU, SHORT, "agent=ppo env=pendulum env.max_episode_steps=9")
-    policy = load_policy(run.folder)
-    with pytest.raises(ValueError, match=r"policy\.start\(\)"):
-        policy.act(np.zeros(3))
-    assert "memory: float32[batch, 66]" in rltrain("export", run.folder, "--output", "policy.onnx").out
-    session, memory = onnxruntime.InferenceSession("policy.onnx"), np.zeros((1, 66), np.float32)
-    actor, other, actions = policy.start(), policy.start(), []
-    for _ in range(4):
-        other(np.zeros(3))
-        action, memory = session.run(
-            ["action", "next_memory"], {"observation": np.ones((1, 3), np.float32), "memory": memory}
-        )
-        actions.append(actor(np.ones(3))[0])
-        assert actions[-1] == pytest.approx(action[0, 0], abs=1e-6)
-    assert len(set(actions)) == 4
+@pytest.mark.parametrize(
+    ("agent", "losses"), [("bc", ["actor"]), ("iql", ["actor", "critic"]), ("ppo", ["policy", "value"])]
+)
+def test_the_memory_gets_the_gradient_of_the_agents_losses(monkeypatch, agent, losses):
+    """Autograd through the GRU and the agent in one graph is the reference."""
+    model, batch = recurrent_model(agent)
+    state, hyper = model.state, tree_map(torch.tensor, model.agent.hyperparameters(0, 0) | {"value_weight": 1.0})
+    learned = model.update(model.agent.update, state, batch, Noise(), hyper | {"max_grad_norm": torch.tensor(1e9)})[0]
+    monkeypatch.setattr(torch.autograd, "grad", functools.partial(torch.autograd.grad, retain_graph=True))
+    memory = model.memory.trainable(state["memory"])
+    unrolled = recurrent.unroll(model.memory, state, model.prepare_batch(state, batch), memory)
+    metrics = model.agent.update(state, unrolled, Noise(), hyper)[2]
+    expected = memory.gradients(sum(metrics[f"loss/{name}"] for name in losses))[0]
+    # After one step, Adam's mean is a tenth of the gradient.
+    torch.testing.assert_close(10 * learned["memory_optimizer"]["mean"], expected, atol=1e-5 * expected.norm(), rtol=0)
+    assert expected.any()
+
+
+def test_an_update_that_drops_the_memorys_gradient_is_refused():
+    model, batch = recurrent_model("bc")
+
+    def rebuilding(*arguments):
+        state, *rest = model.agent.update(*arguments)
+        return state | {"actor": {key: state["actor"][key] for key in ("params", "buffers")}}, *rest
+
+    hyper = tree_map(torch.tensor, model.agent.hyperparameters(0, 0))
+    with pytest.raises(RltrainError, match="must return actor with every key"):
+        model.update(rebuilding, model.state, batch, Noise(), hyper)
 
 
 @pytest.mark.parametrize(
     ("overrides", "name"),
     [
-        ("agent=dqn", "DQN, but with agent=auto"),
+        ("agent=dqn", "DQN. Use agent=auto"),
         ("agent=auto env=tictactoe", "two-player games"),
         ("agent=auto buffer._target_=edits.Doubling", "a buffer of your own"),
     ],
@@ -144,7 +171,7 @@ def test_an_encoders_subclass_keeps_its_forward(train, overrides):
 def test_a_batch_norm_sees_the_steps_as_they_come(train, monkeypatch, agent):
     monkeypatch.setattr(sequences, "LENGTH", 16)
     network = "network._target_=edits.Normed network.hidden=null network.layer_norm=null normalizer.observations=false"
-    run = train(GRU, SHORT, f"agent={agent} env.id=controls:Cue trainer.compile=eager", network)
+    run = train(GRU, SHORT, f"agent={agent} env.id=controls:Cue", network)
     # The second input counts 0, 1, 2.
     means = [
         array

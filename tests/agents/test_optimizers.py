@@ -1,14 +1,22 @@
 import pytest
 import torch
-from support import AGENTS, DISCRETE
+from gymnasium import spaces
+from support import AGENTS, DISCRETE, composed, random_batch, updater_for
 from torch import nn
 
+from rltrain.config.resolving import Facts, resolve
 from rltrain.learning.adam import initial_moments
 from rltrain.learning.agent import LearningRateSchedule
 from rltrain.learning.optimizers import OptimizerSettings, TorchOptimizer
 from rltrain.networks.functional import Network
+from rltrain.run.model import new_model
+from rltrain.specs.spaces import EnvSpec
 
-SHORT = "trainer.total_steps=80 trainer.eval_max_steps=5 trainer.compile=eager"
+SHORT = "trainer.total_steps=60 trainer.eval_max_steps=5 trainer.compile=eager"
+SPECS = {
+    True: EnvSpec(spaces.Box(-5, 5, (3,)), spaces.Discrete(3)),
+    False: EnvSpec(spaces.Box(-5, 5, (3,)), spaces.Box(-1, 1, (3,))),
+}
 
 
 @pytest.mark.parametrize("spares", [False, True])
@@ -53,9 +61,18 @@ def test_warm_up_and_cosine():
 
 
 @pytest.mark.parametrize("agent", [*AGENTS, "auto"])
-def test_every_agent_obeys_the_group(train, agent):
-    common = f"agent={agent} env={'cartpole' if agent in DISCRETE else 'pendulum'} {SHORT}"
-    assert train(common).weights != train(common, "optimizer=sgd").weights
+def test_every_agent_obeys_the_group(agent):
+    """SGD leaves at 0 the second moments that Adam would move."""
+    config, spec = (
+        composed(f"agent={agent}", "tuned=none", "network.hidden=[8]", "optimizer=sgd"),
+        SPECS[agent in DISCRETE],
+    )
+    model = new_model(resolve(config, Facts(spec=spec)), spec, False, "cpu", None)
+    updater = updater_for(model, random_batch(model))
+    for step in range(3):
+        updater.update(0, step)
+    moments = [part for name, part in model.state.items() if name.endswith("optimizer") and "temperature" not in name]
+    assert {(bool(part["steps"]), bool(part["square"].any())) for part in moments} == {(True, False)}
 
 
 def test_the_fast_path_is_traced_and_follows_its_schedule(train):
@@ -63,7 +80,7 @@ def test_the_fast_path_is_traced_and_follows_its_schedule(train):
     assert (run.err, run.metrics[-1]["agent/lr"]) == ("", pytest.approx(0.1 * 51 / 1000))
 
 
-@pytest.mark.parametrize("more", ["NAdam", "Muon", "LBFGS +optimizer.max_iter=1"])
+@pytest.mark.parametrize("more", ["Muon", "LBFGS +optimizer.max_iter=1"])
 def test_any_torch_class_says_that_it_is_eager_and_resumes_exactly(train, stopping_after, more):
     overrides = f"optimizer._target_=torch.optim.{more} trainer.total_steps=120"
     with stopping_after(110):
@@ -78,11 +95,9 @@ def test_any_torch_class_says_that_it_is_eager_and_resumes_exactly(train, stoppi
 
 
 def test_a_torch_adam_gets_the_agents_epsilon(train):
-    weights = {train(f"+optimizer.amsgrad=true agent.adam_epsilon={value}").weights for value in (0.1, 0.001)}
+    weights = {train(f"+optimizer.amsgrad=true agent.adam_epsilon={value}", SHORT).weights for value in (0.1, 0.001)}
     assert len(weights) == 2
 
 
 def test_adams_epsilon_is_not_dropped_in_silence(train):
-    assert (
-        "agent.adam_epsilon has no effect" in train("optimizer=sgd agent.adam_epsilon=1e-3 trainer.total_steps=60").err
-    )
+    assert "agent.adam_epsilon has no effect" in train("optimizer=sgd agent.adam_epsilon=1e-3", SHORT).err

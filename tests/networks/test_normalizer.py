@@ -102,7 +102,7 @@ def test_running_statistics_equal_those_of_all_the_data():
 
 
 def test_each_policy_reproduces_its_score_and_evaluation_changes_nothing(train, rltrain):
-    overrides = "env=pendulum agent=td3 env.max_episode_steps=20 normalizer.observations=true agent.lr=0.05"
+    overrides = "env=pendulum agent=td3 env.max_episode_steps=20 normalizer.observations=true agent.lr=0.05 trainer.compile=eager"
     run = train(overrides, "trainer.eval_every=20")
     assert run.weights == train(overrides, "trainer.eval_every=null").weights
     assert run.summary["best_eval_return"] > run.summary["eval_return"]
@@ -112,7 +112,9 @@ def test_each_policy_reproduces_its_score_and_evaluation_changes_nothing(train, 
 
 def test_the_first_rollout_is_already_learned_from_scaled_rewards(train):
     def first_value_loss(is_scaled):
-        run = train(f"agent=ppo env=acrobot trainer.log_every=1 normalizer.rewards={is_scaled}")
+        run = train(
+            f"agent=ppo env=acrobot trainer.log_every=1 trainer.total_steps=80 trainer.eval_max_steps=2 trainer.compile=eager normalizer.rewards={is_scaled}"
+        )
         return next(line["loss/value"] for line in run.metrics if "loss/value" in line)
 
     assert first_value_loss(True) < first_value_loss(False) / 5

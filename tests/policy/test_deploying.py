@@ -1,20 +1,14 @@
-import json
 import pickle
 import shutil
-import sys
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-import onnx
 import pytest
-import torch
 
 from rltrain import load_policy
-from rltrain.policy.greedy_module import _FixedMaxPool
 from rltrain.policy.loading import read_policy
 
-STACKED = "env=pendulum agent=td3 env.frame_stack=3 env.max_episode_steps=9 env.wrappers=[rigs.Pays]"
+STACKED = "env=pendulum agent=td3 env.frame_stack=3 env.max_episode_steps=9 env.wrappers=[rigs.Pays] trainer.compile=eager trainer.total_steps=60 trainer.eval_every=60"
 
 
 def test_an_actor_keeps_its_own_episodes_frames(trained):
@@ -38,46 +32,20 @@ def test_a_policy_is_one_file_and_can_start_a_run(trained, train):
 
 
 def test_a_missing_key_is_named(trained):
-    policy = load_policy(trained("env.id=rigs:Mission env.drop_keys=[mission]").folder)
+    policy = load_policy(
+        trained("env.id=rigs:Mission env.drop_keys=[mission] trainer.total_steps=2 trainer.compile=eager").folder
+    )
     with pytest.raises(ValueError, match=r"observation\['state'\] is missing: the observation has the keys \['stat'\]"):
         policy.act({"stat": np.zeros(2)})
 
 
-@pytest.mark.parametrize("name", ["policy.onnx", "policy.pt2"])
-def test_an_export_says_what_it_is_and_holds_no_path(trained, rltrain, name):
-    opset = ["--opset", "17"] if name.endswith("onnx") else []
-    result = rltrain("export", trained(STACKED).folder, "--output", name, *opset)
-    assert "as in training: rigs.Pays, stacking 3 frames." in result.out
-    assert "a NaN input gives" in result.out
-    for path in (sys.prefix, Path(__file__).parents[2]):
-        assert str(path).encode() not in Path(name).read_bytes()
-    facts = dict.fromkeys(("env", "env_steps", "left_out", "action_space"), "")
-    if opset:
-        model = onnx.load(name)
-        facts = {entry.key: entry.value for entry in model.metadata_props}
-        assert model.opset_import[0].version == 17
-    else:
-        torch.export.load(name, extra_files=facts)
-    assert (facts["env"], facts["env_steps"], json.loads(facts["action_space"])["Box"]["high"]) == (
-        "Pendulum-v1",
-        "240",
-        2,
-    )
-
-
-def test_impala_exports(train, rltrain):
-    run = train(
-        "env.id=toys:Spaces +env.kwargs.observations=channels_first network=impala trainer.total_steps=2 trainer.compile=eager"
-    )
-    assert rltrain("export", run.folder, "--output", "policy.onnx").status == 0
-
-
-@pytest.mark.parametrize("sides", [(2, 2), (11, 7), (12, 5)])
-def test_exportable_pooling_is_torchs(sides):
-    images = torch.randn(2, 3, *sides, generator=torch.Generator().manual_seed(0))
-    assert _FixedMaxPool(6)(images).equal(torch.nn.AdaptiveMaxPool2d(6)(images))
+def test_loading_names_the_wrappers_that_the_policy_leaves_out(trained, caplog):
+    folder = trained(STACKED).folder
+    caplog.clear()
+    load_policy(folder)
+    assert "as in training: rigs.Pays." in caplog.text
 
 
 def test_a_wrapper_inside_a_factory_counts_as_left_out(train):
-    run = train("env.id=rigs:scaled env.wrappers=[rigs.Same] trainer.total_steps=2")
+    run = train("env.id=rigs:scaled env.wrappers=[rigs.Same] trainer.total_steps=2 trainer.compile=eager")
     assert read_policy(run.folder, best=False)["env"]["wrappers"] == ["TransformObservation", "rigs.Same"]

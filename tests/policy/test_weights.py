@@ -5,7 +5,7 @@ from support import small_model
 
 from rltrain import load_policy
 
-TWO_PATHS = "env.id=toys:Match network._target_=released.TwoPaths network.hidden=null"
+TWO_PATHS = "env.id=toys:Match network._target_=released.TwoPaths network.hidden=null trainer.compile=eager"
 
 
 def test_a_network_of_the_same_size_and_another_shape_is_refused():
