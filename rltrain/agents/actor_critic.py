@@ -8,9 +8,9 @@ from typing import ClassVar
 from gymnasium.spaces import flatdim
 from torch import Tensor
 
-from rltrain.learning.adam import initial_state, optimize
 from rltrain.learning.agent import Agent, Hyper, Metrics, State, Update, UpdateFunction
 from rltrain.learning.losses import td_loss, weighted_mean
+from rltrain.learning.optimizers import initial_state, optimize
 from rltrain.networks.control_heads import TwinCritics, actor_network
 from rltrain.networks.functional import Network, TrainableNetwork
 from rltrain.networks.noise import Noise

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from rltrain.agents import auto_defaults
-from rltrain.agents.soft import actions_and_bonus, improve_actor, soft_action, temperature_state
+from rltrain.agents.sac import actions_and_bonus, improve_actor, soft_action, temperature_state
 from rltrain.learning import rules
-from rltrain.learning.adam import initial_state, optimize
 from rltrain.learning.agent import Agent, Hyper, State, Update, UpdateFunction
 from rltrain.learning.distributions import join_actions, split_actions
+from rltrain.learning.optimizers import initial_state, optimize
 from rltrain.networks.control_heads import FactoredCritics, actor_network
 from rltrain.networks.functional import Network, blend
 from rltrain.networks.noise import Noise
@@ -36,7 +36,7 @@ class Auto(Agent):
     action_kinds = ("discrete", "multi_discrete", "bounded", "unbounded", "hybrid")
     auto_keys, auto_settings = auto_defaults.KEYS, staticmethod(auto_defaults.settings_for)
     traced_settings = ("polyak", "shrink", "gap_gain", "imitation")
-    memory_teacher, memory_lr_factor = ("critics",), 0.5
+    memory_losses, memory_lr_factor = ("critics",), 0.5
     # At a progress of 1, both the learning rate and epsilon are 0.
     progress_when_extended = 0.9
 

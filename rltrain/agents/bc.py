@@ -6,10 +6,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from rltrain.learning.adam import initial_state, optimize
 from rltrain.learning.agent import Agent, Hyper, State, Update
 from rltrain.learning.distributions import ActionDistribution, join_actions, split_actions
 from rltrain.learning.losses import weighted_mean
+from rltrain.learning.optimizers import initial_state, optimize
 from rltrain.networks.control_heads import StochasticPolicy
 from rltrain.networks.functional import Network
 from rltrain.networks.noise import Noise
@@ -21,7 +21,7 @@ from rltrain.utils.trees import Tree
 class BC(Agent):
     action_kinds = ("discrete", "multi_discrete", "bounded", "hybrid")
     suits_offline, learns_from_rewards = True, False
-    memory_teacher: ClassVar[tuple[str, ...]] = ("actor",)
+    memory_losses: ClassVar[tuple[str, ...]] = ("actor",)
     # At a progress of 1, the learning rate is 0.
     progress_when_extended = 0.9
 

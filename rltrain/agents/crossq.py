@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rltrain.agents.soft import SoftActorCritic, actions_and_bonus
+from rltrain.agents.sac import SoftActorCritic, actions_and_bonus
 from rltrain.learning.agent import Hyper, Metrics, State
 from rltrain.networks.functional import TrainableNetwork, Weights
 from rltrain.networks.layers import BatchRenorm

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from gymnasium.spaces import flatdim
 from torch import Tensor
 
 from rltrain.agents.q_learning import QLearning
@@ -10,7 +9,6 @@ from rltrain.learning.agent import Hyper, Metrics, State
 from rltrain.learning.losses import td_loss
 from rltrain.networks.functional import TrainableNetwork, Weights
 from rltrain.networks.noise import Noise
-from rltrain.networks.value_heads import QNetwork
 from rltrain.specs.batch import TransitionBatch
 from rltrain.utils.trees import Tree
 
@@ -18,9 +16,6 @@ from rltrain.utils.trees import Tree
 @dataclass(kw_only=True, eq=False)
 class DQN(QLearning):
     huber: bool
-
-    def q_network(self) -> QNetwork:
-        return QNetwork(self.network, self.observation_space, flatdim(self.action_space), dueling=self.dueling)
 
     def q_values(self, weights: Weights, observations: Tree, masks: Tensor | None, noise: Noise | None) -> Tensor:
         values: Tensor = self.q(weights, observations, masks, noise).squeeze(2)

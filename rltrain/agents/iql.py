@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from rltrain.agents.bc import BC
-from rltrain.learning.adam import initial_state, optimize
 from rltrain.learning.agent import Hyper, State, Update
 from rltrain.learning.distributions import split_actions
 from rltrain.learning.losses import expectile_loss, weighted_mean
+from rltrain.learning.optimizers import initial_state, optimize
 from rltrain.learning.rules import factored_q
 from rltrain.networks.control_heads import OUTPUT_GAIN, FactoredCritics, actor_network
 from rltrain.networks.functional import Network, blend
@@ -24,7 +24,7 @@ class IQL(BC):
     learns_from_rewards = True
     traced_settings = ("expectile", "beta", "target_rate")
     # An expert's actions may depend on history that its returns do not, and random play the other way round.
-    memory_teacher = ("actor", "critics")
+    memory_losses = ("actor", "critics")
 
     expectile: Rate
     beta: NonNegative

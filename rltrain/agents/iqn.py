@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 import torch
-from gymnasium.spaces import flatdim
 from torch import Tensor
 
 from rltrain.agents.q_learning import QLearning
@@ -38,18 +37,10 @@ class IQN(QLearning):
         munchausen = idle_while(settings, "munchausen", False, "munchausen_scale", "munchausen_temperature")
         return munchausen | idle_while(settings, "noisy", False, "noisy_sigma")
 
-    def q_network(self) -> QNetwork:
+    def q_network(self, **options: Any) -> QNetwork:
         if self.munchausen and self.double:
             raise SettingError("double", "has no effect on Munchausen targets, which pick no action. Turn one off.")
-        return QNetwork(
-            self.network,
-            self.observation_space,
-            flatdim(self.action_space),
-            dueling=self.dueling,
-            hidden=self.head_hidden,
-            sigma=self.noisy_sigma if self.noisy else 0.0,
-            implicit=True,
-        )
+        return super().q_network(hidden=self.head_hidden, sigma=self.noisy * self.noisy_sigma, implicit=True, **options)
 
     def q_values(self, weights: Weights, observations: Tree, masks: Tensor | None, noise: Noise | None) -> Tensor:
         # Evenly spaced quantiles, so that a greedy action repeats.

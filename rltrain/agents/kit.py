@@ -2,9 +2,9 @@
 
 from rltrain.agents.actor_critic import ActorCritic
 from rltrain.agents.q_learning import QLearning
-from rltrain.learning.adam import initial_moments, minimize
 from rltrain.learning.agent import Agent
 from rltrain.learning.losses import only_legal, td_loss, weighted_mean
+from rltrain.learning.optimizers import initial_moments, minimize
 from rltrain.networks.encoders import feature_size
 from rltrain.networks.functional import Network, blend
 from rltrain.networks.noise import Noise

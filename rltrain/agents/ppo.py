@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rltrain.learning.adam import initial_moments, minimize
 from rltrain.learning.agent import Agent, Hyper, State, Update
 from rltrain.learning.distributions import ActionDistribution
+from rltrain.learning.optimizers import initial_moments, minimize
 from rltrain.networks.control_heads import PolicyAndValue
 from rltrain.networks.functional import Network
 from rltrain.networks.noise import Noise
@@ -22,7 +22,7 @@ class PPO(Agent):
     action_kinds = ("discrete", "multi_discrete", "bounded", "unbounded", "hybrid")
     is_on_policy = True
     traced_settings = ("clip_range", "value_weight", "entropy_weight")
-    memory_teacher, memory_lr_factor = ("model",), 3.0
+    memory_losses, memory_lr_factor = ("model",), 3.0
 
     clip_range: Positive
     value_weight: NonNegative

@@ -3,13 +3,15 @@
 from abc import abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
+from gymnasium.spaces import flatdim
 from torch import Tensor
 
-from rltrain.learning.adam import initial_moments, minimize
 from rltrain.learning.agent import Agent, Hyper, Metrics, State, Update
 from rltrain.learning.losses import only_legal, weighted_mean
+from rltrain.learning.optimizers import initial_moments, minimize
 from rltrain.networks.functional import Network, TrainableNetwork, Weights, blend
 from rltrain.networks.noise import Noise
 from rltrain.networks.value_heads import QNetwork
@@ -32,8 +34,9 @@ class QLearning(Agent):
     target_rate: Rate
     adam_epsilon: Positive
 
-    @abstractmethod
-    def q_network(self) -> QNetwork: ...
+    def q_network(self, **options: Any) -> QNetwork:
+        actions = flatdim(self.action_space)
+        return QNetwork(self.network, self.observation_space, actions, dueling=self.dueling, **options)
 
     @abstractmethod
     def q_values(self, weights: Weights, observations: Tree, masks: Tensor | None, noise: Noise | None) -> Tensor:

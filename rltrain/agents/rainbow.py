@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 import torch
-from gymnasium.spaces import flatdim
 from torch import Tensor
 
 from rltrain.agents.dqn import DQN
@@ -42,18 +41,11 @@ class Rainbow(DQN):
         if self.categorical and self.v_min != -self.v_max:
             raise SettingError("agent.v_min", f"must be {-self.v_max} in self-play, where values change sign.")
 
-    def q_network(self) -> QNetwork:
+    def q_network(self, **options: Any) -> QNetwork:
         if self.v_min >= self.v_max:
             raise SettingError("v_min", f"must be below v_max, which is {self.v_max}.")
-        return QNetwork(
-            self.network,
-            self.observation_space,
-            flatdim(self.action_space),
-            dueling=self.dueling,
-            atoms=self.atoms if self.categorical else 1,
-            hidden=self.head_hidden,
-            sigma=self.noisy_sigma if self.noisy else 0.0,
-        )
+        atoms = self.atoms if self.categorical else 1
+        return super().q_network(atoms=atoms, hidden=self.head_hidden, sigma=self.noisy * self.noisy_sigma, **options)
 
     def q_values(self, weights: Weights, observations: Tree, masks: Tensor | None, noise: Noise | None) -> Tensor:
         if not self.categorical:

@@ -1,15 +1,46 @@
-"""Soft actor-critic (Haarnoja et al. 2018)."""
+"""Soft actor-critic with a learned temperature (Haarnoja et al. 2018). CrossQ and Auto share its actor."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+from gymnasium.spaces import flatdim
 from torch import Tensor
 
-from rltrain.agents.soft import SoftActorCritic, actions_and_bonus
-from rltrain.learning.agent import Hyper, State, Update
-from rltrain.networks.functional import TrainableNetwork, blend
+from rltrain.agents.actor_critic import ActorCritic
+from rltrain.learning.agent import Hyper, Metrics, State, Update
+from rltrain.learning.losses import squashed_gaussian
+from rltrain.learning.optimizers import adam, initial_moments, optimize
+from rltrain.networks.functional import Network, TrainableNetwork, blend
 from rltrain.networks.noise import Noise
 from rltrain.specs.batch import TransitionBatch
-from rltrain.utils.settings import Rate
+from rltrain.utils.settings import Positive, Rate
+from rltrain.utils.trees import Tree
+
+
+@dataclass(kw_only=True, eq=False)
+class SoftActorCritic(ActorCritic):
+    outputs_per_action = 2
+
+    initial_temperature: Positive
+    entropy_per_action: float
+
+    def build(self) -> State:
+        return super().build() | temperature_state(self.initial_temperature)
+
+    def hyperparameters(self, progress: float, updates: int) -> dict[str, float]:
+        entropy = self.entropy_per_action * flatdim(self.action_space)
+        return super().hyperparameters(progress, updates) | {"target_entropy": entropy}
+
+    def act(self, state: State, observations: Tree, masks: Tensor | None, noise: Noise | None, hyper: Hyper) -> Tensor:
+        return soft_action(self.actor(state["actor"], observations), noise)
+
+    def update_actor(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> tuple[State, Metrics]:
+        def value_of(actions: Tensor) -> Tensor:
+            return torch.minimum(*self.critics(state["critics"], batch.states, actions).chunk(2, dim=1))
+
+        return improve_actor(self.actor, state, batch.states, value_of, noise, hyper, hyper["lr"], self.adam_beta_1)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -32,3 +63,48 @@ class SAC(SoftActorCritic):
         state, td_errors, metrics = super().update_critics(state, batch, noise, hyper)
         target = blend(state["target_critics"], state["critics"], hyper["target_rate"])
         return state | {"target_critics": target}, td_errors, metrics
+
+
+def temperature_state(temperature: float) -> State:
+    log_temperature = torch.tensor(math.log(temperature))
+    return {"log_temperature": log_temperature, "temperature_optimizer": initial_moments(log_temperature)}
+
+
+def soft_action(output: Tensor, noise: Noise | None) -> Tensor:
+    return _sample(output, noise)[0] if noise else output.chunk(2, dim=1)[0].tanh()
+
+
+def actions_and_bonus(network: Network, state: State, observations: Tree, noise: Noise) -> tuple[Tensor, Tensor]:
+    """The actor's actions, and the entropy bonus that each earns."""
+    actions, log_density = _sample(network(state["actor"], observations), noise)
+    return actions, -state["log_temperature"].exp() * log_density
+
+
+def improve_actor(
+    network: Network,
+    state: State,
+    observations: Tree,
+    value_of: Callable[[Tensor], Tensor],
+    noise: Noise,
+    hyper: Hyper,
+    temperature_lr: Tensor,
+    beta_1: float = 0.9,
+) -> tuple[State, Metrics]:
+    """One step for the actor, towards actions of a higher value, and one for the temperature."""
+    actor = network.trainable(state["actor"])
+    output = actor(observations)
+    actions, log_density = _sample(output, noise)
+    temperature, values = state["log_temperature"].exp(), value_of(actions)
+    loss = (temperature * log_density - values).mean()
+    state, _ = optimize("actor", loss, actor, state, hyper, beta_1=beta_1)
+    entropy = -log_density.detach().mean()
+    log_temperature, moments = adam(
+        state["log_temperature"], entropy - hyper["target_entropy"], state["temperature_optimizer"], temperature_lr
+    )
+    metrics = {"loss/actor": loss, "agent/entropy": entropy, "agent/temperature": temperature}
+    metrics["agent/action_noise"] = (actions - soft_action(output, None)).abs().mean()
+    return state | {"log_temperature": log_temperature, "temperature_optimizer": moments}, metrics
+
+
+def _sample(output: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
+    return squashed_gaussian(output, noise.normal(len(output), output.shape[1] // 2))

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from rltrain.agents.actor_critic import ActorCritic
-from rltrain.learning.adam import optimize
 from rltrain.learning.agent import Hyper, Metrics, State
+from rltrain.learning.optimizers import optimize
 from rltrain.networks.functional import TrainableNetwork, blend
 from rltrain.networks.noise import Noise
 from rltrain.specs.batch import TransitionBatch

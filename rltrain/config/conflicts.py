@@ -20,7 +20,7 @@ class Feature:
 
 
 ON_POLICY = Feature("agent", "an on-policy agent", lambda c, _: c.agent.cls.is_on_policy)
-MEMORYLESS_AGENT = Feature("agent", "{agent}", lambda c, _: c.agent.cls.memory_teacher is None)
+MEMORYLESS_AGENT = Feature("agent", "{agent}", lambda c, _: c.agent.cls.memory_losses is None)
 MEMORY = Feature("network.memory", "network.memory", lambda c, _: c.network.has_memory)
 DATA = Feature("data.source", "data.source", lambda c, _: c.data.source)
 HINDSIGHT = Feature("buffer.hindsight", "buffer.hindsight", lambda c, _: c.buffer.hindsight not in (None, 0, AUTO))

@@ -1,16 +1,13 @@
 """Acting on NumPy batches of one size."""
 
-from typing import Any
-
 import numpy as np
 import torch
-from torch import Tensor
 
 from rltrain.backends.executor import Executor
 from rltrain.backends.steps import Program, Step
 from rltrain.backends.torch_settings import own_torch_settings
-from rltrain.learning.agent import State
-from rltrain.learning.feeds import HyperFeed, NoiseFeed
+from rltrain.learning.agent import Hyper, State
+from rltrain.learning.feeds import Feed
 from rltrain.learning.model import Model, without_optimizers
 from rltrain.networks.memory import STATE_SIZE
 from rltrain.networks.noise import Noise
@@ -32,14 +29,12 @@ class Actor:
         size: int,
         executor: Executor,
         random: np.random.Generator | None = None,
-        takes_masks: bool | None = None,
         is_scored: bool = False,
         rewinds_generator: bool = True,
     ) -> None:
         spec = model.spec
         # A saved policy may meet an env that has gained masks since.
-        takes_masks = spec.mask_size > 0 and (is_scored or not random) if takes_masks is None else takes_masks
-        self.hyper = HyperFeed(model.agent)
+        takes_masks = spec.mask_size > 0 and (is_scored or not random)
         self._observations = allocate(spec.observation_space, size, zeros=aligned_zeros)
         self._masks = np.ones((size, spec.mask_size), np.bool_) if model.has_masks or takes_masks else None
         self._actions: Array = allocate(spec.agent_action_space, size, zeros=aligned_zeros)
@@ -49,13 +44,8 @@ class Actor:
         self.columns = {"memories": self.memories} if model.memory else {}
         """What each call adds to the step that is recorded."""
 
-        def act(
-            noise: Noise, state: State, observations: Tree, masks: Tensor | None, hyper: Tensor, carry: Tree
-        ) -> Tree:
-            return model.act(state, observations, masks, noise if random else None, self.hyper.by_name(hyper), carry)
-
-        def bound(noise: dict[str, Tensor], **others: Any) -> Tree:
-            return act(Noise(noise), **others)
+        def act(noise: Noise, hyper: Hyper, state: State, observations: Tree, masks: Tree, carry: Tree) -> Tree:
+            return model.act(state, observations, masks, noise if random else None, hyper, carry)
 
         carry, next_carry = (self.memories, self.next_memories) if model.memory else (None, None)
         inputs = tree_map(torch.from_numpy, {"observations": self._observations, "masks": self._masks, "carry": carry})
@@ -66,11 +56,10 @@ class Actor:
         explores = random is not None and not is_scored
         if explores:
             weights, self.publish = executor.weights_for_acting(weights)
-        inputs |= {"state": model.state | weights, "hyper": self.hyper.vector}
-        self._noise = NoiseFeed(model, executor, act, inputs, random or np.random.default_rng(0), rewinds_generator)
-        inputs["noise"] = self._noise.vectors
-        self.noise: dict[str, Array] = tree_map(Tensor.numpy, self._noise.vectors)
-        step = Step("acting", bound, inputs, outputs, kept=(model.learned, weights), data=inputs["observations"])
+        inputs["state"] = model.state | weights
+        self.hyper = feed = Feed(model, executor, act, inputs, random or np.random.default_rng(0), rewinds_generator)
+        self.noise, self._draw_noise = feed.noise, feed.draw_noise
+        step = Step("acting", feed, feed.inputs, outputs, kept=(model.learned, weights), data=inputs["observations"])
         self._program = executor.bind("acting" if explores else "scoring", step)
 
     def __call__(self, observations: Tree, masks: Array | None, keeps_noise: bool = False) -> Array:
@@ -80,7 +69,7 @@ class Actor:
         if self.memories.size:
             self.memories[:] = self.next_memories
         if not keeps_noise:
-            self._noise.refresh()
+            self._draw_noise()
         self._program()
         return self._actions
 

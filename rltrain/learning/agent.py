@@ -52,7 +52,7 @@ class Agent(ABC):
     learns_from_rewards: ClassVar[bool] = True
     traced_settings: ClassVar[tuple[str, ...]] = ()
     """The settings that `hyperparameters` passes on unchanged."""
-    memory_teacher: ClassVar[tuple[str, ...] | None] = None
+    memory_losses: ClassVar[tuple[str, ...] | None] = None
     """The state's networks whose losses also train a memory. An agent that names none takes no memory."""
     memory_lr_factor: ClassVar[float] = 1.0
     progress_when_extended: ClassVar[float] = 1.0

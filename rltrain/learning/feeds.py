@@ -9,34 +9,17 @@ import torch
 from torch import Tensor
 
 from rltrain.backends.executor import Executor
-from rltrain.learning.agent import Agent, Hyper
 from rltrain.learning.model import Model
 from rltrain.networks.noise import Noise
 from rltrain.utils.errors import RltrainError, describe
-from rltrain.utils.trees import Tree
+from rltrain.utils.trees import Array, Tree, tree_map
 
 _ZETA_EXPONENT = 2.0
 
 
-class HyperFeed:
-    def __init__(self, agent: Agent) -> None:
-        self._agent = agent
-        self._names = list(agent.hyperparameters(0.0, 0))
-        self.vector = torch.zeros(len(self._names))
-        self._array = self.vector.numpy()
-        self.refresh(0.0, 0)
+class Feed:
+    """Calls `function(noise, hyper, **inputs)` with vectors that the host refills, as a compiled program needs."""
 
-    def refresh(self, progress: float, updates: int) -> None:
-        self.set(self._agent.hyperparameters(progress, updates))
-
-    def set(self, values: dict[str, float]) -> None:
-        self._array[:] = [values[name] for name in self._names]
-
-    def by_name(self, vector: Tensor) -> Hyper:
-        return dict(zip(self._names, vector.unbind(), strict=True))
-
-
-class NoiseFeed:
     def __init__(
         self,
         model: Model,
@@ -46,23 +29,38 @@ class NoiseFeed:
         random: np.random.Generator,
         rewinds_generator: bool = True,
     ) -> None:
-        """Runs `function(noise, **inputs)` once, which shows how much noise it takes and whether it runs at all.
+        """A dry run shows how much noise the function takes, and whether it runs at all.
 
         Rewinding torch's generator afterwards keeps a run reproducible, but also undoes other threads' draws.
         """
+        self._agent, self._function = model.agent, function
+        hyper = model.agent.hyperparameters(0.0, 0)
+        self._names, vector = list(hyper), torch.tensor(list(hyper.values()), dtype=torch.float32)
+        self._hyper, self.inputs = vector.numpy(), inputs | {"hyper": vector}
         counter = Noise(device=model.device)
         try:
             with torch.random.fork_rng(devices=[], enabled=rewinds_generator):
-                self.example = executor.dry_run(functools.partial(function, counter), inputs, model.python_objects())
+                self.example = executor.dry_run(functools.partial(self, counter), self.inputs, model.python_objects())
         except RltrainError:
             raise
         except Exception as error:
             raise RltrainError(f"The agent or its network failed on a first batch: {describe(error)}") from error
-        self.vectors = {kind: torch.zeros(size) for kind, size in counter.used.items()}
+        self.inputs["noise"] = {kind: torch.zeros(size) for kind, size in counter.used.items()}
+        self.noise: dict[str, Array] = tree_map(Tensor.numpy, self.inputs["noise"])
         draws: dict[str, Callable[..., Any]] = {"uniform": random.random, "normal": random.standard_normal}
-        self._fills = [(draws[kind], vector.numpy()) for kind, vector in self.vectors.items() if len(vector)]
+        self._fills = [(draws[kind], array) for kind, array in self.noise.items() if len(array)]
 
-    def refresh(self) -> None:
+    def __call__(self, noise: Noise | dict[str, Tensor], hyper: Tensor, **inputs: Tree) -> Tree:
+        named = dict(zip(self._names, hyper.unbind(), strict=True))
+        return self._function(noise if isinstance(noise, Noise) else Noise(noise), named, **inputs)
+
+    def refresh(self, progress: float, updates: int) -> None:
+        self.set(self._agent.hyperparameters(progress, updates))
+
+    def set(self, hyper: dict[str, float]) -> None:
+        self._hyper[:] = [hyper[name] for name in self._names]
+
+    def draw_noise(self) -> None:
         for draw, array in self._fills:
             draw(None, np.float32, array)
 

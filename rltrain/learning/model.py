@@ -12,19 +12,17 @@ from torch import Tensor, nn
 
 from rltrain.backends.torch_settings import own_torch_settings
 from rltrain.learning import recurrent
-from rltrain.learning.adam import initial_state
 from rltrain.learning.agent import Agent, Hyper, LearningRateSchedule, State, Update, UpdateFunction
 from rltrain.learning.distributions import allow_an_action
 from rltrain.learning.layouts import Layouts, check_fits, networks_of
-from rltrain.learning.optimizers import OptimizerSettings, TorchOptimizer
+from rltrain.learning.optimizers import OptimizerSettings, TorchOptimizer, initial_state
 from rltrain.learning.python_state import python_state
-from rltrain.networks.encoders import Encoder, EncoderFactory, can_be_split
+from rltrain.networks.encoders import LATEST_REVISION, Encoder, EncoderFactory, building, can_be_split
 from rltrain.networks.functional import Network
 from rltrain.networks.inputs import Inputs
 from rltrain.networks.memory import Memory, next_memories
 from rltrain.networks.noise import Noise
 from rltrain.networks.normalizer import Normalizer
-from rltrain.networks.revision import LATEST_REVISION, building
 from rltrain.specs.batch import TransitionBatch
 from rltrain.specs.spaces import EnvSpec, Space
 from rltrain.utils.trees import Tree, assign, leaves, tree_map, walk
@@ -83,13 +81,7 @@ class Model:
         self.state: State = self.learned | {"normalizer": statistics}
 
     def act(
-        self,
-        state: State,
-        observations: Tree,
-        masks: Tensor | None,
-        noise: Noise | None,
-        hyper: Hyper,
-        carry: Tree = None,
+        self, state: State, observations: Tree, masks: Tree, noise: Noise | None, hyper: Hyper, carry: Tree = None
     ) -> tuple[Tensor, Tensor | None]:
         """The actions, and the carry for the next step. Without a memory, the carry is `None`."""
         observations = self._prepare(state, observations)
@@ -101,8 +93,10 @@ class Model:
 
     def update(self, function: UpdateFunction, state: State, batch: Batch, noise: Noise, hyper: Hyper) -> Update:
         """`function` is one of the agent's `update_cycle`."""
-        arguments = (state, self.prepare_batch(state, batch), noise, hyper)
-        return recurrent.update(self.memory, self.agent, function, *arguments) if self.memory else function(*arguments)
+        batch = self.prepare_batch(state, batch)
+        if not self.memory:
+            return function(state, batch, noise, hyper)
+        return recurrent.update(self.memory, self.agent, lambda s, b: function(s, b, noise, hyper), state, batch, hyper)
 
     def assess(self, state: State, batch: TransitionBatch) -> Tree:
         """The columns that an on-policy agent adds to a rollout."""
@@ -148,10 +142,7 @@ class Model:
         return [path for path, _ in walk(own)] == [path for path, _ in walk(saved)]
 
     def sha256(self) -> str:
-        hasher = hashlib.sha256()
-        for array in leaves(self.arrays(optimizers=False)):
-            hasher.update(array.tobytes())
-        return hasher.hexdigest()
+        return hashlib.sha256(b"".join(array.tobytes() for array in leaves(self.arrays(optimizers=False)))).hexdigest()
 
     def python_state(self) -> dict[str, str]:
         owners = [owner for owner in self.python_objects() if owner is not self.normalizer]

@@ -9,14 +9,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from rltrain.learning.adam import optimize
-from rltrain.learning.agent import Agent, Hyper, State, Update, UpdateFunction
+from rltrain.learning.agent import Agent, Hyper, State, Update
+from rltrain.learning.optimizers import optimize
 from rltrain.networks.functional import FEATURE_GRADIENT, FEATURES, Network
 from rltrain.networks.memory import next_memories
-from rltrain.networks.noise import Noise
 from rltrain.specs.batch import TransitionBatch
 from rltrain.utils.errors import RltrainError
 from rltrain.utils.trees import Tree
+
+_Step = Callable[[State, TransitionBatch], Update]
 
 
 def unroll(memory: Network, state: State, batch: TransitionBatch, run: Callable[..., Tensor] | None = None) -> Tree:
@@ -31,29 +32,19 @@ def unroll(memory: Network, state: State, batch: TransitionBatch, run: Callable[
     return replace(batch, states=features.index_select(0, sequences["steps"]), next_states=next_features)
 
 
-def update(
-    memory: Network,
-    agent: Agent,
-    function: UpdateFunction,
-    state: State,
-    batch: TransitionBatch,
-    noise: Noise,
-    hyper: Hyper,
-) -> Update:
-    """One of the agent's updates, and then backpropagation through time from the losses of its `memory_teacher`.
+def update(memory: Network, agent: Agent, step: _Step, state: State, batch: Tree, hyper: Hyper) -> Update:
+    """`step(state, batch)`, and then backpropagation through time from the losses of the agent's `memory_losses`.
 
     The features go in with those networks' weights, and `minimize` returns their gradient with the new weights.
     """
     # An on-policy agent must learn under the policy that acted, so without dropout or batch statistics.
     trainable = memory.trainable(state["memory"], training_mode=not agent.is_on_policy)
     batch = unroll(memory, state, batch, trainable)
-    features, names = batch.states.detach().requires_grad_(), agent.memory_teacher or ()
+    features, names = batch.states.detach().requires_grad_(), agent.memory_losses or ()
     given = state | {name: state[name] | {FEATURES: features} for name in names}
-    learned, td_errors, metrics = function(given, replace(batch, states=features), noise, hyper)
+    learned, td_errors, metrics = step(given, replace(batch, states=features))
 
-    stepped = [
-        learned[name] for name in names if name in learned and learned[name]["params"] is not state[name]["params"]
-    ]
+    stepped = [learned[name] for name in names if (state | learned)[name]["params"] is not state[name]["params"]]
     gradients = [weights[FEATURE_GRADIENT] for weights in stepped if FEATURE_GRADIENT in weights]
     if len(gradients) < len(stepped):
         raise RltrainError(

@@ -7,10 +7,16 @@ from typing import Any, NamedTuple, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from rltrain.networks.encoders import Encoder, EncoderFactory, can_be_split, feature_size, is_as_built
+from rltrain.networks.encoders import (
+    Encoder,
+    EncoderFactory,
+    can_be_split,
+    feature_size,
+    is_as_built,
+    is_first_revision,
+)
 from rltrain.networks.inputs import ImageSpace
 from rltrain.networks.layers import dense, renormalized
-from rltrain.networks.revision import is_first_revision
 from rltrain.specs.actions import ActionLayout
 from rltrain.specs.spaces import Space, space_tree
 from rltrain.utils.trees import Tree, leaves

@@ -1,7 +1,9 @@
 """The built-in encoder: a convolution for each image, then dense layers over everything."""
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Annotated, Any, Literal, TypeAlias, TypeGuard
 
 import torch
@@ -9,7 +11,6 @@ from torch import Tensor, nn
 
 from rltrain.networks.inputs import ImageSpace
 from rltrain.networks.layers import Activation, dense
-from rltrain.networks.revision import is_first_revision
 from rltrain.specs.spaces import Space, space_tree
 from rltrain.utils.errors import SettingError, describe
 from rltrain.utils.settings import Count, Range
@@ -21,6 +22,25 @@ Kind: TypeAlias = Literal["auto", "mlp", "minatar", "nature", "impala"]
 
 _SMALLEST_FOR_NATURE, _NATURE_STRIDE = 36, 8
 _HIDDEN = {"mlp": [256, 256], "minatar": [128], "nature": [512], "impala": [512]}
+
+LATEST_REVISION = 2
+"""Saved weights fit only the architecture that they were trained in. Revision 1 has Nature convolutions with no
+padding, and critics that use only the `body` of most `Encoder` subclasses."""
+# A context variable, since a user's class may construct an `Encoder` itself, and passes it no revision.
+_revision = ContextVar("revision", default=LATEST_REVISION)
+
+
+@contextlib.contextmanager
+def building(revision: int) -> Iterator[None]:
+    token = _revision.set(revision)
+    try:
+        yield
+    finally:
+        _revision.reset(token)
+
+
+def is_first_revision() -> bool:
+    return _revision.get() == 1
 
 
 class Encoder(nn.Module):
@@ -125,12 +145,13 @@ def _pick(kind: Kind, space: Space) -> str:
 
 
 def _body(kind: str, space: Space, width: int, spectral_norm: bool) -> nn.Module:
-    channels = (space.shape or (1,))[0]
+    shape = space.shape or (1,)
+    channels = shape[0]
     layers: list[nn.Module] = []
     if kind == "minatar":
         layers = [nn.Conv2d(channels, 16 * width, 3), nn.ReLU()]
     elif kind == "nature":
-        first = 0 if is_first_revision() else _nature_padding(*space.shape[1:])
+        first = 0 if is_first_revision() else _nature_padding(*shape[1:])
         for outputs, size, stride, padding in ((32, 8, 4, first), (64, 4, 2, 0), (64, 3, 1, 0)):
             layers += [nn.Conv2d(channels, outputs * width, size, stride, padding), nn.ReLU()]
             channels = outputs * width
@@ -173,3 +194,25 @@ class _Residual(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         residual: Tensor = self.layers(images)
         return images + residual
+
+
+@contextlib.contextmanager
+def in_bf16(encoders: Sequence[nn.Module], device: torch.device) -> Iterator[None]:
+    """Runs encoders in bfloat16. Weights, heads, losses and the optimizer stay in float32."""
+
+    def autocast(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def run(*inputs: Any) -> Tensor:
+            with torch.autocast(device.type, torch.bfloat16, cache_enabled=False):
+                return forward(*inputs).float()
+
+        return run
+
+    # Critics, and CrossQ's actor, call the built-in encoder's body alone.
+    modules = [*encoders, *(encoder.body for encoder in encoders if isinstance(encoder, Encoder))]
+    for module in modules:
+        module.forward = autocast(module.forward)
+    try:
+        yield
+    finally:
+        for module in modules:
+            del module.forward

@@ -79,12 +79,9 @@ class BatchRenorm(nn.Module):
         super().__init__()
         self._momentum, self._warm_up = momentum, warm_up
         self.weight, self.bias = nn.Parameter(torch.ones(size)), nn.Parameter(torch.zeros(size))
-        for name, value in {
-            "mean": torch.zeros(size),
-            "variance": torch.ones(size),
-            "batches": torch.zeros(()),
-        }.items():
-            self.register_buffer(name, value)
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("variance", torch.ones(size))
+        self.register_buffer("batches", torch.zeros(()))
 
     def forward(self, batch: Tensor) -> Tensor:
         running_scale = (self.variance + 1e-3).rsqrt()

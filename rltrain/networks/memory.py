@@ -4,12 +4,13 @@ The carry, which the manual calls a memory, is one row: the GRU's state, the pre
 its episode. It is all zeros at an episode's start.
 """
 
+from typing import Any
+
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
 from rltrain.networks.encoders import can_be_split, feature_size
-from rltrain.networks.gru import Gru
 from rltrain.networks.layers import dense
 from rltrain.specs.actions import ActionLayout
 from rltrain.specs.spaces import Space
@@ -54,3 +55,76 @@ class Memory(nn.Module):
 def next_memories(features: Tensor, actions: Tensor, memories: Tensor) -> Tensor:
     rows = actions[:, None] if actions.ndim == 1 else actions
     return torch.cat([features[:, -STATE_SIZE:], rows.float(), memories[:, -1:] + 1], dim=1)
+
+
+class Gru(nn.Module):
+    """A gated recurrent unit (Cho et al. 2014), for one step and for whole sequences."""
+
+    def __init__(self, inputs: int, size: int) -> None:
+        super().__init__()
+        self.size = size
+        self.from_input, self.from_state = nn.Linear(inputs, 3 * size), nn.Linear(size, 3 * size)
+        for block in self.from_state.weight.detach().chunk(3):
+            nn.init.orthogonal_(block)
+        # Units start out keeping their state for 2 to 64 steps (Tallec and Ollivier 2018).
+        self.from_input.bias.detach()[size : 2 * size] = torch.linspace(0, 4.1, size)
+
+    def forward(self, inputs: Tensor, state: Tensor) -> Tensor:
+        return _step(self.from_input(inputs), self.from_state(state), state)[0]
+
+    def unroll(self, inputs: Tensor, first: Tensor, keeps: Tensor) -> Tensor:
+        """The state after each of [steps, batch] inputs. Where `keeps` is 0, the state before that step is cleared."""
+        states: Tensor = _Unroll.apply(  # type: ignore[no-untyped-call]
+            self.from_input(inputs), first, keeps, self.from_state.weight, self.from_state.bias
+        )
+        return states
+
+
+def _step(from_input: Tensor, from_state: Tensor, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The new state, the reset and update gates, and the candidate."""
+    sizes = [2 * state.shape[-1], state.shape[-1]]
+    input_gates, input_candidate = from_input.split(sizes, -1)
+    state_gates, state_candidate = from_state.split(sizes, -1)
+    gates = (input_gates + state_gates).sigmoid()
+    reset, update = gates.chunk(2, -1)
+    candidate = torch.addcmul(input_candidate, reset, state_candidate).tanh()
+    return candidate.lerp(state, update), gates, candidate
+
+
+class _Unroll(torch.autograd.Function):
+    """Backpropagation through time with four sequential operations a step, where autograd would take about 25."""
+
+    @staticmethod
+    def forward(
+        context: Any, from_inputs: Tensor, first: Tensor, keeps: Tensor, weight: Tensor, bias: Tensor
+    ) -> Tensor:
+        state, states, transposed = first, [], weight.t()
+        for from_input, keep in zip(from_inputs.unbind(), keeps.unbind(), strict=True):
+            state = state * keep
+            state = _step(from_input, torch.addmm(bias, state, transposed), state)[0]
+            states.append(state)
+        after = torch.stack(states)
+        context.save_for_backward(from_inputs, torch.cat([first[None], after[:-1]]) * keeps, keeps, weight, bias)
+        return after
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        from_inputs, before, keeps, weight, bias = context.saved_tensors
+        from_states = nn.functional.linear(before, weight, bias)
+        _, gates, candidate = _step(from_inputs, from_states, before)
+        reset, update = gates.chunk(2, -1)
+        # The derivatives of the new state with respect to the three pre-activations.
+        by_candidate = (1 - update) * (1 - candidate.square())
+        by_reset = by_candidate * from_states.chunk(3, -1)[2] * reset * (1 - reset)
+        by_update = (before - candidate) * update * (1 - update)
+        slopes = torch.stack([by_reset, by_update, by_candidate * reset], dim=2)
+        later, totals = torch.zeros_like(before[0]), []
+        for own, slope, kept, keep in reversed(
+            list(zip(*(t.unbind() for t in (gradients[0], slopes, update, keeps)), strict=True))
+        ):
+            totals.append(total := own + later)
+            later = torch.addmm(total * kept, (total[:, None] * slope).flatten(1), weight) * keep
+        total = torch.stack(totals[::-1])[:, :, None]
+        to_states = (total * slopes).flatten(2).flatten(0, 1)
+        to_inputs = (total * torch.stack([by_reset, by_update, by_candidate], dim=2)).flatten(2)
+        return to_inputs, None, None, to_states.t() @ before.flatten(0, 1), to_states.sum(0)

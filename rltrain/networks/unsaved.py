@@ -14,27 +14,24 @@ from rltrain.utils.errors import SettingError
 def refusing_unsaved_weights(factory: EncoderFactory) -> EncoderFactory:
     def build(space: Space) -> nn.Module:
         encoder = factory(space)
-        if arrays := _unregistered_arrays(encoder):
-            with torch.random.fork_rng(devices=[]):
-                _check_constant(arrays, _unregistered_arrays(factory(space)))
-        return encoder
-
-    return build
-
-
-def _check_constant(arrays: dict[str, Any], others: dict[str, Any]) -> None:
-    """An unregistered array is a harmless constant if a second instance of the network has the same one."""
-    for name, array in arrays.items():
-        if name in others and not _are_equal(array, others[name]):
+        if not (arrays := _unregistered_arrays(encoder)):
+            return encoder
+        # An unregistered array is a harmless constant if a second instance of the network has the same one.
+        with torch.random.fork_rng(devices=[]):
+            others = _unregistered_arrays(factory(space))
+        if name := next((name for name, content in arrays.items() if others.get(name, content) != content), None):
             raise SettingError(
                 "network._target_",
                 f"{name} is drawn at random, but is neither a parameter nor a buffer, so it would be neither trained "
                 "nor saved. Keep layers in an nn.ModuleList or nn.ModuleDict, and tensors with register_buffer.",
             )
+        return encoder
+
+    return build
 
 
 def _unregistered_arrays(encoder: nn.Module) -> dict[str, Any]:
-    """The tensors and arrays in its modules' attributes, and in the containers and modules that those hold."""
+    """The bytes of each tensor and array in its modules' attributes, and in the containers that those hold."""
     seen = {id(tensor) for tensor in (*encoder.parameters(), *encoder.buffers())}
     found: dict[str, Any] = {}
 
@@ -49,17 +46,12 @@ def _unregistered_arrays(encoder: nn.Module) -> dict[str, Any]:
             for key, item in (dict(value.named_children()) | tensors | own).items():
                 visit(f"{name}.{key}", item)
         elif isinstance(value, dict | list | tuple):
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                visit(f"{name}[{key!r}]", item)
-        else:
-            found[name] = value
+            for index, item in value.items() if isinstance(value, dict) else enumerate(value):
+                visit(f"{name}[{index!r}]", item)
+        elif isinstance(value, Tensor):
+            found[name] = value.detach().to_dense().cpu().to(torch.cdouble).numpy().tobytes()
+        elif not value.dtype.hasobject:
+            found[name] = value.tobytes()
 
     visit(type(encoder).__name__, encoder)
     return found
-
-
-def _are_equal(first: Any, second: Any) -> bool:
-    arrays = [
-        x.detach().to_dense().cpu().to(torch.cdouble).numpy() if isinstance(x, Tensor) else x for x in (first, second)
-    ]
-    return arrays[0].dtype.hasobject or arrays[0].tobytes() == arrays[1].tobytes()

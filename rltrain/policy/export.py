@@ -26,6 +26,9 @@ from rltrain.system.files import replacing
 from rltrain.utils.errors import RltrainError, SettingError, describe
 from rltrain.utils.trees import Array, leaves
 
+_Act = Callable[[list[Array]], list[Array]]
+"""An exported file, as a function from its inputs to its outputs."""
+
 _CHECKED_SIZES, _EPISODE_STEPS = (1, 3, 200), 50
 # Rounding may tip a near tie between two discrete actions.
 _TIES_ALLOWED = 2
@@ -33,22 +36,32 @@ _TIES_ALLOWED = 2
 _WIDEST_SAMPLED = 1e6
 _TORCHS_OLDEST_OPSET = 18
 _SKIPPED_DOMAIN = "rltrain"
+_HINTS = {
+    "Constraints? violated|specialized": "Its forward fixes the batch size. Write x.shape[0] for len(x), and do not loop over a batch's rows.",
+    "[Dd]ata.dependent": "Its forward must not branch on a tensor's value, or turn one into a Python number. Use torch.where.",
+    "data is not allocated": "Its forward must not take values out of tensors, as torch.tensor([x[0], x[1]]) does. Use torch.stack.",
+}
+"""For each pattern in an error of `torch.export`."""
 
 
 def export_policy(saved: dict[str, Any], path: Path, opset: int | None = None) -> list[str]:
     """Writes nothing unless the file acts as the policy does. Returns what its user must know, in lines."""
     model = restore_model(saved)
     module, is_onnx = GreedyModule(model, saved["progress"]).eval(), path.suffix.lower() == ".onnx"
-    example, left_out = _sample(model, 2), _left_out(saved["env"])
+    example, frames = _sample(model, 2), saved["env"]["frame_stack"]
+    left_out = [*saved["env"]["wrappers"], *([f"stacking {frames} frames"] if frames > 1 else [])]
     both = {f"{name}_space": saved["spec"][f"{name}s"] for name in ("observation", "action")}
     facts = {"env": saved["env"]["id"], "env_steps": saved["env_steps"], "left_out": left_out, **both}
     metadata = {name: fact if isinstance(fact, str) else json.dumps(fact) for name, fact in facts.items()}
     for chatty in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(chatty).setLevel(logging.CRITICAL)
+    onnx_hint = "If ONNX lacks an operation, export to F.pt2."
+    if opset and opset < _TORCHS_OLDEST_OPSET:
+        onnx_hint = f"torch writes opset 18 and up, and its conversion to {opset} can fail. Try --opset 18."
     with warnings.catch_warnings(action="ignore"):
-        with _refusing(_hint_for_capture):
+        with _refusing(_HINTS):
             program = _program(module, example)
-        with _refusing(lambda _: _hint_for_onnx(opset) if is_onnx else ""):
+        with _refusing({"": onnx_hint} if is_onnx else {}):
             content = _as_onnx(program, module, metadata, opset) if is_onnx else _as_pt2(program, metadata)
             act = _load(content, module.names, is_onnx)
             outputs = [(inputs, act(inputs)) for inputs in (_sample(model, size) for size in _CHECKED_SIZES)]
@@ -70,7 +83,7 @@ def export_policy(saved: dict[str, Any], path: Path, opset: int | None = None) -
 
 
 @contextlib.contextmanager
-def _refusing(hint_for: Callable[[str], str]) -> Iterator[None]:
+def _refusing(hints: dict[str, str]) -> Iterator[None]:
     try:
         yield
     except SettingError:
@@ -80,30 +93,11 @@ def _refusing(hint_for: Callable[[str], str]) -> Iterator[None]:
         while cause.__cause__:
             cause = cause.__cause__
         text = Text.from_ansi(describe(cause)).plain
-        raise RltrainError(
-            f"This network cannot be exported: {text.splitlines()[0]}\n{hint_for(text)}".strip()
-        ) from error
+        hint = next((f"\n{hint}" for pattern, hint in hints.items() if re.search(pattern, text)), "")
+        raise RltrainError(f"This network cannot be exported: {text.splitlines()[0]}{hint}") from error
 
 
-def _hint_for_capture(error: str) -> str:
-    if re.search("Constraints? violated|specialized", error):
-        return "Its forward fixes the batch size. Write x.shape[0] for len(x), and do not loop over a batch's rows."
-    if re.search("data.dependent", error, re.IGNORECASE):
-        return "Its forward must not branch on a tensor's value, or turn one into a Python number. Use torch.where."
-    if "data is not allocated" in error:
-        return "Its forward must not take values out of tensors, as torch.tensor([x[0], x[1]]) does. Use torch.stack."
-    return ""
-
-
-def _hint_for_onnx(opset: int | None) -> str:
-    if opset and opset < _TORCHS_OLDEST_OPSET:
-        return f"torch writes opset 18 and up, and its conversion to {opset} can fail. Try --opset 18."
-    return "If ONNX lacks an operation, export to F.pt2."
-
-
-def _play_episodes(
-    act: Callable[[list[Array]], list[Array]], policy: Policy, model: Model
-) -> tuple[list[Array], list[Array]]:
+def _play_episodes(act: _Act, policy: Policy, model: Model) -> tuple[list[Array], list[Array]]:
     """The file's actions and the policy's, over whole episodes in which each carries its own memory."""
     *inputs, memories = _sample(model, max(_CHECKED_SIZES))
     from_file, from_policy = [], []
@@ -117,11 +111,7 @@ def _play_episodes(
     return actions, [np.stack(part) for part in zip(*from_policy, strict=True)]
 
 
-def _left_out(env: dict[str, Any]) -> list[str]:
-    return [*env["wrappers"], *([f"stacking {env['frame_stack']} frames"] if env["frame_stack"] > 1 else [])]
-
-
-def _on_nan(act: Callable[[list[Array]], list[Array]], example: list[Array]) -> list[str]:
+def _on_nan(act: _Act, example: list[Array]) -> list[str]:
     if not any(array.dtype.kind == "f" for array in example):
         return []
     actions = act([np.full_like(array, np.nan) if array.dtype.kind == "f" else array for array in example])
@@ -222,7 +212,7 @@ def _downgraded(proto: Any, opset: int) -> Any:
     return proto
 
 
-def _load(content: bytes, names: list[str], is_onnx: bool) -> Callable[[list[Array]], list[Array]]:
+def _load(content: bytes, names: list[str], is_onnx: bool) -> _Act:
     if is_onnx:
         import onnxruntime
 

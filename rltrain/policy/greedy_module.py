@@ -9,22 +9,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rltrain.learning.feeds import HyperFeed
 from rltrain.learning.model import Model
 from rltrain.specs.actions import ActionPart
 from rltrain.specs.spaces import space_tree
-from rltrain.utils.trees import TreePath, leaves, tree_map, walk
+from rltrain.utils.trees import Tree, TreePath, leaves, tree_map, walk
 
 
 class GreedyModule(nn.Module):
     def __init__(self, model: Model, progress: float) -> None:
         super().__init__()
-        self._model, self.output_names = model, _output_names(model)
-        self.names = _input_names(model, self.output_names)
+        self._model, self.output_names = model, _names(_paths(model.spec.actions.parts, "action"), [], "{}_")
+        self.output_names += ["next_memory"] if model.memory else []
+        last = [name for name, is_there in (("mask", model.has_masks), ("memory", model.memory)) if is_there]
+        paths, reserved = _paths(space_tree(model.spec.observation_space)), ["self", *keyword.kwlist, *last]
+        self.names = _names(paths, reserved + self.output_names, "observation_{}") + last
         _replace_adaptive_pools(model.encoders)
-        feed = HyperFeed(model.agent)
-        feed.refresh(progress, 0)
-        self._hyper = {name: value.clone() for name, value in feed.by_name(feed.vector).items()}
+        self._hyper = {name: torch.tensor(float(x)) for name, x in model.agent.hyperparameters(progress, 0).items()}
 
         def forward(*inputs: Tensor) -> Any:
             return self._act(inputs)
@@ -56,31 +56,19 @@ def _to_env(part: ActionPart, rows: Tensor) -> Tensor:
     return scaled.round().long() if part.is_whole else scaled
 
 
-def _output_names(model: Model) -> list[str]:
+def _paths(tree: Tree, *prefix: str) -> list[TreePath]:
+    return [path for path, _ in walk(tree, prefix)]
+
+
+def _names(paths: list[TreePath], reserved: list[str], renamed: str) -> list[str]:
+    """A Python name for each array, made of its keys. `renamed` is the pattern for a name that is invalid or taken."""
     names: list[str] = []
-    for path, _ in walk(model.spec.actions.parts):
-        name = _as_name(("action", *path))
-        while name in names:
-            name += "_"
-        names.append(name)
-    return [*names, "next_memory"] if model.memory else names
-
-
-def _as_name(path: TreePath) -> str:
-    return re.sub(r"\W", "_", "_".join(map(str, path)), flags=re.ASCII)
-
-
-def _input_names(model: Model, outputs: list[str]) -> list[str]:
-    """Each observation array's keys, as a Python name."""
-    names: list[str] = []
-    last = [name for name, is_there in (("mask", model.has_masks), ("memory", model.memory)) if is_there]
-    reserved = {*outputs, "self", *keyword.kwlist, *last}
-    for path, _ in walk(space_tree(model.spec.observation_space)):
-        name = _as_name(path)
+    for path in paths:
+        name = re.sub(r"\W", "_", "_".join(map(str, path)), flags=re.ASCII)
         while not name.isidentifier() or name in reserved or name in names:
-            name = f"observation_{name}".rstrip("_")
+            name = renamed.format(name) if name.strip("_") else "observation"
         names.append(name)
-    return names + last
+    return names
 
 
 def unflatten(model: Model, inputs: Any) -> tuple[Any, Any]:

@@ -11,8 +11,7 @@ from gymnasium.spaces import Discrete
 
 from rltrain.backends.executor import CompileMode, Executor
 from rltrain.learning.actor import Actor
-from rltrain.policy.isolation import isolated
-from rltrain.policy.models import restore_model
+from rltrain.policy.models import isolated, restore_model
 from rltrain.specs.casting import cast_problem
 from rltrain.specs.spaces import MASK_KEY, Space, integer_bounds, leaf_name, space_tree
 from rltrain.storage.archive import read_archive
@@ -124,8 +123,7 @@ class Policy:
             if len(self._actors) == _KEPT_ACTORS:
                 del self._actors[next(iter(self._actors))]
             executor, random = Executor(self._mode), self._random if stochastic else None
-            takes_masks = self._model.spec.mask_size > 0
-            actor = Actor(self._model, size, executor, random, takes_masks, rewinds_generator=False)
+            actor = Actor(self._model, size, executor, random, is_scored=True, rewinds_generator=False)
             actor.hyper.refresh(self._saved["progress"], 0)
             self._actors[size, stochastic] = actor
         return self._actors[size, stochastic]

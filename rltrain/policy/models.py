@@ -1,26 +1,33 @@
 """Builds a model from the three config sections that describe it, for training or from a saved policy."""
 
+import contextlib
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
+from rltrain.backends.torch_settings import own_torch_settings
 from rltrain.config.components import Component
 from rltrain.config.schema import Config, EnvConfig, NetworkConfig
 from rltrain.learning.agent import Agent
 from rltrain.learning.model import Model
+from rltrain.networks.encoders import LATEST_REVISION
 from rltrain.networks.normalizer import Normalizer
-from rltrain.networks.revision import LATEST_REVISION
 from rltrain.networks.unsaved import refusing_unsaved_weights
-from rltrain.policy.isolation import PrivateGenerator, isolated
 from rltrain.specs.spaces import EnvSpec
 from rltrain.utils.errors import CheckpointError, SettingError
 
 log = logging.getLogger(__name__)
 
+_RANDOM_FUNCTIONS = {
+    *("rand", "randn", "randint", "randperm", "normal", "bernoulli", "multinomial", "poisson"),
+    *("uniform_", "normal_", "bernoulli_", "random_", "exponential_", "cauchy_", "log_normal_", "geometric_"),
+    *("rand_like", "randn_like", "randint_like"),
+}
 _BASES: dict[str, type] = {"agent": Agent, "network": nn.Module, "normalizer": Normalizer}
 
 
@@ -64,7 +71,7 @@ def build_model(
 
 
 def restore_model(policy: dict[str, Any]) -> Model:
-    with isolated(), PrivateGenerator():
+    with isolated(), _PrivateGenerator():
         model = build_model(policy, EnvSpec.from_json(policy["spec"]), torch.device("cpu"))
         load_weights(model, policy)
     return model
@@ -106,3 +113,36 @@ def _check_classes(key: str, value: Any, base: type) -> None:
             _check_classes(f"{key}.{name}", item, nn.Module)
     elif isinstance(value, str) and "${" in value:
         raise SettingError(key, "must not hold '${', which Hydra would run when the policy is loaded.")
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """Admits one thread at a time, and suspends the caller's autocast, gradient mode, default device and dtype.
+
+    Threads must take turns because actors reuse their buffers, and tracing uses process-wide state.
+    """
+    with own_torch_settings():
+        # The contexts below take as long as a small network does, so they are entered only when needed.
+        if not torch.is_autocast_enabled("cpu") and torch.empty(0).is_cpu:
+            yield
+            return
+        with torch.autocast("cpu", enabled=False), torch.device("cpu"):
+            yield
+
+
+class _PrivateGenerator(TorchFunctionMode):
+    """Gives this thread's random draws a generator of their own.
+
+    `torch.random.fork_rng` would not do: it also rewinds what other threads draw in the meantime.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._generator = torch.Generator()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_random = "generator" in kwargs or getattr(func, "__name__", None) in _RANDOM_FUNCTIONS
+        if is_random and kwargs.get("generator") is None:
+            kwargs = kwargs | {"generator": self._generator}
+        return func(*args, **kwargs)

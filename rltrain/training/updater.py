@@ -10,11 +10,11 @@ from torch import Tensor
 
 from rltrain.backends.executor import Executor
 from rltrain.backends.steps import Role, Step
-from rltrain.learning.agent import State, Update, UpdateFunction
-from rltrain.learning.feeds import HyperFeed, NoiseFeed
+from rltrain.learning.agent import Hyper, State, Update, UpdateFunction
+from rltrain.learning.feeds import Feed
 from rltrain.learning.model import Model
+from rltrain.networks.encoders import in_bf16
 from rltrain.networks.noise import Noise
-from rltrain.networks.precision import in_bf16
 from rltrain.specs.batch import TransitionBatch, fields_of
 from rltrain.utils.errors import RltrainError
 from rltrain.utils.trees import Array, Tree, tree_map, walk
@@ -39,7 +39,6 @@ class Updater:
         """The transitions that the TD errors from `update` belong to."""
         self._model, self._executor, self._random = model, executor, random
         self._bf16_encoders = model.encoders if bf16 else []
-        self._hyper = HyperFeed(model.agent)
         self._td_array: Array = np.zeros(0)
         self._totals: list[tuple[list[str], Tensor]] = []
         """For each kind of update: its metrics' names, and their sums followed by a count."""
@@ -53,18 +52,18 @@ class Updater:
             self.indices, self._td_array = self._executor.output_for(self.batch.indices), self.td_errors.numpy().ravel()
         bound = {}
         role: Role = "learning" if self._learns else "scoring"
-        for number, (function, (noise, step)) in enumerate(self._steps.items()):
+        for number, (function, (feed, step)) in enumerate(self._steps.items()):
             steps = [step := replace(step, outputs=step.outputs | {"indices": self.indices})]
             if around:
                 steps = [around[0], replace(step, kept=(step.kept, fields_of(self.batch), self.td_errors)), around[1]]
-            bound[function] = noise, self._executor.bind(role, *steps, number=number)
+            bound[function] = feed, self._executor.bind(role, *steps, number=number)
         self._cycle = [bound[function] for function in self._model.agent.update_cycle()]
 
     def update(self, progress: float, updates: int) -> Array:
         """Takes one step on what is now in the batch, and returns its TD errors."""
-        noise, program = self._cycle[updates % len(self._cycle)]
-        self._hyper.refresh(progress, updates)
-        noise.refresh()
+        feed, program = self._cycle[updates % len(self._cycle)]
+        feed.refresh(progress, updates)
+        feed.draw_noise()
         program()
         if self._learns:
             self._executor.updates = updates + 1
@@ -107,29 +106,28 @@ class Updater:
         for (names, totals), saved in zip(self._totals, state["totals"], strict=True):
             totals.copy_(torch.tensor([saved.get(name, 0.0) for name in (*names, "count")]))
 
-    def _step_for(self, function: UpdateFunction) -> tuple[NoiseFeed, Step]:
+    def _step_for(self, function: UpdateFunction) -> tuple[Feed, Step]:
         model, fields = self._model, fields_of(self.batch)
 
-        def update(noise: Noise, state: State, batch: Tree, hyper: Tensor) -> Update:
+        def update(noise: Noise, hyper: Hyper, state: State, batch: Tree) -> Update:
             with in_bf16(self._bf16_encoders, model.device):
-                results = model.update(function, state, type(self.batch)(**batch), noise, self._hyper.by_name(hyper))
+                results = model.update(function, state, type(self.batch)(**batch), noise, hyper)
             state, td_errors, metrics = _checked(results, model.state, len(self.td_errors))
             return state, td_errors, metrics | {"agent/td_error": td_errors.detach().abs().mean()}
 
-        def bound(noise: dict[str, Tensor], totals: Tensor, **others: Any) -> Tree:
-            state, td_errors, metrics = update(Noise(noise), **others)
+        def bound(totals: Tensor, **others: Any) -> Tree:
+            state, td_errors, metrics = feed(**others)
             values = torch.stack([*(metric.detach() for metric in metrics.values()), totals.new_ones(())])
             results = {"state": others["state"] | state, "td_errors": td_errors, "totals": totals + values}
             return results | {"indices": others["batch"]["indices"]}
 
-        inputs = {"state": model.state, "batch": fields, "hyper": self._hyper.vector}
-        noise = NoiseFeed(model, self._executor, update, inputs, self._random)
-        names = list(noise.example[2])
+        feed = Feed(model, self._executor, update, {"state": model.state, "batch": fields}, self._random)
+        names = list(feed.example[2])
         totals = torch.zeros(len(names) + 1, device=model.device)
         self._totals.append((names, totals))
-        inputs |= {"noise": noise.vectors, "totals": totals}
+        inputs = feed.inputs | {"totals": totals}
         outputs = {"state": model.learned if self._learns else None, "td_errors": self.td_errors, "totals": totals}
-        return noise, Step("the update", bound, inputs, outputs, kept=(model.learned, totals), data=fields)
+        return feed, Step("the update", bound, inputs, outputs, kept=(model.learned, totals), data=fields)
 
 
 def _checked(results: Any, built: State, size: int) -> Update:

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from support import CPU, composed, flat
 
 from rltrain import Encoder
+from rltrain.config.parsing import parse
 from rltrain.config.resolving import Facts, resolve
 from rltrain.networks.noise import Noise
 from rltrain.policy.loading import read_policy
@@ -126,7 +127,12 @@ def test_a_setting_that_is_typed_overrules_its_default():
         return config.network.get("layer_norm"), config.agent.get("gamma"), "agent.gamma" in config.derived
 
     assert resolved() == resolved("agent.gamma=null", "buffer=uniform") == (False, 0.99, True)
-    assert resolved("network.layer_norm=true", "agent.gamma=0.9", "+derived=[agent.gamma]") == (True, 0.9, False)
+    assert resolved("network.layer_norm=true", "agent.gamma=0.9") == (True, 0.9, False)
+
+
+def test_a_typed_gamma_stops_following_the_time_limit_of_a_saved_config():
+    saved = composed("agent=auto", "tuned=none", "agent.gamma=0.99", "+derived=[agent.gamma]").to_dict()
+    assert [parse(saved, typed).derived for typed in ([], ["agent.gamma"])] == [("agent.gamma",), ()]
 
 
 def test_both_networks_get_weight_decay_and_the_error_scale_is_trained():
@@ -205,7 +211,7 @@ def test_a_users_network_keeps_its_own_default_and_hears_of_settings_that_pass_i
     assert network("OwnWidth") == {}
     assert not caplog.text
     assert network("Forwarding") == {}
-    assert "does not name network.hidden, network.activation, network.layer_norm" in caplog.text
+    assert "network.hidden, network.activation, network.layer_norm is ignored" in caplog.text
 
 
 def test_initial_weights_bring_the_network_that_they_were_trained_in(train):

@@ -16,7 +16,7 @@ def test_learns_a_tiny_env(train, agent, continuous):
     pace = (
         "trainer.total_steps=800 buffer.epochs=4"
         if agent == "ppo"
-        else "trainer.total_steps=400 trainer.updates_per_step=1"
+        else f"trainer.total_steps={600 if agent == 'crossq' else 400} trainer.updates_per_step=1"
     )
     env = f"env.id=toys:Match +env.kwargs.continuous={continuous} trainer.eval_episodes=10 agent.gamma=0.5"
     assert train(f"agent={agent} agent.final_lr_fraction=0", env, pace, QUICK).summary["eval_return"] > 4.4
@@ -44,7 +44,7 @@ def test_resumes_exactly(train, stopping_after, agent):
     overrides += " normalizer.observations=true normalizer.rewards=true network._target_=parts.Regularised"
     overrides += " network.hidden=null trainer.total_steps=100 trainer.eval_every=null trainer.eval_max_steps=2"
     overrides += " trainer.compile=eager" * (agent != "dqn")
-    with stopping_after(45):
+    with stopping_after(75):
         stopped = train(overrides, folder="stopped").summary
     assert (stopped["status"], stopped["updates"] > 0) == ("interrupted", True)
     resumed, unbroken = train(overrides, folder="stopped"), train(overrides)

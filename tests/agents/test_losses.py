@@ -3,8 +3,8 @@ import torch
 from support import random_batch, small_model, updater_for
 from torch import distributions, nn, tensor
 
-from rltrain.learning.adam import initial_moments, minimize
 from rltrain.learning.losses import project, quantile_loss, squashed_gaussian, weighted_mean
+from rltrain.learning.optimizers import initial_moments, minimize
 from rltrain.networks.functional import Network
 from rltrain.networks.layers import BatchRenorm
 

@@ -6,7 +6,7 @@ import torch
 from support import random_batch, small_model
 
 from rltrain.learning import recurrent
-from rltrain.networks.gru import Gru
+from rltrain.networks.memory import Gru
 from rltrain.networks.noise import Noise
 from rltrain.policy.loading import read_policy
 from rltrain.replay import sequences

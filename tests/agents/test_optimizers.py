@@ -5,9 +5,8 @@ from support import AGENTS, DISCRETE, composed, random_batch, updater_for
 from torch import nn
 
 from rltrain.config.resolving import Facts, resolve
-from rltrain.learning.adam import initial_moments
 from rltrain.learning.agent import LearningRateSchedule
-from rltrain.learning.optimizers import OptimizerSettings, TorchOptimizer
+from rltrain.learning.optimizers import OptimizerSettings, TorchOptimizer, initial_moments
 from rltrain.networks.functional import Network
 from rltrain.run.model import new_model
 from rltrain.specs.spaces import EnvSpec

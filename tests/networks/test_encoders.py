@@ -7,9 +7,8 @@ from support import small_model
 from torch import nn
 
 from rltrain.networks.control_heads import FactoredCritics, PolicyAndValue, TwinCritics, actor_network
-from rltrain.networks.encoders import Encoder, can_be_split
+from rltrain.networks.encoders import Encoder, building, can_be_split
 from rltrain.networks.inputs import ImageSpace
-from rltrain.networks.revision import building
 from rltrain.networks.value_heads import QNetwork
 from rltrain.specs.actions import ActionLayout
 from rltrain.utils.errors import SettingError
