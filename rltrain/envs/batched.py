@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from rltrain.envs.local import LocalEngine
 from rltrain.specs.env_output import BatchOutMinimalBuffers
 from rltrain.specs.spaces import MASK_KEY, EnvSpec, Space, has_mask_key, integer_bounds, leaf_name, space_tree
 from rltrain.utils.errors import EnvError, SettingError, describe
-from rltrain.utils.trees import Array, Tree, descend, walk
+from rltrain.utils.trees import Array, Tree, descend, tree_map, walk
 
 
 class BatchEngine(ABC):
@@ -58,9 +59,16 @@ class BatchAdapter(LocalEngine):
         super().__init__([build], num_envs, timeout_seconds)
 
     def step(self, actions: Tree) -> Sequence[Fault]:
-        out = self.out
+        out, decisions = self.out, self.out.decision_id.copy()
         out.rewards[:] = out.terminated[:] = out.truncated[:] = out.engine_status[:] = 0
-        return self._guard(0, self._end_step, self._envs[0].step, actions, out)
+        faults = [*self._guard(0, self._end_step, self._envs[0].step, actions, out)]
+        if 1 not in (stands_still := out.decision_id == decisions).tobytes():
+            return faults
+        for row in np.flatnonzero(stands_still & ~(out.terminated | out.truncated) & (out.engine_status == 0)).tolist():
+            out.engine_status[row], action = EngineStatus.BAD_OUTPUT, tree_map(itemgetter(row), actions)
+            detail = f"it ignored the action {action}: its decision_id stands still at {decisions[row]}."
+            faults.append(Fault(row, EngineStatus.BAD_OUTPUT, detail))
+        return faults
 
     def reset(self, rows: Sequence[int], seeds: Sequence[int]) -> Sequence[Fault]:
         chosen, out = list(rows), self.out

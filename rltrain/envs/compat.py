@@ -12,11 +12,9 @@ from rltrain.utils.imports import signature
 class _EqualToInt(type):
     """Serialisers such as xmlrpc and PyYAML look up a value's exact type in a table. This makes them find `int`."""
 
-    def __eq__(cls, other: object) -> bool:
-        return other is cls or other is int
-
-    def __hash__(cls) -> int:
-        return hash(int)
+    # NumPy looks the type up at each conversion, so these are built-in functions, which cost far less than Python's.
+    __eq__: Any = staticmethod((int,).__contains__)
+    __hash__: Any = staticmethod(hash(int).__index__)
 
 
 class DiscreteAction(int, metaclass=_EqualToInt):

@@ -12,6 +12,7 @@ from rltrain.envs.compat import discrete_action
 from rltrain.envs.engine import BadOutputError, Engine, EngineBuilder, Fault, Traits, agreed_spec
 from rltrain.envs.local import LocalEngine
 from rltrain.envs.outputs import BY_METHOD, IN_INFO, ObservationWriter, checked_mask
+from rltrain.specs.env_output import BatchOutMinimalBuffers
 from rltrain.specs.spaces import MASK_KEY, EnvSpec, has_mask_key
 from rltrain.utils.trees import Tree, tree_map
 
@@ -31,6 +32,12 @@ class ScoreKeeper(gym.Wrapper[Any, Any, Any, Any]):
 
 
 class GymEngine(LocalEngine):
+    def attach(self, out: BatchOutMinimalBuffers | None = None) -> None:
+        super().attach(out)
+        # Setting one item of a memoryview is several times faster than setting one of an array.
+        fields = (self.out.terminated, self.out.truncated, self.out.decision_id, self.out.engine_status)
+        self._views: list[Any] = [field.data for field in fields]
+
     def step(self, actions: Tree) -> Sequence[Fault]:
         by_env: Iterable[Tree]
         if self._is_discrete:
@@ -39,13 +46,14 @@ class GymEngine(LocalEngine):
             by_env = actions
         else:
             by_env = [tree_map(operator.itemgetter(row), actions) for row in range(self.num_envs)]
-        self._infos, faults = [{}] * self.num_envs, []
+        self._infos = [{}] * self.num_envs
+        faults: list[Fault] = []
         for row, action in enumerate(by_env):
             faults += self._guard(row, self._write_step, self._envs[row].step, action)
         return faults
 
     def reset(self, rows: Sequence[int], seeds: Sequence[int]) -> Sequence[Fault]:
-        faults = []
+        faults: list[Fault] = []
         for row, seed in zip(rows, seeds, strict=True):
             faults += self._guard(row, self._write_reset, self._reset_env, row, seed)
         return faults
@@ -61,7 +69,6 @@ class GymEngine(LocalEngine):
         spec = agreed_spec([EnvSpec.without_mask(e.observation_space, e.action_space) for e in self._envs.values()])
         self._observations = ObservationWriter(spec.observation_space)
         self._is_discrete = isinstance(spec.action_space, gym.spaces.Discrete)
-        self._decisions = [0] * self.num_envs
         return spec
 
     def _keepers(self, row: int) -> list[ScoreKeeper]:
@@ -83,7 +90,7 @@ class GymEngine(LocalEngine):
             has_key = has_mask_key(env.observation_space, env.action_space)
             self._masks.search(self.layers(row), observation, info, has_key, env.has_wrapper_attr("action_masks"))
         out.masks[row] = self._mask(row, observation, info, is_final=False) if self._masks.source else 1
-        self._decisions[row] = out.decision_id[row] = out.engine_status[row] = 0
+        out.decision_id[row] = out.engine_status[row] = 0
 
     def _write_step(self, row: int, result: Any) -> None:
         if len(result) != 5:
@@ -94,16 +101,14 @@ class GymEngine(LocalEngine):
             out.rewards[row] = reward if isinstance(reward, float | int) else float(np.asarray(reward).item())
         except (TypeError, ValueError):
             raise BadOutputError(f"its reward must be one number, not {reward!r}.") from None
-        out.terminated[row] = terminated
-        out.truncated[row] = truncated
         if self._masks.source:
             out.masks[row] = self._mask(row, observation, info, is_final=terminated or truncated)
         if info:
             self._masks.refuse_late_mask(info)
             self._take_info(row, info, terminated or truncated)
-        self._decisions[row] += 1
-        out.decision_id[row] = self._decisions[row]
-        out.engine_status[row] = 0
+        terminations, truncations, decisions, statuses = self._views
+        terminations[row], truncations[row], statuses[row] = terminated, truncated, 0
+        decisions[row] += 1
 
     def _mask(self, row: int, observation: Any, info: dict[str, Any], is_final: bool) -> Any:
         if self._masks.source == BY_METHOD:

@@ -121,16 +121,18 @@ class LocalEngine(Engine):
     def _goal_functions(self) -> GoalFunctions:
         return GoalFunctions(lambda: self.layers(0))
 
-    def _guard(self, row: int, write: Callable[..., None], call: Callable[..., Any], *arguments: Any) -> list[Fault]:
+    def _guard(
+        self, row: int, write: Callable[..., None], call: Callable[..., Any], *arguments: Any
+    ) -> Sequence[Fault]:
         """Runs `call` under the watchdog, and then `write(row, result)`. A failure of either becomes a fault."""
         if self._is_abandoned:
-            return []
+            return ()
         try:
             self._watchdog.call = next(self._calls)
             result = call(*arguments)
             self._watchdog.call = 0
             write(row, result)
-            return []
+            return ()
         except _ENV_FAILURES as error:
             self._watchdog.call = 0
             status, detail = _describe_failure(error)

@@ -129,7 +129,7 @@ class DirectSamplerCore:
             self.is_started, self.traits = True, max(traits, key=lambda own: own.mask_source is not None)
             self.block = TrajectoryBlock(self.spec, self.num_envs, self.has_masks)
             self._check.has_masks = self.has_masks
-            self._reset(self.faults.accept(self._engine, self.episodes, self._check.after_reset()))
+            self._reset(self.faults.accept(self._engine, self.episodes, self._check.faults(was_reset=True)))
         self.block.clear()
 
     def rewind(self) -> None:
@@ -166,7 +166,7 @@ class DirectSamplerCore:
         if self._cut_next:
             block.cut(self._cut_next)
             self._cut_next = []
-        bad_output, clear = self._check.after_step(env_actions), self._all_clear
+        bad_output, clear = self._check.faults(was_reset=False), self._all_clear
         # Comparing bytes is several times faster than `any()`.
         if (
             bad_output
@@ -235,7 +235,6 @@ class DirectSamplerCore:
         reasons = self.match.load_state_dict(state["match"]) if self.match else []
         own_seats = self.match.own_seats(self.episodes) if self.match else 0
         lost, more_reasons = restore_envs(self._engine, self.episodes, state, own_seats)
-        self._check.after_reset()
         self._cut_next = sorted({*lost, *state["cut_next"]})
         self._reset(lost)
         return reasons + more_reasons
@@ -287,7 +286,7 @@ class DirectSamplerCore:
             if self.match:
                 self.match.forget(rows)
             faults = self._engine.reset(rows, self.episodes.begin(rows))
-            bad_output = self._check.after_reset()
+            bad_output = self._check.faults(was_reset=True)
             if not (faults or bad_output or out.engine_status[rows].any()):
                 return
             failed = self.faults.accept(self._engine, self.episodes, bad_output, faults)
