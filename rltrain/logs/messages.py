@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import sys
+from logging.handlers import MemoryHandler
 from pathlib import Path
 from typing import Self
 
@@ -13,7 +14,7 @@ _PACKAGE = logging.getLogger("rltrain")
 
 
 def _without_secrets(record: logging.LogRecord, text: str) -> str:
-    """rltrain's progress lines quote no argument and no exception, and their figures must stay as they are."""
+    """Progress lines are exempt: they quote no secret, and a secret that is a number would blank their figures."""
     is_progress = record.name.partition(".")[0] == _PACKAGE.name and record.levelno < logging.WARNING
     return text if is_progress else redacted(text)
 
@@ -45,16 +46,14 @@ def show_messages() -> None:
     _PACKAGE.propagate = False
 
 
-class RunLog(logging.Handler):
+class RunLog(MemoryHandler):
     """As a context manager it takes the package's messages, and what users' own modules log.
 
     They are held until `open`, since a run that is refused leaves no file.
     """
 
     def __init__(self) -> None:
-        super().__init__()
-        self._held: list[logging.LogRecord] = []
-        self._file: _File | None = None
+        super().__init__(capacity=1)
 
     def __enter__(self) -> Self:
         root = logging.getLogger()
@@ -71,17 +70,10 @@ class RunLog(logging.Handler):
         _PACKAGE.removeHandler(self)
         root.handlers = [handler for handler in root.handlers if handler not in self._added]
         root.setLevel(self._root_level)
-        if self._file:
+        if self.target:
             with contextlib.suppress(OSError):
-                self._file.close()
+                self.target.close()
 
     def open(self, path: Path) -> None:
-        self._file = _File(path, encoding="utf-8", delay=True)
-        for record in self._held:
-            self._file.emit(record)
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if self._file:
-            self._file.emit(record)
-        else:
-            self._held.append(record)
+        self.setTarget(_File(path, encoding="utf-8", delay=True))
+        self.flush()

@@ -46,7 +46,7 @@ class Tracker:
         self._listener.start()
 
     def log(self, step: int, scalars: dict[str, float]) -> None:
-        self._post("scalars", (step, {tag: float(value) for tag, value in scalars.items()}))
+        self._post("rows", (step, {tag: float(value) for tag, value in scalars.items()}, time.time()))
 
     def log_settings(self, settings: dict[str, Any]) -> None:
         # A logger's own arguments may hold a password.
@@ -67,7 +67,7 @@ class Tracker:
             self._sender.shutdown(wait=False, cancel_futures=True)
             self._child.kill()
         if not self._is_complete:
-            self._warn(f"{self.title} did not get all of this run. The curves are in its metrics.jsonl.")
+            self._say("problem", "did not get all of this run. The curves are in its metrics.jsonl.")
 
     def _post(self, *message: Any) -> None:
         self._sender.submit(self._child.connection.send, json.dumps(message, default=str))
@@ -78,16 +78,15 @@ class Tracker:
                 kind, text = self._child.connection.recv()
                 self._has_loaded.set()
                 self._is_complete = kind == "complete"
-                if kind == "problem":
-                    self._warn(text)
-                elif kind == "note":
-                    log.info("%s", _URL_CREDENTIALS.sub("", text))
+                if text:
+                    self._say(kind, text)
         self._has_loaded.set()
 
-    def _warn(self, text: str) -> None:
+    def _say(self, kind: str, text: str) -> None:
         """Only the first problem is a warning."""
-        log.log(logging.INFO if self._has_warned else logging.WARNING, "%s", _URL_CREDENTIALS.sub("", text))
-        self._has_warned = True
+        is_warning = kind == "problem" and not self._has_warned
+        self._has_warned |= is_warning
+        log.log(logging.WARNING if is_warning else logging.INFO, "%s %s", self.title, _URL_CREDENTIALS.sub("", text))
 
 
 class MlflowLogger(Tracker):
