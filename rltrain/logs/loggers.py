@@ -1,10 +1,11 @@
 """Where scalars go. A logger needs only `log`; its other methods are optional."""
 
+import contextlib
 import json
-import math
 import struct
 import textwrap
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -25,9 +26,9 @@ class JsonLinesLogger:
 
     def __init__(self, run_dir: Path, start_step: int) -> None:
         path = run_dir / "metrics.jsonl"
-        lines = path.read_bytes().splitlines() if path.exists() else []
+        kept = [line for line, row in read_curves(path) if row["step"] < start_step]
         with replacing(path) as file:
-            file.writelines(line + b"\n" for line in lines if _step_of(line) < start_step)
+            file.writelines(line + b"\n" for line in kept)
         self._file = path.open("ab", buffering=0)
 
     def log(self, step: int, scalars: dict[str, float]) -> None:
@@ -40,12 +41,12 @@ class JsonLinesLogger:
         self._file.close()
 
 
-def _step_of(line: bytes) -> float:
-    """Infinity for a line that is blank, or was cut short."""
-    try:
-        return float(json.loads(line)["step"])
-    except (ValueError, KeyError, TypeError):
-        return math.inf
+def read_curves(path: Path) -> Iterator[tuple[bytes, dict[str, Any]]]:
+    """Each line of a `metrics.jsonl` with its scalars, less those that a kill has cut short."""
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with contextlib.suppress(ValueError, TypeError):
+            if "step" in (row := json.loads(line)):
+                yield line, row
 
 
 class TensorBoardLogger:

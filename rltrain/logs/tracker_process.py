@@ -1,16 +1,15 @@
 """The process that feeds an experiment tracker. It keeps what the tracker has not taken, and tries again."""
 
-import contextlib
 import importlib
 import json
 import os
 import signal
 import time
-from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from rltrain.logs.loggers import read_curves
 from rltrain.system.processes import inherited
 from rltrain.system.signals import stop_signals
 
@@ -70,20 +69,14 @@ class Delivery:
             del settings[0]
         if rows and self._last_held is not None:
             # An earlier start of this run may have logged rows that it could not send.
-            rows[:0] = [row for row in _read_rows(self._curves) if self._last_held < row[0] < rows[0][0]]
+            missing = (row for _, row in read_curves(self._curves) if self._last_held < row["step"] < rows[0][0])
+            rows[:0] = [(row.pop("step"), row, time.time()) for row in missing]
             self._last_held = None
         while rows:
             self._client.send_rows(rows[:_ROWS_PER_CALL])
             del rows[:_ROWS_PER_CALL]
         if status:
             self._client.finish(*status)
-
-
-def _read_rows(curves: Path) -> Iterator[tuple[int, dict[str, float], float]]:
-    # The last line may be half written.
-    with contextlib.suppress(OSError, ValueError), curves.open("rb") as lines:
-        for scalars in map(json.loads, lines):
-            yield scalars.pop("step"), scalars, time.time()
 
 
 def _brief(error: Exception) -> str:

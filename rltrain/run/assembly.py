@@ -116,8 +116,7 @@ def build_trainer(
     adapts_gamma = "agent.gamma" in config.derived and hasattr(run.buffer, "gamma")
     discount = TimeLimitDiscount(model.agent.gamma, learner.set_gamma) if adapts_gamma else None
     score = run.core.score if run.core else "inner"
-    data_updates = config.data.updates or 0
-    schedule = Schedule.of(config.budget, settings, source, learner, data_updates, model.agent.progress_when_extended)
+    schedule = Schedule.of(config, source, learner, model.agent.progress_when_extended)
     diagnosis = Diagnosis(model, has_initial_weights=bool(settings.init_from))
     rounds = Rounds(schedule, source, learner, model, diagnosis, generators, score, discount)
     scorer = run.scorer_for(executor)

@@ -18,12 +18,13 @@ from rltrain.config.secrets import revealed, warn_of_changed_variables
 from rltrain.policy.loading import read_policy
 from rltrain.policy.models import restore_model
 from rltrain.run.baselines import build_baseline, is_random
+from rltrain.run.comparison import difference, play_in_turn
 from rltrain.run.evaluators import EvaluationPlan, build_camera, step_limit
 from rltrain.run.fresh_process import in_fresh_process
 from rltrain.specs.spaces import EnvSpec
 from rltrain.storage.folder import RunFolder
-from rltrain.training.evaluation import Evaluator, ModelPlayer, play_in_turn
-from rltrain.training.played import Played, difference
+from rltrain.training.evaluation import Evaluator, ModelPlayer
+from rltrain.training.played import Played
 from rltrain.training.step_limit import StepLimit
 from rltrain.utils.errors import SettingError
 from rltrain.utils.overrides import typed_values

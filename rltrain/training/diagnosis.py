@@ -31,6 +31,18 @@ _LEAST_UPDATES = 64
 # Rewards that never vary are reported after this much of the run, and one episode or this many steps.
 _LEAST_PROGRESS, _LEAST_STEPS = 0.25, 5000
 
+_WARNINGS = {
+    "wrappers": "Every score is 0, while env.wrappers pay rewards of their own. To score those, add env.score=outer.",
+    "rewards": "Rewards reach a size of %.3g, far from 1. Add normalizer.rewards=true, or use agent=auto.",
+    "values": "Values average %s, though these rewards allow only %s to %s. Try %s, or network.layer_norm=true.",
+    "signal": "Rewards never vary: each so far was %g, so there is nothing to learn from. Check the env's reward, or "
+    "explore for longer with a higher trainer.total_steps.",
+    "score": "The final score, %s, is %s better than the %s of random play at the start. %s",
+    "bounds": "%s holds %.3g, far outside its space %s. Check its units, or the space.",
+    "inputs": "%s has inputs of size %.3g, far from 1, and is not normalised. Add normalizer.observations=true, or use "
+    "agent=auto.",
+}
+
 
 class Diagnosis:
     def __init__(self, model: Model, has_initial_weights: bool) -> None:
@@ -57,10 +69,7 @@ class Diagnosis:
         self._recent_scores += scores
         _widen(self._scores, scores)
         if self._scores == [0, 0] and any(episode.other_score for episode in episodes):
-            self._warn(
-                "wrappers",
-                "Every score is 0, while env.wrappers pay rewards of their own. To score those, add env.score=outer.",
-            )
+            self._warn("wrappers")
 
     def check_learning(self, learner: Learner, batch: TransitionBatch | None, scalars: dict[str, float]) -> None:
         """`batch` and `scalars` are what the learner gave for a line of the curves."""
@@ -77,10 +86,7 @@ class Diagnosis:
         model, largest = self._model, min(max(-self._rewards[0], self._rewards[1], 0), reward_clip)
         is_unscaled = model.agent.learns_from_rewards and not model.normalizer.rewards
         if is_unscaled and largest and not _SMALL <= largest <= 10 * _LARGE:
-            self._warn(
-                "rewards",
-                f"Rewards reach a size of {largest:.3g}, far from 1. Add normalizer.rewards=true, or use agent=auto.",
-            )
+            self._warn("rewards", largest)
         value = scalars.get("agent/q_mean", scalars.get("agent/value_mean"))
         if value is None or model.agent.gamma == 1:
             return
@@ -92,24 +98,14 @@ class Diagnosis:
         high = (max(0, most * scale) + bonus) / (1 - model.agent.gamma)
         if not low - (margin := max(1, high - low)) <= value <= high + margin:
             advice = "a lower agent.lr" if model.normalizer.observations else "normalizer.observations=true"
-            self._warn(
-                "values",
-                f"Values average {significant(value)}, though these rewards allow only {significant(low)} to "
-                f"{significant(high)}. Try {advice}, or network.layer_norm=true.",
-            )
+            self._warn("values", *map(significant, (value, low, high)), advice)
 
     def check_signal(self, updates: int, progress: float, episodes: int, env_steps: int) -> None:
-        has_had_time = (
-            updates >= _LEAST_UPDATES and progress >= _LEAST_PROGRESS and (episodes or env_steps >= _LEAST_STEPS)
-        )
+        is_due = updates >= _LEAST_UPDATES and progress >= _LEAST_PROGRESS and (episodes or env_steps >= _LEAST_STEPS)
         # A constant reward is a signal too, if episodes differ in length.
         is_constant = self._rewards[0] == self._rewards[1] and self._scores[0] >= self._scores[1]
-        if has_had_time and is_constant and not self.has_initial_weights:
-            self._warn(
-                "signal",
-                f"Rewards never vary: each so far was {self._rewards[0] + 0.0:g}, so there is nothing to learn from. "
-                "Check the env's reward, or explore for longer with a higher trainer.total_steps.",
-            )
+        if is_due and is_constant and not self.has_initial_weights:
+            self._warn("signal", self._rewards[0] + 0.0)
 
     def check_final_score(self, updates: int, score: float | None) -> None:
         scores, is_explained = self._first_scores, self._warned & {"signal", "wrappers"}
@@ -125,8 +121,7 @@ class Diagnosis:
                 f"While exploring it scores {significant(recent)}, so acting greedily may trap it: see "
                 "rltrain eval --stochastic, and trainer.eval_stochastic=true."
             )
-        verdict = f"{'no' if score <= random else 'not clearly'} better than the {significant(random)} of random play"
-        self._warn("score", f"The final score, {significant(score)}, is {verdict} at the start. {advice}")
+        self._warn("score", significant(score), "no" if score <= random else "not clearly", significant(random), advice)
 
     def state_dict(self) -> dict[str, Any]:
         ranges = {"rewards": self._rewards, "scores": self._scores, "random_episodes": self.random_episodes}
@@ -142,25 +137,18 @@ class Diagnosis:
         with np.errstate(over="ignore"):
             outside = np.maximum(low - values, values - high) > _FAR_PAST_BOUNDS * (high - low)
         if outside.any():
-            self._warn(
-                "bounds",
-                f"{name} holds {values[outside][0]:.3g}, far outside its space {space}. Check its units, or the space.",
-            )
+            self._warn("bounds", name, values[outside][0], space)
 
     def _check_scale(self, name: str, values: Array) -> None:
         sizes = np.sqrt(np.square(values).mean(axis=0)).ravel()
         odd = sizes[(sizes > _LARGE) | ((sizes > _ROUNDED_ZERO) & (sizes < _SMALL))]
         if odd.size and not self._model.normalizer.observations:
-            self._warn(
-                "inputs",
-                f"{name} has inputs of size {odd.max():.3g}, far from 1, and is not normalised. Add "
-                "normalizer.observations=true, or use agent=auto.",
-            )
+            self._warn("inputs", name, odd.max())
 
-    def _warn(self, cause: str, message: str) -> None:
+    def _warn(self, cause: str, *details: object) -> None:
         if cause not in self._warned:
             self._warned.add(cause)
-            log.warning("%s", message)
+            log.warning(_WARNINGS[cause], *details)
 
 
 def _widen(span: list[float], values: list[float]) -> None:

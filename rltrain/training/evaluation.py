@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -10,11 +10,10 @@ from rltrain.backends.executor import Executor
 from rltrain.learning.actor import Actor
 from rltrain.learning.model import Model
 from rltrain.sampler.core import DirectSamplerCore
-from rltrain.sampler.episodes import Episode, EpisodeTracker
-from rltrain.training.evaluation_envs import BorrowedEnvs, FreshEnvs, own_randomness, seed_evaluation
+from rltrain.training.evaluation_envs import BorrowedEnvs, FreshEnvs, own_randomness
 from rltrain.training.played import Checksums, Played
 from rltrain.training.step_limit import StepLimit
-from rltrain.utils.seeding import derive_seed, episode_seed
+from rltrain.utils.seeding import derive_seed
 from rltrain.utils.trees import Array
 
 Controller: TypeAlias = Callable[[DirectSamplerCore], Any]
@@ -49,7 +48,7 @@ class Evaluator:
         self, envs: FreshEnvs | BorrowedEnvs, player: Callable[[float], Controller], episodes: int, limit: StepLimit
     ) -> None:
         """`player` gives the controller for a run's progress."""
-        self.envs, self._player, self._quotas, self.limit = envs, player, _quotas(episodes, envs.num_envs), limit
+        self.envs, self._player, self._quotas, self.limit = envs, player, episode_quotas(episodes, envs.num_envs), limit
         self._is_first, self._has_warned_of_cuts = True, False
 
     def score(self, progress: float, pause: Callable[[], bool]) -> dict[str, Any] | None:
@@ -66,7 +65,7 @@ class Evaluator:
             checksums = Checksums() if self._is_first else None
             with self.envs.use() as core, own_randomness(core.episodes.seed):
                 faults_before = core.faults.engine_faults
-                if not _play_until(core, self._player(progress), self._quotas, self.limit, checksums, pause):
+                if not play_until(core, self._player(progress), self._quotas, self.limit, checksums, pause):
                     return None
                 core.faults.episodes_before += int(core.episodes.completed.sum())
                 episodes = sorted(e for e in core.drain_episodes() if e.number < self._quotas[e.env])
@@ -75,68 +74,26 @@ class Evaluator:
 
         def play_one(envs: FreshEnvs) -> None:
             with envs.use(1) as core, own_randomness(core.episodes.seed):
-                _play_until(core, self._player(progress), 1, self.limit, None, pause)
+                play_until(core, self._player(progress), 1, self.limit, None, pause)
 
         if self._is_first and isinstance(self.envs, FreshEnvs) and self.envs.num_envs > 1:
             return self.limit.retrying(play_all, functools.partial(play_one, self.envs))
         return self.limit.retrying(play_all)
 
 
-class SingleEnvs(Protocol):
-    """The envs of an evaluation, to be built one at a time."""
-
-    num_envs: int
-    seed: int
-
-    def build_one(self, env: int) -> DirectSamplerCore:
-        """That env alone, in this process and not yet reset."""
-
-    def start(self, core: DirectSamplerCore) -> None:
-        """Resets it, and seats a game's opponent."""
-
-
-def play_in_turn(envs: SingleEnvs, controller: Controller, episodes: int, limit: StepLimit) -> Played:
-    """Plays the episodes of an ordinary evaluation one after another, so that a controller may keep state."""
-    finished: list[Episode] = []
-    checksums, engine_faults = Checksums(), 0
-    with own_randomness(envs.seed):
-        for env, quota in enumerate(_quotas(episodes, envs.num_envs).tolist()):
-            number = 0
-            while number < quota:
-                # The inner context keeps episodes from moving the random stream that constructors draw from.
-                with envs.build_one(env) as core, own_randomness(envs.seed):
-                    _start(envs, core, env, number)
-                    # A vector env that resets itself takes a seed only when it is new.
-                    for _ in range(quota - number if core.traits.is_replayable else 1):
-                        if core.match:
-                            core.match.seed(EpisodeTracker(1, derive_seed(envs.seed, env, number), evaluation=True))
-                        _play_until(core, controller, core.episodes.completed + 1, limit, checksums, lambda: False)
-                        number += 1
-                    finished += core.drain_episodes()
-                    engine_faults += core.faults.engine_faults
-    return Played(finished, core, engine_faults, checksums)
-
-
-def _start(envs: SingleEnvs, core: DirectSamplerCore, env: int, number: int) -> None:
-    def seed_next_episode() -> None:
-        """An env that draws from the global generators then gives each player the same episode."""
-        seed_evaluation(episode_seed(envs.seed, env, core.episodes.numbers[0] + 1, evaluation=True))
-
-    core.episodes.stand_in_for(env, number)
-    seed_next_episode()
-    envs.start(core)
-    core.before_reset = seed_next_episode
-
-
-def _quotas(episodes: int, num_envs: int) -> Array:
+def episode_quotas(episodes: int, num_envs: int) -> Array:
     """Each env's share of the episodes. Taking the first to finish would favour short ones."""
     return (episodes + np.arange(num_envs)) // num_envs
 
 
-def _play_until(
-    core: DirectSamplerCore, controller: Controller, quotas: Array | int, limit: StepLimit, checksums: Checksums | None,
+def play_until(
+    core: DirectSamplerCore,
+    controller: Controller,
+    quotas: Array | int,
+    limit: StepLimit,
+    checksums: Checksums | None,
     pause: Callable[[], bool],
-) -> bool:  # fmt: skip
+) -> bool:
     """Steps until each env has completed its quota of episodes. Returns false if it was paused first."""
     while (core.episodes.completed < quotas).any():
         if pause():

@@ -1,4 +1,4 @@
-"""The result of an evaluation, and how two compare. Episodes that are copies of each other count once as evidence."""
+"""The result of an evaluation, and which of its episodes are copies of each other, and so no further evidence."""
 
 import logging
 import zlib
@@ -7,15 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.report.statistics import mean_interval
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.episodes import Episode
 from rltrain.training.figures import episode_means, final_info, info_per_step
 from rltrain.utils.trees import leaves
 
 log = logging.getLogger(__name__)
-
-_FLOAT32_ROUNDING = 1e-6
 
 
 class Checksums:
@@ -92,37 +89,3 @@ class Played:
                 "deterministic, draw from self.np_random, which is seeded for each episode, or give each env its own "
                 "data with env.index_kwarg.", len(self.episodes), distinct, "are" if distinct > 1 else "is",
             )  # fmt: skip
-
-
-def difference(policy: Played, baseline: Played, is_sampled: bool) -> dict[str, Any]:
-    """The policy's mean lead over the baseline, with a 95% interval where the episodes give evidence for one.
-
-    `is_sampled` says that one of the two chooses its actions at random.
-    """
-    ours, theirs = (np.array([episode.score for episode in played.episodes]) for played in (policy, baseline))
-    differences = ours - theirs
-    figures: dict[str, Any] = {"mean": float(differences.mean()), "ci_low": None, "ci_high": None}
-    # A policy's last bits depend on its batch size, and must not make it better than itself.
-    differences[np.isclose(ours, theirs, rtol=_FLOAT32_ROUNDING, atol=0)] = 0
-    groups = _independent_groups(policy, baseline, is_sampled)
-    samples = np.bincount(groups, differences) / np.bincount(groups)
-    if len(samples) < len(differences):
-        figures["distinct_episodes"] = len(samples)
-    if policy.first_observations != baseline.first_observations:
-        figures["paired"] = False
-    if len(samples) > 1 and not any(episode.was_cut for episode in policy.episodes + baseline.episodes):
-        figures["ci_low"], figures["ci_high"] = mean_interval(samples)
-    return figures
-
-
-def _independent_groups(policy: Played, baseline: Played, is_sampled: bool) -> list[int]:
-    """A number from 0 for each episode, which it shares with those that repeat its draw of the env's randomness."""
-    repeated = [played.copies for played in (policy, baseline) if played.copies]
-    varying = [labels for labels in repeated if len(set(labels)) > 1]
-    # If one player's episodes are all the same, the other's are still independent draws. But with one episode in each
-    # env, a deterministic env cannot be told from envs that share a seed, whose later episodes would differ.
-    may_share_a_seed = is_sampled and not any(episode.number for episode in policy.episodes)
-    telling = varying or (repeated if len(repeated) == 2 or may_share_a_seed else [])
-    numbers: dict[Any, int] = {}
-    labels = zip(*telling, strict=True) if telling else range(len(policy.episodes))
-    return [numbers.setdefault(label, len(numbers)) for label in labels]

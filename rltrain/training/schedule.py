@@ -6,10 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, Self, TypeAlias
 
-from rltrain.config.schema import TrainerSettings
+from rltrain.config.schema import Config
 from rltrain.training.learner import Learner
 from rltrain.training.protocols import ExperienceSource
-from rltrain.utils.budget import Budget
 
 Clock: TypeAlias = Callable[[], float]
 
@@ -63,10 +62,8 @@ class Schedule:
     """Env steps of random play, before the agent acts."""
 
     @classmethod
-    def of(
-        cls, budget: Budget, settings: TrainerSettings, source: ExperienceSource, learner: Learner, data_updates: int,
-        progress_when_extended: float,
-    ) -> Self:  # fmt: skip
+    def of(cls, config: Config, source: ExperienceSource, learner: Learner, progress_when_extended: float) -> Self:
+        budget, settings, data_updates = config.budget, config.trainer, config.data.updates or 0
         step: Callable[[], int] = (lambda: learner.updates) if budget.is_offline else (lambda: source.env_steps)
         end, afterwards = budget.schedule_length, progress_when_extended if budget.is_extended else 1.0
         every = settings.checkpoint_every

@@ -6,6 +6,7 @@ import random
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import Pipe
 from pathlib import Path
 from unittest import mock
 
@@ -13,7 +14,6 @@ import pytest
 from support import wait_for
 
 from rltrain.logs import tracker_process, trackers
-from rltrain.logs.tracker_clients import Mlflow, mlflow_name
 from rltrain.logs.tracker_process import Delivery
 
 
@@ -30,12 +30,14 @@ class Server:
                 pass
 
         uri = f"sqlite:///{folder / 'store.db'}"
+        # As a run's first start does with a new file.
+        Delivery("mlflow", folder, {"tracking_uri": uri, "experiment": ""}, None)
         handlers._get_tracking_store(uri, folder.as_uri())
         self.app, self.store = app, MlflowClient(uri)
         self.fault, self.refused, self.closed = None, 0, threading.Event()
         self.http = make_server("127.0.0.1", 0, self.answer, threaded=True, request_handler=Quiet)
         self.uri = f"http://127.0.0.1:{self.http.port}"
-        threading.Thread(target=self.http.serve_forever, daemon=True).start()
+        threading.Thread(target=self.http.serve_forever, args=(0.01,), daemon=True).start()
 
     def answer(self, request, respond):
         if self.fault == "hang":
@@ -58,7 +60,7 @@ class Server:
 
 @pytest.fixture(scope="module")
 def _server(tmp_path_factory):
-    with mock.patch.dict(os.environ, MLFLOW_DISABLE_TELEMETRY="true"):
+    with mock.patch.dict(os.environ, MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_HTTP_REQUEST_MAX_RETRIES="0"):
         server = Server(tmp_path_factory.mktemp("mlflow"))
         yield server
         server.closed.set()
@@ -76,29 +78,28 @@ class Start:
     """One start of the run in `folder`, with the tracker's process as a thread. The experiment has the folder's name."""
 
     def __init__(self, server, folder):
-        self.reports, self.folder = [], folder
-        client = Mlflow(folder, self.report, tracking_uri=server.uri, experiment=folder.name)
-        self.delivery = Delivery(client, folder, self.report)
-        self.thread = threading.Thread(target=self.run, daemon=True)
+        self.folder, (self.connection, theirs) = folder, Pipe()
+        delivery = Delivery("mlflow", folder, {"tracking_uri": server.uri, "experiment": folder.name}, theirs)
+        self.thread = threading.Thread(target=delivery.run, daemon=True)
         self.thread.start()
 
-    def run(self):
-        self.is_complete = self.delivery.run()
-
-    def report(self, kind, _text):
-        self.reports.append(kind)
+    def send(self, *message):
+        self.connection.send(json.dumps(message))
 
     def log(self, *steps, **scalars):
         for step in steps:
             row = scalars | {"train/updates": step}
             with (self.folder / "metrics.jsonl").open("a") as file:
                 print(json.dumps({"step": step} | row), file=file)
-            self.delivery.receive("scalars", (step, row))
+            self.send("rows", (step, row, step))
 
     def end(self, status="finished"):
-        self.delivery.receive("status", status)
+        """Whether the tracker has all of the run. `reports` then has the kinds of what the user was told."""
+        self.send("status", status)
         self.thread.join(60)
-        return self.is_complete
+        said = list(iter(lambda: self.connection.poll() and self.connection.recv(), False))
+        self.reports = [kind for kind, text in said if text]
+        return ("complete", "") in said
 
 
 def test_an_outage_costs_one_warning_and_no_point(server, tmp_path):
@@ -124,7 +125,7 @@ def test_a_resume_outlasts_503s_and_sends_what_the_last_start_could_not(server, 
     assert not second.end("interrupted")
     third = Start(server, tmp_path)
     third.log(4)
-    wait_for(lambda: third.reports)
+    wait_for(lambda: server.refused > 8)
     server.fault = None
     assert third.end()
     (run,) = server.runs(tmp_path.name)
@@ -146,14 +147,15 @@ def test_a_run_that_the_store_lacks_begins_anew_with_its_whole_curve(server, tmp
     Path("metrics.jsonl").write_text('{"step": 1, "train/updates": 1}\n')
     start = Start(server, tmp_path)
     start.log(2)
-    assert start.end()
-    assert server.steps(*server.runs(tmp_path.name)) == [1, 2]
+    assert start.end("failed")
+    (run,) = server.runs(tmp_path.name)
+    assert (run.info.status, server.steps(run)) == ("FAILED", [1, 2])
 
 
 def test_odd_names_and_long_values_arrive_and_stay_apart(server, tmp_path):
     keys = ["cost $", "cost €", "cost _", "flow in m3/", "flow in m3", "a//b", "../a", "k" * 300, "k" * 301]
     start = Start(server, tmp_path)
-    start.delivery.receive("settings", {key: "v" * 7000 + key for key in keys} | {"nul": "\0\ud800"})
+    start.send("settings", {key: "v" * 7000 + key for key in keys} | {"nul": "\0\ud800"})
     start.log(1, **{key: index for index, key in enumerate(keys)})
     assert (start.end(), start.reports) == (True, [])
     data = server.runs(tmp_path.name)[0].data
@@ -164,6 +166,8 @@ def test_odd_names_and_long_values_arrive_and_stay_apart(server, tmp_path):
 
 def test_any_name_becomes_one_that_mlflow_takes_and_is_the_same_at_each_start(server):
     from mlflow.utils.validation import _validate_metric_name
+
+    from rltrain.logs.mlflow_client import mlflow_name
 
     rng = random.Random(0)
     names = {"".join(rng.choices("a_./ $€:\n\\é", k=rng.randrange(7))) for _ in range(3000)}
@@ -177,16 +181,18 @@ def test_a_server_that_hangs_delays_neither_a_save_nor_the_exit_for_good(server,
     monkeypatch.setattr(trackers, "_SERVER_SECONDS", 0.2)
     server.fault = "hang"
     Path("armed").touch()
-    run = train(f"env.id=toys:Signalling logger=mlflow logger.tracking_uri={server.uri}")
+    run = train(f"env.id=toys:Signalling trainer.compile=eager logger=mlflow logger.tracking_uri={server.uri}")
     assert (run.status, run.summary["status"]) == (128 + signal.SIGTERM, "interrupted")
     assert run.err.count("Warning: MLflow") == 1
 
 
-def test_a_password_in_the_address_reaches_neither_the_store_nor_a_message(server, train):
+def test_a_password_in_the_address_reaches_neither_the_store_nor_a_message(server, train, monkeypatch):
     uri = server.uri.replace("//", "//me:hunter2@")
     server.fault = "503"
     with ThreadPoolExecutor() as pool:
         pool.submit(lambda: wait_for(lambda: server.refused >= 2) and setattr(server, "fault", None))
+        # Otherwise the tracker's process would inherit the setting that it has to make itself.
+        monkeypatch.delenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES")
         run = train(f"logger=mlflow logger.tracking_uri={uri} logger.experiment=password")
     (tracked,) = server.runs("password")
     assert (run.status, tracked.data.params["agent.lr"], server.steps(tracked)[-1]) == (0, "0.0005", 240)
@@ -194,14 +200,21 @@ def test_a_password_in_the_address_reaches_neither_the_store_nor_a_message(serve
     assert "hunter2" not in f"{tracked}{run.out}{run.err}{(run.folder / 'train.log').read_text()}"
 
 
-def test_two_jobs_that_create_one_sqlite_file_at_once_are_both_tracked(server, tmp_path):
-    from mlflow import MlflowClient
+def test_of_two_jobs_that_create_one_sqlite_file_at_once_the_first_to_finish_wins(server, tmp_path, monkeypatch):
+    store, jobs = tmp_path / "new.db", iter(["slow", "quick"])
 
-    uri, folders = f"sqlite:///{tmp_path / 'new.db'}", [tmp_path / "a", tmp_path / "b"]
-    for folder in folders:
-        folder.mkdir()
-    for logger in [trackers.MlflowLogger(folder, uri, "both") for folder in folders]:
-        logger.log(1, {"x": 1.0})
-        logger.close()
-    runs = MlflowClient(uri).search_runs(["1"])
-    assert sorted((run.info.run_name, run.data.metrics["x"]) for run in runs) == [("a", 1), ("b", 1)]
+    def start():
+        Delivery("mlflow", tmp_path, {"tracking_uri": f"sqlite:///{store}", "experiment": ""}, None)
+
+    def create(uri):
+        """The second job starts while the first has half written its store."""
+        (file := Path(uri.removeprefix("sqlite:///"))).write_text("half")
+        assert not store.exists()
+        if (job := next(jobs)) == "slow":
+            start()
+        file.write_text(job)
+        return mock.Mock()
+
+    monkeypatch.setattr("mlflow.MlflowClient", create)
+    start()
+    assert store.read_text() == "quick"

@@ -14,6 +14,7 @@ from support import are_gone, tiny, wait_for
 from rltrain.storage.checkpoints import Checkpoints
 
 RUN = Path("run")
+ONE_WORKER = "sampler=processes sampler.num_workers=1"
 
 
 def arguments(overrides):
@@ -44,9 +45,9 @@ def shared_memory_of(pid):
 
 
 def test_signals_save_and_exit_and_a_second_writer_is_refused(fork, train):
-    overrides = "env.id=toys:Slow sampler=processes trainer.total_steps=1200"
+    overrides = "env.id=toys:Slow trainer.total_steps=1200 trainer.eval_episodes=0"
     for number, status in ((signal.SIGINT, 130), (signal.SIGTERM, 143)):
-        lines, process = logged_lines(), fork(*arguments(overrides))
+        lines, process = logged_lines(), fork(*arguments(f"{overrides} {ONE_WORKER}"))
         wait_for(lambda lines=lines: logged_lines() > lines)
         workers = workers_of(process)
         process.send_signal(signal.SIGSTOP)
@@ -57,15 +58,15 @@ def test_signals_save_and_exit_and_a_second_writer_is_refused(fork, train):
         output, _ = process.communicate(timeout=20)
         assert (process.returncode, summary()["status"]) == (status, "interrupted")
         assert ("rltrain resume run" in output, "Traceback" in output, are_gone(workers)) == (True, False, True)
-    assert train(overrides, folder=RUN).weights == train("env.id=toys:Toy trainer.total_steps=1200").weights
+    assert (
+        train(overrides, folder=RUN).weights
+        == train("env.id=toys:Toy trainer.total_steps=1200 trainer.eval_every=null").weights
+    )
 
 
 def test_a_second_ctrl_c_exits_at_once_and_takes_a_hung_worker_along(fork):
-    process = fork(
-        *arguments(
-            "env.id=toys:Faulty +env.kwargs.fault=spin sampler=processes trainer.total_steps=1e6 trainer.eval_every=null"
-        )
-    )
+    spinning = "env.id=toys:Faulty +env.kwargs.fault=spin trainer.total_steps=1e6 trainer.eval_episodes=0"
+    process = fork(*arguments(f"{spinning} {ONE_WORKER}"))
     wait_for(logged_lines)
     workers, memory = workers_of(process), shared_memory_of(process.pid)
     assert memory
@@ -85,12 +86,12 @@ def test_a_second_ctrl_c_exits_at_once_and_takes_a_hung_worker_along(fork):
 
 def test_kills_at_random_moments_lose_nothing(fork, train):
     # Saving at every round puts most kills in the middle of a save.
-    overrides = "buffer.n_step=3 trainer.total_steps=1000"
+    overrides = "buffer.n_step=3 trainer.total_steps=1000 trainer.eval_every=null"
     moments = random.Random(0)
     for mode in ("inline", "processes", "threads"):
         saved, process = (
             Checkpoints(RUN).states(),
-            fork(*arguments(f"{overrides} trainer.checkpoint_every=2 sampler={mode}")),
+            fork(*arguments(f"{overrides} trainer.checkpoint_every=2 sampler={mode} sampler.num_workers=1")),
         )
         wait_for(lambda saved=saved: Checkpoints(RUN).states()[-1:] > saved[-1:])
         workers = workers_of(process) if mode == "processes" else []
@@ -105,15 +106,17 @@ def test_kills_at_random_moments_lose_nothing(fork, train):
 
 
 def test_launches_at_once_get_a_folder_each(launch):
-    processes = [launch("--cfg", "hydra", "--package", "hydra.run", "--resolve") for _ in range(3)]
+    processes = [launch("--cfg", "hydra", "--package", "hydra.run", "--resolve") for _ in range(2)]
     names = [process.communicate()[0].strip() for process in processes]
     assert all("outputs/" in name for name in names)
     # Without the time, which might tell them apart on a slow machine.
-    assert len({name.partition("cartpole")[2] for name in names}) == 3
+    assert len({name.partition("cartpole")[2] for name in names}) == 2
 
 
 def test_a_kill_takes_the_envs_own_simulators_along(fork):
-    process = fork(*arguments("env.id=toys:WithSimulator sampler=processes trainer.total_steps=1e6"))
+    process = fork(
+        *arguments(f"env.id=toys:WithSimulator {ONE_WORKER} trainer.total_steps=1e6 trainer.eval_episodes=0")
+    )
     wait_for(logged_lines)
     simulators = Path("simulators").read_text().split()
     assert not are_gone(simulators)

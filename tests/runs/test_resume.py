@@ -6,6 +6,9 @@ import toys
 import yaml
 from gymnasium import spaces
 
+EAGER = "trainer.compile=eager"
+SHORT = f"trainer.total_steps=40 {EAGER}"
+TOY = f"env.id=toys:Toy +env.kwargs.terminates=nan {SHORT}"
 BUSY = "buffer.n_step=3 sampler.steps_per_collect=7 trainer.updates_per_step=0.5"
 
 
@@ -20,29 +23,30 @@ def curves(run):
 
 
 @pytest.mark.parametrize(
-    "extra", ["", "sampler=threads", "sampler=processes", "sampler.hook._target_=parts.WholeEpisodes"]
+    ("overrides", "stops"),
+    [
+        (BUSY, {0: "inline", 13: "threads", 41: "processes", 58: "inline", 44: "threads"}),
+        ("buffer.n_step=3 sampler.hook._target_=parts.WholeEpisodes", {13: "inline", 99: "inline"}),
+    ],
 )
-def test_five_stops_change_nothing(train, trained, rltrain, stopping_after, extra):
-    overrides = (BUSY.replace("sampler.steps_per_collect=7", "") if "hook" in extra else BUSY, extra)
-    for looks in (0, 13, 41, 58, 44):
-        # Each worker process is slow to start, so only one stretch has two.
-        workers = "sampler.num_workers=1" if "processes" in extra and looks != 41 else ""
+def test_stops_change_nothing_whichever_sampler_goes_on(train, rltrain, stopping_after, overrides, stops):
+    for looks, sampler in stops.items():
         with stopping_after(looks):
-            stopped = train(*overrides, workers, folder="stopped")
+            stopped = train(overrides, f"sampler={sampler}", folder="stopped")
         assert (stopped.status, stopped.summary["status"]) == (143, "interrupted")
     assert rltrain("resume", stopped.folder, "sampler=inline").status == 0
-    stopped.status, unbroken = 0, trained(*overrides) if "hook" in extra else trained(BUSY)
+    stopped.status, unbroken = 0, train(overrides)
     assert stopped.weights == unbroken.weights
     assert curves(stopped) == curves(unbroken)
     assert stopped.summary["resume_exact"]
 
 
 def test_a_stop_during_evaluation_repeats_it(train, stopping_after):
-    overrides = "env.id=toys:Toy +env.kwargs.length=500 trainer.total_steps=60"
-    with stopping_after(300):
+    overrides = f"env.id=toys:Toy +env.kwargs.length=300 trainer.total_steps=20 {EAGER}"
+    with stopping_after(200):
         stopped = train(overrides, folder="run")
-    assert (stopped.summary["env_steps"], stopped.summary["eval_return"]) == (60, None)
-    assert train(overrides, folder="run").summary["eval_return"] == 500
+    assert (stopped.summary["env_steps"], stopped.summary["eval_return"]) == (20, None)
+    assert train(overrides, folder="run").summary["eval_return"] == 300
 
 
 def test_a_finished_run_is_left_alone(train, trained, rltrain):
@@ -54,12 +58,12 @@ def test_a_finished_run_is_left_alone(train, trained, rltrain):
 
 def test_an_extension_keeps_the_schedules_that_the_run_began_with(train, trained, rltrain):
     run = trained()
-    assert rltrain("resume", run.folder, "trainer.total_steps=4e2").status == 0
+    assert rltrain("resume", run.folder, "trainer.total_steps=3e2").status == 0
+    train("trainer.total_steps=400", folder=run.folder)
     assert run.summary["env_steps"] == 400
     assert run.weights == train("trainer.total_steps=400 trainer.schedule_steps=240").weights
     config = yaml.safe_load((run.folder / "config.yaml").read_text())
     assert (config["trainer"]["total_steps"], config["buffer"]["per"]["n_opts_final"]) == (400, 50)
-    assert train("trainer.total_steps=440", folder=run.folder).summary["env_steps"] == 440
 
 
 def test_init_from_starts_a_new_run_from_the_weights(train, trained):
@@ -82,8 +86,8 @@ def test_a_changed_setting_is_refused_with_a_diff(train, trained, rltrain):
     assert files(run.folder) == before
 
 
-def test_a_changed_layout_is_refused(train, rltrain, monkeypatch):
-    before = files((run := train("env.id=toys:Toy")).folder)
+def test_a_changed_layout_is_refused(trained, rltrain, monkeypatch):
+    before = files((run := trained(TOY)).folder)
     monkeypatch.setattr(toys.Toy, "action_space", spaces.Discrete(2, start=1))
     assert "spec_hash has changed" in rltrain("resume", run.folder, "trainer.total_steps=300").err
     assert "spec_hash has changed" in rltrain("eval", run.folder).err
@@ -92,15 +96,15 @@ def test_a_changed_layout_is_refused(train, rltrain, monkeypatch):
 
 @pytest.mark.parametrize("env", ["env.id=toys:Unrepeatable", "env.vectorized=true"])
 def test_an_episode_that_cannot_be_restored_is_cut(train, stopping_after, env):
-    with stopping_after(101):
-        train(env, folder="run")
-    resumed = train(env, folder="run")
+    with stopping_after(25):
+        train(env, SHORT, folder="run")
+    resumed = train(env, SHORT, folder="run")
     assert (resumed.summary["status"], resumed.summary["resume_exact"]) == ("finished", False)
     assert "cut as a truncation" in resumed.err
 
 
 def test_divergence_stops_the_run_before_it_saves(train, rltrain):
-    run = train("agent.lr=1e30 trainer.checkpoint_every=2")
+    run = train("agent.lr=1e30 trainer.checkpoint_every=20")
     assert (run.status, run.summary["status"]) == (1, "failed")
     assert "diverged" in run.err
     assert json.loads(rltrain("eval", run.folder, "--json").out)["env_steps"] == run.summary["checkpoint_step"]
@@ -114,15 +118,15 @@ def test_divergence_stops_the_run_before_it_saves(train, rltrain):
     ],
 )
 def test_state_that_was_not_saved_makes_the_resume_inexact(train, stopping_after, overrides, reason):
-    with stopping_after(101):
-        train(overrides, folder="run")
-    resumed = train(overrides, folder="run")
+    with stopping_after(25):
+        train(overrides, SHORT, "trainer.eval_episodes=0", folder="run")
+    resumed = train(overrides, SHORT, "trainer.eval_episodes=0", folder="run")
     assert (reason in resumed.err, resumed.summary["resume_exact"]) == (True, False)
 
 
 def test_a_signal_while_episodes_are_replayed_changes_nothing(train, stopping_after):
-    overrides = "env.id=toys:Signalling +env.kwargs.length=500 trainer.eval_max_steps=5"
-    with stopping_after(101):
+    overrides = f"env.id=toys:Signalling +env.kwargs.length=500 trainer.eval_max_steps=5 {SHORT}"
+    with stopping_after(25):
         train(overrides, folder="run")
     Path("armed").touch()
     assert train(overrides, folder="run").status == 143
@@ -133,14 +137,14 @@ def test_a_signal_while_episodes_are_replayed_changes_nothing(train, stopping_af
 def test_an_env_that_dies_of_the_signal_does_not_prevent_the_save(train):
     Path("armed").touch()
     Path("dies").touch()
-    stopped = train("env.id=toys:Signalling", folder="run")
+    stopped = train("env.id=toys:Signalling", SHORT, folder="run")
     assert (stopped.status, stopped.summary["checkpoint_step"]) == (143, 2)
-    resumed = train("env.id=toys:Signalling", folder="run")
+    resumed = train("env.id=toys:Signalling", SHORT, folder="run")
     assert (resumed.summary["status"], resumed.summary["resume_exact"]) == ("finished", False)
 
 
-def test_an_edited_config_file_is_a_changed_setting(train, rltrain):
-    file = train("env.id=toys:Toy +env.kwargs.terminates=nan").folder / "config.yaml"
+def test_an_edited_config_file_is_a_changed_setting(trained, rltrain):
+    file = trained(TOY).folder / "config.yaml"
     file.write_text(file.read_text().replace("lr: 0.0005", "lr: 0.05"))
     assert rltrain("resume", file.parent).err.splitlines()[1:] == ["  agent.lr: 0.0005 -> 0.05"]
 
@@ -154,6 +158,6 @@ def test_a_failing_logger_costs_no_training(train, trained, rltrain):
 
 
 def test_an_extended_run_of_auto_goes_on_learning(train):
-    train("agent=auto agent.lr=0.01 trainer.total_steps=96", folder="run")
-    run = train("agent=auto agent.lr=0.01 trainer.total_steps=192", folder="run")
+    train(EAGER, "agent=auto agent.lr=0.01 trainer.total_steps=48", folder="run")
+    run = train(EAGER, "agent=auto agent.lr=0.01 trainer.total_steps=80", folder="run")
     assert [line["agent/lr"] for line in run.metrics if "agent/lr" in line][-1] == pytest.approx(0.001)

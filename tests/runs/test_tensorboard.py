@@ -5,7 +5,6 @@ import sys
 import urllib.parse
 import urllib.request
 
-import pytest
 from support import field, wait_for
 
 from rltrain.storage.checkpoints import Checkpoints
@@ -15,13 +14,18 @@ replay/priority_max replay/weight_min replay/sample_age time/steps_per_second ti
 info/parts/speed final_info/is_success"""
 
 
-@pytest.mark.parametrize("load_fast", ["false", "true"])
-def test_a_real_server_shows_curves_that_never_double_back_and_a_row_for_each_job(train, sweep, load_fast):
-    overrides = "env.id=toys:Informative trainer.checkpoint_every=100 trainer.log_every=10"
+def test_a_real_server_shows_curves_that_never_double_back_and_a_row_for_each_job(train, sweep):
+    overrides = "env.id=toys:Informative trainer.checkpoint_every=100 trainer.log_every=10 trainer.compile=eager"
     run = train(overrides, "trainer.total_steps=150", folder="sweep/run")
     Checkpoints(run.folder).states()[-1].unlink()
     assert "Resuming from step 100" in train(overrides, folder="sweep/run").out
-    assert sweep("agent=dqn,iqn network.hidden=[8,4] trainer.total_steps=60").status == 0
+    assert sweep("agent=dqn,iqn network.hidden=[8,4] trainer.total_steps=60 trainer.compile=eager").status == 0
+    # TensorBoard has two readers of event files.
+    for load_fast in ("false", "true"):
+        check_served(run, load_fast)
+
+
+def check_served(run, load_fast):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
 

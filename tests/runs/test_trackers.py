@@ -1,72 +1,50 @@
-"""The real clients, with no server but on loopback."""
+"""W&B's real client, offline and against a stand-in on loopback. MLflow has `test_mlflow_server.py`."""
 
-import contextlib
 import json
 import os
-import sqlite3
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from multiprocessing import Pipe
 from pathlib import Path
 from unittest import mock
 
 import pytest
-from islands import Island
-from support import USER, tiny
 
-from rltrain.logs import tracker_clients
+from rltrain import NoLogger
 from rltrain.logs.tracker_process import Delivery
 
-PROGRAM = """
-import sys
-from pathlib import Path
-sys.path.append({user!r})
-import rltrain
 
-def train(folder, *words):
-    try:
-        rltrain.train(*{words}, *words, run_dir=folder)
-    except (SystemExit, rltrain.RltrainError):
-        pass
-
-Path("armed").touch()
-train("run", "env.id=toys:Signalling")
-train("run", "env.id=toys:Signalling")
-train("failing", "env.id=toys:Fragile", "+env.kwargs.way=raise")
-"""
+@pytest.fixture
+def stand_in(tmp_path):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), WandbStandIn)
+    server.is_up = False
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    variables = {"WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}", "WANDB_API_KEY": "a" * 40}
+    with mock.patch.dict(os.environ, variables, HOME=str(tmp_path), WANDB_ERROR_REPORTING="false"):
+        yield server
+    server.shutdown()
 
 
-def test_several_loggers_get_the_config_the_status_and_one_run_across_a_resume(monkeypatch):
-    try:
-        island = Island()
-    except OSError as error:
-        pytest.skip(str(error))
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    words = [
-        "logger=[tensorboard,mlflow,wandb]",
-        "logger.mlflow.tracking_uri=sqlite:///store.db",
-        "logger.wandb.mode=offline",
-    ]
-    with contextlib.closing(island):
-        program = PROGRAM.format(user=str(USER), words=tiny([*words, "trainer.compile=eager"]))
-        process = island.start(sys.executable, "-c", program, "on-the-command-line")
-        said = process.communicate(timeout=300)[0]
-    assert (process.returncode, "Resuming from step 2." in said) == (0, True), said
-    with contextlib.closing(sqlite3.connect("store.db")) as store:
-        assert sorted(store.execute("select name, status from runs")) == [("failing", "FAILED"), ("run", "FINISHED")]
-        mine = "and run_uuid = (select run_uuid from runs where name = 'run')"
-        assert list(store.execute(f"select value from params where key = 'agent.lr' {mine}")) == [("0.0005",)]
-        steps = store.execute(f"select step from metrics where key = 'train/updates' {mine} order by step")
-        assert [step for (step,) in steps] == list(range(40, 241, 40))
+def test_several_loggers_get_the_config_the_status_and_one_run_across_a_resume(train, stand_in):
+    words = "logger=[tensorboard,wandb] logger.wandb.mode=offline env.id=toys:Signalling trainer.total_steps=40"
+    Path("armed").touch()
+    assert train(words, "trainer.compile=eager", folder="run").status == 143
+    assert "Resuming from step 2." in train(words, "trainer.compile=eager", folder="run").out
     files = sorted(Path("run/wandb").glob("offline-run-*/run-*.wandb"))
     assert {file.name for file in files} == {f"run-{Path('run/wandb.id').read_text()}.wandb"}
     logged = b"".join(file.read_bytes() for file in files)
     for text in ("agent.lr", "eval/return", json.dumps("interrupted"), json.dumps("finished")):
         assert text.encode() in logged
-    for secret in (b"store.db", b"on-the-command-line"):
-        assert not [file for file in Path("run/wandb").rglob("*") if file.is_file() and secret in file.read_bytes()]
+    # Neither the command line nor a logger's arguments, which may hold a password.
+    assert not any(b"logger.wandb" in file.read_bytes() for file in Path("run/wandb").rglob("*") if file.is_file())
     assert len(list(Path("run").glob("events.out.*"))) == 2
+
+
+def test_a_logger_is_told_of_a_failure(train, monkeypatch):
+    statuses = []
+    monkeypatch.setattr(NoLogger, "log_status", statuses.append, raising=False)
+    train("logger=none agent.lr=1e30 trainer.compile=eager")
+    assert statuses == ["failed"]
 
 
 class WandbStandIn(BaseHTTPRequestHandler):
@@ -93,19 +71,13 @@ class WandbStandIn(BaseHTTPRequestHandler):
 
 
 @pytest.mark.parametrize("is_up_at_first", [False, True])
-def test_wandb_keeps_on_disk_what_its_server_does_not_take(is_up_at_first, tmp_path, monkeypatch):
-    server, reports = ThreadingHTTPServer(("127.0.0.1", 0), WandbStandIn), []
-    server.is_up = is_up_at_first
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    monkeypatch.setattr(tracker_clients, "_WANDB_FINISH_SECONDS", 0.5)
-    variables = {"WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}", "WANDB_API_KEY": "a" * 40}
-    with mock.patch.dict(os.environ, variables, HOME=str(tmp_path), WANDB_ERROR_REPORTING="false"):
-        client = tracker_clients.Wandb(tmp_path, lambda *said: reports.append(said), project="p", mode="online")
-        delivery = Delivery(client, tmp_path, lambda *said: reports.append(said))
-        delivery.receive("scalars", (1, {"info/cost $": 1.0, "info/cost €": 2.0}))
-        delivery.receive("status", "finished")
-        assert delivery.run(), reports
-    server.shutdown()
-    (warning,) = [text for kind, text in reports if kind == "problem"]
-    (kept,) = Path(warning.partition("wandb sync ")[2].strip("'\"")).glob("*.wandb")
+def test_wandb_keeps_on_disk_what_its_server_does_not_take(is_up_at_first, stand_in, tmp_path, monkeypatch):
+    stand_in.is_up, (ours, theirs) = is_up_at_first, Pipe()
+    monkeypatch.setattr("rltrain.logs.wandb_client._FINISH_SECONDS", 0.5)
+    ours.send(json.dumps(["rows", (1, {"info/cost $": 1.0, "info/cost €": 2.0}, 0)]))
+    ours.send(json.dumps(["status", "finished"]))
+    Delivery("wandb", tmp_path, {"project": "p", "mode": "online"}, theirs).run()
+    reports = dict(iter(lambda: ours.poll() and ours.recv(), False))
+    assert "complete" in reports
+    (kept,) = Path(reports["problem"].partition("wandb sync ")[2].strip("'\"")).glob("*.wandb")
     assert all(tag.encode() in kept.read_bytes() for tag in ("cost $", "cost €"))

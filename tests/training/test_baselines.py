@@ -1,5 +1,6 @@
 """Most of these play in this process, as the command does in a fresh one."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -9,21 +10,30 @@ import pytest
 from support import composed
 
 from rltrain.run.baselines import build_baseline
+from rltrain.run.comparison import difference, play_in_turn
 from rltrain.run.envs import build_core
 from rltrain.run.evaluators import EvaluationPlan
-from rltrain.training.evaluation import play_in_turn
-from rltrain.training.played import difference
 from rltrain.training.step_limit import StepLimit
 from rltrain.utils.errors import SettingError
 from rltrain.utils.seeding import episode_seed
 
 
-def play(name, config, episodes=10, limit=None):
-    config = composed("tuned=none", *config.split())
-    with build_core(config, 0, 1) as core:
-        spec = core.spec
+@functools.cache
+def config_and_spec(overrides):
+    config = composed("tuned=none", *overrides.split())
+    with build_core(config, 0, 1, inline=True) as core:
+        return config, core.spec
+
+
+def play(name, overrides, episodes=10, limit=None):
+    config, spec = config_and_spec(overrides)
     plan = EvaluationPlan(config, episodes, 0, spec)
     return play_in_turn(plan, build_baseline(str(name), config, 0), episodes, StepLimit(limit))
+
+
+@pytest.fixture
+def _in_this_process(monkeypatch):
+    monkeypatch.setattr("rltrain.run.evaluate.in_fresh_process", lambda job, _: job())
 
 
 def returns(played):
@@ -151,7 +161,9 @@ def test_cut_episodes_give_no_interval():
     ["env.frame_stack=3 env.action_bounds=[-1,1] env.wrappers=[plants.Doubled]", "agent=auto network.memory=gru"],
 )
 def test_another_run_scores_as_in_its_own_evaluation(train, more):
-    run = train(f"env.id=plants:Heater agent=sac trainer.total_steps=48 trainer.eval_every=null {more}")
+    run = train(
+        f"env.id=plants:Heater agent=sac trainer.compile=eager trainer.total_steps=44 trainer.eval_every=null {more}"
+    )
     played = play(run.folder, "env.id=plants:Heater env.frame_stack=2 sampler.num_envs=2", episodes=2)
     assert played.figures["return_mean"] == pytest.approx(run.summary["eval_return"], rel=1e-5)
     with pytest.raises(SettingError, match=r"trained with other env\.wrappers \(plants\.Negated\)"):
@@ -161,23 +173,25 @@ def test_another_run_scores_as_in_its_own_evaluation(train, more):
             play(run.folder, f"env.id={other}")
 
 
-def test_a_run_ties_with_itself_and_keeps_its_score(train, rltrain):
-    run = train("env.id=plants:Heater agent=sac trainer.total_steps=48 trainer.eval_episodes=7")
+def test_a_run_ties_with_itself_and_keeps_its_score(train, rltrain, _in_this_process):
+    run = train("env.id=plants:Heater agent=sac trainer.compile=eager trainer.total_steps=44 trainer.eval_episodes=7")
     scores = json.loads(rltrain("eval", run.folder, "--baseline", run.folder, "--json").out)
     assert scores["return_mean"] == run.summary["eval_return"]
     assert scores["difference"]["ci_low"] <= 0 <= scores["difference"]["ci_high"] < 1e-6
 
 
 def test_neither_player_inherits_the_others_module_globals(train, rltrain, monkeypatch):
-    run = train("env.id=plants:Wearing trainer.total_steps=8 trainer.eval_episodes=7")
+    run = train("env.id=plants:Wearing trainer.total_steps=8 trainer.compile=eager trainer.eval_episodes=7")
     monkeypatch.setitem(plants.SHIFT, "episodes", 0)
     scores = json.loads(rltrain("eval", run.folder, "--baseline", "plants:reads_the_hint", "--json").out)
     assert scores["difference"] == {"mean": 0, "ci_low": 0, "ci_high": 0}
     assert (scores["baseline"]["info"], Path("calls").read_text()) == ({"right": 1}, "." * 7)
 
 
-def test_the_command_warns_of_copies_and_gives_no_verdict(trained, rltrain):
-    run = trained("env.id=plants:Guess +env.kwargs.coins=own trainer.total_steps=8 trainer.eval_episodes=10")
+def test_the_command_warns_of_copies_and_gives_no_verdict(trained, rltrain, _in_this_process):
+    run = trained(
+        "env.id=plants:Guess +env.kwargs.coins=own trainer.total_steps=8 trainer.compile=eager trainer.eval_episodes=10"
+    )
     assert "repeat each other's episodes: of 10, only 2 are distinct" in run.err
     result = rltrain("eval", run.folder, "--baseline", "plants:one", "--episodes", 5)
     assert "repeat each other's episodes" in result.err
@@ -186,6 +200,8 @@ def test_the_command_warns_of_copies_and_gives_no_verdict(trained, rltrain):
 
 
 def test_a_baseline_that_ends_its_process_is_explained(trained, rltrain):
-    run = trained("env.id=plants:Guess +env.kwargs.coins=own trainer.total_steps=8 trainer.eval_episodes=10")
+    run = trained(
+        "env.id=plants:Guess +env.kwargs.coins=own trainer.total_steps=8 trainer.compile=eager trainer.eval_episodes=10"
+    )
     result = rltrain("eval", run.folder, "--baseline", "plants:dies")
     assert (result.status, result.err) == (1, "Error: The process of the baseline plants:dies ended with status 3.\n")

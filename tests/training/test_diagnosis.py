@@ -7,27 +7,24 @@ LEARNS = f"{LONGER} agent.lr=1e-2 agent.gamma=0.5"
 
 
 @pytest.mark.parametrize(
-    ("overrides", "warning"),
+    ("overrides", "warnings"),
     [
         (
-            "env.id=rigs:Sensors +env.kwargs.size=300",
-            "inputs of size 300, far from 1, and is not normalised. Add normalizer.obs",
+            "env.id=rigs:Sensors +env.kwargs={size:1e4,bound:1} agent.gamma=0.5",
+            ["inputs of size 1e+04, far from 1", "far outside its space", "these rewards allow only 0.0 to 2.0"],
         ),
-        ("env.id=rigs:Sensors +env.kwargs.size=1e-5 agent=ppo normalizer.observations=false", "inputs of size 1e-05"),
         (
-            "env.id=rigs:Sensors +env.kwargs.pay=1e4",
-            "Rewards reach a size of 1e+04, far from 1. Add normalizer.rewards=true",
+            "env.id=rigs:Sensors +env.kwargs={size:1e-5,pay:1e4}",
+            ["inputs of size 1e-05", "Rewards reach a size of 1e+04, far from 1. Add normalizer.rewards=true"],
         ),
-        ("env.id=rigs:Sensors +env.kwargs.bound=0.01", "far outside its space"),
-        ("env.id=rigs:Sensors +env.kwargs.size=1e4 agent.gamma=0.5", "though these rewards allow only 0.0 to 2.0"),
-        (f"env.id=rigs:Free {LONGER}", "Rewards never vary: each so far was 0"),
-        (f"env.id=rigs:Sensors +env.kwargs.size=0 {LONGER}", "is no better than the"),
-        ("env.id=rigs:Free env.wrappers=[rigs.Pays]", "add env.score=outer"),
+        (f"env.id=rigs:Free {LONGER}", ["Rewards never vary: each so far was 0"]),
+        (f"env.id=rigs:Sensors +env.kwargs.size=0 {LONGER}", ["is no better than the"]),
+        ("env.id=rigs:Free env.wrappers=[rigs.Pays] trainer.total_steps=40", ["add env.score=outer"]),
     ],
 )
-def test_each_cause_is_named_once(train, overrides, warning):
+def test_each_cause_is_named_once(train, overrides, warnings):
     run = train(overrides)
-    assert (run.status, run.err.count(warning)) == (0, 1), run.err
+    assert (run.status, {run.err.count(warning) for warning in warnings}) == (0, {1}), run.err
 
 
 @pytest.mark.parametrize(

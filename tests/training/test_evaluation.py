@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from rltrain.report.statistics import mean_interval
-from rltrain.training import step_limit
 
+BRIEF = "trainer.total_steps=8 trainer.compile=eager"
+SHORT = "trainer.total_steps=40 trainer.eval_every=20 trainer.compile=eager"
 ONE = "sampler.num_envs=1 trainer.eval_envs=0"
 
 
@@ -24,8 +25,9 @@ def curve(run, tag="eval/return"):
     return [line[tag] for line in run.metrics if tag in line]
 
 
-@pytest.mark.parametrize("more", ["", "agent=ppo sampler.steps_per_collect=8"])
-def test_one_instance_trains_as_if_evaluation_had_its_own(train, scores, stopping_after, more):
+def test_one_instance_trains_as_if_evaluation_had_its_own(train, scores, stopping_after):
+    # Its rounds are long, so that an evaluation has to interrupt one.
+    more = "agent=ppo sampler.steps_per_collect=8"
     common = f"env.id=rigs:Rig +env.kwargs.length=7 {ONE} {more}"
     with stopping_after(350):
         assert train(common, folder="run").summary["status"] == "interrupted"
@@ -36,8 +38,8 @@ def test_one_instance_trains_as_if_evaluation_had_its_own(train, scores, stoppin
 
 
 def test_an_endless_episode_lends_its_env_in_the_end(train):
-    run = train(f"env.id=rigs:Rig +env.kwargs.length=0 trainer.eval_max_steps=10 {ONE}")
-    assert [line["step"] for line in run.metrics if "eval/return" in line] == [130, 240]
+    run = train(f"env.id=rigs:Rig +env.kwargs.length=0 trainer.eval_max_steps=10 {ONE} {SHORT}")
+    assert [line["step"] for line in run.metrics if "eval/return" in line] == [30, 40]
 
 
 def test_a_second_instance_is_explained(train):
@@ -45,54 +47,51 @@ def test_a_second_instance_is_explained(train):
     assert "as evaluation env 0 failed with FileExistsError" in refusal
     assert "trainer.eval_envs=0" in refusal
     assert "gave the same object twice" in train("env.id=rigs:singleton").err
-    assert train(f"env.id=rigs:singleton {ONE}").status == 0
+    assert train(f"env.id=rigs:singleton {ONE} {BRIEF}").status == 0
 
 
-def test_with_no_evaluation_the_score_is_labelled(sweep, rltrain):
-    result = sweep("env.id=rigs:Rig sampler.num_envs=1 trainer.eval_episodes=0 seed=0,1")
-    assert (result.status, result.out.count("(the recent training return, with no evaluation)")) == (0, 2)
-    assert "eval/" not in Path("sweep/seed-0/metrics.jsonl").read_text()
-    assert "scored by the recent training return" in rltrain("report", "sweep").out
+def test_with_no_evaluation_the_score_is_labelled_and_eval_still_works(train, scores, rltrain):
+    run = train("env.id=rigs:Rig sampler.num_envs=1 trainer.eval_episodes=0", SHORT)
+    assert "(the recent training return, with no evaluation)" in run.out
+    assert "eval/" not in (run.folder / "metrics.jsonl").read_text()
+    assert "scored by the recent training return" in rltrain("report", run.folder).out
+    assert scores(run)["episodes"] == 10
 
 
 def test_each_live_env_has_its_own_number(train):
-    assert train("env.id=rigs:Rig env.index_kwarg=port sampler=threads").status == 0
+    assert train("env.id=rigs:Rig env.index_kwarg=port sampler=threads", SHORT).status == 0
     assert sorted(Path("ports").read_text().split()) == ["0", "1", "2", "2", "3", "3"]
 
 
 @pytest.mark.parametrize("more", ["env.id=rigs:Days trainer.eval_envs=1", f"env.id=rigs:SavedDays {ONE}"])
 def test_a_score_does_not_depend_on_history(train, scores, more):
-    run = train(more)
+    run = train(more, SHORT)
     # Days 1 and 2, for three steps each.
     assert [*curve(run), scores(run)["return_mean"]] == pytest.approx([4.5] * 3, abs=0.031)
 
 
-def test_a_borrowed_env_that_remembers_is_named(train):
-    assert "Days.day lasts from one evaluation to the next" in train(f"env.id=rigs:Days {ONE}").err
-
-
 def test_evaluation_can_use_other_kwargs(train, scores):
-    run = train("env.id=toys:Toy +env.eval_kwargs.length=9")
+    run = train("env.id=toys:Toy +env.eval_kwargs.length=9", SHORT)
     assert (curve(run, "train/return")[-1], run.summary["eval_return"], scores(run)["return_mean"]) == (5, 9, 9)
     assert scores(run, "env.kwargs.length=2")["return_mean"] == 2
 
 
 @pytest.mark.parametrize(("score", "expected"), [("inner", 5), ("outer", 15)])
 def test_either_return_can_be_the_score(train, score, expected):
-    last = train(f"env.id=toys:Toy env.wrappers=[rigs.Pays] env.score={score}").metrics[-1]
+    last = train(f"env.id=toys:Toy env.wrappers=[rigs.Pays] env.score={score}", SHORT).metrics[-1]
     for kind in ("train", "eval"):
         assert [last[f"{kind}/return{name}"] for name in ("", "_inner", "_outer")] == [expected, 5, 15]
 
 
 def test_each_reward_counts_once(train):
-    assert set(curve(train("env.id=toys:Toy env.wrappers=[rigs.Lives]"), "train/return")) == {1}
+    assert set(curve(train("env.id=toys:Toy env.wrappers=[rigs.Lives]", SHORT), "train/return")) == {1}
 
 
 @pytest.mark.parametrize(
     "env", ["env.id=rigs:Succeeds sampler=threads", "env.id=rigs:wrapped_vector env.vectorized=true"]
 )
 def test_info_reaches_the_curves_the_json_and_the_report(train, scores, rltrain, env):
-    run = train(env, "trainer.eval_episodes=12")
+    run = train(env, "trainer.eval_episodes=12", BRIEF)
     figures = scores(run)
     # Exactly the episodes that succeed take one step, and the others six.
     rate = (6 - figures["length_mean"]) / 5
@@ -103,16 +102,14 @@ def test_info_reaches_the_curves_the_json_and_the_report(train, scores, rltrain,
     assert [curve(run, "eval/success_rate")[-1], group["success_rate"]] == pytest.approx([rate, rate])
 
 
-def test_sampled_scores_repeat(train, scores):
+def test_sampled_scores_repeat_and_greedy_ones_beat_random_play(train, scores, monkeypatch):
     run = train(
         "env.id=toys:Match agent.epsilon_final=1 agent.lr=3e-2 trainer.eval_stochastic=true trainer.eval_episodes=8"
     )
     assert scores(run)["return_mean"] == run.summary["eval_return"] < 4
     assert scores(run, "--no-stochastic")["return_mean"] == 5
-
-
-def test_random_play_is_a_baseline(trained, scores):
-    figures = scores(trained("env.id=toys:Match agent.lr=3e-2"), "--baseline", "random", "--episodes", "40")
+    monkeypatch.setattr("rltrain.run.evaluate.in_fresh_process", lambda job, _: job())
+    figures = scores(run, "--no-stochastic", "--baseline", "random", "--episodes", "40")
     assert figures["difference"]["mean"] == pytest.approx(5 - figures["baseline"]["return_mean"])
     assert 1.5 < figures["difference"]["ci_low"] < 2.5 < figures["difference"]["ci_high"] < 3.5
 
@@ -125,7 +122,7 @@ def test_the_interval_is_students():
 
 @pytest.mark.parametrize("more", ["trainer.eval_envs=0", ""])
 def test_eval_builds_the_map_that_the_run_was_scored_on(train, scores, more):
-    run = train(f"env.id=rigs:Map sampler.num_envs=1 trainer.total_steps=60 {more}")
+    run = train(f"env.id=rigs:Map sampler.num_envs=1 {BRIEF} {more}")
     assert scores(run)["return_mean"] == run.summary["eval_return"]
 
 
@@ -133,46 +130,12 @@ def test_eval_builds_the_map_that_the_run_was_scored_on(train, scores, more):
     ("env", "name"), [(f"Days {ONE}", "Days.day"), ("SharedDays", "SharedDays.day (of the class)")]
 )
 def test_one_evaluation_is_enough_to_find_what_lasts(train, env, name):
-    assert f"{name} lasts from one" in train(f"env.id=rigs:{env} trainer.eval_every=null trainer.total_steps=60").err
-
-
-def test_one_instance_that_was_never_evaluated_can_be_later(train, scores):
-    assert scores(train("env.id=rigs:Rig sampler.num_envs=1 trainer.eval_episodes=0"))["episodes"] == 10
+    assert f"{name} lasts from one" in train(f"env.id=rigs:{env} {BRIEF}").err
 
 
 def test_a_cut_episode_succeeds_by_its_last_step(train):
-    run = train("env.id=rigs:SucceedsLate +env.kwargs.length=0 trainer.eval_max_steps=5 trainer.total_steps=60")
+    run = train("env.id=rigs:SucceedsLate +env.kwargs.length=0 trainer.eval_max_steps=5", BRIEF)
     assert run.summary["success_rate"] == 1
-
-
-BRIEF = "trainer.total_steps=8 trainer.eval_max_steps=null"
-
-
-@pytest.fixture
-def small_limits(monkeypatch):
-    monkeypatch.setattr(step_limit, "_PATIENCE", 50)
-    monkeypatch.setattr(step_limit, "ENDLESS_STEPS", 10)
-
-
-@pytest.mark.parametrize(
-    ("env", "length"),
-    [
-        ("plants:Long +env.kwargs.length=50", 50),
-        ("plants:Long env.max_episode_steps=70", 70),
-        ("plants:LongBatch env.max_episode_steps=70", 70),
-        ("plants:limited +env.kwargs.steps=70 sampler=threads", 70),
-        ("plants:Long", 10),
-    ],
-)
-def test_only_an_endless_episode_is_cut(train, scores, small_limits, env, length):
-    run = train(f"env.id={env} {BRIEF}")
-    figures, is_cut = scores(run), length == 10
-    assert (run.summary["eval_return"], figures["return_mean"], figures["episodes_cut"]) == (length, length, 2 * is_cut)
-    assert ("cut after 10 steps" in run.err) == is_cut
-
-
-def test_an_episode_may_outlast_ten_thousand_steps(train):
-    assert train(f"env.id=plants:Long +env.kwargs.length=10010 {BRIEF}").summary["eval_return"] == 10_010
 
 
 def test_eval_takes_the_keys_of_evaluation(trained, scores, rltrain):

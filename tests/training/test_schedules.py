@@ -48,8 +48,9 @@ def test_periods():
 )
 def test_progress_runs_over_the_schedules_length(budget, expected):
     settings = SimpleNamespace(log_every=1, eval_every=1, checkpoint_every=1, init_from=None, learning_starts=0)
+    config = SimpleNamespace(budget=budget, trainer=settings, data=SimpleNamespace(updates=None))
     counts = SimpleNamespace()
-    schedule, seen = Schedule.of(budget, settings, counts, counts, 0, progress_when_extended=0.9), []
+    schedule, seen = Schedule.of(config, counts, counts, progress_when_extended=0.9), []
     for counts.env_steps, counts.updates in ((50, 5), (100, 10), (120, 12)):
         seen.append(schedule.progress())
     assert seen == expected
