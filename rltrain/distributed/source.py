@@ -21,7 +21,7 @@ from rltrain.distributed.collector import Collector, Request, Round, SourceBuild
 from rltrain.distributed.worker import last_line
 from rltrain.learning.model import Model
 from rltrain.specs.trajectory import TrajectoryBlock
-from rltrain.training.protocols import CollectionPlan, CollectionStats
+from rltrain.training.protocols import CollectionPlan, CollectionStats, ExperienceSource
 from rltrain.utils.errors import ActorError
 from rltrain.utils.seeding import derive_seed
 
@@ -103,7 +103,7 @@ class ActorHandle:
         self.pending.clear()
 
 
-class RaySource:
+class RaySource(ExperienceSource):
     def __init__(self, build: SourceBuilder, seed: int, settings: RaySettings, model: Model) -> None:
         self._settings, self._model = settings, model
         count = _count_actors(settings)
@@ -128,9 +128,6 @@ class RaySource:
                 self._ask(ready, plan)
                 return True
         return False
-
-    def publish(self) -> None:
-        """Weights travel with the requests."""
 
     def drain(self) -> CollectionStats:
         stats, self._stats, now = self._stats, CollectionStats(), time.perf_counter()

@@ -10,11 +10,10 @@ import jinja2
 
 from rltrain.report import charts
 from rltrain.report.aggregate import Ranges, aggregate
-from rltrain.report.grouping import group_runs, other_differences
+from rltrain.report.grouping import assign_code_versions, assign_evaluations, group_runs, other_differences
 from rltrain.report.ranking import Ranking
 from rltrain.report.runs import Found, as_text
 from rltrain.report.sections import aggregate_section, ranking_section
-from rltrain.report.tasks import assign_code_versions, assign_evaluations
 
 _LEFT_OUT = {"failed": "Failed runs", "unfinished": "Unfinished runs", "unscored": "Runs with no env, and so no score"}
 _RUN_COLUMNS = ("env_steps", "eval_return", "best_eval_return", "success_rate", "train_seconds")

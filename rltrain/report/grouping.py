@@ -1,14 +1,18 @@
 """Which runs are seeds of one setting, which settings can be ranked together, and what to call each."""
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+import json
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from rltrain.config.comparing import INCIDENTAL
 from rltrain.report.runs import Found, Run, as_text
-from rltrain.report.tasks import canonical, split
+from rltrain.storage.task import OPPONENT, SAMPLE_KEYS
+from rltrain.utils.users_code import short_hash
+
+T = TypeVar("T")
 
 # A difference in one of these is named even between two agents.
 _TASK = (
@@ -41,31 +45,69 @@ class Group:
         self.env_name = " ".join(runs[0].evaluation_words())
 
 
+def assign_code_versions(runs: Sequence[Run]) -> None:
+    """Adds the setting `code`, so that runs of different code are not pooled. A resume after an edit is a version too."""
+
+    def starts(run: Run) -> list[dict[str, Any]]:
+        provenance = run.summary.get("provenance") or {}
+        return [start for start in (provenance, *provenance.get("resumes", ())) if start.get("files")]
+
+    # Files that differ only in comments have one digest of their syntax, where some run has recorded it.
+    known = (start for run in runs for start in starts(run))
+    syntax = {start["files"].get(name): digest for start in known for name, digest in start["syntax"].items()}
+    for run in filter(starts, runs):
+        versions = (_canonical({name: syntax.get(sha, sha) for name, sha in s["files"].items()}) for s in starts(run))
+        run.settings["code"] = short_hash(list(dict.fromkeys(versions)))[:7]
+
+
+def assign_evaluations(runs: Sequence[Run]) -> list[str]:
+    """Fills in each run's `evaluation`. Returns a note for each env whose runs differ in its code, data or opponent."""
+    notes = []
+    for run in runs:
+        run.evaluation = {key: value for key, value in run.task.settings.items() if key not in SAMPLE_KEYS}
+    for alike in _split(runs, lambda run: run.evaluation):
+        versions = _versions(alike)
+        for first, *others in versions:
+            if len(versions) > 1:
+                first.evaluation["env.version"] = short_hash([first.task.contents, first.task.sources])[:7]
+            if OPPONENT in first.evaluation:
+                first.evaluation[OPPONENT] = first.settings[OPPONENT]
+            for run in others:
+                run.evaluation = first.evaluation
+        if len(versions) > 1:
+            names = {name for first, *_ in versions for run in alike for name in first.task.content_changes(run.task)}
+            env = alike[0].evaluation.get("env.id", "this env")
+            notes.append(
+                f"The runs on {env} differ in {', '.join(sorted(names)[:5])}, so each version is ranked apart."
+            )
+    return notes
+
+
 def group_runs(found: Found) -> list[list[Group]]:
     """A list of groups for each evaluation and budget."""
     swept = found.swept_keys
     # A job that never started has recorded no code.
-    left_out = Counter(canonical(_relevant(settings, swept) | {"code": None}) for settings in found.left_out_settings)
-    seeds = split(found.finished, lambda run: [_relevant(run.settings, swept), run.evaluation])
+    left_out = Counter(_canonical(_relevant(settings, swept) | {"code": None}) for settings in found.left_out_settings)
+    seeds = _split(found.finished, lambda run: [_relevant(run.settings, swept), run.evaluation])
     settings = [_relevant(runs[0].settings, swept) for runs in seeds]
     keys = [key for key in _varying(settings) if key in _FAMILY or key in swept or key.startswith(_TASK)]
     if "env.id" in keys:
         # An env's preset brings its own budget and limits, and each table's title shows them.
         keys = [key for key in keys if key in _FAMILY or key in swept]
-    for family in split(settings, lambda setting: [setting.get(key) for key in _FAMILY]):
+    for family in _split(settings, lambda setting: [setting.get(key) for key in _FAMILY]):
         keys += _varying(family)
     groups = [
-        Group({key: setting.get(key) for key in keys}, runs, left_out[canonical(setting | {"code": None})])
+        Group({key: setting.get(key) for key in keys}, runs, left_out[_canonical(setting | {"code": None})])
         for setting, runs in zip(settings, seeds, strict=True)
     ]
-    rankings = split(groups, lambda group: group.runs[0].conditions())
+    rankings = _split(groups, lambda group: group.runs[0].conditions())
     for rivals in rankings:
         _set_labels(rivals)
     return rankings
 
 
 def by_env(groups: Iterable[Group]) -> list[list[Group]]:
-    return split(groups, lambda group: group.runs[0].evaluation)
+    return _split(groups, lambda group: group.runs[0].evaluation)
 
 
 def by_setting(groups: Sequence[Group]) -> list[tuple[dict[str, Any], list[Group]]]:
@@ -76,7 +118,7 @@ def by_setting(groups: Sequence[Group]) -> list[tuple[dict[str, Any], list[Group
         own = {key: value for key, value in group.params.items() if key in compared}
         return {"agent": group.runs[0].settings["agent"]} | own
 
-    return [(setting_of(members[0]), members) for members in split(groups, setting_of)]
+    return [(setting_of(members[0]), members) for members in _split(groups, setting_of)]
 
 
 def label_of(params: dict[str, Any], shows_null: bool = False) -> str:
@@ -141,3 +183,31 @@ def _implied(settings: dict[str, Any]) -> dict[str, int]:
 def _varying(settings: Sequence[dict[str, Any]]) -> list[str]:
     keys = dict.fromkeys(key for setting in settings for key in setting)
     return [key for key in keys if any(setting.get(key) != settings[0].get(key) for setting in settings)]
+
+
+def _versions(runs: Sequence[Run]) -> list[list[Run]]:
+    """A run that recorded only its files' hashes comes last, and joins a version in which some run had those files."""
+    versions: list[list[list[Run]]] = []
+    for same in _split(sorted(runs, key=lambda run: -len(run.task.contents)), lambda run: vars(run.task)):
+        task, agree = same[0].task, all if same[0].task.contents else any
+        fitting = (version for version in versions if agree(not task.content_changes(runs[0].task) for runs in version))
+        if version := next(fitting, None):
+            version.append(same)
+        else:
+            versions.append([same])
+    return [[run for same in version for run in same] for version in versions]
+
+
+def _split(items: Iterable[T], by: Callable[[T], Any]) -> list[list[T]]:
+    parts = defaultdict(list)
+    for item in items:
+        parts[_canonical(by(item))].append(item)
+    return list(parts.values())
+
+
+def _canonical(value: object) -> str:
+    """Text that is the same for equal values, such as 1 and 1.0."""
+    plain = json.loads(
+        json.dumps(value, default=str), parse_float=lambda s: int(n) if (n := float(s)).is_integer() else n
+    )
+    return json.dumps(plain, sort_keys=True)

@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 
 from rltrain.config.comparing import settings_of
 from rltrain.storage.folder import RunFolder, held_out_text, score_of
 from rltrain.storage.manifest import FILE_NAME, Manifest
-from rltrain.storage.migrations.configs import config_format, migrate_config
+from rltrain.storage.migrations.runs import stored_config
 from rltrain.storage.task import Task, evaluation_settings
 from rltrain.utils.budget import Budget, clock_of, length_of, position_of
 from rltrain.utils.errors import RltrainError
@@ -144,10 +143,8 @@ def _why_left_out(summary: dict[str, Any]) -> tuple[str, str] | None:
 
 def _config(folder: RunFolder) -> dict[str, Any]:
     # OmegaConf would take most of a large report's time, so it gets only a file that seems damaged.
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError):
-        content = folder.config_file.read_bytes()
-        config = migrate_config(yaml.load(content, yaml.CSafeLoader), config_format(content))
-        if settings_of(config) and evaluation_settings(config):
+    with contextlib.suppress(KeyError, TypeError, AttributeError):
+        if (config := stored_config(folder.path)) and settings_of(config) and evaluation_settings(config):
             return config
     return folder.config()
 

@@ -7,7 +7,7 @@ import numpy as np
 from rltrain.report.statistics import mean_interval
 from rltrain.run.evaluators import EvaluationPlan
 from rltrain.sampler.core import DirectSamplerCore
-from rltrain.sampler.episodes import Episode
+from rltrain.sampler.episodes import Episode, EpisodeTracker
 from rltrain.training.evaluation import Controller, episode_quotas, play_until
 from rltrain.training.evaluation_envs import own_randomness, seed_evaluation
 from rltrain.training.played import Checksums, Played

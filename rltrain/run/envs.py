@@ -24,7 +24,6 @@ from rltrain.sampler.games.minimax import is_tictactoe, minimax_actions
 from rltrain.sampler.random_play import random_legal_actions
 from rltrain.specs.env_output import BatchOutMinimalBuffers
 from rltrain.specs.spaces import EnvSpec
-from rltrain.training.held_out import NoEnvs
 from rltrain.training.local_source import LocalSource
 from rltrain.training.protocols import ExperienceSource
 from rltrain.utils.errors import CheckpointError, EnvError, SettingError, suggest
@@ -90,7 +89,7 @@ def build_source(
 ) -> ExperienceSource:
     """`description` is the model's, from which each Ray actor builds its copy."""
     if sampler is None or config.is_offline:
-        return NoEnvs()
+        return ExperienceSource()
     if not isinstance(config.sampler, RaySettings):
         return LocalSource(sampler, model, executor, random)
     from rltrain.distributed.source import RaySource

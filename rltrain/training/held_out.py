@@ -1,7 +1,6 @@
-"""A run with no env: it has no source of experience and no score, and reports its losses on episodes that it never saw."""
+"""A run with no env has no score, so it reports its losses on episodes that it never trained on."""
 
 import contextlib
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,37 +9,10 @@ import numpy as np
 from rltrain.backends.executor import Executor
 from rltrain.learning.model import Model
 from rltrain.replay.buffer import ReplayBuffer
-from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.training.evaluation_envs import own_randomness
-from rltrain.training.protocols import CollectionPlan, CollectionStats
 from rltrain.training.updater import Updater
 
 _BATCH_SIZE, _BATCHES = 256, 24
-
-
-class NoEnvs:
-    """The `ExperienceSource` of an offline run."""
-
-    env_steps = 0
-    block: TrajectoryBlock
-
-    def collect(self, plan: CollectionPlan, pause: Callable[[], bool]) -> bool:
-        return False
-
-    def publish(self) -> None:
-        pass
-
-    def drain(self) -> CollectionStats:
-        return CollectionStats()
-
-    def counts(self) -> Counter[str]:
-        return Counter()
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> list[str]:
-        return []
 
 
 class HeldOutScorer:

@@ -12,12 +12,12 @@ from rltrain.learning.feeds import Hold
 from rltrain.learning.model import Model
 from rltrain.sampler.direct import DirectSampler
 from rltrain.sampler.random_play import random_actions, random_draws
-from rltrain.training.protocols import CollectionPlan, CollectionStats
+from rltrain.training.protocols import CollectionPlan, CollectionStats, ExperienceSource
 from rltrain.utils.errors import RltrainError
 from rltrain.utils.trees import Array, Tree, assign
 
 
-class LocalSource:
+class LocalSource(ExperienceSource):
     def __init__(self, sampler: DirectSampler, model: Model, executor: Executor, random: np.random.Generator) -> None:
         self._sampler, self._core, self._random = sampler, sampler.core, random
         self._actor = Actor(model, sampler.core.num_envs, executor, random)

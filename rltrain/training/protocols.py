@@ -31,23 +31,30 @@ class CollectionStats:
     scalars: dict[str, float] = field(default_factory=dict)
 
 
-class ExperienceSource(Protocol):
-    env_steps: int
+class ExperienceSource:
+    """As it stands it has no envs, and is the source of an offline run."""
+
+    env_steps = 0
     block: TrajectoryBlock
     """The last round."""
 
     def collect(self, plan: CollectionPlan, pause: Callable[[], bool]) -> bool:
         """Fills `block`. If it is paused first, it returns false, and the next call goes on."""
+        return False
 
     def publish(self) -> None:
         """Called before each round's updates."""
 
-    def drain(self) -> CollectionStats: ...
+    def drain(self) -> CollectionStats:
+        return CollectionStats()
 
     def counts(self) -> Counter[str]:
         """The run's `episodes`, `env_restarts` and `engine_faults` so far."""
+        return Counter()
 
-    def state_dict(self) -> dict[str, Any]: ...
+    def state_dict(self) -> dict[str, Any]:
+        return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> list[str]:
         """Returns the reasons, if any, why it will not go on exactly as it would have."""
+        return []

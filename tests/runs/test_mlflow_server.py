@@ -78,8 +78,8 @@ class Start:
     """One start of the run in `folder`, with the tracker's process as a thread. The experiment has the folder's name."""
 
     def __init__(self, server, folder):
-        self.folder, (self.connection, theirs) = folder, Pipe()
-        delivery = Delivery("mlflow", folder, {"tracking_uri": server.uri, "experiment": folder.name}, theirs)
+        self.folder, (self.connection, self.theirs) = folder, Pipe()
+        delivery = Delivery("mlflow", folder, {"tracking_uri": server.uri, "experiment": folder.name}, self.theirs)
         self.thread = threading.Thread(target=delivery.run, daemon=True)
         self.thread.start()
 

@@ -88,13 +88,13 @@ def test_kills_at_random_moments_lose_nothing(fork, train):
     # Saving at every round puts most kills in the middle of a save.
     overrides = "buffer.n_step=3 trainer.total_steps=1000 trainer.eval_every=null"
     moments = random.Random(0)
-    for mode in ("inline", "processes", "threads"):
+    for sampler in ("sampler=inline", ONE_WORKER, "sampler=threads"):
         saved, process = (
             Checkpoints(RUN).states(),
-            fork(*arguments(f"{overrides} trainer.checkpoint_every=2 sampler={mode} sampler.num_workers=1")),
+            fork(*arguments(f"{overrides} trainer.checkpoint_every=2 {sampler}")),
         )
         wait_for(lambda saved=saved: Checkpoints(RUN).states()[-1:] > saved[-1:])
-        workers = workers_of(process) if mode == "processes" else []
+        workers = workers_of(process) if sampler == ONE_WORKER else []
         time.sleep(moments.uniform(0.05, 0.3))
         process.kill()
         assert process.wait() == -signal.SIGKILL
