@@ -26,7 +26,9 @@ class Client:
         settings = wandb.Settings(
             console="off", finish_timeout=_FINISH_SECONDS, finish_timeout_raises=True, x_stats_pid=os.getppid()
         )
-        self._arguments = arguments | {"id": self._id, "name": run_dir.name, "dir": run_dir, "settings": settings}
+        self._arguments: dict[str, Any] = dict(
+            arguments, id=self._id, name=run_dir.name, dir=run_dir, settings=settings
+        )
 
     def connect(self, has_ended: bool) -> int | None:
         """Opens the tracker's run. Returns the last step that it holds, which is known only for a new one."""
