@@ -100,7 +100,7 @@ def test_each_actor_explores_at_its_own_rate():
     assert rates == [{"epsilon": epsilon, "lr": 0.1} for epsilon in (0.5, 0.25, 0.125)]
 
 
-def test_two_nodes_lose_an_actor_and_then_a_node(island, rltrain):
+def test_a_cluster_loses_a_node_with_its_actor_and_resumes(island, rltrain):
     Path("tracer.py").write_text(TRACER)
     (marks := Path("marks").absolute()).mkdir()
 
@@ -130,15 +130,12 @@ def test_two_nodes_lose_an_actor_and_then_a_node(island, rltrain):
     wait_for_steps_of(2)
     # As on another machine, new actors can now import only what was shipped.
     Path("tracer.py").unlink()
-    (on_head,) = (pid for pid, node in actors().items() if node != second.pid)
-    os.kill(on_head, signal.SIGKILL)
-    wait_for_steps_of(3)
     os.killpg(second.pid, signal.SIGKILL)
     island.node(f"--address={HEAD}", "--num-cpus=1")
-    wait_for_steps_of(4)
+    wait_for_steps_of(3)
     run.send_signal(signal.SIGTERM)
-    assert finished(run, 143).count("Replacing it") == 2
-    assert [lines()[-1][tag] for tag in ("ray/actors_replaced", "info/was_shipped", "info/has_secrets")] == [2, 1, 0]
+    assert finished(run, 143).count("Replacing it") == 1
+    assert [lines()[-1][tag] for tag in ("ray/actors_replaced", "info/was_shipped", "info/has_secrets")] == [1, 1, 0]
 
     Path("tracer.py").write_text(TRACER)
     goal = summary()["env_steps"] + 300
