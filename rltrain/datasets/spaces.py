@@ -59,7 +59,7 @@ def check_same_spaces(data: EnvSpec, env: EnvSpec, frame_stack: int, has_own_bou
     """An observation's bounds and dtype may differ, and so may an action's under `env.action_bounds`."""
 
     def layout(leaf: Any) -> Any:
-        return leaf is not None and (leaf.shape, np.ravel(integer_bounds(leaf)).tolist())
+        return leaf is not None and (leaf.shape, np.ravel(integer_bounds(leaf) or []).tolist())
 
     def is_alike(first: ActionPart, second: ActionPart) -> bool:
         bounds = [first.low, first.high], [second.low, second.high]

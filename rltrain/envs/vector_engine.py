@@ -169,7 +169,9 @@ class VectorEngine(LocalEngine):
     def _write_final(self, row: int, info: dict[str, Any]) -> None:
         """Under same-step autoreset, the last observation of the episode that `row` has ended is in `info`."""
         key = next((key for key in _FINAL_KEYS if key in info and info.get(f"_{key}", {row: True})[row]), None)
-        final = key and (_row_of(info[key], row) if isinstance(info[key], dict) else info[key][row])
+        # `finals` is one batched observation, or holds an observation for each env.
+        finals: Any = info[key] if key else [None] * self.num_envs
+        final = _row_of(finals, row) if isinstance(finals, dict) else finals[row]
         if self._mode is not AutoresetMode.SAME_STEP:
             for path, leaf in walk(None if final is None else self.out.obs):
                 if not np.array_equal(np.asarray(descend(final, path), leaf.dtype), leaf[row]):

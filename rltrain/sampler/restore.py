@@ -100,7 +100,7 @@ def _warn_once(message: str) -> None:
 
 
 def _replay_episodes(
-    engine: Engine, episodes: EpisodeTracker, shown: Any, own_seats: Array | int, states: dict[int, Any]
+    engine: Engine, episodes: EpisodeTracker, expected: Any, own_seats: Array | int, states: dict[int, Any]
 ) -> list[int]:
     """Returns the rows that did not arrive at the saved observations, masks and returns.
 
@@ -134,6 +134,6 @@ def _replay_episodes(
         needs_reset = out.terminated | out.truncated | (out.engine_status != 0)
         lost |= needs_reset & ~idle
     lost |= scores != episodes.scores
-    for now, then in zip(leaves((out.obs, out.masks)), leaves((shown["obs"], shown["masks"])), strict=True):
+    for now, then in zip(leaves((out.obs, out.masks)), leaves((expected["obs"], expected["masks"])), strict=True):
         lost |= (now != then).any(axis=tuple(range(1, now.ndim)))
     return [int(row) for row in np.flatnonzero(lost)]

@@ -22,8 +22,8 @@ QUICK = "agent.lr=1e-2 agent.gamma=0 trainer.eval_every=null trainer.batch_size=
 def test_an_agents_row_maps_to_each_part_and_back():
     actions = ActionMap(ACTIONS["nested"])
     assert actions.layout == ActionLayout((2, 2, 2, 3), 1)
-    amount, parts = actions.to_env(np.float32([[1, 0, 1, 2, -0.5]]))
-    assert (amount.tolist(), parts["a"].tolist(), parts["b"].tolist()) == ([-0.5], [[1, 0]], [[1, 2]])
+    continuous, parts = actions.to_env(np.float32([[1, 0, 1, 2, -0.5]]))
+    assert (continuous.tolist(), parts["a"].tolist(), parts["b"].tolist()) == ([-0.5], [[1, 0]], [[1, 2]])
     for space in copy.deepcopy(ACTIONS).values():
         space.seed(0)
         action, actions = space.sample(), ActionMap(space)
