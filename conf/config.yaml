@@ -35,6 +35,7 @@ env:
   score: inner
 
 sampler:
+  _target_: rltrain.DirectSampler.from_settings
   num_envs: 1
   steps_per_collect: 1
   num_workers: null
@@ -45,6 +46,7 @@ sampler:
     _target_: rltrain.StepsHook
 
 data:
+  _target_: rltrain.DataSettings
   source: null
   updates: null
   share: null
@@ -73,6 +75,7 @@ normalizer:
   clip: 10.0
 
 trainer:
+  _target_: rltrain.TrainerSettings
   # All lengths and periods are in env steps, summed over envs. With total_steps at 0, they are in updates.
   total_steps: 100_000
   schedule_steps: null

@@ -42,6 +42,7 @@ __all__ = [
 # Imported on first use, so that `--help` and env workers never wait for torch.
 # The names beyond `__all__` are those that configs give as `_target_`, so their files are free to move.
 _NAMES_BY_MODULE = {
+    "config.schema": "DataSettings TrainerSettings",
     "run.python": "Run train",
     "utils.errors": "RltrainError",
     "specs.batch": "TransitionBatch",

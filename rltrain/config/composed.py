@@ -24,8 +24,8 @@ def plain_config(composed: DictConfig) -> dict[str, Any]:
         config = resolved(composed)
     except OmegaConfBaseException as error:
         raise explain(error, []) from None
-    if str(OmegaConf.select(composed, "trainer._target_")).startswith("rltrain."):
-        # Only the config.yaml of an older run has this key, and such a file may serve as a new run's config.
+    if OmegaConf.select(composed, "trainer._target_") and OmegaConf.select(composed, "data.clip_actions") is None:
+        # This is the config.yaml of an older run, which may serve as a new run's config.
         config = migrate_config(config, 2)
     unresolved = str(OmegaConf.to_container(composed))
     for key in re.findall(r"\$\{(\w[\w.]*)\}", unresolved):

@@ -1,11 +1,11 @@
-"""A run's config as typed, frozen values. This module imports neither torch nor any of the user's code."""
+"""A run's config as typed, frozen values. Reading one imports neither torch nor the user's components."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar, cast
 
-from rltrain.config.components import Component, check_names, frozen, thawed
+from rltrain.config.components import Component, check_names, frozen, is_subclass, thawed
 from rltrain.utils.budget import Budget
 from rltrain.utils.errors import SettingError, suggest
 from rltrain.utils.settings import (
@@ -47,6 +47,7 @@ S = TypeVar("S")
 class TrainerSettings:
     """Lengths and periods are in env steps, summed over envs. With `total_steps` at 0, they are in updates."""
 
+    _target_: str
     total_steps: Annotated[int, Range(0, 1e12)]
     schedule_steps: Count | None
     learning_starts: Natural | None
@@ -84,6 +85,8 @@ class TrainerSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class SamplerSettings:
+    constructor: Component
+    """The section's `_target_`, with the keys that only a user's own sampler has."""
     mode: Literal["inline", "threads", "processes", "ray"]
     num_envs: EnvCount
     steps_per_collect: Count
@@ -105,6 +108,7 @@ class RaySettings(SamplerSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class DataSettings:
+    _target_: str
     source: str | None
     updates: Natural | None
     share: Fraction | None
@@ -188,19 +192,18 @@ class Config:
     def from_dict(cls, raw: Mapping[str, Any], auto_keys: Collection[str] = _MAY_BE_AUTO) -> Self:
         """Checks the fixed sections. A component's arguments are left to `parse`, since that imports its class."""
         _check_sections(raw)
-        on_ray = isinstance(raw["sampler"], Mapping) and str(raw["sampler"].get("mode")).lower() == "ray"
         return cls(
             seed=check("seed", raw["seed"], Natural),
             device=_device(raw["device"]),
             env=EnvConfig.from_dict("env", raw["env"]),
-            sampler=_section(RaySettings if on_ray else SamplerSettings, "sampler", raw["sampler"]),
-            data=_section(DataSettings, "data", raw["data"]),
+            sampler=_sampler(raw["sampler"]),
+            data=_section(_named(DataSettings, "data", raw), "data", raw["data"]),
             agent=Component.from_dict("agent", raw["agent"]),
             network=NetworkConfig.from_dict("network", raw["network"]),
             optimizer=Component.from_dict("optimizer", raw["optimizer"]),
             normalizer=Component.from_dict("normalizer", raw["normalizer"]),
             buffer=BufferConfig.from_dict("buffer", raw["buffer"]),
-            trainer=_section(TrainerSettings, "trainer", raw["trainer"], auto_keys),
+            trainer=_section(_named(TrainerSettings, "trainer", raw), "trainer", raw["trainer"], auto_keys),
             loggers=_loggers(raw["logger"]),
             labels=frozen({name: raw[name] for name in _LABELS if name in raw}),
             derived=tuple(check("derived", raw.get("derived", ()), Sequence[str])),
@@ -210,6 +213,8 @@ class Config:
         """The form that is stored, with every key. It shares nothing with this config."""
         sections = {name: getattr(self, name) for name in SECTIONS if name != "logger"}
         sections |= {name: vars(sections[name]) for name in ("sampler", "data", "trainer")}
+        sections["sampler"] = self.sampler.constructor.to_dict() | sections["sampler"]
+        del sections["sampler"]["constructor"]
         named = {logger.key.partition(".")[2]: logger for logger in self.loggers}
         stored: dict[str, Any] = thawed({**sections, "logger": named.get("", named), **self.labels})
         return stored | {"derived": list(self.derived)}
@@ -267,15 +272,26 @@ def _check_sections(raw: Mapping[str, Any]) -> None:
             raise SettingError(key, "is missing. Begin your own config file with `defaults: [config, _self_]`.")
 
 
-def _section(kind: type[S], key: str, node: Any, auto_keys: Collection[str] = ()) -> S:
-    if not isinstance(node, Mapping):
-        hint = f" To pick an option in a file, add `- override /{key}: {node}` to its defaults." * (key == "sampler")
-        raise SettingError(key, f"must be a section, not {node!r}.{hint}")
+def _named(base: type[S], key: str, raw: Mapping[str, Any]) -> type[S]:
+    if not is_subclass(kind := Component.from_dict(key, raw[key]).cls, base):
+        raise SettingError(f"{key}._target_", f"must be a subclass of rltrain.{base.__name__}.")
+    return cast(type[S], kind)
+
+
+def _sampler(node: Any) -> SamplerSettings:
+    given = Component.from_dict("sampler", node)
+    kind = RaySettings if str(given.get("mode")).lower() == "ray" else SamplerSettings
+    known = given.arguments if given.is_built_in else [field.name for field in fields(kind)]
+    settings = {name: value for name, value in thawed(given.arguments).items() if name in known}
+    return _section(kind, "sampler", settings | {"constructor": given.without(*known)})
+
+
+def _section(kind: type[S], key: str, node: Mapping[str, Any], auto_keys: Collection[str] = ()) -> S:
     check_names(key, f"the {key} section", kind, values := dict(node))
     for field in fields(kind):  # type: ignore[arg-type]
-        full_key, value = f"{key}.{field.name}", values.get(field.name)
+        full_key, value = f"{key}.{field.name}", values.get(field.name, field.default)
         if field.type is Component:
-            values[field.name] = Component.from_dict(full_key, value)
+            values[field.name] = value if isinstance(value, Component) else Component.from_dict(full_key, value)
         elif not (value == AUTO and full_key in auto_keys):
             values[field.name] = check(full_key, value, field.type)
     return kind(**values)

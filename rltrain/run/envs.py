@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from rltrain.backends.executor import Executor
-from rltrain.config.components import errors_under
 from rltrain.config.parsing import OPPONENTS
 from rltrain.config.schema import Config, RaySettings
 from rltrain.learning.actor import Actor
@@ -21,6 +20,7 @@ from rltrain.sampler.core import DirectSamplerCore, SamplerExecutionMode
 from rltrain.sampler.direct import DirectSampler
 from rltrain.sampler.games.match import Opponent
 from rltrain.sampler.games.minimax import is_tictactoe, minimax_actions
+from rltrain.sampler.hooks import DirectSamplerHook
 from rltrain.sampler.random_play import random_legal_actions
 from rltrain.specs.env_output import BatchOutMinimalBuffers
 from rltrain.specs.spaces import EnvSpec
@@ -31,7 +31,7 @@ from rltrain.utils.seeding import derive_seed, seed_globals
 from rltrain.utils.trees import Array
 
 
-def build_core(
+def build_sampler(
     config: Config,
     seed: int,
     num_envs: int,
@@ -40,23 +40,26 @@ def build_core(
     evaluation: bool = False,
     inline: bool = False,
     for_video: bool = False,
-) -> DirectSamplerCore:
+    hook: DirectSamplerHook | None = None,
+) -> DirectSampler:
     """In a run on Ray, each process steps its own envs inline."""
     settings, inline = config.sampler, inline or config.on_ray
     builder = config.env.build()
     builder.place(first_index, seed, evaluation)
-    with errors_under("sampler"):
-        return DirectSamplerCore.build(
-            builder.for_video() if for_video else builder,
-            SamplerExecutionMode("inline" if inline else settings.mode),
-            num_envs,
-            seed=seed,
-            num_workers=None if inline else settings.num_workers,
-            env_timeout_seconds=settings.env_timeout_seconds,
-            max_restarts=settings.max_restarts,
-            max_fault_rate=settings.max_fault_rate,
-            evaluation=evaluation,
-        )
+    sampler: DirectSampler = settings.constructor.build(
+        env=builder.for_video() if for_video else builder,
+        hook=hook,
+        mode=SamplerExecutionMode("inline" if inline else settings.mode),
+        num_envs=num_envs,
+        seed=seed,
+        steps_per_collect=settings.steps_per_collect,
+        num_workers=None if inline else settings.num_workers,
+        env_timeout_seconds=settings.env_timeout_seconds,
+        max_restarts=settings.max_restarts,
+        max_fault_rate=settings.max_fault_rate,
+        evaluation=evaluation,
+    )
+    return sampler
 
 
 def seed_for_training(seed: int) -> None:
@@ -68,8 +71,8 @@ def start_sampler(config: Config, envs: range, cleanup: contextlib.ExitStack) ->
     """For training: seeds the global generators, resets the envs, and seats a game's opponent."""
     seed_for_training(config.seed)
     hook = config.sampler.hook.build(steps_per_collect=config.sampler.steps_per_collect)
-    core = cleanup.enter_context(build_core(config, config.seed, len(envs), envs.start))
-    sampler = DirectSampler(core, hook)
+    sampler = build_sampler(config, config.seed, len(envs), envs.start, hook=hook)
+    core = cleanup.enter_context(sampler.core)
     core.reset_all_envs()
     if core.spec.is_game:
         name = config.trainer.opponent

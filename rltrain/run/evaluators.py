@@ -9,7 +9,7 @@ from rltrain.config.schema import Config
 from rltrain.learning.actor import Actor
 from rltrain.learning.model import Model
 from rltrain.policy.models import check_layout
-from rltrain.run.envs import SavedOpponent, build_core, build_opponent, seed_for_training
+from rltrain.run.envs import SavedOpponent, build_opponent, build_sampler, seed_for_training
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.specs.spaces import EnvSpec
 from rltrain.training.evaluation import Evaluator, ModelPlayer, step_with
@@ -42,7 +42,7 @@ class EvaluationPlan:
         index = self._first_index + self._config.trainer.eval_envs if self._has_own else 0
         try:
             return self._started(
-                build_core(self._config, self.seed, 1, index, evaluation=True, inline=True, for_video=True)
+                build_sampler(self._config, self.seed, 1, index, evaluation=True, inline=True, for_video=True).core
             )
         except SettingError as error:
             raise SettingError(key, f"needs an env that takes render_mode='rgb_array', but {error.problem}") from None
@@ -63,7 +63,9 @@ class EvaluationPlan:
     def _build(self, env: int, count: int, inline: bool = False) -> DirectSamplerCore:
         if not (self._has_own or env):
             seed_for_training(self.seed)
-        return build_core(self._config, self.seed, count, self._first_index + env, evaluation=True, inline=inline)
+        return build_sampler(
+            self._config, self.seed, count, self._first_index + env, evaluation=True, inline=inline
+        ).core
 
     def _started(self, core: DirectSamplerCore) -> DirectSamplerCore:
         with contextlib.ExitStack() as on_failure:

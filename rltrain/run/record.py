@@ -19,7 +19,7 @@ from rltrain.datasets.minari_format import Episode, check_can_store, id_for, wri
 from rltrain.logs.progress import ProgressDisplay
 from rltrain.policy.models import check_layout, restore_model
 from rltrain.run.baselines import build_baseline
-from rltrain.run.envs import build_core, seed_for_training
+from rltrain.run.envs import build_sampler, seed_for_training
 from rltrain.run.evaluate import Evaluation
 from rltrain.run.evaluators import step_limit
 from rltrain.sampler.core import DirectSamplerCore
@@ -44,7 +44,7 @@ def record_episodes(run: Evaluation, baseline: str | None, output: Path) -> tupl
     rewards: list[Array] = []
     with contextlib.ExitStack() as cleanup:
         # A baseline may be handed the env itself, which must then be in this process.
-        core = cleanup.enter_context(build_core(config, seed, 1, inline=bool(baseline)))
+        core = cleanup.enter_context(build_sampler(config, seed, 1, inline=bool(baseline)).core)
         core.reset_all_envs()
         check_layout(model.spec, core.spec, "The policy")
         if baseline:

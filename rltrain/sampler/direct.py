@@ -1,7 +1,7 @@
 """A core plus a hook."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.hooks import Collect, DirectSamplerHook, StepsHook
@@ -20,6 +20,13 @@ class DirectSampler:
         self._in_round = False
         self._steps_left = 0
         self._episode_goals: list[int] = []
+
+    @classmethod
+    def from_settings(cls, env: Any, hook: DirectSamplerHook | None, mode: str, num_envs: int, **options: Any) -> Self:
+        """The `sampler` section's `_target_`. `options` are those of `DirectSamplerCore.build`."""
+        # This one reaches the sampler through its hook.
+        options.pop("steps_per_collect", None)
+        return cls(DirectSamplerCore.build(env, mode, num_envs, **options), hook)
 
     def collect(self, policy: BatchPolicy, pause: Callable[[], bool] | None = None) -> bool:
         """Collects a round into `core.buffers_mut()`, until the hook says stop.

@@ -104,9 +104,10 @@ def test_own_classes_are_one_override_away(train):
         "env.id=local_env:Short sampler=processes sampler.num_workers=1",
         "network._target_=parts.Scaled network.hidden=null",
         "agent._target_=parts.Shy +agent.shyness=0.25 logger._target_=parts.Steps",
+        "sampler._target_=parts.MarkedSampler.from_settings +sampler.mark=built",
         f"{BRIEF} trainer.eval_envs=0",
     )
-    assert (run.summary["eval_return"], run.metrics[-1]["agent/epsilon"]) == (10, 0.25)
+    assert (run.summary["eval_return"], run.metrics[-1]["agent/epsilon"], Path("built").exists()) == (10, 0.25, True)
     assert json.loads((run.folder / "steps.json").read_text()) == [40, 44]
     assert train("env.id=toys:Toy-v0 logger=none", BRIEF).summary["eval_return"] == 5
 

@@ -11,7 +11,7 @@ from support import composed
 
 from rltrain.run.baselines import build_baseline
 from rltrain.run.comparison import difference, play_in_turn
-from rltrain.run.envs import build_core
+from rltrain.run.envs import build_sampler
 from rltrain.run.evaluators import EvaluationPlan
 from rltrain.training.step_limit import StepLimit
 from rltrain.utils.errors import SettingError
@@ -21,7 +21,7 @@ from rltrain.utils.seeding import episode_seed
 @functools.cache
 def config_and_spec(overrides):
     config = composed("tuned=none", *overrides.split())
-    with build_core(config, 0, 1, inline=True) as core:
+    with build_sampler(config, 0, 1, inline=True).core as core:
         return config, core.spec
 
 

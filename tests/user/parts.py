@@ -3,11 +3,12 @@
 import json
 import random
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import nn
 
-from rltrain import Collect, DirectSamplerHook
+from rltrain import Collect, DirectSampler, DirectSamplerHook
 from rltrain.agents import DQN
 
 
@@ -119,3 +120,10 @@ class Binned(nn.Module):
     def forward(self, observations):
         features = self.linear(observations)
         return features + self.bins(features.abs().sum(1).long())
+
+
+class MarkedSampler(DirectSampler):
+    @classmethod
+    def from_settings(cls, mark, **settings):
+        Path(mark).touch()
+        return super().from_settings(**settings)

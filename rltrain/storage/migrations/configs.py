@@ -12,7 +12,7 @@ LATER_KEYS: dict[str, Any] = {
     "env.drop_keys": [],
     "env.score": "inner",
     "trainer.eval_stochastic": False,
-    "data": {"source": None, "updates": None, "share": None},
+    "data": {"_target_": "rltrain.DataSettings", "source": None, "updates": None, "share": None},
     "data.clip_actions": False,
     "optimizer": {
         "_target_": "torch.optim.Adam",
@@ -26,8 +26,8 @@ LATER_KEYS: dict[str, Any] = {
 
 # Format 1 named each of these classes by its module, and not as `rltrain.Name`.
 _MODULE_OF_A_PUBLIC_NAME = re.compile(
-    r"^rltrain\.\w+\.\w+(?=[.:]((Atari|Gym|MinAtar|PettingZoo)Envs|Weiss|Encoder|Normalizer|(Replay|Rollout)Buffer"
-    r"|PerConfig|(No|TensorBoard)Logger|StepsHook)$)"
+    r"^rltrain(\.[a-z]+)+(?=[.:]((Atari|Gym|MinAtar|PettingZoo)Envs|Weiss|Encoder|Normalizer|(Replay|Rollout)Buffer"
+    r"|PerConfig|(No|TensorBoard)Logger|StepsHook|(Ray|Trainer)Settings|DirectSampler\.from_settings)$)"
 )
 
 
@@ -52,8 +52,8 @@ def migrate_config(config: dict[str, Any], saved_format: int) -> dict[str, Any]:
     migrated.get("normalizer", {}).pop("unit_free", None)
     if "trainer" in migrated:
         migrated["derived"] = ["agent.gamma"] if gamma_was_auto else []
-        for section in ("trainer", "data", "sampler"):
-            migrated[section].pop("_target_", None)
+        if migrated["sampler"]["_target_"] == "rltrain.RaySettings":
+            migrated["sampler"]["_target_"] = "rltrain.DirectSampler.from_settings"
         env, trainer = migrated["env"], migrated["trainer"]
         # 10,000 was the default. It stays where it cut episodes short, since the stored scores are of cut episodes.
         if trainer.get("eval_max_steps") == 10_000 and (env.get("max_episode_steps") or 0) <= 10_000:
