@@ -29,7 +29,7 @@ from rltrain.utils.trees import Array, Tree, descend, tree_map, walk
 log = logging.getLogger(__name__)
 
 Rule: TypeAlias = Callable[[Tree, Array | None], Any]
-"""From one frame and its mask to the env's own action."""
+"""Takes one observation and its mask, and returns the env's own action."""
 
 _KEY = "--baseline"
 _TRANSPARENT_WRAPPERS = (
@@ -89,7 +89,7 @@ def _takes(function: Callable[..., Any], argument: str) -> bool:
 
 
 def _users_env(core: DirectSamplerCore) -> Any:
-    """Without the outer wrappers that would only hide its attributes."""
+    """The env without its outermost bookkeeping wrappers, which would only hide its attributes."""
     return next(layer for layer in core.first_layers() if not isinstance(layer, _TRANSPARENT_WRAPPERS))
 
 
@@ -122,7 +122,7 @@ def _saved_policy(name: str, config: Config) -> Callable[[DirectSamplerCore], Ru
 
 
 def _interface_wrappers(env: EnvConfig) -> list[Component]:
-    """Those that may change observations or actions."""
+    """The wrappers that may change observations or actions."""
     harmless = (
         gym.RewardWrapper,
         gym.wrappers.NormalizeReward,
@@ -210,7 +210,7 @@ class _Baseline:
 
 
 def _as_given(part: ActionPart, value: Any, keeps_dtype: bool) -> Array:
-    """As a batch of one, and not clipped."""
+    """The rule's action as a batch of one, not clipped."""
     values = np.asarray(value).reshape(1, *part.space.shape)
     if part.is_whole:
         return np.asarray(values.astype(np.float64).round() if values.dtype.kind == "f" else values, part.space.dtype)

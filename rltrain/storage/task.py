@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from rltrain.utils.budget import has_env
 from rltrain.utils.trees import merged, walk
 
 OPPONENT = "trainer.eval_opponent"
@@ -76,7 +75,8 @@ def evaluation_settings(config: dict[str, Any]) -> dict[str, Any]:
     if saved_opponent(config):
         # Its weights tell it from another, wherever its folder is.
         settings[OPPONENT] = "a saved policy"
-    if not (has_env(config) and (trainer["total_steps"] or trainer["eval_episodes"])):
+    # An env builder of a user's own may take no id, so only a null id means that there is no env.
+    if not (env.get("id", "") is not None and (trainer["total_steps"] or trainer["eval_episodes"])):
         settings["data.hash"] = config["data"].get("hash")
     return {key: value for key, value in settings.items() if _DEFAULTS.get(key, ...) != value}
 

@@ -1,4 +1,4 @@
-"""Plays evaluation episodes on seeds of their own: in all envs at once, or one episode at a time."""
+"""Plays evaluation episodes on seeds that training never uses."""
 
 import functools
 from collections.abc import Callable

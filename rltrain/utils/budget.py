@@ -58,11 +58,6 @@ class Budget:
         return f"{self.length:,} {self.unit}s"
 
 
-def has_env(config: Mapping[str, Any]) -> bool:
-    """A builder of a user's own may take no id."""
-    return config["env"].get("id", "") is not None
-
-
 def clock_of(saved: Mapping[str, Any]) -> tuple[int, str]:
     """How far a summary or a policy has come, and in what unit."""
     env_steps, updates = saved.get("env_steps", 0), saved.get("updates", 0)
