@@ -11,11 +11,11 @@ BRIEF = "trainer.total_steps=2 trainer.compile=eager"
 RULE = """
 class Once:
     def __init__(self, env):
-        self.calls = env.length - 5
+        self.env, self.calls = env, 0
 
     def __call__(self, observation):
         self.calls += 1
-        return int(self.calls == 2)
+        return int(self.calls == 2 and self.env.t == 1)
 """
 
 

@@ -262,7 +262,7 @@ def test_runs_that_sat_the_same_test_are_ranked_together(sweep, rltrain):
 
 def test_a_sweep_that_grows_after_an_edit_keeps_the_two_envs_apart(sweep, rltrain):
     sweep("env.id=shop:Shop", SHORT, "seed=0")
-    as_older_release(Path("sweep/seed-0"))
+    as_older_release(Path("sweep/job"))
     sweep("env.id=shop:Shop", SHORT, "seed=1")
     edit("shop.py", "Sells.", "Buys.")
     sweep("env.id=shop:Shop", SHORT, "seed=2")
