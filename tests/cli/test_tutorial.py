@@ -49,8 +49,8 @@ def test_the_tutorial(rltrain):
     without_rltrain = f"import sys; sys.modules['rltrain'] = sys.modules['torch'] = sys.modules['maze'] = None\n{use}"
     assert subprocess.check_output([sys.executable, "-c", without_rltrain], text=True) == "[2]\n"
     # The first run has shown that it learns, and the launchers have tests of their own.
-    cheaper = {"trainer.total_steps=4000": "trainer.total_steps=40", "hydra/launcher=joblib": "trainer.eval_episodes=1"}
-    assert rltrain(*(cheaper.get(word, word) for word in sweep)).status == 0
+    brief = [word.replace("total_steps=4000", "total_steps=40") for word in sweep if word != "hydra/launcher=joblib"]
+    assert rltrain(*brief, "trainer.eval_episodes=1", "trainer.compile=eager").status == 0
     assert list(field("status", "alphas").values()) == ["finished"] * 4
     assert "Too few seeds" in rltrain(*report).out
     assert "buffer.per.alpha=0.6" in Path("alphas/report.html").read_text()
