@@ -189,8 +189,10 @@ def attribute_names(code: CodeType) -> set[str]:
     names = set(code.co_names)
     for constant in code.co_consts:
         for item in constant if isinstance(constant, tuple | frozenset) else [constant]:
-            if isinstance(item, str | CodeType):
-                names.update(item.split(".") if isinstance(item, str) else attribute_names(item))
+            if isinstance(item, CodeType):
+                names |= attribute_names(item)
+            elif isinstance(item, str) and " " not in item:
+                names.update(item.split("."))
     return names
 
 

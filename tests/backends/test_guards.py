@@ -1,4 +1,5 @@
 import gc
+import re
 import time
 
 import edits
@@ -7,6 +8,7 @@ import pytest
 from support import flat, random_batch, small_model, updater_for
 
 from rltrain.inspection.guards import Guards
+from rltrain.utils.errors import RltrainError
 
 
 def weights_after(overrides, mode):
@@ -33,14 +35,14 @@ def test_state_in_any_place_learns_what_eager_learns(place):
         ("network._target_=edits.CountsInADict network.hidden=null", "CountsInADict.counts changes. For full speed"),
     ],
 )
-def test_one_line_says_why_a_run_is_eager(train, overrides, reason):
-    run = train(overrides)
-    assert (run.err.count("\n"), reason in run.err) == (1, True), run.err
-    assert run.weights == train(overrides, "trainer.compile=eager").weights
+def test_one_line_says_why_a_run_is_eager(overrides, reason, caplog):
+    (weights, _), (eager, _) = weights_after(overrides, "traced"), weights_after(overrides, "eager")
+    assert ([reason in message for message in caplog.messages], np.array_equal(weights, eager)) == ([True], True)
 
 
 def test_a_counting_buffer_is_traced_and_unmoved_by_evaluation(train):
-    network = "network._target_=edits.CountsInABuffer network.hidden=null"
+    network = "network._target_=edits.CountsInABuffer network.hidden=null normalizer.rewards=true"
+    network += " trainer.total_steps=80"
     run = train(network)
     assert (run.err, run.weights) == ("", train(network, "trainer.eval_every=20 trainer.compile=eager").weights)
 
@@ -48,15 +50,16 @@ def test_a_counting_buffer_is_traced_and_unmoved_by_evaluation(train):
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        ("mean", "losses have shape [], and must have a row for each transition: [16, 1]"),
-        ("flat", "losses have shape [16]"),
-        ("square", "losses have shape [16, 16]"),
-        ("errors", "TD errors of shape [16], not [16, 1]"),
+        ("mean", "losses have shape [], and must have a row for each transition: [8, 1]"),
+        ("flat", "losses have shape [8]"),
+        ("square", "losses have shape [8, 8]"),
+        ("errors", "TD errors of shape [8], not [8, 1]"),
         ("key", "returned the state extra, which its build did not"),
     ],
 )
-def test_shapes_and_keys_are_checked(train, mistake, message):
-    assert message in train(f"agent._target_=edits.Careless +agent.mistake={mistake} trainer.compile=eager").err
+def test_shapes_and_keys_are_checked(mistake, message):
+    with pytest.raises(RltrainError, match=re.escape(message)):
+        weights_after(f"agent._target_=edits.Careless +agent.mistake={mistake}", "eager")
 
 
 @pytest.mark.parametrize(("network", "expected"), [("Hooked", "eager"), ("Stock", "traced")])
@@ -90,7 +93,3 @@ def test_a_module_that_is_imported_meanwhile_is_no_part_of_the_function(tmp_path
     with (guards := Guards()).observing([]):
         __import__("imported_late")
     assert (guards.hold(), guards.has_users_code) == (True, False)
-
-
-def test_rltrains_own_state_does_not_make_a_users_network_eager(train):
-    assert train("network._target_=edits.CountsInABuffer network.hidden=null normalizer.rewards=true").err == ""

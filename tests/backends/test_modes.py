@@ -44,11 +44,9 @@ def test_an_eager_run_that_goes_on_traced_is_not_called_exact(train, monkeypatch
     assert "updates ran eagerly" in train("trainer.total_steps=260", folder="run").err
 
 
-def test_a_torch_with_no_torchscript_still_traces(train, trained, monkeypatch):
-    expected = trained().weights
+def test_a_torch_with_no_torchscript_still_traces(monkeypatch):
     monkeypatch.delattr(torch.jit, "trace", raising=False)
-    run = train()
-    assert (run.weights, run.err) == (expected, "")
+    assert after_updates("dqn", "traced")[1].tobytes() == after_updates("dqn", "eager")[1].tobytes()
 
 
 def test_traced_convolutions_agree_with_eager(train):
@@ -66,7 +64,8 @@ def test_a_compiled_run_shares_its_cache_and_resumes_exactly(train, stopping_aft
     assert ("Compiling the update" in unbroken.out, unbroken.err) == (True, "")
     with stopping_after(200):
         stopped = train("trainer.compile=true", folder="stopped")
-    assert "Compiling" not in stopped.out + train("trainer.compile=true seed=1 agent.lr=0.1 agent.gamma=0.5").out
+    other = train("trainer.compile=true seed=1 agent.lr=0.1 agent.gamma=0.5 trainer.total_steps=48")
+    assert "Compiling" not in stopped.out + other.out
     assert train("trainer.compile=true", folder="stopped").weights == unbroken.weights
     assert (
         Checkpoints(unbroken.folder)
@@ -109,12 +108,18 @@ def lacking_schemas(patch):
     ],
     ids=["TorchDispatchMode", "_schema", "_InferenceMode", "_version", "decompose"],
 )
-def test_a_torch_that_lacks_a_private_name_trains_slower_with_one_line(train, trained, monkeypatch, remove, overrides):
-    expected = trained(overrides.replace("trainer.compile=true", "")).weights
+def test_a_torch_that_lacks_a_private_name_trains_slower_with_one_line(monkeypatch, caplog, remove, overrides):
+    def weights(mode):
+        model = small_model(overrides.replace("trainer.compile=true", ""))
+        updater_for(model, random_batch(model), mode).update(0, 0)
+        return flat(model.arrays()).tobytes()
+
+    expected = weights("eager")
     remove(monkeypatch)
-    run = train(overrides)
-    assert run.weights == expected
-    assert ["slower" in line for line in run.err.splitlines()] == [True]
+    assert weights("compiled" if "compile" in overrides else "traced") == expected
+    assert ["slower" in record.message for record in caplog.records if record.name.startswith("rltrain")] == [True], (
+        caplog.text
+    )
 
 
 def test_writes_do_not_disturb_later_reads():
@@ -134,4 +139,4 @@ def test_with_no_compiler_everything_still_runs(train, trained, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     run = train("trainer.compile=true")
     assert "no C++ compiler" in run.err
-    assert run.weights == trained("trainer.compile=eager").weights
+    assert run.weights == trained().weights

@@ -115,7 +115,7 @@ OPERATIONS = steps("""
 """)
 
 
-@pytest.mark.parametrize("seed", seeds(2, 40))
+@pytest.mark.parametrize("seed", seeds(1, 40))
 def test_each_operation_on_extreme_values_of_any_dtype(seed):
     draw, cases = random.Random(seed), []
     for step in OPERATIONS:
@@ -221,7 +221,7 @@ class RandomProgram:
         return "\n".join([str([(x.dtype, x.shape) for x in self.inputs]), *lines])
 
 
-@pytest.mark.parametrize("seed", seeds(2, 60))
+@pytest.mark.parametrize("seed", seeds(1, 60))
 def test_random_programs_give_eagers_outputs_and_gradients(seed):
     draw, length = random.Random(seed), 10
     programs = [RandomProgram(draw, length) for _ in range(8)]

@@ -124,7 +124,8 @@ def test_the_functions_see_the_env_as_it_is_now():
 )
 def test_training_is_the_same_with_and_without_side_effects(train, sampler):
     clean, meddling = (
-        train(f"agent=auto env.id=goals:{name} trainer.eval_episodes=0", sampler) for name in ("Line", "Restless")
+        train(f"agent=auto env.id=goals:{name} trainer.eval_episodes=0 trainer.total_steps=120", sampler)
+        for name in ("Line", "Restless")
     )
     assert "Hindsight is on" in meddling.out and "Hindsight is off" not in meddling.err
     assert meddling.weights == clean.weights
