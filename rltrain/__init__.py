@@ -11,8 +11,7 @@ if TYPE_CHECKING:
     from rltrain.replay.per import PerConfig, WeightNormalizer
     from rltrain.run.python import Run, train
     from rltrain.sampler.core import DirectSamplerCore, SamplerExecutionMode
-    from rltrain.sampler.direct import DirectSampler
-    from rltrain.sampler.hooks import Collect, DirectSamplerHook
+    from rltrain.sampler.direct import Collect, DirectSampler, DirectSamplerHook
     from rltrain.specs.batch import TransitionBatch
     from rltrain.specs.env_output import BatchOutMinimalBuffers
     from rltrain.specs.trajectory import TrajectoryBuffer
@@ -63,8 +62,7 @@ _NAMES_BY_MODULE = {
     "replay.per": "PerConfig WeightNormalizer",
     "replay.rollout": "RolloutBuffer",
     "sampler.core": "DirectSamplerCore SamplerExecutionMode",
-    "sampler.direct": "DirectSampler",
-    "sampler.hooks": "Collect DirectSamplerHook StepsHook",
+    "sampler.direct": "Collect DirectSampler DirectSamplerHook StepsHook",
     "sweeps.ray_tasks": "RayLauncher",
     "sweeps.search": "OptunaSearch",
 }

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from rltrain.config.arguments import checked_output
-from rltrain.sampler.games.outcomes import describe_rates
+from rltrain.sampler.games.match import describe_rates
 from rltrain.storage.folder import RunFolder, shown_path
 from rltrain.system.files import replacing
 from rltrain.system.terminal import output_to_stderr

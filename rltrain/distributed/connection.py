@@ -1,4 +1,4 @@
-"""Starts a local Ray, or joins a cluster and ships the user's modules to it."""
+"""Starts a local Ray, or joins a cluster and ships the user's modules to it; and sets up each of Ray's workers."""
 
 import atexit
 import contextlib
@@ -12,20 +12,21 @@ import signal
 import socket
 import sys
 import tempfile
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from rltrain.distributed.worker import REAL_HOME, USERS_FOLDER, last_line
 from rltrain.system.files import HOME_VARIABLE, link_or_copy
 from rltrain.utils.errors import RltrainError, SettingError, describe
-from rltrain.utils.imports import keep_ray_local
+from rltrain.utils.imports import keep_ray_local, search_current_folder
 from rltrain.utils.trees import Tree, leaves
 
 log = logging.getLogger(__name__)
 
 _CONNECT_SECONDS = 5.0
+REAL_HOME, USERS_FOLDER = "RLTRAIN_REAL_HOME", "RLTRAIN_USERS_FOLDER"
 
 
 def connect(key: str, address: str | None, configs: Tree) -> None:
@@ -122,3 +123,17 @@ def _is_what_its_name_imports(path: Path) -> bool:
     is_candidate = path.stem.isidentifier() and path.stem not in ("rltrain", "__main__")
     spec = is_candidate and importlib.util.find_spec(path.stem)
     return bool(spec and str(path) in (spec.origin, *(spec.submodule_search_locations or ())))
+
+
+def enter_worker() -> None:
+    if REAL_HOME in os.environ:
+        os.environ[HOME_VARIABLE] = os.environ.pop(REAL_HOME)
+    # On a node that has the user's folder, relative paths start from it. Shipped modules still come first.
+    with contextlib.suppress(OSError):
+        os.chdir(os.environ.get(USERS_FOLDER, "."))
+    search_current_folder()
+
+
+def last_line(error: Exception) -> str:
+    """Ray's long messages end with the cause."""
+    return textwrap.shorten(str(error).strip().splitlines()[-1], 200)

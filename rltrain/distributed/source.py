@@ -5,30 +5,90 @@ back-pressure there is, and it bounds both memory and lag.
 """
 
 import contextlib
+import copy
 import logging
 import math
+import sys
 import time
 from collections import Counter, deque
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from logging.handlers import BufferingHandler
+from typing import Any, TypeAlias
 
 import numpy as np
 import ray
 from ray.exceptions import RayError
 
 from rltrain.config.schema import EXPLORATION_KEYS, RaySettings
-from rltrain.distributed.collector import Collector, Request, Round, SourceBuilder
-from rltrain.distributed.worker import last_line
+from rltrain.distributed.connection import enter_worker, last_line
 from rltrain.learning.model import Model
 from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.training.protocols import CollectionPlan, CollectionStats, ExperienceSource
-from rltrain.utils.errors import ActorError
+from rltrain.utils.errors import ActorError, RltrainError, describe
 from rltrain.utils.seeding import derive_seed
 
+SourceBuilder: TypeAlias = Callable[[range, int, contextlib.ExitStack], tuple[ExperienceSource, Model]]
+"""Builds an actor's source and model from its envs and a seed. It must pickle."""
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS, _CLOSE_SECONDS, _LONGEST_TICK_SECONDS = 0.1, 2.0, 5.0
 _PATIENCE_SECONDS, _MOST_DEATHS_IN_A_ROW = 60.0, 3
+
+
+@dataclass
+class Request:
+    hyper: dict[str, float] | None
+    updates: int
+    """How many updates the actor's weights have had."""
+    last_step: float = math.inf
+
+    def exploration(self) -> dict[str, float] | None:
+        return self.hyper
+
+
+@dataclass
+class Round:
+    block: dict[str, Any]
+    stats: CollectionStats
+    counts: Counter[str]
+    """Of this round alone."""
+    request: Request
+    warnings: list[str]
+
+
+class Collector:
+    """What runs in a Ray actor: a direct sampler over its share of the envs, and a copy of the policy."""
+
+    def __init__(self, build: SourceBuilder, envs: range, seed: int) -> None:
+        """Builds nothing yet, since Ray reports a constructor's failure as a death."""
+        self._build, self._envs, self._seed = build, envs, seed
+        self._cleanup = contextlib.ExitStack()
+        self._source: ExperienceSource | None = None
+        self._counted: Counter[str] = Counter()
+        self._log = BufferingHandler(capacity=sys.maxsize)
+        logging.getLogger("rltrain").addHandler(self._log)
+
+    def collect(self, request: Request, weights: dict[str, Any] | None) -> Round | str:
+        """A failure comes back as its message, since the learner may not be able to unpickle a user's exception."""
+        try:
+            if self._source is None:
+                enter_worker()
+                self._source, self._model = self._build(self._envs, self._seed, self._cleanup)
+            if weights:
+                self._model.load(weights)
+            self._source.collect(request, pause=lambda: False)
+        except Exception as error:
+            return str(error) if isinstance(error, RltrainError) else describe(error)
+        before, self._counted = self._counted, self._source.counts()
+        # A copy, since Ray may still be sending this round while the next one is collected.
+        block = copy.deepcopy(self._source.block.state_dict())
+        warnings = [record.getMessage() for record in self._log.buffer]
+        self._log.flush()
+        return Round(block, self._source.drain(), self._counted - before, request, warnings)
+
+    def close(self) -> None:
+        self._cleanup.close()
 
 
 class ActorHandle:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from rltrain.envs.engine import BadOutputError, EngineStatus, Fault, Traits
-from rltrain.envs.info import info_of_row
 from rltrain.envs.local import LocalEngine
 from rltrain.specs.env_output import BatchOutMinimalBuffers
+from rltrain.specs.info import info_of_row
 from rltrain.specs.spaces import MASK_KEY, EnvSpec, Space, has_mask_key, integer_bounds, leaf_name, space_tree
 from rltrain.utils.errors import EnvError, SettingError, describe
 from rltrain.utils.trees import Array, Tree, descend, tree_map, walk

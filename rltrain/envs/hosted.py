@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -11,6 +11,8 @@ import numpy as np
 
 from rltrain.envs.compat import allow_short_reset
 from rltrain.envs.engine import ONE_INSTANCE, Traits
+from rltrain.inspection.digests import Digests
+from rltrain.inspection.walker import Walker
 from rltrain.utils.errors import SettingError
 from rltrain.utils.users_code import is_library_code
 
@@ -150,3 +152,27 @@ def _spaces_in(value: Any) -> Iterator[Any]:
         parts = getattr(value, "spaces", ())
         for part in parts.values() if isinstance(parts, dict) else parts:
             yield from _spaces_in(part)
+
+
+class _EnvWalker(Walker):
+    def ignored_attributes(self, value: Any) -> Collection[str]:
+        # A generator that each episode's seed replaces carries nothing to the next episode.
+        is_reseeded = isinstance(value, gym.Space) and isinstance(value._np_random, EpisodeGenerator | None)
+        return ("_np_random",) if is_reseeded else ()
+
+
+def reachable_state(layers_by_row: Mapping[int, list[Any]]) -> dict[int, dict[str, str]]:
+    """Digests of the attributes, class attributes and globals that each env reaches. An exact resume restores all."""
+    every_layer = [layer for layers in layers_by_row.values() for layer in layers]
+    digests = Digests(_EnvWalker(every_layer), every_layer)
+
+    def parts_of(layer: Any) -> Iterator[tuple[str, Any]]:
+        # A library's layer keeps nothing that matters, except in a user's function, as `TransformReward` has one.
+        return (part for part in digests.parts_of(layer) if callable(part[1]) or not is_library_code(type(layer)))
+
+    own = {
+        row: digests.by_name(part for layer in layers for part in parts_of(layer))
+        for row, layers in layers_by_row.items()
+    }
+    shared = digests.by_name(digests.shared())
+    return {row: found | shared for row, found in own.items()}

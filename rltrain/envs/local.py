@@ -11,11 +11,9 @@ from typing import Any
 
 from rltrain.envs.engine import HUNG, BadOutputError, Engine, EngineStatus, Fault, Traits, format_stack
 from rltrain.envs.goals import GoalFunctions
-from rltrain.envs.hosted import HostedEnv, traits_of
-from rltrain.envs.info import Info, InfoTotals
+from rltrain.envs.hosted import HostedEnv, reachable_state, traits_of
 from rltrain.envs.outputs import MaskFinder
-from rltrain.envs.reachable import reachable_state
-from rltrain.specs.info import numeric_info
+from rltrain.specs.info import Info, InfoTotals, numeric_info
 from rltrain.specs.spaces import EnvSpec
 from rltrain.system.watchdog import EnvHung, Watchdog
 from rltrain.utils.trees import Array

@@ -8,8 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from rltrain.envs.engine import BadOutputError
-from rltrain.specs.casting import cast_problem
-from rltrain.specs.spaces import MASK_KEY, EnvSpec, Space, integer_bounds, leaf_name, space_tree
+from rltrain.specs.spaces import MASK_KEY, EnvSpec, Space, cast_problem, integer_bounds, leaf_name, space_tree
 from rltrain.utils.trees import Array, Tree, descend, walk
 
 IN_OBSERVATION, IN_INFO, BY_METHOD = "observation['action_mask']", "info['action_mask']", "action_masks()"

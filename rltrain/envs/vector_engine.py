@@ -14,10 +14,10 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from rltrain.envs.engine import BadOutputError, EngineStatus, Fault, Traits
 from rltrain.envs.hosted import UNSAVED_OBSERVATIONS, HostedEnv, layers_of
-from rltrain.envs.info import info_of_row
 from rltrain.envs.local import LocalEngine
 from rltrain.envs.outputs import BY_METHOD, IN_INFO, ObservationWriter, checked_mask
 from rltrain.specs.actions import boolean_mask
+from rltrain.specs.info import info_of_row
 from rltrain.specs.spaces import MASK_KEY, EnvSpec, has_mask_key
 from rltrain.utils.errors import SettingError
 from rltrain.utils.trees import Array, Tree, descend, tree_map, walk

@@ -12,8 +12,7 @@ from gymnasium.spaces import Discrete
 from rltrain.backends.executor import CompileMode, Executor
 from rltrain.learning.actor import Actor
 from rltrain.policy.models import isolated, restore_model
-from rltrain.specs.casting import cast_problem
-from rltrain.specs.spaces import MASK_KEY, Space, integer_bounds, leaf_name, space_tree
+from rltrain.specs.spaces import MASK_KEY, Space, cast_problem, integer_bounds, leaf_name, space_tree
 from rltrain.storage.archive import read_archive
 from rltrain.storage.checkpoints import Checkpoints
 from rltrain.utils.errors import CheckpointError

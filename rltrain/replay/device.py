@@ -13,14 +13,16 @@ import torch
 from torch import Tensor
 
 from rltrain.backends.steps import Step
-from rltrain.replay import device_ops as ops
 from rltrain.replay.buffer import ReplayBuffer
 from rltrain.replay.columns import BatchBase
+from rltrain.replay.kernels import EPISODE_END, SEAT_CHANGES, TERMINATED
 from rltrain.replay.per import Lap
 from rltrain.specs.batch import TransitionBatch, fields_of
 from rltrain.utils.trees import Array, Tree, tree_map
 
 _BYTES_AT_ONCE = 2**26
+INDEX, REWARD, NEXT_FRAME, FLAGS = range(4)
+"""The columns of the table of steps, which is float64."""
 
 
 class DeviceReplay:
@@ -98,12 +100,12 @@ class DeviceReplay:
 
     def _draw(self, feed: Tensor, like: dict[str, Tree]) -> dict[str, Tree]:
         leaves = self.priorities["leaves"]
-        slots = ops.draw(leaves, feed[:-1])
+        slots = draw(leaves, feed[:-1])
         ahead = torch.arange(self._ring.n_step, device=self._device) * self._ring.num_envs
         steps = self._step_table[(slots[:, None] + ahead) % self._size]
-        rewards, dones, discounts, last_frames = ops.n_step_returns(steps, self.gamma, self._host.reward_clip)
-        drawn = {"rewards": rewards, "dones": dones, "discounts": discounts, "indices": steps[:, 0, ops.INDEX].long()}
-        drawn["weights"] = ops.importance(leaves, slots, feed[-1], self._sampler.weighs_in_batch)
+        rewards, dones, discounts, last_frames = n_step_returns(steps, self.gamma, self._host.reward_clip)
+        drawn = {"rewards": rewards, "dones": dones, "discounts": discounts, "indices": steps[:, 0, INDEX].long()}
+        drawn["weights"] = importance(leaves, slots, feed[-1], self._sampler.weighs_in_batch)
         drawn["actions"] = _rows_of(self._action_table, slots, like["actions"])
         for prefix, addresses in (("", slots), ("next_", last_frames)):
             drawn[f"{prefix}states"], drawn[f"{prefix}masks"] = self._read(addresses, like["states"], like["masks"])
@@ -122,10 +124,10 @@ class DeviceReplay:
         rule = self._host.priority or Lap(0, self._sampler.epsilon)
         slots, td_errors = indices % self._size, td_errors.view(-1).double().abs()
         is_sound = td_errors.isfinite().all()
-        is_current = (self._step_table[slots, ops.INDEX] == indices) & (leaves.view(-1)[slots] > 0)
+        is_current = (self._step_table[slots, INDEX] == indices) & (leaves.view(-1)[slots] > 0)
         powers = torch.where(is_current & is_sound, rule(None, td_errors) ** self._sampler.alpha, 0)
         return {
-            "leaves": ops.reprioritized(leaves, slots, powers),
+            "leaves": reprioritized(leaves, slots, powers),
             "largest": torch.maximum(largest, powers.amax()),
             "has_diverged": has_diverged | ~is_sound,
         }
@@ -164,7 +166,7 @@ class DeviceReplay:
         rows = self._upload(np.stack([*columns, self._sampler.leaves[slots] > 0, slots], axis=1, dtype=np.float64))
         leaves, places = self.priorities["leaves"].view(-1), rows[:, -1].long()
         earlier = leaves[places]
-        was_drawable = (earlier > 0) & (self._step_table[places, ops.INDEX] == rows[:, ops.INDEX])
+        was_drawable = (earlier > 0) & (self._step_table[places, INDEX] == rows[:, INDEX])
         leaves[places] = rows[:, -2] * torch.where(was_drawable, earlier, self.priorities["largest"])
         self._step_table[places] = rows[:, :4]
 
@@ -196,3 +198,45 @@ class DeviceReplay:
 
 def _rows_of(table: Tensor, addresses: Tensor, like: Tensor) -> Tensor:
     return table[addresses].view(torch.uint8).view(like.dtype).view(like.shape)
+
+
+# What `kernels` does, as pure torch functions of fixed shapes, which a CUDA graph can hold.
+def draw(leaves: Tensor, uniform: Tensor) -> Tensor:
+    """Slots in proportion to `leaves`, [blocks, width]. The sums are taken afresh, so they cannot drift."""
+    sums = leaves.sum(1)
+    blocks, rest = _search(sums.expand(len(uniform), -1), uniform * sums.sum())
+    return blocks * leaves.shape[1] + _search(leaves[blocks], rest)[0]
+
+
+def importance(leaves: Tensor, slots: Tensor, beta: Tensor, within_batch: bool) -> Tensor:
+    drawn = leaves.view(-1)[slots]
+    smallest = drawn.amin() if within_batch else torch.where(leaves > 0, leaves, torch.inf).amin()
+    return ((smallest / drawn) ** beta)[:, None]
+
+
+def n_step_returns(steps: Tensor, gamma: float, clip: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """From [B, n_step] rows of the table: rewards, dones and discounts as [B, 1], and the frame to bootstrap from."""
+    flags = steps[..., FLAGS].long()
+    ends = (flags & EPISODE_END).sign()
+    is_within = ends.cumsum(1) == ends
+    signs = 1 - 2 * (flags & SEAT_CHANGES).sign().double()
+    after = torch.where(is_within, gamma * signs, 1).cumprod(1)
+    before = torch.cat([torch.ones_like(after[:, :1]), after[:, :-1]], dim=1)
+    rewards = torch.where(is_within, before * steps[..., REWARD].clamp(-clip, clip), 0).sum(1, keepdim=True)
+    last = is_within.sum(1, keepdim=True) - 1
+    dones = flags.gather(1, last) & TERMINATED
+    return rewards, dones, after[:, -1:] * (1 - dones), steps[..., NEXT_FRAME].gather(1, last)[:, 0].long()
+
+
+def reprioritized(leaves: Tensor, slots: Tensor, powers: Tensor) -> Tensor:
+    """A power of 0 changes nothing. Where a batch names a slot twice, the larger wins."""
+    new = leaves.new_zeros(leaves.numel()).scatter_reduce(0, slots, powers, "amax").view_as(leaves)
+    return torch.where(new > 0, new, leaves)
+
+
+def _search(weights: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The last positive weight of each row that begins at or before its target, whatever the rounding."""
+    starts = weights.cumsum(1) - weights
+    positions = torch.arange(weights.shape[1], device=weights.device)
+    found = torch.where((weights > 0) & (starts <= targets[:, None]), positions, 0).amax(1)
+    return found, targets - starts.gather(1, found[:, None])[:, 0]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rltrain.replay.columns import BatchBase, MaskBatch
-from rltrain.specs.spaces import Space, leaf_name, loses_fractions, space_tree
+from rltrain.specs.spaces import Space, cast_problem, leaf_name, space_tree
 from rltrain.utils.trees import Array, Tree, descend, walk
 
 
@@ -34,10 +34,10 @@ class FrameStore:
         arrays = []
         for path, shape, dtype in self._leaves:
             array = np.asarray(descend(observations, path))
-            if loses_fractions(array, dtype):
-                raise ValueError(f"{name} hold fractions, but their space has dtype {dtype}.")
+            if dtype.kind != "f" and (problem := cast_problem(array, dtype)):
+                raise ValueError(f"{leaf_name(path, name)} {problem}")
             if array.shape != (count, *shape):
-                place = leaf_name(path).replace("observation", name, 1)
+                place = leaf_name(path, name)
                 raise ValueError(f"{place} must have shape {(count, *shape)}, a row for each env, not {array.shape}.")
             arrays.append(array.astype(dtype, copy=False))
         if masks is not None or mask_size:

@@ -5,10 +5,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rltrain.replay.buffer import ReplayBuffer
-from rltrain.replay.goals import GoalRule
-from rltrain.replay.hindsight import Hindsight
+from rltrain.replay.hindsight import GoalRule, Hindsight
 from rltrain.replay.rollout import RolloutBuffer
-from rltrain.replay.sequences import Sequences
+from rltrain.replay.views import Sequences
 from rltrain.specs.batch import MEMORIES
 
 B = TypeVar("B")

@@ -11,7 +11,7 @@ from rltrain.config.conflicts import conflicts_in
 from rltrain.config.schema import Config
 from rltrain.run.model import compile_mode
 from rltrain.sampler.core import DirectSamplerCore
-from rltrain.sampler.games.outcomes import describe_rates, rates_among
+from rltrain.sampler.games.match import describe_rates, rates_among
 from rltrain.storage.folder import held_out_text
 from rltrain.utils.budget import clock_of, length_of
 from rltrain.utils.numbers import significant

@@ -22,7 +22,7 @@ from rltrain.learning.model import Model
 from rltrain.logs.loggers import Logger
 from rltrain.logs.trackers import Tracker
 from rltrain.policy.models import check_layout, describe_built, load_weights
-from rltrain.replay.goals import GoalRule, goal_problem
+from rltrain.replay.hindsight import GoalRule, goal_problem
 from rltrain.run.data import holds_out, load_data, open_data, spec_from
 from rltrain.run.envs import build_opponent, build_source, seed_for_training, start_sampler
 from rltrain.run.evaluators import EvaluationPlan, build_camera, build_scorer

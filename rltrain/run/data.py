@@ -16,7 +16,7 @@ from rltrain.datasets.table import ReadRules
 from rltrain.learning.model import Model
 from rltrain.logs.progress import ProgressDisplay
 from rltrain.replay.buffer import ReplayBuffer
-from rltrain.replay.goals import GoalRule
+from rltrain.replay.hindsight import GoalRule
 from rltrain.replay.mixed import MixedReplay
 from rltrain.run.replay import build_data_buffer
 from rltrain.specs.spaces import EnvSpec

@@ -17,10 +17,9 @@ from rltrain.learning.model import Model
 from rltrain.policy.loading import read_policy
 from rltrain.policy.models import build_model, check_layout, restore_model
 from rltrain.sampler.core import DirectSamplerCore, SamplerExecutionMode
-from rltrain.sampler.direct import DirectSampler
+from rltrain.sampler.direct import DirectSampler, DirectSamplerHook
 from rltrain.sampler.games.match import Opponent
 from rltrain.sampler.games.minimax import is_tictactoe, minimax_actions
-from rltrain.sampler.hooks import DirectSamplerHook
 from rltrain.sampler.random_play import random_legal_actions
 from rltrain.specs.env_output import BatchOutMinimalBuffers
 from rltrain.specs.spaces import EnvSpec

@@ -11,7 +11,7 @@ from rltrain.config.schema import Config
 from rltrain.learning.model import Model
 from rltrain.replay.buffer import ReplayBuffer, load_kernels
 from rltrain.replay.device import DeviceReplay
-from rltrain.replay.goals import GoalRule
+from rltrain.replay.hindsight import GoalRule
 from rltrain.replay.parts import compose
 from rltrain.replay.ring import bytes_per_row
 from rltrain.specs.spaces import EnvSpec

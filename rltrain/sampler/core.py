@@ -9,13 +9,12 @@ import numpy as np
 
 from rltrain.envs.engine import Engine, EngineBuilder, EngineStatus, Fault, Traits
 from rltrain.envs.gym_engine import BuilderPerEnv, EnvBuilder
-from rltrain.envs.info import InfoTotals
 from rltrain.envs.workers.pool import EnginePool
 from rltrain.sampler.episodes import Episode, EpisodeTracker
-from rltrain.sampler.faults import FaultHandler
+from rltrain.sampler.faults import FaultHandler, OutputCheck
 from rltrain.sampler.games.match import Match, Opponent
-from rltrain.sampler.output_check import OutputCheck
 from rltrain.sampler.restore import load_env_states, restore_envs, save_envs
+from rltrain.specs.info import InfoTotals
 from rltrain.specs.trajectory import TrajectoryBlock, TrajectoryBuffer
 from rltrain.system.resources import usable_cores
 from rltrain.utils.errors import SettingError

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltrain.envs.info import InfoTotals
+from rltrain.specs.info import InfoTotals
 from rltrain.utils.seeding import episode_seed
 from rltrain.utils.trees import Array
 

@@ -65,10 +65,6 @@ def integer_bounds(space: Space) -> tuple[Any, Any] | None:
     return None
 
 
-def loses_fractions(value: Array, dtype: Any) -> bool:
-    return value.dtype.kind == "f" and dtype.kind != "f" and bool((value != value.round()).any())
-
-
 def space_to_json(space: Space) -> dict[str, Any]:
     if isinstance(space, spaces.Dict):
         return {"Dict": [[key, space_to_json(branch)] for key, branch in space.spaces.items()]}
@@ -254,3 +250,25 @@ def _frame_space(stack: Any) -> Space:
     if stack.nvec.ndim == 1:
         return spaces.Discrete(stack.nvec[0], start=stack.start[0])
     return spaces.MultiDiscrete(stack.nvec[0], stack.dtype.type, start=stack.start[0])
+
+
+def cast_problem(value: Array, dtype: np.dtype[Any]) -> str | None:
+    """What a cast to `dtype` would lose, since NumPy truncates and wraps around in silence. Floats may round.
+
+    The answer completes a sentence that begins with the observation's name.
+    """
+    if value.dtype == dtype:
+        return None
+    if value.dtype.kind == "O":
+        # A row of a table with mixed column types holds Python numbers.
+        value = np.array(value.tolist())
+    if value.dtype.kind not in "biuf":
+        return f"holds values that are not real numbers, but its space has dtype {dtype}."
+    if np.can_cast(value.dtype, dtype):
+        return None
+    if value.dtype.kind == "f" and dtype.kind != "f" and (value != value.round()).any():
+        return f"holds fractions or NaN, but its space has dtype {dtype}."
+    with np.errstate(all="ignore"):
+        cast = value.astype(dtype)
+    lost = value[np.isinf(cast) & np.isfinite(value) if dtype.kind == "f" else cast != value]
+    return f"holds {lost[0]}, which its space's dtype {dtype} cannot." if lost.size else None

@@ -9,8 +9,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from rltrain.distributed.connection import connect
-from rltrain.distributed.worker import enter_worker, last_line
+from rltrain.distributed.connection import connect, enter_worker, last_line
 from rltrain.storage.manifest import Job, Manifest
 from rltrain.sweeps.worker import Worker
 from rltrain.system.signals import Stopped, StopRequest

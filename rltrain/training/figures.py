@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.envs.info import InfoTotals
 from rltrain.sampler.episodes import Episode
-from rltrain.sampler.games.outcomes import outcome_rates
+from rltrain.sampler.games.match import outcome_rates
+from rltrain.specs.info import InfoTotals
 
 _SUCCESS_KEYS = ("is_success", "success")
 

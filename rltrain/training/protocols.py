@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from rltrain.envs.info import InfoTotals
 from rltrain.sampler.episodes import Episode
+from rltrain.specs.info import InfoTotals
 from rltrain.specs.trajectory import TrajectoryBlock
 
 

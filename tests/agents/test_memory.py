@@ -9,7 +9,7 @@ from rltrain.learning import recurrent
 from rltrain.networks.memory import Gru
 from rltrain.networks.noise import Noise
 from rltrain.policy.loading import read_policy
-from rltrain.replay import sequences
+from rltrain.replay import views
 from rltrain.utils.errors import RltrainError
 from rltrain.utils.trees import tree_map, walk
 
@@ -20,7 +20,7 @@ SHORT = "trainer.total_steps=100 trainer.eval_every=null trainer.compile=eager"
 @pytest.fixture(autouse=True)
 def _short_sequences(monkeypatch):
     """Tracing takes as long as a sequence is."""
-    monkeypatch.setattr(sequences, "LENGTH", 4)
+    monkeypatch.setattr(views, "LENGTH", 4)
     monkeypatch.setattr("rltrain.replay.rollout.LENGTH", 8)
 
 
@@ -169,7 +169,7 @@ def test_an_encoders_subclass_keeps_its_forward(train, overrides):
 
 @pytest.mark.parametrize("agent", ["auto", "ppo"])
 def test_a_batch_norm_sees_the_steps_as_they_come(train, monkeypatch, agent):
-    monkeypatch.setattr(sequences, "LENGTH", 16)
+    monkeypatch.setattr(views, "LENGTH", 16)
     network = "network._target_=edits.Normed network.hidden=null network.layer_norm=null normalizer.observations=false"
     run = train(GRU, SHORT, f"agent={agent} env.id=controls:Cue", network)
     # The second input counts 0, 1, 2.

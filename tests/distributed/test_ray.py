@@ -73,8 +73,8 @@ def test_a_local_ray_trains_a_memory_holds_the_pace_and_leaves_nothing_behind(is
     """With no memory, `controls:Cue` scores as a coin does."""
     shutil.copy(USER / "controls.py", ".")
     Path("short.py").write_text(
-        "from controls import Cue\nfrom rltrain.replay import sequences\n"
-        "sequences.LENGTH = sequences._TRANSITIONS_PER_SEQUENCE = 4\n"
+        "from controls import Cue\nfrom rltrain.replay import views\n"
+        "views.LENGTH = views._TRANSITIONS_PER_SEQUENCE = 4\n"
     )
     overrides = (
         "agent=auto network.memory=gru env.id=short:Cue sampler=ray sampler.num_envs=3 sampler.num_workers=1 "

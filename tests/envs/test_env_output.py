@@ -8,7 +8,7 @@ from gymnasium.vector import AutoresetMode
 
 from rltrain import BatchEngine, DirectSampler, DirectSamplerCore
 from rltrain.envs.builders import GymEnvs
-from rltrain.sampler.hooks import StepsHook
+from rltrain.sampler.direct import StepsHook
 from rltrain.specs.actions import ActionMap
 from rltrain.utils.errors import EnvError
 

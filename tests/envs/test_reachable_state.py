@@ -10,8 +10,8 @@ import pytest
 
 from rltrain import DirectSampler, DirectSamplerCore
 from rltrain.envs.builders import GymEnvs
-from rltrain.envs.reachable import reachable_state
-from rltrain.sampler.hooks import StepsHook
+from rltrain.envs.hosted import reachable_state
+from rltrain.sampler.direct import StepsHook
 
 
 def as_in_a_new_process():

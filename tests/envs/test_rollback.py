@@ -16,8 +16,7 @@ import torch
 from goals import Line
 
 from rltrain.envs.goals import GoalFunctions
-from rltrain.envs.hosted import layers_of
-from rltrain.envs.reachable import reachable_state
+from rltrain.envs.hosted import layers_of, reachable_state
 from rltrain.utils.errors import SettingError
 from rltrain.utils.seeding import globals_digest
 

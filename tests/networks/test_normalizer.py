@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from rltrain import BatchOutMinimalBuffers, DirectSampler, DirectSamplerCore
 from rltrain.networks.normalizer import Normalizer
-from rltrain.sampler.hooks import StepsHook
+from rltrain.sampler.direct import StepsHook
 from rltrain.specs.spaces import EnvSpec
 from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.storage.migrations.checkpoints import migrate_checkpoint

@@ -7,8 +7,8 @@ from goals import Line, Tolled, ends_at, toll_at
 from rltrain import DirectSamplerCore, PerConfig, ReplayBuffer
 from rltrain.envs.builders import GymEnvs
 from rltrain.envs.goals import GoalFunctions
-from rltrain.replay import sequences
-from rltrain.replay.goals import GoalRule, goal_problem
+from rltrain.replay import views
+from rltrain.replay.hindsight import GoalRule, goal_problem
 from rltrain.replay.parts import compose
 from rltrain.specs.info import infos_from, numeric_info
 from rltrain.specs.spaces import EnvSpec
@@ -97,7 +97,7 @@ class Oracle:
     ],
 )
 def test_relabelled_transitions_agree_with_an_oracle_as_the_ring_wraps(monkeypatch, env, arguments, n_step, others):
-    monkeypatch.setattr(sequences, "LENGTH", 4)
+    monkeypatch.setattr(views, "LENGTH", 4)
     oracle, stack = Oracle(arguments["stops"], env == "Tolled"), others.get("frame_stack", 1)
     envs = GymEnvs(id=f"goals:{env}", kwargs=arguments, frame_stack=stack)
     with DirectSamplerCore.build(envs, others.get("mode", "inline"), 3, num_workers=1) as core:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from rltrain.replay import sequences
+from rltrain.replay import views
 
 GRU = "network.memory=gru trainer.batch_size=64 trainer.eval_every=null trainer.eval_episodes=20"
 CUE = "env.id=controls:Cue data.source=logs.npz"
@@ -13,8 +13,8 @@ GRID = "agent=auto env.id=goals:Grid network.hidden=[64] agent.lr=1e-2 sampler.n
 @pytest.fixture(autouse=True)
 def _short_sequences(monkeypatch):
     """Tracing takes as long as a sequence is, and these episodes are short."""
-    monkeypatch.setattr(sequences, "LENGTH", 4)
-    monkeypatch.setattr(sequences, "_TRANSITIONS_PER_SEQUENCE", 4)
+    monkeypatch.setattr(views, "LENGTH", 4)
+    monkeypatch.setattr(views, "_TRANSITIONS_PER_SEQUENCE", 4)
 
 
 def write_cue_logs(share_right):
@@ -46,7 +46,7 @@ def test_a_memory_learns_from_logs(train, share_right, overrides):
 
 def test_a_memory_learns_with_hindsight(train, monkeypatch):
     """It reaches 30% of goals with no hindsight, and none with no memory."""
-    monkeypatch.setattr(sequences, "LENGTH", 7)
+    monkeypatch.setattr(views, "LENGTH", 7)
     run = train(
         GRU, GRID, "+env.kwargs.cue=true trainer.total_steps=2000 trainer.updates_per_step=0.2 trainer.log_every=1000"
     )

@@ -10,7 +10,7 @@ from gymnasium import spaces
 import rltrain
 from benchmarks.cliffwalk import PROPORTIONAL, updates_to_learn
 from rltrain import PerConfig, ReplayBuffer, WeightNormalizer
-from rltrain.replay import device_ops as replay_ops
+from rltrain.replay import device as replay_ops
 from rltrain.utils.errors import DivergedError
 
 

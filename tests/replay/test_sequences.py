@@ -3,7 +3,7 @@ import pytest
 from gymnasium import spaces
 
 from rltrain import PerConfig, ReplayBuffer
-from rltrain.replay import sequences
+from rltrain.replay import views
 from rltrain.replay.mixed import MixedReplay
 from rltrain.replay.parts import compose
 from rltrain.replay.views import Transitions
@@ -15,7 +15,7 @@ SPEC = EnvSpec(spaces.Box(0, 99, (2,)), spaces.Discrete(100))
 
 @pytest.fixture(autouse=True)
 def _short_sequences(monkeypatch):
-    monkeypatch.setattr(sequences, "LENGTH", 4)
+    monkeypatch.setattr(views, "LENGTH", 4)
 
 
 def steps_of(episode, first, stop, ends=True, **extras):

@@ -10,8 +10,8 @@ from sampling import play, sampled
 
 from rltrain import DirectSampler, DirectSamplerCore, ReplayBuffer
 from rltrain.envs.builders import GymEnvs
-from rltrain.envs.workers.handles import ProcessWorker
-from rltrain.sampler.hooks import StepsHook
+from rltrain.envs.workers.pool import ProcessWorker
+from rltrain.sampler.direct import StepsHook
 from rltrain.utils.errors import EnvError
 
 SIGNS = {

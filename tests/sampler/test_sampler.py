@@ -8,7 +8,7 @@ from gymnasium import spaces
 from sampling import sampled
 
 from rltrain import BatchOutMinimalBuffers, Collect, DirectSampler, DirectSamplerCore, SamplerExecutionMode
-from rltrain.sampler.hooks import StepsHook
+from rltrain.sampler.direct import StepsHook
 from rltrain.utils.errors import EnvError
 
 

@@ -26,7 +26,7 @@ for words in json.loads(sys.argv[1]):
 HANGS = """
 import functools, pathlib, numpy, toys
 from rltrain import DirectSampler, DirectSamplerCore
-from rltrain.sampler.hooks import StepsHook
+from rltrain.sampler.direct import StepsHook
 
 pathlib.Path("armed").touch()
 core = DirectSamplerCore.build([functools.partial(toys.Faulty, "hang")], "processes", env_timeout_seconds=0.5)

@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 
 from rltrain import DirectSampler, DirectSamplerCore
-from rltrain.sampler.hooks import StepsHook
+from rltrain.sampler.direct import StepsHook
 from rltrain.sampler.random_play import random_actions, random_draws
 
 

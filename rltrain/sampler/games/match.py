@@ -1,11 +1,12 @@
-"""Turns the steps of a game into transitions, in self-play or against a fixed opponent."""
+"""Turns the steps of a game into transitions, in self-play or against a fixed opponent, and counts its outcomes."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from rltrain.sampler.episodes import EpisodeTracker
+from rltrain.sampler.episodes import Episode, EpisodeTracker
 from rltrain.specs.env_output import BatchOutMinimalBuffers
 from rltrain.specs.spaces import EnvSpec, allocate
 from rltrain.specs.trajectory import TrajectoryBlock
@@ -14,6 +15,7 @@ from rltrain.utils.trees import Array, assign, tree_map
 
 Opponent: TypeAlias = Callable[[BatchOutMinimalBuffers, np.random.Generator], Array]
 """A move for every row, from 0 to n-1."""
+_OUTCOMES = {"win": "wins", "draw": "draws", "loss": "losses", "timeout": "timeouts"}
 
 
 class Match:
@@ -94,3 +96,20 @@ class Match:
 def _exchange(recorded: Array, kept: Array, own: Array) -> None:
     kept[own] = recorded[own]
     recorded[:] = kept
+
+
+def outcome_rates(games: Sequence[Episode]) -> dict[str, float]:
+    counts = Counter(
+        "timeout" if game.timed_out else "win" if game.score > 0 else "loss" if game.score < 0 else "draw"
+        for game in games
+    )
+    return {f"{outcome}_rate": counts[outcome] / len(games) for outcome in _OUTCOMES}
+
+
+def rates_among(scores: Mapping[str, float]) -> dict[str, float]:
+    return {f"{outcome}_rate": scores[f"{outcome}_rate"] for outcome in _OUTCOMES if f"{outcome}_rate" in scores}
+
+
+def describe_rates(rates: Mapping[str, float], opponent: str) -> str:
+    shares = ", ".join(f"{rates[f'{outcome}_rate']:.1%} {plural}" for outcome, plural in _OUTCOMES.items())
+    return f"Against {opponent}: {shares}."

@@ -10,7 +10,7 @@ from rltrain import DirectSampler, DirectSamplerCore, RltrainError
 from rltrain.envs.builders import GymEnvs
 from rltrain.envs.pettingzoo import PettingZooEnvs
 from rltrain.run.envs import build_opponent
-from rltrain.sampler.hooks import StepsHook
+from rltrain.sampler.direct import StepsHook
 from rltrain.sampler.random_play import random_legal_actions
 
 DECKS = ["starter_deck_ws02_v1"] * 2

@@ -8,7 +8,7 @@ from rltrain import DirectSampler, DirectSamplerCore, ReplayBuffer, load_policy
 from rltrain.envs.builders import GymEnvs
 from rltrain.networks.normalizer import Normalizer
 from rltrain.replay.rollout import RolloutBuffer
-from rltrain.sampler.hooks import StepsHook
+from rltrain.sampler.direct import StepsHook
 from rltrain.sampler.random_play import random_legal_actions
 from rltrain.utils.errors import EnvError
 
