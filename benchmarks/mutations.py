@@ -17,6 +17,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 BY_HAND = "tests/agents/test_by_hand.py"
+RULES = "tests/agents/test_rules.py"
+MEMORY = "tests/agents/test_memory.py -k gradient"
 CROSSQ = "tests/agents/test_crossq.py"
 ROLLOUT = "tests/replay/test_rollout.py"
 PRIORITIES = "tests/replay/test_priorities.py -k 'not cliffwalk and not cpu and not cuda'"
@@ -36,14 +38,17 @@ BREAKS = [
     ("data: keeps an unknown next state", "datasets/table.py", "self._is_kept &= ~lost", "pass", READING),
     ("data: forgets earlier frames", "datasets/blocks.py", "None if has_ended else", "None if True else", READING),
     ("data: the share is the other part's", "replay/mixed.py", "round(self._share * n)", "round((1 - self._share) * n)", OFFLINE),
-    ("data: no imitation", "agents/auto.py", "importance * batch.is_logged * gaps", "importance * 0 * gaps", OFFLINE),
+    ("data: no imitation", "agents/auto.py", "importance * batch.is_logged", "importance * 0", OFFLINE),
     ("iql: the lower expectile", "learning/losses.py", "errors > 0, expectile", "errors < 0, expectile", OFFLINE),
     ("hindsight: the old goal's end stands", "replay/hindsight.py", "ends[ended] |= ~old_ends", "ends[ended] = True", ORACLE),
     ("hindsight: the old n-step return's last state", "replay/hindsight.py", "frames[len(arrays.indices) + rows] = last_frames", "pass", ORACLE),
+    ("rules: the target critic selects", "learning/rules.py", "q_selector.advantages", "q.advantages", RULES),
+    ("rules: errors count alike", "learning/rules.py", "importance / (scale + _LEAST_ERROR_SCALE)", "importance", RULES),
+    ("rules: the memory gets one loss of two", "learning/recurrent.py", "sum(gradients[1:], gradients[0])", "gradients[0]", MEMORY),
     ("SAC takes the higher critic", "agents/sac.py", ".amin(", ".amax(", BY_HAND),
     ("TD3 takes the higher critic", "agents/td3.py", ".amin(", ".amax(", BY_HAND),
     ("CrossQ takes the higher critic", "agents/crossq.py", ".amin(", ".amax(", BY_HAND),
-    ("entropy bonus negated", "agents/soft.py", "actions, -state[", "actions, state[", BY_HAND),
+    ("entropy bonus negated", "agents/sac.py", "actions, -state[", "actions, state[", BY_HAND),
     ("Munchausen bonus negated", "agents/iqn.py", '+ hyper["munchausen_scale"]', '- hyper["munchausen_scale"]', BY_HAND),
     ("no PPO clipping", "agents/ppo.py", "torch.where(gains <= clipped_gains, gains, clipped_gains)", "gains", BY_HAND),
     ("no TD3 smoothing", "agents/td3.py", "+ smoothing", "", BY_HAND),
@@ -72,11 +77,11 @@ BREAKS = [
     ("sampler: scores carry over", "sampler/episodes.py", "self.scores[row] = 0", "pass", SAMPLER),
     ("sampler: a pause loses the round", "sampler/direct.py", "if not self._in_round:", "if True:", SAMPLER),
 
-    ("normalizer: no clipping", "networks/normalizer.py", ".clamp(-self.clip, self.clip)\n", "\n", NORMALIZER),
+    ("normalizer: no clipping", "networks/normalizer.py", ".clamp(-self.clip, self.clip)", "", NORMALIZER),
     ("normalizer: the log loses its sign", "networks/normalizer.py", "batch.sign() * ", "", NORMALIZER),
     ("normalizer: variance ignores the mean's move", "networks/normalizer.py", " - shift**2", "", NORMALIZER),
-    ("normalizer: returns cross a termination", "networks/normalizer.py", "block.terminated[step]", "False", NORMALIZER),
-    ("normalizer: dropped steps end a return", "networks/normalizer.py", "block.dropped[step], running", "block.dropped[step], 0", NORMALIZER),
+    ("normalizer: returns cross a termination", "networks/normalizer.py", "block.terminated[steps]", "False", NORMALIZER),
+    ("normalizer: dropped steps end a return", "networks/normalizer.py", "block.is_regular or ~is_dropped", "True", NORMALIZER),
     ("normalizer: a rare reward is huge", "networks/normalizer.py", "largest / _LARGEST_SCALED_RETURN", "0", NORMALIZER),
 ]  # fmt: skip
 
