@@ -5,7 +5,7 @@ from importlib import import_module
 
 import yaml
 
-from rltrain.config.catalogue import CONF
+from rltrain.config import CONF
 from rltrain.logs.messages import show_messages
 from rltrain.system.signals import Stopped
 from rltrain.system.terminal import outlive_closed_output

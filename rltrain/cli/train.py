@@ -9,8 +9,8 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 from rltrain.config.arguments import quoted, tidy
+from rltrain.config.composed import overridden
 from rltrain.config.hydra_app import run_hydra
-from rltrain.config.resumed import overridden
 from rltrain.run.job import run_job, run_single
 from rltrain.storage.folder import RunFolder
 from rltrain.storage.manifest import Job, Manifest

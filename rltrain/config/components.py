@@ -82,18 +82,19 @@ class Component:
     def get(self, name: str, default: Any = None) -> Any:
         return self.arguments.get(name, default)
 
-    def updated(self, **arguments: Any) -> Self:
+    def updated(self, /, **arguments: Any) -> Self:
         return replace(self, arguments=frozen({**self.arguments, **thawed(arguments)}))
 
     def without(self, *names: str) -> Self:
         return replace(self, arguments=frozen({k: v for k, v in self.arguments.items() if k not in names}))
 
-    def without_leftovers(self, names: Collection[str]) -> Self:
-        """`names` are settings of the built-in class. A user's class loses those that it does without."""
+    def without_leftovers(self, names: Collection[str], typed_keys: Collection[str] = ()) -> Self:
+        """Drops the built-in class's settings, `names`, where a user's class has no use for them and none was typed."""
         if self.is_built_in:
             return self
         parameters, _ = parameters_of(self.cls)
-        return self.without(*(name for name in names if _does_without(parameters.get(name), self.get(name))))
+        untyped = (name for name in names if f"{self.key}.{name}" not in typed_keys or self.get(name) is None)
+        return self.without(*(name for name in untyped if _has_no_use_for(parameters.get(name), self.get(name))))
 
     def checked(
         self, supplied: Collection[str] = (), undecided: Mapping[str, Any] = {}, unchecked: Collection[str] = ()
@@ -107,14 +108,15 @@ class Component:
         parameters, _ = parameters_of(target)
         names = [name for name in self.arguments if not _is_directive(name)]
         check_names(self.key, self.target, target, names, supplied, unchecked)
-        # A user's annotations may be looser than they look.
-        is_strict = self.is_built_in or _extends_an_agent(target)
+        # A user's class may accept more than its annotations say, so a mismatch is refused only for ours and for agents.
+        modules = (base.__module__ for base in getattr(target, "__mro__", ()))
+        is_strict = self.is_built_in or any(name.startswith(("rltrain.agents", "rltrain.learning")) for name in modules)
         cleaned = {}
         for name in names:
             key, value = f"{self.key}.{name}", thawed(self.arguments[name])
             if name in parameters and name not in unchecked and undecided.get(key, ...) != value:
                 cleaned[name] = _clean_value(key, value, parameters[name].annotation, is_strict, undecided)
-        return replace(self, arguments=frozen({**self.arguments, **cleaned}))
+        return self.updated(**cleaned)
 
     def factory(self) -> Callable[..., Any]:
         """The constructor with its arguments filled in. Of further keywords, it passes on those that the class takes."""
@@ -139,8 +141,12 @@ class Component:
     def naming_errors(self) -> Iterator[None]:
         """Makes a failure name the config key that led to it."""
         try:
-            with errors_under(self.key):
-                yield
+            yield
+        except SettingError as error:
+            if "." in error.key:
+                raise
+            # A constructor knows only its argument's name.
+            raise SettingError(f"{self.key}.{error.key}", error.problem) from None
         except (RltrainError, OSError):
             raise
         except Exception as error:
@@ -160,17 +166,6 @@ def _unbox(box: SimpleNamespace) -> Any:
 
 def _is_directive(name: str) -> bool:
     return str(name).startswith("_") and name.endswith("_")
-
-
-@contextlib.contextmanager
-def errors_under(section: str) -> Iterator[None]:
-    """Extends the argument's name in a `SettingError` to its full key."""
-    try:
-        yield
-    except SettingError as error:
-        if "." in error.key:
-            raise
-        raise SettingError(f"{section}.{error.key}", error.problem) from None
 
 
 def check_names(
@@ -212,11 +207,10 @@ def _clean_value(key: str, value: Any, annotation: Any, is_strict: bool, undecid
         nested = Component.from_dict(key, value)
         return (nested if nested.get("_partial_") else nested.checked(undecided=undecided)).to_dict()
     if is_reference(value):
+        # A variable holds text, which has to be decoded where a number is wanted.
         text = value_of(key, value)
-        is_number = isinstance(text, str) and isinstance(
-            _clean_value(key, text, annotation, is_strict, {}), int | float
-        )
-        return f"${{oc.decode:{value}}}" if is_number else value
+        wanted = _clean_value(key, text, annotation, is_strict, {}) if isinstance(text, str) else None
+        return f"${{oc.decode:{value}}}" if isinstance(wanted, int | float) else value
     try:
         cleaned = check(key, value, annotation)
     except SettingError:
@@ -226,12 +220,8 @@ def _clean_value(key: str, value: Any, annotation: Any, is_strict: bool, undecid
     return cleaned.value if isinstance(cleaned, enum.Enum) else cleaned
 
 
-def _does_without(parameter: inspect.Parameter | None, value: Any) -> bool:
+def _has_no_use_for(parameter: inspect.Parameter | None, value: Any) -> bool:
+    """Whether the class lacks the parameter, or has a default of its own for a value that was left open."""
     if parameter is None or parameter.default is inspect.Parameter.empty:
         return parameter is None
     return value is None or (value == "auto" and parameter.default is not None)
-
-
-def _extends_an_agent(target: Any) -> bool:
-    bases = getattr(target, "__mro__", ())
-    return any(base.__module__.startswith(("rltrain.agents", "rltrain.learning")) for base in bases)

@@ -1,4 +1,4 @@
-"""Turns Hydra's output into plain values, and catches the mistakes that its composition lets pass."""
+"""Turns Hydra's output, or a saved config with overrides, into plain values, and catches what Hydra lets pass."""
 
 import re
 from collections.abc import Callable, Collection
@@ -6,16 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from hydra.conf import HydraConf
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rltrain.config.catalogue import CONF
-from rltrain.config.hydra_errors import explain
+from rltrain.config import CONF
+from rltrain.config.arguments import HYDRA_ERRORS, explain
 from rltrain.config.schema import SECTIONS
-from rltrain.config.secrets import resolved
+from rltrain.config.secrets import escaped, is_reference, resolved
 from rltrain.storage.migrations.configs import migrate_config
 from rltrain.utils.errors import SettingError, suggest
-from rltrain.utils.trees import walk
+from rltrain.utils.trees import map_text, walk
 from rltrain.utils.users_code import hash_of, shown_name
 
 
@@ -31,15 +32,18 @@ def plain_config(composed: DictConfig) -> dict[str, Any]:
     for key in re.findall(r"\$\{(\w[\w.]*)\}", unresolved):
         if OmegaConf.select(composed, key) == "auto" == OmegaConf.select(OmegaConf.load(CONF / "agent/auto.yaml"), key):
             raise SettingError(key, "another key refers to it, but auto has no value until the env is built. Set it.")
-    # A top-level key of the user's own has served its purpose if another key refers to it.
+    # A user may define a top-level key only so that other keys can refer to it. It is dropped, and not refused as unused.
     return {key: value for key, value in config.items() if key in SECTIONS or f"${{{key}" not in unresolved}
 
 
 def checked_config(composed: DictConfig, context: HydraConf, typed: Collection[str]) -> dict[str, Any]:
     config = plain_config(composed)
     _check_choices(config, context, typed)
-    if _has_only_tuned_priorities(config, context, typed):
-        return config | {"buffer": {name: value for name, value in config["buffer"].items() if name != "per"}}
+    if (name := tuned_name(context)) and not any(key.startswith("buffer.per") for key in typed):
+        tuned = OmegaConf.select(OmegaConf.load(_tuned_options(context)[name]), "buffer.per")
+        # If the section has nothing but the tuned file's keys, they were merged into a buffer that has no priorities.
+        if tuned and tuned == config["buffer"].get("per"):
+            del config["buffer"]["per"]
     return config
 
 
@@ -49,32 +53,24 @@ def tuned_name(context: HydraConf) -> str | None:
     return name if name != "none" and name in _tuned_options(context) else None
 
 
-def _has_only_tuned_priorities(config: dict[str, Any], context: HydraConf, typed: Collection[str]) -> bool:
-    """Whether a tuned file's `buffer.per` keys have been merged into a buffer that has no priorities."""
-    name = tuned_name(context)
-    if not name or any(key.startswith("buffer.per") for key in typed):
-        return False
-    tuned = OmegaConf.select(OmegaConf.load(_tuned_options(context)[name]), "buffer.per")
-    return bool(tuned and tuned == config["buffer"].get("per"))
-
-
 def _check_choices(config: dict[str, Any], context: HydraConf, typed: Collection[str]) -> None:
     choices, options = context.runtime.choices, _tuned_options(context)
     if "tuned" in typed and choices.get("tuned") not in options:
         name = choices.get("tuned", "")
         raise SettingError("tuned", f"there is no option {name}.{suggest(name, options) or ' Use agent/env, or none.'}")
     env = config.get("env")
-    if choices.get("env") == "cartpole" and "env" not in typed and isinstance(env, dict) and env["id"] != "CartPole-v1":
+    # A user's own builder may take no id.
+    name = env.get("id", env.get("_target_")) if isinstance(env, dict) else "CartPole-v1"
+    if choices.get("env") == "cartpole" and "env" not in typed and name != "CartPole-v1":
         raise SettingError(
             "env.id",
-            f"{env['id']} would train with CartPole's settings and early stop. Add env=gym, or "
+            f"{name} would train with CartPole's settings and early stop. Add env=gym, or "
             "`- override /env: gym` to your file's defaults.",
         )
 
 
 def _tuned_options(context: HydraConf) -> dict[str, Path]:
-    sources = [CONF, *(Path(source.path) for source in context.runtime.config_sources if source.schema == "file")]
-    folders = [source / "tuned" for source in sources]
+    folders = [source / "tuned" for source in (CONF, *_own_folders(context))]
     return {
         file.relative_to(folder).with_suffix("").as_posix(): file
         for folder in folders
@@ -101,6 +97,46 @@ def _own_files(context: HydraConf) -> list[Path]:
         context.job.config_name or "",
         *(f"{group.partition('@')[0]}/{name}" for group, name in context.runtime.choices.items()),
     ]
-    folders = [Path(source.path) for source in context.runtime.config_sources if source.schema == "file"]
-    files = (folder / f"{name.removesuffix('.yaml')}.yaml" for folder in folders for name in chosen)
+    files = (folder / f"{name.removesuffix('.yaml')}.yaml" for folder in _own_folders(context) for name in chosen)
     return [file for file in files if file.is_file()]
+
+
+def _own_folders(context: HydraConf) -> list[Path]:
+    return [Path(source.path) for source in context.runtime.config_sources if source.schema == "file"]
+
+
+def overridden(saved: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
+    """For `resume` and `eval`, since Hydra does not compose a saved config again."""
+    # Stored text is literal, apart from references to environment variables.
+    config = OmegaConf.create(map_text(lambda _, text: text if is_reference(text) else escaped(text), saved))
+    try:
+        for override in OverridesParser.create().parse_overrides(overrides):
+            key, value = override.key_or_group, override.value()
+            if override.is_sweep_override() or override.is_delete():
+                raise SettingError(key, "resume takes one value for each key.")
+            if (CONF / key).is_dir():
+                _switch_group(config, key, value)
+            else:
+                OmegaConf.update(config, key, value)
+        return resolved(config)
+    except HYDRA_ERRORS as error:
+        raise explain(error, overrides) from None
+
+
+def _switch_group(config: Any, group: str, option: Any) -> None:
+    if group == "logger":
+        is_list = isinstance(option, list)
+        config.logger = {name: _option(group, name) for name in option} if is_list else _option(group, option)
+    elif group != "sampler":
+        raise SettingError(group, "cannot change in the middle of a run. Start a new one with trainer.init_from.")
+    elif (_option(group, option).mode == "ray") != (config.sampler.mode == "ray"):
+        raise SettingError(group, "cannot change to or from ray. Start a new run with trainer.init_from.")
+    else:
+        config.sampler.mode, config.sampler.num_workers = option, None
+
+
+def _option(group: str, name: Any) -> Any:
+    options = [file.stem for file in (CONF / group).glob("[!_]*.yaml")]
+    if name not in options:
+        raise SettingError(group, f"there is no option {name}.{suggest(str(name), options)}")
+    return OmegaConf.load(CONF / group / f"{name}.yaml")

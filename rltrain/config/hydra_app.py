@@ -28,8 +28,7 @@ from hydra.utils import instantiate
 from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf
 
-from rltrain.config.arguments import check_grid, config_flags
-from rltrain.config.hydra_errors import HYDRA_ERRORS, explain
+from rltrain.config.arguments import HYDRA_ERRORS, check_grid, config_flags, explain
 from rltrain.utils.overrides import typed_values
 from rltrain.utils.trees import walk
 

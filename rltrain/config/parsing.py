@@ -1,7 +1,7 @@
 """Turns Hydra's output into a requested `Config`, and refuses all that is wrong with it before an env is built."""
 
 import logging
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -76,7 +76,7 @@ def parse(raw: Mapping[str, Any], typed_keys: Collection[str] = ()) -> Config:
     config = replace(config, data=_data(config, typed_keys))
     if config.on_ray:
         require_extra("ray", "sampler", "ray")
-    _warn_of_idle_keys(config, typed_keys)
+    _warn_of_unused_keys(config, typed_keys)
     return config
 
 
@@ -98,11 +98,6 @@ def _full_path(name: str) -> str:
     return str(Path(name).expanduser().absolute())
 
 
-def _untyped(component: Component, names: Iterable[str], typed_keys: Collection[str]) -> list[str]:
-    """A setting that the user typed is never dropped in silence."""
-    return [name for name in names if f"{component.key}.{name}" not in typed_keys or component.get(name) is None]
-
-
 def _sampler(sampler: SamplerSettings, typed_keys: Collection[str]) -> SamplerSettings:
     hook, workers = sampler.hook.checked(("steps_per_collect",)), sampler.num_workers or 0
     if not hasattr(hook.cls, "next_collect"):
@@ -122,7 +117,7 @@ def _agent(config: Config, typed_keys: Collection[str], undecided: Mapping[str, 
     agent = config.agent
     agent = agent.updated(**agent.cls.derived_settings(agent.arguments, bool(config.buffer.get("min_priority"))))
     built_in = {field.name for kind in BUILT_IN_AGENTS.values() for field in fields(kind)}
-    return agent.without_leftovers(_untyped(agent, built_in, typed_keys)).checked((*_SPACES, "network"), undecided)
+    return agent.without_leftovers(built_in, typed_keys).checked((*_SPACES, "network"), undecided)
 
 
 def _network(network: NetworkConfig, typed_keys: Collection[str], undecided: Mapping[str, Any]) -> NetworkConfig:
@@ -132,9 +127,9 @@ def _network(network: NetworkConfig, typed_keys: Collection[str], undecided: Map
     if network.get("activation") == AUTO and not is_encoder:
         # Only an Encoder is known to take an activation by its name.
         network = network.updated(activation=None)
-    kept = network.without_leftovers(_untyped(network, list(parameters_of(Encoder)[0])[1:], typed_keys))
+    kept = network.without_leftovers(list(parameters_of(Encoder)[0])[1:], typed_keys)
     lost = [f"network.{k}" for k, value in network.arguments.items() if value is not None and k not in kept.arguments]
-    # A subclass that takes **kwargs looks as if it got every setting of Encoder.
+    # The author of a subclass that takes **kwargs expects every setting of Encoder to reach it.
     if lost and is_encoder and parameters_of(network.cls)[1]:
         log.warning("%s is ignored: %s has no such argument.", ", ".join(lost), network.name)
     return kept.updated(**kept.for_constructor.checked(network.first_parameter, undecided).arguments)
@@ -232,8 +227,8 @@ def _data(config: Config, typed_keys: Collection[str]) -> DataSettings:
     return replace(data, source=str(path), hash=found, updates=updates if data.updates is None else data.updates)
 
 
-def _warn_of_idle_keys(config: Config, typed_keys: Collection[str]) -> None:
-    """These are not refused, since a sweep over a switch has to set them for both sides."""
+def _warn_of_unused_keys(config: Config, typed_keys: Collection[str]) -> None:
+    """These are not refused, since a sweep that turns a feature on and off passes its keys to every job."""
     idle = config.agent.cls.idle_keys(config.agent.arguments)
     if config.optimizer.name not in ("Adam", "AdamW"):
         idle["agent.adam_epsilon"] = "with this optimizer"

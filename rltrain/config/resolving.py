@@ -1,8 +1,7 @@
 """Decides every setting that a requested config leaves open. The result is stored, and a resumed run reuses it."""
 
+import contextlib
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from rltrain.config.conflicts import HINDSIGHT, conflicts_in, refuse_conflicts
@@ -10,43 +9,45 @@ from rltrain.config.parsing import BUILT_IN_AGENTS
 from rltrain.config.schema import AUTO, REMOVED, Config
 from rltrain.specs.spaces import EnvSpec
 from rltrain.utils.errors import SettingError
+from rltrain.utils.trees import descend
 
 log = logging.getLogger(__name__)
 
-# About where a cold compile pays for itself within one run.
+# With about this many updates, compiling saves a run more time than it takes with an empty cache.
 _UPDATES_WORTH_COMPILING = 3000
 _GAME_DEFAULTS = {"opponent": "self", "eval_opponent": "random", "timeout_reward": -1.0}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Facts:
-    """What resolving needs besides the config. A new run needs a `spec`, and a resumed one its `saved` config."""
+def resolve(
+    requested: Config, spec: EnvSpec | None = None, saved: Config | None = None, goal_problem: str | None = None
+) -> Config:
+    """A new run needs the `spec` of its env or its data, and a resumed one its `saved` config.
 
-    spec: EnvSpec | None = None
-    """The env's, or with no env, the data's."""
-    saved: Config | None = None
-    goal_problem: str | None = None
-    """Why this env's goals cannot be relabelled."""
-
-
-def resolve(requested: Config, facts: Facts) -> Config:
-    if facts.spec:
-        _check_fits_env(requested, facts.spec)
-    config = _with_lengths(_with_auto_values(requested, facts), facts.saved)
-    config = _with_usable_hindsight(config, facts)
-    refuse_conflicts(config, facts.spec)
+    `goal_problem` is why this env's goals cannot be relabelled. Where hindsight cannot work, it is refused if the user
+    asked for it in a new run, and otherwise turned off.
+    """
+    if spec:
+        _check_fits_env(requested, spec)
+    config = _with_lengths(_with_auto_values(requested, spec, saved), saved)
+    conflicts = (f"it {error.problem}" for error in conflicts_in(config, spec) if error.key == HINDSIGHT.key)
+    if spec and config.buffer.hindsight and (problem := next(conflicts, goal_problem)):
+        if not (saved or HINDSIGHT.key in config.derived):
+            raise SettingError(HINDSIGHT.key, problem)
+        log.warning("Hindsight is off, since %s", problem)
+        config = config.updated({HINDSIGHT.key: None})
+    refuse_conflicts(config, spec)
     return config
 
 
-def _with_auto_values(config: Config, facts: Facts) -> Config:
+def _with_auto_values(config: Config, spec: EnvSpec | None, saved: Config | None) -> Config:
     agent, stored = config.agent.cls, config.to_dict()
     keys = [key for key in agent.auto_keys if _value_at(stored, key) == AUTO]
-    if facts.saved:
-        # A run that is older than a key behaved as the class's default does.
-        saved = facts.saved.to_dict()
-        values = {key: _value_at(saved, key) for key in keys}
+    if saved:
+        # A key that the saved run lacks is removed, since that run used the class's default.
+        earlier = saved.to_dict()
+        values = {key: _value_at(earlier, key) for key in keys}
     else:
-        chosen = agent.auto_settings(facts.spec, config.budget.schedule_length, bool(config.data.source))
+        chosen = agent.auto_settings(spec, config.budget.schedule_length, bool(config.data.source))
         values = {key: chosen[key] for key in keys}
     if config.device == AUTO:
         values["device"] = "cpu"
@@ -77,19 +78,6 @@ def _with_lengths(config: Config, saved: Config | None) -> Config:
     )
 
 
-def _with_usable_hindsight(config: Config, facts: Facts) -> Config:
-    """Where hindsight cannot work, it is refused if the user asked for it in a new run, and otherwise turned off."""
-    if not (facts.spec and config.buffer.hindsight):
-        return config
-    conflicts = (f"it {error.problem}" for error in conflicts_in(config, facts.spec) if error.key == HINDSIGHT.key)
-    if not (problem := next(conflicts, facts.goal_problem)):
-        return config
-    if not (facts.saved or HINDSIGHT.key in config.derived):
-        raise SettingError(HINDSIGHT.key, problem)
-    log.warning("Hindsight is off, since %s", problem)
-    return config.updated({HINDSIGHT.key: None})
-
-
 def _check_fits_env(config: Config, spec: EnvSpec) -> None:
     actions, kind, name = spec.action_space, spec.actions.kind, config.agent.name
     kinds = getattr(config.agent.cls, "action_kinds", (kind,))
@@ -107,8 +95,6 @@ def _check_fits_env(config: Config, spec: EnvSpec) -> None:
 
 
 def _value_at(stored: Any, key: str, default: Any = REMOVED) -> Any:
-    for name in key.split("."):
-        if not (isinstance(stored, Mapping) and name in stored):
-            return default
-        stored = stored[name]
-    return stored
+    with contextlib.suppress(KeyError, TypeError):
+        return descend(stored, tuple(key.split(".")))
+    return default

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Annotated, Any, Generic, Literal, Self, TypeVar, cast
+from typing import Annotated, Any, Literal, Self, TypeVar, cast
 
 from rltrain.config.components import Component, check_names, frozen, is_subclass, thawed
 from rltrain.utils.budget import Budget
@@ -21,6 +21,7 @@ from rltrain.utils.settings import (
     WorkerCount,
     check,
 )
+from rltrain.utils.trees import descend
 
 AUTO: Any = "auto"
 """In a requested config, this may stand for any of the agent's `auto_keys`. Fields are typed as they are once resolved."""
@@ -79,7 +80,7 @@ class TrainerSettings:
         return bool(self.eval_envs and self.eval_episodes)
 
     def replay_updates_by(self, env_steps: int) -> int:
-        # The nudge keeps 0.1 times 30 from rounding down to 2.
+        # Without the 1e-9, a product that float arithmetic puts just below a whole number would lose an update.
         return int(max(0, env_steps - (self.learning_starts or 0)) * (self.updates_per_step or 0) + 1e-9)
 
 
@@ -117,25 +118,17 @@ class DataSettings:
     """Of the source's files. Parsing fills it in, and from then on the run takes no other data."""
 
 
-class _Argument(Generic[S]):
-    """A typed attribute for a component's argument that rltrain reads too. A user's own class may lack it."""
-
-    def __init__(self, default: S) -> None:
-        self._default = default
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, component: Component, owner: type) -> S:
-        return cast(S, component.get(self._name, self._default))
+def _argument(name: str, default: Any = None) -> Any:
+    """An attribute for a component's argument that rltrain reads too. A user's own class may lack it."""
+    return property(lambda component: component.get(name, default))
 
 
 class EnvConfig(Component):
-    id = _Argument[str | None](None)
-    frame_stack = _Argument[int](1)
-    max_episode_steps = _Argument[int | None](None)
-    action_bounds = _Argument[Sequence[float] | None](None)
-    drop_keys = _Argument[Sequence[str]](())
+    id: str | None = _argument("id")
+    frame_stack: int = _argument("frame_stack", 1)
+    max_episode_steps: int | None = _argument("max_episode_steps")
+    action_bounds: Sequence[float] | None = _argument("action_bounds")
+    drop_keys: Sequence[str] = _argument("drop_keys", ())
 
     @property
     def wrappers(self) -> list[Component]:
@@ -147,7 +140,7 @@ class EnvConfig(Component):
 
 
 class BufferConfig(Component):
-    hindsight = _Argument[float | None](None)
+    hindsight: float | None = _argument("hindsight")
     """The share of each batch whose goals are relabelled."""
 
     @property
@@ -212,12 +205,10 @@ class Config:
     def to_dict(self) -> dict[str, Any]:
         """The form that is stored, with every key. It shares nothing with this config."""
         sections = {name: getattr(self, name) for name in SECTIONS if name != "logger"}
-        sections |= {name: vars(sections[name]) for name in ("sampler", "data", "trainer")}
-        sections["sampler"] = self.sampler.constructor.to_dict() | sections["sampler"]
-        del sections["sampler"]["constructor"]
+        sections |= {name: dict(vars(sections[name])) for name in ("sampler", "data", "trainer")}
+        sections["sampler"] = sections["sampler"].pop("constructor").to_dict() | sections["sampler"]
         named = {logger.key.partition(".")[2]: logger for logger in self.loggers}
-        stored: dict[str, Any] = thawed({**sections, "logger": named.get("", named), **self.labels})
-        return stored | {"derived": list(self.derived)}
+        return dict(thawed({**sections, "logger": named.get("", named), **self.labels, "derived": self.derived}))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.from_dict, (self.to_dict(),)
@@ -227,9 +218,7 @@ class Config:
         raw = self.to_dict()
         for key, value in changes.items():
             *path, name = key.split(".")
-            section = raw
-            for step in path:
-                section = section[step]
+            section = descend(raw, tuple(path))
             section[name] = thawed(value)
             if value is REMOVED:
                 del section[name]

@@ -18,7 +18,7 @@ from omegaconf.resolvers import oc
 
 from rltrain.utils.errors import SettingError
 from rltrain.utils.redaction import register_secret
-from rltrain.utils.trees import TreePath, map_text
+from rltrain.utils.trees import TreePath, descend, map_text
 
 log = logging.getLogger(__name__)
 
@@ -138,7 +138,7 @@ def _finish_reference(config: DictConfig, path: TreePath, text: str) -> Any:
     if not _is_argument(path):
         return value_of(key, reference)
     if all(name in os.environ for name in variables_in(reference)):
-        expected = functools.reduce(lambda node, step: node[step], path, config)
+        expected = descend(config, path)
         if not is_reference(reference) or repr(value_of(key, reference)) != repr(_plain(expected)):
             raise SettingError(key, "cannot be stored without its variable's value. Use ${oc.env:NAME} directly.")
     return reference

@@ -4,7 +4,6 @@ import functools
 import hashlib
 import importlib.util
 import re
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from rltrain.datasets.minari_format import MinariDataSet, folder_of_id
 from rltrain.datasets.npz import open_npz
 from rltrain.datasets.table import ReadRules
 from rltrain.utils.errors import SettingError, suggest
-from rltrain.utils.imports import require_extra
+from rltrain.utils.imports import install_command, require_extra
 
 
 def locate_source(name: str) -> Path:
@@ -32,15 +31,10 @@ def locate_source(name: str) -> Path:
     for folder in (path / "data", path):
         if (folder / "metadata.json").is_file():
             return folder
-    hint = f" To fetch it, run: {_download_command(name)}" if is_id else ""
+    # Minari downloads from Hugging Face, whose client is an extra of its own.
+    install = "" if importlib.util.find_spec("huggingface_hub") else f"{install_command('minari[hf]')} && "
+    hint = f" To fetch it, run: {install}minari download {name}" if is_id else ""
     raise SettingError(KEY, f"there is no Minari data set in {path}.{hint}")
-
-
-def _download_command(name: str) -> str:
-    """Minari downloads from Hugging Face, whose client is an extra of its own."""
-    python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
-    install = "" if importlib.util.find_spec("huggingface_hub") else f'{python} -m pip install "minari[hf]" && '
-    return f"{install}minari download {name}"
 
 
 def hash_of_source(path: Path) -> str:

@@ -12,7 +12,7 @@ import torch
 
 from rltrain.backends.executor import Executor
 from rltrain.config.comparing import settings_of
-from rltrain.config.resolving import Facts, resolve
+from rltrain.config.resolving import resolve
 from rltrain.config.schema import Config, RaySettings
 from rltrain.config.secrets import comparison_tags
 from rltrain.datasets.dataset import DataSet
@@ -164,7 +164,7 @@ def _open(
         has_masks = data.has_masks
     saved = Config.from_dict(checkpoint["config"]) if checkpoint else None
     problem = goal_problem(core, requested.env.frame_stack) if core and requested.buffer.hindsight else None
-    config = resolve(requested, Facts(spec=spec, saved=saved, goal_problem=problem))
+    config = resolve(requested, spec, saved, problem)
     rule = None
     if core and config.buffer.hindsight:
         is_optional = bool(saved) or "buffer.hindsight" in config.derived

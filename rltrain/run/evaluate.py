@@ -11,8 +11,8 @@ import torch
 
 from rltrain.backends.executor import Executor
 from rltrain.config.components import thawed
+from rltrain.config.composed import overridden
 from rltrain.config.parsing import opponent_name, parse_env
-from rltrain.config.resumed import overridden
 from rltrain.config.schema import Config
 from rltrain.config.secrets import revealed, warn_of_changed_variables
 from rltrain.policy.loading import read_policy

@@ -177,10 +177,10 @@ class _Runner:
         self, requested: Config, saved: dict[str, Any], checkpoint: dict[str, Any] | None, watch: TaskWatch
     ) -> bool:
         """Whether the saved run has done what is requested, with a score that is current. Raises if it cannot go on."""
-        from rltrain.config.resolving import Facts, resolve
+        from rltrain.config.resolving import resolve
         from rltrain.run.announcements import describe_score
 
-        config = resolve(requested, Facts(saved=Config.from_dict(saved))).to_dict()
+        config = resolve(requested, saved=Config.from_dict(saved)).to_dict()
         summary = self.folder.summary()
         warn_of_changed_variables(config, summary.get("provenance", {}))
         step, _ = clock_of(checkpoint["policy"] if checkpoint else summary)

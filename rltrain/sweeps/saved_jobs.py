@@ -9,7 +9,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, flag_override
 
 from rltrain.config.comparing import check_same_run, goal_of
-from rltrain.config.resumed import overridden
+from rltrain.config.composed import overridden
 from rltrain.config.schema import Config
 from rltrain.storage.manifest import Manifest
 from rltrain.storage.task import evaluation_settings

@@ -12,8 +12,8 @@ from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from omegaconf import DictConfig, OmegaConf
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
+from rltrain.config import CONF
 from rltrain.config.arguments import check_grid
-from rltrain.config.catalogue import CONF
 from rltrain.utils.errors import SettingError
 
 

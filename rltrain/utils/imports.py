@@ -42,12 +42,16 @@ _NEWEST_PYTHON = {"box2d": (3, 13), "weiss": (3, 12)}
 
 def require_extra(extra: str, key: str, subject: str) -> None:
     if not all(map(importlib.util.find_spec, _EXTRA_MODULES[extra])):
-        # This Python's own pip, which takes the extra's list from the rltrain that is installed.
-        python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
-        command = f'{python} -m pip install "rltrain[{extra}]"'
+        command = install_command(f"rltrain[{extra}]")
         newest = _NEWEST_PYTHON.get(extra)
         limit = f", and Python 3.{newest[1]} or older" if newest and sys.version_info[:2] > newest else ""
         raise SettingError(key, f"{subject} needs the {extra} extra{limit}. Run: {command}")
+
+
+def install_command(requirement: str) -> str:
+    """It names this Python's own pip, which takes an extra's list from the package that is installed."""
+    python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+    return f'{python} -m pip install "{requirement}"'
 
 
 @functools.cache

@@ -112,7 +112,8 @@ def _first_match(value: Any, alternatives: Sequence[Any]) -> Any:
 
 def _number(value: Any, kind: type, bounds: Range | None = None) -> Any:
     # A count's upper bound is mentioned only if the value exceeds it.
-    shown = replace(bounds, high=math.inf) if bounds and bounds.high > 1 and not _exceeds(value, bounds) else bounds
+    is_too_high = bounds and isinstance(value, int | float) and value > bounds.high
+    shown = replace(bounds, high=math.inf) if bounds and bounds.high > 1 and not is_too_high else bounds
     wanted = _MismatchError(f"{'a whole' if kind is int else 'a finite'} number {shown or ''}".strip())
     if isinstance(value, bool) or not isinstance(value, numbers.Real | str):
         raise wanted
@@ -127,10 +128,6 @@ def _number(value: Any, kind: type, bounds: Range | None = None) -> Any:
     if not number.is_integer():
         raise wanted
     return int(value) if isinstance(value, numbers.Integral) else int(number)
-
-
-def _exceeds(value: Any, bounds: Range) -> bool:
-    return isinstance(value, int | float) and value > bounds.high
 
 
 def _choice(value: Any, choices: Mapping[str, Any]) -> Any:

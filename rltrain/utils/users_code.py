@@ -35,7 +35,7 @@ def is_library_file(file: str) -> bool:
 def is_users_file(file: str) -> bool:
     """A package that the user installed counts as theirs."""
     is_standard = file.startswith(("<frozen", sysconfig.get_path("stdlib"))) and "-packages" not in file
-    # It puts functions of its own into `typing`, which some releases of torch call during an update.
+    # typing_extensions puts functions of its own into `typing`, which some releases of torch call during an update.
     is_backport = os.path.basename(file) == "typing_extensions.py"
     return not (is_standard or is_backport or is_library_file(file))
 

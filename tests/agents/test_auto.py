@@ -11,7 +11,7 @@ from support import CPU, composed, flat
 
 from rltrain import Encoder
 from rltrain.config.parsing import parse
-from rltrain.config.resolving import Facts, resolve
+from rltrain.config.resolving import resolve
 from rltrain.networks.noise import Noise
 from rltrain.policy.loading import read_policy
 from rltrain.policy.models import build_model, describe_model
@@ -26,7 +26,7 @@ HYBRID = spaces.Dict(litres=spaces.Box(0, 8, (1,)), supplier=spaces.Discrete(2))
 def model_for(actions, *overrides):
     spec = EnvSpec(OBSERVATIONS, actions)
     config = composed("agent=auto", "tuned=none", "network.hidden=[8]", *overrides)
-    config = resolve(config, Facts(spec=spec))
+    config = resolve(config, spec)
     return build_model(describe_model(config, spec, True), spec, CPU)
 
 
@@ -122,8 +122,8 @@ def test_clipped_double_q_applies_for_its_fraction_of_the_run(fraction, expected
 
 def test_a_setting_that_is_typed_overrules_its_default():
     def resolved(*overrides):
-        facts = Facts(spec=EnvSpec(OBSERVATIONS, spaces.Box(-1, 1, (6,))))
-        config = resolve(composed("agent=auto", "tuned=none", *overrides), facts)
+        spec = EnvSpec(OBSERVATIONS, spaces.Box(-1, 1, (6,)))
+        config = resolve(composed("agent=auto", "tuned=none", *overrides), spec)
         return config.network.get("layer_norm"), config.agent.get("gamma"), "agent.gamma" in config.derived
 
     assert resolved() == resolved("agent.gamma=null", "buffer=uniform") == (False, 0.99, True)

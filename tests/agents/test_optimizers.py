@@ -4,7 +4,7 @@ from gymnasium import spaces
 from support import AGENTS, DISCRETE, composed, random_batch, updater_for
 from torch import nn
 
-from rltrain.config.resolving import Facts, resolve
+from rltrain.config.resolving import resolve
 from rltrain.learning.agent import LearningRateSchedule
 from rltrain.learning.optimizers import OptimizerSettings, TorchOptimizer, initial_moments
 from rltrain.networks.functional import Network
@@ -66,7 +66,7 @@ def test_every_agent_obeys_the_group(agent):
         composed(f"agent={agent}", "tuned=none", "network.hidden=[8]", "optimizer=sgd"),
         SPECS[agent in DISCRETE],
     )
-    model = new_model(resolve(config, Facts(spec=spec)), spec, False, "cpu", None)
+    model = new_model(resolve(config, spec), spec, False, "cpu", None)
     updater = updater_for(model, random_batch(model))
     for step in range(3):
         updater.update(0, step)

@@ -8,7 +8,7 @@ import pytest
 import yaml
 from support import composed, tiny
 
-from rltrain.config.catalogue import CONF
+from rltrain.config import CONF
 
 EAGER = "trainer.compile=eager"
 BRIEF = f"{EAGER} trainer.total_steps=44"

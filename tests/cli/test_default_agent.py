@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from rltrain.config.catalogue import CONF
+from rltrain.config import CONF
 from rltrain.storage.manifest import Manifest
 from rltrain.sweeps.supervisor import Supervisor
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from omegaconf import OmegaConf
 from support import USER
 
-from rltrain.config.catalogue import CONF
+from rltrain.config import CONF
 
 GROUPS = ("agent", "buffer", "sampler", "network", "optimizer", "logger")
 

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 from support import composed
 
+from rltrain.config.composed import overridden
 from rltrain.config.parsing import parse
-from rltrain.config.resumed import overridden
 from rltrain.system.shell import quote
 from rltrain.training.loop import Trainer
 from rltrain.utils.errors import SettingError

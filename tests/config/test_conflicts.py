@@ -11,7 +11,7 @@ from support import composed
 from rltrain import ReplayBuffer
 from rltrain.config import conflicts
 from rltrain.config.parsing import parse
-from rltrain.config.resolving import Facts, resolve
+from rltrain.config.resolving import resolve
 from rltrain.specs.spaces import EnvSpec
 from rltrain.utils.errors import SettingError
 
@@ -78,7 +78,7 @@ def resolved_with(names):
     requested = base_config(next((AGENTS[name] for name in names if name in AGENTS), "auto"))
     raw = requested.updated({key: value for name in names for key, value in SETTINGS[name].items()}).to_dict()
     spec = EnvSpec(spaces.Box(0, 1, (3,)), spaces.Discrete(2), 2 if "GAME" in names else 1)
-    return resolve(parse(raw, ["agent"]), Facts(spec=spec)), spec
+    return resolve(parse(raw, ["agent"]), spec), spec
 
 
 def test_every_pair_of_features_is_accepted_or_refused_by_name():

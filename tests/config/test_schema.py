@@ -10,10 +10,9 @@ from support import USER, composed
 
 from rltrain.config.comparing import check_same_run, settings_of
 from rltrain.config.components import Component
-from rltrain.config.composed import plain_config
+from rltrain.config.composed import overridden, plain_config
 from rltrain.config.parsing import parse
-from rltrain.config.resolving import Facts, resolve
-from rltrain.config.resumed import overridden
+from rltrain.config.resolving import resolve
 from rltrain.config.schema import Config
 from rltrain.specs.spaces import EnvSpec
 from rltrain.utils.errors import RltrainError, SettingError
@@ -28,7 +27,7 @@ def requested():
 
 @pytest.fixture(scope="module")
 def resolved(requested):
-    return resolve(requested, Facts(spec=SPEC))
+    return resolve(requested, SPEC)
 
 
 def builder_without_optional_arguments(id, kwargs, wrappers, max_episode_steps, frame_stack, vectorized, action_bounds):
@@ -60,13 +59,13 @@ def test_resolving_decides_each_auto_and_leaves_the_request(requested, resolved)
     assert (requested.agent.get("gamma"), resolved.agent.get("gamma")) == ("auto", 0.99)
     still_auto = {key for key, value in settings_of(resolved.to_dict()).items() if value == "auto"}
     assert still_auto <= {"agent", "agent.gamma", "network.kind", "trainer.checkpoint_every", "trainer.replay_on"}
-    assert resolve(resolved, Facts(spec=SPEC)) == resolved
+    assert resolve(resolved, SPEC) == resolved
 
 
 def test_a_resumed_run_keeps_its_values_though_its_budget_has_grown(requested, resolved):
     longer = {"trainer.total_steps": 10**7}
-    assert resolve(requested.updated(longer), Facts(saved=resolved)) == resolved.updated(longer)
-    assert resolve(requested.updated(longer), Facts(spec=SPEC)).buffer != resolved.buffer
+    assert resolve(requested.updated(longer), saved=resolved) == resolved.updated(longer)
+    assert resolve(requested.updated(longer), SPEC).buffer != resolved.buffer
 
 
 def test_a_typed_gamma_is_another_setting_than_the_same_value_from_auto(resolved):

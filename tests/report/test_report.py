@@ -9,7 +9,7 @@ import pytest
 import yaml
 from support import composed
 
-from rltrain.config.resolving import Facts, resolve
+from rltrain.config.resolving import resolve
 from rltrain.report.statistics import bootstrap, differs_clearly, pooled_iqm
 
 
@@ -17,7 +17,7 @@ from rltrain.report.statistics import bootstrap, differs_clearly, pooled_iqm
 def config_of():
     def build(overrides):
         config = composed("env=acrobot", "tuned=none", *overrides)
-        return resolve(config, Facts()).to_dict()
+        return resolve(config).to_dict()
 
     return build
 

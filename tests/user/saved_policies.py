@@ -3,7 +3,7 @@
 import torch
 from support import CPU, composed
 
-from rltrain.config.resolving import Facts, resolve
+from rltrain.config.resolving import resolve
 from rltrain.policy.loading import Policy
 from rltrain.policy.models import build_model, describe_model
 from rltrain.specs.spaces import EnvSpec
@@ -12,7 +12,7 @@ from rltrain.specs.spaces import EnvSpec
 def saved_policy(overrides, observations, actions, masks=False):
     spec = EnvSpec(observations, actions)
     config = composed("tuned=none", "normalizer.observations=true", *overrides.split())
-    config = resolve(config, Facts(spec=spec))
+    config = resolve(config, spec)
     torch.manual_seed(0)
     description = describe_model(config, spec, masks)
     model = build_model(description, spec, CPU)
