@@ -95,8 +95,11 @@ def test_gamma_follows_a_short_time_limit_across_a_resume(env, gammas):
     assert calls == resumed == gammas
 
 
-@pytest.mark.parametrize("replay_on", ["host", "device"])
-def test_a_lowered_gamma_is_announced_logged_and_used(train, monkeypatch, replay_on):
+@pytest.mark.parametrize("on_device", [False, True])
+def test_a_lowered_gamma_is_announced_logged_and_used(train, monkeypatch, on_device):
+    # The GPU's executor and replay run on a CPU too.
+    monkeypatch.setattr("rltrain.config.schema.Config.uses_gpu", on_device)
+    monkeypatch.setattr("rltrain.run.replay._goes_on_device", lambda *_: on_device)
     discounts, update = [], Updater.update
 
     def watched(updater, *given):
@@ -106,7 +109,7 @@ def test_a_lowered_gamma_is_announced_logged_and_used(train, monkeypatch, replay
 
     monkeypatch.setattr(Updater, "update", watched)
     toy = "env.id=toys:Toy +env.kwargs.terminates=false +env.kwargs.length=25 trainer.total_steps=120"
-    run = train(f"agent=auto {toy} buffer.n_step=1 trainer.replay_on={replay_on}")
-    assert "truncated after 25 steps, so gamma is 0.95 from here on" in run.out
+    run = train(f"agent=auto {toy} buffer.n_step=1")
+    assert "truncated after 25 steps, so gamma is 0.95 from here on" in run.out, run.err
     assert [line["agent/gamma"] for line in run.metrics if "agent/gamma" in line][-2:] == [0.99, 0.95]
     assert [discounts[0], discounts[-1]] == pytest.approx([0.99, 0.95])
