@@ -67,7 +67,7 @@ BREAKS = [
     ("replay: the largest priority is forgotten", "replay/sampler.py", "max(self.largest, largest)", "largest", PRIORITIES),
     ("replay: beta restarts on a resume", "replay/sampler.py", 'state["priority_updates"]', "0", PRIORITIES),
     ("replay: sums go stale", "replay/sampler.py", "if self.alpha:", "if self.alpha and (count := 1):", DRIFT),
-    ("replay: device priorities never fall", "replay/device_ops.py", "new > 0, new", "new > leaves, new", DRIFT),
+    ("replay: device priorities never fall", "replay/device.py", "new > 0, new", "new > leaves, new", DRIFT),
 
     ("sampler: truncations are not recorded", "specs/trajectory.py", "= out.truncated", "= False", SAMPLER),
     ("sampler: drops outlive their round", "specs/trajectory.py", "self.dropped[:] = self.cut_before[:]", "self.cut_before[:]", SAMPLER),

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from rltrain.config.schema import AUTO, Config
-from rltrain.replay.parts import is_composable
+from rltrain.replay.buffer import ReplayBuffer
+from rltrain.replay.rollout import RolloutBuffer
 from rltrain.specs.spaces import EnvSpec
 from rltrain.utils.errors import SettingError
 from rltrain.utils.imports import LIVE_PREFIX
@@ -80,3 +82,9 @@ def conflicts_in(config: Config, spec: EnvSpec | None) -> Iterator[SettingError]
 def refuse_conflicts(config: Config, spec: EnvSpec | None = None) -> None:
     for conflict in conflicts_in(config, spec):
         raise conflict
+
+
+def is_composable(kind: Any) -> bool:
+    """Whether a buffer class can take a memory and hindsight. An `add` of its own may store other steps than it got."""
+    is_replay = isinstance(kind, type) and issubclass(kind, ReplayBuffer) and kind.add is ReplayBuffer.add
+    return is_replay or kind is RolloutBuffer

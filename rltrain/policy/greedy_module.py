@@ -39,7 +39,7 @@ class GreedyModule(nn.Module):
         observations, masks = unflatten(model, inputs)
         masks, carry = None if masks is None else masks != 0, inputs[-1] if model.memory else None
         actions, carry = model.act(model.state, observations, masks, None, self._hyper, carry)
-        rows = actions[:, None] if model.spec.is_discrete else actions
+        rows = actions[:, None] if model.spec.actions.layout.is_discrete else actions
         parts = tuple(leaves((tree_map(lambda part: _to_env(part, rows), model.spec.actions.parts), carry)))
         return parts if len(parts) > 1 else parts[0]
 

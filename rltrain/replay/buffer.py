@@ -2,19 +2,19 @@
 
 import copy
 import math
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from gymnasium import spaces
 
 from rltrain.inspection.digests import state_digests
 from rltrain.replay.columns import as_column, as_flat, checked_envs
-from rltrain.replay.hindsight import Hindsight
+from rltrain.replay.hindsight import GoalRule, Hindsight
 from rltrain.replay.per import Lap, PerConfig, PriorityRule, priorities_by, takes_ages
 from rltrain.replay.ring import NO_FLAGS, Ring, check_fits
 from rltrain.replay.sampler import PrioritySampler
-from rltrain.replay.views import Transitions
-from rltrain.specs.batch import BatchLayout, TransitionBatch, aligned_zeros
+from rltrain.replay.views import Sequences, Transitions
+from rltrain.specs.batch import MEMORIES, BatchLayout, TransitionBatch, aligned_zeros
 from rltrain.specs.spaces import Space
 from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.utils.errors import SettingError
@@ -49,6 +49,7 @@ class ReplayBuffer:
         min_priority: NonNegative = 0.0,
         priority: PriorityRule | None = None,
     ) -> None:
+        subclass_names = set(vars(self))
         if capacity < num_envs * n_step:
             raise SettingError("capacity", f"must be at least num_envs * n_step = {num_envs * n_step}, not {capacity}.")
         if not isinstance(per, PerConfig | None):
@@ -56,7 +57,7 @@ class ReplayBuffer:
         self.observation_space, self.action_space = observation_space, action_space
         self.capacity = capacity - capacity % num_envs
         self._per, self.num_envs, self.n_step, self.gamma = per, num_envs, n_step, gamma
-        self.reward_clip, self._min_priority = reward_clip or math.inf, min_priority
+        self.reward_clip = reward_clip or math.inf
         check_fits(observation_space, action_space, size := self.capacity + num_envs * frame_stack, frame_stack)
         self.sampler = PrioritySampler(size, per, seed)
         self.ring = Ring((observation_space, action_space), self.sampler, num_envs, n_step, frame_stack)
@@ -69,7 +70,7 @@ class ReplayBuffer:
         self.priority = Lap(min_priority, self.sampler.epsilon) if min_priority else priority
         self._takes_ages = self.priority is not None and takes_ages(self.priority)
         self._last_batch: TransitionBatch | None = None
-        self._own_names = {*vars(self), "_own_names"} - {"gamma", "n_step", "reward_clip"}
+        self._own_names = {*vars(self), "_own_names"} - {"gamma", "n_step", "reward_clip", *subclass_names}
 
     def __len__(self) -> int:
         return int(np.minimum(self.ring.heads // self.num_envs, self.capacity // self.num_envs).sum())
@@ -93,6 +94,17 @@ class ReplayBuffer:
     @property
     def other_rewards(self) -> list[float]:
         return [reward for transform in self.transforms for reward in transform.rule.rewards]
+
+    def compose(self, memory_size: int = 0, goal_rule: GoalRule | None = None, is_logged: bool = False) -> Self:
+        """Picks its view and transforms, before the first batch is made. `is_logged` says that it will hold a data set."""
+        if memory_size:
+            self.view = Sequences(memory_size, is_logged)
+        if memory_size and not is_logged:
+            # Added now, so that a column that cannot fit is refused before the run begins.
+            self.ring.extra(MEMORIES, np.zeros(memory_size, np.float32))
+        if goal_rule:
+            self.transforms.append(Hindsight(goal_rule, is_logged))
+        return self
 
     def add(
         self,
@@ -247,15 +259,19 @@ class ReplayBuffer:
         for transform in self.transforms:
             transform.rule.load_state_dict(state[transform.name])
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> dict[str, Any]:
         """Copying attribute by attribute would part the many NumPy views from their arrays."""
         first = (self.observation_space, self.action_space, self.capacity, self.per, 0, self.num_envs, self.n_step)
-        clip = None if self.reward_clip == math.inf else self.reward_clip
-        rule = () if self.priority is None or self._min_priority else (self.priority,)
-        settings = (*first, self.gamma, self.ring.frame_stack, clip, self._min_priority, *rule)
-        return type(self), settings, self.state_views()
+        others = {name: value for name, value in vars(self).items() if name not in self._own_names}
+        others |= {"priority": self.priority, "_takes_ages": self._takes_ages}
+        return self.state_views() | {"settings": (*first, self.gamma, self.ring.frame_stack), "others": others}
 
-    __setstate__ = load_state_dict
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # An earlier release's pickle has no settings here, and has called the constructor itself.
+        if "settings" in state:
+            ReplayBuffer.__init__(self, *state["settings"])
+            vars(self).update(state["others"])
+        ReplayBuffer.load_state_dict(self, state)
 
     def _observed(self, block: TrajectoryBlock) -> tuple[list[Array], list[Array], list[Array]]:
         """Shows a block to the transforms, and returns its columns as the ring takes them."""

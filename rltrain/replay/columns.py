@@ -64,9 +64,6 @@ class BatchBase:
 class ActBatch(BatchBase):
     """Actions. A discrete one takes the fewest bytes that hold it: one for up to 256 actions."""
 
-    _space: Any = None
-    """A default, so that a pickle without this attribute loads."""
-
     def __init__(self, capacity: int, action_space: Space) -> None:
         self._start: int | None = None
         self._space = action_space

@@ -18,7 +18,7 @@ class MixedReplay:
     Either part is drawn by its own priorities, and has its own importance weights.
     """
 
-    is_on_policy, can_sample = False, True
+    can_sample = True
 
     def __init__(self, data: ReplayBuffer, online: Any, share: float, rewards: list[float], rules: Any) -> None:
         """`online` is any replay, or `None` in a run that takes no env step. `rewards` are the data's least and most.

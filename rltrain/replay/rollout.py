@@ -18,14 +18,6 @@ from rltrain.utils.trees import Array, assign, tree_map
 LENGTH = 32
 
 
-def advantages_from(td_errors: Array, traces: Array) -> Array:
-    """Sums TD errors backwards through [step, env]. A trace is discount times lambda, or 0 at an episode's end."""
-    advantages = np.array(td_errors)
-    for step in range(len(td_errors) - 2, -1, -1):
-        advantages[step] += traces[step] * advantages[step + 1]
-    return advantages
-
-
 class RolloutBuffer:
     """Hands out each round `epochs` times, in shuffled batches.
 
@@ -47,13 +39,14 @@ class RolloutBuffer:
         epochs: Repeats,
         reward_clip: Positive | None,
     ) -> None:
+        subclass_names = set(vars(self))
         self._observation_space, self._layout = observation_space, BatchLayout(observation_space, action_space)
         self._gamma, self._lambda, self._epochs, self.reward_clip = gamma, gae_lambda, epochs, reward_clip or math.inf
         self._random = np.random.default_rng(seed)
         self._rows: dict[str, Any] = {}
         self._plan = np.zeros((0, 0), np.int64)
         """The rows of each batch still to come. Negative ones only fill up an epoch's last batch."""
-        self._own_names = {*vars(self), "_own_names", "_batch", "assess"}
+        self._own_names = {*vars(self), "_own_names", "_batch", "assess", "memory_size"} - subclass_names
 
     def empty_batch(self, n: int, has_masks: bool = False) -> RolloutBatch:
         """With a memory, `n` is rounded up to whole sequences."""
@@ -88,10 +81,13 @@ class RolloutBuffer:
         assessed = self._assess_all(self._in_batches(groups))
         td_errors = np.zeros(kept.shape, np.float32)
         td_errors[kept] = assessed["td_errors"]
-        # A trace passes unchanged through a step that is no transition, as an opponent's move is.
+        # A trace is discount times lambda, or 0 at an episode's end. It passes unchanged through a step that is no
+        # transition, as an opponent's move is.
         traces = np.where(kept, ~steps["truncated"] * steps["discounts"] * self._lambda, 1)
         traces[:-1] *= ~steps["cut_before"][1:]
-        advantages = advantages_from(td_errors, traces)[kept]
+        for step in range(len(td_errors) - 2, -1, -1):
+            td_errors[step] += traces[step] * td_errors[step + 1]
+        advantages = td_errors[kept]
         del self._rows["next_states"], self._rows["next_masks"]
         self._rows |= {"advantages": advantages, "returns": advantages + assessed["values"]}
         self._rows["log_probs"] = assessed["log_probs"]
@@ -110,9 +106,9 @@ class RolloutBuffer:
         return state_digests([self], self._own_names)
 
     def state_to_save(self) -> dict[str, Any]:
-        return self.state_views()
+        return self.state_dict()
 
-    def state_views(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         return {"rows": self._rows, "plan": self._plan, "random": self._random.bit_generator.state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rltrain.replay import kernels
-from rltrain.replay.intrinsics import WIDTH
+from rltrain.replay.kernels import WIDTH
 from rltrain.replay.per import PerConfig, WeightNormalizer
 from rltrain.utils.errors import DivergedError
 from rltrain.utils.trees import Array

@@ -90,7 +90,7 @@ def _takes(function: Callable[..., Any], argument: str) -> bool:
 
 def _users_env(core: DirectSamplerCore) -> Any:
     """The env without its outermost bookkeeping wrappers, which would only hide its attributes."""
-    return next(layer for layer in core.first_layers() if not isinstance(layer, _TRANSPARENT_WRAPPERS))
+    return next(layer for layer in core.engine.ask(0, "layers") if not isinstance(layer, _TRANSPARENT_WRAPPERS))
 
 
 def _saved_policy(name: str, config: Config) -> Callable[[DirectSamplerCore], Rule]:
@@ -183,7 +183,7 @@ class _Baseline:
             core.step(discrete := (rows[:, 0] if actions.layout.is_discrete else rows).astype(np.int64))
             return actions.to_env(discrete)
         # A batched engine may hand its actions to native code, which would misread another dtype.
-        keeps_dtype = isinstance(core.first_layers()[-1], gym.Env)
+        keeps_dtype = isinstance(core.engine.ask(0, "layers")[-1], gym.Env)
         batch = tree_map(lambda part, value: _as_given(part, value, keeps_dtype), actions.parts, action)
         self._warn_if_outside(actions.parts, batch)
         core.step(rows, tree_map(np.copy, batch))

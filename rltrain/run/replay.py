@@ -12,7 +12,6 @@ from rltrain.learning.model import Model
 from rltrain.replay.buffer import ReplayBuffer, load_kernels
 from rltrain.replay.device import DeviceReplay
 from rltrain.replay.hindsight import GoalRule
-from rltrain.replay.parts import compose
 from rltrain.replay.ring import bytes_per_row
 from rltrain.specs.spaces import EnvSpec
 from rltrain.utils.errors import SettingError
@@ -27,7 +26,7 @@ _SHARE_OF_DEVICE = 0.6
 def build_buffer(config: Config, model: Model, rule: GoalRule | None, may_use_device: bool) -> Any:
     """For the steps that the run takes itself."""
     supplied = _supplied(config, model, "buffer") | {"num_envs": config.sampler.num_envs}
-    buffer = compose(config.buffer.for_constructor.build(**supplied), model.memory_size, rule)
+    buffer = config.buffer.for_constructor.build(**supplied)
     for name in ("gamma", "num_envs"):
         if hasattr(buffer, name) and getattr(buffer, name) != supplied[name]:
             raise SettingError(
@@ -36,7 +35,10 @@ def build_buffer(config: Config, model: Model, rule: GoalRule | None, may_use_de
                 "**kwargs, and pass them on.",
             )
     if model.agent.is_on_policy:
+        buffer.memory_size = model.memory_size
         return buffer
+    if isinstance(buffer, ReplayBuffer):
+        buffer.compose(model.memory_size, rule)
     load_kernels()
     is_on_device = may_use_device and not rule and _goes_on_device(config, model.spec)
     return DeviceReplay(buffer, model.device) if is_on_device else buffer
@@ -57,7 +59,7 @@ def build_data_buffer(
             raise
         problem = f"its {capacity:,} steps do not fit: {error.problem.partition('. Lower')[0]}."
         raise SettingError("data.source", problem) from None
-    return compose(buffer, model.memory_size, None if is_held_out else rule, is_logged=True)
+    return buffer.compose(model.memory_size, None if is_held_out else rule, is_logged=True)
 
 
 def free_bytes(device: str) -> int:

@@ -44,7 +44,7 @@ class DirectSamplerCore:
         self.before_reset: Callable[[], object] = lambda: None
         """Called while the envs whose episode has ended are still in its last state."""
         self.match = Match(self.spec, self.num_envs) if self.spec.is_game else None
-        self.faults, self._engine, self._evaluation = faults, engine, evaluation
+        self.faults, self.engine, self._evaluation = faults, engine, evaluation
         self._check = OutputCheck(self.out, self.spec)
         self._earlier_info = InfoTotals()
         self.recorded: dict[str, Array] = {}
@@ -104,31 +104,24 @@ class DirectSamplerCore:
         self.match.seed(self.episodes)
 
     def heuristic_actions(self) -> Array | None:
-        actions, by_worker = np.zeros(self.num_envs, np.int64), self._engine.ask_all("heuristic_actions")
+        actions, by_worker = np.zeros(self.num_envs, np.int64), self.engine.ask_all("heuristic_actions")
         for row, moves in by_worker.items():
             actions[row : row + len(moves)] = np.asarray(moves, np.int64) - getattr(self.spec.action_space, "start", 0)
         return actions if by_worker else None
 
     def goal_outcomes(self, *arguments: Any) -> Any:
         """Calls the first env's `GoalFunctions`."""
-        return self._engine.ask(0, "goal_outcomes", *arguments)
-
-    def first_layers(self) -> Any:
-        """The first env's wrappers from the outermost in, and then that env. It must be in this process."""
-        return self._engine.ask(0, "layers")
-
-    def render(self) -> Any:
-        return self._engine.ask(0, "render")
+        return self.engine.ask(0, "goal_outcomes", *arguments)
 
     def reset_all_envs(self) -> None:
         """Starts a new episode in every env, and forgets the steps and scores of the unfinished ones."""
         self._reset(list(range(self.num_envs)))
         if not self.is_started:
-            traits = self._engine.ask_all("traits").values()
+            traits = self.engine.ask_all("traits").values()
             self.is_started, self.traits = True, max(traits, key=lambda own: own.mask_source is not None)
             self.block = TrajectoryBlock(self.spec, self.num_envs, self.has_masks)
             self._check.has_masks = self.has_masks
-            self._reset(self.faults.accept(self._engine, self.episodes, self._check.faults(was_reset=True)))
+            self._reset(self.faults.accept(self.engine, self.episodes, self._check.faults(was_reset=True)))
         self.block.clear()
 
     def rewind(self) -> None:
@@ -153,12 +146,12 @@ class DirectSamplerCore:
         episodes.steps += 1
         if env_actions is None:
             env_actions = self.spec.actions.to_env(actions)
-        faults = self._engine.step(env_actions)
+        faults = self.engine.step(env_actions)
         episodes.add_rewards(match.own_rewards(out.rewards) if match else out.rewards)
         if not self._evaluation:
             block.end_step(out)
             if self.records_info:
-                infos = self._engine.ask_all("step_infos")
+                infos = self.engine.ask_all("step_infos")
                 block.put_infos([infos.get(row, {}) for row in range(self.num_envs)])
             if match:
                 match.record(block, out)
@@ -182,28 +175,19 @@ class DirectSamplerCore:
         self._reset(rows)
 
     def drain_episodes(self) -> list[Episode]:
-        return self.episodes.drain()
+        finished, self.episodes.finished = self.episodes.finished, []
+        return finished
 
     def drain_info(self) -> InfoTotals:
         totals, self._earlier_info = self._earlier_info, InfoTotals()
-        totals.add_totals(*self._engine.ask_all("drain_info").values())
+        totals.add_totals(*self.engine.ask_all("drain_info").values())
         return totals
-
-    def reachable_states(self) -> dict[int, dict[str, str]]:
-        return self._engine.ask_all("reachable_states")
-
-    def load_built_states(self) -> None:
-        """Envs that save their state get back what they were built with."""
-        load_env_states(self._engine, self._engine.ask_all("env_states"), "built")
-
-    def has_unsaved_randomness(self) -> bool:
-        return any(self._engine.ask_all("unsaved_randomness").values())
 
     @contextlib.contextmanager
     def lent(self, faults: FaultHandler) -> Iterator["DirectSamplerCore"]:
         """An evaluation core on the same envs. Episodes that have not begun then begin again, and others are cut."""
-        engine, episodes, rows = self._engine, self.episodes, list(range(self.num_envs))
-        self._earlier_info, states, unbegun = self.drain_info(), self._engine.ask_all("env_states"), episodes.unbegun()
+        engine, episodes, rows = self.engine, self.episodes, list(range(self.num_envs))
+        self._earlier_info, states, unbegun = self.drain_info(), self.engine.ask_all("env_states"), episodes.unbegun()
         load_env_states(engine, states, "built")
         try:
             yield DirectSamplerCore(engine, episodes.seed, faults, True, self.score)
@@ -217,7 +201,7 @@ class DirectSamplerCore:
             self._reset(rows)
 
     def state_dict(self) -> dict[str, Any]:
-        return save_envs(self._engine) | {
+        return save_envs(self.engine) | {
             "episodes": self.episodes.state_dict(),
             "block": self.block.state_dict(),
             "faults": [self.faults.restarts, self.faults.engine_faults],
@@ -233,13 +217,13 @@ class DirectSamplerCore:
         self.faults.restarts, self.faults.engine_faults = state["faults"]
         reasons = self.match.load_state_dict(state["match"]) if self.match else []
         own_seats = self.match.own_seats(self.episodes) if self.match else 0
-        lost, more_reasons = restore_envs(self._engine, self.episodes, state, own_seats)
+        lost, more_reasons = restore_envs(self.engine, self.episodes, state, own_seats)
         self._cut_next = sorted({*lost, *state["cut_next"]})
         self._reset(lost)
         return reasons + more_reasons
 
     def close(self) -> None:
-        self._engine.close()
+        self.engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -253,7 +237,7 @@ class DirectSamplerCore:
         if bad_output or status.tobytes() != self._all_clear:
             for row in np.flatnonzero(status == EngineStatus.STARTED).tolist():
                 self.episodes.started_at[row], self.episodes.scores[row] = self.episodes.steps, 0.0
-            failed = self.faults.accept(self._engine, self.episodes, bad_output, faults)
+            failed = self.faults.accept(self.engine, self.episodes, bad_output, faults)
             if not self._evaluation:
                 self.block.cut(status != 0)
                 self.block.drop(status != 0)
@@ -267,14 +251,14 @@ class DirectSamplerCore:
     def _finish(self, row: int, was_cut: bool = False) -> None:
         other_score = None
         if self.traits.wraps_rewards:
-            inner, outer = self._engine.ask(row, "inner_score"), float(self.episodes.scores[row])
+            inner, outer = self.engine.ask(row, "inner_score"), float(self.episodes.scores[row])
             self.episodes.scores[row], other_score = (inner, outer) if self.score == "inner" else (outer, inner)
         timed_out = self.match is not None and (was_cut or not self.out.terminated[row])
         if self.match and timed_out:
             # A time-out counts against the policy whoever was moving, so the best checkpoint is never one that stalls.
             paid = 0 if was_cut else self.match.own_rewards(self.out.rewards)[row]
             self.episodes.scores[row] += float(self.match.timeout_reward - paid)
-        info = self._engine.ask(row, "drain_episode_info", was_cut) if self._evaluation else None
+        info = self.engine.ask(row, "drain_episode_info", was_cut) if self._evaluation else None
         self.episodes.finish(row, was_cut, timed_out, other_score, info)
 
     def _reset(self, rows: list[int]) -> None:
@@ -284,11 +268,11 @@ class DirectSamplerCore:
             out.rewards[rows] = 0
             if self.match:
                 self.match.forget(rows)
-            faults = self._engine.reset(rows, self.episodes.begin(rows))
+            faults = self.engine.reset(rows, self.episodes.begin(rows))
             bad_output = self._check.faults(was_reset=True)
             if not (faults or bad_output or out.engine_status[rows].any()):
                 return
-            failed = self.faults.accept(self._engine, self.episodes, bad_output, faults)
+            failed = self.faults.accept(self.engine, self.episodes, bad_output, faults)
             # A worker that died in one env's reset took its other envs' episodes with it.
             self._cut_next += [] if self._evaluation else failed
             rows = failed

@@ -82,10 +82,6 @@ class EpisodeTracker:
         )
         self.completed[row] += 1
 
-    def drain(self) -> list[Episode]:
-        finished, self.finished = self.finished, []
-        return finished
-
     def state_dict(self) -> dict[str, Any]:
         return {
             "steps": self.steps,

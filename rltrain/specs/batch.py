@@ -81,16 +81,13 @@ class TransitionBatch:
         return arrays
 
 
-@dataclass(eq=False, kw_only=True, init=False)
+@dataclass(eq=False, kw_only=True)
 class RolloutBatch(TransitionBatch):
     """With what the policy that collected them made of these transitions."""
 
     log_probs: Tensor
     advantages: Tensor
     returns: Tensor
-
-    def __init__(self, **columns: Any) -> None:
-        vars(self).update(columns)
 
 
 def as_bytes(contiguous: Array) -> Array:

@@ -133,18 +133,9 @@ class EnvSpec:
         return ActionMap(self.action_space)
 
     @property
-    def is_discrete(self) -> bool:
-        return self.actions.layout.is_discrete
-
-    @property
     def mask_size(self) -> int:
         """0 where no part of an action is discrete."""
         return self.actions.layout.mask_size
-
-    @property
-    def action_size(self) -> int:
-        """The number of discrete values plus that of continuous dimensions."""
-        return self.mask_size + self.actions.layout.continuous_dims
 
     @property
     def agent_action_space(self) -> Space:
@@ -210,10 +201,11 @@ class EnvSpec:
         return cls(observation_space, action_space)
 
     def __str__(self) -> str:
-        observations = ", ".join(
-            f"{'.'.join(map(str, path))} {_brief(leaf)}".strip()
-            for path, leaf in walk(space_tree(self.observation_space))
+        briefs = tree_map(
+            lambda leaf: f"{leaf.dtype}{list(leaf.shape)}" if isinstance(leaf, spaces.Box) else str(leaf),
+            space_tree(self.observation_space),
         )
+        observations = ", ".join(f"{'.'.join(map(str, path))} {brief}".strip() for path, brief in walk(briefs))
         players = "; has two players" if self.is_game else ""
         layout = f"; has the engine's layout {self.layout}" if self.layout else ""
         return f"observes {observations}; acts in {self.action_space}{players}{layout}"
@@ -225,10 +217,6 @@ def has_mask_key(observation_space: Space, action_space: Space) -> bool:
         and MASK_KEY in observation_space.spaces
         and bool(ActionLayout.of(action_space).discrete_sizes)
     )
-
-
-def _brief(leaf: Space) -> str:
-    return f"{leaf.dtype}{list(leaf.shape)}" if isinstance(leaf, spaces.Box) else str(leaf)
 
 
 def space_bytes(space: Space) -> int:

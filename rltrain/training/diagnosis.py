@@ -93,7 +93,8 @@ class Diagnosis:
         scale = float(model.state["normalizer"]["returns"]["scale"]) if model.normalizer.rewards else 1.0
         least, most = (-largest, largest) if model.spec.is_game else np.clip(self._rewards, -largest, largest)
         # A soft agent's values hold an entropy bonus too.
-        bonus = scalars.get("agent/temperature", 0) * (abs(scalars.get("agent/entropy", 0)) + model.spec.action_size)
+        action_size = model.spec.mask_size + model.spec.actions.layout.continuous_dims
+        bonus = scalars.get("agent/temperature", 0) * (abs(scalars.get("agent/entropy", 0)) + action_size)
         low = (min(0, least * scale) - bonus) / (1 - model.agent.gamma)
         high = (max(0, most * scale) + bonus) / (1 - model.agent.gamma)
         if not low - (margin := max(1, high - low)) <= value <= high + margin:

@@ -9,6 +9,7 @@ import torch
 from rltrain.inspection.digests import SHARED
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.faults import FaultHandler
+from rltrain.sampler.restore import load_env_states
 from rltrain.utils.seeding import derive_seed, globals_state, restore_globals, seed_globals
 
 log = logging.getLogger(__name__)
@@ -91,15 +92,16 @@ class BorrowedEnvs:
                 # A second start of the same evaluation must find the envs as the first did.
                 self._is_checked = True
                 with own_randomness(core.episodes.seed):
-                    core.load_built_states()
+                    load_env_states(core.engine, core.engine.ask_all("env_states"), "built")
                     core.rewind()
                 # An attribute that a step has only added counts as a by-product of that step.
                 names = [name for name in _changed(before, core) if name in before]
-                _warn_of_kept_state(names + ["A worker's global random generator"] * core.has_unsaved_randomness())
+                is_random = any(core.engine.ask_all("unsaved_randomness").values())
+                _warn_of_kept_state(names + ["A worker's global random generator"] * is_random)
 
 
 def _fingerprint(core: DirectSamplerCore) -> dict[str, str]:
-    return next(iter(core.reachable_states().values()), {})
+    return next(iter(core.engine.ask_all("reachable_states").values()), {})
 
 
 def _changed(before: dict[str, str], core: DirectSamplerCore) -> list[str]:

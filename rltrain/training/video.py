@@ -44,7 +44,7 @@ class Camera:
 
 def draw(core: DirectSamplerCore, key: str) -> Image.Image:
     try:
-        picture = core.render()
+        picture = core.engine.ask(0, "render")
     except Exception as error:
         if "pygame" in str(error):
             require_extra("video", key, "drawing this env")

@@ -99,7 +99,7 @@ def test_an_episode_that_is_too_long_to_replay_is_cut_at_once(monkeypatch):
     with DirectSamplerCore.build(partial(toys.Toy, 0)) as first, DirectSamplerCore.build(toys.Toy) as second:
         play(first, 15)
         second.reset_all_envs()
-        monkeypatch.setattr(second._engine, "step", pytest.fail)
+        monkeypatch.setattr(second.engine, "step", pytest.fail)
         assert "was cut as a truncation" in second.load_state_dict(first.state_dict())[0]
 
 

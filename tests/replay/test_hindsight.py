@@ -9,7 +9,6 @@ from rltrain.envs.builders import GymEnvs
 from rltrain.envs.goals import GoalFunctions
 from rltrain.replay import views
 from rltrain.replay.hindsight import GoalRule, goal_problem
-from rltrain.replay.parts import compose
 from rltrain.specs.info import infos_from, numeric_info
 from rltrain.specs.spaces import EnvSpec
 from rltrain.specs.trajectory import TrajectoryBlock
@@ -104,7 +103,7 @@ def test_relabelled_transitions_agree_with_an_oracle_as_the_ring_wraps(monkeypat
         core.reset_all_envs()
         spaces = core.spec.observation_space, core.spec.agent_action_space
         buffer = ReplayBuffer(*spaces, 100, PerConfig(), num_envs=3, n_step=n_step, frame_stack=stack)
-        compose(buffer, others.get("memory_size", 0), rule_for(core, stack))
+        buffer.compose(others.get("memory_size", 0), rule_for(core, stack))
         assert core.records_info == (env == "Tolled")
         for number, block in enumerate(random_rounds(core, 30)):
             oracle.add(block), buffer.add_block(block)
@@ -194,7 +193,7 @@ def test_logs_keep_their_goals_if_the_reward_needs_their_info(caplog):
         core.reset_all_envs()
         rule = rule_for(core)
         buffer = ReplayBuffer(core.spec.observation_space, core.spec.agent_action_space, 100)
-        compose(buffer, goal_rule=rule, is_logged=True)
+        buffer.compose(goal_rule=rule, is_logged=True)
         core.records_info, goals = False, {}
         for block in random_rounds(core, 10):
             buffer.add_logged(TrajectoryBlock.of(core.spec, block.state_dict()))

@@ -1,10 +1,13 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 from edits import Doubling, NamedArguments
 from gymnasium import spaces
 
 from rltrain import PerConfig, ReplayBuffer
-from rltrain.replay.parts import is_composable
+from rltrain.config.conflicts import is_composable
 from rltrain.specs.spaces import EnvSpec
 from rltrain.specs.trajectory import TrajectoryBlock
 
@@ -63,3 +66,23 @@ def test_a_subclasss_add_gets_each_step_and_one_with_no_add_takes_a_memory():
     buffer.add_block(block), buffer.add_block(block)
     assert set(buffer.sample(50).rewards[:, 0].tolist()) == {3, 6}
     assert (is_composable(Doubling), is_composable(NamedArguments), is_composable(object)) == (False, True, False)
+
+
+class Scaled(ReplayBuffer):
+    def __init__(self, scale=1, **kwargs):
+        self.scale = scale
+        super().__init__(**kwargs)
+
+
+def test_a_subclass_is_copied_with_its_own_attributes_and_names_those_that_are_not_saved():
+    two = spaces.Discrete(2)
+    buffer = Scaled(
+        3, observation_space=two, action_space=two, capacity=8, per=PerConfig(alpha=1), min_priority=5, reward_clip=2
+    )
+    buffer.add([0], [0], [9], [1], [False], [False])
+    for clone in (copy.deepcopy(buffer), pickle.loads(pickle.dumps(buffer))):
+        batch = clone.sample(1)
+        clone.update_priorities(batch.indices, [0.0])
+        assert (type(clone), clone.scale, batch.rewards.item(), clone.state_dict()["leaves"][0]) == (Scaled, 3, 2, 5)
+    before, buffer.scale = buffer.unsaved_state(), 4
+    assert buffer.unsaved_state() != before

@@ -73,3 +73,11 @@ def test_gae(middle_step, advantages):
 def test_gae_of_clipped_rewards():
     # Every TD error is 1.
     assert one_epoch(three_steps(), reward_clip=1) == [1 + 1.25 / 4, 1 + 1 / 4, 1] * 2
+
+
+def test_a_subclasss_state_dict_is_saved():
+    class Counting(RolloutBuffer):
+        def state_dict(self):
+            return super().state_dict() | {"count": 3}
+
+    assert Counting(SPEC.observation_space, SPEC.action_space, 0, 0.5, 0.5, 1, None).state_to_save()["count"] == 3

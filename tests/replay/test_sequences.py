@@ -5,7 +5,6 @@ from gymnasium import spaces
 from rltrain import PerConfig, ReplayBuffer
 from rltrain.replay import views
 from rltrain.replay.mixed import MixedReplay
-from rltrain.replay.parts import compose
 from rltrain.replay.views import Transitions
 from rltrain.specs.spaces import EnvSpec
 from rltrain.specs.trajectory import TrajectoryBlock
@@ -34,7 +33,7 @@ def memories(t):
 
 
 def replay(is_logged=False, **settings):
-    return compose(ReplayBuffer(SPEC.observation_space, SPEC.action_space, 40, **settings), 3, is_logged=is_logged)
+    return ReplayBuffer(SPEC.observation_space, SPEC.action_space, 40, **settings).compose(3, is_logged=is_logged)
 
 
 def test_a_sequences_priority_is_mostly_its_largest_error():

@@ -104,7 +104,7 @@ def test_a_hung_thread_that_wakes_up_changes_nothing_in_its_replacement():
 
     builder = GymEnvs("toys:Toy", wrappers=[lambda _: HangsOnce()], frame_stack=2)
     with DirectSamplerCore.build(builder, "threads", env_timeout_seconds=0.25, max_restarts=1) as core:
-        (hung,) = [worker._thread for worker in core._engine._workers.values()]
+        (hung,) = [worker._thread for worker in core.engine._workers.values()]
         before = play(core, 3).out.obs.copy()
         may_return.set()
         hung.join()

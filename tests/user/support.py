@@ -73,7 +73,7 @@ def small_model(overrides, masks=False, continuous=None):
 def random_batch(model, size=8):
     spec, random = model.spec, torch.Generator().manual_seed(1)
     layout = BatchLayout(spec.observation_space, spec.agent_action_space)
-    batch = layout.allocate(size, spec.action_size if model.has_masks else 0, aligned_zeros)
+    batch = layout.allocate(size, spec.mask_size if model.has_masks else 0, aligned_zeros)
     if model.agent.is_on_policy:
         extra = {name: torch.zeros(size, 1) for name in ("log_probs", "advantages", "returns")}
         batch = RolloutBatch(**fields_of(batch), **extra)

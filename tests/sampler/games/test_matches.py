@@ -40,7 +40,7 @@ def returns_by_gae(core):
 
     buffer.assess = assess
     buffer.add_block(core.block)
-    return buffer.state_views()["rows"]["returns"].tolist()
+    return buffer.state_dict()["rows"]["returns"].tolist()
 
 
 @pytest.mark.parametrize("times_out", [False, True])
