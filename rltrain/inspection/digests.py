@@ -127,7 +127,11 @@ class Digests:
             items = sorted(map(self.of, items))
         if SCALARS.issuperset(map(type, items)):
             # Later versions of this format tell equal strings apart by their identity.
-            hasher.update(marshal.dumps(items, 2))
+            try:
+                hasher.update(marshal.dumps(items, 2))
+            except ValueError:
+                # A discrete action passes for an `int` everywhere but here.
+                hasher.update(marshal.dumps([int(item) if type(item) in (int,) else item for item in items], 2))
             items = []
         return [*items, *(scope.values for scope in scopes if scope.kind not in self.shared_scopes)]
 

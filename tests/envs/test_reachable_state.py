@@ -10,6 +10,7 @@ import pytest
 
 from rltrain import DirectSampler, DirectSamplerCore
 from rltrain.envs.builders import GymEnvs
+from rltrain.envs.compat import discrete_action
 from rltrain.envs.hosted import reachable_state
 from rltrain.sampler.direct import StepsHook
 
@@ -62,6 +63,12 @@ def test_a_table_counts_by_its_values_and_not_by_its_caches():
     envs[2].token.loc[1, "price"] = 3.0
     fresh, used, changed = (reachable_state({0: [env]}) for env in envs)
     assert fresh == used != changed
+
+
+def test_a_history_of_discrete_actions_counts_by_its_values():
+    histories = [discrete_action(1), True], [1, True], [discrete_action(0), True]
+    played, loaded, other = (reachable_state({0: [hideouts.Quiet(history)]}) for history in histories)
+    assert played == loaded != other
 
 
 def test_a_change_to_a_mujoco_model_counts():
