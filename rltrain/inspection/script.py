@@ -5,7 +5,7 @@ import inspect
 import random
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
@@ -14,12 +14,13 @@ import numpy as np
 
 from rltrain.inspection.contents import PLAIN_OBJECT
 from rltrain.inspection.digests import Digests
-from rltrain.inspection.source import may_name_a_file
 from rltrain.inspection.walker import Node, Scope, Walker, instructions, module_of, package_of
 from rltrain.utils.users_code import is_users_file, short_hash
 
 # Small dicts and objects get a digest for each part, so that a counter in one does not hide a price beside it.
 _MOST_PARTS, _SPLIT_LEVELS = 64, 2
+# Each string is tried as a part of a path, which would take too long for a table of text.
+_MOST_TEXTS = 5000
 _CONSTANT = (int, float, str, bytes, tuple, frozenset, type(None))
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
@@ -31,7 +32,7 @@ class _ScriptWalker(Walker):
         super().__init__()
         self.importable: set[str] = set()
         self.modules: set[ModuleType] = set()
-        self.paths: set[Path] = set()
+        self.texts: set[str] = set()
 
     def is_own(self, code: Any) -> bool:
         name = code.__code__.co_qualname if isinstance(code, FunctionType) else getattr(code, "__qualname__", "")
@@ -53,11 +54,9 @@ class _ScriptWalker(Walker):
                 node.items.append(instructions(value.__code__))
         elif isinstance(value, Path):
             node.items.append(str(value))
-        self.note_paths(node.items)
+        if len(self.texts) + len(node.items) < _MOST_TEXTS:
+            self.texts |= {text for text in node.items if isinstance(text, str)}
         return node
-
-    def note_paths(self, values: Iterable[Any]) -> None:
-        self.paths |= {Path(text) for text in values if isinstance(text, str) and may_name_a_file(text)}
 
 
 class ScriptValues(Digests):
@@ -71,8 +70,8 @@ class ScriptValues(Digests):
         self.digests = self.by_name(
             part for values in (roots.items(), self.shared()) for pair in values for part in self._split(*pair)
         )
-        self.paths = self.walker.paths
-        """Text that may name a data file."""
+        self.texts = self.walker.texts
+        """The strings that it holds, from which it may build a data file's path."""
         self.importable = self.walker.importable
         """The classes and functions that it uses from modules, whose code is in files."""
         for module in self.walker.modules:
@@ -92,7 +91,7 @@ class ScriptValues(Digests):
             yield name, [type(value), sorted(parts)]
             yield from (pair for part in parts.items() for pair in self._split(*part, level + 1))
         else:
-            self.walker.note_paths([value])
+            self.walker.texts |= {value} if isinstance(value, str) else set()
             is_seed = name.lower().endswith("seed") and type(value) is int and value == self._seed
             yield name, "the run's seed" if is_seed else value
 

@@ -29,8 +29,10 @@ class Code:
     """Of each definition, such as `Shop in shop.py`, and under a file's own name, of its other statements."""
     files: dict[str, str] = field(default_factory=dict)
     """The SHA-256 of each file that contributes."""
-    paths: set[Path] = field(default_factory=set)
-    """Text in the code that may name a data file."""
+    texts: set[str] = field(default_factory=set)
+    """Its string literals, from which it may build a data file's path."""
+    folders: set[Path] = field(default_factory=set)
+    """Those that its files are in."""
     constants: set[tuple[str, ...]] = field(default_factory=set)
     """The module and the attributes that lead to each name which is assigned a literal."""
 
@@ -121,10 +123,6 @@ def syntax(node: Any) -> Any:
     return [syntax(item) for item in node if not _is_docstring(item)] if isinstance(node, list) else node
 
 
-def may_name_a_file(text: str) -> bool:
-    return bool(re.fullmatch(r"[^\n\0]{1,200}\.\w{1,8}", text))
-
-
 def _add(code: Code, module: str, file: Path, rest: tuple[str, ...]) -> Iterator[str]:
     """Adds what `module.rest` needs of this module, and yields the names that this leads to.
 
@@ -147,6 +145,7 @@ def _add(code: Code, module: str, file: Path, rest: tuple[str, ...]) -> Iterator
         code.digests[key] = short_hash([syntax(own), sorted(set(targets))])
     if own or targets:
         code.files[shown] = hash_of(source)
+        code.folders.add(file.parent)
     for statement in own:
         code.constants |= {(module, *path) for path in _constants(statement)}
         yield from (target.removesuffix(".*") for _, target, _ in imports_in(statement, module, file))
@@ -157,8 +156,8 @@ def _add(code: Code, module: str, file: Path, rest: tuple[str, ...]) -> Iterator
             elif re.fullmatch(r"[\w.]+:[\w.]+", used):
                 # Such as the entry point of a registered env.
                 yield used.replace(":", ".")
-            elif may_name_a_file(used):
-                code.paths |= {Path(used), file.parent / used}
+            else:
+                code.texts.add(used)
 
 
 @functools.lru_cache(256)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import glob
 import hashlib
 import itertools
 import os
@@ -46,11 +47,13 @@ class _Inputs:
         self.code = reachable_code([*targets, *named, *live.importable, *filter(None, map(_entry_point, targets))])
         # Only a script can have assigned to another module's constants.
         self._constants = sorted(self.code.constants) if in_script else []
-        self.paths = {shown_name(path.absolute()): path for path in self.code.paths | live.paths if _is_data(path)}
+        texts = self.code.texts | live.texts | {text for _, text in arguments}
+        self.paths = {shown_name(path): path for path in _joined_paths(texts, {Path.cwd(), *self.code.folders})}
         for key, text in arguments:
             with contextlib.suppress(RltrainError, RuntimeError):
                 path = Path(str(value_of(key, text)) if is_reference(text) else text).expanduser()
                 if _is_data(path) or _is_data_folder(key, path):
+                    self.paths.pop(shown_name(path.resolve()), None)
                     self.paths[text] = path
 
     def values(self) -> dict[str, str]:
@@ -144,8 +147,35 @@ def _arguments(key: str, node: Any) -> Iterator[tuple[str, str]]:
             yield from _arguments(str(name), value)
 
 
+def _joined_paths(texts: set[str], roots: set[Path]) -> Iterator[Path]:
+    """The data files that code can open by joining these strings, as in `HERE / "data" / f"{split}.csv"`.
+
+    Where it has a folder and an ending, but no name that fits between them, the result is a pattern.
+    """
+    texts = {os.path.expanduser(text) for text in texts if re.fullmatch(r"[^\n\0]{1,200}", text)}
+    files = {text for text in texts if re.search(r"\.\w{1,8}$", text)}
+    endings = {text.lstrip("*") for text in files if re.fullmatch(r"[*._][^/]*", text)}
+    words, folders = {name for text in texts - files for name in (text, text.lstrip("/")) if name}, set[Path]()
+    for _ in range(2):
+        parents = {*roots, *(root.parent for root in roots), *folders}
+        joined = (parent / name for parent in parents for word in words for name in (word, os.path.dirname(word)))
+        folders = {path.resolve() for path in joined if os.path.isdir(path)} - parents | folders
+    for folder in roots | folders:
+        named = [folder / name for text in files if text[0] != "*" for name in (text, text.lstrip("/"))]
+        for ending in endings:
+            fitting = [path for word in words if _is_data(path := folder / (word + ending))]
+            named += fitting or ([] if folder in roots else [folder / f"*{ending}"])
+        yield from (Path(os.path.normpath(path)) for path in named if _is_data(path))
+
+
 def _is_data(path: Path) -> bool:
-    return os.path.isfile(path) and path.suffix != ".py"
+    return path.suffix != ".py" and any(map(os.path.isfile, _files_of(path, in_folder=False)))
+
+
+def _files_of(path: Path, in_folder: bool) -> Iterator[Path]:
+    if "*" in path.name:
+        return map(Path, glob.iglob(str(path), recursive=True))
+    return path.rglob("*") if in_folder else iter([path])
 
 
 def _is_data_folder(key: str, path: Path) -> bool:
@@ -157,8 +187,8 @@ def _is_data_folder(key: str, path: Path) -> bool:
 def _stats(path: Path) -> tuple[tuple[Path, str, int, int], ...]:
     """Each file's path, name within the folder, size and modification time."""
     stats = []
-    for file in sorted(itertools.islice(path.rglob("*"), _MOST_FILES)) if path.is_dir() else [path]:
-        name = file.relative_to(path)
+    for file in sorted(itertools.islice(_files_of(path, path.is_dir()), _MOST_FILES)):
+        name = file.relative_to(path) if file.is_relative_to(path) else Path(file.name)
         with contextlib.suppress(OSError):
             if file.is_file() and not any(part.startswith((".", "__pycache__")) for part in name.parts):
                 stats.append((file.absolute(), name.as_posix(), file.stat().st_size, file.stat().st_mtime_ns))

@@ -13,6 +13,7 @@ from support import tiny
 import rltrain as package
 from rltrain.inspection.script import ScriptValues
 from rltrain.inspection.source import reachable_code
+from rltrain.run.task import _Inputs
 from rltrain.storage.archive import read_archive
 
 SHORT = "trainer.total_steps=16 trainer.eval_every=8 trainer.compile=eager logger=none"
@@ -197,6 +198,31 @@ def test_data_files_are_part_of_the_task_and_an_envs_own_output_is_not(train):
     assert scores(train(*words, folder="run")) == (8, 8)
     Path("train.txt").write_text("7")
     assert "train.txt has changed since the run" in train(*words, folder="run").err
+
+
+@pytest.mark.parametrize(
+    ("path", "found"),
+    [
+        ("os.path.join('data', 'train.csv')", "data/train.csv"),
+        ("Path(__file__).parent / 'data' / 'days' / '1.csv'", "data/days/1.csv"),
+        ("f'{DATA}/train.csv'", "data/train.csv"),
+        ("f'data/{split}.csv'", "data/test.csv"),
+        ("split + '.txt'", "test.txt"),
+        ("f'{HERE}/data/days/{day}.csv'", "data/days/*.csv"),
+        ("glob('data/*.csv')", "data/*.csv"),
+        ("f'{day}.txt', '.'", None),
+    ],
+)
+def test_a_data_file_is_found_however_its_path_is_put_together(path, found):
+    Path("data/days").mkdir(parents=True)
+    files = [Path(name) for name in ("data/train.csv", "data/test.csv", "data/days/1.csv", "test.txt")]
+    Path("shop.py").write_text(f"DATA = 'data'\ndef Shop(split): return {path}")
+    seen = []
+    for text in ("1", "22"):
+        for file in files:
+            file.write_text(text)
+        seen.append(_Inputs({"id": "shop:Shop", "kwargs": {"split": "test" * ("split" in path)}}, 0, False).contents())
+    assert [name for name in seen[0] if seen[0][name] != seen[1][name]] == ([found] if found else [])
 
 
 def test_data_that_changes_while_a_run_trains_begins_a_new_task(train, monkeypatch):
