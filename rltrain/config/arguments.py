@@ -102,6 +102,8 @@ def check_grid(overrides: Iterable[Override]) -> None:
 def _count(override: Override) -> int:
     sweep: Any = override.value()
     if isinstance(override.value(), RangeSweep):
+        if not sweep.step:
+            raise SettingError(override.key_or_group, "a range's step cannot be 0.")
         return max(0, math.ceil(float((sweep.stop - sweep.start) / sweep.step)))
     return sum(1 for _ in override.sweep_string_iterator())
 

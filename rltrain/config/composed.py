@@ -14,7 +14,7 @@ from rltrain.config import CONF
 from rltrain.config.arguments import HYDRA_ERRORS, explain
 from rltrain.config.schema import SECTIONS
 from rltrain.config.secrets import escaped, is_reference, resolved
-from rltrain.storage.migrations.configs import migrate_config
+from rltrain.storage.migrations.configs import migrate_composed
 from rltrain.utils.errors import SettingError, suggest
 from rltrain.utils.trees import map_text, walk
 from rltrain.utils.users_code import hash_of, shown_name
@@ -22,12 +22,9 @@ from rltrain.utils.users_code import hash_of, shown_name
 
 def plain_config(composed: DictConfig) -> dict[str, Any]:
     try:
-        config = resolved(composed)
+        config = migrate_composed(resolved(composed))
     except OmegaConfBaseException as error:
         raise explain(error, []) from None
-    if OmegaConf.select(composed, "trainer._target_") and OmegaConf.select(composed, "data.clip_actions") is None:
-        # This is the config.yaml of an older run, which may serve as a new run's config.
-        config = migrate_config(config, 2)
     unresolved = str(OmegaConf.to_container(composed))
     for key in re.findall(r"\$\{(\w[\w.]*)\}", unresolved):
         if OmegaConf.select(composed, key) == "auto" == OmegaConf.select(OmegaConf.load(CONF / "agent/auto.yaml"), key):

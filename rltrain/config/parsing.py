@@ -53,7 +53,7 @@ def parse(raw: Mapping[str, Any], typed_keys: Collection[str] = ()) -> Config:
     if not is_subclass(agent := given.agent.cls, Agent):
         raise SettingError("agent._target_", "must be a subclass of rltrain.agents.Agent.")
     undecided = dict.fromkeys(agent.auto_keys, AUTO) | {"buffer.per.n_opts_final": None}
-    trainer = Config.from_dict(raw, agent.auto_keys).trainer
+    trainer = given.trainer
     config = replace(
         given,
         env=parse_env(given.env, may_be_unnamed=bool(given.data.source)),
@@ -166,9 +166,10 @@ def _buffer(config: Config, undecided: Mapping[str, Any]) -> BufferConfig:
         use = "learns from replay. Use buffer=per, uniform or lap" if is_rollout else "uses no replay. Leave buffer out"
         raise SettingError("buffer", f"this agent {use}.")
     for name in ("learning_starts", "updates_per_step"):
-        if (getattr(config.trainer, name) is None) != is_rollout:
+        value = getattr(config.trainer, name)
+        if (value is None) != is_rollout or (value == AUTO and f"trainer.{name}" not in undecided):
             unused = "is a replay setting. PPO has sampler.steps_per_collect and buffer.epochs."
-            needed = "must be a number for an agent that learns from replay."
+            needed = f"must be a number for {config.agent.name}, which learns from replay."
             raise SettingError(f"trainer.{name}", unused if is_rollout else needed)
     if (per := buffer.get("per")) is not None and not (isinstance(per, Mapping) and "_target_" in per):
         raise SettingError("buffer.per", "is unused with this buffer, or is not a section. Use buffer=per.")

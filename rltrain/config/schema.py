@@ -1,7 +1,7 @@
 """A run's config as typed, frozen values. Reading one imports neither torch nor the user's components."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal, Self, TypeVar, cast
 
@@ -182,7 +182,7 @@ class Config:
     """The keys that were requested as `auto`, and whose values rltrain chose."""
 
     @classmethod
-    def from_dict(cls, raw: Mapping[str, Any], auto_keys: Collection[str] = _MAY_BE_AUTO) -> Self:
+    def from_dict(cls, raw: Mapping[str, Any]) -> Self:
         """Checks the fixed sections. A component's arguments are left to `parse`, since that imports its class."""
         _check_sections(raw)
         return cls(
@@ -190,13 +190,13 @@ class Config:
             device=_device(raw["device"]),
             env=EnvConfig.from_dict("env", raw["env"]),
             sampler=_sampler(raw["sampler"]),
-            data=_section(_named(DataSettings, "data", raw), "data", raw["data"]),
+            data=_named_section(DataSettings, "data", raw["data"]),
             agent=Component.from_dict("agent", raw["agent"]),
             network=NetworkConfig.from_dict("network", raw["network"]),
             optimizer=Component.from_dict("optimizer", raw["optimizer"]),
             normalizer=Component.from_dict("normalizer", raw["normalizer"]),
             buffer=BufferConfig.from_dict("buffer", raw["buffer"]),
-            trainer=_section(_named(TrainerSettings, "trainer", raw), "trainer", raw["trainer"], auto_keys),
+            trainer=_named_section(TrainerSettings, "trainer", raw["trainer"]),
             loggers=_loggers(raw["logger"]),
             labels=frozen({name: raw[name] for name in _LABELS if name in raw}),
             derived=tuple(check("derived", raw.get("derived", ()), Sequence[str])),
@@ -261,10 +261,10 @@ def _check_sections(raw: Mapping[str, Any]) -> None:
             raise SettingError(key, "is missing. Begin your own config file with `defaults: [config, _self_]`.")
 
 
-def _named(base: type[S], key: str, raw: Mapping[str, Any]) -> type[S]:
-    if not is_subclass(kind := Component.from_dict(key, raw[key]).cls, base):
+def _named_section(base: type[S], key: str, node: Any) -> S:
+    if not is_subclass(kind := Component.from_dict(key, node).cls, base):
         raise SettingError(f"{key}._target_", f"must be a subclass of rltrain.{base.__name__}.")
-    return cast(type[S], kind)
+    return _section(cast(type[S], kind), key, node)
 
 
 def _sampler(node: Any) -> SamplerSettings:
@@ -275,13 +275,13 @@ def _sampler(node: Any) -> SamplerSettings:
     return _section(kind, "sampler", settings | {"constructor": given.without(*known)})
 
 
-def _section(kind: type[S], key: str, node: Mapping[str, Any], auto_keys: Collection[str] = ()) -> S:
+def _section(kind: type[S], key: str, node: Mapping[str, Any]) -> S:
     check_names(key, f"the {key} section", kind, values := dict(node))
     for field in fields(kind):  # type: ignore[arg-type]
         full_key, value = f"{key}.{field.name}", values.get(field.name, field.default)
         if field.type is Component:
             values[field.name] = value if isinstance(value, Component) else Component.from_dict(full_key, value)
-        elif not (value == AUTO and full_key in auto_keys):
+        elif not (value == AUTO and full_key in _MAY_BE_AUTO):
             values[field.name] = check(full_key, value, field.type)
     return kind(**values)
 

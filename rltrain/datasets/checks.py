@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rltrain.datasets.columns import ValueRange, is_one_hot
-from rltrain.datasets.dataset import KEY, Transitions
+from rltrain.datasets.dataset import KEY, Transitions, ValueRange, is_one_hot
 from rltrain.datasets.detection import pays_at_the_end
 from rltrain.specs.actions import ActionMap, ActionPart
 from rltrain.specs.spaces import integer_bounds, leaf_name

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from rltrain.datasets.columns import Column
+from rltrain.datasets.dataset import Column
 from rltrain.utils.trees import Array
 
 # A recorder treats all episodes alike, so this many are enough to look at.

@@ -10,8 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from rltrain.datasets.columns import Column
-from rltrain.datasets.dataset import KEY
+from rltrain.datasets.dataset import KEY, Column
 from rltrain.datasets.table import COLUMNS, ReadRules, TableDataSet
 from rltrain.utils.errors import SettingError, suggest
 from rltrain.utils.trees import Array

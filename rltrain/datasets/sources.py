@@ -1,16 +1,13 @@
-"""Finds, hashes and opens what `data.source` names."""
+"""Finds and hashes what `data.source` names."""
 
 import functools
 import hashlib
 import importlib.util
 import re
-from collections.abc import Iterable
 from pathlib import Path
 
-from rltrain.datasets.dataset import KEY, DataSet
-from rltrain.datasets.minari_format import MinariDataSet, folder_of_id
-from rltrain.datasets.npz import open_npz
-from rltrain.datasets.table import ReadRules
+from rltrain.datasets.dataset import KEY
+from rltrain.datasets.minari_format import folder_of_id
 from rltrain.utils.errors import SettingError, suggest
 from rltrain.utils.imports import install_command, require_extra
 
@@ -45,10 +42,6 @@ def hash_of_source(path: Path) -> str:
     for file in kept:
         total.update(_file_digest(file, (stat := file.stat()).st_mtime_ns, stat.st_ctime_ns, stat.st_size))
     return f"sha256-{total.hexdigest()[:16]}"
-
-
-def open_data_set(path: Path, dropped_keys: Iterable[str], rules: ReadRules) -> DataSet:
-    return open_npz(path, rules) if path.is_file() else MinariDataSet(path, dropped_keys)
 
 
 @functools.cache

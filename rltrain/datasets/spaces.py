@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rltrain.datasets.columns import Column, ValueRange, is_one_hot
-from rltrain.datasets.dataset import KEY
+from rltrain.datasets.dataset import KEY, Column, ValueRange, is_one_hot
 from rltrain.specs.actions import ActionPart
 from rltrain.specs.spaces import EnvSpec, Space, integer_bounds, leaf_name, space_tree
 from rltrain.utils.errors import SettingError

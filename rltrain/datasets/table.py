@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rltrain.datasets import detection, spaces
-from rltrain.datasets.columns import Column
-from rltrain.datasets.dataset import KEY, DataSet, Transitions, fault_at
+from rltrain.datasets.dataset import KEY, Column, DataSet, Transitions, fault_at
 from rltrain.specs.spaces import EnvSpec
 from rltrain.utils.errors import SettingError
 from rltrain.utils.trees import Array

@@ -15,7 +15,7 @@ from rltrain.envs.hosted import HostedEnv, reachable_state, traits_of
 from rltrain.envs.outputs import MaskFinder
 from rltrain.specs.info import Info, InfoTotals, numeric_info
 from rltrain.specs.spaces import EnvSpec
-from rltrain.system.watchdog import EnvHung, Watchdog
+from rltrain.system.signals import EnvHung, Watchdog
 from rltrain.utils.trees import Array
 
 # `sys.exit()` inside an env is a failure of that env, and must not pass for a finished run.

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from rltrain.system.processes import Child
-from rltrain.system.watchdog import Watchdog
+from rltrain.system.signals import Watchdog
 
 log = logging.getLogger(__name__)
 

@@ -3,14 +3,12 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from rltrain.backends.executor import Executor
 from rltrain.config.comparing import settings_of
 from rltrain.config.resolving import resolve
 from rltrain.config.schema import Config, RaySettings
@@ -22,20 +20,29 @@ from rltrain.learning.model import Model
 from rltrain.logs.loggers import Logger
 from rltrain.logs.trackers import Tracker
 from rltrain.policy.models import check_layout, describe_built, load_weights
+from rltrain.replay.buffer import ReplayBuffer
 from rltrain.replay.hindsight import GoalRule, goal_problem
-from rltrain.run.data import holds_out, load_data, open_data, spec_from
-from rltrain.run.envs import build_opponent, build_source, seed_for_training, start_sampler
-from rltrain.run.evaluators import EvaluationPlan, build_camera, build_scorer
+from rltrain.run.envs import (
+    EvaluationPlan,
+    build_camera,
+    build_opponent,
+    build_source,
+    open_evaluation_envs,
+    seed_for_training,
+    start_sampler,
+    step_limit,
+)
 from rltrain.run.initial_weights import initial_policy, load_initial_weights, warn_of_other_settings
 from rltrain.run.model import build_executor, check_device, check_sizes, new_model
-from rltrain.run.replay import build_buffer
+from rltrain.run.replay import build_buffer, holds_out, load_data, open_data, spec_from
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.direct import DirectSampler
 from rltrain.specs.spaces import EnvSpec
 from rltrain.storage.checkpoints import CheckpointWriter
 from rltrain.storage.folder import RunFolder, config_file_text
 from rltrain.training.diagnosis import Diagnosis
-from rltrain.training.evaluation_envs import own_randomness
+from rltrain.training.evaluation import Evaluator, ModelPlayer
+from rltrain.training.evaluation_envs import BorrowedEnvs, FreshEnvs, own_randomness
 from rltrain.training.held_out import HeldOutScorer
 from rltrain.training.learner import Learner
 from rltrain.training.loop import Trainer
@@ -63,13 +70,14 @@ class Parts:
     model: Model
     description: dict[str, Any]
     buffer: Any
-    scorer_for: Callable[[Executor], Scorer | None] = lambda _: None
+    held_out: ReplayBuffer | None = None
+    evaluation_envs: FreshEnvs | BorrowedEnvs | None = None
 
 
 def dry_run(requested: Config, runs_here: bool) -> None:
-    """Raises what would refuse this run. An env's failure to reset is left for the run to meet and to log.
+    """Raises what would refuse this run, except an env's failure to reset, which the run itself will log.
 
-    A run for another machine checks its device and its memory there, and an env that cannot be built here.
+    A run for another machine is not refused for this machine's devices or memory, or for an env that cannot start here.
     """
     try:
         with contextlib.ExitStack() as cleanup:
@@ -86,17 +94,14 @@ def dry_run(requested: Config, runs_here: bool) -> None:
 def prepare(requested: Config, checkpoint: dict[str, Any] | None, cleanup: contextlib.ExitStack) -> Parts:
     """Once this returns, no setting is left to refuse."""
     run = _open(requested, checkpoint, cleanup)
-    config, model, core, buffer, held_out = run.config, run.model, run.core, run.buffer, None
+    config, model, core, buffer, held_out, envs = run.config, run.model, run.core, run.buffer, None, None
     if run.data:
         buffer, held_out = load_data(config, run.data, model, buffer, run.goal_rule, checkpoint)
-    scorer_for = (
-        build_scorer(config, model, core, cleanup)
-        if core and not holds_out(config)
-        else functools.partial(HeldOutScorer, held_out, model)
-    )
+    if core and config.trainer.eval_episodes:
+        envs = open_evaluation_envs(config, model.spec, core, cleanup)
     if isinstance(config.sampler, RaySettings) and not config.is_offline:
         connect("sampler.address", config.sampler.address, config.to_dict())
-    return replace(run, buffer=buffer, scorer_for=scorer_for)
+    return replace(run, buffer=buffer, held_out=held_out, evaluation_envs=envs)
 
 
 def build_trainer(
@@ -119,7 +124,10 @@ def build_trainer(
     schedule = Schedule.of(config, source, learner, model.agent.progress_when_extended)
     diagnosis = Diagnosis(model, has_initial_weights=bool(settings.init_from))
     rounds = Rounds(schedule, source, learner, model, diagnosis, generators, score, discount)
-    scorer = run.scorer_for(executor)
+    scorer: Scorer | None = HeldOutScorer(run.held_out, model, executor) if holds_out(config) else None
+    if envs := run.evaluation_envs:
+        player = ModelPlayer(model, envs.num_envs, executor, config.seed, settings.eval_stochastic)
+        scorer = Evaluator(envs, player.at, settings.eval_episodes, step_limit(config))
     variables = {f"the environment variable {name}": tag for name, tag in comparison_tags(config.env.to_dict()).items()}
     record = Record(executor.ready(), model.agent.revision, code | variables)
     if checkpoint:
@@ -151,7 +159,7 @@ def _open(
         check_device(requested.device)
     policy = checkpoint["policy"] if checkpoint else initial_policy(requested)
     sampler = _start_envs(requested, cleanup, is_new=not checkpoint) if requested.has_env else None
-    # After the envs, which may have set it for themselves.
+    # This comes after the envs are built, since an env may change the number of threads.
     torch.set_num_threads(requested.trainer.threads)
     core = sampler.core if sampler else None
     data = open_data(requested, core.spec if core else None, checkpoint)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from rltrain.report.statistics import mean_interval
-from rltrain.run.evaluators import EvaluationPlan
+from rltrain.run.envs import EvaluationPlan
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.episodes import Episode, EpisodeTracker
 from rltrain.training.evaluation import Controller, episode_quotas, play_until

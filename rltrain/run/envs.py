@@ -1,4 +1,4 @@
-"""Builds a run's envs, a game's opponent, and the source of the experience that the run learns from."""
+"""Builds a run's envs, for training, evaluation and videos, with a game's opponent and the source of experience."""
 
 import contextlib
 import functools
@@ -23,8 +23,12 @@ from rltrain.sampler.games.minimax import is_tictactoe, minimax_actions
 from rltrain.sampler.random_play import random_legal_actions
 from rltrain.specs.env_output import BatchOutMinimalBuffers
 from rltrain.specs.spaces import EnvSpec
+from rltrain.training.evaluation import step_with
+from rltrain.training.evaluation_envs import BorrowedEnvs, FreshEnvs
 from rltrain.training.local_source import LocalSource
 from rltrain.training.protocols import ExperienceSource
+from rltrain.training.step_limit import ENDLESS_STEPS, StepLimit
+from rltrain.training.video import Camera
 from rltrain.utils.errors import CheckpointError, EnvError, SettingError, suggest
 from rltrain.utils.seeding import derive_seed, seed_globals
 from rltrain.utils.trees import Array
@@ -151,3 +155,80 @@ class SavedOpponent:
 
     def __call__(self, out: BatchOutMinimalBuffers, random: np.random.Generator) -> Array:
         return self._actor(out.obs, out.masks)
+
+
+class EvaluationPlan:
+    """Which envs an evaluation plays. For a run that had none of its own, they are built as its training envs were."""
+
+    def __init__(self, config: Config, episodes: int, seed: int, policy_spec: EnvSpec) -> None:
+        self._config, self.seed, self._spec = config, seed, policy_spec
+        self._opponent: SavedOpponent | None = None
+        self._has_own = config.trainer.has_eval_envs
+        # Their indices follow those of the training envs. On Ray, the learner has one of those too.
+        self._first_index = config.sampler.num_envs + config.on_ray if self._has_own else 0
+        self.num_envs = min(episodes, config.trainer.eval_envs) if self._has_own else config.sampler.num_envs
+
+    def in_lockstep(self, cleanup: contextlib.ExitStack) -> FreshEnvs:
+        envs = FreshEnvs(lambda count: self._started(self._build(0, count)), self.num_envs, self.seed)
+        return cleanup.enter_context(contextlib.closing(envs))
+
+    def build_one(self, env: int) -> DirectSamplerCore:
+        return self._build(env, 1, inline=True)
+
+    def for_video(self, key: str) -> DirectSamplerCore:
+        """`key` is the setting that asked for a video."""
+        index = self._first_index + self._config.trainer.eval_envs if self._has_own else 0
+        try:
+            return self._started(
+                build_sampler(self._config, self.seed, 1, index, evaluation=True, inline=True, for_video=True).core
+            )
+        except SettingError as error:
+            raise SettingError(key, f"needs an env that takes render_mode='rgb_array', but {error.problem}") from None
+
+    def start(self, core: DirectSamplerCore) -> None:
+        core.reset_all_envs()
+        self.seat_opponent(core)
+        check_layout(self._spec, core.spec, "The policy")
+
+    def seat_opponent(self, core: DirectSamplerCore) -> None:
+        """Another run's policy is loaded only once, since that run may still be training."""
+        if core.spec.is_game:
+            trainer = self._config.trainer
+            opponent = self._opponent or build_opponent("trainer.eval_opponent", trainer.eval_opponent, core)
+            self._opponent = opponent if isinstance(opponent, SavedOpponent) else None
+            core.play_against(opponent, trainer.timeout_reward)
+
+    def _build(self, env: int, count: int, inline: bool = False) -> DirectSamplerCore:
+        if not (self._has_own or env):
+            seed_for_training(self.seed)
+        return build_sampler(
+            self._config, self.seed, count, self._first_index + env, evaluation=True, inline=inline
+        ).core
+
+    def _started(self, core: DirectSamplerCore) -> DirectSamplerCore:
+        with contextlib.ExitStack() as on_failure:
+            self.start(on_failure.enter_context(core))
+            on_failure.pop_all()
+        return core
+
+
+def step_limit(config: Config) -> StepLimit:
+    return StepLimit(config.trainer.eval_max_steps, config.env.max_episode_steps)
+
+
+def open_evaluation_envs(
+    config: Config, spec: EnvSpec, training: DirectSamplerCore, cleanup: contextlib.ExitStack
+) -> FreshEnvs | BorrowedEnvs:
+    trainer = config.trainer
+    plan = EvaluationPlan(config, trainer.eval_episodes, config.seed, spec)
+    if trainer.eval_envs:
+        return plan.in_lockstep(cleanup)
+    return BorrowedEnvs(training, plan.seat_opponent, trainer.eval_max_steps or ENDLESS_STEPS, trainer.total_steps)
+
+
+def build_camera(
+    config: Config, model: Model, executor: Executor, cleanup: contextlib.ExitStack, seed: int, key: str
+) -> Camera:
+    core = cleanup.enter_context(EvaluationPlan(config, 1, seed, model.spec).for_video(key))
+    max_steps = config.trainer.eval_max_steps or core.traits.time_limit or config.env.max_episode_steps or ENDLESS_STEPS
+    return Camera(core, functools.partial(step_with, Actor(model, 1, executor)), max_steps, key)

@@ -19,7 +19,7 @@ from rltrain.policy.loading import read_policy
 from rltrain.policy.models import restore_model
 from rltrain.run.baselines import build_baseline, is_random
 from rltrain.run.comparison import difference, play_in_turn
-from rltrain.run.evaluators import EvaluationPlan, build_camera, step_limit
+from rltrain.run.envs import EvaluationPlan, build_camera, step_limit
 from rltrain.run.fresh_process import in_fresh_process
 from rltrain.specs.spaces import EnvSpec
 from rltrain.storage.folder import RunFolder

@@ -18,8 +18,7 @@ from rltrain.config.hydra_app import run_hydra
 from rltrain.inspection.script import bound_values
 from rltrain.run.job import JobFailedError, run_single
 from rltrain.storage.folder import RunFolder
-from rltrain.system.signals import Stopped
-from rltrain.system.watchdog import SIGNAL
+from rltrain.system.signals import SIGNAL, Stopped
 from rltrain.utils.errors import RltrainError, SettingError
 from rltrain.utils.imports import LIVE_OBJECTS, LIVE_PREFIX, search_current_folder
 from rltrain.utils.seeding import globals_state, restore_globals

@@ -19,9 +19,8 @@ from rltrain.datasets.minari_format import Episode, check_can_store, id_for, wri
 from rltrain.logs.progress import ProgressDisplay
 from rltrain.policy.models import check_layout, restore_model
 from rltrain.run.baselines import build_baseline
-from rltrain.run.envs import build_sampler, seed_for_training
+from rltrain.run.envs import build_sampler, seed_for_training, step_limit
 from rltrain.run.evaluate import Evaluation
-from rltrain.run.evaluators import step_limit
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.training.evaluation import Controller, ModelPlayer
 from rltrain.training.step_limit import StepLimit

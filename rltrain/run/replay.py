@@ -1,17 +1,28 @@
-"""Builds a run's buffers, and decides whether replay goes in a GPU's memory."""
+"""Builds a run's buffers, in the host's or a GPU's memory, and loads `data.source` into them."""
 
 import gc
 import logging
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
+import numpy as np
 import torch
 
-from rltrain.config.schema import Config
+from rltrain.config.schema import Config, EnvConfig
+from rltrain.datasets.blocks import BlockReader
+from rltrain.datasets.dataset import KEY, DataSet
+from rltrain.datasets.minari_format import MinariDataSet
+from rltrain.datasets.npz import open_npz
+from rltrain.datasets.spaces import check_same_spaces
+from rltrain.datasets.table import ReadRules
 from rltrain.learning.model import Model
+from rltrain.logs.progress import ProgressDisplay
 from rltrain.replay.buffer import ReplayBuffer, load_kernels
 from rltrain.replay.device import DeviceReplay
 from rltrain.replay.hindsight import GoalRule
+from rltrain.replay.mixed import MixedReplay
 from rltrain.replay.ring import bytes_per_row
 from rltrain.specs.spaces import EnvSpec
 from rltrain.utils.errors import SettingError
@@ -19,8 +30,10 @@ from rltrain.utils.seeding import derive_seed
 
 log = logging.getLogger(__name__)
 
-# The rest is for the side pool of final frames, and for the update.
+# Replay may take this share of a GPU's free memory. The rest is for episodes' final frames, and for the update.
 _SHARE_OF_DEVICE = 0.6
+_LEAST_SHARE, _MOST_SHARE = 0.1, 0.5
+_STEPS_BETWEEN_REPORTS = 20_000
 
 
 def build_buffer(config: Config, model: Model, rule: GoalRule | None, may_use_device: bool) -> Any:
@@ -44,9 +57,7 @@ def build_buffer(config: Config, model: Model, rule: GoalRule | None, may_use_de
     return DeviceReplay(buffer, model.device) if is_on_device else buffer
 
 
-def build_data_buffer(
-    config: Config, model: Model, capacity: int, rule: GoalRule | None, is_held_out: bool
-) -> ReplayBuffer:
+def _data_buffer(config: Config, model: Model, capacity: int, rule: GoalRule | None, is_held_out: bool) -> ReplayBuffer:
     """For logged steps. It is the built-in class, whatever the run's own buffer is."""
     kept = ("n_step", "reward_clip", *(() if is_held_out else ("per", "min_priority", "priority")))
     component = config.buffer.for_constructor
@@ -59,7 +70,7 @@ def build_data_buffer(
             raise
         problem = f"its {capacity:,} steps do not fit: {error.problem.partition('. Lower')[0]}."
         raise SettingError("data.source", problem) from None
-    return buffer.compose(model.memory_size, None if is_held_out else rule, is_logged=True)
+    return buffer.compose(model.memory_size, rule, is_logged=True)
 
 
 def free_bytes(device: str) -> int:
@@ -92,3 +103,86 @@ def _goes_on_device(config: Config, spec: EnvSpec) -> bool:
         log.info("Replay stays in host memory: %s.", sizes)
         return False
     return True
+
+
+def holds_out(config: Config) -> bool:
+    """Whether the run is scored on held-out data, since it has no env to evaluate in."""
+    return config.is_offline and not (config.has_env and config.trainer.eval_episodes)
+
+
+def open_data(config: Config, env: EnvSpec | None, checkpoint: dict[str, Any] | None) -> DataSet | None:
+    if (source := config.data.source) is None:
+        return None
+    section, path = config.env, Path(source)
+    data = open_npz(path, _read_rules(config, checkpoint)) if path.is_file() else MinariDataSet(path, section.drop_keys)
+    if not data.lengths.sum():
+        raise SettingError(KEY, f"{source} has no steps.")
+    if data.is_shuffled and (section.frame_stack > 1 or config.network.has_memory):
+        key = "network.memory" if config.network.has_memory else "env.frame_stack"
+        raise SettingError(key, f"needs the steps in order, and the rows of {source} are shuffled.")
+    limit = section.max_episode_steps or getattr(gym.registry.get(section.id or ""), "max_episode_steps", None)
+    if limit and data.lengths.max() > limit and not (data.declared or data.is_shuffled):
+        log.warning(
+            "%s has an episode of %d steps, and the env's time limit is %d. If it holds several, flag their ends in timeouts.",
+            KEY, data.lengths.max(), limit,
+        )  # fmt: skip
+    if env and data.declared:
+        check_same_spaces(data.declared, env, section.frame_stack, bool(section.action_bounds))
+    return data
+
+
+def _read_rules(config: Config, checkpoint: dict[str, Any] | None) -> ReadRules:
+    """A resumed run reads its data as it did when it began."""
+    saved = checkpoint["training"]["buffer"]["rules"] if checkpoint else None
+    return ReadRules(*saved) if saved else ReadRules(config.agent.cls.learns_from_rewards)
+
+
+def spec_from(data: DataSet, env: EnvConfig) -> EnvSpec:
+    """For a new run with no env."""
+    spec = data.spec(list(env.action_bounds) if env.action_bounds else None)
+    if not data.declared:
+        hint = "" if env.action_bounds else " To set that, name the env, or add env.action_bounds=[LOW,HIGH]."
+        log.info("According to its data, the policy %s.%s", spec, hint)
+    return spec.stacked(env.frame_stack)
+
+
+def load_data(
+    config: Config, data: DataSet, model: Model, online: Any, rule: GoalRule | None, checkpoint: dict[str, Any] | None
+) -> tuple[MixedReplay, ReplayBuffer | None]:
+    """Returns the replay to learn from, and any of held-out episodes. A new run's normaliser is fitted to the first."""
+    total, is_new = int(data.lengths.sum()), not checkpoint
+    reader = BlockReader(data, model.spec, config.env.frame_stack, model.has_masks, config.data.clip_actions)
+    if model.has_masks and not data.has_masks:
+        log.warning("%s has no action_masks, and the env has masks. In the data, every action counts as legal.", KEY)
+    buffers = [_data_buffer(config, model, total, rule, is_held_out=False)]
+    if holds_out(config):
+        buffers.append(_data_buffer(config, model, total, None, is_held_out=True))
+    normalizer, statistics, rewards = model.normalizer, model.state["normalizer"], [np.inf, -np.inf]
+    with ProgressDisplay() as display:
+        loaded = 0
+        for block, is_held_out in reader.blocks(holds_out(config)):
+            buffers[is_held_out].add_logged(block)
+            if not is_held_out:
+                rewards = [min(rewards[0], float(block.rewards.min())), max(rewards[1], float(block.rewards.max()))]
+            if is_new and not is_held_out:
+                normalizer.observe_states(statistics, block)
+                normalizer.observe_rewards(statistics, block, model.agent.gamma, buffers[0].reward_clip)
+            before, loaded = loaded, loaded + block.length
+            if not before or before // _STEPS_BETWEEN_REPORTS < loaded // _STEPS_BETWEEN_REPORTS:
+                display.show(loaded, total, "transitions", {})
+    normalizer.running_returns = np.zeros(0)
+    if rule and not rule.fits_logs and config.is_offline:
+        rule.give_up("the env's reward reads info, logs hold none, and the run takes no steps of its own.")
+    if not buffers[0].can_sample:
+        raise SettingError(KEY, "it has no step whose next observation is known. Add next_observations.")
+    if is_new:
+        reader.audit(model.agent.learns_from_rewards)
+    held_out = buffers[1] if len(buffers) > 1 and buffers[1].can_sample else None
+    aside = f", of which {len(held_out):,} are held out" if held_out else ""
+    log.debug("Data: %s transitions in %s episodes%s.", f"{loaded:,}", f"{len(data.lengths):,}", aside)
+    if (share := config.data.share) is None:
+        # A small data set that filled half of every batch would soon be overfitted.
+        share = min(max(total / config.budget.schedule_length, _LEAST_SHARE), _MOST_SHARE)
+    if online is not None:
+        log.debug("The data keeps %.0f%% of each batch (data.share).", 100 * share)
+    return MixedReplay(buffers[0], online, share, rewards, _read_rules(config, checkpoint)), held_out

@@ -11,7 +11,7 @@ from rltrain.envs.engine import ONE_INSTANCE, Engine, EngineStatus, Fault
 from rltrain.sampler.episodes import EpisodeTracker
 from rltrain.specs.env_output import BatchOutMinimalBuffers
 from rltrain.specs.spaces import EnvSpec, leaf_name
-from rltrain.system.watchdog import Watchdog
+from rltrain.system.signals import Watchdog
 from rltrain.utils.errors import EnvError
 from rltrain.utils.trees import walk
 

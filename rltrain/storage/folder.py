@@ -18,8 +18,7 @@ from rltrain.storage.migrations import FORMAT
 from rltrain.storage.migrations.configs import config_format, migrate_config
 from rltrain.storage.migrations.runs import migrate_summary
 from rltrain.storage.task import Task
-from rltrain.system.files import patiently, write_text
-from rltrain.system.locks import ProcessLock
+from rltrain.system.files import ProcessLock, patiently, write_text
 from rltrain.system.shell import quote
 from rltrain.utils.errors import RltrainError
 from rltrain.utils.numbers import significant

@@ -26,9 +26,7 @@ def guard(pid: int) -> None:
         # Descendants are polled for, because they cannot be found after their parent has crashed.
         while True:
             is_over = not reader.is_alive()
-            descendants = {process for process in descendants if process.is_running()} | {
-                *root.children(recursive=True)
-            }
+            descendants = set(filter(psutil.Process.is_running, descendants)).union(root.children(recursive=True))
             if is_over:
                 break
             reader.join(_POLL_SECONDS)

@@ -21,6 +21,8 @@ else:
 # macOS can fork too, but not safely once its system libraries are loaded.
 START_METHOD = "forkserver" if sys.platform == "linux" and hasattr(os, "fork") else "spawn"
 _HAS_GROUPS = hasattr(os, "setsid") and hasattr(os, "killpg")
+_PYTHON = (sys.executable, "-P", "-m")
+_KILL_GROUP = 'trap "" INT TERM USR1 USR2; read _; kill -s KILL -- "-$0" 2>/dev/null'
 
 
 class Child:
@@ -32,11 +34,14 @@ class Child:
     def __init__(self, module: str, files: Sequence[int]) -> None:
         self.connection, theirs = connection.Pipe()
         with theirs:
-            handles = [theirs.fileno(), *map(_handle_of, files)]
-            self._process = _start(_python(module, *handles), subprocess.DEVNULL, handles)
+            if sys.platform == "win32":
+                files = [msvcrt.get_osfhandle(file) for file in files]
+            handles = [theirs.fileno(), *files]
+            self._process = _start([*_PYTHON, module, *map(str, handles)], subprocess.DEVNULL, handles)
         # The guard's input closes when this process ends, even by a kill. It then kills the child and its descendants,
         # such as a worker that is stuck in an env, and the env's simulator.
-        self._guard = _start(_guard_command(self._process.pid), subprocess.PIPE)
+        guard = ["/bin/sh", "-c", _KILL_GROUP] if _HAS_GROUPS else [*_PYTHON, "rltrain.system.guard"]
+        self._guard = _start([*guard, str(self._process.pid)], subprocess.PIPE)
 
     def abort(self) -> None:
         """Ends the child. Except on Windows, its faulthandler first writes a traceback."""
@@ -81,16 +86,6 @@ def pass_on_stop(worker: BaseProcess) -> None:
         worker.terminate()
 
 
-def _python(module: str, *arguments: int) -> list[str]:
-    return [sys.executable, "-P", "-m", module, *map(str, arguments)]
-
-
-def _guard_command(pid: int) -> list[str]:
-    if _HAS_GROUPS:
-        return ["/bin/sh", "-c", f'trap "" INT TERM USR1 USR2; read _; kill -s KILL -- -{pid} 2>/dev/null']
-    return _python("rltrain.system.guard", pid)
-
-
 def _start(command: list[str], stdin: int, handles: Sequence[int] = ()) -> subprocess.Popen[bytes]:
     if _HAS_GROUPS:
         return subprocess.Popen(command, stdin=stdin, pass_fds=handles, start_new_session=True)
@@ -100,13 +95,6 @@ def _start(command: list[str], stdin: int, handles: Sequence[int] = ()) -> subpr
         return subprocess.Popen(command, stdin=stdin, close_fds=False, creationflags=flags)
     finally:
         _set_inheritable(handles, False)
-
-
-def _handle_of(descriptor: int) -> int:
-    if sys.platform == "win32":
-        return msvcrt.get_osfhandle(descriptor)
-    else:
-        return descriptor
 
 
 def _set_inheritable(handles: Sequence[int], is_inheritable: bool) -> None:

@@ -6,7 +6,7 @@ from gymnasium import spaces
 
 from rltrain import ReplayBuffer, load_policy
 from rltrain.datasets.table import ReadRules
-from rltrain.run import data as loading
+from rltrain.run import replay as loading
 from rltrain.utils.errors import SettingError
 
 LEVEL = spaces.Box(0, 100, (1,))
@@ -180,7 +180,7 @@ def test_the_interleaved_steps_of_several_envs_are_refused(read, envs):
 
 @pytest.mark.parametrize("chunk", [3, 1000])
 def test_an_npz_file_carries_action_masks(read, monkeypatch, chunk):
-    monkeypatch.setattr("rltrain.datasets.columns._MOST_ROWS", chunk)
+    monkeypatch.setattr("rltrain.datasets.dataset._MOST_ROWS", chunk)
     arrays = tank(episodes=4)
     arrays["actions"] = np.arange(len(arrays["rewards"])) % 3
     masks = np.eye(3, dtype=bool)[arrays["actions"]]

@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 
 from rltrain import ReplayBuffer
-from rltrain.datasets import columns
+from rltrain.datasets import dataset
 from rltrain.datasets.npz import open_npz
 from rltrain.datasets.sources import locate_source
 from rltrain.datasets.table import ReadRules
@@ -37,7 +37,7 @@ def counting(terminals, timeouts):
 @pytest.mark.parametrize("chunk", [1, 2, 3, 100])
 @pytest.mark.parametrize("has_next", [True, False])
 def test_n_step_returns_end_where_episodes_do_whatever_the_chunk_size(read, monkeypatch, chunk, has_next):
-    monkeypatch.setattr(columns, "_MOST_ROWS", chunk)
+    monkeypatch.setattr(dataset, "_MOST_ROWS", chunk)
     arrays = counting([0, 0, 1, 0, 0, 0, 0, 0, 0, 0], [0, 0, 0, 0, 0, 1, 1, 0, 0, 0])
     if not has_next:
         del arrays["next_observations"]
@@ -64,7 +64,7 @@ def test_n_step_returns_end_where_episodes_do_whatever_the_chunk_size(read, monk
 
 @pytest.mark.parametrize("chunk", [1, 2, 100])
 def test_frames_are_stacked_as_the_env_would_and_a_single_episode_holds_out_its_end(read, monkeypatch, chunk):
-    monkeypatch.setattr(columns, "_MOST_ROWS", chunk)
+    monkeypatch.setattr(dataset, "_MOST_ROWS", chunk)
     steps = read(counting([0] * 20, [0] * 20), stack=3, holds_out=True)
     stacks = [[max(0, t - 2), max(0, t - 1), t] for t in range(21)]
     pairs = zip(steps["states"][:18, :, 0].tolist(), steps["next_states"][:18, :, 0].tolist(), strict=True)

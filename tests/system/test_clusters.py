@@ -22,7 +22,7 @@ pytestmark = linux_only
 HOLDS_THE_LOCK = """
 import fcntl, os, sys, time
 from pathlib import Path
-from rltrain.system.locks import ProcessLock
+from rltrain.system.files import ProcessLock
 
 def refuse(*_):
     raise OSError(int(sys.argv[1]), "no locks")

@@ -10,7 +10,7 @@ import pytest
 from rltrain.policy.loading import read_policy
 from rltrain.storage.checkpoints import Checkpoints
 from rltrain.sweeps.planning import name_for
-from rltrain.system import files, shell, watchdog
+from rltrain.system import files, shell, signals
 from rltrain.utils.errors import describe
 
 
@@ -50,7 +50,7 @@ def test_replacing_waits_for_a_reader(monkeypatch):
             raise refusals.pop()
         return replace(path, target)
 
-    monkeypatch.setattr(files, "_PATIENCE_SECONDS", 5)
+    monkeypatch.setattr(files, "_RETRY_SECONDS", 5)
     monkeypatch.setattr(Path, "replace", replace_once_closed)
     files.write_text(Path("file"), "new")
     assert Path("file").read_text() == "new"
@@ -92,11 +92,11 @@ def test_a_folder_is_copied_where_it_cannot_be_linked(monkeypatch):
 
 
 def test_a_watchdog_that_shares_ctrl_c_passes_it_on(monkeypatch):
-    monkeypatch.setattr(watchdog, "SIGNAL", signal.SIGINT)
+    monkeypatch.setattr(signals, "SIGNAL", signal.SIGINT)
     pressed = threading.Event()
     before = signal.signal(signal.SIGINT, lambda *_: pressed.set())
     try:
-        watchdog.Watchdog(60).stop()
+        signals.Watchdog(60).stop()
         signal.raise_signal(signal.SIGINT)
     finally:
         signal.signal(signal.SIGINT, before)

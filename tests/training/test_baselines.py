@@ -11,8 +11,7 @@ from support import composed
 
 from rltrain.run.baselines import build_baseline
 from rltrain.run.comparison import difference, play_in_turn
-from rltrain.run.envs import build_sampler
-from rltrain.run.evaluators import EvaluationPlan
+from rltrain.run.envs import EvaluationPlan, build_sampler
 from rltrain.training.step_limit import StepLimit
 from rltrain.utils.errors import SettingError
 from rltrain.utils.seeding import episode_seed

@@ -22,7 +22,7 @@ from rltrain.envs.engine import HUNG, Engine, EngineBuilder, EngineStatus, Fault
 from rltrain.envs.workers.worker import SharedArrays, Worker
 from rltrain.system.files import memory_file
 from rltrain.system.processes import Child
-from rltrain.system.watchdog import Watchdog
+from rltrain.system.signals import Watchdog
 from rltrain.utils.errors import EnvError
 from rltrain.utils.trees import Tree, assign
 

@@ -36,6 +36,13 @@ def config_format(content: bytes) -> int:
     return int(match[1]) if (match := re.search(rb"# rltrain format (\d+)", content)) else 2
 
 
+def migrate_composed(config: dict[str, Any]) -> dict[str, Any]:
+    """An older run's `config.yaml` may serve as a new run's config. Hydra drops the comment that names its format."""
+    trainer, data = config.get("trainer"), config.get("data", {})
+    is_older = isinstance(trainer, dict) and "_target_" in trainer and isinstance(data, dict)
+    return migrate_config(config, 2) if is_older and "clip_actions" not in data else config
+
+
 def migrate_config(config: dict[str, Any], saved_format: int) -> dict[str, Any]:
     """`config` is a whole config, or the sections that a policy keeps."""
     if saved_format >= 3:
