@@ -117,7 +117,14 @@ def _agent(config: Config, typed_keys: Collection[str], undecided: Mapping[str, 
     agent = config.agent
     agent = agent.updated(**agent.cls.derived_settings(agent.arguments, bool(config.buffer.get("min_priority"))))
     built_in = {field.name for kind in BUILT_IN_AGENTS.values() for field in fields(kind)}
-    return agent.without_leftovers(built_in, typed_keys).checked((*_SPACES, "network"), undecided)
+    agent = agent.without_leftovers(built_in, typed_keys)
+    base = next((kind for kind in agent.cls.__mro__[1:] if kind in BUILT_IN_AGENTS.values()), None)
+    if base and "agent" not in typed_keys:
+        needed = {name for name, p in parameters_of(agent.cls)[0].items() if p.default is p.empty}
+        if needed & {field.name for field in fields(base)} - {*agent.arguments, *_SPACES, "network"}:
+            option = base.__name__.lower()
+            raise SettingError("agent", f"{agent.name} needs the settings of {base.__name__}. Add agent={option}.")
+    return agent.checked((*_SPACES, "network"), undecided)
 
 
 def _network(network: NetworkConfig, typed_keys: Collection[str], undecided: Mapping[str, Any]) -> NetworkConfig:

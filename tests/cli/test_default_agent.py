@@ -48,6 +48,12 @@ def test_which_agent_a_command_gets(rltrain, words, agent, env):
     assert (agent_of(config), config["env"]["id"]) == (agent, env)
 
 
+def test_a_subclass_is_told_which_agent_has_its_settings(rltrain):
+    Path("careful.py").write_text("from rltrain.agents import DQN\nclass Careful(DQN): pass")
+    result = rltrain("env.id=CartPole-v1", "agent._target_=careful.Careful")
+    assert result.err == "Error: agent: Careful needs the settings of DQN. Add agent=dqn.\n"
+
+
 def test_exactly_the_envs_with_a_dqn_preset_name_dqn():
     naming = {file.name for file in CONF.glob("env/*.yaml") if "override /agent: dqn" in file.read_text()}
     assert naming == {file.name for file in CONF.glob("tuned/dqn/*.yaml")}
