@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from rltrain.backends.probes import Gradients, Probe
+from rltrain.backends.probes import Probe
 from rltrain.backends.steps import Program, Step, Twins
 from rltrain.backends.torch_settings import own_torch_settings
 from rltrain.utils.errors import describe
@@ -50,9 +50,9 @@ class Comparison:
     """`fast` does what the `steps` do in turn, and was made from their `traces`."""
 
     def __init__(
-        self, fast: Program, steps: Sequence[Step], traces: Sequence["Trace"], probe: type[Probe], device: torch.device
+        self, fast: Program, steps: Sequence[Step], traces: Sequence["Trace"], is_learning: bool, device: torch.device
     ) -> None:
-        self._fast, self._steps, self._traces, self._probe = fast, steps, traces, probe
+        self._fast, self._steps, self._traces, self._is_learning = fast, steps, traces, is_learning
         self._probed = [tensor for trace in traces for tensor in trace.probed]
         self._inputs = {id(tensor) for step in steps for tensor in leaves(step.inputs)}
         self._tensors = {id(tensor): tensor for step in steps for tensor in leaves((step.inputs, step.outputs))}
@@ -121,7 +121,7 @@ class Comparison:
                 gap, allowed[n] = _distance(got.change, expected.change), self._rounding(expected, differs)
                 if gap > allowed[n]:
                     gaps[n] = gap
-        gradients = eager[: len(self._probed)] if gaps and self._probe is Gradients else []
+        gradients = eager[: len(self._probed)] if gaps and self._is_learning else []
         cancelled = _CANCELLED * max((_norm(result.value) for result in gradients), default=0.0)
         perturbed = self._perturbed_results(before)
         while gaps and (other := next(perturbed, None)) is not None:
@@ -153,17 +153,17 @@ class Comparison:
             return fast[0].clone() if fast and fast[0].shape == value.shape else value
 
         for step in self._steps:
-            step.moved(copies, copies).run_eagerly(self._probe(visit))
+            step.moved(copies, copies).run_eagerly(Probe(visit, self._is_learning))
         for generator, state in zip(self._generators, states, strict=True):
             generator.set_rng_state(state)
         return self._results(probed, before, copies)
 
     def _results(self, probed: list[Tensor], before: Twins, after: Twins) -> list[_Result]:
-        results = [_Result(f"{self._probe.noun} of shape {list(value.shape)}", value) for value in probed]
+        noun = "a gradient" if self._is_learning else "the input of an argmax"
+        results = [_Result(f"{noun} of shape {list(value.shape)}", value) for value in probed]
         for key, name in self._names.items():
-            results.append(
-                _Result(f"its output {name}".strip(), after[key], before[key] if key in self._inputs else None)
-            )
+            start = before[key] if key in self._inputs else None
+            results.append(_Result(f"its output {name}".strip(), after[key], start))
         return results
 
     def _perturbed_results(self, before: Twins) -> Iterator[list[_Result]]:

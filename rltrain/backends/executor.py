@@ -16,7 +16,6 @@ from torch import Tensor
 from rltrain.backends.checks import Check, Progress
 from rltrain.backends.comparison import Comparison
 from rltrain.backends.native.libraries import compiler_target, compiler_version
-from rltrain.backends.probes import probe_for
 from rltrain.backends.steps import HOT_ROLES, Program, Role, Step, UntraceableError, restored, run_in_turn
 from rltrain.backends.torch_settings import own_torch_settings
 from rltrain.inspection.guards import Guards
@@ -24,14 +23,11 @@ from rltrain.utils.errors import RltrainError, describe
 from rltrain.utils.trees import Tree, leaves, tree_map
 
 if TYPE_CHECKING:
-    from rltrain.backends.native.emission import Kernel
     from rltrain.backends.tracing import Trace
 
 log = logging.getLogger(__name__)
 
 CompileMode: TypeAlias = Literal["eager", "traced", "compiled"]
-Prepared: TypeAlias = tuple[Program, "Trace | None"]
-"""With no trace, the program is the eager function."""
 
 _COSTLY_ELEMENTS = 5_000_000
 """A run makes few calls of so large a function, so it can afford few checks."""
@@ -55,7 +51,7 @@ class Executor:
         self._has_mismatch = False
         self._notices: set[str] = set()
         self._guards = Guards()
-        self._kernels: dict[Kernel, int] = {}
+        self._kernels: dict[str, int] = {}
 
     @own_torch_settings()
     def dry_run(self, function: Callable[..., Tree], inputs: Tree, owners: Sequence[Any]) -> Tree:
@@ -88,7 +84,7 @@ class Executor:
         return indices
 
     def ready(self) -> str:
-        """Call once every step is bound. Names all that sets the last bits of the results."""
+        """Call once every step is bound. Describes the compiler and hardware, on which the results' last bits depend."""
         hardware = torch.backends.cpu.get_cpu_capability() if self.device.type == "cpu" else self.device.type
         if self.compiled_programs and self.device.type == "cpu":
             hardware += f" (target {compiler_target()})"
@@ -139,7 +135,6 @@ class Executor:
         self, role: Role, number: int, steps: Sequence[Step], fast: Program, recorded: Sequence["Trace | None"]
     ) -> Program:
         """Runs `fast` for as long as the guards hold and it agrees with eager, and the steps eagerly from then on."""
-
         eager = functools.partial(run_in_turn, [step.run_eagerly for step in steps])
         traces = [trace for trace in recorded if trace]
         if len(traces) < len(steps):
@@ -147,7 +142,7 @@ class Executor:
         main = next((step for step in steps if step.data is not None), steps[0])
         check = Check(
             main.name,
-            Comparison(fast, steps, traces, probe_for(role), self.device),
+            Comparison(fast, steps, traces, role == "learning", self.device),
             main.inputs if main.data is None else main.data,
             first_checks=2 if role == "learning" else 4,
             growth=16 if sum(trace.elements for trace in traces) > _COSTLY_ELEMENTS else 4,
@@ -194,7 +189,8 @@ class Executor:
         return False
 
     @own_torch_settings()
-    def _prepare(self, role: Role, step: Step) -> Prepared:
+    def _prepare(self, role: Role, step: Step) -> tuple[Program, "Trace | None"]:
+        """With no trace, the program is the eager function."""
         if not self._is_pure():
             return step.run_eagerly, None
         # A function may change an input in place.
@@ -202,7 +198,7 @@ class Executor:
             try:
                 from rltrain.backends.tracing import trace
 
-                recorded = trace(step.writes, probe_for(role))
+                recorded = trace(step.writes, role == "learning")
                 # How a program was prepared must leave no mark on the run's random numbers.
                 with torch.random.fork_rng(devices=[], enabled=recorded.is_random):
                     return self._fastest(role, step.name, recorded), recorded

@@ -11,6 +11,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, fx
@@ -50,27 +51,22 @@ class Trace:
     def fingerprint(self) -> str:
         """Captured tensors are inputs too, so their values need no place here."""
         layouts = [(t.shape, t.stride(), t.dtype) for t in self.tensors]
-        position = {node: index for index, node in enumerate(self.graph.nodes)}
-        steps = [
-            (
-                node.op == "call_function" and str(node.target),
-                fx.map_arg((node.args, node.kwargs), lambda n: f"%{position[n]}"),
-            )
-            for node in position
-        ]
+        position = {node: f"%{index}" for index, node in enumerate(self.graph.nodes)}
+        calls = [node for node in position if node.op == "call_function"]
+        steps = [(str(node.target), fx.map_arg((node.args, node.kwargs), position.get)) for node in calls]
         return hashlib.sha256(repr((layouts, steps)).encode()).hexdigest()
 
 
-def trace(function: Callable[[], Sequence[tuple[Tensor, Tensor]]], probe: type[Probe] | None = None) -> Trace:
+def trace(function: Callable[[], Sequence[tuple[Tensor, Tensor]]], is_learning: bool = False) -> Trace:
     """`function` reads whichever tensors it likes, and returns (destination, value) pairs."""
-    first, second = _record(function, probe), _record(function, probe)
+    first, second = _record(function, is_learning), _record(function, is_learning)
     are_same = (a is b or torch.equal(a, b) for a, b in zip(first.tensors, second.tensors, strict=True))
     if first.fingerprint() != second.fingerprint() or not all(are_same):
         raise UntraceableError("it does something different each time that it is called")
     return first
 
 
-def _record(function: Callable[[], Sequence[tuple[Tensor, Tensor]]], probe: type[Probe] | None) -> Trace:
+def _record(function: Callable[[], Sequence[tuple[Tensor, Tensor]]], is_learning: bool) -> Trace:
     recorder, visits = _Recorder(), []
     graph = recorder.graph
 
@@ -80,7 +76,7 @@ def _record(function: Callable[[], Sequence[tuple[Tensor, Tensor]]], probe: type
 
     random_state = torch.get_rng_state()
     try:
-        with _refusing_escapes(recorder), probe(visit) if probe else contextlib.nullcontext(), recorder:
+        with _refusing_escapes(recorder), Probe(visit, is_learning), recorder:
             writes = function()
     finally:
         # Only if the function drew from it, since other threads' draws would be taken back too.
@@ -99,6 +95,10 @@ def _record(function: Callable[[], Sequence[tuple[Tensor, Tensor]]], probe: type
             graph.erase_node(node)
     tensors = [recorder.inputs[node] for node in graph.nodes if node.op == "placeholder"]
     return Trace(graph, tensors, [output for output, _ in writes], probed, recorder.dtypes, recorder.elements)
+
+
+def map_tensors(function: Callable[[Tensor], Any], arguments: Any) -> Any:
+    return fx.node.map_aggregate(arguments, lambda item: function(item) if isinstance(item, Tensor) else item)
 
 
 def _has_effect(node: fx.Node) -> bool:
@@ -122,7 +122,7 @@ def _is_random(node: fx.Node) -> bool:
 class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Saying yes would import the whole of dynamo."""
+        """torch would otherwise import the whole of dynamo, which takes seconds."""
         return False
 
 
@@ -149,14 +149,13 @@ class _Recorder(DispatchMode):
         if _depends_on_values(func, args):
             raise UntraceableError(f"its control flow or shapes depend on values ({func})")
         result = func(*args, **kwargs)
-        args, kwargs = fx.node.map_aggregate((args, kwargs), lambda x: self.node(x) if isinstance(x, Tensor) else x)
+        args, kwargs = map_tensors(self.node, (args, kwargs))
         if func is aten.detach.default:
             node = args[0]
         else:
             # A literal tensor is made anew in each eager call, so a replay must not change the original.
-            node = self.graph.call_function(
-                aten.clone.default if func is aten.lift_fresh.default else func, args, kwargs
-            )
+            target = aten.clone.default if func is aten.lift_fresh.default else func
+            node = self.graph.call_function(target, args, kwargs)
         if isinstance(result, Tensor):
             self._seen[id(result)] = result, node
             self.dtypes.add(result.dtype)
@@ -189,9 +188,5 @@ def _refusing_escapes(recorder: _Recorder) -> Iterator[None]:
 
     with contextlib.ExitStack() as patches:
         for name in _ESCAPES:
-            if name in vars(Tensor):
-                patches.callback(setattr, Tensor, name, vars(Tensor)[name])
-            else:
-                patches.callback(delattr, Tensor, name)
-            setattr(Tensor, name, refusing(name, getattr(Tensor, name)))
+            patches.enter_context(mock.patch.object(Tensor, name, refusing(name, getattr(Tensor, name))))
         yield

@@ -7,7 +7,6 @@ from rltrain.backends import executor
 from rltrain.backends.checks import Check
 from rltrain.backends.comparison import Comparison
 from rltrain.backends.native import libraries
-from rltrain.backends.probes import Gradients
 
 HEATER = "env.id=released_2:Heater +env.kwargs.actions="
 LOGS = f"{HEATER}continuous data.source={USER.parent}/migrations/format_2/logs.npz data.updates=4 trainer.total_steps=0"
@@ -35,7 +34,7 @@ def test_compiled_gradients_are_eagers(name, train, monkeypatch):
     updates, difference = [], Comparison._difference
 
     def record(self, eager, *snapshots):
-        if self._probe is Gradients:
+        if self._is_learning:
             updates.append([(fast.clone(), result.value) for fast, result in zip(self._probed, eager, strict=False)])
         return difference(self, eager, *snapshots)
 

@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional as F
 
 from rltrain.backends.native import helpers, libraries, program
-from rltrain.backends.native.operations import TorchCall
+from rltrain.backends.native.operations import is_left_to_torch
 from rltrain.backends.tracing import trace
 from rltrain.system import load
 from rltrain.utils.errors import RltrainError
@@ -48,7 +48,7 @@ def left_to_torch(monkeypatch):
     names, fuse = set(), program.fuse
 
     def noting(operations, temporaries):
-        names.update(call.function.overloadpacket.__name__ for call in operations if isinstance(call, TorchCall))
+        names.update(call.function.overloadpacket.__name__ for call in operations if is_left_to_torch(call))
         return fuse(operations, temporaries)
 
     monkeypatch.setattr(program, "fuse", noting)
@@ -252,7 +252,7 @@ def test_a_helper_comes_only_while_a_core_is_idle_and_allowed(monkeypatch, free,
     monkeypatch.setattr(helpers, "_CHECK_SECONDS", 0)
     monkeypatch.setenv("OMP_NUM_THREADS", limit)
     (runtime,) = libraries.load_libraries("the test", [libraries.own_source("runtime.cpp")])
-    assert helpers.Helpers(runtime, threads=1).wake() is helps
+    assert helpers.Helpers(program._address_of(runtime.help), threads=1).wake() is helps
 
 
 def test_a_helper_that_keeps_losing_its_core_rests_longer_each_time(monkeypatch):

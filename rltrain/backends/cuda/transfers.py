@@ -12,13 +12,7 @@ _ALIGNMENT = 256
 _MOST_CALLS, _MOST_BYTES = 64, 2**26
 
 
-class _Twinned:
-    def __init__(self, tensors: Sequence[Tensor], twins: Sequence[Tensor]) -> None:
-        self.twins = dict(zip(map(id, tensors), twins, strict=True))
-        self._arrays = [tensor.numpy() for tensor in tensors]
-
-
-class Upload(_Twinned):
+class Upload:
     """All tensors go up as one block, on a stream of its own, while the device still works on earlier calls."""
 
     def __init__(self, tensors: Sequence[Tensor], device: torch.device) -> None:
@@ -29,7 +23,8 @@ class Upload(_Twinned):
             return [block[start : start + t.nbytes].view(t.dtype).view(t.shape) for start, t in spans]
 
         self._block = torch.zeros(starts[-1], dtype=torch.uint8, device=device)
-        super().__init__(tensors, views_of(self._block))
+        self.twins = dict(zip(map(id, tensors), views_of(self._block), strict=True))
+        self._arrays = [tensor.numpy() for tensor in tensors]
         self._backend: Any = torch.get_device_module(device)
         self._stream, turns = self._backend.Stream(), []
         for _ in range(max(2, min(_MOST_CALLS, _MOST_BYTES // max(1, starts[-1])))):
@@ -54,11 +49,12 @@ class Upload(_Twinned):
         has_been_read.record()
 
 
-class Download(_Twinned):
-    """A late one delivers the results of the call before, so the host waits for no work that it has just sent."""
+class Download:
+    """If `is_late`, it delivers the previous call's results, so the host need not wait for the work just sent."""
 
     def __init__(self, tensors: Sequence[Tensor], device: torch.device, is_late: bool) -> None:
-        super().__init__(tensors, [tensor.to(device, copy=True) for tensor in tensors])
+        self.twins = {id(tensor): tensor.to(device, copy=True) for tensor in tensors}
+        self._arrays = [tensor.numpy() for tensor in tensors]
         backend: Any = torch.get_device_module(device)
         self._turns = [
             ([_pinned_like(t).copy_(t) for t in self.twins.values()], backend.Event()) for _ in range(1 + is_late)

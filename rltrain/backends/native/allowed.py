@@ -28,7 +28,7 @@ def is_covered(function: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor
 
 
 def _depends_on_order(target: Tensor, inputs: Sequence[Tensor]) -> bool:
-    """So it is with a write in place that changes an element twice, or that changes one which it reads elsewhere."""
+    """Whether a write in place changes an element twice, or changes one that it also reads elsewhere."""
     written, extent = Access.of(target), 0
     for length, stride in sorted(written.loops, key=lambda loop: loop[1]):
         if stride <= extent:
@@ -51,8 +51,3 @@ def can_convert(value: Any, dtype: torch.dtype) -> bool:
         return value in (0, 1)
     limits = torch.iinfo(torch.int64 if dtype.is_floating_point else dtype)
     return limits.min <= value <= limits.max
-
-
-def is_promoted_to(dtype: torch.dtype, target: Tensor, operands: Sequence[Any]) -> bool:
-    """An operation in place, as `float32.sub_(float64)`, may work in a wider dtype than its result's."""
-    return all(torch.result_type(target, x) is dtype for x in operands if isinstance(x, Tensor))

@@ -2,19 +2,12 @@
 
 import itertools
 from collections.abc import Container
-from dataclasses import dataclass
 
 from rltrain.backends.native.formulas import C_TYPES
 from rltrain.backends.native.fusion import Nest
 from rltrain.backends.native.operations import Access, Statement
 
 _VECTOR = 16
-
-
-@dataclass(frozen=True)
-class Kernel:
-    parameters: str
-    body: str
 
 
 class Emission:
@@ -40,22 +33,28 @@ class Emission:
             if access.storage not in discarded:
                 self._inner.append(f"{self._element(access)} = {self._values[access]};")
 
-    def kernel(self) -> Kernel:
+    def kernel(self) -> str:
+        """Exports `kernel_@`, which takes an array of the pointers and says whether an index was out of range."""
         innermost, *outer = (f"for (long i{d} = 0; i{d} < {n}; i{d}++) {{" for d, n in enumerate(self._lengths))
         # Without permission to reorder a sum, the compiler would add one number at a time.
         may_reorder = self._sums and self._is_vector_safe and self._lengths[0] >= _VECTOR
         pragma = [f"#pragma omp simd reduction(+: {', '.join(self._sums)})"] if may_reorder else []
         lines = [*self._first, *outer[::-1], *self._before, *pragma, innermost, *self._inner, "}", *self._after]
-        parameters = [f"{C_TYPES[access.dtype]}* __restrict p{i}" for i, access in enumerate(self.pointers)]
-        return Kernel(", ".join(parameters), "\n".join([*lines, "}" * len(outer)]))
+        body, types = "\n".join([*lines, "}" * len(outer)]), [C_TYPES[access.dtype] for access in self.pointers]
+        parameters = ", ".join(f"{kind}* __restrict p{i}" for i, kind in enumerate(types))
+        arguments = ", ".join(f"({kind}*)pointers[{i}]" for i, kind in enumerate(types))
+        return (
+            f"static bool nest_@({parameters}) {{\nbool failed = false;\n{body}\nreturn failed;\n}}\n"
+            f"EXPORT bool kernel_@(const long long* pointers) {{ return nest_@({arguments}); }}\n"
+        )
 
     def part_bytes(self, access: Access) -> int:
         """How far apart the parts begin."""
         return self._lengths[-1] * access.stride_over(self._spans[-2:][0]) * access.dtype.itemsize
 
     def _add(self, statement: Statement) -> None:
-        target, sources = statement.target, [self._load(source) for source in statement.sources]
-        self._is_vector_safe &= not any(access.is_indirect for access in (target, *statement.sources))
+        target, sources = statement.target, [self._load(source) for source in statement.reads]
+        self._is_vector_safe &= not any(access.is_indirect for access in (target, *statement.reads))
         if statement.kind == "store":
             self._values[target] = self._define(target, statement.formula.format(*sources))
         elif statement.kind == "scatter":
@@ -98,16 +97,3 @@ class Emission:
     def _element(self, access: Access) -> str:
         strides = enumerate(access.stride_over(span) for span in self._spans[:-1])
         return f"{self._pointer(access)}[{' + '.join(f'i{d} * {stride}' for d, stride in strides if stride) or 0}]"
-
-
-def source_of(kernels: list[Kernel]) -> str:
-    """Kernel n is exported as `kernel_n`. It takes an array of its pointers, and says whether an index was wrong."""
-    functions = []
-    for number, kernel in enumerate(kernels):
-        types = [parameter.partition("*")[0] for parameter in kernel.parameters.split(", ")]
-        arguments = ", ".join(f"({kind}*)pointers[{position}]" for position, kind in enumerate(types))
-        functions.append(
-            f"static bool nest_{number}({kernel.parameters}) {{\nbool failed = false;\n{kernel.body}\nreturn failed;\n}}\n"
-            f"EXPORT bool kernel_{number}(const long long* pointers) {{ return nest_{number}({arguments}); }}\n"
-        )
-    return "\n".join(functions)

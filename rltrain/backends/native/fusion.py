@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from rltrain.backends.native.operations import Access, Operation, Product, Statement, TorchCall
+from rltrain.backends.native.operations import Access, Call, Operation, Statement, is_left_to_torch
 
 
 @dataclass(eq=False)
@@ -21,8 +21,8 @@ class Nest:
         known: set[Access] = set()
         loaded = []
         for statement in self.statements:
-            loaded += [source for source in statement.sources if source not in known]
-            known |= {*statement.sources, statement.target}
+            loaded += [source for source in statement.reads if source not in known]
+            known |= {*statement.reads, statement.target}
         return loaded
 
     @property
@@ -30,36 +30,29 @@ class Nest:
         return [statement.target for statement in self.statements]
 
 
-Stage: TypeAlias = Nest | Product | TorchCall
-
-
-@dataclass(frozen=True)
-class _Use:
-    position: int
-    access: Access
-    is_plain: bool
-    """It touches each element in the turn of the loop that the access says, and in no other."""
+Stage: TypeAlias = Nest | Call
 
 
 def fuse(operations: Sequence[Operation], temporaries: Container[int]) -> list[Stage]:
     # Even positions are for scalars, such as Adam's step size. They are computed as early as possible, so that they
     # do not separate two statements that could share a nest.
     stages: list[Stage] = [Nest()]
-    reads: defaultdict[int, list[_Use]] = defaultdict(list)
-    writes: defaultdict[int, list[_Use]] = defaultdict(list)
+    # Each storage's uses so far: the stage, the access, and whether that is plain. A plain access touches each
+    # element in its own turn of the loop and in no other.
+    reads, writes = (defaultdict[int, list[tuple[int, Access, bool]]](list) for _ in range(2))
     for operation in _needed(operations, temporaries):
         is_store = isinstance(operation, Statement) and operation.kind == "store"
         own = [(access, False, not access.is_indirect) for access in operation.reads]
         own += [(access, True, is_store) for access in operation.writes]
         earliest = 0
         for access, is_write, is_plain in own:
-            for use in writes[access.storage] + (reads[access.storage] if is_write else []):
-                if use.access.may_overlap(access):
-                    can_share = is_plain and use.is_plain and use.access == access
-                    earliest = max(earliest, use.position + (not can_share))
+            for position, other, was_plain in writes[access.storage] + (reads[access.storage] if is_write else []):
+                if other.may_overlap(access):
+                    can_share = is_plain and was_plain and other == access
+                    earliest = max(earliest, position + (not can_share))
         position = _place(operation, stages, earliest)
         for access, is_write, is_plain in own:
-            (writes if is_write else reads)[access.storage].append(_Use(position, access, is_plain))
+            (writes if is_write else reads)[access.storage].append((position, access, is_plain))
     return [stage for stage in stages if not isinstance(stage, Nest) or stage.statements]
 
 
@@ -67,7 +60,7 @@ def _needed(operations: Sequence[Operation], temporaries: Container[int]) -> lis
     kept, wanted = [], set()
     for operation in reversed(operations):
         targets = [access.storage for access in operation.writes]
-        if isinstance(operation, TorchCall) or any(t in wanted or t not in temporaries for t in targets):
+        if is_left_to_torch(operation) or any(t in wanted or t not in temporaries for t in targets):
             kept.append(operation)
             wanted |= {access.storage for access in operation.reads}
     return kept[::-1]
@@ -77,7 +70,7 @@ def _place(operation: Operation, stages: list[Stage], earliest: int) -> int:
     if not isinstance(operation, Statement):
         stages += [operation, Nest()]
         return len(stages) - 2
-    spans = sorted({span for access in (operation.target, *operation.sources) for span in access.spans})
+    spans = sorted({span for access in (operation.target, *operation.reads) for span in access.spans})
     position = earliest + (earliest % 2 != bool(spans))
     while position >= len(stages):
         stages += [Nest(), Nest()]

@@ -15,8 +15,9 @@ _CHECK_SECONDS, _LONGEST_REST = 0.25, 16
 class Helpers:
     """`trainer.threads` asks for `threads - 1` of them. With none asked for, there is one while a core is idle."""
 
-    def __init__(self, runtime: ctypes.CDLL, threads: int) -> None:
-        self._runtime, self._count = runtime, max(threads - 1, 1)
+    def __init__(self, function: int, threads: int) -> None:
+        """`function` is the address of the runtime's `help`."""
+        self._function, self._count = function, max(threads - 1, 1)
         self._are_wanted, self._load, self._rest = threads > 1, Load(), 1
         # Launchers and schedulers say with this how many cores a job may take.
         may_be_spare = threads == 1 and os.environ.get("OMP_NUM_THREADS") != "1"
@@ -28,28 +29,23 @@ class Helpers:
             were_wanted, self._are_wanted = self._are_wanted, self._load.leaves_cores(2)
             self._check_at = now + _CHECK_SECONDS * (self._rest if were_wanted and not self._are_wanted else 1)
             if were_wanted:
-                # Two jobs that both go for one idle core must not go on taking turns at it, but a blip should cost little.
+                # Exponential backoff, or two jobs that both see one idle core would keep taking it from each other.
                 self._rest = 1 if self._are_wanted else min(2 * self._rest, _LONGEST_REST)
         if self._are_wanted:
             for number in range(self._count):
-                _alarm_of(self._runtime, number, os.getpid()).set()
+                _alarm_of(self._function, number, os.getpid()).set()
         return self._are_wanted
 
 
-_alarms: dict[tuple[int, int, int], threading.Event] = {}
-
-
-def _alarm_of(runtime: ctypes.CDLL, number: int, process: int) -> threading.Event:
+@functools.cache
+def _alarm_of(function: int, number: int, process: int) -> threading.Event:
     """Each mailbox of a loaded runtime has one thread, which serves every run of the process."""
-    key = ctypes.cast(runtime.help, ctypes.c_void_p).value or 0, number, process
-    if key not in _alarms:
-        _alarms[key] = threading.Event()
-        serve = functools.partial(_serve, runtime, number, _alarms[key])
-        threading.Thread(target=serve, name="rltrain helper", daemon=True).start()
-    return _alarms[key]
+    alarm, take_work = threading.Event(), ctypes.CFUNCTYPE(None, ctypes.c_longlong)(function)
 
+    def serve() -> None:
+        while alarm.wait():
+            alarm.clear()
+            take_work(number)
 
-def _serve(runtime: ctypes.CDLL, number: int, alarm: threading.Event) -> None:
-    while alarm.wait():
-        alarm.clear()
-        runtime.help(ctypes.c_longlong(number))
+    threading.Thread(target=serve, name="rltrain helper", daemon=True).start()
+    return alarm

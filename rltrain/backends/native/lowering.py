@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from rltrain.backends.native.allowed import can_convert, is_covered, is_promoted_to
+from rltrain.backends.native.allowed import can_convert, is_covered
 from rltrain.backends.native.decompositions import DECOMPOSITIONS
 from rltrain.backends.native.formulas import C_TYPES, COMPARISONS, ELEMENTWISE, REDUCTIONS, converted, literal
-from rltrain.backends.native.operations import Access, Operation, Product, Statement, TorchCall, storage_of
+from rltrain.backends.native.operations import Access, Call, Operation, Statement, storage_of
 from rltrain.backends.steps import restored
-from rltrain.backends.tracing import DispatchMode, Trace, changes_arguments
+from rltrain.backends.tracing import DispatchMode, Trace, changes_arguments, map_tensors
 
 _EMPTY = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _FILLED = {"scalar_tensor", "zero_"} | {
@@ -74,8 +74,10 @@ class Lowering(DispatchMode):
             new = {i: t for i, t in returned if t is not None and t.numel() and storage_of(t) not in given}
             written = [*new.values(), *(inputs if changes_arguments(func) else ())]
             reads, writes = ([Access.of(tensor) for tensor in tensors] for tensors in (inputs, written))
-            arguments, new = _as_they_are(((args, kwargs), new))
-            self.operations.append(TorchCall(func, arguments, new, reads, writes))
+            # A later `t_()` or `squeeze_()` changes a tensor's shape, and not that of a detached view.
+            arguments, new = map_tensors(Tensor.detach, ((args, kwargs), new))
+            is_product = is_allowed and name == "mm" and result.dtype is torch.float32
+            self.operations.append(Call(func, arguments, new, reads, writes, is_product))
         return result
 
     def _lower(self, name: str, result: Any, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -90,8 +92,6 @@ class Lowering(DispatchMode):
             return self._apply(lambda x: x, result.dtype, result, args[1:2], {})
         elif name == "sum" and not can_convert(args[0], result.dtype):
             return False
-        elif name == "mm" and result.dtype is torch.float32:
-            self.operations.append(Product(*_as_they_are((result, *args))))
         elif name == "sum" and result.dtype is torch.float32 and args[0].numel() > _LONGEST_SUM * result.numel():
             # One running total of float32 would drift.
             total = torch.empty_like(result, dtype=torch.float64)
@@ -115,9 +115,10 @@ class Lowering(DispatchMode):
             dtype = torch.result_type(*args)
         else:
             dtype = args[0].dtype if name == "isnan" else result.dtype
-        if dtype not in C_TYPES or (result is args[0] and not is_promoted_to(dtype, result, args[1:])):
+        # An operation in place, as `float32.sub_(float64)`, may work in a wider dtype than its result's.
+        if result is args[0] and any(torch.result_type(result, x) is not dtype for x in tensors_in(args[1:])):
             return False
-        return self._apply(rule, dtype, result, args, kwargs)
+        return dtype in C_TYPES and self._apply(rule, dtype, result, args, kwargs)
 
     def _apply(
         self, rule: Callable[..., str], dtype: torch.dtype, result: Tensor, args: Any, kwargs: dict[str, Any]
@@ -168,14 +169,9 @@ class Lowering(DispatchMode):
 
 
 def tensors_in(arguments: Any) -> list[Tensor]:
-    found: list[Any] = []
-    fx.node.map_aggregate(arguments, found.append)
-    return [item for item in found if isinstance(item, Tensor)]
-
-
-def _as_they_are(arguments: Any) -> Any:
-    """A later `t_()` or `squeeze_()` changes a tensor's shape, and not that of another view."""
-    return fx.node.map_aggregate(arguments, lambda item: item.detach() if isinstance(item, Tensor) else item)
+    found: list[Tensor] = []
+    map_tensors(found.append, arguments)
+    return found
 
 
 def _takes(rule: Callable[..., str], args: Any, kwargs: dict[str, Any]) -> bool:

@@ -62,10 +62,10 @@ class Access:
 
 @dataclass(frozen=True, eq=False)
 class Statement:
-    """For each element, `formula` of the `sources`, which it names {0}, {1} and so on."""
+    """For each element, `formula` of what it `reads`, which it names {0}, {1} and so on."""
 
     target: Access
-    sources: Sequence[Access]
+    reads: Sequence[Access]
     formula: str
     kind: Literal["store", "reduce", "scatter"] = "store"
     """To reduce, the formula also names the `{total}` so far. To scatter, it assigns by itself, relative to `{target}`."""
@@ -73,34 +73,13 @@ class Statement:
     """What a reduction starts from."""
 
     @property
-    def reads(self) -> Sequence[Access]:
-        return self.sources
-
-    @property
     def writes(self) -> Sequence[Access]:
         return (self.target,)
 
 
 @dataclass(frozen=True, eq=False)
-class Product:
-    """Of float32 matrices. The result's rows are contiguous."""
-
-    result: Tensor
-    left: Tensor
-    right: Tensor
-
-    @property
-    def reads(self) -> Sequence[Access]:
-        return Access.of(self.left), Access.of(self.right)
-
-    @property
-    def writes(self) -> Sequence[Access]:
-        return (Access.of(self.result),)
-
-
-@dataclass(frozen=True, eq=False)
-class TorchCall:
-    """An operation that is left to torch, such as a convolution."""
+class Call:
+    """An operation on whole tensors, such as a convolution. Unless it `is_product`, it is left to torch."""
 
     function: Any
     arguments: tuple[Any, dict[str, Any]]
@@ -108,9 +87,15 @@ class TorchCall:
     """The new tensors, by their place among what it returns."""
     reads: Sequence[Access]
     writes: Sequence[Access]
+    is_product: bool
+    """The runtime multiplies float32 matrices itself. The result's rows are contiguous."""
 
 
-Operation: TypeAlias = Statement | Product | TorchCall
+Operation: TypeAlias = Statement | Call
+
+
+def is_left_to_torch(operation: object) -> bool:
+    return isinstance(operation, Call) and not operation.is_product
 
 
 def storage_of(tensor: Tensor) -> int:

@@ -3,36 +3,36 @@
 import ctypes
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from rltrain.backends.native.arena import Arena
-from rltrain.backends.native.emission import Emission, Kernel, source_of
+from rltrain.backends.native.emission import Emission
 from rltrain.backends.native.fusion import Nest, Stage, fuse
 from rltrain.backends.native.helpers import Helpers
 from rltrain.backends.native.libraries import load_libraries, own_source
 from rltrain.backends.native.lowering import Lowering
-from rltrain.backends.native.operations import Product, TorchCall
+from rltrain.backends.native.operations import Call, is_left_to_torch
 from rltrain.backends.steps import Program, run_in_turn
-from rltrain.backends.tracing import Trace
+from rltrain.backends.tracing import Trace, map_tensors
 from rltrain.utils.errors import RltrainError
 
 # Below these, handing work to another core costs more than it saves. In multiplications, and in elements.
 _LARGE_PROGRAM, _LARGE_PRODUCT, _LARGE_NEST = 4_000_000, 200_000, 16_000
 
-Call = tuple[int, list[int]]
+_Row = tuple[int, list[int]]
 """A function's address, and its arguments."""
 
 
-def compile_trace(name: str, trace: Trace, addresses: dict[Kernel, int]) -> Program:
-    """`addresses` are those of the run's kernels so far, and gain the new ones. Its updates have most in common."""
+def compile_trace(name: str, trace: Trace, addresses: dict[str, int]) -> Program:
+    """`addresses` holds the kernels that the run has built, since its programs share many. It gains the new ones."""
     lowered, threads = Lowering(trace), torch.get_num_threads()
     stages = fuse(lowered.operations, lowered.temporaries)
-    is_large = any(isinstance(stage, Product) and _multiplications(stage) >= _LARGE_PROGRAM for stage in stages)
+    is_large = any(_multiplications(stage) >= _LARGE_PROGRAM for stage in stages)
     parts = max(threads, 2) if is_large else 1
     discarded = lowered.temporaries.keys() - {access.storage for stage in stages for access in stage.reads}
     # A nest is split even when no helper comes, since a loop's last few elements may round in their own way.
@@ -42,20 +42,22 @@ def compile_trace(name: str, trace: Trace, addresses: dict[Kernel, int]) -> Prog
     used = [emissions[s].pointers if isinstance(s, Nest) else [*s.reads, *s.writes] for s in stages]
     arena = Arena(lowered.temporaries, [[access.storage for access in accesses] for accesses in used])
 
-    def calls_of(stage: Stage, has_helpers: bool) -> list[Call]:
-        if isinstance(stage, Product):
-            is_shared = has_helpers and _multiplications(stage) >= _LARGE_PRODUCT
-            return _product_calls(_address_of(runtime.product), stage, arena, parts if is_shared else 1)
-        assert isinstance(stage, Nest)
+    def calls_of(stage: Stage, has_helpers: bool) -> list[_Row]:
+        if isinstance(stage, Call):
+            shares = parts if has_helpers and _multiplications(stage) >= _LARGE_PRODUCT else 1
+            result, left, right = map(arena.twin, (stage.results[0], *stage.arguments[0]))
+            matrices = [word for matrix in (result, left, right) for word in (matrix.data_ptr(), *matrix.stride())]
+            words = [*matrices, *left.shape, right.shape[1]]
+            return [(_address_of(runtime.product), [*words, part, shares]) for part in range(shares)]
         emission, function = emissions[stage], addresses[kernels[stage]]
         starts = [(arena.address(a.storage) + a.offset, emission.part_bytes(a)) for a in emission.pointers]
         return [(function, [at + part * step for at, step in starts]) for part in range(_parts_of(stage, parts))]
 
     def sequence(has_helpers: bool) -> Program:
         programs: list[Program] = []
-        for is_torchs, group in itertools.groupby(stages, lambda stage: isinstance(stage, TorchCall)):
+        for is_torchs, group in itertools.groupby(stages, is_left_to_torch):
             if is_torchs:
-                programs += [_torch_program(stage, arena) for stage in group if isinstance(stage, TorchCall)]
+                programs += [_torch_program(stage, arena) for stage in group if isinstance(stage, Call)]
             else:
                 calls = [calls_of(stage, has_helpers) for stage in group]
                 programs.append(_Table(name, runtime, calls, has_helpers, held=(arena, lowered.fixed)))
@@ -64,24 +66,25 @@ def compile_trace(name: str, trace: Trace, addresses: dict[Kernel, int]) -> Prog
     alone = sequence(has_helpers=False)
     if not is_large:
         return alone
-    helped, helpers = sequence(has_helpers=True), Helpers(runtime, threads)
+    helped, helpers = sequence(has_helpers=True), Helpers(_address_of(runtime.help), threads)
     return lambda: helped() if helpers.wake() else alone()
 
 
-def _load(name: str, kernels: Sequence[Kernel], addresses: dict[Kernel, int]) -> ctypes.CDLL:
+def _load(name: str, kernels: Sequence[str], addresses: dict[str, int]) -> ctypes.CDLL:
     """Returns the runtime. The kernels are built in two halves, side by side."""
     new = [kernel for kernel in dict.fromkeys(kernels) if kernel not in addresses]
     halves = [half for half in (new[::2], new[1::2]) if half]
-    runtime, *libraries = load_libraries(name, [own_source("runtime.cpp"), *map(source_of, halves)])
+    sources = ["\n".join(kernel.replace("@", str(n)) for n, kernel in enumerate(half)) for half in halves]
+    runtime, *libraries = load_libraries(name, [own_source("runtime.cpp"), *sources])
     for half, library in zip(halves, libraries, strict=True):
         addresses |= {kernel: _address_of(library[f"kernel_{n}"]) for n, kernel in enumerate(half)}
     return runtime
 
 
 class _Table:
-    """`Call`s as `runtime.cpp` reads them. `held` is whatever owns the memory that they point at."""
+    """Calls as `runtime.cpp` reads them. `held` is whatever owns the memory that they point at."""
 
-    def __init__(self, name: str, runtime: ctypes.CDLL, stages: list[list[Call]], has_helpers: bool, held: Any) -> None:
+    def __init__(self, name: str, runtime: ctypes.CDLL, stages: list[list[_Row]], has_helpers: bool, held: Any) -> None:
         self._name, self._held = name, held
         self._arguments = np.array([word for calls in stages for _, words in calls for word in words], np.int64)
         rows, start = [], self._arguments.ctypes.data
@@ -99,9 +102,9 @@ class _Table:
             raise RltrainError(f"An index is out of range in {self._name}. trainer.compile=eager shows where.")
 
 
-def _torch_program(call: TorchCall, arena: Arena) -> Program:
-    args, kwargs = fx.node.map_aggregate(call.arguments, lambda x: arena.twin(x) if isinstance(x, Tensor) else x)
-    function: Callable[[], Any] = functools.partial(call.function, *args, **kwargs)
+def _torch_program(call: Call, arena: Arena) -> Program:
+    args, kwargs = map_tensors(arena.twin, call.arguments)
+    function = functools.partial(call.function, *args, **kwargs)
     targets = [(place, arena.twin(tensor)) for place, tensor in call.results.items()]
 
     def program() -> None:
@@ -112,14 +115,8 @@ def _torch_program(call: TorchCall, arena: Arena) -> Program:
     return program
 
 
-def _product_calls(function: int, product: Product, arena: Arena, parts: int) -> list[Call]:
-    result, left, right = map(arena.twin, (product.result, product.left, product.right))
-    matrices = [word for matrix in (result, left, right) for word in (matrix.data_ptr(), *matrix.stride())]
-    return [(function, [*matrices, *left.shape, right.shape[1], part, parts]) for part in range(parts)]
-
-
-def _multiplications(product: Product) -> int:
-    return product.left.numel() * product.right.shape[1]
+def _multiplications(stage: Stage) -> int:
+    return stage.results[0].numel() * len(stage.arguments[0][1]) if isinstance(stage, Call) and stage.is_product else 0
 
 
 def _parts_of(nest: Nest, parts: int) -> int:
