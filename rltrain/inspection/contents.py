@@ -146,11 +146,8 @@ def kind_of(cls: type[Any]) -> Kind:
     has_attributes = bool(cls.__dictoffset__ or getattr(cls, "__slots__", None))
     is_written_in_python = has_attributes and inspect.getattr_static(cls, "__new__") is vars(object)["__new__"]
     is_standard_or_iterator = package in sys.stdlib_module_names or hasattr(cls, "__next__")
-    if (
-        package in _READ_AS_PICKLED
-        or cls.__name__ == "MjModel"
-        or (is_standard_or_iterator and not is_written_in_python)
-    ):
+    is_read_as_pickled = package in _READ_AS_PICKLED or cls.__name__ == "MjModel"
+    if is_read_as_pickled or (is_standard_or_iterator and not is_written_in_python):
         return _native(_pickled)
     return PLAIN_OBJECT
 

@@ -121,9 +121,9 @@ class _RunCode(Walker):
         return code.__code__ in self._ran if isinstance(code, FunctionType) else package_of(code) not in _KNOWN_PACKAGES
 
     def ignored_attributes(self, value: Any) -> Collection[str]:
-        return (
-            _TORCHS_OWN if isinstance(value, nn.Module) else vars(value) if isinstance(value, gymnasium.Space) else ()
-        )
+        if isinstance(value, nn.Module):
+            return _TORCHS_OWN
+        return vars(value) if isinstance(value, gymnasium.Space) else ()
 
 
 def _is_known(value: Any) -> bool:
@@ -168,7 +168,7 @@ def _first_change(guards: list[Guard]) -> str | None:
 
 @contextlib.contextmanager
 def _calls_shown_to(on_call: Callable[[FrameType], None]) -> Iterator[None]:
-    """An import is no part of the function, and nor is what the collector runs, such as an old env's `__del__`."""
+    """Leaves out imports, and what the garbage collector runs, such as an old env's `__del__`."""
     imports: list[FrameType] = []
 
     def trace(frame: FrameType, event: str, _: Any) -> Any:

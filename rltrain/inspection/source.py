@@ -76,7 +76,7 @@ def module_file(module: str) -> Path | None:
 
 
 def is_installed(file: Path) -> bool:
-    return "-packages" in str(file)
+    return "site-packages" in file.parts or "dist-packages" in file.parts
 
 
 def source_of(module: str, file: Path) -> bytes:
@@ -171,9 +171,9 @@ def _top_level(source: bytes, module: str, file: Path) -> tuple[dict[str, list[a
             statements[node.name].append(node)
             if any("register" in ast.unparse(decorator).lower() for decorator in node.decorator_list):
                 statements[""].append(node)
-        elif not (
-            _is_docstring(node) or (isinstance(node, ast.If) and "__name__ == '__main__'" in ast.unparse(node.test))
-        ):
+        elif isinstance(node, ast.If) and "__name__ == '__main__'" in ast.unparse(node.test):
+            continue
+        elif not _is_docstring(node):
             for name in _assigned(node) or [""]:
                 statements[name].append(node)
     return dict(statements), imports

@@ -9,10 +9,12 @@ import operator
 import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from pathlib import Path
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, Literal, NamedTuple
 
 from rltrain.inspection.contents import PLAIN_OBJECT, SCALARS, Kind, is_same, kind_of
+from rltrain.inspection.source import is_installed
 from rltrain.utils.users_code import is_library_code, is_users_file
 
 ABSENT = object()
@@ -27,7 +29,14 @@ class Scope(NamedTuple):
     """A mapping that always shows all of the owner's variables. `assign` changes one."""
     values: dict[str, Any]
     """Those that the walk follows, as they were when it met them."""
-    assign: Callable[[str, Any], None]
+    cls: type | None = None
+    """A class's namespace is read-only, and is changed through the class."""
+
+    def assign(self, name: str, value: Any) -> None:
+        if self.kind == "class":
+            delattr(self.cls, name) if value is ABSENT else setattr(self.cls, name, value)
+        else:
+            self.live.__delitem__(name) if value is ABSENT else self.live.__setitem__(name, value)
 
     def watch(self, names: Collection[str] | None) -> Callable[[], list[str]]:
         """A quick function that lists the `values` that have changed, and any new variable that is among `names`."""
@@ -143,11 +152,7 @@ class Walker:
         items = [cls.__qualname__, *cls.__bases__, type(cls)]
         if not self.is_own(cls):
             return Node(Kind(), [*items, *values.values()], [])
-
-        def assign(name: str, value: Any) -> None:
-            delattr(cls, name) if value is ABSENT else setattr(cls, name, value)
-
-        return Node(Kind(), items, [Scope("class", cls.__name__, live, values, assign)])
+        return Node(Kind(), items, [Scope("class", cls.__name__, live, values, cls)])
 
     def _open_module(self, module: ModuleType) -> Node:
         if not self.is_own(module):
@@ -165,18 +170,16 @@ class Walker:
         if package in self._packages or module is None:
             return package in self._packages or package not in sys.modules
         place = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), None)
-        return place is not None and is_users_file(place) and "-packages" not in place
+        return place is not None and is_users_file(place) and not is_installed(Path(place))
 
 
 def module_of(thing: Any) -> str:
     """Where a module, a class or a function was written. For any other object, where its class was."""
     if type(thing) is FunctionType:
         return str(thing.__globals__.get("__name__", ""))
-    return (
-        thing.__name__
-        if isinstance(thing, ModuleType)
-        else str((thing if isinstance(thing, type) else type(thing)).__module__)
-    )
+    if isinstance(thing, ModuleType):
+        return thing.__name__
+    return str((thing if isinstance(thing, type) else type(thing)).__module__)
 
 
 def package_of(thing: Any) -> str:
@@ -221,10 +224,7 @@ def global_names(code: CodeType) -> tuple[set[str], set[str], list[str]]:
 
 
 def _scope(kind: Any, owner: str, live: Any, names: Iterable[str]) -> Scope:
-    def assign(name: str, value: Any) -> None:
-        live.__delitem__(name) if value is ABSENT else live.__setitem__(name, value)
-
-    return Scope(kind, owner, live, {name: live[name] for name in sorted(names, key=str)}, assign)
+    return Scope(kind, owner, live, {name: live[name] for name in sorted(names, key=str)})
 
 
 def _is_internal(name: str, value: Any) -> bool:

@@ -76,9 +76,8 @@ class ActionDistribution:
         discrete, continuous = split_actions(self._layout, actions)
         log_probs, entropies = [], []
         if self._layout.discrete_sizes:
-            groups = [
-                part.log_softmax(-1) for part in by_dimension(self._layout, only_legal(self._logits, self._masks))
-            ]
+            legal = only_legal(self._logits, self._masks)
+            groups = [part.log_softmax(-1) for part in by_dimension(self._layout, legal)]
             log_probs.append(chosen(groups, discrete).sum(1, keepdim=True))
             finite = _joined([group.flatten(1) for group in groups]).clamp(min=-1e4)
             entropies.append(-(finite.exp() * finite).sum(1, keepdim=True))

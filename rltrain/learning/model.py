@@ -7,16 +7,17 @@ import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import gymnasium
 import torch
 from torch import Tensor, nn
 
 from rltrain.backends.torch_settings import own_torch_settings
+from rltrain.inspection.digests import state_digests
 from rltrain.learning import recurrent
 from rltrain.learning.agent import Agent, Hyper, LearningRateSchedule, State, Update, UpdateFunction
 from rltrain.learning.distributions import allow_an_action
 from rltrain.learning.layouts import Layouts, check_fits, networks_of
 from rltrain.learning.optimizers import OptimizerSettings, TorchOptimizer, initial_state
-from rltrain.learning.python_state import python_state
 from rltrain.networks.encoders import LATEST_REVISION, Encoder, EncoderFactory, building, can_be_split
 from rltrain.networks.functional import Network
 from rltrain.networks.inputs import Inputs
@@ -26,10 +27,12 @@ from rltrain.networks.normalizer import Normalizer
 from rltrain.specs.batch import TransitionBatch
 from rltrain.specs.spaces import EnvSpec, Space
 from rltrain.utils.trees import Tree, assign, leaves, tree_map, walk
+from rltrain.utils.users_code import HOOKS
 
 Batch = TypeVar("Batch", bound=TransitionBatch)
 
 _AFTER_OWN_ENCODER = functools.partial(Encoder, hidden=[128], layer_norm=True)
+_SAVED_BY_TORCH = {"state", "param_groups", "defaults", *vars(nn.Module())}
 
 log = logging.getLogger(__name__)
 
@@ -125,8 +128,7 @@ class Model:
     def arrays(self, optimizers: bool = True) -> dict[str, Any]:
         """The state, with each layer's weights under its name."""
         chosen = self.state if optimizers else without_optimizers(self.state)
-        arrays: dict[str, Any] = self._layouts.named(tree_map(lambda tensor: tensor.numpy(force=True), chosen))
-        return arrays
+        return dict(self._layouts.named(tree_map(lambda tensor: tensor.numpy(force=True), chosen)))
 
     def load(self, arrays: dict[str, Any]) -> bool:
         """Overwrites the entries that `arrays` has, by name. Raises `ValueError` if they do not fit.
@@ -145,9 +147,19 @@ class Model:
         return hashlib.sha256(b"".join(array.tobytes() for array in leaves(self.arrays(optimizers=False)))).hexdigest()
 
     def python_state(self) -> dict[str, str]:
+        """Digests of what a user's agent, modules, hooks and optimizers keep outside `state`, and so unsaved."""
         owners = [owner for owner in self.python_objects() if owner is not self.normalizer]
         owners += [network.optimizer for network in self.networks]
-        return python_state([*owners, *(part for optimizer in self.torch_optimizers() for part in optimizer.parts)])
+        owners += [part for optimizer in self.torch_optimizers() for part in optimizer.parts]
+        torchs = [owner for owner in owners if isinstance(owner, nn.Module | torch.optim.Optimizer)]
+        others = [owner for owner in owners if not isinstance(owner, nn.Module | torch.optim.Optimizer)]
+        others += [hook for owner in torchs for name in HOOKS for hook in getattr(owner, name, {}).values()]
+        known = set(map(id, owners))
+
+        def is_saved(value: Any) -> bool:
+            return id(value) in known or isinstance(value, Network | gymnasium.Space)
+
+        return state_digests(torchs, _SAVED_BY_TORCH, is_saved) | state_digests(others, skips=is_saved)
 
     def python_objects(self) -> list[Any]:
         """The agent, every module, and a user's own normaliser."""

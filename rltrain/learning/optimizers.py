@@ -133,10 +133,8 @@ class _PureOptimizer:
 
 
 def _adam(*step: Any, betas: tuple[float, ...] = (), eps: float | None = None, **defaults: Any) -> _Stepped:
-    chosen: dict[str, Any] = dict(zip(("beta_1", "beta_2"), betas, strict=False)) | (
-        {} if eps is None else {"epsilon": eps}
-    )
-    return adam(*step, **defaults | chosen)
+    defaults |= zip(("beta_1", "beta_2"), betas, strict=False)
+    return adam(*step, **defaults | ({} if eps is None else {"epsilon": eps}))
 
 
 def _rmsprop(params: Tensor, gradient: Tensor, moments: Moments, lr: Tensor, **options: float) -> _Stepped:

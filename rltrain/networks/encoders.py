@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Annotated, Any, Literal, TypeAlias, TypeGuard
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -209,10 +210,7 @@ def in_bf16(encoders: Sequence[nn.Module], device: torch.device) -> Iterator[Non
 
     # Critics, and CrossQ's actor, call the built-in encoder's body alone.
     modules = [*encoders, *(encoder.body for encoder in encoders if isinstance(encoder, Encoder))]
-    for module in modules:
-        module.forward = autocast(module.forward)
-    try:
-        yield
-    finally:
+    with contextlib.ExitStack() as patches:
         for module in modules:
-            del module.forward
+            patches.enter_context(mock.patch.object(module, "forward", autocast(module.forward)))
+        yield

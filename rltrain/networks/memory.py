@@ -119,9 +119,8 @@ class _Unroll(torch.autograd.Function):
         by_update = (before - candidate) * update * (1 - update)
         slopes = torch.stack([by_reset, by_update, by_candidate * reset], dim=2)
         later, totals = torch.zeros_like(before[0]), []
-        for own, slope, kept, keep in reversed(
-            list(zip(*(t.unbind() for t in (gradients[0], slopes, update, keeps)), strict=True))
-        ):
+        steps = list(zip(gradients[0].unbind(), slopes.unbind(), update.unbind(), keeps.unbind(), strict=True))
+        for own, slope, kept, keep in reversed(steps):
             totals.append(total := own + later)
             later = torch.addmm(total * kept, (total[:, None] * slope).flatten(1), weight) * keep
         total = torch.stack(totals[::-1])[:, :, None]

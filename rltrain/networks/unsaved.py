@@ -1,14 +1,18 @@
 """Refuses a network with random weights that no checkpoint would hold, since a loaded policy would draw new ones."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rltrain.inspection.digests import Digests
+from rltrain.inspection.walker import Walker
 from rltrain.networks.encoders import EncoderFactory
 from rltrain.specs.spaces import Space
 from rltrain.utils.errors import SettingError
+from rltrain.utils.users_code import is_library_code
 
 
 def refusing_unsaved_weights(factory: EncoderFactory) -> EncoderFactory:
@@ -19,39 +23,29 @@ def refusing_unsaved_weights(factory: EncoderFactory) -> EncoderFactory:
         # An unregistered array is a harmless constant if a second instance of the network has the same one.
         with torch.random.fork_rng(devices=[]):
             others = _unregistered_arrays(factory(space))
-        if name := next((name for name, content in arrays.items() if others.get(name, content) != content), None):
+        if name := next((name for name, digest in arrays.items() if others.get(name, digest) != digest), None):
             raise SettingError(
                 "network._target_",
-                f"{name} is drawn at random, but is neither a parameter nor a buffer, so it would be neither trained "
-                "nor saved. Keep layers in an nn.ModuleList or nn.ModuleDict, and tensors with register_buffer.",
+                f"{name} holds numbers that are drawn at random, and are neither parameters nor buffers, so they would "
+                "not be saved. Keep layers in an nn.ModuleList or nn.ModuleDict, and tensors with register_buffer.",
             )
         return encoder
 
     return build
 
 
-def _unregistered_arrays(encoder: nn.Module) -> dict[str, Any]:
-    """The bytes of each tensor and array in its modules' attributes, and in the containers that those hold."""
-    seen = {id(tensor) for tensor in (*encoder.parameters(), *encoder.buffers())}
-    found: dict[str, Any] = {}
+class _HeldValues(Walker):
+    def is_own(self, code: Any) -> bool:
+        return False
 
-    def visit(name: str, value: Any) -> None:
-        if id(value) in seen or not isinstance(value, Tensor | np.ndarray | nn.Module | dict | list | tuple):
-            return
-        seen.add(id(value))
-        if isinstance(value, nn.Module):
-            tensors = dict(value.named_parameters(recurse=False)) | dict(value.named_buffers(recurse=False))
-            # Torch's own layers keep nothing else but caches, such as the weight that `weight_norm` computes.
-            own = {} if type(value).__module__.startswith("torch.") else vars(value)
-            for key, item in (dict(value.named_children()) | tensors | own).items():
-                visit(f"{name}.{key}", item)
-        elif isinstance(value, dict | list | tuple):
-            for index, item in value.items() if isinstance(value, dict) else enumerate(value):
-                visit(f"{name}[{index!r}]", item)
-        elif isinstance(value, Tensor):
-            found[name] = value.detach().to_dense().cpu().to(torch.cdouble).numpy().tobytes()
-        elif not value.dtype.hasobject:
-            found[name] = value.tobytes()
+    def ignored_attributes(self, value: Any) -> Collection[str]:
+        # Besides their weights, torch's layers keep only caches, such as the one that `weight_norm` computes.
+        attributes = set(getattr(value, "__dict__", ())) if is_library_code(type(value)) else set()
+        return attributes - {"_modules", "_parameters", "_buffers"}
 
-    visit(type(encoder).__name__, encoder)
-    return found
+
+def _unregistered_arrays(encoder: nn.Module) -> dict[str, str]:
+    """A digest of the tensors and arrays under each attribute of its modules."""
+    registered = {id(tensor): tensor for tensor in (*encoder.parameters(), *encoder.buffers())}
+    found = (walker := _HeldValues()).walk(encoder.named_modules(prefix=type(encoder).__name__), registered)
+    return Digests(walker).by_name((name, value) for name, value, _ in found if isinstance(value, Tensor | np.ndarray))

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from rich.text import Text
+from torch.export import ExportedProgram
 
 from rltrain.learning.model import Model
 from rltrain.networks.inputs import is_measurement
@@ -28,6 +29,7 @@ from rltrain.utils.trees import Array, leaves
 
 _Act = Callable[[list[Array]], list[Array]]
 """An exported file, as a function from its inputs to its outputs."""
+_File = tuple[bytes, _Act]
 
 _CHECKED_SIZES, _EPISODE_STEPS = (1, 3, 200), 50
 # Rounding may tip a near tie between two discrete actions.
@@ -62,8 +64,7 @@ def export_policy(saved: dict[str, Any], path: Path, opset: int | None = None) -
         with _refusing(_HINTS):
             program = _program(module, example)
         with _refusing({"": onnx_hint} if is_onnx else {}):
-            content = _as_onnx(program, module, metadata, opset) if is_onnx else _as_pt2(program, metadata)
-            act = _load(content, module.names, is_onnx)
+            content, act = _as_onnx(program, module, metadata, opset) if is_onnx else _as_pt2(program, metadata)
             outputs = [(inputs, act(inputs)) for inputs in (_sample(model, size) for size in _CHECKED_SIZES)]
     # Eager, since a trace could have frozen the same values that the export has.
     policy = Policy(saved, mode="eager")
@@ -149,26 +150,24 @@ def _measurements(
     return np.asarray((drawn if space.dtype.kind == "f" else drawn.round()).clip(low, high), space.dtype)
 
 
-def _program(module: GreedyModule, example: list[Array]) -> torch.export.ExportedProgram:
-    batch = torch.export.Dim("batch")
-    program = torch.export.export(
-        module, tuple(map(torch.from_numpy, example)), dynamic_shapes=[{0: batch}] * len(example)
-    )
+def _program(module: GreedyModule, example: list[Array]) -> ExportedProgram:
+    shapes = [{0: torch.export.Dim("batch")}] * len(example)
+    program = torch.export.export(module, tuple(map(torch.from_numpy, example)), dynamic_shapes=shapes)
     for node in program.graph.nodes:
         # A stack trace holds paths of the machine that exported the file.
         node.meta.pop("stack_trace", None)
     return program
 
 
-def _as_pt2(program: torch.export.ExportedProgram, metadata: dict[str, str]) -> bytes:
+def _as_pt2(program: ExportedProgram, metadata: dict[str, str]) -> _File:
     torch.export.save(program, file := io.BytesIO(), extra_files=metadata)
-    return file.getvalue()
+    module = torch.export.load(io.BytesIO(content := file.getvalue())).module()
+    return content, lambda inputs: [part.numpy(force=True) for part in leaves(module(*map(torch.from_numpy, inputs)))]
 
 
-def _as_onnx(
-    program: torch.export.ExportedProgram, module: GreedyModule, metadata: dict[str, str], opset: int | None
-) -> bytes:
+def _as_onnx(program: ExportedProgram, module: GreedyModule, metadata: dict[str, str], opset: int | None) -> _File:
     import onnx
+    import onnxruntime
 
     asked = opset and max(opset, _TORCHS_OLDEST_OPSET)
     options: dict[str, Any] = {"input_names": module.names, "output_names": module.output_names, "opset_version": asked}
@@ -189,7 +188,8 @@ def _as_onnx(
     # A runtime that stops at an old opset refuses a newer file format too.
     proto.ir_version = min(proto.ir_version, max(7, onnx.helper.find_min_ir_version_for(proto.opset_import, True)))
     onnx.helper.set_model_props(proto, metadata)
-    return bytes(proto.SerializeToString())
+    session = onnxruntime.InferenceSession(content := proto.SerializeToString(), providers=["CPUExecutionProvider"])
+    return content, lambda inputs: session.run(None, dict(zip(module.names, inputs, strict=True)))
 
 
 def _downgraded(proto: Any, opset: int) -> Any:
@@ -210,16 +210,6 @@ def _downgraded(proto: Any, opset: int) -> Any:
         for attribute in [attribute for attribute in node.attribute if attribute.name not in known]:
             node.attribute.remove(attribute)
     return proto
-
-
-def _load(content: bytes, names: list[str], is_onnx: bool) -> _Act:
-    if is_onnx:
-        import onnxruntime
-
-        session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-        return lambda inputs: session.run(None, dict(zip(names, inputs, strict=True)))
-    module = torch.export.load(io.BytesIO(content)).module()
-    return lambda inputs: [part.numpy(force=True) for part in leaves(module(*map(torch.from_numpy, inputs)))]
 
 
 def _check(actions: list[Array], wanted: list[Array], model: Model) -> None:

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from rltrain.backends.torch_settings import own_torch_settings
 from rltrain.config.components import Component
-from rltrain.config.schema import Config, EnvConfig, NetworkConfig
+from rltrain.config.schema import Config, NetworkConfig
 from rltrain.learning.agent import Agent
 from rltrain.learning.model import Model
 from rltrain.networks.encoders import LATEST_REVISION
@@ -32,27 +32,22 @@ _BASES: dict[str, type] = {"agent": Agent, "network": nn.Module, "normalizer": N
 
 
 def describe_model(config: Config, spec: EnvSpec, has_masks: bool, wrappers: Sequence[str] = ()) -> dict[str, Any]:
-    """`wrappers` are those found on the live env."""
-    sections = {name: getattr(config, name).to_dict() for name in _BASES}
-    layout = {"spec": spec.to_json(), "spec_hash": spec.hash, "has_masks": has_masks}
-    env = describe_env(config.env, wrappers)
-    return {"config": sections, "env": env, "network_revision": LATEST_REVISION, **layout}
-
-
-def describe_built(config: Config, model: Model, wrappers: Sequence[str] = ()) -> dict[str, Any]:
-    """What `build_model` needs in order to build this model again, without its weights."""
-    return describe_model(config, model.spec, model.has_masks, wrappers) | {"network_revision": model.revision}
-
-
-def describe_env(env: EnvConfig, wrappers: Sequence[str] = ()) -> dict[str, Any]:
-    """The preprocessing between the env and the policy. The env's kwargs are left out, since they may hold paths."""
-    steps = [wrapper.target for wrapper in env.wrappers]
+    """`wrappers` are those found on the live env. The env's kwargs are left out, since they may hold paths."""
+    env, steps = config.env, [wrapper.target for wrapper in config.env.wrappers]
     if env.target.endswith("AtariEnvs"):
         steps.append("Atari's preprocessing")
     else:
         named = {re.split("[.:]", step)[-1] for step in steps} | ({"FilterObservation"} if env.drop_keys else set())
         steps = [name for name in wrappers if name not in named] + steps
-    return {"id": env.id, "wrappers": steps, "frame_stack": env.frame_stack}
+    sections = {name: getattr(config, name).to_dict() for name in _BASES}
+    preprocessing = {"id": env.id, "wrappers": steps, "frame_stack": env.frame_stack}
+    layout = {"spec": spec.to_json(), "spec_hash": spec.hash, "has_masks": has_masks}
+    return {"config": sections, "env": preprocessing, "network_revision": LATEST_REVISION, **layout}
+
+
+def describe_built(config: Config, model: Model, wrappers: Sequence[str] = ()) -> dict[str, Any]:
+    """What `build_model` needs in order to build this model again, without its weights."""
+    return describe_model(config, model.spec, model.has_masks, wrappers) | {"network_revision": model.revision}
 
 
 def build_model(

@@ -1,4 +1,5 @@
 import gc
+import importlib
 import re
 import time
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 from support import flat, random_batch, small_model, updater_for
 
+from rltrain.inspection.digests import state_digests
 from rltrain.inspection.guards import Guards
 from rltrain.utils.errors import RltrainError
 
@@ -93,3 +95,12 @@ def test_a_module_that_is_imported_meanwhile_is_no_part_of_the_function(tmp_path
     with (guards := Guards()).observing([]):
         __import__("imported_late")
     assert (guards.hold(), guards.has_users_code) == (True, False)
+
+
+@pytest.mark.parametrize(("folder", "is_followed"), [("my-packages", True), ("site-packages", False)])
+def test_a_modules_globals_are_followed_unless_it_is_installed(folder, is_followed, tmp_path, monkeypatch):
+    (tmp_path / folder).mkdir()
+    (tmp_path / folder / f"tally_{is_followed}.py").write_text("COUNT = 0\ndef count(): return COUNT")
+    monkeypatch.syspath_prepend(tmp_path / folder)
+    count = importlib.import_module(f"tally_{is_followed}").count
+    assert (f"tally_{is_followed}.COUNT" in state_digests([lambda: count()])) is is_followed

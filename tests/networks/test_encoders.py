@@ -1,3 +1,5 @@
+import types
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from support import small_model
 from torch import nn
 
 from rltrain.networks.control_heads import FactoredCritics, PolicyAndValue, TwinCritics, actor_network
-from rltrain.networks.encoders import Encoder, building, can_be_split
+from rltrain.networks.encoders import Encoder, building, can_be_split, in_bf16
 from rltrain.networks.inputs import ImageSpace
 from rltrain.networks.value_heads import QNetwork
 from rltrain.specs.actions import ActionLayout
@@ -134,26 +136,33 @@ def test_a_subclass_that_only_sets_arguments_has_the_same_heads_as_its_base():
     assert can_be_split(Narrow(spaces.Box(-1, 1, (3,))))
 
 
+def test_bf16_leaves_a_forward_that_was_assigned_to_an_encoder_in_place():
+    encoder = Encoder(spaces.Box(-1, 1, (3,)))
+    encoder.forward = blind
+    with in_bf16([encoder], torch.device("cpu")):
+        assert encoder.forward is not blind
+    assert (encoder.forward, "forward" in vars(encoder.body)) == (blind, False)
+
+
 class Holder(nn.Module):
     def __init__(self, space, held="constants"):
         super().__init__()
         self.layer = nn.Linear(3, 4)
         self.held = {
-            "constants": lambda: (torch.tensor([torch.nan, 1]), np.arange(3), [self.layer]),
+            "constants": lambda: (torch.tensor([torch.nan, 1]), np.arange(3), [self.layer], np.random.default_rng()),
             "tensor": lambda: torch.randn(3, 3),
             "array": lambda: {"mix": np.random.default_rng().random(3)},
-            "layers": lambda: [nn.Linear(3, 3)],
+            "layers": lambda: [nn.Sequential(nn.Linear(3, 3))],
+            "object": lambda: types.SimpleNamespace(mix=torch.randn(3)),
         }[held]()
 
     def forward(self, observations):
         return self.layer(observations)
 
 
-@pytest.mark.parametrize(
-    ("held", "name"), [("tensor", "held"), ("array", r"held\['mix'\]"), ("layers", r"held\[0\].weight")]
-)
-def test_random_weights_that_no_checkpoint_would_hold_are_refused(held, name):
-    with pytest.raises(SettingError, match=f"Holder.{name} is drawn at random"):
+@pytest.mark.parametrize("held", ["tensor", "array", "layers", "object"])
+def test_random_weights_that_no_checkpoint_would_hold_are_refused(held):
+    with pytest.raises(SettingError, match=r"Holder\.held\S* holds numbers that are drawn at random"):
         small_model(f"network._target_={__name__}.Holder +network.held={held}")
 
 
