@@ -136,7 +136,7 @@ class Comparison:
         return None
 
     def _rounding(self, result: _Result, differs: Tensor) -> float:
-        """Elements that are equal set no scale, since they may be huge, as an illegal action's score is."""
+        """The allowed difference. Equal elements are left out, since they may be huge, as an illegal action's score is."""
         if not _is_inexact(result.value):
             return 0.0
         last_places = 4 * torch.finfo(result.value.dtype).eps * _norm(result.value * differs)

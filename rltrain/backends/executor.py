@@ -80,7 +80,7 @@ class Executor:
         return weights, lambda: None
 
     def output_for(self, indices: Tensor) -> Tensor:
-        """Where a learning program says which transitions its TD errors belong to."""
+        """The tensor into which a learning program writes the replay indices of the TD errors that it returns."""
         return indices
 
     def ready(self) -> str:
@@ -111,7 +111,7 @@ class Executor:
         }
 
     def load_state_dict(self, state: dict[str, Any] | None, is_exact: bool) -> None:
-        """The checks go on where they were only for the same program in an exact resume, and else begin anew."""
+        """A program keeps its schedule of checks only if the resume is exact and its trace is unchanged."""
         if not state:
             return
         self.updates_in_doubt = [list(updates) for updates in state["updates_in_doubt"]]
@@ -199,7 +199,7 @@ class Executor:
                 from rltrain.backends.tracing import trace
 
                 recorded = trace(step.writes, role == "learning")
-                # How a program was prepared must leave no mark on the run's random numbers.
+                # Compiling runs the function, which must not advance the run's random generator.
                 with torch.random.fork_rng(devices=[], enabled=recorded.is_random):
                     return self._fastest(role, step.name, recorded), recorded
             except UntraceableError as reason:

@@ -1,4 +1,4 @@
-"""A pure function together with the tensors that it reads and writes for life."""
+"""A pure function bound to the tensors that every call of it reads and writes."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -29,7 +29,7 @@ def run_in_turn(programs: Sequence[Program]) -> None:
 
 @contextlib.contextmanager
 def restored(tensors: Iterable[Tensor]) -> Iterator[None]:
-    """Takes back what a trial run writes into these. An expanded tensor cannot be written."""
+    """Undoes what a trial run writes into these. Expanded tensors are skipped, since nothing can write to them."""
     saved = [(tensor.detach(), tensor.detach().clone()) for tensor in tensors if 0 not in tensor.stride()]
     try:
         yield
@@ -53,7 +53,7 @@ class Step:
     kept: Tree = None
     """The tensors that live on the model's device. The host fills or reads the others through NumPy."""
     data: Tree = None
-    """The inputs that come from an env, if it has any. A comparison with eager shows more if these are new."""
+    """The inputs that come from an env, if any. The first checks against eager wait for these to change."""
 
     @own_torch_settings()
     def writes(self) -> list[tuple[Tensor, Tensor]]:

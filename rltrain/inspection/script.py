@@ -17,7 +17,7 @@ from rltrain.inspection.digests import Digests
 from rltrain.inspection.walker import Node, Scope, Walker, instructions, module_of, package_of
 from rltrain.utils.users_code import is_users_file, short_hash
 
-# Small dicts and objects get a digest for each part, so that a counter in one does not hide a price beside it.
+# Small dicts and objects get a digest for each part, so a counter that changes does not mask a setting beside it.
 _MOST_PARTS, _SPLIT_LEVELS = 64, 2
 # Each string is tried as a part of a path, which would take too long for a table of text.
 _MOST_TEXTS = 5000

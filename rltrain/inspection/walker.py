@@ -201,7 +201,7 @@ def attribute_names(code: CodeType) -> set[str]:
 
 @functools.cache
 def instructions(code: CodeType) -> list[tuple[str, Any]]:
-    """With those of nested functions and comprehensions. Comments and docstrings leave no mark on them."""
+    """With those of nested functions and comprehensions. Comments and docstrings do not change them."""
     found = []
     for step in dis.get_instructions(code):
         found += instructions(step.argval) if isinstance(step.argval, CodeType) else [(step.opname, step.argval)]

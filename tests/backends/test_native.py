@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import sys
 import threading
 import types
 
@@ -138,7 +139,8 @@ def test_layers_and_their_gradients(left_to_torch):
     assert left_to_torch == {"index_put"}
 
 
-def test_products_of_every_size_and_layout(left_to_torch):
+def test_products_of_every_size_and_layout_compile_without_importing_sympy(left_to_torch, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch.fx.experimental.symbolic_shapes", None)
     draw = random.Random(0)
 
     def matrix(rows, columns):

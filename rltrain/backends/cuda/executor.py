@@ -34,7 +34,7 @@ def _streams(device: torch.device) -> tuple[Any, Any, Any]:
 
 
 class GpuExecutor(Executor):
-    """What a learning program hands to the host is that of its previous call."""
+    """A learning program's results reach the host one call late, so the host need not wait for the device."""
 
     unsaved_state = ("on a GPU, a checkpoint leaves out the lagging weights, late priorities and CUDA's generator",)
 

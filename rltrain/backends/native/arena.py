@@ -15,7 +15,7 @@ _GAP = 3 * _CACHE_LINE
 
 class Arena:
     def __init__(self, sizes: dict[int, int], uses: Sequence[Iterable[int]]) -> None:
-        """`uses` has the storages of each stage. One takes the place that was given up last, which is still cached."""
+        """`uses` has each stage's storages. A new one reuses the most recently freed block, which is still cached."""
         stages = [[storage for storage in dict.fromkeys(used) if storage in sizes] for used in uses]
         last_use = {storage: position for position, stage in enumerate(stages) for storage in stage}
         free: defaultdict[int, list[int]] = defaultdict(list)

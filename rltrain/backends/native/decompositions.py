@@ -21,12 +21,13 @@ def _mm(left: Tensor, right: Tensor) -> Any:
         return (left[:, :, None] * right).sum(1)
     # The kernel's vectors run along the result's rows, and a few columns would leave them mostly empty.
     if columns <= _FEW_COLUMNS < rows and left.dtype is torch.float32:
-        return (right.t() @ left.t()).t()
+        return right.t().mm(left.t()).t()
     return NotImplemented
 
 
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Any:
-    return left @ right + bias if beta == alpha == 1 else NotImplemented
+    # torch's rule for `@` imports SymPy, which would slow the start of every compiled run.
+    return left.mm(right) + bias if beta == alpha == 1 else NotImplemented
 
 
 def _cat(tensors: Sequence[Tensor], dim: int = 0, *, result: Tensor) -> Tensor:

@@ -96,7 +96,7 @@ def literal(number: float, dtype: torch.dtype) -> str:
 def converted(expression: str, source: torch.dtype, dtype: torch.dtype) -> str:
     if not source.is_floating_point or dtype.is_floating_point or dtype is torch.bool:
         return cast(expression, dtype)
-    # C++ leaves NaN and numbers out of range undefined. torch gives what the processor does, so it is asked.
+    # C++ leaves NaN and numbers out of range undefined. torch's results depend on the processor, so ask it.
     results = torch.tensor([math.nan, -math.inf, math.inf], dtype=source).to(dtype).tolist()
     return f"truncated({expression}, {', '.join(literal(number, dtype) for number in results)})"
 

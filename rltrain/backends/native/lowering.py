@@ -32,7 +32,7 @@ class Lowering(DispatchMode):
         self.temporaries: dict[int, int] = {}
         """The size of each storage that the program fills for itself. Every other stays where it is."""
         self.fixed: list[Tensor] = [tensor.detach() for tensor in trace.tensors]
-        # A storage is known by its address, which no other may take over.
+        # Storages are identified by address, so every result is kept alive to stop its address from being reused.
         self._held: list[Any] = []
         with restored(trace.written), self:
             fx.Interpreter(fx.GraphModule({}, trace.graph)).run(*self.fixed)
@@ -40,7 +40,7 @@ class Lowering(DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         with self:
-            # torch's own shorthands, such as `matmul`, which the decompositions use.
+            # The decompositions use operations that torch defines by others, such as `square`.
             if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
         if name in _TIED_TO_STORAGE:
