@@ -19,6 +19,7 @@ def interleaved_envs(observations: Column, ends: Array) -> int | None:
     """The number of envs, if the rows seem to be a vector env's [step, env] log with those two axes merged.
 
     Within an episode, some input then changes far less over that many rows than over one, and none changes much more.
+    An input with a daily cycle also repeats, but it changes far more over half a day than over one row.
     """
     count = min(len(ends), _SAMPLED_ROWS, 10 * observations.chunk_rows)
     values, episodes = observations.take(np.arange(count)), np.cumsum(np.r_[0, ends[: count - 1]])
@@ -28,8 +29,10 @@ def interleaved_envs(observations: Column, ends: Array) -> int | None:
             break
         changes = np.median(np.abs(values[lag:] - values[:-lag])[is_within], axis=0)
         if lag == 1:
-            first = changes
-        elif ((changes > 1e-3 * first) & (changes < first / 4)).any() and not (changes > 1.5 * first)[first > 0].any():
+            first = largest = changes
+        largest = np.maximum(largest, changes)
+        repeats = (changes > 1e-3 * first) & (changes < first / 4) & (largest < 3 * first)
+        if repeats.any() and not (changes > 1.5 * first)[first > 0].any():
             return lag
     return None
 

@@ -176,6 +176,8 @@ def test_the_interleaved_steps_of_several_envs_are_refused(read, envs):
     # An input that cycles, such as the hour of the day, is no sign of it.
     in_order = np.column_stack([logged.swapaxes(0, 1).reshape(-1, 4), np.arange(300 * envs) % 24])
     assert read(others | {"observations": in_order})["said"] == ""
+    load = 30 * np.sin(np.arange(300 * envs) * np.pi / 12) + random.normal(size=300 * envs)
+    assert read(others | {"observations": load})["said"] == ""
 
 
 @pytest.mark.parametrize("chunk", [3, 1000])
