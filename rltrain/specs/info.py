@@ -12,6 +12,7 @@ from urllib.parse import quote, unquote
 
 import numpy as np
 
+from rltrain.utils.redaction import redacted
 from rltrain.utils.trees import Array
 
 INFO, KIND = "info/", ":kind"
@@ -81,7 +82,8 @@ class InfoTotals(dict[str, list[float]]):
         return {tag: total / count for tag, (total, count, _, _) in self.items() if count}
 
     def _merge(self, tag: str, total: float, count: float, low: float, high: float) -> None:
-        entry = self.setdefault(tag, [0.0, 0, low, high])
+        # A key may quote one of the env's arguments, as in `latency/URL`.
+        entry = self.get(tag) or self.setdefault(redacted(tag), [0.0, 0, low, high])
         entry[0] += total
         entry[1] += count
         if low < entry[2]:

@@ -10,6 +10,7 @@ from omegaconf import OmegaConf
 from support import field
 
 from rltrain.config import secrets
+from rltrain.specs.info import InfoTotals
 from rltrain.utils import redaction
 from rltrain.utils.errors import SettingError
 
@@ -96,6 +97,14 @@ def test_redaction_covers_other_spellings_and_spares_figures(monkeypatch):
         redaction.register_secret(variable)
     text = redaction.redacted("p@ss-word refused at host:8443, 1 time in 184430 steps")
     assert text == "${oc.env:URL} refused at host:${oc.env:PORT}, 1 time in 184430 steps" == redaction.redacted(text)
+
+
+def test_an_info_key_that_quotes_a_secret_is_logged_under_its_reference():
+    redaction.register_secret("TOKEN")
+    totals = InfoTotals()
+    for latency in (1, 3):
+        totals.add_info("info/", {"latency": {PASSWORD: latency}})
+    assert totals.means() == {"info/latency/${oc.env:TOKEN}": 2}
 
 
 def test_a_run_gets_the_values_and_keeps_none(train, rltrain, caplog):
