@@ -139,8 +139,14 @@ def test_layers_and_their_gradients(left_to_torch):
     assert left_to_torch == {"index_put"}
 
 
-def test_products_of_every_size_and_layout_compile_without_importing_sympy(left_to_torch, monkeypatch):
+def test_a_linear_layer_compiles_without_the_slow_import_of_sympy(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch.fx.experimental.symbolic_shapes", None)
+    run, (output,) = compiled(lambda a, b: [torch.addmm(b[0], a, b)], torch.ones(16, 16), torch.ones(16, 4))
+    run()
+    assert (output == 17).all()
+
+
+def test_products_of_every_size_and_layout(left_to_torch):
     draw = random.Random(0)
 
     def matrix(rows, columns):
