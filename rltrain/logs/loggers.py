@@ -70,10 +70,10 @@ class TensorBoardLogger:
         self._write(step, summary=self._summary(value=values))
 
     def log_text(self, step: int, tag: str, text: str) -> None:
+        from tensorboard.plugins.text.summary_v2 import text_pb
+
         # Indented, so that Markdown shows it as it is.
-        tensor = {"dtype": "DT_STRING", "string_val": [textwrap.indent(text, "    ").encode()]}
-        value = {"tag": tag, "metadata": {"plugin_data": {"plugin_name": "text"}}, "tensor": tensor}
-        self._write(step, summary=self._summary(value=[value]))
+        self._write(step, summary=text_pb(tag, textwrap.indent(text, "    ")))
 
     def log_gif(self, step: int, tag: str, gif: bytes) -> None:
         width, height = struct.unpack_from("<HH", gif, 6)
@@ -82,17 +82,11 @@ class TensorBoardLogger:
 
     def log_settings(self, settings: dict[str, Any]) -> None:
         """One row of the HParams tab. With no experiment declared, TensorBoard takes its metrics from the curves."""
-        from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
+        from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
-        kinds = {bool: "bool_value", int: "number_value", float: "number_value", str: "string_value"}
-        plain = {key: value if type(value) in kinds else json.dumps(value) for key, value in settings.items()}
-        data = HParamsPluginData()
-        for key, value in plain.items():
-            setattr(data.session_start_info.hparams[key], kinds[type(value)], value)
-        metadata = {"plugin_data": {"plugin_name": "hparams", "content": data.SerializeToString()}}
-        nothing = {"dtype": "DT_FLOAT", "tensor_shape": {"dim": [{"size": 0}]}}
-        row = {"tag": "_hparams_/session_start_info", "metadata": metadata, "tensor": nothing}
-        self._write(0, summary=self._summary(value=[row]))
+        plain = {key: v if isinstance(v, int | float | str) else json.dumps(v) for key, v in settings.items()}
+        # With no id, the row is named after the run's folder.
+        self._write(0, summary=hparams_pb(plain, trial_id=""))
 
     def close(self) -> None:
         self._writer.close()

@@ -12,8 +12,6 @@ from typing import Any
 import mlflow
 from mlflow.entities import Metric, Param, RunTag
 
-from rltrain.system.files import write_text
-
 # MLflow treats a name as a relative path, which must be in its normal form and valid on Windows.
 _FORBIDDEN = re.compile(r"[^\w\-. /]|^[./]|[./ ](?=/|$)")
 _LONGEST_NAME, _LONGEST_VALUE = 250, 6000
@@ -36,31 +34,28 @@ def _hashed(text: str, original: str, longest: int) -> str:
 
 
 class Client:
-    def __init__(self, run_dir: Path, _report: object, tracking_uri: str | None, experiment: str) -> None:
+    def __init__(self, run_dir: Path, run_id: str, _report: object, tracking_uri: str | None, experiment: str) -> None:
         self._uri, self._experiment = tracking_uri or mlflow.get_tracking_uri(), experiment
-        self._name, self._id_file = run_dir.name, run_dir / "mlflow.id"
-        self._id = self._id_file.read_text("utf-8").strip() if self._id_file.exists() else ""
-        self._token, self._last_step = "", 0
+        self._name, self.run_id, self._token, self._last_step = run_dir.name, run_id, "", 0
         if self._uri.startswith("sqlite:///"):
             _create_sqlite_store(Path(self._uri.removeprefix("sqlite:///").partition("?")[0]).absolute())
 
     def connect(self, has_ended: bool) -> int:
         """Opens the tracker's run, and returns the last step that it holds."""
         self._api = mlflow.MlflowClient(self._uri)
-        if self._id and self._run_exists():
-            self._api.update_run(self._id, status="RUNNING")
-            history = self._api.get_metric_history(self._id, "train/updates")
+        if self.run_id and self._run_exists():
+            self._api.update_run(self.run_id, status="RUNNING")
+            history = self._api.get_metric_history(self.run_id, "train/updates")
             self._last_step = max((point.step for point in history), default=0)
         else:
-            self._id = self._create_run()
-            write_text(self._id_file, self._id)
+            self.run_id = self._create_run()
         return self._last_step
 
     def send_settings(self, settings: dict[str, Any]) -> None:
         params = [Param(mlflow_name(key), _mlflow_value(value)) for key, value in settings.items()]
         # A parameter cannot be changed once it is logged.
-        logged = self._api.get_run(self._id).data.params
-        self._api.log_batch(self._id, params=[param for param in params if param.key not in logged])
+        logged = self._api.get_run(self.run_id).data.params
+        self._api.log_batch(self.run_id, params=[param for param in params if param.key not in logged])
 
     def send_rows(self, rows: list[Any]) -> None:
         # After a kill, steps since the checkpoint come again, and MLflow cannot forget the first.
@@ -70,15 +65,15 @@ class Client:
         # A point that is sent twice with the same time is stored once.
         metrics = [Metric(mlflow_name(tag), value, int(1000 * time), step) for step, time, tag, value in points]
         renamed = {tag for _, _, tag, _ in points if mlflow_name(tag) != tag}
-        self._api.log_batch(self._id, metrics, tags=[RunTag(mlflow_name(tag), _mlflow_value(tag)) for tag in renamed])
+        self._api.log_batch(self.run_id, metrics, tags=[RunTag(mlflow_name(tag), _mlflow_value(tag)) for tag in renamed])
 
     def finish(self, status: str) -> None:
-        self._api.set_terminated(self._id, {"finished": "FINISHED", "failed": "FAILED"}.get(status, "KILLED"))
+        self._api.set_terminated(self.run_id, {"finished": "FINISHED", "failed": "FAILED"}.get(status, "KILLED"))
 
     def _run_exists(self) -> bool:
         """It may have been deleted, or be in another store. A failure to answer says neither, and is raised."""
         try:
-            return bool(self._api.get_run(self._id).info.lifecycle_stage == "active")
+            return bool(self._api.get_run(self.run_id).info.lifecycle_stage == "active")
         except mlflow.exceptions.MlflowException as error:
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                 raise

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rltrain.logs.loggers import read_curves
+from rltrain.system.files import write_text
 from rltrain.system.processes import inherited
 from rltrain.system.signals import stop_signals
 
@@ -25,11 +26,14 @@ class Delivery:
 
     def __init__(self, name: str, run_dir: Path, arguments: dict[str, Any], connection: Connection) -> None:
         module = importlib.import_module(f"rltrain.logs.{name}_client")
-        self._client = module.Client(run_dir, lambda *said: connection.send(said), **arguments)
+        self._id_file = run_dir / f"{name}.id"
+        run_id = self._id_file.read_text("utf-8").strip() if self._id_file.exists() else ""
+        self._client = module.Client(run_dir, run_id, lambda *said: connection.send(said), **arguments)
         self._connection, self._curves = connection, run_dir / "metrics.jsonl"
         self._backlog: dict[str, list[Any]] = {"settings": [], "rows": [], "status": []}
         self._is_connected = False
         self._last_held: int | None = None
+        """The last step that the tracker had when it was connected, until the rows since then are in the backlog."""
 
     def run(self) -> None:
         """Returns once the run has ended, and the tracker has all of it or was given up."""
@@ -63,7 +67,9 @@ class Delivery:
     def _send_backlog(self) -> None:
         settings, rows, status = self._backlog.values()
         if not self._is_connected:
-            self._last_held, self._is_connected = self._client.connect(has_ended=bool(status)), True
+            self._last_held = self._client.connect(has_ended=bool(status))
+            write_text(self._id_file, self._client.run_id)
+            self._is_connected = True
         while settings:
             self._client.send_settings(settings[0])
             del settings[0]

@@ -12,23 +12,18 @@ from typing import Any
 import wandb
 
 from rltrain.system import shell
-from rltrain.system.files import write_text
 
 # The first is shorter than the run waits for this process, so that W&B has time to save its data.
 _FINISH_SECONDS, _PROBE_SECONDS = 20.0, 4.0
 
 
 class Client:
-    def __init__(self, run_dir: Path, report: Callable[[str, str], None], **arguments: Any) -> None:
-        self._report, self._id_file = report, run_dir / "wandb.id"
-        self._is_new = not self._id_file.exists()
-        self._id = secrets.token_hex(8) if self._is_new else self._id_file.read_text("utf-8").strip()
+    def __init__(self, run_dir: Path, run_id: str, report: Callable[[str, str], None], **arguments: Any) -> None:
+        self._report, self._is_new, self.run_id = report, not run_id, run_id or secrets.token_hex(8)
         settings = wandb.Settings(
             console="off", finish_timeout=_FINISH_SECONDS, finish_timeout_raises=True, x_stats_pid=os.getppid()
         )
-        self._arguments: dict[str, Any] = dict(
-            arguments, id=self._id, name=run_dir.name, dir=run_dir, settings=settings
-        )
+        self._arguments = arguments | {"id": self.run_id, "name": run_dir.name, "dir": run_dir, "settings": settings}
 
     def connect(self, has_ended: bool) -> int | None:
         """Opens the tracker's run. Returns the last step that it holds, which is known only for a new one."""
@@ -44,12 +39,10 @@ class Client:
             if not (has_ended or isinstance(error, wandb.errors.UsageError | wandb.errors.AuthenticationError)):
                 raise
             self._run = wandb.init(resume="allow", **self._arguments | {"mode": "offline"})
-            self._report_unsent(
-                f"logs offline, after this error: {str(error).splitlines()[0].rstrip('.')}", self._run.dir
-            )
+            cause = (str(error) or type(error).__name__).splitlines()[0].rstrip(".")
+            self._report_unsent(f"logs offline, after this error: {cause}", self._run.dir)
         # W&B's own step may never go back, and ours does after a kill.
         self._run.define_metric("*", step_metric="env_steps")
-        write_text(self._id_file, self._id)
         if self._run.url:
             self._report("note", f"shows this run at {self._run.url}")
         return 0 if self._is_new else None

@@ -2,8 +2,7 @@
 
 import csv
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -22,35 +21,26 @@ _THRESHOLDS = 51
 _MOST_COMPARED = 12
 
 
-@dataclass
-class Aggregate:
-    rows: list[dict[str, Any]] = field(default_factory=list)
-    """As `--json` gives them, best first."""
-    ranges: Ranges = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-
-
-def aggregate(groups: Sequence[Group], given_ranges: Ranges | None) -> Aggregate:
-    envs, settings = {alike[0].env_name: alike for alike in by_env(groups)}, by_setting(groups)
-    if len(envs) < 2:
-        return Aggregate()
+def aggregate(groups: Sequence[Group], given: Ranges | None) -> tuple[list[dict[str, Any]], Ranges, list[str]]:
+    """A row for each setting as `--json` gives it, best first; the ranges that were used; and notes for the reader."""
+    envs, settings, notes = {alike[0].env_name: alike for alike in by_env(groups)}, by_setting(groups), []
     shared = [name for name in envs if all(any(g.env_name == name for g in own) for _, own in settings)]
     if len(shared) < 2:
-        return Aggregate(notes=["There is no aggregate, since no two envs have finished runs of every setting."])
-    result = Aggregate(ranges={name: _range_of(name, envs[name], given_ranges) for name in shared})
+        reason = "There is no aggregate, since no two envs have finished runs of every setting."
+        return [], {}, [reason] if len(envs) > 1 else []
+    ranges = {name: _range_of(name, envs[name], given) for name in shared}
     if left_out := [name for name in envs if name not in shared]:
-        result.notes.append(f"The aggregate leaves out {', '.join(left_out)}, which not every setting has run on.")
-    tied = [name for name, (low, high) in result.ranges.items() if low == high]
+        notes.append(f"The aggregate leaves out {', '.join(left_out)}, which not every setting has run on.")
+    tied = [name for name, (low, high) in ranges.items() if low == high]
     if tied and tied != shared:
-        result.notes.append(f"The aggregate leaves out {', '.join(tied)}, where every run has the same score.")
+        notes.append(f"The aggregate leaves out {', '.join(tied)}, where every run has the same score.")
         shared = [name for name in shared if name not in tied]
-    scores = [[_normalised(members, name, *result.ranges[name]) for name in shared] for _, members in settings]
+    scores = [[_normalised(members, name, *ranges[name]) for name in shared] for _, members in settings]
     if any(len({len(own) for own in by_name}) > 1 for by_name in scores):
-        result.notes.append("Envs have unequal numbers of runs, so those with more weigh more in the aggregate's IQM.")
+        notes.append("Envs have unequal numbers of runs, so those with more weigh more in the aggregate's IQM.")
     if min(len(own) for by_name in scores for own in by_name) < 2:
-        result.notes.append("An env with one run adds nothing to the aggregate's intervals, which are then too narrow.")
-    result.rows = _ranked([params for params, _ in settings], scores, shared)
-    return result
+        notes.append("An env with one run adds nothing to the aggregate's intervals, which are then too narrow.")
+    return _ranked([params for params, _ in settings], scores, shared), ranges, notes
 
 
 def _ranked(settings: list[dict[str, Any]], scores: list[list[Array]], envs: list[str]) -> list[dict[str, Any]]:
@@ -61,19 +51,15 @@ def _ranked(settings: list[dict[str, Any]], scores: list[list[Array]], envs: lis
     profile, rows = functools.partial(performance_profile, thresholds=thresholds), []
     for place, (params, own) in enumerate(ranked, 1):
         row = {"rank": place, "label": label_of(params), "params": params, "envs": envs, "n": sum(map(len, own))}
-        row |= {"mean": float(np.mean([on_env.mean() for on_env in own]))} | _estimate("iqm", pooled_iqm, own)
-        row["profile"] = {"thresholds": thresholds.tolist()} | _estimate("share", profile, own)
+        row |= {"mean": float(np.mean([on_env.mean() for on_env in own]))} | bootstrap("iqm", pooled_iqm, own)
+        row["profile"] = {"thresholds": thresholds.tolist()} | bootstrap("share", profile, own)
         row["improvement"] = {
-            label_of(other): _estimate("probability", probability_of_improvement, own, theirs)
+            label_of(other): bootstrap("probability", probability_of_improvement, own, theirs)
             for other, theirs in ranked[:_MOST_COMPARED]
             if other is not params
         }
         rows.append(row)
     return rows
-
-
-def _estimate(name: str, statistic: Callable[..., Array], *samples: list[Array]) -> dict[str, Any]:
-    return dict(zip((name, "ci_low", "ci_high"), bootstrap(statistic, *samples), strict=True))
 
 
 def read_ranges(path: Path) -> Ranges:

@@ -27,11 +27,11 @@ class Report:
         by_task = group_runs(self._found)
         self._rankings = [Ranking(rivals, threshold) for rivals in by_task]
         groups = [group for rivals in by_task for group in rivals]
-        self._aggregate = aggregate(groups, ranges)
-        self.overall = [aggregate_section(self._aggregate)] if self._aggregate.rows else []
+        self._aggregate, self._ranges, self.notes = aggregate(groups, ranges)
+        self.overall = [aggregate_section(self._aggregate, self._ranges)] if self._aggregate else []
         self.sections = [ranking_section(ranking, number) for number, ranking in enumerate(self._rankings, 1)]
         self.left_out = {heading: self._found.left_out[kind] for kind, heading in _LEFT_OUT.items()}
-        self.notes = self._aggregate.notes + versions
+        self.notes += versions
         if len(self._rankings) > 1:
             self.notes.append("These runs differ in env, evaluation or budget, so each kind is ranked apart.")
         self.notes += other_differences(groups)
@@ -41,8 +41,8 @@ class Report:
     def to_json(self) -> dict[str, Any]:
         return {
             "groups": [row for ranking in self._rankings for row in ranking.rows],
-            "aggregate": self._aggregate.rows,
-            "ranges": self._aggregate.ranges,
+            "aggregate": self._aggregate,
+            "ranges": self._ranges,
             **{kind: list(map(str, self._found.left_out[kind])) for kind in _LEFT_OUT},
             "notes": self.notes + [verdict for ranking in self._rankings for verdict in ranking.verdicts],
         }
@@ -50,11 +50,10 @@ class Report:
     def files(self) -> dict[str, str]:
         """Each file's text, by its name."""
         templates = jinja2.Environment(loader=jinja2.PackageLoader("rltrain", "report"), autoescape=True)
-        files = {"report.html": templates.get_template("page.html").render(**vars(self), charts=charts)}
+        page, figure = templates.get_template("page.html"), templates.get_template("chart.svg")
+        files = {"report.html": page.render(**vars(self), charts=charts)}
         for chart in (chart for section in self.overall + self.sections for chart in section.charts):
-            files[f"report-{chart.file_name}.svg"] = templates.get_template("chart.svg").render(
-                chart=chart, charts=charts
-            )
+            files[f"report-{chart.file_name}.svg"] = figure.render(chart=chart, charts=charts)
         runs, points = [], []
         for ranking in self._rankings:
             for label, run in ((group.label, run) for group in ranking.groups for run in group.runs):

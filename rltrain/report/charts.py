@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rltrain.report.runs import Run
-from rltrain.report.statistics import interquartile_mean
+from rltrain.report.statistics import pooled_iqm
 from rltrain.utils.trees import Array
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
@@ -58,10 +58,8 @@ def curves(
 def intervals(file_name: str, title: str, by_label: dict[str, dict[str, Any]], estimate: str) -> Chart:
     """A bar from each `ci_low` to its `ci_high`, with a line across it at the `estimate`."""
     spans = np.array([(row["ci_low"], row[estimate], row["ci_high"]) for row in by_label.values()])
-    x_ticks, axis = (
-        _ticks(min(0, spans.min()), max(1, spans.max())),
-        "estimates with 95% stratified bootstrap intervals",
-    )
+    x_ticks = _ticks(min(0, spans.min()), max(1, spans.max()))
+    axis = "estimates with 95% stratified bootstrap intervals"
     chart = Chart(file_name, title, axis, "", x_ticks, np.array([-len(spans), 0]))
     for place, (label, (low, middle, high)) in enumerate(zip(by_label, spans, strict=True)):
         top, bottom = -place - 0.25, -place - 0.75
@@ -77,7 +75,7 @@ def learning_curve(runs: Sequence[Run], column: int) -> Array:
         x = np.linspace(x[0], x[-1], _MOST_POINTS)
     returns = np.stack([np.interp(x, run.curve[:, column], run.curve[:, 2]) for run in runs], axis=1)
     low, high = np.percentile(returns, [25, 75], axis=1)
-    return np.stack([x, low, interquartile_mean(returns), high])
+    return np.stack([x, low, pooled_iqm([returns]), high])
 
 
 def tick_label(value: float, ticks: Array) -> str:

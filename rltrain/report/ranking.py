@@ -8,8 +8,8 @@ import numpy as np
 from rltrain.report.grouping import Group
 from rltrain.report.statistics import bootstrap, differs_clearly, pooled_iqm, probability_of_improvement
 
-ENOUGH_SEEDS = 5
-# For a field of the summary, what is said of the runs that have it.
+_ENOUGH_SEEDS = 5
+# A note for each field of a summary that casts doubt on its score. It is given the number of such runs.
 _CAVEATS = {
     "eval_episodes_cut": "The scores of {} runs include episodes that were cut at trainer.eval_max_steps.",
     "updates_in_doubt": "In {} runs, some compiled updates differed from eager ones. Their logs say which.",
@@ -38,9 +38,10 @@ class Ranking:
 
     def _row(self, place: int, group: Group) -> dict[str, Any]:
         scores, leader, summaries = group.scores, self.groups[0].scores, [run.summary for run in group.runs]
-        iqm, low, high = bootstrap(pooled_iqm, [scores]) if len(scores) > 1 else (scores[0], None, None)
         row = {"task": self.title, "rank": place, "params": group.params, "n": len(scores), "left_out": group.left_out}
-        row |= {"mean": scores.mean(), "iqm": iqm, "ci_low": low, "ci_high": high}
+        row |= {"mean": scores.mean()} | bootstrap("iqm", pooled_iqm, [scores])
+        if len(scores) == 1:
+            row["ci_low"] = row["ci_high"] = None
         row |= {"best_mean": _mean(summaries, "best_eval_return"), "success_rate": _mean(summaries, "success_rate")}
         for name, path in (("info", ()), ("info_per_step", ("mean",))):
             keys = summaries[0].get(f"eval_{name}", {})
@@ -77,10 +78,8 @@ class Ranking:
             for row in self.rows
             if (lost := row["left_out"])
         ][:3]
-        if (fewest := min(row["n"] for row in self.rows)) < ENOUGH_SEEDS:
-            notes.append(
-                f"Too few seeds: a setting has only {fewest}. Intervals are too narrow with under {ENOUGH_SEEDS}."
-            )
+        if (fewest := min(row["n"] for row in self.rows)) < _ENOUGH_SEEDS:
+            notes.append(f"Too few seeds: a setting has only {fewest}. Intervals are too narrow with under {_ENOUGH_SEEDS}.")
         if self._target is not None:
             notes.append(f"These runs stop early at {self._target:g}, so their steps say more than their scores.")
         for name, caveat in _CAVEATS.items():

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.report.aggregate import Aggregate
+from rltrain.report.aggregate import Ranges
 from rltrain.report.charts import COLOURS, Chart, curves, intervals, learning_curve
 from rltrain.report.ranking import Ranking
 
@@ -46,13 +46,13 @@ def ranking_section(ranking: Ranking, number: int) -> Section:
     return Section(ranking.title, rows, caption, charts, ranking.verdicts)
 
 
-def aggregate_section(aggregate: Aggregate) -> Section:
-    leader, rows = aggregate.rows[0], []
-    for row in aggregate.rows:
+def aggregate_section(aggregate: list[dict[str, Any]], ranges: Ranges) -> Section:
+    leader, rows = aggregate[0], []
+    for row in aggregate:
         odds = leader["improvement"].get(row["label"])
         cell = f"{odds['probability']:.0%} ({_interval(odds, '.0%')})" if odds else "-"
         rows.append(_first_cells(row, row["label"], ".2f") | {"P(#1 beats it)": cell})
-    drawn = {row["label"]: row for row in aggregate.rows[: len(COLOURS)]}
+    drawn = {row["label"]: row for row in aggregate[: len(COLOURS)]}
     parts = ("thresholds", "ci_low", "share", "ci_high")
     profiles = [(label, np.array([row["profile"][part] for part in parts])) for label, row in drawn.items()]
     charts = [
@@ -60,12 +60,11 @@ def aggregate_section(aggregate: Aggregate) -> Section:
         curves("profiles", "Performance profiles", ("normalised score", "share of runs above it"), profiles, None),
     ]
     if others := {label: odds for label, odds in leader["improvement"].items() if label in drawn}:
-        charts.append(
-            intervals("improvement", f"Probability of improvement by {leader['label']}", others, "probability")
-        )
-    ranges = "; ".join(f"{name}: {_cell(low)} and {_cell(high)}" for name, (low, high) in aggregate.ranges.items())
-    caption = f"Final scores, normalised so that these are 0 and 1. {ranges}."
-    return Section(f"Over {len(aggregate.ranges)} envs", rows, caption, charts)
+        title = f"Probability of improvement by {leader['label']}"
+        charts.append(intervals("improvement", title, others, "probability"))
+    used = [f"{name}: {' and '.join(map(_cell, ranges[name]))}" for name in leader["envs"]]
+    caption = f"Final scores, normalised so that these are 0 and 1. {'; '.join(used)}."
+    return Section(f"Over {len(used)} env{'s' * (len(used) > 1)}", rows, caption, charts)
 
 
 def _first_cells(row: dict[str, Any], label: str, form: str) -> dict[str, str]:

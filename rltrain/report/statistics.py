@@ -10,25 +10,22 @@ from rltrain.utils.trees import Array
 _RESAMPLES = 2000
 
 
-def interquartile_mean(values: Array) -> Array:
-    """The mean over the last axis, with the lowest and the highest quarter left out."""
-    count = values.shape[-1]
-    return np.asarray(np.sort(values)[..., count // 4 : count - count // 4].mean(axis=-1))
+def pooled_iqm(scores: Sequence[Array]) -> Array:
+    """The interquartile mean: of all the arrays' runs, which are their last axis, less the lowest and highest quarter."""
+    runs = np.sort(np.concatenate(scores, axis=-1))
+    count = runs.shape[-1]
+    return np.asarray(runs[..., count // 4 : count - count // 4].mean(axis=-1))
 
 
-def bootstrap(statistic: Callable[..., Array], *samples: Sequence[Array]) -> tuple[Any, Any, Any]:
-    """The statistic of `samples`, and its 95% percentile interval. A sample is an array of scores for each env.
+def bootstrap(name: str, statistic: Callable[..., Array], *samples: Sequence[Array]) -> dict[str, Any]:
+    """The statistic of `samples` under `name`, and its 95% percentile interval. A sample is an array of scores for each env.
 
     The bootstrap is stratified: each env's runs are drawn with replacement from that env alone.
     """
     random = np.random.default_rng(0)
     resampled = [[random.choice(np.sort(own), (_RESAMPLES, len(own))) for own in sample] for sample in samples]
     low, high = np.percentile(statistic(*resampled), [2.5, 97.5], axis=0).tolist()
-    return statistic(*samples).tolist(), low, high
-
-
-def pooled_iqm(scores: Sequence[Array]) -> Array:
-    return interquartile_mean(np.concatenate(scores, axis=-1))
+    return {name: statistic(*samples).tolist(), "ci_low": low, "ci_high": high}
 
 
 def mean_interval(values: Array) -> tuple[float, float]:

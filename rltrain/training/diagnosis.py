@@ -16,7 +16,6 @@ from rltrain.sampler.episodes import Episode
 from rltrain.specs.batch import TransitionBatch
 from rltrain.specs.spaces import leaf_name, space_tree
 from rltrain.specs.trajectory import TrajectoryBlock
-from rltrain.training.learner import Learner
 from rltrain.utils.numbers import significant
 from rltrain.utils.trees import Array, descend, walk
 
@@ -71,11 +70,12 @@ class Diagnosis:
         if self._scores == [0, 0] and any(episode.other_score for episode in episodes):
             self._warn("wrappers")
 
-    def check_learning(self, learner: Learner, batch: TransitionBatch | None, scalars: dict[str, float]) -> None:
+    def check_learning(self, buffer: Any, batch: TransitionBatch | None, scalars: dict[str, float]) -> None:
         """`batch` and `scalars` are what the learner gave for a line of the curves."""
-        _widen(self._rewards, list(filter(math.isfinite, learner.other_rewards())))
+        # A data set's rewards and relabelled ones were in no round.
+        _widen(self._rewards, list(filter(math.isfinite, getattr(buffer, "other_rewards", ()))))
         if "agent/td_error" in scalars:
-            self._check_values(scalars, learner.reward_clip)
+            self._check_values(scalars, buffer.reward_clip)
         for path, space in walk(space_tree(self._model.spec.observation_space)):
             if batch and is_measurement(space):
                 values = descend(batch.states, path).numpy(force=True).astype(np.float64)

@@ -27,7 +27,7 @@ class Learner:
     ) -> None:
         self.buffer, self._model, self.executor, self._settings = buffer, model, executor, settings
         self.updates = self._reported_updates = 0
-        self.reward_clip, self.is_on_policy = buffer.reward_clip, model.agent.is_on_policy
+        self.is_on_policy = model.agent.is_on_policy
         self.seconds = {"sample": 0.0, "update": 0.0}
         """Where its time went. The loop reads and clears these."""
         self._batch = buffer.empty_batch(settings.batch_size, model.has_masks)
@@ -65,10 +65,6 @@ class Learner:
         if isinstance(self.buffer, DeviceReplay):
             # Gamma is a constant of the traced draw.
             self._bind()
-
-    def other_rewards(self) -> list[float]:
-        """The least and the most of the rewards that it learns from, and that no round had."""
-        return list(getattr(self.buffer, "other_rewards", ()))
 
     def is_finite(self) -> bool:
         return self._model.is_finite() and not getattr(self.buffer, "has_diverged", False)

@@ -50,7 +50,7 @@ class Trainer:
         """Returns once the run has finished or was asked to stop, and is saved."""
         rounds, schedule, pause = self._rounds, self._schedule, stop.is_set
         pause_collecting = (lambda: pause() or self._is_evaluation_due()) if self._scores.borrowed_envs else pause
-        # No period is due before this step, which spares most rounds the questions.
+        # No log or evaluation is due before this step, so most rounds can skip those checks.
         quiet_until = 0.0
         with self._display, contextlib.closing(self._curves):
             while not (self.is_finished or pause()):
@@ -126,13 +126,15 @@ class Trainer:
                 raise
 
     def _report(self, stop: StopRequest) -> None:
-        step, record, scalars = self._schedule.step(), self.record, {}
-        self._rounds.check_finite()
+        step, record, rounds, scalars = self._schedule.step(), self.record, self._rounds, {}
+        rounds.check_finite()
+        # A score that is the training return needs the latest episodes. Otherwise they wait, in case of a pause.
+        training = rounds.drain_scalars() if self._scores.source == "training" else None
         if self._is_evaluation_due():
             if (scores := self._evaluate(stop)) is None:
                 return
             scalars = as_scalars(scores)
-        scalars |= self._rounds.drain_scalars() | self._drain_times()
+        scalars |= (training or rounds.drain_scalars()) | self._drain_times()
         finite = {tag: value for tag, value in scalars.items() if math.isfinite(value)}
         for logger in self._loggers:
             logger.log(step, finite)

@@ -12,7 +12,7 @@ from rltrain.learning.model import Model
 from rltrain.training.diagnosis import Diagnosis
 from rltrain.training.figures import episode_means
 from rltrain.training.learner import Learner
-from rltrain.training.protocols import CollectionStats, ExperienceSource
+from rltrain.training.protocols import ExperienceSource
 from rltrain.training.schedule import Schedule
 from rltrain.training.time_limit import TimeLimitDiscount
 from rltrain.utils.errors import DivergedError, EnvError
@@ -40,8 +40,7 @@ class Rounds:
         self.schedule, self.source, self.learner, self.model = schedule, source, learner, model
         self.diagnosis, self._generators, self._score, self._discount = diagnosis, generators, score, discount
         self.phase: Literal["between", "collecting", "learning"] = "between"
-        self.seconds, self._stats = {"collect": 0.0, "store": 0.0}, CollectionStats()
-        self.last_step = math.inf
+        self.seconds, self.last_step = {"collect": 0.0, "store": 0.0}, math.inf
 
     @property
     def updates(self) -> int:
@@ -66,15 +65,10 @@ class Rounds:
         if not self.learner.is_finite():
             raise self._diverged()
 
-    def recent_return(self) -> float | None:
-        """The mean return of the last few training episodes, if any has ended."""
-        self._gather()
-        return self.diagnosis.recent_score
-
     def drain_scalars(self) -> dict[str, float]:
         """What has happened since the last call."""
-        self._gather()
-        stats, self._stats = self._stats, CollectionStats()
+        stats = self.source.drain()
+        self.diagnosis.observe_episodes(stats.episodes)
         counts, is_game, progress = self.source.counts(), self.model.spec.is_game, self.schedule.progress()
         train = episode_means(stats.episodes, self._score, is_game) if stats.episodes else {}
         totals = {name: counts[name] for name in ("episodes", "env_restarts", "engine_faults")}
@@ -85,7 +79,7 @@ class Rounds:
         if "agent/td_error" in learned:
             learned["agent/lr"] = self.model.agent.hyperparameters(progress, self.updates).get("lr", math.nan)
             learned |= {"agent/gamma": self._discount.gamma} if self._discount else {}
-        self.diagnosis.check_learning(self.learner, batch, learned)
+        self.diagnosis.check_learning(self.learner.buffer, batch, learned)
         self.diagnosis.check_signal(self.updates, progress, counts["episodes"], self.source.env_steps)
         return stats.info.means() | stats.scalars | {f"train/{name}": value for name, value in train.items()} | learned
 
@@ -146,13 +140,6 @@ class Rounds:
         # After the updates, so that an on-policy agent learns under the statistics that it acted with.
         self.model.normalizer.observe_states(self.model.state["normalizer"], self.source.block)
         self.phase = "between"
-
-    def _gather(self) -> None:
-        stats = self.source.drain()
-        self.diagnosis.observe_episodes(stats.episodes)
-        self._stats.episodes += stats.episodes
-        self._stats.info.add_totals(stats.info)
-        self._stats.scalars = stats.scalars | self._stats.scalars
 
     def _diverged(self) -> DivergedError:
         where = f"step {self.source.env_steps}" if self.source.env_steps else f"update {self.updates}"

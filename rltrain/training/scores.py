@@ -101,7 +101,7 @@ class Scoreboard:
         if changes := self._follow_task():
             log.warning("%s while the run trained, so its earlier scores no longer count.", listing(changes))
         if not self._scorer:
-            scores = {"return_mean": self._rounds.recent_return()}
+            scores = {"return_mean": self._rounds.diagnosis.recent_score}
         elif self._rescore_best(pause):
             scores = self._scorer.score(schedule.progress(), pause)
         self._watch.note_writes()

@@ -55,6 +55,13 @@ def test_the_bootstrap_keeps_to_each_env(report):
     assert (row["ci_low"], row["iqm"], row["ci_high"]) == (0.25, 0.25, 0.25)
 
 
+def test_an_env_where_all_runs_tie_is_not_counted(report):
+    for file in Path("runs").glob("0-*/summary.json"):
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"eval_return": 7}))
+    assert report()["aggregate"][0]["envs"] == ["B<i>-v0"]
+    assert "Over 1 env<" in Path("runs/report.html").read_text()
+
+
 def test_figures_and_tables_stand_alone_and_other_differences_are_shown(report):
     assert "their presets (dqn/a, none); agent.lr (0.1, 0.2)" in "".join(report()["notes"])
     figures = {path.stem: ElementTree.parse(path).getroot() for path in Path("runs").glob("*.svg")}

@@ -125,8 +125,8 @@ def test_a_damaged_run_is_listed_and_an_empty_folder_refused(rltrain, save):
 
 def test_the_interval_and_the_test_hold_their_levels():
     random = np.random.default_rng(0)
-    intervals = np.array([bootstrap(pooled_iqm, [random.normal(size=12)])[1:] for _ in range(200)])
-    assert 0.88 <= ((intervals[:, 0] < 0) & (intervals[:, 1] > 0)).mean() < 0.99
+    intervals = [bootstrap("iqm", pooled_iqm, [random.normal(size=12)]) for _ in range(200)]
+    assert 0.88 <= np.mean([interval["ci_low"] < 0 < interval["ci_high"] for interval in intervals]) < 0.99
     assert np.mean([differs_clearly(*random.normal(size=(2, 5))) for _ in range(200)]) <= 0.07
 
 
