@@ -65,7 +65,9 @@ class Client:
         # A point that is sent twice with the same time is stored once.
         metrics = [Metric(mlflow_name(tag), value, int(1000 * time), step) for step, time, tag, value in points]
         renamed = {tag for _, _, tag, _ in points if mlflow_name(tag) != tag}
-        self._api.log_batch(self.run_id, metrics, tags=[RunTag(mlflow_name(tag), _mlflow_value(tag)) for tag in renamed])
+        self._api.log_batch(
+            self.run_id, metrics, tags=[RunTag(mlflow_name(tag), _mlflow_value(tag)) for tag in renamed]
+        )
 
     def finish(self, status: str) -> None:
         self._api.set_terminated(self.run_id, {"finished": "FINISHED", "failed": "FAILED"}.get(status, "KILLED"))

@@ -1,22 +1,33 @@
-"""A whole report, and the forms that it is written in: a page, figures, CSV files and JSON."""
+"""Presents a report: as sections that the terminal and the page both show, and as figures, CSV files and JSON."""
 
 import csv
 import io
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jinja2
+import numpy as np
 
 from rltrain.report import charts
 from rltrain.report.aggregate import Ranges, aggregate
 from rltrain.report.grouping import assign_code_versions, assign_evaluations, group_runs, other_differences
 from rltrain.report.ranking import Ranking
 from rltrain.report.runs import Found, as_text
-from rltrain.report.sections import aggregate_section, ranking_section
 
 _LEFT_OUT = {"failed": "Failed runs", "unfinished": "Unfinished runs", "unscored": "Runs with no env, and so no score"}
 _RUN_COLUMNS = ("env_steps", "eval_return", "best_eval_return", "success_rate", "train_seconds")
+
+
+@dataclass
+class Section:
+    title: str
+    rows: list[dict[str, str]]
+    """A table's cells, by heading."""
+    caption: str
+    charts: list[charts.Chart]
+    verdicts: Sequence[str] = ()
 
 
 class Report:
@@ -28,8 +39,8 @@ class Report:
         self._rankings = [Ranking(rivals, threshold) for rivals in by_task]
         groups = [group for rivals in by_task for group in rivals]
         self._aggregate, self._ranges, self.notes = aggregate(groups, ranges)
-        self.overall = [aggregate_section(self._aggregate, self._ranges)] if self._aggregate else []
-        self.sections = [ranking_section(ranking, number) for number, ranking in enumerate(self._rankings, 1)]
+        self.overall = [_aggregate_section(self._aggregate, self._ranges)] if self._aggregate else []
+        self.sections = [_ranking_section(ranking, number) for number, ranking in enumerate(self._rankings, 1)]
         self.left_out = {heading: self._found.left_out[kind] for kind, heading in _LEFT_OUT.items()}
         self.notes += versions
         if len(self._rankings) > 1:
@@ -84,3 +95,70 @@ def _inert(value: Any) -> Any:
         return value
     text = as_text(value)
     return f"'{text}" if text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n")) else text
+
+
+def _ranking_section(ranking: Ranking, number: int) -> Section:
+    has_successes = any(row["success_rate"] is not None for row in ranking.rows)
+    rows = [
+        _first_cells(row, group.label, "")
+        | {
+            "best": _cell(row["best_mean"]),
+            "reached": f"{row['reached']}/{row['n']}",
+            "steps": _cell(row["steps_to_threshold"], ",.0f"),
+            "seconds": _cell(row["seconds_to_threshold"], ",.1f"),
+            "P(#1 beats it)": _cell(row["leader_beats"], ".0%"),
+        }
+        | ({"success": _cell(row["success_rate"], ".0%")} if has_successes else {})
+        for row, group in zip(ranking.rows, ranking.groups, strict=True)
+    ]
+    caption = (
+        "Mean, interquartile mean (IQM) and its interval are of final scores; best is the mean of each run's best "
+        f"evaluation. Steps and seconds are medians to a return of {ranking.threshold:g}."
+    )
+    clock, plots = "updates" if ranking.groups[0].runs[0].budget.is_offline else "env steps", []
+    for column, (name, axis) in enumerate({"steps": clock, "seconds": "seconds of training"}.items()):
+        drawn = [
+            (group.label, charts.learning_curve(group.runs, column)) for group in ranking.groups[: len(charts.COLOURS)]
+        ]
+        plots.append(
+            charts.curves(f"curves-{number}-{name}", ranking.title, (axis, "return"), drawn, ranking.threshold)
+        )
+    return Section(ranking.title, rows, caption, plots, ranking.verdicts)
+
+
+def _aggregate_section(aggregate: list[dict[str, Any]], ranges: Ranges) -> Section:
+    leader, rows = aggregate[0], []
+    for row in aggregate:
+        odds = leader["improvement"].get(row["label"])
+        cell = f"{odds['probability']:.0%} ({_interval(odds, '.0%')})" if odds else "-"
+        rows.append(_first_cells(row, row["label"], ".2f") | {"P(#1 beats it)": cell})
+    drawn = {row["label"]: row for row in aggregate[: len(charts.COLOURS)]}
+    parts = ("thresholds", "ci_low", "share", "ci_high")
+    profiles = [(label, np.array([row["profile"][part] for part in parts])) for label, row in drawn.items()]
+    plots = [
+        charts.intervals("iqm", "IQM of normalised scores", drawn, "iqm"),
+        charts.curves(
+            "profiles", "Performance profiles", ("normalised score", "share of runs above it"), profiles, None
+        ),
+    ]
+    if others := {label: odds for label, odds in leader["improvement"].items() if label in drawn}:
+        title = f"Probability of improvement by {leader['label']}"
+        plots.append(charts.intervals("improvement", title, others, "probability"))
+    used = [f"{name}: {' and '.join(map(_cell, ranges[name]))}" for name in leader["envs"]]
+    caption = f"Final scores, normalised so that these are 0 and 1. {'; '.join(used)}."
+    return Section(f"Over {len(used)} env{'s' * (len(used) > 1)}", rows, caption, plots)
+
+
+def _first_cells(row: dict[str, Any], label: str, form: str) -> dict[str, str]:
+    scores = {"mean": _cell(row["mean"], form), "IQM": _cell(row["iqm"], form), "95% interval": _interval(row, form)}
+    return {"#": str(row["rank"]), "setting": label, "n": str(row["n"])} | scores
+
+
+def _interval(row: dict[str, Any], form: str) -> str:
+    return "-" if row["ci_low"] is None else f"{_cell(row['ci_low'], form)} to {_cell(row['ci_high'], form)}"
+
+
+def _cell(value: float | None, form: str = "") -> str:
+    if value is None:
+        return "-"
+    return format(value, form or (",.0f" if abs(value) >= 1000 else ".1f" if abs(value) >= 10 else ".3g"))

@@ -79,7 +79,9 @@ class Ranking:
             if (lost := row["left_out"])
         ][:3]
         if (fewest := min(row["n"] for row in self.rows)) < _ENOUGH_SEEDS:
-            notes.append(f"Too few seeds: a setting has only {fewest}. Intervals are too narrow with under {_ENOUGH_SEEDS}.")
+            notes.append(
+                f"Too few seeds: a setting has only {fewest}. Intervals are too narrow with under {_ENOUGH_SEEDS}."
+            )
         if self._target is not None:
             notes.append(f"These runs stop early at {self._target:g}, so their steps say more than their scores.")
         for name, caveat in _CAVEATS.items():

@@ -11,7 +11,7 @@ from rltrain.logs.progress import ProgressDisplay
 from rltrain.storage.checkpoints import CheckpointWriter
 from rltrain.storage.folder import RunFolder
 from rltrain.system.signals import StopRequest
-from rltrain.training.figures import as_scalars
+from rltrain.training.played import as_scalars
 from rltrain.training.rounds import Rounds
 from rltrain.training.scores import Record, Scoreboard, Scorer, TaskSource
 from rltrain.training.video import Camera

@@ -10,8 +10,8 @@ import torch
 
 from rltrain.learning.model import Model
 from rltrain.training.diagnosis import Diagnosis
-from rltrain.training.figures import episode_means
 from rltrain.training.learner import Learner
+from rltrain.training.played import episode_means
 from rltrain.training.protocols import ExperienceSource
 from rltrain.training.schedule import Schedule
 from rltrain.training.time_limit import TimeLimitDiscount
