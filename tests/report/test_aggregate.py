@@ -25,7 +25,7 @@ def report(trained, rltrain):
                 config["agent"]["lr"] = 0.1 if agent == "DQN" else 0.2
                 summary["task"]["settings"]["env.id"] = env
                 summary["provenance"]["tuned"] = "dqn/a" if agent == "DQN" else None
-                (folder / "config.yaml").write_text(yaml.dump(config))
+                (folder / "config.yaml").write_text(yaml.dump(config, Dumper=yaml.CSafeDumper))
                 (folder / "summary.json").write_text(json.dumps(summary | {"eval_return": score}))
                 (folder / "metrics.jsonl").write_text(json.dumps({"step": 240, "eval/return": score}))
     return lambda *words: json.loads(rltrain("report", "runs", "--json", *words).out)

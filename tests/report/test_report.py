@@ -1,4 +1,5 @@
 import csv
+import functools
 import json
 import shutil
 from html.parser import HTMLParser
@@ -15,6 +16,7 @@ from rltrain.report.statistics import bootstrap, differs_clearly, pooled_iqm
 
 @pytest.fixture(scope="module")
 def config_of():
+    @functools.cache
     def build(overrides):
         config = composed("env=acrobot", "tuned=none", *overrides)
         return resolve(config).to_dict()
@@ -27,11 +29,11 @@ def save(config_of):
     """Run folders with these final scores. Each run climbs from 0, to a best that is 100 above its end."""
 
     def write(scores, *overrides, status="finished"):
-        config = config_of(overrides)
+        config = yaml.safe_dump({key: value for key, value in config_of(overrides).items() if key != "seed"})
         for seed, score in enumerate(scores):
             folder = Path("runs", str(len(list(Path().glob("runs/*")))))
             folder.mkdir(parents=True)
-            (folder / "config.yaml").write_text(yaml.safe_dump(config | {"seed": seed}))
+            (folder / "config.yaml").write_text(f"{config}seed: {seed}\n")
             summary = {"status": status, "env_steps": 30, "train_seconds": 3.0, "weights_sha256": str(seed)}
             summary |= {"eval_return": score, "best_eval_return": score + 100, "error": "<b>no</b>"}
             (folder / "summary.json").write_text(json.dumps(summary))
@@ -138,7 +140,7 @@ def test_a_leader_whose_runs_mostly_lose_is_not_clearly_ahead(rltrain, save):
 
 
 def test_a_job_that_has_not_started_counts_among_its_settings_runs(sweep, rltrain):
-    sweep("seed=0,1 trainer.total_steps=60")
+    sweep("seed=0,1 trainer.total_steps=8 trainer.compile=eager")
     shutil.rmtree("sweep/seed-1")
     (group,) = json.loads(rltrain("report", "sweep", "--json").out)["groups"]
     assert (group["n"], group["left_out"]) == (1, 1)

@@ -193,7 +193,7 @@ def test_a_password_in_the_address_reaches_neither_the_store_nor_a_message(serve
         pool.submit(lambda: wait_for(lambda: server.refused >= 2) and setattr(server, "fault", None))
         # Otherwise the tracker's process would inherit the setting that it has to make itself.
         monkeypatch.delenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES")
-        run = train(f"logger=mlflow logger.tracking_uri={uri} logger.experiment=password")
+        run = train(f"logger=mlflow logger.tracking_uri={uri} logger.experiment=password trainer.compile=eager")
     (tracked,) = server.runs("password")
     assert (run.status, tracked.data.params["agent.lr"], server.steps(tracked)[-1]) == (0, "0.0005", 240)
     assert "503" in run.err

@@ -15,10 +15,19 @@ from rltrain.storage.checkpoints import Checkpoints
 
 RUN = Path("run")
 ONE_WORKER = "sampler=processes sampler.num_workers=1"
+# It goes on until it is stopped, and may then be given any length from 80 steps on.
+ENDLESS = "trainer.total_steps=1e6 trainer.schedule_steps=80 trainer.compile=eager"
 
 
 def arguments(overrides):
-    return [*tiny(overrides.split()), f"hydra.run.dir={RUN}"]
+    """Importing TensorBoard would be much of the time that such a process takes."""
+    words = f"{ENDLESS} {overrides}" if "logger=" in overrides else f"{ENDLESS} logger=none {overrides}"
+    return [*tiny(words.split()), f"hydra.run.dir={RUN}"]
+
+
+def a_little_further():
+    steps = 40 * (logged_lines() + 2)
+    return ENDLESS.replace("1e6", str(steps)), steps
 
 
 def summary():
@@ -45,27 +54,26 @@ def shared_memory_of(pid):
 
 
 def test_signals_save_and_exit_and_a_second_writer_is_refused(fork, train):
-    overrides = "env.id=toys:Slow trainer.total_steps=1200 trainer.eval_episodes=0"
+    overrides = "env.id=toys:Slow trainer.eval_episodes=0"
     for number, status in ((signal.SIGINT, 130), (signal.SIGTERM, 143)):
         lines, process = logged_lines(), fork(*arguments(f"{overrides} {ONE_WORKER}"))
-        wait_for(lambda lines=lines: logged_lines() > lines)
+        # By its second line, a run has begun to learn.
+        wait_for(lambda lines=lines: logged_lines() > lines + 1)
         workers = workers_of(process)
         process.send_signal(signal.SIGSTOP)
-        assert "Another process is writing" in train(overrides, folder=RUN).err
+        assert "Another process is writing" in train(ENDLESS, overrides, folder=RUN).err
         # To the whole group, as a terminal sends it.
         os.killpg(process.pid, number)
         process.send_signal(signal.SIGCONT)
         output, _ = process.communicate(timeout=20)
         assert (process.returncode, summary()["status"]) == (status, "interrupted")
         assert ("rltrain resume run" in output, "Traceback" in output, are_gone(workers)) == (True, False, True)
-    assert (
-        train(overrides, folder=RUN).weights
-        == train("env.id=toys:Toy trainer.total_steps=1200 trainer.eval_every=null").weights
-    )
+    rest, _ = a_little_further()
+    assert train(rest, overrides, folder=RUN).weights == train(rest, "env.id=toys:Toy trainer.eval_every=null").weights
 
 
 def test_a_second_ctrl_c_exits_at_once_and_takes_a_hung_worker_along(fork):
-    spinning = "env.id=toys:Faulty +env.kwargs.fault=spin trainer.total_steps=1e6 trainer.eval_episodes=0"
+    spinning = "env.id=toys:Faulty +env.kwargs.fault=spin trainer.eval_episodes=0"
     process = fork(*arguments(f"{spinning} {ONE_WORKER}"))
     wait_for(logged_lines)
     workers, memory = workers_of(process), shared_memory_of(process.pid)
@@ -75,7 +83,7 @@ def test_a_second_ctrl_c_exits_at_once_and_takes_a_hung_worker_along(fork):
     wait_for(lambda: not Path("armed").exists())
     process.send_signal(signal.SIGINT)
     with pytest.raises(subprocess.TimeoutExpired):
-        process.wait(0.5)
+        process.wait(0.3)
     process.send_signal(signal.SIGINT)
     assert process.wait(10) == 130
     wait_for(lambda: are_gone(workers), 10)
@@ -86,23 +94,23 @@ def test_a_second_ctrl_c_exits_at_once_and_takes_a_hung_worker_along(fork):
 
 def test_kills_at_random_moments_lose_nothing(fork, train):
     # Saving at every round puts most kills in the middle of a save.
-    overrides = "buffer.n_step=3 trainer.total_steps=1000 trainer.eval_every=null"
+    overrides = "buffer.n_step=3 trainer.learning_starts=16 trainer.eval_every=null"
     moments = random.Random(0)
-    for sampler in ("sampler=inline", ONE_WORKER, "sampler=threads"):
-        saved, process = (
-            Checkpoints(RUN).states(),
-            fork(*arguments(f"{overrides} trainer.checkpoint_every=2 {sampler}")),
-        )
+    for sampler in ("sampler=inline logger=tensorboard", ONE_WORKER, "sampler=threads"):
+        saved = Checkpoints(RUN).states()
+        process = fork(*arguments(f"{overrides} trainer.checkpoint_every=2 {sampler}"))
+        wait_for(logged_lines)
         wait_for(lambda saved=saved: Checkpoints(RUN).states()[-1:] > saved[-1:])
         workers = workers_of(process) if sampler == ONE_WORKER else []
         time.sleep(moments.uniform(0.05, 0.3))
         process.kill()
         assert process.wait() == -signal.SIGKILL
         wait_for(lambda workers=workers: are_gone(workers), 10)
-    resumed = train(overrides, folder=RUN)
+    rest, steps = a_little_further()
+    resumed = train(rest, overrides, folder=RUN)
     assert "Resuming" in resumed.out
-    assert resumed.weights == train(overrides).weights
-    assert [line["step"] for line in resumed.metrics] == [*range(40, 1000, 40), 1000]
+    assert resumed.weights == train(rest, overrides).weights
+    assert [line["step"] for line in resumed.metrics] == list(range(40, steps + 1, 40))
 
 
 def test_launches_at_once_get_a_folder_each(launch):
@@ -114,9 +122,7 @@ def test_launches_at_once_get_a_folder_each(launch):
 
 
 def test_a_kill_takes_the_envs_own_simulators_along(fork):
-    process = fork(
-        *arguments(f"env.id=toys:WithSimulator {ONE_WORKER} trainer.total_steps=1e6 trainer.eval_episodes=0")
-    )
+    process = fork(*arguments(f"env.id=toys:WithSimulator {ONE_WORKER} trainer.eval_episodes=0"))
     wait_for(logged_lines)
     simulators = Path("simulators").read_text().split()
     assert not are_gone(simulators)

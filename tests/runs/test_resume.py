@@ -9,7 +9,7 @@ from gymnasium import spaces
 EAGER = "trainer.compile=eager"
 SHORT = f"trainer.total_steps=40 {EAGER}"
 TOY = f"env.id=toys:Toy +env.kwargs.terminates=nan {SHORT}"
-BUSY = "buffer.n_step=3 sampler.steps_per_collect=7 trainer.updates_per_step=0.5"
+BUSY = f"buffer.n_step=3 sampler.steps_per_collect=7 trainer.updates_per_step=0.5 {EAGER}"
 
 
 def files(folder):
@@ -42,11 +42,11 @@ def test_stops_change_nothing_whichever_sampler_goes_on(train, rltrain, stopping
 
 
 def test_a_stop_during_evaluation_repeats_it(train, stopping_after):
-    overrides = f"env.id=toys:Toy +env.kwargs.length=300 trainer.total_steps=20 {EAGER}"
-    with stopping_after(200):
+    overrides = f"env.id=toys:Toy +env.kwargs.length=100 trainer.total_steps=20 {EAGER}"
+    with stopping_after(90):
         stopped = train(overrides, folder="run")
     assert (stopped.summary["env_steps"], stopped.summary["eval_return"]) == (20, None)
-    assert train(overrides, folder="run").summary["eval_return"] == 300
+    assert train(overrides, folder="run").summary["eval_return"] == 100
 
 
 def test_a_finished_run_is_left_alone(train, trained, rltrain):
@@ -68,7 +68,7 @@ def test_an_extension_keeps_the_schedules_that_the_run_began_with(train, trained
 
 def test_init_from_starts_a_new_run_from_the_weights(train, trained):
     source = trained()
-    copy = train(f"trainer.init_from={source.folder} trainer.total_steps=20 seed=5")
+    copy = train(f"trainer.init_from={source.folder} trainer.total_steps=20 seed=5 {EAGER}")
     assert (copy.weights, copy.summary["updates"]) == (source.weights, 0)
     assert "learns nothing" in copy.err
     refused = train(f"trainer.init_from={source.folder} network.hidden=[8]")

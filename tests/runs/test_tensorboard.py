@@ -4,6 +4,7 @@ import subprocess
 import sys
 import urllib.parse
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 from support import field, wait_for
 
@@ -21,8 +22,8 @@ def test_a_real_server_shows_curves_that_never_double_back_and_a_row_for_each_jo
     assert "Resuming from step 100" in train(overrides, folder="sweep/run").out
     assert sweep("agent=dqn,iqn network.hidden=[8,4] trainer.total_steps=60 trainer.compile=eager").status == 0
     # TensorBoard has two readers of event files.
-    for load_fast in ("false", "true"):
-        check_served(run, load_fast)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(check_served, [run, run], ["false", "true"]))
 
 
 def check_served(run, load_fast):

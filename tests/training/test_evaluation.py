@@ -27,7 +27,7 @@ def curve(run, tag="eval/return"):
 
 def test_one_instance_trains_as_if_evaluation_had_its_own(train, scores, stopping_after):
     # Its rounds are long, so that an evaluation has to interrupt one.
-    more = "agent=ppo sampler.steps_per_collect=8"
+    more = "agent=ppo sampler.steps_per_collect=8 trainer.compile=eager"
     common = f"env.id=rigs:Rig +env.kwargs.length=7 {ONE} {more}"
     with stopping_after(350):
         assert train(common, folder="run").summary["status"] == "interrupted"
