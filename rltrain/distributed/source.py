@@ -24,7 +24,7 @@ from rltrain.config.schema import EXPLORATION_KEYS, RaySettings
 from rltrain.distributed.connection import enter_worker, last_line
 from rltrain.learning.model import Model
 from rltrain.specs.trajectory import TrajectoryBlock
-from rltrain.training.protocols import CollectionPlan, CollectionStats, ExperienceSource
+from rltrain.training.sources import CollectionPlan, CollectionStats, ExperienceSource
 from rltrain.utils.errors import ActorError, RltrainError, describe
 from rltrain.utils.seeding import derive_seed
 

@@ -41,8 +41,7 @@ from rltrain.specs.spaces import EnvSpec
 from rltrain.storage.checkpoints import CheckpointWriter
 from rltrain.storage.folder import RunFolder, config_file_text
 from rltrain.training.diagnosis import Diagnosis
-from rltrain.training.evaluation import Evaluator, ModelPlayer
-from rltrain.training.evaluation_envs import BorrowedEnvs, FreshEnvs, own_randomness
+from rltrain.training.evaluation import BorrowedEnvs, Evaluator, FreshEnvs, ModelPlayer, own_randomness
 from rltrain.training.held_out import HeldOutScorer
 from rltrain.training.learner import Learner
 from rltrain.training.loop import Trainer

@@ -8,8 +8,7 @@ from rltrain.report.statistics import mean_interval
 from rltrain.run.envs import EvaluationPlan
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.episodes import Episode, EpisodeTracker
-from rltrain.training.evaluation import Controller, episode_quotas, play_until
-from rltrain.training.evaluation_envs import own_randomness, seed_evaluation
+from rltrain.training.evaluation import Controller, episode_quotas, own_randomness, play_until, seed_evaluation
 from rltrain.training.played import Checksums, Played
 from rltrain.training.step_limit import StepLimit
 from rltrain.utils.seeding import derive_seed, episode_seed

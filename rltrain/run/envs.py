@@ -23,10 +23,8 @@ from rltrain.sampler.games.minimax import is_tictactoe, minimax_actions
 from rltrain.sampler.random_play import random_legal_actions
 from rltrain.specs.env_output import BatchOutMinimalBuffers
 from rltrain.specs.spaces import EnvSpec
-from rltrain.training.evaluation import step_with
-from rltrain.training.evaluation_envs import BorrowedEnvs, FreshEnvs
-from rltrain.training.local_source import LocalSource
-from rltrain.training.protocols import ExperienceSource
+from rltrain.training.evaluation import BorrowedEnvs, FreshEnvs, step_with
+from rltrain.training.sources import ExperienceSource, LocalSource
 from rltrain.training.step_limit import ENDLESS_STEPS, StepLimit
 from rltrain.training.video import Camera
 from rltrain.utils.errors import CheckpointError, EnvError, SettingError, suggest

@@ -9,7 +9,7 @@ import numpy as np
 from rltrain.backends.executor import Executor
 from rltrain.learning.model import Model
 from rltrain.replay.buffer import ReplayBuffer
-from rltrain.training.evaluation_envs import own_randomness
+from rltrain.training.evaluation import own_randomness
 from rltrain.training.updater import Updater
 
 _BATCH_SIZE, _BATCHES = 256, 24

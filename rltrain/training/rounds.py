@@ -12,8 +12,8 @@ from rltrain.learning.model import Model
 from rltrain.training.diagnosis import Diagnosis
 from rltrain.training.learner import Learner
 from rltrain.training.played import episode_means
-from rltrain.training.protocols import ExperienceSource
 from rltrain.training.schedule import Schedule
+from rltrain.training.sources import ExperienceSource
 from rltrain.training.time_limit import TimeLimitDiscount
 from rltrain.utils.errors import DivergedError, EnvError
 from rltrain.utils.seeding import globals_state, restore_globals

@@ -8,7 +8,7 @@ from typing import Protocol, Self, TypeAlias
 
 from rltrain.config.schema import Config
 from rltrain.training.learner import Learner
-from rltrain.training.protocols import ExperienceSource
+from rltrain.training.sources import ExperienceSource
 
 Clock: TypeAlias = Callable[[], float]
 

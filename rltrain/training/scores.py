@@ -9,8 +9,7 @@ from typing import Any, Protocol, TypeAlias
 from rltrain.storage.checkpoints import CheckpointWriter
 from rltrain.storage.folder import shown_path
 from rltrain.storage.task import Task, listing
-from rltrain.training.evaluation import Evaluator
-from rltrain.training.evaluation_envs import BorrowedEnvs
+from rltrain.training.evaluation import BorrowedEnvs, Evaluator
 from rltrain.training.held_out import HeldOutScorer
 from rltrain.training.rounds import Rounds
 

@@ -7,8 +7,7 @@ import numpy as np
 from PIL import Image
 
 from rltrain.sampler.core import DirectSamplerCore
-from rltrain.training.evaluation import Controller
-from rltrain.training.evaluation_envs import own_randomness
+from rltrain.training.evaluation import Controller, own_randomness
 from rltrain.utils.errors import SettingError, describe
 from rltrain.utils.imports import require_extra
 

@@ -6,8 +6,7 @@ import pytest
 
 from rltrain import DirectSamplerCore
 from rltrain.training import step_limit
-from rltrain.training.evaluation import Evaluator
-from rltrain.training.evaluation_envs import FreshEnvs
+from rltrain.training.evaluation import Evaluator, FreshEnvs
 from rltrain.training.step_limit import StepLimit
 
 

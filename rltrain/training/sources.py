@@ -1,8 +1,9 @@
-"""An `ExperienceSource` whose sampler is in this process."""
+"""Where the loop's experience comes from. Ray's actors are one more source, in `distributed/`."""
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -11,13 +12,67 @@ from rltrain.learning.actor import Actor
 from rltrain.learning.feeds import Hold
 from rltrain.learning.model import Model
 from rltrain.sampler.direct import DirectSampler
+from rltrain.sampler.episodes import Episode
 from rltrain.sampler.random_play import random_actions, random_draws
-from rltrain.training.protocols import CollectionPlan, CollectionStats, ExperienceSource
+from rltrain.specs.info import InfoTotals
+from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.utils.errors import RltrainError
 from rltrain.utils.trees import Array, Tree, assign
 
 
+class CollectionPlan(Protocol):
+    @property
+    def updates(self) -> int: ...
+
+    @property
+    def last_step(self) -> float:
+        """A round is cut short here."""
+
+    def exploration(self) -> dict[str, float] | None:
+        """The agent's hyperparameters now, or `None` while actions are to be random."""
+
+
+@dataclass
+class CollectionStats:
+    """What has happened since the last drain."""
+
+    episodes: list[Episode] = field(default_factory=list)
+    info: InfoTotals = field(default_factory=InfoTotals)
+    scalars: dict[str, float] = field(default_factory=dict)
+
+
+class ExperienceSource:
+    """The base class has no envs, and is the source of an offline run."""
+
+    env_steps = 0
+    block: TrajectoryBlock
+    """The last round."""
+
+    def collect(self, plan: CollectionPlan, pause: Callable[[], bool]) -> bool:
+        """Fills `block`. If it is paused first, it returns false, and the next call goes on."""
+        return False
+
+    def publish(self) -> None:
+        """Called before each round's updates."""
+
+    def drain(self) -> CollectionStats:
+        return CollectionStats()
+
+    def counts(self) -> Counter[str]:
+        """The run's `episodes`, `env_restarts` and `engine_faults` so far."""
+        return Counter()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> list[str]:
+        """Returns the reasons, if any, why it will not go on exactly as it would have."""
+        return []
+
+
 class LocalSource(ExperienceSource):
+    """Its sampler is in this process."""
+
     def __init__(self, sampler: DirectSampler, model: Model, executor: Executor, random: np.random.Generator) -> None:
         self._sampler, self._core, self._random = sampler, sampler.core, random
         self._actor = Actor(model, sampler.core.num_envs, executor, random)
@@ -25,7 +80,7 @@ class LocalSource(ExperienceSource):
         sampler.core.recorded |= self._actor.columns
         self._hold = Hold(model.agent.longest_hold(), random)
         self._draws: Array | None = None
-        """The warm-up's, while it lasts."""
+        """The random numbers behind the warm-up's actions, while it lasts."""
         self.block, self.env_steps = sampler.core.block, sampler.core.env_steps
 
     def collect(self, plan: CollectionPlan, pause: Callable[[], bool]) -> bool:
