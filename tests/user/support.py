@@ -1,7 +1,6 @@
 """Helpers that several test files use."""
 
 import json
-import re
 import sys
 import time
 from pathlib import Path
@@ -113,11 +112,6 @@ def wait_for(condition, seconds=90):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
     return value
-
-
-def blocks(page, language):
-    """The manual's examples."""
-    return re.findall(f"```{language}\n(.*?)```", (USER.parents[1] / "docs" / page).read_text("utf-8"), re.DOTALL)
 
 
 def are_gone(pids):
