@@ -22,6 +22,7 @@ _TAGGED: dict[str, Callable[[Any], Any]] = {
     "@tuple": tuple,
     "@items": dict,
     "@set": set,
+    "@scalar": lambda fields: np.dtype(fields[0]).type(fields[1]),
     "@deque": lambda fields: deque(*fields),
     "@tensor": lambda array: import_module("torch").from_numpy(np.array(array)),
 }
@@ -84,8 +85,9 @@ def _encode(value: Any, arrays: list[Array]) -> Any:
         return {"@tuple": _encode(list(value), arrays)}
     if isinstance(value, list):
         return [_encode(item, arrays) for item in value]
-    if isinstance(value, np.generic):
-        return value.item()
+    if isinstance(value, np.generic) and value.dtype.kind in "biuf":
+        # As a Python number it would round differently in the arithmetic after a resume.
+        return {"@scalar": [value.dtype.name, value.item()]}
     if value is None or isinstance(value, str | int | float):
         return value
     raise CheckpointError(

@@ -28,6 +28,13 @@ def test_a_tree_comes_back_whole(tmp_path):
     assert np.load(tmp_path / "file")["1"].tolist() == [[1], [2]]
 
 
+def test_a_numpy_number_keeps_its_type(tmp_path):
+    numbers = [np.float32(0.1), np.float64(0.1), np.uint64(2**63 + 1), np.True_, 0.1]
+    write_archive(tmp_path / "a.npz", {"numbers": numbers})
+    loaded = read_archive(tmp_path / "a.npz")["numbers"]
+    assert (loaded, list(map(type, loaded))) == (numbers, list(map(type, numbers)))
+
+
 def test_a_large_array_is_never_held_twice(tmp_path):
     large = np.arange(10_000_000)
     tracemalloc.start()
