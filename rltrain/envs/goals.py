@@ -57,6 +57,8 @@ class GoalFunctions:
 
 
 class _Unrecorded(UserDict[str, Any]):
+    """An `info` that raises when it is read."""
+
     def __init__(self) -> None:
         pass
 

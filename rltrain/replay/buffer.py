@@ -233,7 +233,7 @@ class ReplayBuffer:
         return {"layout": self._describe_layout()} | self.ring.state_dict() | self.sampling_state()
 
     def sampling_state(self) -> dict[str, Any]:
-        """All that drawing and new priorities change. It holds no transition."""
+        """The state that sampling and priority updates change. It holds no transitions."""
         state = self.sampler.state_dict(self.ring.filled)
         state["rule"] = self.priority.state_dict() if self.priority and hasattr(self.priority, "state_dict") else None
         return state | {transform.name: transform.rule.state_dict() for transform in self.transforms}
@@ -260,7 +260,7 @@ class ReplayBuffer:
             transform.rule.load_state_dict(state[transform.name])
 
     def __getstate__(self) -> dict[str, Any]:
-        """Copying attribute by attribute would part the many NumPy views from their arrays."""
+        """A copy is built anew and then loaded, since copying each attribute would detach NumPy views from their arrays."""
         first = (self.observation_space, self.action_space, self.capacity, self.per, 0, self.num_envs, self.n_step)
         others = {name: value for name, value in vars(self).items() if name not in self._own_names}
         others |= {"priority": self.priority, "_takes_ages": self._takes_ages}

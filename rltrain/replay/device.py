@@ -37,7 +37,7 @@ class DeviceReplay:
         width = math.isqrt(self._size) + 1
         self.priorities = {
             "leaves": torch.zeros(width, width, dtype=torch.float64, device=device),
-            # No scalar, since on the CPU `torch.compile` drops writes to a float64 scalar.
+            # It has one axis, since on the CPU `torch.compile` drops writes to a float64 scalar.
             "largest": torch.ones(1, dtype=torch.float64, device=device),
             "has_diverged": torch.zeros((), dtype=torch.bool, device=device),
         }

@@ -95,7 +95,7 @@ class Hindsight:
             old_goals = ring.frames.column_at(DESIRED_GOAL).sample(slots[ended])
             info = {name: column[ended] for name, column in info.items()}
             old_rewards, old_ends = self.rule.outcomes(achieved[ended], old_goals, info)
-            # A termination that the old goal explains is as a time limit to the new one. Any other stands.
+            # Reaching the old goal is only a truncation under the new one. Any other termination remains one.
             ends[ended] |= ~old_ends
             rewards[ended] -= self.rule.crash_penalties(steps["reward"][ended], old_rewards)
         return rewards, ends
@@ -143,7 +143,7 @@ class GoalRule:
         self._evidence: dict[str, Any] = {"has_crashed": False, "doubtful": [], "unmoved": 0, "flags": {}}
 
     def outcomes(self, achieved: Array, desired: Array, info: dict[str, Array]) -> tuple[Array, Array]:
-        # By now the run has learned something, which a late fault must not cost.
+        # Training has begun, so from here on a fault turns hindsight off and does not stop the run.
         self._may_refuse = False
         rewards, ends = self._ask(achieved, desired, self._without_goal_flags(info))
         self.rewards[:] = min(self.rewards[0], float(rewards.min())), max(self.rewards[1], float(rewards.max()))

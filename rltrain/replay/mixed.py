@@ -81,7 +81,7 @@ class MixedReplay:
 
     def state_to_save(self) -> dict[str, Any]:
         data = self.data.sampling_state()
-        # Under uniform replay they are all 1, as they are when the data is loaded.
+        # Under uniform replay every priority is 1, as it is when the data is loaded, so none is saved.
         data["leaves"] = data["leaves"] if self.data.per else data["leaves"][:0]
         online = None if self.online is None else self.online.state_to_save()
         return {"data": data, "online": online, "rules": list(self._rules)}

@@ -58,7 +58,7 @@ class DirectSampler:
     @classmethod
     def from_settings(cls, env: Any, hook: DirectSamplerHook | None, mode: str, num_envs: int, **options: Any) -> Self:
         """The `sampler` section's `_target_`. `options` are those of `DirectSamplerCore.build`."""
-        # This one reaches the sampler through its hook.
+        # The hook has been given this setting, and the core does not take it.
         options.pop("steps_per_collect", None)
         return cls(DirectSamplerCore.build(env, mode, num_envs, **options), hook)
 

@@ -68,7 +68,7 @@ class TransitionBatch:
         return self.indices[:, None] <= FIRST_LOGGED_INDEX
 
     def attach(self, **tensors: Tree) -> None:
-        """Sets fields for good, so that `reclaim` keeps them."""
+        """Sets fields permanently, so that `reclaim` keeps them."""
         self.arrays.tensors |= tensors
         self.reclaim()
 
@@ -83,7 +83,7 @@ class TransitionBatch:
 
 @dataclass(eq=False, kw_only=True)
 class RolloutBatch(TransitionBatch):
-    """With what the policy that collected them made of these transitions."""
+    """Adds the collecting policy's log-probabilities, and the advantages and returns from GAE."""
 
     log_probs: Tensor
     advantages: Tensor

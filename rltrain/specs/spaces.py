@@ -164,8 +164,8 @@ class EnvSpec:
 
     def unstacked(self, frames: int) -> "EnvSpec":
         """The inverse of `stacked`, except that a `MultiBinary` stays a `Box`."""
-        singles = tree_map(_frame_space, space_tree(self.observation_space)) if frames > 1 else None
-        return replace(self, observation_space=tree_space(singles)) if singles is not None else self
+        tree = space_tree(self.observation_space)
+        return replace(self, observation_space=tree_space(tree_map(_frame_space, tree))) if frames > 1 else self
 
     def bounded(self, low: float, high: float) -> "EnvSpec":
         """The spec under `env.action_bounds`."""

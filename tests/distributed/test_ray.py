@@ -70,7 +70,7 @@ def summary():
 
 
 def test_a_local_ray_trains_a_memory_holds_the_pace_and_leaves_nothing_behind(island):
-    """With no memory, `controls:Cue` scores as a coin does."""
+    """With no memory it scores 0.35, which is chance over these 20 episodes."""
     shutil.copy(USER / "controls.py", ".")
     Path("short.py").write_text(
         "from controls import Cue\nfrom rltrain.replay import views\n"

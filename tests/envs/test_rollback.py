@@ -122,8 +122,9 @@ def test_the_functions_see_the_env_as_it_is_now():
     "sampler", ["sampler.num_envs=1 trainer.eval_envs=0", "sampler=processes sampler.num_workers=1"]
 )
 def test_training_is_the_same_with_and_without_side_effects(train, sampler):
+    few_updates = "trainer.compile=eager trainer.updates_per_step=0.1"
     clean, meddling = (
-        train(f"agent=auto env.id=goals:{name} trainer.eval_episodes=0 trainer.total_steps=120", sampler)
+        train(f"agent=auto env.id=goals:{name} trainer.eval_episodes=0 trainer.total_steps=120", few_updates, sampler)
         for name in ("Line", "Restless")
     )
     assert "Hindsight is on" in meddling.out and "Hindsight is off" not in meddling.err

@@ -25,7 +25,7 @@ SHORT = "trainer.total_steps=48 trainer.eval_episodes=1 env.id=toys:Spaces"
         ("nested", "agent=crossq +env.kwargs.actions=grid normalizer.observations=true trainer.compile=eager"),
         ("channels_last", "agent=iqn buffer.n_step=2 trainer.compile=eager"),
         ("discrete", "agent=rainbow env.frame_stack=2 trainer.compile=eager"),
-        ("channels_first", "network=impala network.spectral_norm=true trainer.compile=eager"),
+        ("channels_first", "network=impala network.spectral_norm=true trainer.compile=eager trainer.batch_size=2"),
         ("scalar", "agent=td3 +env.kwargs.actions=box normalizer.observations=true trainer.compile=eager"),
         ("matrix", "agent=ppo +env.kwargs.actions=unbounded trainer.compile=eager"),
         ("multi_binary", "agent=sac +env.kwargs.actions=unbounded env.action_bounds=[-2,2] trainer.compile=eager"),

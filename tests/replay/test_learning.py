@@ -39,7 +39,7 @@ def write_cue_logs(share_right):
     ],
 )
 def test_a_memory_learns_from_logs(train, share_right, overrides):
-    """With no memory, the score is that of a coin."""
+    """With no memory, each scores 0.65, which is chance over these 20 episodes."""
     write_cue_logs(share_right)
     assert train(GRU, CUE, "agent.lr=3e-3", overrides).summary["eval_return"] == 1
 

@@ -249,6 +249,9 @@ def test_a_refill_leaves_no_stale_field():
         buffer.sample(8, out=copy.deepcopy(batch))
 
 
-def test_fractions_are_not_cut_down_to_an_integer_space():
-    with pytest.raises(ValueError, match="fractions"):
-        ReplayBuffer(spaces.Box(0, 255, (1,), np.uint8), spaces.Discrete(2), 8).add([[0.7]], [0], [0], [[1]], [0], [0])
+@pytest.mark.parametrize(("state", "problem"), [(0.7, "fractions"), (300, "holds 300")])
+def test_a_state_is_not_cut_down_to_an_integer_space(state, problem):
+    with pytest.raises(ValueError, match=problem):
+        ReplayBuffer(spaces.Box(0, 255, (1,), np.uint8), spaces.Discrete(2), 8).add(
+            [[state]], [0], [0], [[1]], [0], [0]
+        )

@@ -77,7 +77,7 @@ def test_a_restart_keeps_the_broken_step_out_of_replay(fault, mode):
 
 def test_a_failed_run_keeps_its_checkpoint_and_can_go_on(train):
     overrides = "env.id=toys:Faulty +env.kwargs.fault=raise sampler.num_envs=1 trainer.checkpoint_every=100"
-    overrides += " trainer.total_steps=160 trainer.compile=eager"
+    overrides += " trainer.total_steps=160 trainer.compile=eager trainer.updates_per_step=0.05 trainer.eval_episodes=0"
     failed = train(overrides, "+env.kwargs.arm_after=150", folder="run")
     assert (failed.status, failed.summary["status"], failed.summary["checkpoint_step"]) == (1, "failed", 100)
     assert "the gears jammed" in failed.err
@@ -87,7 +87,7 @@ def test_a_failed_run_keeps_its_checkpoint_and_can_go_on(train):
 
 def test_the_restart_budget(train):
     overrides = "agent=ppo env.id=toys:Faulty +env.kwargs.fault=nan +env.kwargs.arm_after=70 sampler.num_envs=1"
-    survived = train(overrides, "sampler.max_restarts=3 trainer.compile=eager")
+    survived = train(overrides, "sampler.max_restarts=3 trainer.compile=eager buffer.epochs=1")
     assert survived.summary["env_restarts"] == survived.metrics[-1]["train/env_restarts"] == 3
     with pytest.raises(EnvError, match=r"All 2 of sampler\.max_restarts are used"):
         sampled(functools.partial(toys.Faulty, "nan", arm_after=3), 20, num_envs=1, max_restarts=2)
