@@ -1,8 +1,9 @@
-"""How many cores and how much memory this process may use."""
+"""How many cores and how much memory this process may use, and whether other processes leave its cores idle."""
 
 import contextlib
 import os
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -11,6 +12,8 @@ import psutil
 from rltrain.utils.errors import SettingError
 
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# Background load, in cores, that still counts as idle.
+_NEGLIGIBLE = 0.35
 
 
 def usable_cores() -> int:
@@ -21,15 +24,12 @@ def usable_cores() -> int:
 def memory_limit() -> int:
     limits = [psutil.virtual_memory().total]
     if sys.platform == "linux":
-        limits += [psutil.Process().rlimit(psutil.RLIMIT_AS)[0], *_cgroup_limits()]
+        limits.append(psutil.Process().rlimit(psutil.RLIMIT_AS)[0])
+        for folder in _cgroup_folders("memory"):
+            text = (_text_of(folder / "memory.max") or _text_of(folder / "memory.limit_in_bytes")).strip()
+            if text.isdigit():
+                limits.append(int(text))
     return min(limit for limit in limits if limit > 0)
-
-
-def _cgroup_limits() -> Iterator[int]:
-    for folder in _cgroup_folders("memory"):
-        limit = (_text_of(folder / "memory.max") or _text_of(folder / "memory.limit_in_bytes")).strip()
-        if limit.isdigit():
-            yield int(limit)
 
 
 def _cgroup_quotas() -> Iterator[int]:
@@ -62,3 +62,22 @@ def check_memory(key: str, subject: str, needed_bytes: float) -> None:
         raise SettingError(
             key, f"{subject} would need {needed_bytes / 1e9:,.1f} GB of memory, and there are {limit / 1e9:.1f} GB."
         )
+
+
+class Load:
+    def __init__(self) -> None:
+        self._last = _reading()
+
+    def leaves_cores(self, count: int) -> bool:
+        """Whether `count` cores were idle, or used by this process alone, since the last call."""
+        before, self._last = self._last, _reading()
+        elapsed, available = (now - then for now, then in zip(self._last, before, strict=True))
+        return usable_cores() >= count and available > (count - _NEGLIGIBLE) * elapsed
+
+
+def _reading() -> tuple[float, float]:
+    """The wall time, and the processor seconds that were idle or used by this process."""
+    process, times = psutil.Process(), psutil.cpu_times(percpu=True)
+    # macOS has no affinity.
+    own = process.cpu_affinity() if hasattr(process, "cpu_affinity") else range(len(times))
+    return time.monotonic(), time.process_time() + sum(times[core].idle for core in own if core < len(times))

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from rltrain.backends.native import helpers, libraries, program
 from rltrain.backends.native.operations import is_left_to_torch
 from rltrain.backends.tracing import trace
-from rltrain.system import load
+from rltrain.system import resources
 from rltrain.utils.errors import RltrainError
 
 pytestmark = pytest.mark.skipif(not libraries.has_compiler(), reason="there is no C++ compiler")
@@ -255,8 +255,8 @@ def test_a_helper_changes_no_bit(monkeypatch):
 @pytest.mark.parametrize(("free", "limit", "helps"), [(2.0, "", True), (1.2, "", False), (2.0, "1", False)])
 def test_a_helper_comes_only_while_a_core_is_idle_and_allowed(monkeypatch, free, limit, helps):
     readings = iter([(0, 0), (1, free)])
-    monkeypatch.setattr(load, "_reading", lambda: next(readings))
-    monkeypatch.setattr(load, "usable_cores", lambda: 2)
+    monkeypatch.setattr(resources, "_reading", lambda: next(readings))
+    monkeypatch.setattr(resources, "usable_cores", lambda: 2)
     monkeypatch.setattr(helpers, "_CHECK_SECONDS", 0)
     monkeypatch.setenv("OMP_NUM_THREADS", limit)
     (runtime,) = libraries.load_libraries("the test", [libraries.own_source("runtime.cpp")])
@@ -267,7 +267,7 @@ def test_a_helper_that_keeps_losing_its_core_rests_longer_each_time(monkeypatch)
     clock, asked = [0.0], []
     answers = iter([True, False, True, False, True, False, True, True, False, True])
     monkeypatch.setattr(helpers, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
-    monkeypatch.setattr(load.Load, "leaves_cores", lambda *_: asked.append(clock[0]) or next(answers))
+    monkeypatch.setattr(resources.Load, "leaves_cores", lambda *_: asked.append(clock[0]) or next(answers))
     monkeypatch.setattr(helpers, "_alarm_of", lambda *_: threading.Event())
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     helper = helpers.Helpers(None, threads=1)

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 
-from rltrain.system.load import Load
+from rltrain.system.resources import Load
 
 _CHECK_SECONDS, _LONGEST_REST = 0.25, 16
 """After losing its core, a helper waits at most so many checks before it tries again."""
