@@ -36,7 +36,7 @@ class _File(logging.FileHandler):
         return f"{logging.Formatter().formatTime(record)} {_without_secrets(record, super().format(record))}"
 
     def handleError(self, record: logging.LogRecord) -> None:
-        """A full disk is reported once, by whatever cannot do without it."""
+        """A failure to log is ignored, since saving the run reports a full disk once and clearly."""
 
 
 def show_messages() -> None:

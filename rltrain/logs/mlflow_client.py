@@ -58,7 +58,7 @@ class Client:
         self._api.log_batch(self.run_id, params=[param for param in params if param.key not in logged])
 
     def send_rows(self, rows: list[Any]) -> None:
-        # After a kill, steps since the checkpoint come again, and MLflow cannot forget the first.
+        # After a kill, the steps since the checkpoint are logged again. MLflow cannot replace points, so they are skipped.
         points = [
             (step, time, *pair) for step, scalars, time in rows if step > self._last_step for pair in scalars.items()
         ]

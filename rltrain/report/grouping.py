@@ -14,13 +14,13 @@ from rltrain.utils.users_code import short_hash
 
 T = TypeVar("T")
 
-# A difference in one of these is named even between two agents.
+# These keys define the task, so a label names a difference in one of them even between two agents.
 _TASK = (
     "env.id", "env._target_", "env.kwargs.", "env.wrappers", "env.max_episode_steps", "trainer.total_steps",
     "trainer.stop_at_return", "trainer.eval_opponent", "trainer.eval_max_steps", "env.eval_kwargs.", "env.score",
     "trainer.eval_stochastic",
 )  # fmt: skip
-# Each of these brings keys and defaults of its own.
+# Each choice of these brings its own keys and defaults, so other keys are compared only where these are equal.
 _FAMILY = ("env.id", "agent", "buffer", "optimizer", "network._target_")
 _NAMED_DIFFERENCES = {
     "preset": "their presets",
@@ -92,7 +92,7 @@ def group_runs(found: Found) -> list[list[Group]]:
     settings = [_relevant(runs[0].settings, swept) for runs in seeds]
     keys = [key for key in _varying(settings) if key in _FAMILY or key in swept or key.startswith(_TASK)]
     if "env.id" in keys:
-        # An env's preset brings its own budget and limits, and each table's title shows them.
+        # Between envs, budgets and limits differ as a matter of course, and each table's title shows them.
         keys = [key for key in keys if key in _FAMILY or key in swept]
     for family in _split(settings, lambda setting: [setting.get(key) for key in _FAMILY]):
         keys += _varying(family)
@@ -186,7 +186,7 @@ def _varying(settings: Sequence[dict[str, Any]]) -> list[str]:
 
 
 def _versions(runs: Sequence[Run]) -> list[list[Run]]:
-    """A run that recorded only its files' hashes comes last, and joins a version in which some run had those files."""
+    """Splits runs by their env's code and data. One with only its files' hashes joins a run that had the same files."""
     versions: list[list[list[Run]]] = []
     for same in _split(sorted(runs, key=lambda run: -len(run.task.contents)), lambda run: vars(run.task)):
         task, agree = same[0].task, all if same[0].task.contents else any

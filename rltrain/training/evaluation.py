@@ -47,7 +47,7 @@ def own_randomness(seed: int) -> Iterator[None]:
 
 
 class FreshEnvs:
-    """Built anew for each evaluation, since an env or a wrapper may keep state across episodes."""
+    """Evaluation's own envs. They are built anew for each evaluation, since an env or a wrapper may keep state across episodes."""
 
     def __init__(self, build: Callable[[int], DirectSamplerCore], num_envs: int, seed: int) -> None:
         """`build` gives a core of that many envs, already reset."""
@@ -88,7 +88,7 @@ class BorrowedEnvs:
     def are_free(self, due_step: float) -> bool:
         """Whether an evaluation that is due can start: once the first env is between episodes, or after a long wait."""
         episodes, waited = self._core.episodes, self._core.env_steps - due_step
-        # The last evaluation waits for the last updates, and for no episode.
+        # The loop starts the final evaluation itself, after the last updates and without waiting for an episode's end.
         if waited < 0 or self._core.env_steps >= self._last_step:
             return False
         return episodes.started_at[0] == episodes.steps or waited >= self._longest_wait * self.num_envs
@@ -106,7 +106,7 @@ class BorrowedEnvs:
                 with own_randomness(core.episodes.seed):
                     load_env_states(core.engine, core.engine.ask_all("env_states"), "built")
                     core.rewind()
-                # An attribute that a step has only added counts as a by-product of that step.
+                # An attribute that did not exist before is taken to be set anew by each step, and so is ignored.
                 names = [name for name in _changed(before, core) if name in before]
                 is_random = any(core.engine.ask_all("unsaved_randomness").values())
                 _warn_of_kept_state(names + ["A worker's global random generator"] * is_random)

@@ -95,7 +95,7 @@ class Scoreboard:
         """Scores the present weights. Returns `None` if `pause` cut that short."""
         record, schedule = self._record, self._rounds.schedule
         scores: dict[str, Any] | None = None
-        # An env that writes to a file will have done so by the end of its first evaluation.
+        # Until its first evaluation has ended, a changed file counts as the env's own output, and after that as an edit.
         self._watch.note_edits() if self._has_scored else self._watch.note_writes()
         if changes := self._follow_task():
             log.warning("%s while the run trained, so its earlier scores no longer count.", listing(changes))

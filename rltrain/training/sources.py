@@ -26,7 +26,7 @@ class CollectionPlan(Protocol):
 
     @property
     def last_step(self) -> float:
-        """A round is cut short here."""
+        """The env step at which a round is cut short."""
 
     def exploration(self) -> dict[str, float] | None:
         """The agent's hyperparameters now, or `None` while actions are to be random."""
