@@ -35,7 +35,7 @@ def evaluate(arguments: list[str]) -> None:
     try:
         with output_to_stderr():
             run = saved_run(folder, options.overrides, options.best, for_evaluation=True, opponent=options.opponent)
-            evaluation = Evaluation.of(*run, episodes, seed, options.stochastic)
+            evaluation = Evaluation(*run, episodes, seed, options.stochastic)
             scores = evaluation.scores(options.baseline)
             if video:
                 with replacing(video) as file:

@@ -14,8 +14,7 @@ from rltrain.config.hydra_app import run_hydra
 from rltrain.run.job import run_job, run_single
 from rltrain.storage.folder import RunFolder
 from rltrain.storage.manifest import Job, Manifest
-from rltrain.sweeps.saved_jobs import ResumedSweep
-from rltrain.sweeps.supervisor import Supervisor
+from rltrain.sweeps.supervisor import ResumedSweep, Supervisor
 from rltrain.utils.errors import RltrainError
 from rltrain.utils.overrides import typed_values
 

@@ -12,9 +12,8 @@ from rltrain.config.schema import Config
 from rltrain.run.model import compile_mode
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.games.match import describe_rates, rates_among
-from rltrain.storage.folder import held_out_text
+from rltrain.storage.folder import describe_score
 from rltrain.utils.budget import clock_of, length_of
-from rltrain.utils.numbers import significant
 
 log = logging.getLogger(__name__)
 
@@ -80,14 +79,3 @@ def conclude(config: Config, summary: dict[str, Any], path: str) -> None:
     log.debug("Folder: %s", path)
     if any(logger.target == "rltrain.TensorBoardLogger" for logger in config.loggers):
         log.debug("Curves: tensorboard --logdir %s", path)
-
-
-def describe_score(summary: dict[str, Any], episodes: int | None = None) -> str:
-    if summary.get("score_source") == "none":
-        return f"no score, since there is no env to evaluate in{held_out_text(summary)}"
-    if summary["eval_return"] is None:
-        return "no score, since no training episode has ended"
-    score = f"score {significant(summary['eval_return'])}"
-    if summary.get("score_source") == "training":
-        return f"{score} (the recent training return, with no evaluation)"
-    return f"{score} ({episodes}-episode evaluation)" if episodes else score

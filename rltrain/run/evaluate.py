@@ -4,8 +4,8 @@ import contextlib
 import functools
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -37,22 +37,15 @@ _EPISODES_IF_THE_RUN_HAD_NONE = 10
 _LARGEST_PADDED_BATCH = 16
 
 
-@dataclass(frozen=True)
 class Evaluation:
-    config: Config
-    policy: dict[str, Any]
-    episodes: int
-    seed: int
-    stochastic: bool
-
-    @classmethod
-    def of(
-        cls, config: Config, policy: dict[str, Any], episodes: int | None, seed: int | None, stochastic: bool | None
-    ) -> Self:
+    def __init__(
+        self, config: Config, policy: dict[str, Any], episodes: int | None, seed: int | None, stochastic: bool | None
+    ) -> None:
         """`None` stands for the run's own setting."""
-        episodes = episodes or config.trainer.eval_episodes or _EPISODES_IF_THE_RUN_HAD_NONE
-        stochastic = config.trainer.eval_stochastic if stochastic is None else stochastic
-        return cls(config, policy, episodes, config.seed if seed is None else seed, stochastic)
+        self.config, self.policy, self._spec = config, policy, EnvSpec.from_json(policy["spec"])
+        self.episodes = episodes or config.trainer.eval_episodes or _EPISODES_IF_THE_RUN_HAD_NONE
+        self.seed = config.seed if seed is None else seed
+        self.stochastic = config.trainer.eval_stochastic if stochastic is None else stochastic
 
     def scores(self, baseline: str | None) -> dict[str, Any]:
         """What `rltrain eval --json` prints."""
@@ -60,7 +53,7 @@ class Evaluation:
         scores |= {"env_steps": self.policy["env_steps"], "stochastic": self.stochastic}
         if not self.policy["env_steps"]:
             scores["updates"] = self.policy["updates"]
-        if EnvSpec.from_json(self.policy["spec"]).is_game:
+        if self._spec.is_game:
             scores["opponent"] = self.config.trainer.eval_opponent
         return scores
 
@@ -72,7 +65,7 @@ class Evaluation:
 
     def _plan(self) -> EvaluationPlan:
         torch.set_num_threads(self.config.trainer.threads)
-        return EvaluationPlan(self.config, self.episodes, self.seed, EnvSpec.from_json(self.policy["spec"]))
+        return EvaluationPlan(self.config, self.episodes, self.seed, self._spec)
 
     def _player(self, batch_size: int) -> ModelPlayer:
         return ModelPlayer(restore_model(self.policy), batch_size, Executor("traced"), self.seed, self.stochastic)
@@ -116,7 +109,7 @@ class Evaluation:
 def saved_run(
     folder: RunFolder, overrides: Sequence[str], best: bool, for_evaluation: bool = False, opponent: str | None = None
 ) -> tuple[Config, dict[str, Any]]:
-    """Its config, with an env that its policy can act in, and that policy. If not for evaluation, it is for recording."""
+    """The run's config, with an env that its policy can act in, and that policy. It is for evaluation or for recording."""
     saved, policy = Config.from_dict(folder.config()), read_policy(folder.path, best)
     config = _with_overrides(saved, list(overrides), for_evaluation) if overrides else saved
     if opponent and not EnvSpec.from_json(policy["spec"]).is_game:

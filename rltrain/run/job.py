@@ -17,7 +17,7 @@ from rltrain.config.secrets import warn_of_changed_variables
 from rltrain.logs.messages import RunLog, show_messages
 from rltrain.run.provenance import edited_files, provenance_of, users_code
 from rltrain.run.task import TaskWatch
-from rltrain.storage.folder import RunFolder, score_of, shown_path
+from rltrain.storage.folder import RunFolder, describe_score, score_of, shown_path
 from rltrain.storage.manifest import Job
 from rltrain.storage.task import listing
 from rltrain.system.signals import Stopped, StopRequest
@@ -178,7 +178,6 @@ class _Runner:
     ) -> bool:
         """Whether the saved run has done what is requested, with a score that is current. Raises if it cannot go on."""
         from rltrain.config.resolving import resolve
-        from rltrain.run.announcements import describe_score
 
         config = resolve(requested, saved=Config.from_dict(saved)).to_dict()
         summary = self.folder.summary()

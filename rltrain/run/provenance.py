@@ -13,18 +13,17 @@ from rltrain.storage.task import module_of, targets_in
 from rltrain.system import shell
 from rltrain.system.toolchain import find_program
 from rltrain.utils.errors import RltrainError
-from rltrain.utils.imports import LIVE_PREFIX, locate
+from rltrain.utils.imports import is_in_script, locate
 from rltrain.utils.users_code import hash_of, short_hash
 
 
 def users_code(config: dict[str, Any]) -> dict[str, str]:
     """The hash of each of the user's modules that the config names, and of theirs that those import."""
     hashes = {name: hash_of(source) for name, source in _sources(config)}
-    for name in _targets(config):
-        if _is_live(name):
-            # The rest of a script or a notebook is no part of the run.
-            with contextlib.suppress(RltrainError, OSError, TypeError):
-                hashes[name] = code_digest(locate("", name))
+    # The rest of a script or a notebook is no part of the run.
+    for name in filter(is_in_script, _targets(config)):
+        with contextlib.suppress(RltrainError, OSError, TypeError):
+            hashes[name] = code_digest(locate("", name))
     return dict(sorted(hashes.items()))
 
 
@@ -64,18 +63,14 @@ def _git_commit() -> str | None:
     return None
 
 
-def _targets(config: dict[str, Any]) -> Iterator[str]:
+def _targets(config: dict[str, Any]) -> list[str]:
     """A logger changes nothing that is learned."""
     return targets_in(config | {"logger": None})
 
 
-def _is_live(target: str) -> bool:
-    return target.startswith(("__main__", f"{LIVE_PREFIX}:"))
-
-
 def _sources(config: dict[str, Any]) -> Iterator[tuple[str, bytes]]:
     """Installed packages have versions, and are left out."""
-    waiting, seen = [module_of(target) for target in _targets(config) if not _is_live(target)], set()
+    waiting, seen = [module_of(name) for name in _targets(config) if not is_in_script(name)], set()
     while waiting:
         module = waiting.pop()
         if module not in seen and (file := module_file(module)) and file.is_file() and not is_installed(file):

@@ -21,14 +21,16 @@ from rltrain.run.provenance import users_code
 from rltrain.storage.checkpoints import Checkpoints
 from rltrain.storage.task import OPPONENT, Task, evaluated_env, evaluation_settings, saved_opponent, targets_in
 from rltrain.utils.errors import RltrainError
-from rltrain.utils.imports import LIVE_PREFIX, locate
-from rltrain.utils.trees import leaves
+from rltrain.utils.imports import is_in_script, locate
+from rltrain.utils.trees import leaves, texts_in
 from rltrain.utils.users_code import hash_of, short_hash, shown_name
 
 VARIABLE = "the environment variable "
 
 # Of a larger folder only the first files count, and of more data only the sizes and modification times.
 _MOST_FILES, _MOST_BYTES = 10_000, 1 << 30
+_NEVER_DATA = ("_target_", "score", "index_kwarg", "drop_keys")
+_GYMNASIUMS_OWN = ("gymnasium.", "ale_py.", "minatar.")
 
 _written: defaultdict[str, set[str]] = defaultdict(set)
 """By env id, the globals that it has changed in this process. A cache that one run filled looks constant to the next."""
@@ -38,13 +40,18 @@ class _Inputs:
     """What one `env` section reads: code, data files, and the values of a script or a notebook."""
 
     def __init__(self, env: dict[str, Any], seed: int, in_script: bool) -> None:
-        targets, self._seed = list(targets_in(env)), seed
-        self._roots = {name: root for target in targets for name, root in _live_roots(target)}
+        targets, self._seed, self._roots = targets_in(env), seed, dict[str, Any]()
+        for name, spec in _registrations(targets).items():
+            self._roots[f"the registration of {name}"] = [spec.entry_point, spec.kwargs, spec.max_episode_steps]
+            targets += [spec.entry_point] if isinstance(spec.entry_point, str) else []
+        for name in filter(is_in_script, targets):
+            with contextlib.suppress(RltrainError):
+                self._roots[name] = locate("", name)
         live = ScriptValues(self._roots, seed)
-        arguments = list(_arguments("env", {key: value for key, value in env.items() if key != "id"}))
+        arguments = [(key, text) for key, text in texts_in(env | {"id": None}) if key not in _NEVER_DATA]
         # An argument such as `reward: rewards:shaped` may name code too.
         named = [text for _, text in arguments if re.fullmatch(r"[\w.]+:[\w.]+", text)]
-        self.code = reachable_code([*targets, *named, *live.importable, *filter(None, map(_entry_point, targets))])
+        self.code = reachable_code([*targets, *named, *live.importable])
         # Only a script can have assigned to another module's constants.
         self._constants = sorted(self.code.constants) if in_script else []
         texts = self.code.texts | live.texts | {text for _, text in arguments}
@@ -79,9 +86,10 @@ class TaskWatch:
         self._inputs, self._written = {evaluated, trained}, _written[str(config.env.id)]
         contents = evaluated.contents()
         training = contents if trained is evaluated else trained.contents()
+        variables = {VARIABLE + name: tag for name, tag in comparison_tags(env).items() if name in os.environ}
         self.task = Task(
             evaluation_settings(stored),
-            training | contents | _variables(env),
+            training | contents | variables,
             evaluated.code.files | {name: digest for name, digest in users_code(env).items() if name in contents},
             training_only=[name for name in training if name not in contents],
             written=sorted({*self._written, *(earlier.written if earlier else ())}),
@@ -117,34 +125,11 @@ class TaskWatch:
         return [name for name, stats in self._stats.items() if stats != before[name]]
 
 
-def _live_roots(target: str) -> Iterator[tuple[str, Any]]:
-    """What a script or a notebook has defined or registered under this name."""
-    if spec := _registered(target):
-        yield f"the registration of {target}", [spec.entry_point, spec.kwargs, spec.max_episode_steps]
-    for name in (target, _entry_point(target) or ""):
-        if name.startswith(("__main__", f"{LIVE_PREFIX}:")):
-            with contextlib.suppress(RltrainError):
-                yield name, locate("", name)
-
-
-def _registered(target: str) -> Any:
-    """Gymnasium's own envs have versions in their ids."""
-    spec = getattr(sys.modules.get("gymnasium"), "registry", {}).get(target)
-    return None if spec is None or str(spec.entry_point).startswith(("gymnasium.", "ale_py.", "minatar.")) else spec
-
-
-def _entry_point(target: str) -> str | None:
-    entry_point = getattr(_registered(target), "entry_point", None)
-    return entry_point if isinstance(entry_point, str) else None
-
-
-def _arguments(key: str, node: Any) -> Iterator[tuple[str, str]]:
-    """Each text, with the key that it is under."""
-    if isinstance(node, str) and node and key not in ("_target_", "score", "index_kwarg", "drop_keys"):
-        yield key, node
-    elif isinstance(node, dict | list):
-        for name, value in node.items() if isinstance(node, dict) else zip(itertools.repeat(key), node):
-            yield from _arguments(str(name), value)
+def _registrations(targets: list[str]) -> dict[str, Any]:
+    """Those of a user's own envs. Gymnasium's are left out, since they have versions in their ids."""
+    registry = getattr(sys.modules.get("gymnasium"), "registry", {})
+    specs = {target: registry[target] for target in targets if target in registry}
+    return {name: spec for name, spec in specs.items() if not str(spec.entry_point).startswith(_GYMNASIUMS_OWN)}
 
 
 def _joined_paths(texts: set[str], roots: set[Path]) -> Iterator[Path]:
@@ -207,12 +192,8 @@ def _hash_of_data(stats: tuple[tuple[Path, str, int, int], ...]) -> str:
     return short_hash(digests)
 
 
-def _variables(env: dict[str, Any]) -> dict[str, str]:
-    return {VARIABLE + name: tag for name, tag in comparison_tags(env).items() if name in os.environ}
-
-
 def _weights_of(opponent: str) -> dict[str, str]:
-    """Building the opponent reports one that cannot be read."""
+    """Empty if they cannot be read, which is reported when the opponent is built."""
     with contextlib.suppress(RltrainError, OSError):
         weights = Checkpoints(Path(opponent)).load_latest(["policy"])["policy"]["weights"]
         return {OPPONENT: short_hash([hash_of(array.tobytes()) for array in leaves(weights)])}

@@ -167,6 +167,17 @@ def score_of(summary: dict[str, Any]) -> float:
     return math.nan if summary["eval_return"] is None else float(summary["eval_return"])
 
 
+def describe_score(summary: dict[str, Any], episodes: int | None = None) -> str:
+    if summary.get("score_source") == "none":
+        return f"no score, since there is no env to evaluate in{held_out_text(summary)}"
+    if summary["eval_return"] is None:
+        return "no score, since no training episode has ended"
+    score = f"score {significant(summary['eval_return'])}"
+    if summary.get("score_source") == "training":
+        return f"{score} (the recent training return, with no evaluation)"
+    return f"{score} ({episodes}-episode evaluation)" if episodes else score
+
+
 def held_out_text(summary: dict[str, Any]) -> str:
     losses = ", ".join(f"{name} {significant(loss)}" for name, loss in summary.get("held_out", {}).items())
     return f" (held out: {losses})" if losses else ""

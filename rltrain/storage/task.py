@@ -2,11 +2,11 @@
 
 import dataclasses
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from rltrain.utils.trees import merged, walk
+from rltrain.utils.trees import merged, texts_in, walk
 
 OPPONENT = "trainer.eval_opponent"
 SAMPLE_KEYS = ("trainer.eval_episodes", "trainer.eval_envs")
@@ -86,14 +86,9 @@ def saved_opponent(config: dict[str, Any]) -> str | None:
     return None if name in _BUILT_IN_OPPONENTS or not config["trainer"]["eval_episodes"] else str(name)
 
 
-def targets_in(node: Any) -> Iterator[str]:
+def targets_in(node: Any) -> list[str]:
     """The classes, functions and env ids that a config names."""
-    if isinstance(node, dict):
-        yield from (value for key, value in node.items() if key in ("_target_", "id") and isinstance(value, str))
-        node = list(node.values())
-    if isinstance(node, list):
-        for branch in node:
-            yield from targets_in(branch)
+    return [text for key, text in texts_in(node) if key in ("_target_", "id")]
 
 
 def module_of(target: str) -> str:

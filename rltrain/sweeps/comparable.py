@@ -20,10 +20,11 @@ from rltrain.utils.users_code import short_hash
 log = logging.getLogger(__name__)
 
 _INCIDENTAL = (*INCIDENTAL, "logger=", "sampler=inline", "sampler=threads", "sampler=processes")
+_ALWAYS_OF_THE_TASK = ("env", "env.kwargs", "env.eval_kwargs", "trainer.total_steps", "trainer.eval_opponent")
 
 
 class StudyGuard:
-    """What the trials had in common is kept in the study's attributes, since a study may outlive their folders."""
+    """Keeps what all trials must share in the study's attributes, since a study may outlive the trials' folders."""
 
     def __init__(self, study: Any, supervisor: Supervisor, searched: Collection[str], is_in_folder: bool) -> None:
         self._study, self._supervisor, self._is_in_folder = study, supervisor, is_in_folder
@@ -77,7 +78,7 @@ class StudyGuard:
             self._refuse(f"{listing(keys)} in your config files since this study began")
 
     def _check_task(self, task: Task) -> Task:
-        """Returns the study's task."""
+        """Refuses a task that differs from the study's, and returns the study's."""
         known = Task(**self._study.user_attrs.get("task", {"settings": {}}))
         # A password may have to change, and cannot be told from a setting. So a changed variable only gets a warning.
         if edits := [name for name in known.edits(task, self._searched) if not name.startswith(VARIABLE)]:
@@ -91,14 +92,7 @@ class StudyGuard:
 
 def changes_task(config: Config, key: str) -> bool:
     """Whether another value of `key` would change what the run's score means."""
-    if key in (
-        "env",
-        "env.kwargs",
-        "env.eval_kwargs",
-        "trainer.total_steps",
-        "trainer.eval_opponent",
-        config.budget.key,
-    ):
+    if key in (*_ALWAYS_OF_THE_TASK, config.budget.key):
         return True
     if not key.startswith(("env.", "trainer.")) or key in SAMPLE_KEYS or _leaves_the_score_alone(config.env, key):
         return False
@@ -120,7 +114,7 @@ def _leaves_the_score_alone(env: EnvConfig, key: str) -> bool:
 
 
 def _digests(job: Job) -> dict[str, str]:
-    """Of the settings for the whole budget, of which pruning gives a job only a part at first."""
+    """A digest of each setting. The budget counts in full, since with pruning a job starts with only a part of it."""
     config = Config.from_dict(job.config)
     settings = settings_of(config.updated({config.budget.key: config.budget.schedule_length}).to_dict())
     ignored = (*INCIDENTAL, "trainer.schedule_steps")

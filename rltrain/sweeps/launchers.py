@@ -12,7 +12,7 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
-from rltrain.config.components import check_names
+from rltrain.config.components import Component
 from rltrain.config.hydra_app import build_launcher
 from rltrain.config.schema import Config
 from rltrain.storage.manifest import Job, Manifest
@@ -21,7 +21,6 @@ from rltrain.system.processes import START_METHOD, pass_on_stop
 from rltrain.system.resources import usable_cores
 from rltrain.system.signals import StopRequest
 from rltrain.utils.errors import describe
-from rltrain.utils.imports import locate
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +31,10 @@ _NOT_FOR_LAUNCHERS = ("agent.", "buffer.", "logger.")
 
 
 def launcher_for(manifest: Manifest, context: HydraContext, config: DictConfig) -> Any:
-    settings = dict(manifest.launcher)
-    target = settings.pop("_target_")
-    if not target.startswith("rltrain."):
-        return (_Joblib if target.endswith(".JoblibLauncher") else _HydraLauncher)(manifest, context, config)
-    check_names("hydra.launcher", "this launcher", launcher := locate("hydra/launcher", target), settings)
-    return launcher(**settings)
+    launcher = Component.from_dict("hydra.launcher", manifest.launcher)
+    if launcher.is_built_in:
+        return launcher.checked().build()
+    return (_Joblib if launcher.name == "JoblibLauncher" else _HydraLauncher)(manifest, context, config)
 
 
 class _HydraLauncher:

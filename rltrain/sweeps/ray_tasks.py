@@ -5,7 +5,7 @@ import logging
 import socket
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from rltrain.sweeps.worker import Worker
 from rltrain.system.signals import Stopped, StopRequest
 from rltrain.utils.errors import SettingError
 from rltrain.utils.imports import keep_ray_local, require_extra
-from rltrain.utils.settings import Natural, NonNegative, check
+from rltrain.utils.settings import Natural, NonNegative
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +32,7 @@ class RayLauncher:
     max_retries: Natural
 
     def __post_init__(self) -> None:
-        require_extra("ray", "hydra/launcher", "ray")
-        for field in fields(self):
-            setattr(self, field.name, check(f"hydra.launcher.{field.name}", getattr(self, field.name), field.type))
+        require_extra("ray", "hydra.launcher", "ray")
         if not self.address:
             keep_ray_local()
 

@@ -6,7 +6,7 @@ import math
 import re
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -35,31 +35,27 @@ log = logging.getLogger(__name__)
 _PERCENTS_OF_THE_BUDGET, _TRIALS_BEFORE_PRUNING = (25, 50, 100), 3
 
 
+@dataclass
 class OptunaSearch(Sweeper):
-    def __init__(
-        self,
-        n_trials: int,
-        n_jobs: int | None,
-        direction: str,
-        storage: str | None,
-        study_name: str,
-        sampler: DictConfig,
-        params: Mapping[str, str] | None,
-        prune: bool = False,
-        ranges: Mapping[str, Sequence[float]] | None = None,
-    ) -> None:
+    n_trials: Annotated[int, Range(1, 1e6)]
+    n_jobs: Repeats | None
+    direction: Literal["maximize", "minimize"]
+    storage: str | None
+    study_name: Any
+    sampler: DictConfig
+    params: Mapping[str, str] | None
+    prune: bool = False
+    ranges: Mapping[str, Sequence[float]] | None = None
+
+    def __post_init__(self) -> None:
         require_extra("optuna", "hydra/sweeper", "optuna")
-        self._trials = check("hydra.sweeper.n_trials", n_trials, Annotated[int, Range(1, 1e6)])
-        self._at_once = check("hydra.sweeper.n_jobs", n_jobs, Repeats | None)
-        self._direction = check("hydra.sweeper.direction", direction, Literal["maximize", "minimize"])
-        self._storage, self._name, self._sampler = storage, study_name, sampler
-        self._prunes = check("hydra.sweeper.prune", prune, bool)
+        for field in fields(self):
+            setattr(self, field.name, check(f"hydra.sweeper.{field.name}", getattr(self, field.name), field.type))
         self._ranges: dict[str, list[float]] = {}
-        for env, ends in (ranges or {}).items():
+        for env, ends in (self.ranges or {}).items():
             self._ranges[env] = check(f"hydra.sweeper.ranges.{env}", list(ends), Sequence[float])
             if len(ends) != 2 or ends[0] >= ends[1]:
                 raise SettingError(f"hydra.sweeper.ranges.{env}", "must be [low,high], with low below high.")
-        self._params = [f"{key}={text}" for key, text in (params or {}).items()]
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
         self._config, self._loader = config, hydra_context.config_loader
@@ -69,22 +65,23 @@ class OptunaSearch(Sweeper):
         from rltrain.sweeps.search_space import read_space
 
         supervisor: Supervisor = self._supervisor
-        self._space = space = read_space([*self._params, *arguments], self._config, self._loader)
+        arguments = [*(f"{key}={text}" for key, text in (self.params or {}).items()), *arguments]
+        self._space = space = read_space(arguments, self._config, self._loader)
         samples = self._sample_jobs()
         self._study = study = self._open_study()
         if searched := {key for trial in study.trials for key in trial.params} & {"env", "env.id"}:
-            self._space = space = read_space([*self._params, *arguments], self._config, self._loader, searched)
-        self._guard = guard = StudyGuard(study, supervisor, space.distributions, is_in_folder=not self._storage)
+            self._space = space = read_space(arguments, self._config, self._loader, searched)
+        self._guard = guard = StudyGuard(study, supervisor, space.distributions, is_in_folder=not self.storage)
         ranges = [f"hydra.sweeper.ranges.{env}={ends}" for env, ends in self._ranges.items()]
         guard.check([*space.fixed, *itertools.chain(*space.averaged.values()), *ranges], samples)
         if space.averaged.keys() - {"seed"} and not self._ranges:
             log.warning("A trial's score is its plain mean over envs. hydra.sweeper.ranges puts them on one scale.")
         supervisor.manifest.search = [_anchored(word) for word in supervisor.arguments]
         guard.warn_of_searched_tasks(samples[0])
-        log.info("Searching %s, in %d trials.", ", ".join(space.distributions), self._trials)
+        log.info("Searching %s, in %d trials.", ", ".join(space.distributions), self.n_trials)
         log.info("Folder: %s", shown_path(supervisor.manifest.folder))
         jobs = 1 if supervisor.is_serial else usable_cores()
-        at_once = self._at_once or math.ceil(jobs / len(space.repeats()))
+        at_once = self.n_jobs or math.ceil(jobs / len(space.repeats()))
         # Trials that a stop cut short go on from their checkpoints.
         stopped = [trial for trial in study.trials if not trial.state.is_finished()]
         trials = {trial.number: trial.params for trial in stopped if trial.params.keys() == space.distributions.keys()}
@@ -92,7 +89,7 @@ class OptunaSearch(Sweeper):
             self._run(trials or dict(self._ask() for _ in range(min(at_once, self._trials_left()))))
             trials = {}
         supervisor.conclude(offers_resume=False)
-        # Again, since the first time has scrolled away.
+        # The first warning has scrolled out of sight by now.
         guard.warn_of_searched_tasks(samples[0])
         self._show_best()
 
@@ -113,27 +110,27 @@ class OptunaSearch(Sweeper):
         try:
             # The default lock is a symbolic link, which takes a privilege on Windows.
             lock = journal.JournalFileOpenLock(str(file))
-            storage = self._storage or JournalStorage(journal.JournalFileBackend(str(file), lock))
+            storage = self.storage or JournalStorage(journal.JournalFileBackend(str(file), lock))
             study = optuna.create_study(
                 storage=storage,
                 pruner=optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING),
-                study_name=self._name,
-                direction=self._direction,
+                study_name=self.study_name,
+                direction=self.direction,
                 load_if_exists=True,
             )
         except Exception as error:
             raise SettingError("hydra.sweeper.storage", f"cannot be opened: {describe(error)}") from error
-        if study.direction.name.lower() != self._direction:
+        if study.direction.name.lower() != self.direction:
             raise SettingError("hydra.sweeper.direction", f"this study is to {study.direction.name.lower()}.")
         return study
 
     def _trials_left(self) -> int:
-        return int(self._trials - sum(trial.state.is_finished() for trial in self._study.get_trials(deepcopy=False)))
+        return int(self.n_trials - sum(trial.state.is_finished() for trial in self._study.get_trials(deepcopy=False)))
 
     def _ask(self) -> tuple[int, dict[str, Any]]:
         # Seeded for each trial, so that a search that was stopped asks what an unbroken one would.
-        seed = derive_seed(self._sampler.seed, len(self._study.get_trials(deepcopy=False)))
-        self._study.sampler = instantiate(self._sampler, seed=seed)
+        seed = derive_seed(self.sampler.seed, len(self._study.get_trials(deepcopy=False)))
+        self._study.sampler = instantiate(self.sampler, seed=seed)
         try:
             trial = self._study.ask(self._space.distributions)
         except ValueError as error:
@@ -158,7 +155,7 @@ class OptunaSearch(Sweeper):
         """With pruning, jobs train for a part of their budget, and those that are kept are then extended."""
         from optuna.trial import Trial, TrialState
 
-        for percent in _PERCENTS_OF_THE_BUDGET if self._prunes else (100,):
+        for percent in _PERCENTS_OF_THE_BUDGET if self.prune else (100,):
             frozen = {trial.number: trial for trial in self._study.get_trials(deepcopy=False)}
             # A search that was stopped may have reported some trials at this point already.
             due = {number: trials[number] for number in trials if percent not in frozen[number].intermediate_values}
@@ -188,7 +185,7 @@ class OptunaSearch(Sweeper):
         jobs: dict[int, list[Job]] = {}
         for number, params in trials.items():
             try:
-                drafts = [_shortened(job, percent) if self._prunes else job for job in self._draft(params)]
+                drafts = [_shortened(job, percent) if self.prune else job for job in self._draft(params)]
                 self._supervisor.planner.place(drafts, stem=f"{number:03d}")
                 jobs[number] = drafts
             except RltrainError as error:

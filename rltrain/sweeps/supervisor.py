@@ -7,25 +7,29 @@ import math
 import re
 import threading
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, flag_override
 
 from rltrain.config.arguments import config_flags
-from rltrain.config.comparing import goal_of
+from rltrain.config.comparing import check_same_run, goal_of
+from rltrain.config.composed import overridden
 from rltrain.config.schema import Config
 from rltrain.config.secrets import warn_of_changed_variables
 from rltrain.run.provenance import edited_files
 from rltrain.run.task import TaskWatch
-from rltrain.storage.folder import RunFolder, held_out_text, score_of, shown_path
+from rltrain.storage.folder import RunFolder, describe_score, score_of, shown_path
 from rltrain.storage.manifest import Job, Manifest
-from rltrain.storage.task import listing
+from rltrain.storage.task import evaluation_settings, listing
 from rltrain.sweeps.launchers import launcher_for
-from rltrain.utils.budget import length_of, position_of
+from rltrain.utils.budget import clock_of, length_of, position_of
 from rltrain.utils.errors import RltrainError, SettingError, describe
 from rltrain.utils.imports import load_libraries
+from rltrain.utils.overrides import typed_values
 
 if TYPE_CHECKING:
     from rltrain.sweeps.planning import Planner
@@ -98,7 +102,7 @@ class Supervisor:
         return {job.name: score_of(self._summary(job)) for job in current}
 
     def conclude(self, offers_resume: bool = True) -> int:
-        """Lists the jobs since the last call, and returns how many of them have not finished."""
+        """Lists the jobs that were run since the last call, and returns how many of them have not finished."""
         jobs, self.jobs = self.jobs, {}
         if not jobs:
             return 0
@@ -140,7 +144,7 @@ class Supervisor:
         summary = self._summary(job)
         if self._is_done(job):
             caveat = ", in an earlier version of the env" if self._env_edits.get(job.name) else ""
-            return f"finished     {_result(summary)}{caveat}"
+            return f"finished     {describe_score(summary)}, after {length_of(summary)}{caveat}"
         if not summary:
             return "not started"
         if summary == self._outdated.get(job.name):
@@ -173,13 +177,52 @@ class Supervisor:
             is_over.set()
 
 
-def _result(summary: dict[str, Any]) -> str:
-    source, length = summary.get("score_source"), length_of(summary)
-    if source == "none":
-        return f"no score after {length}, since there is no env{held_out_text(summary)}"
-    if summary["eval_return"] is None:
-        return f"no score after {length}, since no training episode ended"
-    return f"{'training return' if source == 'training' else 'score'} {score_of(summary):.5g} after {length}"
+class ResumedSweep(Supervisor):
+    """`rltrain resume SWEEP`, which goes on with every job in `sweep.json`.
+
+    The jobs need no composing, but a launcher works only within a Hydra sweep. So Hydra gets this as its sweeper.
+    """
+
+    def __init__(
+        self, context: HydraContext, config: DictConfig, overrides: list[str], held: contextlib.ExitStack
+    ) -> None:
+        """`overrides` choose another launcher, change the saved one's settings, or apply to every job."""
+        settings = [word for word in overrides if word.startswith("hydra.launcher.")]
+        self._overrides = [word for word in overrides if not word.startswith(("hydra/launcher=", "hydra.launcher."))]
+        with flag_override(config.hydra, ["readonly", "struct"], False):
+            if "hydra/launcher" not in typed_values(overrides):
+                config.hydra.launcher = Manifest(Path(config.hydra.sweep.dir)).launcher
+            if unknown := [key for key in typed_values(settings) if key.split(".")[2] not in config.hydra.launcher]:
+                raise SettingError(unknown[0], "this sweep's launcher has no such setting.")
+            config.hydra = OmegaConf.merge(config.hydra, OmegaConf.from_dotlist(settings).get("hydra", {}))
+        super().__init__(context, config, overrides, held)
+
+    def sweep(self, arguments: list[str]) -> None:
+        if compared := sorted(typed_values(self._overrides).keys() & {"seed", *self.manifest.swept_keys()}):
+            raise SettingError(compared[0], "is what this sweep compares, so one value cannot serve every job.")
+        if self._overrides:
+            _override_jobs(self.manifest, self._overrides)
+        self.manifest.save()
+        # With no overrides to compose, the launcher needs none of the user's config files.
+        self.run([replace(job, overrides=[]) for job in self.manifest.jobs.values()], announce=True)
+
+
+def _override_jobs(manifest: Manifest, overrides: list[str]) -> None:
+    """A job that stays finished takes only the new goal, so that its config still describes how it was trained."""
+    from rltrain.config.parsing import parse
+
+    unchanged = 0
+    for job in manifest.jobs.values():
+        folder = manifest.folder_of(job)
+        old, new = Config.from_dict(job.config), parse(overridden(job.config, overrides))
+        shortest, stored = old.updated({old.budget.key: manifest.least_budget(job)}).to_dict(), new.to_dict()
+        check_same_run(shortest, stored, clock_of(folder.summary())[0], folder.path)
+        if folder.has_finished(goal_of(stored)) and evaluation_settings(stored) == evaluation_settings(job.config):
+            unchanged += 1
+            new = old.updated({new.budget.key: new.budget.length, "trainer.stop_at_return": new.budget.target_return})
+        job.config = new.to_dict()
+    if unchanged:
+        log.warning("%d of the jobs have finished, and keep their settings and scores.", unchanged)
 
 
 def _remove_if_refused(folder: RunFolder) -> None:

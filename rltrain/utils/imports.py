@@ -115,6 +115,11 @@ def signature(function: Any) -> inspect.Signature:
         return inspect.signature(function)
 
 
+def is_in_script(target: str) -> bool:
+    """Whether a script or a notebook defines it, so that it cannot be imported."""
+    return target.startswith(("__main__", f"{LIVE_PREFIX}:"))
+
+
 def locate(key: str, name: str) -> Any:
     """The object called `module.Name` or `module:Name`."""
     if name in LIVE_OBJECTS:

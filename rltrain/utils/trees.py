@@ -69,3 +69,12 @@ def map_text(function: Callable[[TreePath, str], Any], node: Any, path: TreePath
     if type(node) in (list, tuple):
         return type(node)(map_text(function, value, (*path, index)) for index, value in enumerate(node))
     return function(path, node) if isinstance(node, str) else node
+
+
+def texts_in(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Each string in nested dicts and lists that is not empty, with the key that it is under."""
+    if isinstance(node, str) and node:
+        yield key, node
+    elif isinstance(node, dict | list):
+        for name, value in node.items() if isinstance(node, dict) else ((key, item) for item in node):
+            yield from texts_in(value, str(name))

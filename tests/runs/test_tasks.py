@@ -295,15 +295,16 @@ def test_a_sweep_that_grows_after_an_edit_keeps_the_two_envs_apart(sweep, rltrai
     assert [group["n"] for group in groups(rltrain, "sweep")] == [3]
     edit("rates.py", "RATE = 2", "RATE = 1")
     assert (
-        "score 8 after 16 steps, in an earlier version of the env" in sweep("env.id=shop:Shop", SHORT, "seed=2,3").out
+        "score 8.0, after 16 steps, in an earlier version of the env"
+        in sweep("env.id=shop:Shop", SHORT, "seed=2,3").out
     )
     assert sorted((g["rank"], g["n"], g["mean"]) for g in groups(rltrain, "sweep")) == [(1, 1, 4), (1, 3, 8)]
 
 
 def test_a_sweeps_finished_jobs_are_scored_again_under_another_evaluation(sweep, rltrain):
     sweep(STALL, "+env.eval_kwargs.price=5")
-    assert "finished     score 8 " in sweep(STALL, "+env.eval_kwargs.price=2").out
-    assert "finished     score 4 " in rltrain("resume", "sweep", "env.eval_kwargs.price=1").out
+    assert "finished     score 8.0," in sweep(STALL, "+env.eval_kwargs.price=2").out
+    assert "finished     score 4.0," in rltrain("resume", "sweep", "env.eval_kwargs.price=1").out
 
 
 def test_an_opponent_is_known_by_its_weights(train, rltrain):

@@ -1,7 +1,5 @@
 """Checkpoints and policy files."""
 
-import contextlib
-import json
 import math
 from pathlib import Path
 from typing import Any
@@ -9,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from rltrain.storage.migrations.configs import migrate_config
-from rltrain.storage.migrations.runs import implied_task, is_in_script, stored_config
+from rltrain.storage.migrations.runs import implied_task, stored_config
 from rltrain.storage.task import targets_in
+from rltrain.utils.imports import is_in_script
 
 _RENAMED_COLUMNS = {"log_chances": "log_probs", "errors": "td_errors"}
 
@@ -31,7 +30,7 @@ def migrate_checkpoint(parts: dict[str, Any], saved_format: int, path: Path) -> 
         config = parts.get("config") or stored_config(folder)
         if saved_format < 2:
             _from_format_1(parts, config)
-        _from_format_2(parts, implied_task(folder, config, _summary_in(folder)))
+        _from_format_2(parts, implied_task(folder, config))
         if "training" in parts and "record" in parts:
             _drop_old_digests(parts, config or {})
     if policy := parts.get("policy"):
@@ -80,6 +79,7 @@ def _drop_old_digests(parts: dict[str, Any], config: dict[str, Any]) -> None:
     sampled = [holder for holder in (record, training) if holder["unsaved"]]
     for holder in sampled:
         holder["unsaved"] = None
+    # A script's classes were hashed by their text, and not by their bytecode.
     record["code"] = {name: digest for name, digest in record["code"].items() if not is_in_script(name)}
     learning = [config.get(name) for name in ("agent", "network", "normalizer", "optimizer", "buffer")]
     if sampled or any(not target.startswith(("rltrain.", "torch.")) for target in targets_in(learning)):
@@ -115,9 +115,3 @@ def _env_of_policy(env: dict[str, Any]) -> dict[str, Any]:
     wrappers = [wrapper["_target_"] for wrapper in env.get("wrappers") or []]
     wrappers += ["Atari's preprocessing"] if env.get("_target_", "").endswith("AtariEnvs") else []
     return {"id": env.get("id"), "wrappers": wrappers, "frame_stack": env.get("frame_stack", 1)}
-
-
-def _summary_in(folder: Path) -> dict[str, Any]:
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        return dict(json.loads((folder / "summary.json").read_bytes()))
-    return {}
