@@ -45,6 +45,7 @@ def unbroken(rltrain, name):
 
 
 @pytest.mark.parametrize("name", [*AGENTS, "game", "nature", "impala", "own", "own_ppo"])
+@pytest.mark.usefixtures("eager_updates")
 def test_a_run_opens_and_goes_on_to_the_weights_of_an_unbroken_one(rltrain, name):
     folder = copy_of(name)
     before, halfway = summary_of(folder), weights_of(folder)
@@ -85,7 +86,7 @@ def test_a_sweep_goes_on(rltrain, name, jobs):
 
 
 def test_flat_weights_of_another_shape_are_refused_by_name(train):
-    same = "env.id=toys:Masked env.frame_stack=2 trainer.total_steps=2"
+    same = "env.id=toys:Masked env.frame_stack=2 trainer.total_steps=2 trainer.compile=eager"
     assert train(same, f"trainer.init_from={copy_of('dqn')}").status == 0
     refused = train(same, "trainer.init_from=dqn network.hidden=[15]")
     assert "encoder.dense.0.weight was saved as (16, 4), and is (15, 4) here" in refused.err

@@ -9,9 +9,9 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import released_2
+import torch
 from support import field, flat
 
 from rltrain import load_policy
@@ -19,6 +19,7 @@ from rltrain.storage.archive import read_archive
 from rltrain.storage.checkpoints import Checkpoints
 from rltrain.storage.folder import read_config
 from rltrain.storage.migrations.sweeps import migrate_manifest
+from rltrain.utils.trees import leaves
 
 FORMAT_2 = Path(__file__).parent / "format_2"
 EXPECTED = json.loads((FORMAT_2 / "expected.json").read_text())
@@ -53,23 +54,24 @@ def test_a_policy_acts_and_scores_as_it_did(rltrain, name):
     assert best["return_mean"] == pytest.approx(summary_of(folder)["best_eval_return"], abs=1e-4)
 
 
-@pytest.mark.parametrize("name", ["mixed", "gru", "sac"])
+@pytest.mark.parametrize("name", EXPECTED)
 def test_an_exported_policy_acts_as_it_did(rltrain, name):
-    """An export traces the model that the test above loads, so these three stand for the others."""
-    assert rltrain("export", copy_of(name), "--output", "policy.onnx").status == 0
-    session, actions = onnxruntime.InferenceSession("policy.onnx"), []
-    shapes = {port.name: port.shape for port in session.get_inputs()}
-    memory = {"memory": np.zeros((1, shapes["memory"][1]), np.float32)} if "memory" in shapes else {}
+    """An ONNX file is converted from the same program, so the quicker format stands for both."""
+    assert rltrain("export", copy_of(name), "--output", "policy.pt2").status == 0
+    program = torch.export.load("policy.pt2")
+    act, inputs, actions = program.module(), program.graph_signature.user_inputs, []
+    memory = {"memory": torch.zeros_like(program.example_inputs[0][-1][:1])} if "memory" in inputs else {}
     for observation in observations_for(name):
         parts = observation if isinstance(observation, dict) else {"observation": observation}
-        results = session.run(None, {key: part[None] for key, part in parts.items()} | memory)
-        outputs = dict(zip((port.name for port in session.get_outputs()), results, strict=True))
-        memory = memory and {"memory": outputs.pop("next_memory")}
-        actions.append({key: output[0] for key, output in outputs.items()})
+        given = {key: torch.from_numpy(part[None]) for key, part in parts.items()} | memory
+        outputs = leaves(act(*(given[key] for key in inputs)))
+        memory = memory and {"memory": outputs.pop()}
+        actions.append(np.hstack([output[0].detach() for output in outputs]))
     assert numbers(actions) == pytest.approx(numbers(EXPECTED[name]["actions"]), abs=1e-3)
 
 
 @pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.usefixtures("eager_updates")
 def test_a_run_resumes_to_the_weights_of_an_unbroken_one(rltrain, name):
     """Only to rounding, since the fixtures may come from another processor."""
     folder = copy_of(name)

@@ -10,6 +10,8 @@ from rltrain.storage import archive
 from rltrain.storage.archive import read_archive, write_archive
 from rltrain.storage.checkpoints import Checkpoints
 
+EAGER = "trainer.compile=eager"
+
 
 def damage(path, how):
     content = bytearray(path.read_bytes())
@@ -59,20 +61,20 @@ def test_a_damaged_checkpoint_falls_back_on_the_one_before(train, trained, how):
 
 
 def test_with_no_whole_checkpoint_nothing_starts_over(train, trained):
-    run = trained()
+    run = trained(EAGER)
     damage(Checkpoints(run.folder).states()[0], "flip")
-    assert "No whole checkpoint" in train("trainer.total_steps=300", folder=run.folder).err
+    assert "No whole checkpoint" in train(EAGER, "trainer.total_steps=300", folder=run.folder).err
     assert len(run.metrics) == 6
 
 
 @linux_only
 def test_a_full_disk_leaves_the_last_checkpoint(train, trained):
-    run = trained(folder="run")
+    run = trained(EAGER, folder="run")
     (run.folder / "checkpoints/state-00000002.npz.partial").symlink_to("/dev/full")
-    failed = train("trainer.total_steps=300", folder="run")
+    failed = train(EAGER, "trainer.total_steps=300", folder="run")
     assert (failed.status, failed.summary["status"]) == (1, "failed")
     assert "No space left on device. state-00000001.npz is still whole" in failed.err
-    assert "Resuming from step 240" in train("trainer.total_steps=300", folder="run").out
+    assert "Resuming from step 240" in train(EAGER, "trainer.total_steps=300", folder="run").out
 
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path, monkeypatch):
@@ -85,7 +87,7 @@ def test_a_newer_format_asks_for_an_upgrade(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("section", ["agent", "network", "nested"])
 def test_a_policy_cannot_name_just_any_function(trained, tmp_path, section):
-    checkpoints = Checkpoints(trained().folder)
+    checkpoints = Checkpoints(trained(EAGER).folder)
     policy, call = checkpoints.load_latest()["policy"], {"_target_": "os.mkdir", "_args_": ["made"]}
     policy["config"] |= (
         {"network": policy["config"]["network"] | {"hidden": [call]}} if section == "nested" else {section: call}

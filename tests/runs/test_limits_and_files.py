@@ -1,19 +1,18 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-from support import USER, linux_only, tiny
+from support import linux_only, tiny
 
 from rltrain import load_policy
 from rltrain.run.job import job_of
 from rltrain.sweeps.supervisor import Supervisor
 from rltrain.system import files
 
-BRIEF = "trainer.total_steps=2 trainer.compile=eager"
+EAGER = "trainer.compile=eager"
+BRIEF = f"trainer.total_steps=2 {EAGER}"
 TOO_LARGE = {
     "-m seed=range(10000000)": "seed: this sweep has 10,000,000 jobs, and the limit is 10,000",
     "-m hydra/sweeper=optuna seed=range(1000000000)": "the limit is 10,000",
@@ -63,27 +62,9 @@ def test_jobs_that_differ_in_seed_are_composed_once_unless_it_is_referred_to(swe
 
 
 @linux_only
-def test_a_closed_pipe_loses_nothing_and_a_hang_up_saves():
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
-    words = tiny(
-        ["env.id=rigs:Signals", f"+env.kwargs.number={signal.SIGHUP:d}", "hydra.run.dir=run", "trainer.compile=eager"]
-    )
-    reader, writer = os.pipe()
-    os.close(reader)
-    command = [
-        "env",
-        "--default-signal=HUP",
-        "sh",
-        "-c",
-        'exec "$@" 2>&-',
-        "-",
-        sys.executable,
-        "-m",
-        "rltrain",
-        *words,
-    ]
-    status = subprocess.run(command, stdout=writer, env=environment | {"PYTHONPATH": str(USER)}).returncode
-    os.close(writer)
+def test_a_closed_pipe_loses_nothing_and_a_hang_up_saves(fork):
+    words = tiny(["env.id=rigs:Signals", f"+env.kwargs.number={signal.SIGHUP:d}", "hydra.run.dir=run", EAGER])
+    status = fork(*words, has_output=False).wait(90)
     summary = json.loads(Path("run/summary.json").read_text())
     assert (status, summary["status"], summary["checkpoint_step"]) == (129, "interrupted", 40)
 
@@ -97,7 +78,7 @@ def test_a_files_header_is_found_or_named(rltrain, header):
 
 
 def test_a_blank_line_in_the_curves_loses_nothing(trained, rltrain):
-    run = trained()
+    run = trained(EAGER)
     curves = run.folder / "metrics.jsonl"
     curves.write_text(curves.read_text().replace("\n", "\n\n", 1).rstrip())
     rltrain("resume", run.folder, "trainer.total_steps=280")
@@ -108,7 +89,7 @@ def test_a_blank_line_in_the_curves_loses_nothing(trained, rltrain):
     ("name", "text"), [("config.yaml", "[1"), ("config.yaml", "{}"), ("summary.json", ""), ("summary.json", "{}")]
 )
 def test_the_checkpoint_stands_in_for_a_damaged_file(trained, rltrain, name, text):
-    run = trained()
+    run = trained(EAGER)
     score = run.summary["eval_return"]
     (run.folder / name).write_text(text)
     assert json.loads(rltrain("report", run.folder, "--json").out)["groups"][0]["mean"] == score
@@ -117,7 +98,7 @@ def test_the_checkpoint_stands_in_for_a_damaged_file(trained, rltrain, name, tex
 
 
 def test_a_report_that_cannot_be_written_is_still_printed(trained, rltrain, monkeypatch):
-    run = trained()
+    run = trained(EAGER)
 
     def refuse(path):
         raise PermissionError(13, "Permission denied")

@@ -24,12 +24,13 @@ class ForkServer:
         self._folder = tempfile.TemporaryDirectory()
         self._command = None
 
-    def start(self, *arguments):
+    def start(self, *arguments, has_output=True):
+        """Without output, the command's standard output is a pipe with no reader, and its standard error is closed."""
         assert not self._command or self._command.poll() is not None, "the last command is still running"
         descriptor, output = tempfile.mkstemp(dir=self._folder.name)
         os.close(descriptor)
         environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
-        request = [list(map(str, arguments)), os.getcwd(), environment, output]
+        request = [list(map(str, arguments)), os.getcwd(), environment, output, has_output]
         self._server.stdin.write(f"{json.dumps(request)}\n".encode())
         self._command = Command(self._server.stdout, Path(output))
         return self._command
@@ -91,7 +92,7 @@ def serve():
         print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
 
 
-def run(arguments, folder, environment, output):
+def run(arguments, folder, environment, output, has_output):
     """Leaves by `SystemExit`, so that the interpreter shuts down as it does after any command."""
     from rltrain import cli
 
@@ -103,6 +104,15 @@ def run(arguments, folder, environment, output):
         os.dup2(nothing.fileno(), 0)
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    if not has_output:
+        reader, writer = os.pipe()
+        os.dup2(writer, 1)
+        for descriptor in (reader, writer, 2):
+            os.close(descriptor)
+        # As Python starts when that descriptor is closed.
+        sys.stderr = sys.__stderr__ = None
+    # The tests themselves may run under `nohup`.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     sys.argv = ["rltrain", *arguments]
     cli.main()
 

@@ -9,6 +9,7 @@ import functools
 import pickle
 from pathlib import Path
 
+from hydra._internal import defaults_list
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -19,7 +20,8 @@ def install():
     _parse_each_file_once()
     _write_each_config_once()
     _parse_each_override_once()
-    _merge_built_in_files_once()
+    _list_each_choice_of_files_once()
+    _merge_each_list_of_files_once()
     # The grammar of interpolations.
     base.parse = _utils.parse = functools.cache(base.parse)
     # Hydra copies its whole store for each composition, and then again each config that it takes from it.
@@ -68,17 +70,51 @@ def _parse_each_override_once():
     OverridesParser.parse_rule = parse_once
 
 
-def _merge_built_in_files_once():
+def _contents(repo):
+    """What the config files hold, or None if that is not known."""
+    contents = []
+    for source in repo.get_sources():
+        if source.scheme() == "file":
+            contents += [(file, file.read_bytes()) for file in Path(source.path).rglob("*.yaml") if file.is_file()]
+        elif source.full_path() not in ("pkg://hydra.conf", "pkg://rltrain.conf", "structured://"):
+            return None
+        contents.append(source.full_path())
+    return repr(contents)
+
+
+def _list_each_choice_of_files_once():
+    create, create_map, listed = defaults_list._create_defaults_list, defaults_list._create_interpolation_map, {}
+
+    def list_once(repo, config_name, overrides, **options):
+        def choices():
+            return {name: value for name, value in vars(overrides).items() if name != "config_overrides"}
+
+        if not (contents := _contents(repo)) or "oc.env" in contents:
+            return create(repo, config_name, overrides, **options)
+        key = repr((contents, config_name, choices(), options))
+        if key not in listed:
+            # Hydra notes in `overrides` what it has chosen.
+            listed[key] = pickle.dumps((create(repo, config_name, overrides, **options), choices()))
+        result, chosen = pickle.loads(listed[key])
+        vars(overrides).update(chosen)
+        return result
+
+    def map_if_used(overrides, defaults, self_added):
+        return create_map(overrides, defaults, self_added) if "${" in repr(defaults) else None
+
+    defaults_list._create_defaults_list, defaults_list._create_interpolation_map = list_once, map_if_used
+
+
+def _merge_each_list_of_files_once():
     merge, merged = ConfigLoaderImpl._compose_config_from_defaults_list, {}
 
     def merge_once(loader, defaults, repo):
-        sources = [source.full_path() for source in repo.get_sources()]
-        if not set(sources) <= {"pkg://hydra.conf", "pkg://rltrain.conf", "structured://"}:
+        if not (contents := _contents(repo)):
             return merge(loader, defaults, repo)
-        key = repr((sources, defaults))
+        key = repr((contents, defaults))
         if key not in merged:
-            merged[key] = merge(loader, defaults, repo)
-        return copy.deepcopy(merged[key])
+            merged[key] = pickle.dumps(merge(loader, defaults, repo))
+        return pickle.loads(merged[key])
 
     ConfigLoaderImpl._compose_config_from_defaults_list = merge_once
 
