@@ -1,10 +1,17 @@
-"""Hydra's joblib and submitit launchers, on real processes."""
+"""Hydra's joblib and submitit launchers, on real processes, and the settings of Ray's."""
 
 import os
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
+import pytest
+import yaml
 from support import are_gone, field, linux_only, tiny, wait_for
+
+from rltrain.config import CONF
+from rltrain.sweeps.launchers import launcher_for
+from rltrain.utils.errors import SettingError
 
 FRAGILE = ["env.id=toys:Fragile", "trainer.compile=eager", "hydra.sweep.dir=sweep"]
 
@@ -61,3 +68,19 @@ def test_the_slurm_config_is_one_that_submitit_takes(sweep, monkeypatch):
     assert (result.status, "The launcher failed" in result.err) == (1, True)
     wanted = ("--partition=short", "--signal=USR2@120", "--array=0-1", "--time=240")
     assert [option for option in wanted if option not in Path("script").read_text()] == []
+
+
+def test_the_ray_launchers_settings_are_checked_and_may_come_from_the_environment(monkeypatch):
+    """Building it starts no Ray."""
+
+    def build(**changes):
+        settings = yaml.safe_load((CONF / "hydra/launcher/ray.yaml").read_text())
+        settings |= {"address": "${oc.env:HEAD}"} | changes
+        return launcher_for(SimpleNamespace(launcher=settings), None, None)
+
+    monkeypatch.setenv("HEAD", "127.0.0.1:1")
+    assert (build().address, build(max_retries=1e1).max_retries) == ("127.0.0.1:1", 10)
+    with pytest.raises(SettingError, match=r"hydra\.launcher\.num_cpus: must be"):
+        build(num_cpus=-1)
+    with pytest.raises(SettingError, match="Did you mean num_cpus"):
+        build(num_cpu=1)
