@@ -70,7 +70,7 @@ BREAKS = [
     ("replay: device priorities never fall", "replay/device.py", "new > 0, new", "new > leaves, new", DRIFT),
 
     ("sampler: truncations are not recorded", "specs/trajectory.py", "= out.truncated", "= False", SAMPLER),
-    ("sampler: drops outlive their round", "specs/trajectory.py", "self.dropped[:] = self.cut_before[:]", "self.cut_before[:]", SAMPLER),
+    ("sampler: drops outlive their round", "specs/trajectory.py", "            self.dropped[:] = self.cut_before[:]", "            self.cut_before[:]", SAMPLER),
     ("sampler: no reset at a time limit", "sampler/core.py", " == out.truncated.tobytes()", "", SAMPLER),
     ("sampler: a failed step cuts nothing", "sampler/core.py", "self.block.cut(status != 0)", "pass", SAMPLER),
     ("sampler: every episode has one seed", "sampler/episodes.py", "row, self.numbers[row], self", "row, 0, self", SAMPLER),
