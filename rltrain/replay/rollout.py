@@ -38,7 +38,10 @@ class RolloutBuffer:
         gae_lambda: Fraction,
         epochs: Repeats,
         reward_clip: Positive | None,
+        num_envs: int = 1,
+        frame_stack: int = 1,
     ) -> None:
+        """The last two are unused. A run gives them to every buffer, and a subclass passes them on."""
         subclass_names = set(vars(self))
         self._observation_space, self._layout = observation_space, BatchLayout(observation_space, action_space)
         self._gamma, self._lambda, self._epochs, self.reward_clip = gamma, gae_lambda, epochs, reward_clip or math.inf

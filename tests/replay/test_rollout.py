@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -81,3 +83,13 @@ def test_a_subclasss_state_dict_is_saved():
             return super().state_dict() | {"count": 3}
 
     assert Counting(SPEC.observation_space, SPEC.action_space, 0, 0.5, 0.5, 1, None).state_to_save()["count"] == 3
+
+
+def test_a_subclass_may_pass_on_every_keyword_that_a_run_offers(train):
+    Path("passing.py").write_text(
+        "from rltrain import RolloutBuffer\n"
+        "class Passing(RolloutBuffer):\n"
+        "    def __init__(self, **kwargs): super().__init__(**kwargs)"
+    )
+    run = train("agent=ppo buffer._target_=passing.Passing")
+    assert run.status == 0, run.err
