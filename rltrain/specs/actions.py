@@ -130,7 +130,7 @@ class ActionPart:
                 raise ValueError(f"it holds {others[0]}, but each entry for {self.space} must be 0, 1 or 2")
             return np.column_stack([flat != 1, flat != 0]).ravel()
         if flat.size != (needed := sum(self.discrete_sizes)):
-            raise ValueError(f"{self.space} needs a mask with an entry for each of its {needed} choices")
+            raise ValueError(f"{self.space} needs a mask with an entry for each of its {needed} discrete values")
         return flat
 
 
@@ -146,7 +146,7 @@ class ActionMap:
         sizes = tuple(n for part in parts for n in part.discrete_sizes)
         if sum(sizes) > MOST_CATEGORIES:
             raise RltrainError(
-                f"The action space {space} has over {MOST_CATEGORIES:,} choices. Split it, with MultiDiscrete."
+                f"The action space {space} has over {MOST_CATEGORIES:,} discrete values. Split it, with MultiDiscrete."
             )
         self.layout = ActionLayout(sizes, start - len(sizes))
         self.is_bounded = all(part.is_bounded for part in parts)
