@@ -59,7 +59,7 @@ _NAMES_BY_MODULE = {
     "policy.loading": "load_policy",
     "replay.buffer": "ReplayBuffer",
     "replay.columns": "ActBatch BatchBase",
-    "replay.per": "PerConfig WeightNormalizer",
+    "replay.per": "Lap PerConfig WeightNormalizer",
     "replay.rollout": "RolloutBuffer",
     "sampler.core": "DirectSamplerCore SamplerExecutionMode",
     "sampler.direct": "Collect DirectSampler DirectSamplerHook StepsHook",

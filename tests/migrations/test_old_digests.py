@@ -3,8 +3,11 @@
 import pytest
 from support import USER
 
+from rltrain.config.components import Component
+from rltrain.replay.per import Lap
 from rltrain.storage.checkpoints import Checkpoints
 from rltrain.storage.migrations.checkpoints import _drop_old_digests
+from rltrain.storage.migrations.configs import migrate_config
 
 
 @pytest.mark.parametrize(
@@ -20,3 +23,8 @@ def test_an_old_compiled_run_matches_no_target_and_a_scripts_text_is_not_compare
     record = {"unsaved": {}, "code": {"shop.py": "a", "__main__.Shop": "b"}, "execution": execution}
     _drop_old_digests({"record": record, "training": {"unsaved": {}, "sampler": {}}, "inexact": []}, {})
     assert record == {"unsaved": {}, "code": {"shop.py": "a"}, "execution": f"{execution} (target unknown)"}
+
+
+def test_laps_rule_is_found_under_the_path_that_format_2_stored():
+    config = {"agent": {}, "buffer": {"priority": {"_target_": "rltrain.replay.priorities.Lap"}}}
+    assert Component.from_dict("buffer.priority", migrate_config(config, 2)["buffer"]["priority"]).cls is Lap

@@ -24,10 +24,10 @@ LATER_KEYS: dict[str, Any] = {
 }
 """Each key that the first release lacked, with the value under which a run behaves as it did then."""
 
-# Format 1 named each of these classes by its module, and not as `rltrain.Name`.
+# Formats 1 and 2 may name each of these classes by its module, and not as `rltrain.Name`.
 _MODULE_OF_A_PUBLIC_NAME = re.compile(
     r"^rltrain(\.[a-z]+)+(?=[.:]((Atari|Gym|MinAtar|PettingZoo)Envs|Weiss|Encoder|Normalizer|(Replay|Rollout)Buffer"
-    r"|PerConfig|(No|TensorBoard)Logger|StepsHook|(Ray|Trainer)Settings|DirectSampler\.from_settings)$)"
+    r"|Lap|PerConfig|(No|TensorBoard)Logger|StepsHook|(Ray|Trainer)Settings|DirectSampler\.from_settings)$)"
 )
 
 
