@@ -33,7 +33,7 @@ def stored_config(folder: Path) -> dict[str, Any] | None:
 
 def implied_task(folder: Path, config: dict[str, Any] | None) -> dict[str, Any]:
     """The task of a score that was stored without one. With no config it equals no other, so the run is scored again."""
-    task, provenance = Task({}), {}
+    task, provenance = Task({}), dict[str, Any]()
     with contextlib.suppress(*_UNREADABLE):
         provenance = json.loads((folder / "summary.json").read_bytes())["provenance"] or {}
     with contextlib.suppress(*_UNREADABLE):
