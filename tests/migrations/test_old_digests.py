@@ -28,3 +28,10 @@ def test_an_old_compiled_run_matches_no_target_and_a_scripts_text_is_not_compare
 def test_laps_rule_is_found_under_the_path_that_format_2_stored():
     config = {"agent": {}, "buffer": {"priority": {"_target_": "rltrain.replay.priorities.Lap"}}}
     assert Component.from_dict("buffer.priority", migrate_config(config, 2)["buffer"]["priority"]).cls is Lap
+
+
+def test_laps_own_settings_are_no_state_of_the_users():
+    record = {"unsaved": {}, "code": {}, "execution": "eager"}
+    parts = {"record": record, "training": {"unsaved": {"Lap.floor": "a"}}, "inexact": []}
+    _drop_old_digests(parts, {"buffer": {"_target_": "rltrain.ReplayBuffer"}})
+    assert (parts["inexact"], parts["training"]["unsaved"]) == ([], None)

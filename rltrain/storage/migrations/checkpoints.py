@@ -76,9 +76,10 @@ def _from_format_2(parts: dict[str, Any], task: dict[str, Any]) -> None:
 def _drop_old_digests(parts: dict[str, Any], config: dict[str, Any]) -> None:
     """Formats 1 and 2 sampled a user's Python state, or left it out. No digest of all of it can be compared with that."""
     record, training = parts["record"], parts["training"]
-    sampled = [holder for holder in (record, training) if holder["unsaved"]]
-    for holder in sampled:
-        holder["unsaved"] = None
+    # The buffer's digests prove nothing, since they also cover the built-in rule of LAP.
+    sampled = bool(record["unsaved"])
+    for holder in (record, training):
+        holder["unsaved"] = None if holder["unsaved"] else holder["unsaved"]
     # A script's classes were hashed by their text, and not by their bytecode.
     record["code"] = {name: digest for name, digest in record["code"].items() if not is_in_script(name)}
     learning = [config.get(name) for name in ("agent", "network", "normalizer", "optimizer", "buffer")]
