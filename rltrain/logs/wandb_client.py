@@ -23,7 +23,8 @@ class Client:
         settings = wandb.Settings(
             console="off", finish_timeout=_FINISH_SECONDS, finish_timeout_raises=True, x_stats_pid=os.getppid()
         )
-        self._arguments = arguments | {"id": self.run_id, "name": run_dir.name, "dir": run_dir, "settings": settings}
+        self._arguments: dict[str, Any] = arguments | {"id": self.run_id, "name": run_dir.name, "dir": run_dir}
+        self._arguments["settings"] = settings
 
     def connect(self, has_ended: bool) -> int | None:
         """Opens the tracker's run. Returns the last step that it holds, which is known only for a new one."""
