@@ -75,11 +75,7 @@ class Evaluation:
         player = self._player(plan.num_envs)
         with contextlib.ExitStack() as cleanup:
             evaluator = Evaluator(plan.in_lockstep(cleanup), player.at, self.episodes, step_limit(self.config))
-            played = evaluator.play(self.policy["progress"])
-        assert played
-        played.warn_of_copies(even_if_unsure=True)
-        played.warn_of_cuts()
-        return played.figures
+            return evaluator.score(self.policy["progress"], warns_if_unsure=True) or {}
 
     def _compare(self, baseline: str) -> dict[str, Any]:
         """Each plays in a process where no env has run yet, since envs may keep state in their class or their module.

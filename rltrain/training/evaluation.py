@@ -160,17 +160,13 @@ class Evaluator:
         self.envs, self._player, self._quotas, self.limit = envs, player, episode_quotas(episodes, envs.num_envs), limit
         self._is_first, self._has_warned_of_cuts = True, False
 
-    def score(self, progress: float, pause: Callable[[], bool]) -> dict[str, Any] | None:
-        """The figures, or `None` if `pause` cut the evaluation short."""
-        if not (played := self.play(progress, pause)):
-            return None
-        played.warn_of_copies(even_if_unsure=False)
-        self._has_warned_of_cuts = self._has_warned_of_cuts or played.warn_of_cuts()
-        return played.figures
+    def score(
+        self, progress: float, pause: Callable[[], bool] = lambda: False, warns_if_unsure: bool = False
+    ) -> dict[str, Any] | None:
+        """The figures, or `None` if `pause` cut the evaluation short. For the last argument, see `warn_of_copies`."""
 
-    def play(self, progress: float, pause: Callable[[], bool] = lambda: False) -> Played | None:
         def play_all() -> Played | None:
-            # Looking for copies costs time at each step, and once is enough.
+            # Looking for copies, and for state that the envs keep, costs time, and once is enough.
             checksums = Checksums() if self._is_first else None
             with self.envs.use(check=self._is_first) as core, own_randomness(core.episodes.seed):
                 faults_before = core.faults.engine_faults
@@ -178,16 +174,19 @@ class Evaluator:
                     return None
                 core.faults.episodes_before += int(core.episodes.completed.sum())
                 episodes = sorted(e for e in core.drain_episodes() if e.number < self._quotas[e.env])
-            self._is_first = False
             return Played(episodes, core, core.faults.engine_faults - faults_before, checksums)
 
-        def play_one(envs: FreshEnvs) -> None:
-            with envs.use(check=False, num_envs=1) as core, own_randomness(core.episodes.seed):
+        def play_one() -> None:
+            assert isinstance(self.envs, FreshEnvs)
+            with self.envs.use(check=False, num_envs=1) as core, own_randomness(core.episodes.seed):
                 play_until(core, self._player(progress), 1, self.limit, None, pause)
 
-        if self._is_first and isinstance(self.envs, FreshEnvs) and self.envs.num_envs > 1:
-            return self.limit.retrying(play_all, functools.partial(play_one, self.envs))
-        return self.limit.retrying(play_all)
+        can_probe = self._is_first and isinstance(self.envs, FreshEnvs) and self.envs.num_envs > 1
+        if not (played := self.limit.retrying(play_all, play_one if can_probe else None)):
+            return None
+        played.warn_of_copies(warns_if_unsure)
+        self._is_first, self._has_warned_of_cuts = False, self._has_warned_of_cuts or played.warn_of_cuts()
+        return played.figures
 
 
 def episode_quotas(episodes: int, num_envs: int) -> Array:

@@ -31,7 +31,7 @@ def evaluations(env, limit, count=1):
 
     evaluator = Evaluator(FreshEnvs(build, 4, 0), lambda _: controller, 4, limit)
     for _ in range(count):
-        figures = evaluator.play(0).figures
+        figures = evaluator.score(0)
         results.append((figures["return_mean"], figures["episodes_cut"], sum(steps)))
         steps.clear()
     return results
