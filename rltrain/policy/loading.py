@@ -15,6 +15,8 @@ from rltrain.policy.models import isolated, restore_model
 from rltrain.specs.spaces import MASK_KEY, Space, cast_problem, integer_bounds, leaf_name, space_tree
 from rltrain.storage.archive import read_archive
 from rltrain.storage.checkpoints import Checkpoints
+from rltrain.storage.migrations import FORMAT
+from rltrain.storage.migrations.checkpoints import migrate_pickled_policy
 from rltrain.utils.errors import CheckpointError
 from rltrain.utils.imports import search_current_folder
 from rltrain.utils.trees import Array, Tree, TreePath, descend, leaves, tree_map, walk
@@ -40,12 +42,12 @@ class Policy:
         """An actor for one episode, which takes the env's observations one at a time and keeps their frames and its memory."""
         return EpisodeActor(self, self._saved["env"]["frame_stack"], stochastic)
 
-    def __getstate__(self) -> tuple[dict[str, Any], np.random.Generator]:
-        return self._saved, self._random
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._saved, self._random, FORMAT
 
-    def __setstate__(self, state: tuple[dict[str, Any], np.random.Generator]) -> None:
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
         search_current_folder()
-        Policy.__init__(self, state[0])
+        Policy.__init__(self, migrate_pickled_policy(state[0], *state[2:]))
         self._random = state[1]
 
     def act(self, observation: Tree, mask: Any = None, *, stochastic: bool = False) -> Any:

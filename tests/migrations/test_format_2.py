@@ -15,6 +15,7 @@ import torch
 from support import field, flat
 
 from rltrain import load_policy
+from rltrain.policy.loading import Policy
 from rltrain.storage.archive import read_archive
 from rltrain.storage.checkpoints import Checkpoints
 from rltrain.storage.folder import read_config
@@ -52,6 +53,17 @@ def test_a_policy_acts_and_scores_as_it_did(rltrain, name):
     latest, best = (json.loads(rltrain("eval", folder, "--json", *flag).out) for flag in ([], ["--best"]))
     assert latest["return_mean"] == pytest.approx(EXPECTED[name]["eval_return"], abs=1e-4)
     assert best["return_mean"] == pytest.approx(summary_of(folder)["best_eval_return"], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["continuous", "sac"])
+def test_a_pickled_policy_acts_as_it_did(name, monkeypatch):
+    """That release pickled what it had read from the file, and its generator."""
+    with monkeypatch.context() as patch:
+        patch.setattr("rltrain.storage.archive.migrate_checkpoint", lambda parts, *_: parts)
+        saved = read_archive(FORMAT_2 / name / "checkpoints/best.npz")["policy"] | {"has_names": True}
+    (policy := Policy.__new__(Policy)).__setstate__((saved, np.random.default_rng(0)))
+    observations = np.array(observations_for(name))
+    assert policy.act(observations).tolist() == load_policy(FORMAT_2 / name, best=True).act(observations).tolist()
 
 
 @pytest.mark.parametrize("name", EXPECTED)

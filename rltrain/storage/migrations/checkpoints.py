@@ -8,7 +8,7 @@ import numpy as np
 
 from rltrain.storage.migrations.configs import migrate_config
 from rltrain.storage.migrations.runs import implied_task, stored_config
-from rltrain.storage.task import targets_in
+from rltrain.storage.task import Task, targets_in
 from rltrain.utils.imports import is_in_script
 
 _RENAMED_COLUMNS = {"log_chances": "log_probs", "errors": "td_errors"}
@@ -38,6 +38,15 @@ def migrate_checkpoint(parts: dict[str, Any], saved_format: int, path: Path) -> 
         # Flat weights get their names from the model that loads them.
         policy["has_names"] = saved_format > 1
     return parts
+
+
+def migrate_pickled_policy(policy: dict[str, Any], saved_format: int = 2) -> dict[str, Any]:
+    """A pickle names its format from 3 on. It has no folder from which to tell its task."""
+    parts = {"policy": policy}
+    if saved_format < 3:
+        _to_unit_free_statistics(parts)
+        _from_format_2(parts, Task({}).to_json())
+    return parts["policy"] | {"config": migrate_config(policy["config"], saved_format)}
 
 
 def _from_format_1(parts: dict[str, Any], config: dict[str, Any] | None) -> None:
