@@ -38,7 +38,6 @@ from rltrain.run.replay import build_buffer, holds_out, load_data, open_data, sp
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.direct import DirectSampler
 from rltrain.specs.spaces import EnvSpec
-from rltrain.storage.checkpoints import CheckpointWriter
 from rltrain.storage.folder import RunFolder, config_file_text
 from rltrain.training.diagnosis import Diagnosis
 from rltrain.training.evaluation import BorrowedEnvs, Evaluator, FreshEnvs, ModelPlayer, own_randomness
@@ -142,8 +141,7 @@ def build_trainer(
     if settings.eval_video:
         with own_randomness(config.seed):
             camera = build_camera(config, model, executor, cleanup, config.seed, "trainer.eval_video")
-    writer = CheckpointWriter(folder.checkpoints, config.to_dict(), run.description)
-    return Trainer(rounds, scorer, folder, loggers, record, writer, camera)
+    return Trainer(rounds, scorer, folder, loggers, record, config.to_dict(), run.description, camera)
 
 
 def _open(

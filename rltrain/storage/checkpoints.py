@@ -4,7 +4,6 @@ import copy
 import itertools
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -79,18 +78,3 @@ class Checkpoints:
             raise CheckpointError(
                 f"The checkpoint {path} could not be written: {error.strerror}. {kept}. Make room, then resume."
             ) from error
-
-
-@dataclass(frozen=True)
-class CheckpointWriter:
-    """Adds to what training saves the things that only its builder knows."""
-
-    checkpoints: Checkpoints
-    config: dict[str, Any]
-    model_description: dict[str, Any]
-
-    def save_best(self, policy: dict[str, Any]) -> None:
-        self.checkpoints.save_best(self.model_description | policy)
-
-    def save_state(self, policy: dict[str, Any], **parts: Any) -> None:
-        self.checkpoints.save_state({"policy": self.model_description | policy, **parts, "config": self.config})

@@ -8,7 +8,6 @@ from typing import Any
 
 from rltrain.logs.loggers import JsonLinesLogger, Logger
 from rltrain.logs.progress import ProgressDisplay
-from rltrain.storage.checkpoints import CheckpointWriter
 from rltrain.storage.folder import RunFolder
 from rltrain.system.signals import StopRequest
 from rltrain.training.played import as_scalars
@@ -28,12 +27,13 @@ class Trainer:
         folder: RunFolder,
         loggers: Sequence[Logger],
         record: Record,
-        writer: CheckpointWriter,
+        config: dict[str, Any],
+        model_description: dict[str, Any],
         camera: Camera | None,
     ) -> None:
         self.record, self._rounds, self._schedule = record, rounds, rounds.schedule
-        self._folder, self._writer, self._camera = folder, writer, camera
-        self._scores = Scoreboard(rounds, scorer, record, writer)
+        self._folder, self._config, self._camera = folder, config, camera
+        self._scores = Scoreboard(rounds, scorer, record, folder.checkpoints, model_description)
         self._curves = JsonLinesLogger(folder.path, record.logged_step + 1)
         self._loggers, self._display = [self._curves, *loggers], ProgressDisplay()
         self._seconds = {"evaluate": 0.0, "checkpoint": 0.0}
@@ -174,7 +174,8 @@ class Trainer:
         self._curves.sync()
         self._scores.prepare_to_save()
         self.record.unsaved = rounds.model.python_state()
-        self._writer.save_state(self._scores.policy(), record=vars(self.record), training=rounds.state_dict())
+        state = {"policy": self._scores.policy(), "record": vars(self.record), "training": rounds.state_dict()}
+        self._folder.checkpoints.save_state(state | {"config": self._config})
         self._folder.write_summary("running", **self.summary(), checkpoint_step=self._schedule.step())
         self._seconds["checkpoint"] += (seconds := self._counted_at - started)
         self._save_at = period.due_after(period.clock(), seconds)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
-from rltrain.storage.checkpoints import CheckpointWriter
+from rltrain.storage.checkpoints import Checkpoints
 from rltrain.storage.folder import shown_path
 from rltrain.storage.task import Task, listing
 from rltrain.training.evaluation import BorrowedEnvs, Evaluator
@@ -68,9 +68,17 @@ class TaskSource(Protocol):
 
 
 class Scoreboard:
-    def __init__(self, rounds: Rounds, scorer: Scorer | None, record: Record, writer: CheckpointWriter) -> None:
+    def __init__(
+        self,
+        rounds: Rounds,
+        scorer: Scorer | None,
+        record: Record,
+        checkpoints: Checkpoints,
+        model_description: dict[str, Any],
+    ) -> None:
         """With no `scorer`, the score is the recent training return."""
-        self._rounds, self._scorer, self._record, self._writer = rounds, scorer, record, writer
+        self._rounds, self._scorer, self._record, self._checkpoints = rounds, scorer, record, checkpoints
+        self._model_description = model_description
         self._evaluator = scorer if isinstance(scorer, Evaluator) else None
         self.source = "evaluation" if self._evaluator else "none" if scorer else "training"
         envs = self._evaluator and self._evaluator.envs
@@ -80,7 +88,7 @@ class Scoreboard:
     def set_task(self, source: TaskSource) -> bool:
         """Returns whether the task has changed."""
         record, self._watch, self._task = self._record, source, source.task
-        best = self._writer.checkpoints.best_policy() or {}
+        best = self._checkpoints.best_policy() or {}
         self._best_score: float | None = best.get("eval_return")
         self._best_task = Task(**best["task"]) if best else self._task
         if changes := self._follow_task():
@@ -119,7 +127,7 @@ class Scoreboard:
     def policy(self) -> dict[str, Any]:
         """The present weights, with their score if they have one."""
         rounds, record = self._rounds, self._record
-        return {
+        return self._model_description | {
             "weights": rounds.model.arrays(optimizers=False),
             "env_steps": rounds.source.env_steps,
             "updates": rounds.updates,
@@ -148,12 +156,12 @@ class Scoreboard:
         return None if self._best_task.changes(self._task) else self._best_score
 
     def _save_best(self, policy: dict[str, Any]) -> None:
-        self._writer.save_best(policy)
+        self._checkpoints.save_best(policy)
         self._best_score, self._best_task = policy["eval_return"], copy.deepcopy(self._task)
 
     def _rescore_best(self, pause: Callable[[], bool]) -> bool:
         """Evaluates a best policy of another task again, and keeps its old file. Returns false if `pause` cut that short."""
-        checkpoints, model = self._writer.checkpoints, self._rounds.model
+        checkpoints, model = self._checkpoints, self._rounds.model
         if not (self._evaluator and self._best_task.changes(self._task) and (saved := checkpoints.best_policy())):
             return True
         present = copy.deepcopy(model.arrays(optimizers=False))
