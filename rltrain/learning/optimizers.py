@@ -134,7 +134,8 @@ class _PureOptimizer:
 
 def _adam(*step: Any, betas: tuple[float, ...] = (), eps: float | None = None, **defaults: Any) -> _Stepped:
     defaults |= zip(("beta_1", "beta_2"), betas, strict=False)
-    return adam(*step, **defaults | ({} if eps is None else {"epsilon": eps}))
+    defaults |= {} if eps is None else {"epsilon": eps}
+    return adam(*step, **defaults)
 
 
 def _rmsprop(params: Tensor, gradient: Tensor, moments: Moments, lr: Tensor, **options: float) -> _Stepped:

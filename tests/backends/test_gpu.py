@@ -63,7 +63,7 @@ CASES = {
 def test_first_updates_match_the_cpus(train, device, name):
     common = f"{CASES[name]} trainer.total_steps=64 trainer.eval_max_steps=10 agent.lr=1e-3"
     run = train(common, f"device={device} trainer.overlap=false")
-    there, here = saved(run), saved(train(common, ON_CPU))
+    there, here = saved(run), saved(train(common, ON_CPU, "trainer.compile=eager trainer.eval_episodes=0"))
     assert "slower" not in run.err
     assert np.mean(np.abs(flat(there) - flat(here)) < 1e-5) > 0.99
     if name != "ppo":
