@@ -39,7 +39,8 @@ class Client:
             # With no valid login, another try would never succeed.
             if not (has_ended or isinstance(error, wandb.errors.UsageError | wandb.errors.AuthenticationError)):
                 raise
-            self._run = wandb.init(resume="allow", **self._arguments | {"mode": "offline"})
+            offline: dict[str, Any] = self._arguments | {"mode": "offline"}
+            self._run = wandb.init(resume="allow", **offline)
             cause = (str(error) or type(error).__name__).splitlines()[0].rstrip(".")
             self._report_unsent(f"logs offline, after this error: {cause}", self._run.dir)
         # W&B's own step may never go back, and ours does after a kill.
