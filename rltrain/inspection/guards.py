@@ -8,6 +8,7 @@ import contextlib
 import gc
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from pathlib import Path
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, TypeAlias
 
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 
 from rltrain.inspection.contents import LRU_CACHE, PLAIN_OBJECT, differ
 from rltrain.inspection.digests import Digests
+from rltrain.inspection.source import is_installed
 from rltrain.inspection.walker import Node, Walker, attribute_names, global_names, package_of
 from rltrain.utils.seeding import globals_digest
 from rltrain.utils.users_code import HOOKS, is_library_code, is_library_file, is_users_file
@@ -76,7 +78,10 @@ class Guards:
                     # A function that was made during this call has no state from an earlier one. For any other,
                     # the frame knows only the code, and not the function that holds the closure and the defaults.
                     is_new = any(code in outer.co_consts for outer in entered)
-                    watch([] if is_new else [f for f in gc.get_referrers(code) if isinstance(f, FunctionType)])
+                    functions = [] if is_new else [f for f in gc.get_referrers(code) if isinstance(f, FunctionType)]
+                    if not (is_new or functions or is_installed(Path(code.co_filename))) and gc.get_freeze_count():
+                        self.problem = self.problem or f"gc.freeze() hides the state of {code.co_qualname}"
+                    watch(functions)
             if not (is_users or is_library_file(code.co_filename)) and frame.f_back and _is_users(frame.f_back):
                 # Such as `dataclasses.astuple`, which reads attributes that it does not name.
                 passed_on.extend(frame.f_locals.values())

@@ -104,3 +104,14 @@ def test_a_modules_globals_are_followed_unless_it_is_installed(folder, is_follow
     monkeypatch.syspath_prepend(tmp_path / folder)
     count = importlib.import_module(f"tally_{is_followed}").count
     assert (f"tally_{is_followed}.COUNT" in state_digests([lambda: count()])) is is_followed
+
+
+def test_a_function_that_the_collector_cannot_find_is_not_taken_for_pure():
+    edits.forget()
+    gc.freeze()
+    try:
+        with (guards := Guards()).observing([]):
+            edits._advance()
+    finally:
+        gc.unfreeze()
+    assert not guards.hold()
