@@ -38,3 +38,8 @@ def point_maze():
 
     gym.register_envs(gymnasium_robotics)
     return gym.make("PointMaze_UMaze-v3")
+
+
+def parking():
+    """highway-env's. A crash pays a penalty that its `compute_reward` leaves out."""
+    return gym.make("highway_env:parking-v0")

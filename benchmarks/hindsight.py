@@ -13,7 +13,7 @@ from common import processor_seconds, train
 
 from rltrain import load_policy
 
-TASKS = {"bits": ("BitFlipping", 50_000), "maze": ("point_maze", 100_000)}
+TASKS = {"bits": ("BitFlipping", 50_000), "maze": ("point_maze", 100_000), "parking": ("parking", 20_000)}
 EPISODES = 100
 
 

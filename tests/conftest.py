@@ -6,6 +6,7 @@ interpreter.
 
 import contextlib
 import gc
+import importlib
 import itertools
 import json
 import os
@@ -30,6 +31,10 @@ torch.set_num_threads(1)
 # Configs and compilers make objects by the million, and the default is to collect after every 700.
 gc.set_threshold(50_000)
 shortcuts.install()
+for _library in ("rltrain.run.assembly", "torch._dynamo"):
+    importlib.import_module(_library)
+# As the command does, this hides the libraries' objects from the collector, whose passes the guards also make.
+gc.freeze()
 
 
 @dataclass
@@ -58,6 +63,14 @@ def _own_folders(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setenv("RLTRAIN_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "compiled"))
+
+
+@pytest.fixture(autouse=True)
+def _unsampled_spaces():
+    """A test that samples from a space of the class `Toy` would leave state that a later test's resume finds."""
+    yield
+    if toys := sys.modules.get("toys"):
+        toys.Toy.action_space._np_random = toys.Toy.observation_space._np_random = None
 
 
 @pytest.fixture

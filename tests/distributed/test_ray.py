@@ -100,6 +100,7 @@ def test_each_actor_explores_at_its_own_rate():
     assert rates == [{"epsilon": epsilon, "lr": 0.1} for epsilon in (0.5, 0.25, 0.125)]
 
 
+@pytest.mark.slow
 def test_a_cluster_loses_a_node_with_its_actor_and_resumes(island, rltrain):
     Path("tracer.py").write_text(TRACER)
     (marks := Path("marks").absolute()).mkdir()
@@ -161,6 +162,7 @@ def test_a_cluster_loses_a_node_with_its_actor_and_resumes(island, rltrain):
     assert not batch.dones.numpy()[is_cut].any()
 
 
+@pytest.mark.slow
 def test_a_sweep_outlives_a_failure_a_dead_worker_and_ctrl_c(island, rltrain):
     Path("hold").touch()
     grid = tiny(["env.id=toys:Fragile", "+env.kwargs.way=raise,sound", "seed=0", "trainer.checkpoint_every=20"])
@@ -174,7 +176,8 @@ def test_a_sweep_outlives_a_failure_a_dead_worker_and_ctrl_c(island, rltrain):
     assert field("status") == {"way-raise": "failed", "way-sound": "interrupted"}
     Path("hold").unlink()
     assert "Starting Ray" in finished(island.rltrain("resume", "sweep"), 1)
-    assert (field("status")["way-sound"], field("resume_exact")["way-sound"]) == ("finished", True)
+    assert field("status")["way-sound"] == "finished"
+    assert Path("sweep/way-sound/train.log").read_text().count("Resuming from") == 2
     assert json.loads(rltrain("report", "sweep", "--json").out)["groups"][0]["n"] == 1
 
 

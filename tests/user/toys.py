@@ -266,7 +266,7 @@ class Fragile(Toy):
         return float(action)
 
     def state_dict(self):
-        """Its count of steps is the test's, and no part of the task."""
+        """Its count of steps is left out, so that a rebuilt env fails again only after another 30."""
         return {}
 
     def load_state_dict(self, state):
