@@ -74,7 +74,7 @@ BREAKS = [
     ("sampler: no reset at a time limit", "sampler/core.py", " == out.truncated.tobytes()", "", SAMPLER),
     ("sampler: a failed step cuts nothing", "sampler/core.py", "self.block.cut(status != 0)", "pass", SAMPLER),
     ("sampler: every episode has one seed", "sampler/episodes.py", "row, self.numbers[row], self", "row, 0, self", SAMPLER),
-    ("sampler: scores carry over", "sampler/episodes.py", "self.scores[row] = 0", "pass", SAMPLER),
+    ("sampler: scores carry over", "sampler/episodes.py", "self.scores[row] = 0.0", "pass", SAMPLER),
     ("sampler: a pause loses the round", "sampler/direct.py", "if not self._in_round:", "if True:", SAMPLER),
 
     ("normalizer: no clipping", "networks/normalizer.py", ".clamp(-self.clip, self.clip)", "", NORMALIZER),

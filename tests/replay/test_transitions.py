@@ -57,8 +57,22 @@ def test_a_blocks_cuts_and_dropped_steps(every_replay, mark, rewards):
     assert batch.rewards[np.unique(batch.indices, return_index=True)[1], 0].tolist() == rewards
 
 
+def test_a_step_that_one_env_drops_is_kept_for_the_other(every_replay):
+    block = TrajectoryBlock(EnvSpec(LINE, spaces.Discrete(2)), 2, has_masks=False)
+    out = BatchOutMinimalBuffers.allocate(2, LINE, spaces.Discrete(2))
+    for step in range(3):
+        block.begin_step(out, np.zeros(2))
+        out.rewards[:], out.terminated[:] = (step, 10 + step), step == 2
+        block.end_step(out)
+        if step == 1:
+            block.drop([0])
+    buffer = ReplayBuffer(LINE, spaces.Discrete(2), 10, num_envs=2)
+    buffer.add_block(block)
+    assert np.unique(buffer.sample(200).rewards).tolist() == [0, 2, 10, 11, 12]
+
+
 class Oracle:
-    """Keeps every step whole in a list, and works out each window the slow way."""
+    """Keeps every step whole in a list, and works out each n-step return the slow way."""
 
     def __init__(self, random):
         self.random = random
