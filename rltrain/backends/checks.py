@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from rltrain.backends.comparison import Comparison
 from rltrain.utils.trees import Tree, leaves
 
-_LONGEST_GAP = 8192
+_GROWTH, _LONGEST_GAP = 16, 8192
 
 
 @dataclass
@@ -28,12 +28,12 @@ class Progress:
 class Check:
     """The first call is checked, and so is each with new `data` until `first_checks` different ones have passed.
 
-    After that, the count of calls grows by the factor `growth` from one check to the next.
+    After that, the count of calls grows sixteenfold from one check to the next, up to a longest gap.
     """
 
-    def __init__(self, name: str, comparison: Comparison, data: Tree, first_checks: int, growth: int) -> None:
+    def __init__(self, name: str, comparison: Comparison, data: Tree, first_checks: int) -> None:
         self.name, self.comparison = name, comparison
-        self._data, self._first_checks, self._growth = data, first_checks, growth
+        self._data, self._first_checks = data, first_checks
         self.progress = Progress(seen=[self._checksum()])
         self.has_failed = False
         self.has_unchecked_inputs = False
@@ -47,7 +47,7 @@ class Check:
             progress.seen.append(checksum)
             return True
         last = progress.checked_call
-        return progress.calls >= self._growth * last or progress.calls >= last + _LONGEST_GAP
+        return progress.calls >= _GROWTH * last or progress.calls >= last + _LONGEST_GAP
 
     def _checksum(self) -> int:
         return zlib.crc32(b"".join(tensor.numpy(force=True).tobytes() for tensor in leaves(self._data)))

@@ -139,8 +139,9 @@ class Comparison:
         """The allowed difference. Equal elements are left out, since they may be huge, as an illegal action's score is."""
         if not _is_inexact(result.value):
             return 0.0
-        last_places = 4 * torch.finfo(result.value.dtype).eps * _norm(result.value * differs)
-        return max(_TOLERANCE, self._epsilon) * _norm(result.change * differs) + last_places
+        size = _norm(result.value * differs)
+        change = size if result.start is None else _norm(result.change * differs)
+        return max(_TOLERANCE, self._epsilon) * change + 4 * torch.finfo(result.value.dtype).eps * size
 
     def _run_eagerly(self, before: Twins) -> list[_Result]:
         """On copies. It goes on from the fast program's gradients, since Adam magnifies the rounding of one near 0."""
@@ -192,7 +193,12 @@ def _is_inexact(tensor: Tensor) -> bool:
 
 def _norm(tensor: Tensor) -> float:
     """Of the finite elements. Integers have no scale."""
-    return float(torch.linalg.vector_norm(tensor.abs().double().nan_to_num(0, 0, 0))) if _is_inexact(tensor) else 0.0
+    if not _is_inexact(tensor):
+        return 0.0
+    # In the tensor's own dtype this is much quicker, but squares may overflow or vanish.
+    if 1e-3 < (norm := float(torch.linalg.vector_norm(tensor))) < math.inf:
+        return norm
+    return float(torch.linalg.vector_norm(tensor.abs().double().nan_to_num(0, 0, 0)))
 
 
 def _distance(first: Tensor, second: Tensor) -> float:

@@ -29,9 +29,6 @@ log = logging.getLogger(__name__)
 
 CompileMode: TypeAlias = Literal["eager", "traced", "compiled"]
 
-_COSTLY_ELEMENTS = 5_000_000
-"""A run makes few calls of so large a function, so it can afford few checks."""
-
 
 class Executor:
     """For the CPU. Each fast program is compared with eager on its first calls, and now and then after those."""
@@ -145,7 +142,6 @@ class Executor:
             Comparison(fast, steps, traces, role == "learning", self.device),
             main.inputs if main.data is None else main.data,
             first_checks=2 if role == "learning" else 4,
-            growth=16 if sum(trace.elements for trace in traces) > _COSTLY_ELEMENTS else 4,
         )
         if role != "scoring":
             self._checks[f"{role} {number}"] = check

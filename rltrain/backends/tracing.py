@@ -36,8 +36,6 @@ class Trace:
     probed: list[Tensor]
     """Where the graph leaves a copy of each value that its probe saw."""
     dtypes: set[torch.dtype]
-    elements: int
-    """How many numbers it computes, as a measure of its cost."""
 
     @property
     def is_random(self) -> bool:
@@ -94,7 +92,7 @@ def _record(function: Callable[[], Sequence[tuple[Tensor, Tensor]]], is_learning
         if not node.users and not _has_effect(node):
             graph.erase_node(node)
     tensors = [recorder.inputs[node] for node in graph.nodes if node.op == "placeholder"]
-    return Trace(graph, tensors, [output for output, _ in writes], probed, recorder.dtypes, recorder.elements)
+    return Trace(graph, tensors, [output for output, _ in writes], probed, recorder.dtypes)
 
 
 def map_tensors(function: Callable[[Tensor], Any], arguments: Any) -> Any:
@@ -132,7 +130,6 @@ class _Recorder(DispatchMode):
         self.graph = fx.Graph()
         self.inputs: dict[fx.Node, Tensor] = {}
         self.dtypes: set[torch.dtype] = set()
-        self.elements = 0
         # Holding each tensor keeps its id from being reused.
         self._seen: dict[int, tuple[Tensor, fx.Node]] = {}
 
@@ -159,7 +156,6 @@ class _Recorder(DispatchMode):
         if isinstance(result, Tensor):
             self._seen[id(result)] = result, node
             self.dtypes.add(result.dtype)
-            self.elements += 0 if func.is_view else result.numel()
         elif isinstance(result, list | tuple):
             for position, item in enumerate(result):
                 if isinstance(item, Tensor):

@@ -193,7 +193,7 @@ def test_a_run_and_its_policy_act_and_learn_as_eager_does(train, rltrain):
 LATE = "network._target_=frozen.TurnsLate network.hidden=null"
 
 
-@pytest.mark.parametrize(("steps", "doubts"), [(240, [9, 31]), (140, [9, 25])], ids=["in mid-run", "at the end"])
+@pytest.mark.parametrize(("steps", "doubts"), [(240, [3, 31]), (140, [3, 25])], ids=["in mid-run", "at the end"])
 def test_a_late_mismatch_names_the_updates_in_doubt(train, steps, doubts):
     run = train(LATE, f"trainer.total_steps={steps}")
     assert "Updates {} to {} are in doubt".format(*doubts) in run.err
@@ -208,4 +208,4 @@ def test_a_resumed_run_falls_back_where_an_unbroken_one_does(train, stopping_aft
     assert 8 < updates[0] < 19 and 32 < updates[1] < 50, updates
     resumed, unbroken = train(LATE, folder="stopped"), train(LATE)
     assert (resumed.weights, resumed.summary["resume_exact"]) == (unbroken.weights, True)
-    assert (resumed.summary["updates_in_doubt"], "does not match eager" in resumed.err) == ([[9, 31]], True)
+    assert (resumed.summary["updates_in_doubt"], "does not match eager" in resumed.err) == ([[3, 31]], True)
