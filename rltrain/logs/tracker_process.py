@@ -5,13 +5,12 @@ import json
 import os
 import signal
 import time
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from rltrain.logs.loggers import read_curves
 from rltrain.system.files import write_text
-from rltrain.system.processes import inherited
+from rltrain.system.processes import Connection, inherited
 from rltrain.system.signals import stop_signals
 
 _ROWS_PER_CALL = 20
