@@ -35,6 +35,7 @@ from rltrain.run.envs import (
 from rltrain.run.initial_weights import initial_policy, load_initial_weights, warn_of_other_settings
 from rltrain.run.model import build_executor, check_device, check_sizes, new_model
 from rltrain.run.replay import build_buffer, holds_out, load_data, open_data, spec_from
+from rltrain.run.task import VARIABLE
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.direct import DirectSampler
 from rltrain.specs.spaces import EnvSpec
@@ -126,7 +127,7 @@ def build_trainer(
     if envs := run.evaluation_envs:
         player = ModelPlayer(model, envs.num_envs, executor, config.seed, settings.eval_stochastic)
         scorer = Evaluator(envs, player.at, settings.eval_episodes, step_limit(config))
-    variables = {f"the environment variable {name}": tag for name, tag in comparison_tags(config.env.to_dict()).items()}
+    variables = {VARIABLE + name: tag for name, tag in comparison_tags(config.env.to_dict()).items()}
     record = Record(executor.ready(), model.agent.revision, code | variables)
     if checkpoint:
         record = _restore(rounds, checkpoint, record)
