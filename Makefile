@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 OLDEST ?= .venv-oldest
 
-.PHONY: run test test-oldest lint benchmarks-setup gpu
+.PHONY: run test test-oldest lint benchmarks-setup field-setup gpu
 
 run: .venv/core
 	$(BIN)/rltrain $(ARGS)
@@ -25,6 +25,11 @@ lint: .venv/dev
 
 benchmarks-setup: .venv/dev
 	$(BIN)/pip install -q --no-compile -c constraints.txt -r benchmarks/requirements.txt
+
+# Third-party envs go in a folder of their own, since some of their dependencies would downgrade Gymnasium.
+field-setup: .venv/dev
+	$(BIN)/pip install -q --no-compile --no-deps --upgrade --target .venv/field/site-packages \
+		-r benchmarks/field-requirements.txt
 
 gpu: benchmarks-setup
 	$(BIN)/python -c "import torch; torch.cuda.init()"

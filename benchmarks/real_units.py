@@ -1,7 +1,4 @@
-"""Envs in real units, each with the simple rule that an engineer would try first.
-
-Usage: real_units.py    prints what random play and each rule score.
-"""
+"""Envs in real units, each with the simple rule that an engineer would try first."""
 
 import gymnasium as gym
 import numpy as np
@@ -29,7 +26,11 @@ class Timed(gym.Env):
     def step(self, action):
         dollars = self.advance(action, self.np_random)
         self.steps += 1
-        return self.observation(), -float(dollars), False, self.steps == self.length, {}
+        return self.observation(), -float(dollars), *self.ends(), {}
+
+    def ends(self):
+        """Whether the episode has terminated, and whether it is truncated."""
+        return False, self.steps == self.length
 
 
 class Thermostat(Timed):
@@ -249,22 +250,11 @@ def rescaled_pendulum():
 
 
 def mean_return(env, act, seeds=SCORED_SEEDS):
-    """Of `act(observation, info)`, in the rewards that the env had before any rescaling."""
+    """Of `act(observation, info)`, in the rewards that the env had before any factor or offset."""
     total = 0.0
     for seed in seeds:
         (observation, info), is_over = env.reset(seed=seed), False
         while not is_over:
             observation, reward, terminated, truncated, info = env.step(act(observation, info))
-            total, is_over = total + float(reward), terminated or truncated
+            total, is_over = total + float(reward) - getattr(env, "reward_offset", 0), terminated or truncated
     return total / len(seeds) / getattr(env, "reward_factor", 1)
-
-
-def baselines(env):
-    """The scores of random play and of the env's rule."""
-    env.action_space.seed(0)
-    return mean_return(env, lambda *_: env.action_space.sample()), mean_return(env, lambda *_: env.rule())
-
-
-if __name__ == "__main__":
-    for kind in (Thermostat, Inventory, TenProducts, FuelDepot, ServerPool, Blender):
-        print("{}: random play {:,.2f}, its rule {:,.2f}".format(kind.__name__, *baselines(kind())))

@@ -1,103 +1,83 @@
 """`agent=auto` with no preset on a suite of envs: the final policy's score, as the median of three seeds.
 
-Runs are kept under outputs/suite, so finished ones are reused and stopped ones go on. Delete it after a change.
-Usage: suite.py [ROW ...] [--seeds 10,11,12] [--peer | --uniform | --cpu-against COMMIT]
+It prints a Markdown table, in which a median that misses its goal is bold. Runs are kept under outputs/suite/LABEL, so
+finished ones are reused and stopped ones go on. After a change, delete that folder or choose another label. Several
+processes may run at once, on different rows or seeds.
+
+    suite.py messy hopper --seeds 30,31,32
+    suite.py tank spill --label one_step buffer.n_step=1
+    suite.py --commit HEAD~10 pendulum
 """
 
 import argparse
-import functools
+import contextlib
 import json
+import os
 import statistics
+import sys
 import time
 from pathlib import Path
-from typing import NamedTuple
+
+sys.path.append(str(Path(__file__).parents[1]))
 
 import gymnasium as gym
 import numpy as np
-import real_units
 import torch
 from against_commit import checkout
 from common import processor_seconds, train
-from stable_baselines3 import DQN, PPO, SAC
+from real_units import SCORED_SEEDS, mean_return
+from suite_rows import GROUPS, ROWS
 
+from benchmarks.envs.field import mpc_lead, tuned_pid
 from rltrain import load_policy
 
 RUNS = Path("outputs/suite")
-RESAMPLES = 10_000
+# Only the final policy is scored, and that happens here.
+NO_EVALUATION = ("trainer.eval_every=null", "trainer.eval_episodes=0", "logger=none")
 
 
-class Row(NamedTuple):
-    env_id: str
-    steps: int
-    goal: float | None = None
-    """With none, the goal is to come within 5% of the env's rule."""
-    episodes: int = 100
+def score(row, start):
+    """`start(env)` gives `act(observation, info)` for one episode. Every player gets the same episodes."""
+    env, scores = row.make_env(), []
+    for seed in range(SCORED_SEEDS[0], SCORED_SEEDS[0] + row.episodes):
+        total = mean_return(env, start(env), [seed])
+        scores.append(env.final_score() if hasattr(env, "final_score") else total)
+    return statistics.fmean(scores)
 
 
-def own(name, steps, goal=None, episodes=30):
-    return Row(f"benchmarks.real_units:{name}", steps, goal, episodes)
+def random_play(row):
+    random = np.random.default_rng(0)
+
+    def start(env):
+        env.action_space.seed(int(random.integers(2**31)))
+
+        def act(observation, info):
+            mask = observation.get("action_mask") if isinstance(observation, dict) else info.get("action_mask")
+            return env.action_space.sample(None if mask is None else np.int8(mask))
+
+        return act
+
+    return score(row, start)
 
 
-ROWS = {
-    "cartpole": Row("CartPole-v1", 50_000, 475),
-    "cartpole_rescaled": own("rescaled_cartpole", 50_000, 475, 100),
-    "acrobot": Row("Acrobot-v1", 100_000, -85),
-    "mountaincar": Row("MountainCar-v0", 150_000, -115),
-    "lunarlander": Row("LunarLander-v3", 200_000, 220),
-    "taxi": Row("Taxi-v4", 100_000, 7),
-    "pendulum": Row("Pendulum-v1", 20_000, -165),
-    "pendulum_rescaled": own("rescaled_pendulum", 20_000, -165, 100),
-    "mountaincar_continuous": Row("MountainCarContinuous-v0", 50_000, 90),
-    "lunarlander_continuous": Row("LunarLanderContinuous-v3", 150_000, 220),
-    "halfcheetah": Row("HalfCheetah-v5", 100_000, 8000, 10),
-    "breakout": Row("MinAtar/Breakout-v1", 1_000_000, 25),
-    "thermostat": own("Thermostat", 20_000, -5.8),
-    "inventory": own("Inventory", 50_000, -48_600),
-    "ten_products": own("TenProducts", 200_000),
-    "fuel_depot": own("FuelDepot", 200_000),
-    "server_pool": own("ServerPool", 50_000),
-    "blender": own("Blender", 20_000),
-}
-
-
-def make_env(row):
-    if ":" in row.env_id:
-        return getattr(real_units, row.env_id.partition(":")[2])()
-    if row.env_id.startswith("MinAtar") and row.env_id not in gym.registry:
-        from minatar.gym import register_envs
-
-        register_envs()
-    return gym.make(row.env_id)
-
-
-def score(row, act):
-    first = real_units.SCORED_SEEDS[0]
-    return real_units.mean_return(make_env(row), act, range(first, first + row.episodes))
-
-
-def timed_run(row, seed, *overrides, **options):
-    """The processor seconds of the whole process, and of any compiler that it starts."""
-    env = "minatar" if row.env_id.startswith("MinAtar") else "gym"
-    settings = f"env={env} env.id={row.env_id} tuned=none seed={seed} trainer.total_steps={row.steps}"
-    evaluation = f"trainer.eval_every={row.steps // 10} trainer.eval_episodes=5"
-    return processor_seconds(train, *f"{settings} {evaluation}".split(), *overrides, **options)[1]
-
-
-def run_auto(row, seed, folder, *overrides):
-    seconds = timed_run(row, seed, "agent=auto", *overrides, folder=folder)
+def run_auto(row, seed, folder, overrides, environment):
+    """`seconds` is the processor time of the whole process and any compiler. It is unknown for a run that was resumed."""
+    is_resumed, settings = (folder / "checkpoints").exists(), [*row.overrides, *NO_EVALUATION, f"seed={seed}"]
+    _, seconds = processor_seconds(train, "agent=auto", *settings, *overrides, folder=folder, **environment)
     policy = load_policy(folder)
-    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    curve = statistics.mean(line["eval/return"] for line in lines if "eval/return" in line)
-    return {
-        "score": score(row, lambda observation, info: policy.act(observation, info.get("action_mask"))),
-        "curve": curve / getattr(make_env(row), "reward_factor", 1),
-        "seconds": seconds,
-    }
+
+    def start(_):
+        actor = policy.start()
+        return lambda observation, info: actor(observation, info.get("action_mask"))
+
+    return {"score": score(row, start), "seconds": None if is_resumed else seconds}
 
 
-def run_peer(row, seed, folder):
+def run_peer(row, seed):
     """Stable-Baselines3's DQN, SAC or PPO, whichever is the first to take the actions. None of them reads masks."""
-    env, started = make_env(row), time.process_time()
+    from stable_baselines3 import DQN, PPO, SAC
+
+    env, started = row.make_env(), time.process_time()
     kinds = {gym.spaces.Discrete: DQN, gym.spaces.Box: SAC, gym.spaces.MultiDiscrete: PPO}
     algorithm, first = kinds[type(env.action_space)], int(getattr(env.action_space, "start", np.zeros(1)).min())
     if first:
@@ -110,84 +90,116 @@ def run_peer(row, seed, folder):
         action = model.predict(observation, deterministic=True)[0] + first
         return action if action.ndim else int(action)
 
-    return {"score": score(row, act), "seconds": seconds}
+    return {"score": score(row, lambda _: act), "seconds": seconds}
 
 
-RUNNERS = {"auto": run_auto, "uniform": lambda *where: run_auto(*where, "buffer=uniform"), "peer": run_peer}
+def kept(file, settings, measure, *arguments):
+    """What `measure` returns, from `file` if it has been measured before."""
+    if not file.exists():
+        result = measure(*arguments) | {"settings": settings}
+        file.parent.mkdir(parents=True, exist_ok=True)
+        # Another process may be reading it.
+        (draft := file.with_suffix(f".{os.getpid()}")).write_text(json.dumps(result))
+        draft.replace(file)
+    result = json.loads(file.read_text())
+    if result.get("settings") != settings:
+        sys.exit(f"{file} was measured with other settings: {result.get('settings')}. Delete it, or change --label.")
+    return result
 
 
-def results(runner, name, seeds):
-    """Each measure, with a value for each seed."""
-    found = []
-    for seed in seeds:
-        folder = RUNS / runner / name / f"seed-{seed}"
-        if not (file := folder / "result.json").exists():
-            result = RUNNERS[runner](ROWS[name], seed, folder)
-            folder.mkdir(parents=True, exist_ok=True)
-            file.write_text(json.dumps(result))
-        found.append(json.loads(file.read_text()))
-    return {measure: np.array([result[measure] for result in found]) for measure in found[0]}
+def references(name, label):
+    """The row's goal, its rule's score, and for a plant how far an MPC leads that."""
+
+    def measure(row):
+        rule = row.rule and score(row, row.rule)
+        lead = mpc_lead(**row.kwargs) if row.rule is tuned_pid else None
+        return {"goal": row.times_rule * rule if row.goal is None else row.goal, "rule": rule, "mpc_lead": lead}
+
+    row = ROWS[name]
+    return kept(RUNS / label / name / "references.json", [row.goal, row.times_rule, row.episodes], measure, row)
+
+
+def result_of(name, seed, options, environment):
+    row, folder = ROWS[name], RUNS / options.label / name / f"seed-{seed}"
+    run = (run_peer, row, seed) if options.peer else (run_auto, row, seed, folder, options.overrides, environment)
+    return kept(folder / "result.json", [*row.overrides, *options.overrides, options.commit, options.peer], *run)
 
 
 def shown(value):
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return "" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
-def scores(runner, name, seeds):
-    row = ROWS[name]
-    if runner == "peer" and isinstance(make_env(row).action_space, gym.spaces.Dict):
-        return "no agent takes these actions"
-    goal = 1.05 * real_units.baselines(make_env(row))[1] if row.goal is None else row.goal
-    found = results(runner, name, seeds)
-    median = np.median(found["score"])
-    return (
-        f"{shown(median)} of {', '.join(map(shown, found['score']))}; {'meets' if median >= goal else 'misses'} "
-        f"{shown(goal)}; {np.median(found['seconds']):.0f} s"
-    )
+def print_row(*cells):
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def against_uniform(name, seeds):
-    """Means over seeds, and a 95% bootstrap interval of their difference."""
-    both, random, parts = [results(runner, name, seeds) for runner in ("auto", "uniform")], np.random.default_rng(0), []
-    for measure in ("score", "curve"):
-        ours, uniform = (found[measure] for found in both)
-        means = [random.choice(values, (RESAMPLES, len(seeds))).mean(1) for values in (ours, uniform)]
-        low, high = map(shown, np.percentile(means[0] - means[1], [2.5, 97.5]))
-        parts.append(f"{measure} {shown(ours.mean())} against {shown(uniform.mean())}, a gain of {low} to {high}")
-    return "; ".join(parts)
+def print_header(*titles):
+    print_row(*titles)
+    print("|---" * len(titles) + "|")
 
 
-def cpu_ratio(earlier, name, seeds):
-    """Both run afresh, in turns. Run it twice, since the first time may pay for compiling."""
-    row = ROWS[name]
-    agent = {gym.spaces.Discrete: "dqn", gym.spaces.Box: "sac"}.get(type(make_env(row).action_space))
-    if not agent:
-        return "neither DQN nor SAC takes these actions"
-    pairs = [(timed_run(row, seed, "agent=auto"), timed_run(row, seed, f"agent={agent}", **earlier)) for seed in seeds]
-    now, then = np.median(pairs, axis=0)
-    return f"{now / then:.2f} times the processor time of {agent}: {now:.0f} s against {then:.0f}"
+def print_baselines(names, label):
+    print_header("Row", "Random play", "Its rule", "Goal")
+    for name in names:
+        known = references(name, label)
+        print_row(f"`{name}`", *map(shown, (random_play(ROWS[name]), known["rule"], known["goal"])))
+
+
+def print_scores(names, options, environment):
+    print_header("Row", "Steps", "Its rule", "Goal", "Median", "Each seed", "Seconds")
+    shares = {}
+    for name in names:
+        if options.peer and isinstance(ROWS[name].make_env().action_space, gym.spaces.Dict):
+            print_row(f"`{name}`", "", "", "", "Takes no `Dict` of actions", "", "")
+            continue
+        known, steps = references(name, options.label), ROWS[name].steps
+        results = [result_of(name, int(seed), options, environment) for seed in options.seeds.split(",")]
+        scores, seconds = ([each[key] for each in results if each[key] is not None] for key in ("score", "seconds"))
+        median = statistics.median(scores)
+        print_row(
+            f"`{name}`",
+            f"{steps // 1000}k" if steps < 10**6 else f"{steps / 10**6:g}M",
+            *map(shown, (known["rule"], known["goal"])),
+            shown(median) if median >= known["goal"] else f"**{shown(median)}**",
+            ", ".join(map(shown, scores)),
+            f"{statistics.median(seconds):.0f}" if seconds else "",
+        )
+        if known["mpc_lead"]:
+            shares[name] = (median - known["rule"]) / known["mpc_lead"]
+    if shares:
+        each = ", ".join(f"`{name}` {share:.2f}" for name, share in shares.items())
+        print(f"\nShares of the MPC's lead over the PID: {each}. Their median is {np.median([*shares.values()]):.2f}.")
+
+
+def parse_options():
+    groups = "\n".join(f"{group}: {', '.join(rows)}" for group, rows in GROUPS.items())
+    parser = argparse.ArgumentParser(description=__doc__, epilog=groups, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("words", nargs="*", metavar="ROW|GROUP|KEY=VALUE", help="the default is the standard group")
+    parser.add_argument("--seeds", default="10,11,12", help="tune on others")
+    parser.add_argument("--label", help="the folder for these runs, which overrides need")
+    modes = parser.add_mutually_exclusive_group()
+    modes.add_argument("--peer", action="store_true", help="train with Stable-Baselines3's defaults")
+    modes.add_argument("--commit", help="train with that commit's rltrain")
+    modes.add_argument("--baselines", action="store_true", help="only score random play and the rules")
+    options = parser.parse_intermixed_args()
+    options.overrides = [word for word in options.words if "=" in word]
+    chosen = [word for word in options.words if "=" not in word] or ["standard"]
+    if unknown := set(chosen) - ROWS.keys() - GROUPS.keys():
+        parser.error(f"no such rows or groups: {', '.join(sorted(unknown))}")
+    if options.overrides and (options.peer or not options.label):
+        parser.error("overrides need a --label, and do not apply to --peer")
+    options.label = options.label or options.commit or ("peer" if options.peer else "auto")
+    return list(dict.fromkeys(name for word in chosen for name in GROUPS.get(word, [word]))), options
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
-    parser.add_argument("--seeds", default="10,11,12", help="tune on others")
-    modes = parser.add_mutually_exclusive_group()
-    modes.add_argument("--peer", action="store_true", help="score Stable-Baselines3's defaults")
-    modes.add_argument("--uniform", action="store_true", help="compare with buffer=uniform")
-    modes.add_argument("--cpu-against", metavar="COMMIT", help="compare processor time with its DQN or SAC")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.rows) - set(ROWS):
-        parser.error(f"no such rows: {', '.join(sorted(unknown))}")
+    names, options = parse_options()
     torch.set_num_threads(1)
-    with checkout(arguments.cpu_against or "HEAD") as earlier:
-        measure = functools.partial(scores, "peer" if arguments.peer else "auto")
-        if arguments.uniform:
-            measure = against_uniform
-        elif arguments.cpu_against:
-            measure = functools.partial(cpu_ratio, earlier)
-        for name in arguments.rows or ROWS:
-            print(f"{name}: {measure(name, [int(seed) for seed in arguments.seeds.split(',')])}", flush=True)
+    if options.baselines:
+        print_baselines(names, options.label)
+        return
+    with checkout(options.commit) if options.commit else contextlib.nullcontext({}) as environment:
+        print_scores(names, options, environment)
 
 
 if __name__ == "__main__":
