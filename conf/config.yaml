@@ -58,6 +58,7 @@ network:
   activation: null
   layer_norm: null
   memory: null
+  history: null
 
 # The learning rate is agent.lr. A key that is null keeps the agent's default, or else torch's.
 optimizer:

@@ -26,6 +26,7 @@ network:
   hidden: auto
   activation: auto
   layer_norm: auto
+  history: auto
 normalizer:
   observations: true
   rewards: true

@@ -28,9 +28,10 @@ INCIDENTAL = (
 
 
 def _flattened(config: dict[str, Any]) -> dict[str, Any]:
-    """Null counts as not set. A derived gamma is shown as `auto`, since unlike a typed one it follows the time limit."""
+    """Null counts as not set. A value that the run itself may still change is shown as `auto`, unlike a typed one."""
     flat = {".".join(map(str, path)): value for path, value in walk(config)}
-    return flat | {"agent.gamma": "auto"} if "agent.gamma" in flat.pop("derived", ()) else flat
+    derived = flat.pop("derived", ())
+    return flat | {key: "auto" for key in ("agent.gamma", "network.history") if key in derived}
 
 
 def settings_of(config: dict[str, Any]) -> dict[str, Any]:

@@ -24,6 +24,7 @@ class Feature:
 ON_POLICY = Feature("agent", "an on-policy agent", lambda c, _: c.agent.cls.is_on_policy)
 MEMORYLESS_AGENT = Feature("agent", "{agent}", lambda c, _: c.agent.cls.memory_losses is None)
 MEMORY = Feature("network.memory", "network.memory", lambda c, _: c.network.has_memory)
+HISTORY = Feature("network.history", "network.history", lambda c, _: c.network.history)
 DATA = Feature("data.source", "data.source", lambda c, _: c.data.source)
 HINDSIGHT = Feature("buffer.hindsight", "buffer.hindsight", lambda c, _: c.buffer.hindsight not in (None, 0, AUTO))
 PRIORITY_RULE = Feature("buffer.priority", "buffer.priority", lambda c, _: c.buffer.get("priority"))
@@ -55,6 +56,13 @@ CONFLICTS = (
     (MEMORY, GAME, "One player's recurrent state would hold what the other one saw."),
     (MEMORY, OWN_BUFFER, "It must be a subclass of ReplayBuffer with no add of its own."),
     (MEMORY, CUDA, "Recurrent updates run only on the CPU."),
+    (HISTORY, ON_POLICY, "History is gathered from replay, and {agent} uses none. Use network.memory=gru."),
+    (HISTORY, MEMORY, "A memory reads the earlier steps already."),
+    (HISTORY, DATA, "Use network.memory=gru."),
+    (HISTORY, HINDSIGHT, "Use network.memory=gru, or buffer.hindsight=null."),
+    (HISTORY, GAME, "One player's history would hold what the other one saw."),
+    (HISTORY, OWN_BUFFER, "It must be a subclass of ReplayBuffer with no add of its own."),
+    (HISTORY, CUDA, "History is gathered only on the CPU."),
     (HINDSIGHT, ON_POLICY, "Hindsight needs replay, and {agent} uses none. Use agent=auto."),
     (HINDSIGHT, NO_ENV, "Hindsight needs the env's compute_reward."),
     (HINDSIGHT, GAME, "Hindsight needs one player."),

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Mapping
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 
@@ -30,7 +30,7 @@ from rltrain.learning.optimizers import OptimizerSettings
 from rltrain.networks.encoders import Encoder
 from rltrain.utils.errors import SettingError
 from rltrain.utils.imports import keep_ray_local, require_extra
-from rltrain.utils.settings import Fraction, check
+from rltrain.utils.settings import Fraction, Range, check
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +41,7 @@ OPTIMIZER_KEYS = {field.name: field for field in fields(OptimizerSettings) if fi
 
 _SPACES = ("observation_space", "action_space")
 _OFFLINE_UPDATES = 50_000
+_LONGEST_HISTORY = 1000
 
 
 def parse(raw: Mapping[str, Any], typed_keys: Collection[str] = ()) -> Config:
@@ -130,6 +131,9 @@ def _agent(config: Config, typed_keys: Collection[str], undecided: Mapping[str, 
 def _network(network: NetworkConfig, typed_keys: Collection[str], undecided: Mapping[str, Any]) -> NetworkConfig:
     if network.is_built_in:
         network = network.updated(memory=check("network.memory", network.get("memory"), Literal["gru"] | None))
+        network = network.updated(history=_history(network.get("history")))
+    elif network.get("history") not in (None, AUTO) and "history" not in parameters_of(network.cls)[0]:
+        raise SettingError("network.history", "does not work with a network of your own. Use network.memory=gru.")
     is_encoder = is_subclass(network.cls, Encoder)
     if network.get("activation") == AUTO and not is_encoder:
         # Only an Encoder is known to take an activation by its name.
@@ -140,6 +144,16 @@ def _network(network: NetworkConfig, typed_keys: Collection[str], undecided: Map
     if lost and is_encoder and parameters_of(network.cls)[1]:
         log.warning("%s is ignored: %s has no such argument.", ", ".join(lost), network.name)
     return kept.updated(**kept.for_constructor.checked(network.first_parameter, undecided).arguments)
+
+
+def _history(value: Any) -> Any:
+    """`auto`, null, or [actions, changes], for which one number stands twice."""
+    if value in (None, AUTO, 0):
+        return value or None
+    counts = value if isinstance(value, tuple) else (value, value)
+    if len(counts) != 2 or not counts[0]:
+        raise SettingError("network.history", "must be auto, null, a number of steps, or a pair such as [4,0].")
+    return [check("network.history", count, Annotated[int, Range(0, _LONGEST_HISTORY)]) for count in counts]
 
 
 def _optimizer(optimizer: Component) -> Component:

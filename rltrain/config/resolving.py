@@ -4,7 +4,7 @@ import contextlib
 import logging
 from typing import Any
 
-from rltrain.config.conflicts import HINDSIGHT, conflicts_in, refuse_conflicts
+from rltrain.config.conflicts import HINDSIGHT, HISTORY, conflicts_in, refuse_conflicts
 from rltrain.config.parsing import BUILT_IN_AGENTS
 from rltrain.config.schema import AUTO, REMOVED, Config
 from rltrain.specs.spaces import EnvSpec
@@ -35,8 +35,25 @@ def resolve(
             raise SettingError(HINDSIGHT.key, problem)
         log.warning("Hindsight is off, since %s", problem)
         config = config.updated({HINDSIGHT.key: None})
+    config = _with_history(config, spec, saved)
     refuse_conflicts(config, spec)
     return config
+
+
+def _with_history(config: Config, spec: EnvSpec | None, saved: Config | None) -> Config:
+    """With `auto`, a run begins with no history. The key is in `derived` if the run is to test for hidden state."""
+    key, has_weights = HISTORY.key, bool(config.trainer.init_from)
+    if config.network.get("history") != AUTO and key not in config.derived:
+        return config
+    if saved:
+        value, is_tested = saved.network.history, key in saved.derived
+    else:
+        value = config.network.history if has_weights else None
+        conflicts = [error for error in conflicts_in(config.updated({key: [1, 1]}), spec) if error.key == key]
+        # A user's own class expects the env's observations, and no more.
+        are_built_in = all(part.is_built_in for part in (config.agent, config.network, config.normalizer))
+        is_tested = are_built_in and not conflicts and not has_weights
+    return config.updated({key: value, "derived": sorted({*config.derived} - {key} | ({key} if is_tested else set()))})
 
 
 def _with_auto_values(config: Config, spec: EnvSpec | None, saved: Config | None) -> Config:

@@ -155,9 +155,15 @@ class NetworkConfig(Component):
         return bool(self.get("memory") == "gru")
 
     @property
+    def history(self) -> Sequence[int] | None:
+        """How many past actions, and how many past changes in the observation, are inputs."""
+        return value if self.is_built_in and (value := self.get("history")) != AUTO else None
+
+    @property
     def for_constructor(self) -> Component:
-        """Without rltrain's own `memory`. Any other value of it is for a user's class that has such an argument."""
-        return self.without("memory") if self.get("memory") in (None, "gru") else self
+        """Without rltrain's own `memory` and `history`. Other values are for a user's class that has such an argument."""
+        own = ["memory"] if self.get("memory") in (None, "gru") else []
+        return self.without(*own, *(["history"] if self.is_built_in or self.get("history") in (None, AUTO) else []))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -43,11 +43,12 @@ class Actor:
         """The carry that the last call read, and the one that the next will. Zeros begin an episode."""
         self.columns = {"memories": self.memories} if model.memory else {}
         """What each call adds to the step that is recorded."""
+        self._action_columns = model.history.action_columns if model.history else slice(STATE_SIZE, -1)
 
         def act(noise: Noise, hyper: Hyper, state: State, observations: Tree, masks: Tree, carry: Tree) -> Tree:
             return model.act(state, observations, masks, noise if random else None, hyper, carry)
 
-        carry, next_carry = (self.memories, self.next_memories) if model.memory else (None, None)
+        carry, next_carry = (self.memories, self.next_memories) if model.memory_size else (None, None)
         inputs = tree_map(torch.from_numpy, {"observations": self._observations, "masks": self._masks, "carry": carry})
         outputs = tree_map(torch.from_numpy, (self._actions, next_carry))
         weights = without_optimizers(model.learned)
@@ -75,4 +76,4 @@ class Actor:
 
     def replace_actions(self, actions: Array) -> None:
         """Makes the carry hold these actions, which were taken in place of the last call's."""
-        self.next_memories[:, STATE_SIZE:-1] = actions.reshape(len(actions), -1)
+        self.next_memories[:, self._action_columns] = actions.reshape(len(actions), -1)

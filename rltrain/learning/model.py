@@ -1,4 +1,4 @@
-"""An agent with its state, its normaliser and any memory, as functions of raw observations and rewards."""
+"""An agent with its state, its normaliser and any memory or history, as functions of raw observations and rewards."""
 
 import dataclasses
 import functools
@@ -20,11 +20,12 @@ from rltrain.learning.layouts import Layouts, check_fits, networks_of
 from rltrain.learning.optimizers import OptimizerSettings, TorchOptimizer, initial_state
 from rltrain.networks.encoders import LATEST_REVISION, Encoder, EncoderFactory, building, can_be_split
 from rltrain.networks.functional import Network
+from rltrain.networks.history import History
 from rltrain.networks.inputs import Inputs
 from rltrain.networks.memory import Memory, next_memories
 from rltrain.networks.noise import Noise
 from rltrain.networks.normalizer import Normalizer
-from rltrain.specs.batch import TransitionBatch
+from rltrain.specs.batch import MEMORIES, NEXT_MEMORIES, TransitionBatch
 from rltrain.specs.spaces import EnvSpec, Space
 from rltrain.utils.trees import Tree, assign, leaves, tree_map, walk
 from rltrain.utils.users_code import HOOKS
@@ -54,10 +55,12 @@ class Model:
         device: torch.device,
         has_memory: bool = False,
         revision: int = LATEST_REVISION,
+        history: History | None = None,
     ) -> None:
         self.spec, self.has_masks, self.normalizer, self.device = spec, has_masks, normalizer, device
-        self.revision = revision
-        self._inputs = Inputs(spec.observation_space, device)
+        self.revision, self.history = revision, history
+        observed = history.space if history else spec.observation_space
+        self._inputs = Inputs(observed, device)
         self.eager_reason: str | None = None
         self.encoders: list[nn.Module] = []
 
@@ -66,7 +69,7 @@ class Model:
             return self.encoders[-1]
 
         agent_network: EncoderFactory = encoder
-        space, self.memory, self.memory_size = self._inputs.space, None, 0
+        space, self.memory, self.memory_size = self._inputs.space, None, history.size if history else 0
         with building(revision):
             if has_memory:
                 first = encoder(space)
@@ -77,7 +80,7 @@ class Model:
                 network=agent_network, observation_space=space, action_space=spec.agent_action_space
             )
             initial = self.agent.build() | (initial_state(memory=self.memory) if self.memory else {})
-        statistics = normalizer.initial_state(spec.observation_space)
+        statistics = normalizer.initial_state(observed)
         self.networks = ([self.memory] if self.memory else []) + networks_of(self.agent)
         self._layouts = Layouts(self.networks, initial)
         self.learned: State = tree_map(lambda tensor: tensor.to(device, copy=True), initial)
@@ -86,7 +89,10 @@ class Model:
     def act(
         self, state: State, observations: Tree, masks: Tree, noise: Noise | None, hyper: Hyper, carry: Tree = None
     ) -> tuple[Tensor, Tensor | None]:
-        """The actions, and the carry for the next step. Without a memory, the carry is `None`."""
+        """The actions, and the carry for the next step. Without a memory or a history, the carry is `None`."""
+        if self.history:
+            actions = self.agent.act(state, self._prepare(state, observations, carry), masks, noise, hyper)
+            return actions, self.history.next_carry(observations, actions, carry)
         observations = self._prepare(state, observations)
         if not self.memory:
             return self.agent.act(state, observations, masks, noise, hyper), None
@@ -116,12 +122,13 @@ class Model:
             shape = sequences["memories"].shape[:2]
             prepared = self._prepare(state, tree_map(lambda part: part.flatten(0, 1), sequences["states"]))
             sequences = sequences | {"states": tree_map(lambda part: part.unflatten(0, shape), prepared)}
+        carries = batch.extras or {}
         return dataclasses.replace(
             batch,
             discounts=discounts,
             sequences=sequences,
-            states=self._prepare(state, batch.states),
-            next_states=self._prepare(state, batch.next_states),
+            states=self._prepare(state, batch.states, carries.get(MEMORIES)),
+            next_states=self._prepare(state, batch.next_states, carries.get(NEXT_MEMORIES)),
             rewards=self.normalizer.scale_rewards(state["normalizer"], batch.rewards),
         )
 
@@ -189,7 +196,9 @@ class Model:
         # Buffers are left out: a user's may hold infinity on purpose, as an attention mask does.
         return all(bool(tensor.isfinite().all()) for path, tensor in walk(self.state) if "buffers" not in path)
 
-    def _prepare(self, state: State, observations: Tree) -> Tree:
+    def _prepare(self, state: State, observations: Tree, carry: Tree = None) -> Tree:
+        if self.history:
+            observations = self.history.extend(observations, carry)
         return self._inputs(self.normalizer.scale_observations(state["normalizer"], observations))
 
 

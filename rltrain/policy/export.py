@@ -68,7 +68,7 @@ def export_policy(saved: dict[str, Any], path: Path, opset: int | None = None) -
             outputs = [(inputs, act(inputs)) for inputs in (_sample(model, size) for size in _CHECKED_SIZES)]
     # Eager, since a trace could have frozen the same values that the export has.
     policy = Policy(saved, mode="eager")
-    if model.memory:
+    if model.memory_size:
         _check(*_play_episodes(act, policy, model), model)
     else:
         for inputs, actions in outputs:
@@ -78,7 +78,7 @@ def export_policy(saved: dict[str, Any], path: Path, opset: int | None = None) -
     lines = [f"Inputs: {_describe(module.names, example)}. Output: {_describe(module.output_names, outputs[0][1])}."]
     if left_out:
         lines.append(f"Not in the file, so apply these to the env as in training: {', '.join(left_out)}.")
-    if model.memory:
+    if model.memory_size:
         lines.append("Give memory zeros at an episode's start, and after that the last step's next_memory.")
     return lines + _on_nan(lambda inputs: act(inputs)[: len(leaves(model.spec.actions.parts))], example)
 
@@ -132,7 +132,7 @@ def _sample(model: Model, size: int) -> list[Array]:
     if model.has_masks:
         dims = [random.random((size, n)) for n in model.spec.actions.layout.discrete_sizes]
         inputs.append(np.hstack([(draws < 0.5) | (draws == draws.max(axis=1, keepdims=True)) for draws in dims]))
-    return [*inputs, np.zeros((size, model.memory_size), np.float32)] if model.memory else inputs
+    return [*inputs, np.zeros((size, model.memory_size), np.float32)] if model.memory_size else inputs
 
 
 def _measurements(

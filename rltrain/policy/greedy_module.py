@@ -19,8 +19,8 @@ class GreedyModule(nn.Module):
     def __init__(self, model: Model, progress: float) -> None:
         super().__init__()
         self._model, self.output_names = model, _names(_paths(model.spec.actions.parts, "action"), [], "{}_")
-        self.output_names += ["next_memory"] if model.memory else []
-        last = [name for name, is_there in (("mask", model.has_masks), ("memory", model.memory)) if is_there]
+        self.output_names += ["next_memory"] if model.memory_size else []
+        last = [name for name, is_there in (("mask", model.has_masks), ("memory", model.memory_size)) if is_there]
         paths, reserved = _paths(space_tree(model.spec.observation_space)), ["self", *keyword.kwlist, *last]
         self.names = _names(paths, reserved + self.output_names, "observation_{}") + last
         _replace_adaptive_pools(model.encoders)
@@ -37,7 +37,7 @@ class GreedyModule(nn.Module):
     def _act(self, inputs: tuple[Tensor, ...]) -> Tensor | tuple[Tensor, ...]:
         model = self._model
         observations, masks = unflatten(model, inputs)
-        masks, carry = None if masks is None else masks != 0, inputs[-1] if model.memory else None
+        masks, carry = None if masks is None else masks != 0, inputs[-1] if model.memory_size else None
         actions, carry = model.act(model.state, observations, masks, None, self._hyper, carry)
         rows = actions[:, None] if model.spec.actions.layout.is_discrete else actions
         parts = tuple(leaves((tree_map(lambda part: _to_env(part, rows), model.spec.actions.parts), carry)))

@@ -55,9 +55,10 @@ class Policy:
 
         `stochastic` explores as the agent did when it was saved. With no mask, every action counts as legal.
         """
-        if self._model.memory:
+        if self._model.memory_size:
+            kind = f"reads {self._model.history} (network.history)" if self._model.history else "has a memory"
             raise ValueError(
-                "This policy has a memory. Call policy.start() for each episode, and act with what that returns."
+                f"This policy {kind}. Call policy.start() for each episode, and act with what that returns."
             )
         return self._act(observation, mask, stochastic, None)
 

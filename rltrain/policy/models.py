@@ -16,6 +16,7 @@ from rltrain.config.schema import Config, NetworkConfig
 from rltrain.learning.agent import Agent
 from rltrain.learning.model import Model
 from rltrain.networks.encoders import LATEST_REVISION
+from rltrain.networks.history import History
 from rltrain.networks.normalizer import Normalizer
 from rltrain.networks.unsaved import refusing_unsaved_weights
 from rltrain.specs.spaces import EnvSpec
@@ -62,7 +63,8 @@ def build_model(
     network, revision = encoder.for_constructor.factory(), origin["network_revision"]
     if "weights" not in origin and revision > 1:
         network = refusing_unsaved_weights(network)
-    return Model(spec, description["has_masks"], agent, network, normalizer(), device, encoder.has_memory, revision)
+    history, has_masks = History(spec, *encoder.history) if encoder.history else None, description["has_masks"]
+    return Model(spec, has_masks, agent, network, normalizer(), device, encoder.has_memory, revision, history)
 
 
 def restore_model(policy: dict[str, Any]) -> Model:

@@ -22,6 +22,7 @@ from rltrain.logs.trackers import Tracker
 from rltrain.policy.models import check_layout, describe_built, load_weights
 from rltrain.replay.buffer import ReplayBuffer
 from rltrain.replay.hindsight import GoalRule, goal_problem
+from rltrain.replay.history import TransitionsWithHistory
 from rltrain.run.envs import (
     EvaluationPlan,
     build_camera,
@@ -32,6 +33,7 @@ from rltrain.run.envs import (
     start_sampler,
     step_limit,
 )
+from rltrain.run.history import take_over
 from rltrain.run.initial_weights import initial_policy, load_initial_weights, warn_of_other_settings
 from rltrain.run.model import build_executor, check_device, check_sizes, new_model
 from rltrain.run.replay import build_buffer, holds_out, load_data, open_data, spec_from
@@ -43,6 +45,7 @@ from rltrain.storage.folder import RunFolder, config_file_text
 from rltrain.training.diagnosis import Diagnosis
 from rltrain.training.evaluation import BorrowedEnvs, Evaluator, FreshEnvs, ModelPlayer, own_randomness
 from rltrain.training.held_out import HeldOutScorer
+from rltrain.training.hidden_state import Finding
 from rltrain.training.learner import Learner
 from rltrain.training.loop import Trainer
 from rltrain.training.rounds import Rounds
@@ -103,6 +106,17 @@ def prepare(requested: Config, checkpoint: dict[str, Any] | None, cleanup: conte
     return replace(run, buffer=buffer, held_out=held_out, evaluation_envs=envs)
 
 
+def with_history(run: Parts, finding: Finding) -> Parts:
+    """The same envs and replay, with a new model."""
+    config = run.config.updated({"network.history": [finding.actions, finding.changes]})
+    # Seeding the new weights must leave the run's generator as it was.
+    with torch.random.fork_rng(devices=[]):
+        model = new_model(config, run.model.spec, run.model.has_masks, config.device, None)
+    assert run.core and model.history
+    run.buffer.view = TransitionsWithHistory(model.history)
+    return replace(run, config=config, model=model, description=describe_built(config, model, run.core.traits.wrappers))
+
+
 def build_trainer(
     run: Parts,
     folder: RunFolder,
@@ -110,8 +124,9 @@ def build_trainer(
     cleanup: contextlib.ExitStack,
     sweep_values: dict[str, str],
     code: dict[str, str],
+    earlier: Trainer | None = None,
 ) -> Trainer:
-    """`code` is the hash of each of the user's files."""
+    """`code` is the hash of each of the user's files. `earlier` is a trainer that has found hidden state."""
     config, model, settings = run.config, run.model, run.config.trainer
     executor = build_executor(config, model, cleanup)
     generators = {name: np.random.default_rng(derive_seed(config.seed, name)) for name in ("acting", "learning")}
@@ -129,15 +144,19 @@ def build_trainer(
         scorer = Evaluator(envs, player.at, settings.eval_episodes, step_limit(config))
     variables = {VARIABLE + name: tag for name, tag in comparison_tags(config.env.to_dict()).items()}
     record = Record(executor.ready(), model.agent.revision, code | variables)
+    rounds.tests_for_hidden_state = "network.history" in config.derived and not model.history
     if checkpoint:
         record = _restore(rounds, checkpoint, record)
+    if earlier:
+        take_over(rounds, earlier.rounds)
+        record = replace(earlier.record, execution=record.execution)
     # The data and the checkpoint are loaded by now, and either can turn hindsight off.
     if run.goal_rule and run.goal_rule.is_trusted:
         share = 100 * (config.buffer.hindsight or 0)
         log.info(
             "Hindsight is on: %.0f%% of each batch gets a goal that its episode reached (buffer.hindsight).", share
         )
-    loggers = _build_loggers(config, folder, record.logged_step, sweep_values, cleanup)
+    loggers = earlier.loggers if earlier else _build_loggers(config, folder, record.logged_step, sweep_values, cleanup)
     camera = None
     if settings.eval_video:
         with own_randomness(config.seed):

@@ -8,6 +8,7 @@ from typing import Any
 
 from rltrain.config.schema import AUTO, Config, NetworkConfig
 from rltrain.learning.model import Model
+from rltrain.networks.history import History
 from rltrain.policy.loading import read_policy
 from rltrain.policy.models import check_layout, load_weights, with_names
 from rltrain.specs.spaces import EnvSpec
@@ -57,8 +58,11 @@ def load_initial_weights(model: Model, policy: dict[str, Any]) -> None:
         if policy["env"]["id"] is None and policy["has_names"] and policy["spec_hash"] != model.spec.hash:
             hint = " If that run had no env, train it again with this one named, so that it gets the env's spaces."
         check_layout(EnvSpec.from_json(policy["spec"]), model.spec, "The saved run")
-        if NetworkConfig.from_dict("network", policy["config"]["network"]).has_memory != bool(model.memory_size):
+        network = NetworkConfig.from_dict("network", policy["config"]["network"])
+        if network.has_memory != bool(model.memory):
             raise CheckpointError("network.memory must be as it was in the saved run.")
+        if (network.history and History(model.spec, *network.history).size) != (model.history and model.history.size):
+            raise CheckpointError("network.history must be as it was in the saved run.")
         saved_agent = policy["config"]["agent"]["_target_"].rpartition(".")[2]
         if saved_agent != type(model.agent).__name__:
             hint = f" They are of {saved_agent}, and this run trains {type(model.agent).__name__}."

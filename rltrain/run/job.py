@@ -103,7 +103,7 @@ class _Runner:
         load_libraries()
         from rltrain.config.parsing import parse
         from rltrain.run.announcements import announce, conclude
-        from rltrain.run.assembly import build_trainer, prepare
+        from rltrain.run.assembly import build_trainer, prepare, with_history
 
         typed = typed_values(job.overrides)
         # A sweep has checked the typed keys already, and warned of any that have no effect.
@@ -139,6 +139,16 @@ class _Runner:
             trainer.set_task(watch)
             self._trainer = trainer
             trainer.train(self.stop)
+            if finding := trainer.rounds.hidden_state:
+                trainer.rounds.source.close()
+                run = with_history(run, finding)
+                trainer = build_trainer(run, folder, None, cleanup, {}, code, earlier=trainer)
+                folder.write_config(run.config.to_dict())
+                # A best policy from the warm-up is untrained, and does not fit the new model.
+                folder.checkpoints.best.unlink(missing_ok=True)
+                trainer.set_task(watch)
+                self._trainer = trainer
+                trainer.train(self.stop)
             if not trainer.is_finished:
                 raise Stopped(self.stop.signal)
             summary = trainer.summary()

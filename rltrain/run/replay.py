@@ -22,6 +22,7 @@ from rltrain.logs.progress import ProgressDisplay
 from rltrain.replay.buffer import ReplayBuffer, load_kernels
 from rltrain.replay.device import DeviceReplay
 from rltrain.replay.hindsight import GoalRule
+from rltrain.replay.history import TransitionsWithHistory
 from rltrain.replay.mixed import MixedReplay
 from rltrain.replay.ring import bytes_per_row
 from rltrain.specs.spaces import EnvSpec
@@ -51,7 +52,9 @@ def build_buffer(config: Config, model: Model, rule: GoalRule | None, may_use_de
         buffer.memory_size = model.memory_size
         return buffer
     if isinstance(buffer, ReplayBuffer):
-        buffer.compose(model.memory_size, rule)
+        buffer.compose(model.memory_size if model.memory else 0, rule)
+    if model.history:
+        buffer.view = TransitionsWithHistory(model.history)
     load_kernels()
     is_on_device = may_use_device and not rule and _goes_on_device(config, model.spec)
     return DeviceReplay(buffer, model.device) if is_on_device else buffer

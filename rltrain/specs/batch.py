@@ -15,6 +15,7 @@ from rltrain.utils.trees import Array, Tree, leaves, tree_map
 
 MEMORIES = "memories"
 """The column with what a recurrent policy remembered before each step."""
+NEXT_MEMORIES = "next_memories"
 FIRST_LOGGED_INDEX = -2
 """A data set's transitions count down from here. On a GPU, -1 stands for no transition."""
 

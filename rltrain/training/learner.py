@@ -12,6 +12,7 @@ from rltrain.config.schema import TrainerSettings
 from rltrain.inspection.digests import changed_names
 from rltrain.learning.model import Model
 from rltrain.replay.device import DeviceReplay
+from rltrain.replay.history import newest_steps
 from rltrain.specs.batch import TransitionBatch
 from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.training.updater import Updater
@@ -39,6 +40,17 @@ class Learner:
         # Before the updates, or the first round's would fit values to unscaled rewards.
         model.normalizer.observe_rewards(model.state["normalizer"], block, model.agent.gamma, self.buffer.reward_clip)
         self.buffer.add_block(block)
+
+    def observe_states(self, block: TrajectoryBlock) -> None:
+        """Updates the normaliser with the round that was stored last."""
+        model = self._model
+        if model.history:
+            counts = np.zeros(self.buffer.num_envs, np.int64)
+            counts[block.envs] = np.sum(~block.dropped[: block.length], axis=0)
+            if not counts.any():
+                return
+            block = newest_steps(self.buffer.ring, model.history, counts)
+        model.normalizer.observe_states(model.state["normalizer"], block)
 
     def updates_due(self, env_steps: int, data_updates: int) -> int:
         if self.is_on_policy:

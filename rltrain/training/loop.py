@@ -31,11 +31,11 @@ class Trainer:
         model_description: dict[str, Any],
         camera: Camera | None,
     ) -> None:
-        self.record, self._rounds, self._schedule = record, rounds, rounds.schedule
+        self.record, self.rounds, self._schedule = record, rounds, rounds.schedule
         self._folder, self._config, self._camera = folder, config, camera
         self._scores = Scoreboard(rounds, scorer, record, folder.checkpoints, model_description)
         self._curves = JsonLinesLogger(folder.path, record.logged_step + 1)
-        self._loggers, self._display = [self._curves, *loggers], ProgressDisplay()
+        self.loggers, self._display = loggers, ProgressDisplay()
         self._seconds = {"evaluate": 0.0, "checkpoint": 0.0}
         self._counted_at = self._show_at = time.perf_counter()
         self._last_timing = self._schedule.step(), record.train_seconds
@@ -47,13 +47,13 @@ class Trainer:
             self._save()
 
     def train(self, stop: StopRequest) -> None:
-        """Returns once the run has finished or was asked to stop, and is saved."""
-        rounds, schedule, pause = self._rounds, self._schedule, stop.is_set
+        """Returns once the run has finished, was asked to stop or has found hidden state, and is saved."""
+        rounds, schedule, pause = self.rounds, self._schedule, stop.is_set
         pause_collecting = (lambda: pause() or self._is_evaluation_due()) if self._scores.borrowed_envs else pause
         # No log or evaluation is due before this step, so most rounds can skip those checks.
         quiet_until = 0.0
         with self._display, contextlib.closing(self._curves):
-            while not (self.is_finished or pause()):
+            while not (self.is_finished or pause() or rounds.hidden_state):
                 if schedule.step() >= min(quiet_until, schedule.stop.length):
                     if self._is_evaluation_due() or (rounds.phase == "between" and schedule.step() >= self._next_log()):
                         self._report_or_save(stop)
@@ -81,7 +81,7 @@ class Trainer:
         return is_scored and self._schedule.stop.is_met(step, record.eval_return)
 
     def summary(self) -> dict[str, Any]:
-        rounds, counts = self._rounds, self._rounds.source.counts()
+        rounds, counts = self.rounds, self.rounds.source.counts()
         self._count_training_time()
         doubts = rounds.learner.executor.updates_in_doubt
         return {
@@ -103,7 +103,7 @@ class Trainer:
 
     def _is_evaluation_due(self) -> bool:
         """An evaluation waits for the round's end. One that borrows the training envs waits for an episode's end."""
-        step, phase, borrowed = self._schedule.step(), self._rounds.phase, self._scores.borrowed_envs
+        step, phase, borrowed = self._schedule.step(), self.rounds.phase, self._scores.borrowed_envs
         if self.record.is_score_stale:
             return True
         if step >= self._schedule.stop.length:
@@ -126,7 +126,7 @@ class Trainer:
                 raise
 
     def _report(self, stop: StopRequest) -> None:
-        step, record, rounds, scalars = self._schedule.step(), self.record, self._rounds, {}
+        step, record, rounds, scalars = self._schedule.step(), self.record, self.rounds, {}
         rounds.check_finite()
         # A score that is the training return needs the latest episodes. Otherwise they wait, in case of a pause.
         training = rounds.drain_scalars() if self._scores.source == "training" else None
@@ -136,7 +136,7 @@ class Trainer:
             scalars = as_scalars(scores)
         scalars |= (training or rounds.drain_scalars()) | self._drain_times()
         finite = {tag: value for tag, value in scalars.items() if math.isfinite(value)}
-        for logger in self._loggers:
+        for logger in (self._curves, *self.loggers):
             logger.log(step, finite)
         record.logged_step, record.train_return = step, scalars.get("train/return", record.train_return)
         if record.evaluated_step == step:
@@ -147,14 +147,14 @@ class Trainer:
         started = self._count_training_time()
         if (scores := self._scores.evaluate(stop.is_set)) and self._camera:
             gif = self._camera.record(stop.is_set)
-            for log_gif in filter(None, (getattr(logger, "log_gif", None) for logger in self._loggers)):
+            for log_gif in filter(None, (getattr(logger, "log_gif", None) for logger in self.loggers)):
                 log_gif(self._schedule.step(), "eval/video", gif)
         self._counted_at = time.perf_counter()
         self._seconds["evaluate"] += self._counted_at - started
         return scores
 
     def _show(self, is_evaluation: bool = False) -> None:
-        schedule, record, updates = self._schedule, self.record, self._rounds.updates
+        schedule, record, updates = self._schedule, self.record, self.rounds.updates
         scores = {
             "return": record.train_return,
             "eval": record.eval_return if self._scores.source == "evaluation" else None,
@@ -167,7 +167,7 @@ class Trainer:
         self._show_at = time.perf_counter() + _DISPLAY_SECONDS
 
     def _save(self) -> None:
-        rounds, period = self._rounds, self._schedule.checkpoints
+        rounds, period = self.rounds, self._schedule.checkpoints
         rounds.check_finite()
         started = self._count_training_time()
         # Curves reach the disk first, so that a checkpoint never claims more than they hold.
@@ -192,7 +192,7 @@ class Trainer:
         (steps, training), self._last_timing = (a - b for a, b in zip(now, self._last_timing, strict=True)), now
         scalars = {"time/steps_per_second": steps / training, "time/train_seconds": self.record.train_seconds}
         elapsed = training + self._seconds["evaluate"]
-        for seconds in (self._rounds.seconds, self._rounds.learner.seconds, self._seconds):
+        for seconds in (self.rounds.seconds, self.rounds.learner.seconds, self._seconds):
             scalars |= {f"time/share_{name}": spent / elapsed for name, spent in seconds.items()}
             seconds.update(dict.fromkeys(seconds, 0.0))
         return scalars

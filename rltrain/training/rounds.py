@@ -10,6 +10,7 @@ import torch
 
 from rltrain.learning.model import Model
 from rltrain.training.diagnosis import Diagnosis
+from rltrain.training.hidden_state import Finding, find_hidden_state
 from rltrain.training.learner import Learner
 from rltrain.training.played import episode_means
 from rltrain.training.schedule import Schedule
@@ -41,6 +42,9 @@ class Rounds:
         self.diagnosis, self._generators, self._score, self._discount = diagnosis, generators, score, discount
         self.phase: Literal["between", "collecting", "learning"] = "between"
         self.seconds, self.last_step = {"collect": 0.0, "store": 0.0}, math.inf
+        self.tests_for_hidden_state = False
+        self.hidden_state: Finding | None = None
+        """Once it is set, this model is to be replaced by one with history, before its first update."""
 
     @property
     def updates(self) -> int:
@@ -134,12 +138,19 @@ class Rounds:
             is_pretrained = self.learner.updates or self.diagnosis.has_initial_weights
             self.diagnosis.random_episodes = 0 if is_pretrained else self.source.counts()["episodes"]
         for _ in range(self.learner.updates_due(self.source.env_steps, self.schedule.data_updates)):
-            if pause():
+            if pause() or (self.tests_for_hidden_state and self._finds_hidden_state()):
                 return
             self.learner.update(progress)
         # After the updates, so that an on-policy agent learns under the statistics that it acted with.
-        self.model.normalizer.observe_states(self.model.state["normalizer"], self.source.block)
+        self.learner.observe_states(self.source.block)
         self.phase = "between"
+
+    def _finds_hidden_state(self) -> bool:
+        """The test depends on replay alone, so a run that is resumed before its first update decides the same."""
+        self.tests_for_hidden_state = False
+        if not self.updates:
+            self.hidden_state = find_hidden_state(self.learner.buffer.ring, self.model.spec)
+        return self.hidden_state is not None
 
     def _diverged(self) -> DivergedError:
         where = f"step {self.source.env_steps}" if self.source.env_steps else f"update {self.updates}"

@@ -69,6 +69,9 @@ class ExperienceSource:
         """Returns the reasons, if any, why it will not go on exactly as it would have."""
         return []
 
+    def close(self) -> None:
+        """Ends any processes of its own."""
+
 
 class LocalSource(ExperienceSource):
     """Its sampler is in this process."""
@@ -133,7 +136,8 @@ class LocalSource(ExperienceSource):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> list[str]:
-        reasons = self._sampler.load_state_dict(state)
+        """With no `core` in the state, the envs go on from where they are."""
+        reasons = self._sampler.load_state_dict(state) if "core" in state else []
         self.env_steps = self._core.env_steps
         if self._has_memory:
             self._actor.next_memories[:] = state["memories"]

@@ -93,6 +93,18 @@ def test_a_local_ray_trains_a_memory_holds_the_pace_and_leaves_nothing_behind(is
     wait_for(lambda: not island.processes(), 20)
 
 
+def test_actors_are_replaced_by_ones_with_history_once_the_warm_up_shows_dead_time(island):
+    shutil.copy(USER / "dead_time.py", ".")
+    overrides = (
+        "agent=auto env=gym env.id=dead_time:Pipe sampler=ray sampler.num_workers=1 trainer.learning_starts=600 "
+        "buffer.capacity=800 trainer.total_steps=800 trainer.eval_every=null"
+    )
+    assert "the inputs gain the last 3 actions" in finished(
+        island.rltrain(*tiny(overrides.split()), "hydra.run.dir=run")
+    )
+    assert (summary()["env_steps"], summary()["updates"]) == (800, 50)
+
+
 def test_each_actor_explores_at_its_own_rate():
     from rltrain.distributed.source import spread_exploration
 

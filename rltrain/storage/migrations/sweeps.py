@@ -16,6 +16,9 @@ def migrate_manifest(saved: dict[str, Any]) -> dict[str, Any]:
     launcher, search, jobs = saved.get("launcher", {}), saved.get("search"), saved["jobs"]
     for job in jobs:
         job["config"] = migrate_config(job["config"], saved["format"])
+        if "hold_steps" in job["config"]["agent"]:
+            # The same command must find this job again. A run that has begun still keeps the inputs that it has.
+            job["config"]["network"].setdefault("history", "auto")
         job.setdefault("command", ["rltrain", *job["overrides"]])
     if launcher.get("_target_") == _FUSED:
         launcher = {"_target_": _BASIC}
