@@ -1,10 +1,11 @@
-"""Says why a run may not be learning, once for each cause, with the override that helps."""
+"""Watches a run: warns once of each problem that shows during training, and keeps the scores for the closing advice."""
 
 import logging
 import math
 import statistics
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,9 @@ from rltrain.sampler.episodes import Episode
 from rltrain.specs.batch import TransitionBatch
 from rltrain.specs.spaces import leaf_name, space_tree
 from rltrain.specs.trajectory import TrajectoryBlock
+from rltrain.training.advice import Evidence, closing_advice
+from rltrain.training.recent_steps import recent_steps
+from rltrain.training.verdicts import Score
 from rltrain.utils.numbers import significant
 from rltrain.utils.trees import Array, descend, walk
 
@@ -24,7 +28,7 @@ log = logging.getLogger(__name__)
 _LARGE, _SMALL, _ROUNDED_ZERO = 50.0, 1e-3, 1e-14
 _FAR_PAST_BOUNDS = 2.0
 """As a multiple of the distance between the bounds."""
-_RECENT_EPISODES = 20
+_RECENT_EPISODES, _KEPT_EPISODES = 20, 1024
 # A run with fewer updates is a smoke test, of which no learning is expected.
 _LEAST_UPDATES = 64
 # Rewards that never vary are reported after this much of the run, and one episode or this many steps.
@@ -35,12 +39,29 @@ _WARNINGS = {
     "rewards": "Rewards reach a size of %.3g, far from 1. Add normalizer.rewards=true, or use agent=auto.",
     "values": "Values average %s, though these rewards allow only %s to %s. Try %s, or network.layer_norm=true.",
     "signal": "Rewards never vary: each so far was %g, so there is nothing to learn from. Check the env's reward, or "
-    "explore for longer with a higher trainer.total_steps.",
-    "score": "The final score, %s, is %s better than the %s of random play at the start. %s",
+    "make it easier to find.",
     "bounds": "%s holds %.3g, far outside its space %s. Check its units, or the space.",
     "inputs": "%s has inputs of size %.3g, far from 1, and is not normalised. Add normalizer.observations=true, or use "
     "agent=auto.",
 }
+
+
+@dataclass
+class TrainingCurve:
+    """Evenly spaced episodes of the whole run, in bounded memory."""
+
+    points: list[tuple[int, float]] = field(default_factory=list)
+    """The steps of all episodes up to the end of this one, and its return."""
+    episodes: int = 0
+    steps: int = 0
+    stride: int = 1
+
+    def add(self, episode: Episode) -> None:
+        self.episodes, self.steps = self.episodes + 1, self.steps + episode.length
+        if self.episodes % self.stride == 0:
+            self.points.append((self.steps, episode.score))
+            if len(self.points) == _KEPT_EPISODES:
+                self.points, self.stride = self.points[1::2], 2 * self.stride
 
 
 class Diagnosis:
@@ -51,6 +72,7 @@ class Diagnosis:
         """The lowest and the highest so far."""
         self._first_scores: list[float] = []
         self._recent_scores: deque[float] = deque(maxlen=_RECENT_EPISODES)
+        self._curve, self._evaluations = TrainingCurve(), list[Score]()
         self.random_episodes = math.inf
         """How many episodes of random play ended before the first update."""
 
@@ -66,9 +88,18 @@ class Diagnosis:
         scores = [episode.score for episode in episodes]
         self._first_scores += scores[: int(min(len(scores), max(0, self.random_episodes - len(self._first_scores))))]
         self._recent_scores += scores
+        for episode in episodes:
+            self._curve.add(episode)
         _widen(self._scores, scores)
         if self._scores == [0, 0] and any(episode.other_score for episode in episodes):
             self._warn("wrappers")
+
+    def observe_evaluation(self, step: int, figures: dict[str, Any]) -> None:
+        # An evaluation is repeated at the same step if the task has changed.
+        if self._evaluations and self._evaluations[-1].step == step:
+            self._evaluations.pop()
+        score = Score.summarised(step, figures["return_mean"], figures["return_std"], figures["episodes"])
+        self._evaluations.append(score)
 
     def check_learning(self, buffer: Any, batch: TransitionBatch | None, scalars: dict[str, float]) -> None:
         """`batch` and `scalars` are what the learner gave for a line of the curves."""
@@ -108,30 +139,39 @@ class Diagnosis:
         if is_due and is_constant and not self.has_initial_weights:
             self._warn("signal", self._rewards[0] + 0.0)
 
-    def check_final_score(self, updates: int, score: float | None) -> None:
-        scores, is_explained = self._first_scores, self._warned & {"signal", "wrappers"}
-        if score is None or not scores or updates < _LEAST_UPDATES or is_explained or self._model.spec.is_game:
+    def advise(
+        self, updates: int, buffer: Any, last_round: TrajectoryBlock | None, task_since: int, evaluates_alike: bool
+    ) -> None:
+        """Gives the closing advice. An offline run has no `last_round`. Scores before `task_since` are of another task."""
+        if updates < _LEAST_UPDATES or "wrappers" in self._warned:
             return
-        random = statistics.fmean(scores)
-        error = statistics.stdev(scores) / math.sqrt(len(scores)) if len(scores) > 1 else 0.0
-        if score > random + error:
-            return
-        advice = "Try a higher trainer.total_steps" + ("." if self._model.agent.auto_keys else ", or agent=auto.")
-        if (recent := self.recent_score) is not None and recent > random + 3 * error:
-            advice = (
-                f"While exploring it scores {significant(recent)}, so acting greedily may trap it: see "
-                "rltrain eval --stochastic, and trainer.eval_stochastic=true."
-            )
-        self._warn("score", significant(score), "no" if score <= random else "not clearly", significant(random), advice)
+        # In self-play, the training returns say nothing about strength.
+        spec, is_game = self._model.spec, self._model.spec.is_game
+        evidence = Evidence(
+            spec=spec,
+            random=[] if is_game else self._first_scores,
+            episodes=[] if is_game else [Score(*point) for point in self._curve.points],
+            evaluations=[score for score in self._evaluations if score.step >= task_since],
+            steps=recent_steps(spec, buffer, last_round) if last_round and not is_game else None,
+            evaluates_alike=evaluates_alike,
+            is_default_agent=bool(self._model.agent.auto_keys),
+            budget_key="trainer.total_steps" if last_round else "data.updates",
+        )
+        is_warning, sentences = closing_advice(evidence)
+        if sentences:
+            log.log(logging.WARNING if is_warning else logging.INFO, "%s", "\n".join(sentences))
 
     def state_dict(self) -> dict[str, Any]:
         ranges = {"rewards": self._rewards, "scores": self._scores, "random_episodes": self.random_episodes}
-        return ranges | {"first": self._first_scores, "recent": list(self._recent_scores), "warned": list(self._warned)}
+        curves = {"curve": asdict(self._curve), "evaluations": list(map(list, self._evaluations))}
+        scores = {"first": self._first_scores, "recent": list(self._recent_scores)}
+        return ranges | curves | scores | {"warned": list(self._warned)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._rewards, self._scores, self.random_episodes = state["rewards"], state["scores"], state["random_episodes"]
         self._first_scores, self._warned = state["first"], set(state["warned"])
         self._recent_scores += state["recent"]
+        self._curve, self._evaluations = TrainingCurve(**state["curve"]), list(map(Score._make, state["evaluations"]))
 
     def _check_bounds(self, name: str, values: Array, space: Box) -> None:
         low, high = space.low.astype(np.float64), space.high.astype(np.float64)

@@ -70,8 +70,9 @@ class Trainer:
                     raise
             if self.is_finished:
                 rounds.learner.executor.check_last_updates()
-                rounds.diagnosis.check_final_score(rounds.updates, self.record.eval_return)
             self._save()
+            if self.is_finished:
+                self._advise(rounds)
 
     @property
     def is_finished(self) -> bool:
@@ -94,6 +95,13 @@ class Trainer:
             "env_restarts": counts["env_restarts"],
             "engine_faults": counts["engine_faults"],
         } | ({"updates_in_doubt": doubts} if doubts else {})
+
+    def _advise(self, rounds: Rounds) -> None:
+        """A run that stopped early has reached its target, and needs no advice."""
+        if self._schedule.step() >= self._schedule.stop.length:
+            is_alike = not (self._config["env"].get("eval_kwargs") or self.record.eval_episodes_cut)
+            last_round = rounds.source.block if rounds.source.env_steps else None
+            rounds.diagnosis.advise(rounds.updates, rounds.learner.buffer, last_round, self.record.task_since, is_alike)
 
     def _next_log(self) -> float:
         return self._schedule.logs.due_after(self.record.logged_step)

@@ -115,6 +115,8 @@ class Scoreboard:
         if scores:
             record.evaluated_step, record.is_score_stale, self._has_scored = schedule.step(), False, True
             record.set_scores(scores)
+            if self._evaluator:
+                self._rounds.diagnosis.observe_evaluation(record.evaluated_step, scores)
             if self._evaluator and ((best := self._best()) is None or scores["return_mean"] >= best):
                 self._save_best(self.policy())
         return scores

@@ -1,5 +1,6 @@
 import pytest
 
+from rltrain.storage.checkpoints import Checkpoints
 from rltrain.utils.numbers import significant
 
 LONGER = "trainer.total_steps=400 trainer.eval_every=null trainer.eval_episodes=10"
@@ -17,8 +18,12 @@ LEARNS = f"{LONGER} agent.lr=1e-2 agent.gamma=0.5"
             "env.id=rigs:Sensors +env.kwargs={size:1e-5,pay:1e4}",
             ["inputs of size 1e-05", "Rewards reach a size of 1e+04, far from 1. Add normalizer.rewards=true"],
         ),
-        (f"env.id=rigs:Free {LONGER}", ["Rewards never vary: each so far was 0"]),
-        (f"env.id=rigs:Sensors +env.kwargs.size=0 {LONGER}", ["is no better than the"]),
+        (f"env.id=rigs:Free {LONGER}", ["Rewards never vary: each so far was 0", "No reward was seen"]),
+        (f"env.id=rigs:Sensors +env.kwargs.size=0 {LONGER}", ["better than the", "The observation never changed"]),
+        (
+            f"agent=ppo sampler.steps_per_collect=100 buffer.epochs=3 env.id=rigs:Free {LONGER}",
+            ["Rewards never vary", "No reward was seen: all of the last 200 steps paid 0"],
+        ),
         ("env.id=rigs:Free env.wrappers=[rigs.Pays] trainer.total_steps=40", ["add env.score=outer"]),
     ],
 )
@@ -32,6 +37,18 @@ def test_each_cause_is_named_once(train, overrides, warnings):
 )
 def test_a_run_that_learns_gets_no_warning(train, overrides):
     assert train(overrides, LEARNS).err == ""
+
+
+def test_a_resumed_run_gives_the_same_advice(train, stopping_after):
+    overrides = "env.id=rigs:Sensors +env.kwargs.size=0 trainer.total_steps=400"
+    whole = train(overrides)
+    with stopping_after(280):
+        first = train(overrides, folder="halves")
+    assert 200 < first.summary["env_steps"] < 400
+    second = train(overrides, folder="halves")
+    assert second.err == whole.err != ""
+    kept = [Checkpoints(run.folder).load_latest()["training"]["diagnosis"] for run in (whole, second)]
+    assert kept[0] == kept[1] and len(kept[0]["evaluations"]) == 4
 
 
 def test_the_curves_have_the_learning_rate_and_the_unweighted_error(train):

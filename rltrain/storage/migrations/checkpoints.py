@@ -72,6 +72,7 @@ def _from_format_2(parts: dict[str, Any], task: dict[str, Any]) -> None:
         parts["record"]["task"] = task
     if training := parts.get("training"):
         training["checks"] = None
+        training["diagnosis"] |= {"curve": {}, "evaluations": []}
         # The digests of the envs' state were of another kind, and cannot be compared.
         for state in training["sampler"].get("core", {}).get("envs", {}).values():
             state["salt"] = None
