@@ -68,8 +68,8 @@ def closing_advice(run: Evidence) -> Advice:
             f"The score fell from {significant(best.mean)} to {significant(run.evaluations[-1].mean)}. The best policy "
             "is kept: use it with --best, or load_policy(RUN, best=True). A lower agent.lr may prevent such a fall."
         )
-    if problems and run.steps:
-        problems += likely_causes(run.steps, run.spec)
+    if (problems or notes) and run.steps:
+        notes += likely_causes(run.steps, run.spec)
     # One episode with a penalty gives the mean a standard error of that penalty divided by the number of episodes.
     elif run.steps and final and (penalties := huge_penalties(run.steps, at_most=2 * final.error * final.episodes)):
         problems.append(penalties)
@@ -78,7 +78,7 @@ def closing_advice(run: Evidence) -> Advice:
             f"The score was still rising at the end, from {significant(rise[0])} to {significant(rise[1])}, so train "
             f"for longer, with a higher {run.budget_key}."
         )
-    elif final and len(problems) == 1 and has_failed(final, run.random):
+    elif final and len(problems + notes) == 1 and has_failed(final, run.random):
         notes.append(
             "No likely cause was found. Check that the observation holds all that the best action depends on, and that "
             f"actions change the reward{'' if run.is_default_agent else ', or try agent=auto'}."

@@ -101,7 +101,8 @@ def test_a_few_random_episodes_fail_a_run_only_if_they_are_conclusive():
     assert not has_failed(Score(0, -1000), [0])
     assert has_failed(Score(0, 0), [0, 0])
     assert has_failed(Score(0, -900), [-200, -210, -190])
-    assert advice(-90, random=[-300, -20]).startswith("The final score may be no better than random play")
+    text = advice(-90, random=[-300, -20], **WILD)
+    assert text.startswith("The final score may be no better than random play") and "wild readings" in text
 
 
 def test_one_catastrophe_of_random_play_does_not_hide_a_lead():
