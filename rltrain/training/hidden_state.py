@@ -20,10 +20,12 @@ from rltrain.training.stepwise import Fit, linear_basis, standardised
 from rltrain.utils.trees import Array, Tree, leaves, walk
 
 _MOST_ACTIONS, _MOST_CHANGES = 16, 3
-_MOST_ROWS, _MOST_INPUTS, _LEAST_ROWS_PER_INPUT = 1500, 256, 4
+_LEAST_ROWS, _MOST_ROWS = 380, 1500
+_MOST_INPUTS, _LEAST_ROWS_PER_INPUT = 256, 4
 _SUSPECTS = 3
 _STEPS_PER_FOLD, _FOLDS = 25, 3
 _LEAST_T_STATISTIC, _LEAST_EFFECT_SIZE = 4.0, 0.2
+_LEAST_HIDDEN_SHARE = 0.35
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ def find_hidden_state(ring: Ring, spec: EnvSpec) -> Finding | None:
         return None
     history = History(spec, _MOST_ACTIONS, _MOST_CHANGES)
     steps = _Steps(newest_steps(ring, history, np.full(ring.num_envs, _MOST_ROWS // ring.num_envs + 1)), history)
-    if len(steps.present) < _LEAST_ROWS_PER_INPUT * steps.present.shape[1]:
+    if len(steps.present) < max(_LEAST_ROWS, _LEAST_ROWS_PER_INPUT * steps.present.shape[1]):
         return None
     findings = [finding for target in steps.suspects() if (finding := steps.test(target))]
     if not findings:
@@ -79,7 +81,7 @@ class _Steps:
 
     def __init__(self, block: TrajectoryBlock, history: History) -> None:
         (states, past), (next_states, next_past) = block.states, block.next_states
-        past, missing, width = past[:, 0, :-1], past[:, 0, -1:], history.inputs_per_action
+        past, missing, width = np.nan_to_num(past[:, 0, :-1]), past[:, 0, -1:], history.inputs_per_action
         now, names = _columns(history.spec, states)
         targets = np.hstack([_columns(history.spec, next_states)[0] - now, block.rewards])
         self._names = [*(f"the change in {name}" for name in names), "the reward"]
@@ -145,10 +147,14 @@ class _Trial:
         # A gain on a few rare steps has a small effect size, however large it is.
         self._effect_size = float(np.mean(before - after) / (np.std(before - after) + 1e-12))
         self._t_statistic = self._effect_size * math.sqrt(len(before))
+        # An input that the fit mostly knew already is not hidden, but only shown in a form that is hard to decode.
+        main = inputs[:, max(self._gains, key=lambda gain: gain.decrease).variable if self._gains else 0]
+        self._is_hidden = bool(np.mean((main - without.basis @ (without.basis.T @ main)) ** 2) >= _LEAST_HIDDEN_SHARE)
 
     def clears(self, bar: Bar) -> bool:
         is_large = self.error_without >= bar.least_error_without and self.error_left <= bar.most_error_left
-        return is_large and self._effect_size >= _LEAST_EFFECT_SIZE and self._t_statistic >= _LEAST_T_STATISTIC
+        is_sure = self._effect_size >= _LEAST_EFFECT_SIZE and self._t_statistic >= _LEAST_T_STATISTIC
+        return is_large and is_sure and self._is_hidden
 
     def needed_inputs(self) -> list[int]:
         """Those of the terms that removed 2% of the first error, or half of a remainder that still mattered."""

@@ -93,6 +93,7 @@ def test_a_local_ray_trains_a_memory_holds_the_pace_and_leaves_nothing_behind(is
     wait_for(lambda: not island.processes(), 20)
 
 
+@pytest.mark.slow
 def test_actors_are_replaced_by_ones_with_history_once_the_warm_up_shows_dead_time(island):
     shutil.copy(USER / "dead_time.py", ".")
     overrides = (

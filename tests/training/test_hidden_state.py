@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from dead_time import Pipe, Season, blind_pendulum
+from dead_time import Geared, Pipe, Season, blind_pendulum
 from gymnasium import spaces
 
 from rltrain import ReplayBuffer, load_policy
@@ -54,8 +54,8 @@ def test_a_hidden_velocity_calls_for_changes_in_the_observation():
 
 @pytest.mark.parametrize(
     "make_env",
-    [lambda: Pipe(0, wild=0.02), lambda: Pipe(shows_pipe=True), Season, lambda: gym.make("Acrobot-v1")],
-    ids=["wild readings", "a pipe that shows", "a season", "strong nonlinearity"],
+    [lambda: Pipe(0, wild=0.02), lambda: Pipe(shows_pipe=True), Geared, Season, lambda: gym.make("Acrobot-v1")],
+    ids=["wild readings", "a pipe that shows", "a pipe that is hard to read", "a season", "strong nonlinearity"],
 )
 def test_nothing_is_found_where_no_action_has_a_hidden_effect(make_env):
     assert found_in(make_env) is None

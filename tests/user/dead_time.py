@@ -29,6 +29,17 @@ class Pipe(gym.Env):
         return self.observe(), -abs(self.level), False, self.steps == 45, {}
 
 
+class Geared(Pipe):
+    """Its pipe shows only as a product with a random gain, which shows too."""
+
+    def __init__(self):
+        super().__init__(delay=1, useless=2)
+
+    def observe(self):
+        gain = self.np_random.choice([-1, 1]) * self.np_random.lognormal()
+        return np.float32([self.level, gain * self.pipe[0], gain])
+
+
 class Season(Pipe):
     """It also shows a slow wave whose phase is hidden, and which no action moves."""
 
