@@ -10,15 +10,15 @@ processes may run at once, on different rows or seeds.
 """
 
 import argparse
-import contextlib
 import json
 import os
 import statistics
+import subprocess
 import sys
 import time
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.extend(map(str, Path(__file__).resolve().parents[:2]))
 
 import gymnasium as gym
 import numpy as np
@@ -60,10 +60,10 @@ def random_play(row):
     return score(row, start)
 
 
-def run_auto(row, seed, folder, overrides, environment):
+def run_auto(row, seed, folder, overrides):
     """`seconds` is the processor time of the whole process and any compiler. It is unknown for a run that was resumed."""
     is_resumed, settings = (folder / "checkpoints").exists(), [*row.overrides, *NO_EVALUATION, f"seed={seed}"]
-    _, seconds = processor_seconds(train, "agent=auto", *settings, *overrides, folder=folder, **environment)
+    _, seconds = processor_seconds(train, "agent=auto", *settings, *overrides, folder=folder)
     policy = load_policy(folder)
 
     def start(_):
@@ -119,9 +119,9 @@ def references(name, label):
     return kept(RUNS / label / name / "references.json", [row.goal, row.times_rule, row.episodes], measure, row)
 
 
-def result_of(name, seed, options, environment):
+def result_of(name, seed, options):
     row, folder = ROWS[name], RUNS / options.label / name / f"seed-{seed}"
-    run = (run_peer, row, seed) if options.peer else (run_auto, row, seed, folder, options.overrides, environment)
+    run = (run_peer, row, seed) if options.peer else (run_auto, row, seed, folder, options.overrides)
     return kept(folder / "result.json", [*row.overrides, *options.overrides, options.commit, options.peer], *run)
 
 
@@ -145,7 +145,7 @@ def print_baselines(names, label):
         print_row(f"`{name}`", *map(shown, (random_play(ROWS[name]), known["rule"], known["goal"])))
 
 
-def print_scores(names, options, environment):
+def print_scores(names, options):
     print_header("Row", "Steps", "Its rule", "Goal", "Median", "Each seed", "Seconds")
     shares = {}
     for name in names:
@@ -153,7 +153,7 @@ def print_scores(names, options, environment):
             print_row(f"`{name}`", "", "", "", "Takes no `Dict` of actions", "", "")
             continue
         known, steps = references(name, options.label), ROWS[name].steps
-        results = [result_of(name, int(seed), options, environment) for seed in options.seeds.split(",")]
+        results = [result_of(name, int(seed), options) for seed in options.seeds.split(",")]
         scores, seconds = ([each[key] for each in results if each[key] is not None] for key in ("score", "seconds"))
         median = statistics.median(scores)
         print_row(
@@ -197,9 +197,13 @@ def main():
     torch.set_num_threads(1)
     if options.baselines:
         print_baselines(names, options.label)
-        return
-    with checkout(options.commit) if options.commit else contextlib.nullcontext({}) as environment:
-        print_scores(names, options, environment)
+    elif options.commit and os.environ.get("SUITE_COMMIT") != options.commit:
+        # That commit's own code scores its policies too, since no migration covers an unreleased format.
+        with checkout(options.commit) as environment:
+            environment |= {"SUITE_COMMIT": options.commit}
+            sys.exit(subprocess.run([sys.executable, *sys.argv], env=os.environ | environment).returncode)
+    else:
+        print_scores(names, options)
 
 
 if __name__ == "__main__":
