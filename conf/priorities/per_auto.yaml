@@ -2,4 +2,5 @@
 buffer:
   per:
     alpha: auto
+    relative_floor: auto
     normalize: batch

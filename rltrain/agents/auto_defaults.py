@@ -8,7 +8,8 @@ KEYS = (
     *("agent.shrink", "agent.hold_steps", "agent.explore_start", "agent.explore_middle", "agent.imitation"),
     *("agent.gamma", "agent.lr", "agent.pessimistic_fraction", "agent.actor_every_updates"),
     *("network.hidden", "network.activation", "network.layer_norm"),
-    *("buffer.capacity", "buffer.n_step", "buffer.hindsight", "buffer.per.alpha"),
+    *("buffer.capacity", "buffer.n_step", "buffer.hindsight"),
+    *("buffer.per.alpha", "buffer.per.relative_floor"),
     *("trainer.learning_starts", "trainer.updates_per_step"),
 )
 _MOST_REPLAY_BYTES = 4 * 10**9
@@ -34,14 +35,15 @@ def settings_for(spec: EnvSpec, total_steps: int, has_data: bool = False) -> dic
         "network.layer_norm": True,
         "buffer.capacity": replay_capacity(total_steps, space_bytes(spec.observation_space)),
         "buffer.n_step": n_step(spec),
-        "buffer.per.alpha": 0.5,
+        "buffer.per.alpha": 1.0,
+        "buffer.per.relative_floor": 2.0,
         "buffer.hindsight": 0.8 if spec.has_goals else None,
         "trainer.learning_starts": min(total_steps // 20, 5000),
         "trainer.updates_per_step": updates_per_step(total_steps, dims),
     }
     if dims >= _COUPLED_DIMS:
         # Interactions between dimensions need a larger network, and updates with less noise.
-        settings |= {"network.hidden": [128, 128, 128], "agent.lr": 1e-3, "buffer.per.alpha": 0.2}
+        settings |= {"network.hidden": [128, 128, 128], "agent.lr": 1e-3}
         settings["agent.pessimistic_fraction"] = 0.25
     if dims >= _LOCOMOTION_DIMS and not has_data:
         # A regularised learner keeps the first gait that it finds. With fewer dimensions, these settings diverge late.

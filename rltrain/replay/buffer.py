@@ -28,7 +28,7 @@ class ReplayBuffer:
     A transition can be drawn once its n-step return is complete. With `frame_stack=k`, observations are
     stacks of k frames on their first axis, oldest first, and each frame is stored once. `reward_clip`
     bounds each step's reward as it is sampled. `min_priority` is a floor under priorities, as in LAP.
-    A `priority` rule takes the place of the absolute TD error.
+    A `priority` rule takes the place of the absolute TD error, and of `per`'s relative floor.
     """
 
     is_on_policy = False
@@ -209,6 +209,8 @@ class ReplayBuffer:
             )
             # A rule's priorities stand as they are, except that none is so small as never to be drawn again.
             epsilon, floor = 0.0, epsilon
+        elif self.sampler.relative_floor and len(td_errors) and np.isfinite(td_errors).all():
+            td_errors, epsilon, floor = self.sampler.relative(np.abs(td_errors, dtype=np.float64)), 0.0, 1.0
         indices, td_errors = self.view.share_errors(indices, td_errors)
         self.sampler.update(self.ring.steps, indices, td_errors, epsilon, floor)
 

@@ -124,6 +124,8 @@ class DeviceReplay:
         rule = self._host.priority or Lap(0, self._sampler.epsilon)
         slots, td_errors = indices % self._size, td_errors.view(-1).double().abs()
         is_sound = td_errors.isfinite().all()
+        if self._sampler.relative_floor and not self._host.priority:
+            rule, td_errors = Lap(1), self._sampler.relative(td_errors)
         is_current = (self._step_table[slots, INDEX] == indices) & (leaves.view(-1)[slots] > 0)
         powers = torch.where(is_current & is_sound, rule(None, td_errors) ** self._sampler.alpha, 0)
         return {

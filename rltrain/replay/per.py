@@ -31,6 +31,10 @@ class PerConfig:
 
     Its weight is (smallest probability / its probability) ** beta. Beta goes linearly from `beta_0` to
     `beta_final` over `n_opts_final` priority updates.
+
+    With a `relative_floor` of k, p = max(|TD error| / (k * the batch's mean |TD error| + `epsilon`), 1). This is LAP's
+    floor (Fujimoto et al. 2020) in units of the typical error: ordinary transitions are drawn uniformly, so that none
+    is starved by a stale priority, and only errors that stand out are drawn more often.
     """
 
     alpha: Fraction = 0.6
@@ -39,6 +43,7 @@ class PerConfig:
     n_opts_final: Count = 500_000
     normalize: WeightNormalizer = WeightNormalizer.ALL
     epsilon: Positive = 1e-6
+    relative_floor: NonNegative = 0.0
 
     def __post_init__(self) -> None:
         for field in fields(self):

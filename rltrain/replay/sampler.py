@@ -1,15 +1,18 @@
 """Decides which of the ring's slots are drawn. `kernels` describes the layout of its sum tree."""
 
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from torch import Tensor
 
 from rltrain.replay import kernels
 from rltrain.replay.kernels import WIDTH
 from rltrain.replay.per import PerConfig, WeightNormalizer
 from rltrain.utils.errors import DivergedError
 from rltrain.utils.trees import Array
+
+Sizes = TypeVar("Sizes", Array, Tensor)
 
 _UNIFORM = PerConfig(alpha=0, beta_0=0, beta_final=0, epsilon=1)
 
@@ -20,6 +23,7 @@ class PrioritySampler:
     def __init__(self, size: int, per: PerConfig | None, seed: int | None) -> None:
         per = per or _UNIFORM
         self.alpha, self.epsilon, self.beta = per.alpha, per.epsilon, per.beta
+        self.relative_floor = per.relative_floor
         self.weighs_in_batch = per.normalize is WeightNormalizer.BATCH
         self.random = np.random.default_rng(seed)
         self.updates = 0
@@ -54,6 +58,10 @@ class PrioritySampler:
             kernels.repair(self.sums, self._minima, self._levels, slots, count)
         self.largest = max(self.largest, largest)
         self.updates += 1
+
+    def relative(self, sizes: Sizes) -> Sizes:
+        """A batch's absolute errors, as multiples of the relative floor."""
+        return sizes / (self.relative_floor / len(sizes) * sizes.sum() + self.epsilon)
 
     def repair(self, slots: Array, count: int) -> None:
         """Call after changing the leaves `slots[:count]`."""

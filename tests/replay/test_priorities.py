@@ -142,6 +142,12 @@ def test_lap_has_a_floor_and_no_weights(every_replay):
     assert weights(buffer) == [1, 1, 1]
 
 
+@pytest.mark.parametrize("unit", [1e-4, 1e4])
+def test_a_relative_floor_raises_only_errors_that_stand_out(every_replay, unit):
+    buffer = holding([unit * error for error in (0, 1, -2, 0, 1, 0, 0, -12)], relative_floor=2)
+    assert frequencies(buffer) == pytest.approx([0.1] * 7 + [0.3], abs=0.01)
+
+
 def test_per_config_is_frozen_comparable_and_survives_yaml():
     per = PerConfig(n_opts_final=1e6, normalize="Batch")
     assert per == PerConfig(**yaml.safe_load(yaml.safe_dump(per.to_dict()))) != PerConfig()
