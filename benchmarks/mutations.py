@@ -42,7 +42,7 @@ BREAKS = [
     ("iql: the lower expectile", "learning/losses.py", "errors > 0, expectile", "errors < 0, expectile", OFFLINE),
     ("hindsight: the old goal's end stands", "replay/hindsight.py", "ends[ended] |= ~old_ends", "ends[ended] = True", ORACLE),
     ("hindsight: the old n-step return's last state", "replay/hindsight.py", "frames[len(arrays.indices) + rows] = last_frames", "pass", ORACLE),
-    ("rules: the target critic selects", "learning/rules.py", "q_selector.advantages", "q.advantages", RULES),
+    ("rules: the target critic selects", "learning/rules.py", "greedy(layout, q_selector,", "greedy(layout, q,", RULES),
     ("rules: errors count alike", "learning/rules.py", "importance / (scale + _LEAST_ERROR_SCALE)", "importance", RULES),
     ("rules: the memory gets one loss of two", "learning/recurrent.py", "sum(gradients[1:], gradients[0])", "gradients[0]", MEMORY),
     ("SAC takes the higher critic", "agents/sac.py", ".amin(", ".amax(", BY_HAND),

@@ -101,6 +101,7 @@ GROUPS = {
         "small_bytes": messy("SmallBytes", 3000, 0.98),
         "warehouse": messy("Warehouse", 75_000, 0.8, episodes=5),
         "queue": messy("Queue", 50_000, 0.97),
+        "machining": Row("benchmarks.envs.coordination:Machining", 50_000, None, 50, 0.95, own_rule),
     },
     "held_out": {
         "governor": held_out("Governor", 20_000, 1.05),

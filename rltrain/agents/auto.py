@@ -62,7 +62,7 @@ class Auto(Agent):
 
     def build(self) -> State:
         space, dims = self.observation_space, self.layout.continuous_dims
-        self.critics = Network(FactoredCritics(self.network, space, self.layout, count=2 if dims else 1))
+        self.critics = Network(FactoredCritics(self.network, space, self.layout, 2 if dims else 1, pick_actions=True))
         state = initial_state(critics=self.critics) | {"target_critics": self.critics.initial_weights()}
         if dims:
             self.actor = Network(actor_network(self.network, space, 2 * dims))
@@ -88,8 +88,8 @@ class Auto(Agent):
         if layout.continuous_dims:
             continuous = soft_action(self.actor(state["actor"], observations), noise)
         if layout.discrete_sizes:
-            advantages = self.critics(state["critics"], observations, continuous).advantages.mean(1)
-            discrete = rules.epsilon_greedy(layout, advantages, masks, noise, hyper["epsilon"])
+            q = self.critics(state["critics"], observations, continuous)
+            discrete = rules.epsilon_greedy(layout, q, masks, noise, hyper["epsilon"])
         return join_actions(layout, discrete, continuous)
 
     def update_cycle(self) -> Sequence[UpdateFunction]:
@@ -119,7 +119,7 @@ class Auto(Agent):
         critics = self.critics.trainable(state["critics"])
         discrete, continuous = split_actions(layout, batch.actions)
         q = critics(batch.states, continuous if layout.continuous_dims else None)
-        values = rules.factored_q(layout, q, discrete)
+        values = rules.factored_q(layout, q, discrete, batch.masks)
 
         # Their n-step targets, whose running mean is the centre of the critics' outputs.
         targets = batch.rewards + batch.discounts * self._next_values(state, batch, noise, hyper)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import hardshrink
 
+from rltrain.learning import sequential
 from rltrain.learning.distributions import by_dimension, chosen, greedy_discrete
 from rltrain.networks.control_heads import FactoredQ
 from rltrain.networks.functional import Weights
@@ -15,33 +16,46 @@ _INITIAL_ERROR_SCALE, _LEAST_ERROR_SCALE = 0.1, 1e-3
 _ERROR_SCALE_LOSS_WEIGHT = 0.03
 
 
-def factored_q(layout: ActionLayout, q: FactoredQ, discrete: Tensor) -> Tensor:
+def factored_q(layout: ActionLayout, q: FactoredQ, discrete: Tensor, masks: Tensor | None = None) -> Tensor:
     """Q = V + the mean over discrete dimensions of their centred advantages, as [B, critics].
 
     This is a dueling head (Wang et al. 2016) with the value decomposition of Seyde et al. (2023).
     """
     if not layout.discrete_sizes:
         return q.value
+    if q.conditioning:
+        return q.value + sequential.mean_advantage(layout, q, discrete, masks)
     centred = [group - group.mean(-1, keepdim=True) for group in by_dimension(layout, q.advantages)]
     return q.value + chosen(centred, discrete[:, None].expand(-1, q.value.shape[1], -1)).mean(-1)
 
 
+def greedy(layout: ActionLayout, q: FactoredQ, masks: Tensor | None) -> Tensor:
+    """The best legal action under the mean of the critics."""
+    if q.conditioning:
+        return sequential.greedy(layout, q, masks)
+    return greedy_discrete(layout, q.advantages.detach().mean(1), masks)
+
+
 def epsilon_greedy(
-    layout: ActionLayout, scores: Tensor, masks: Tensor | None, noise: Noise | None, epsilon: Tensor
+    layout: ActionLayout, q: FactoredQ, masks: Tensor | None, noise: Noise | None, epsilon: Tensor
 ) -> Tensor:
     """Each discrete dimension on its own takes a random legal value with probability epsilon. No noise is greedy."""
-    greedy = greedy_discrete(layout, scores, masks)
     if not noise:
-        return greedy
-    at_random = greedy_discrete(layout, noise.uniform(*scores.shape), masks)
-    return torch.where(noise.uniform(*greedy.shape) < epsilon, at_random, greedy)
+        return greedy(layout, q, masks)
+    at_random = greedy_discrete(layout, noise.uniform(len(q.value), layout.mask_size), masks)
+    explores = noise.uniform(*at_random.shape) < epsilon
+    if q.conditioning:
+        # Later dimensions respond to a random value, which is thus tried together with its best partners.
+        return sequential.greedy(layout, q, masks, forced=at_random.where(explores, -1))
+    return at_random.where(explores, greedy(layout, q, masks))
 
 
 def double_q_value(layout: ActionLayout, q: FactoredQ, q_selector: FactoredQ, masks: Tensor | None) -> Tensor:
     """The value under `q` of the legal action that is greedy under `q_selector` (van Hasselt et al. 2016)."""
-    if not layout.discrete_sizes:
+    # Conditioned advantages are centred on their maximum, so V is the value of a critic's own greedy action.
+    if not layout.discrete_sizes or (q.conditioning and q is q_selector):
         return q.value
-    return factored_q(layout, q, greedy_discrete(layout, q_selector.advantages.detach().mean(1), masks))
+    return factored_q(layout, q, greedy(layout, q_selector, masks), masks)
 
 
 def clipped_double_q(values: Tensor, is_clipped: Tensor) -> Tensor:

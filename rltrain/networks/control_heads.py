@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeGuard
 import torch
 from torch import Tensor, nn
 
+from rltrain.networks.conditioning import Conditioner, Conditioning, is_conditioned
 from rltrain.networks.encoders import (
     Encoder,
     EncoderFactory,
@@ -17,6 +18,7 @@ from rltrain.networks.encoders import (
 )
 from rltrain.networks.inputs import ImageSpace
 from rltrain.networks.layers import dense, renormalized
+from rltrain.networks.rows import WIDTH, RowNetwork, count_rows
 from rltrain.specs.actions import ActionLayout
 from rltrain.specs.spaces import Space, space_tree
 from rltrain.utils.trees import Tree, leaves
@@ -100,6 +102,8 @@ class FactoredQ(NamedTuple):
     """The log of the predicted size of the TD error."""
     advantages: Tensor
     """One for each value of each discrete dimension."""
+    conditioning: Sequence[Conditioning] = ()
+    """For each critic, how the advantages change with the values of earlier dimensions, if they do."""
 
 
 class FactoredCritics(nn.Module):
@@ -107,37 +111,56 @@ class FactoredCritics(nn.Module):
 
     Values are offsets from `centre`, a running mean of the targets. The layers would otherwise spend their precision
     on a constant that may be hundreds of times what an action changes.
+
+    Critics that `pick_actions` also share weights across rows, and condition each discrete dimension on earlier ones.
     """
 
     centre: Tensor
 
-    def __init__(self, encoder: EncoderFactory, space: Space, layout: ActionLayout, count: int) -> None:
+    def __init__(
+        self, encoder: EncoderFactory, space: Space, layout: ActionLayout, count: int, pick_actions: bool = False
+    ) -> None:
         super().__init__()
-        self.critics = nn.ModuleList(_FactoredCritic(encoder(space), space, layout) for _ in range(count))
+        is_plain = is_first_revision() or not pick_actions
+        self.critics = nn.ModuleList(_FactoredCritic(encoder(space), space, layout, is_plain) for _ in range(count))
         self.register_buffer("centre", torch.zeros(()))
 
     def forward(self, observations: Tree, continuous: Tensor | None) -> FactoredQ:
-        output = torch.stack([critic(observations, continuous) for critic in self.critics], dim=1)
-        return FactoredQ(self.centre + output[..., 0] * OUTPUT_GAIN, output[..., 1], output[..., 2:] * OUTPUT_GAIN)
+        outputs, conditioning = zip(*(critic(observations, continuous) for critic in self.critics), strict=True)
+        output = torch.stack(outputs, dim=1)
+        q = FactoredQ(self.centre + output[..., 0] * OUTPUT_GAIN, output[..., 1], output[..., 2:] * OUTPUT_GAIN)
+        return q._replace(conditioning=tuple(filter(None, conditioning)))
 
 
 class _FactoredCritic(nn.Module):
-    def __init__(self, encoder: nn.Module, space: Space, layout: ActionLayout) -> None:
+    def __init__(self, encoder: nn.Module, space: Space, layout: ActionLayout, is_plain: bool) -> None:
         super().__init__()
         if can_be_split(encoder):
             self.body: nn.Module = encoder.body
             widths, activation, norm = encoder.hidden, encoder.activation, encoder.norm
         else:
             self.body, widths, activation, norm = encoder, _HIDDEN_AFTER_OWN_ENCODER, "relu", nn.LayerNorm
-        inputs = feature_size(self.body, space) + layout.continuous_dims
+        # A user's encoder must be the only reader of the observation.
+        rows = None if is_plain or self.body is encoder else count_rows(space, layout)
+        inputs = feature_size(self.body, space) + layout.continuous_dims + (WIDTH if rows else 0)
         self.layers = dense(inputs, widths, activation, norm)
-        self.output = nn.Linear([inputs, *widths][-1], 2 + layout.mask_size)
+        size = [inputs, *widths][-1]
+        self.output = nn.Linear(size, 2 + layout.mask_size)
         nn.init.zeros_(self.output.weight)
         nn.init.zeros_(self.output.bias)
+        self.rows = RowNetwork(space, layout, rows, size) if rows else None
+        self.conditioner = Conditioner(layout, size, OUTPUT_GAIN) if is_conditioned(layout) and not is_plain else None
 
     def forward(self, observations: Tree, continuous: Tensor | None) -> Any:
-        features = self.body(observations)
-        return self.output(self.layers(features if continuous is None else torch.cat([features, continuous], 1)))
+        inputs = [self.body(observations), *([] if continuous is None else [continuous])]
+        if self.rows:
+            encoded = self.rows.encode(observations)
+            inputs.append(encoded.relu().mean(1))
+        features = self.layers(torch.cat(inputs, dim=1) if len(inputs) > 1 else inputs[0])
+        output = self.output(features)
+        if self.rows:
+            output = self.rows.add_scores(output, encoded, features)
+        return output, self.conditioner(features) if self.conditioner else None
 
 
 class PolicyAndValue(nn.Module):

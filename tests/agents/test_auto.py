@@ -77,10 +77,10 @@ def test_a_multi_discrete_action():
     set_critics(model, "target_critics", [2, 1, -1, 6, -2, -4])
     batch = batch_of([[0, 1], [1, 0]], [1, 0], [0.5, 1], [1, 1], [[1] * 5] * 2, [[1] * 5, [1, 0, 0, 1, 1]])
     _, errors, metrics = update(model, batch)
-    # Values are 1 + (-2 + 0)/2 and 1 + (2 + 3)/2, the best. Next values are 2 + (-1 + 6)/2, and 2 + (1 - 2)/2 masked.
-    # So the targets are 1 + 4.5/2 - 3.5/2 and 1.5.
-    assert errors == pytest.approx([1.5, 2])
-    assert metrics["loss/critic"] == pytest.approx((1.5**2 + 2**2) / 4)
+    # Several dimensions are centred on their legal maxima, so the values are 1 + (-4 - 3)/2 and 1, the best.
+    # Next values are 2 + (-2 + 0)/2, and 2 + (0 + 0)/2 masked. So the targets are 1 + 1/2 - 3.5/2 and 2.
+    assert errors == pytest.approx([2.25, 1])
+    assert metrics["loss/critic"] == pytest.approx((2.25**2 + 1**2) / 4)
 
 
 def test_a_hybrid_action():

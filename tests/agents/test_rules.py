@@ -45,11 +45,11 @@ def test_clipped_double_q_is_the_minimum_or_the_mean():
 
 
 def test_each_discrete_dimension_explores_on_its_own_and_only_among_legal_values():
-    scores, masks = tensor([[1.0, 0, 1, 0, 0]]), tensor([[1, 1, 1, 1, 0]]).bool()
+    q, masks = q_of(0.0, 1, 0, 1, 0, 0), tensor([[1, 1, 1, 1, 0]]).bool()
     # Five random scores, and then a coin for each dimension.
     noise = Noise({"uniform": tensor([0.1, 0.9, 0.1, 0.5, 0.9, 0.8, 0.2])})
-    assert rules.epsilon_greedy(TWO_DIMS, scores, masks, noise, tensor(0.5)).tolist() == [[0, 1]]
-    assert rules.epsilon_greedy(TWO_DIMS, scores, masks, None, tensor(1.0)).tolist() == [[0, 0]]
+    assert rules.epsilon_greedy(TWO_DIMS, q, masks, noise, tensor(0.5)).tolist() == [[0, 1]]
+    assert rules.epsilon_greedy(TWO_DIMS, q, masks, None, tensor(1.0)).tolist() == [[0, 0]]
 
 
 def test_advantage_learning_lowers_all_targets_but_the_greedy_actions():

@@ -63,6 +63,17 @@ def test_every_agent_exports_to_onnx(overrides, observations, actions):
     assert [file.name for file in Path().iterdir()] == ["policy.onnx"]
 
 
+def test_shared_rows_and_conditioned_dimensions_export():
+    actions = spaces.Dict(pick=spaces.MultiDiscrete([7, 3]), speed=spaces.Box(-1, 1, (1,)))
+    observations = spaces.Dict(table=spaces.Box(-1, 1, (2, 6)), rest=spaces.Box(-1, 1, (5,)))
+    saved, _ = saved_policy("agent=auto network.hidden=[8]", observations, actions, True)
+    random = np.random.default_rng(0)
+    for weights in saved["weights"]["critics"]["params"].values():
+        weights[...] = random.normal(size=weights.shape)
+    # The export compares the file's actions with the policy's.
+    export.export_policy(saved, Path("policy.onnx"))
+
+
 @pytest.mark.parametrize("name", ["policy.onnx", "policy.pt2"])
 def test_an_export_says_what_it_is_and_holds_no_path(trained, rltrain, name):
     run = trained(
