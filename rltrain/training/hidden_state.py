@@ -37,7 +37,7 @@ class Bar:
     """As a share of the error without history."""
 
 
-_BAR_FOR_ACTIONS = Bar(0.02, 0.8)
+_BAR_FOR_ACTIONS = Bar(0.01, 0.8)
 # In a smooth system the last change resembles the next one, and so stands in for whatever the model fails to fit.
 _BAR_FOR_CHANGES = Bar(0.5, 0.2)
 _BAR_FOR_CONTROL = Bar(0.0, 0.8)
@@ -54,8 +54,8 @@ class Finding:
 
     def __str__(self) -> str:
         return (
-            f"The observation hides state: in the warm-up, {self.error_without:.0%} of the variance of {self.target} "
-            f"was unexplained without history, and {self.error_with:.0%} with it."
+            f"The observation hides state: in the warm-up, {self.error_without:.1%} of the variance of {self.target} "
+            f"was unexplained without history, and {self.error_with:.1%} with it."
         )
 
 
