@@ -9,6 +9,7 @@ agent:
   polyak: 0.05
   shrink: auto
   hold_steps: auto
+  novelty: auto
   # These five are for discrete action dimensions.
   imitation: auto
   gap_gain: 0.5

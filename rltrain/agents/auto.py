@@ -51,6 +51,7 @@ class Auto(Agent):
     initial_temperature: Positive
     entropy_per_action: float
     imitation: NonNegative = 0.0
+    novelty: NonNegative = 0.0
     pessimistic_fraction: Fraction = 1.0
 
     @classmethod
@@ -59,6 +60,9 @@ class Auto(Agent):
 
     def longest_hold(self) -> int:
         return self.hold_steps
+
+    def novelty_strength(self) -> float:
+        return self.novelty
 
     def build(self) -> State:
         space, dims = self.observation_space, self.layout.continuous_dims

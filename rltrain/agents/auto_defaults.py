@@ -9,7 +9,7 @@ KEYS = (
     *("agent.gamma", "agent.lr", "agent.pessimistic_fraction", "agent.actor_every_updates"),
     *("network.hidden", "network.activation", "network.layer_norm"),
     *("buffer.capacity", "buffer.n_step", "buffer.hindsight"),
-    *("buffer.per.alpha", "buffer.per.relative_floor"),
+    *("buffer.per.alpha", "buffer.per.relative_floor", "agent.novelty"),
     *("trainer.learning_starts", "trainer.updates_per_step"),
 )
 _MOST_REPLAY_BYTES = 4 * 10**9
@@ -30,6 +30,8 @@ def settings_for(spec: EnvSpec, total_steps: int, has_data: bool = False) -> dic
         "agent.explore_start": 1.0,
         "agent.explore_middle": 0.05,
         "agent.imitation": 0.0,
+        # Logs, hindsight and self-play each find rewards in their own way.
+        "agent.novelty": 0.0 if has_data or spec.has_goals or spec.is_game else 0.1,
         "network.hidden": [128, 128],
         "network.activation": None,
         "network.layer_norm": True,

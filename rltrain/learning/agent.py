@@ -101,6 +101,10 @@ class Agent(ABC):
         """The most steps of temporally extended exploration, which also applies to the warm-up's random play."""
         return 1
 
+    def novelty_strength(self) -> float:
+        """The exploration bonus for a state's first visit while rewards are sparse, in the units of scaled rewards."""
+        return 0.0
+
     def check_self_play(self) -> None:  # noqa: B027
         """Raises `SettingError` if this agent cannot play both seats of a game."""
 

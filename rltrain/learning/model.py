@@ -21,7 +21,7 @@ from rltrain.learning.optimizers import OptimizerSettings, TorchOptimizer, initi
 from rltrain.networks.encoders import LATEST_REVISION, Encoder, EncoderFactory, building, can_be_split
 from rltrain.networks.functional import Network
 from rltrain.networks.history import History
-from rltrain.networks.inputs import Inputs
+from rltrain.networks.inputs import Inputs, bytes_as_measurements
 from rltrain.networks.memory import Memory, next_memories
 from rltrain.networks.noise import Noise
 from rltrain.networks.normalizer import Normalizer
@@ -60,6 +60,8 @@ class Model:
         self.spec, self.has_masks, self.normalizer, self.device = spec, has_masks, normalizer, device
         self.revision, self.history = revision, history
         observed = history.space if history else spec.observation_space
+        if normalizer.observations and revision > 1:
+            observed = bytes_as_measurements(observed)
         self._inputs = Inputs(observed, device)
         self.eager_reason: str | None = None
         self.encoders: list[nn.Module] = []

@@ -17,7 +17,7 @@ from rltrain.specs.spaces import Space, integer_bounds, space_tree, tree_space
 from rltrain.utils.errors import SettingError
 from rltrain.utils.trees import Tree, tree_map
 
-_SMALLEST_IMAGE = 6
+_SMALLEST_IMAGE, _SMALLEST_FRAME = 6, 36
 
 
 class ImageSpace(spaces.Box):
@@ -36,6 +36,24 @@ class Inputs:
 def is_measurement(space: Space) -> bool:
     """Whether a leaf holds numbers of unknown scale, which normalising may help."""
     return isinstance(space, spaces.Box) and space.dtype != np.bool_ and not _is_bytes(space)
+
+
+def bytes_as_measurements(observation_space: Space) -> Space:
+    """The same space with floats in place of bytes, so that they are standardised. Frames of pixels stay bytes.
+
+    Vectors and small grids of bytes often hold only counts or codes, which all but vanish when divided by 255.
+    """
+
+    def converted(leaf: Space) -> Space:
+        if not _is_bytes(leaf):
+            return leaf
+        image = _image_layout(shape := leaf.shape or (), is_bytes=True)
+        if image and min(image[0][1:]) >= _SMALLEST_FRAME:
+            return leaf
+        # Two axes are an image only as bytes, so floats need one for the channel.
+        return spaces.Box(0, 255, image[0] if image and len(shape) == 2 else shape)
+
+    return tree_space(tree_map(converted, space_tree(observation_space)))
 
 
 class _Leaf:

@@ -15,6 +15,7 @@ from rltrain.replay.device import DeviceReplay
 from rltrain.replay.history import newest_steps
 from rltrain.specs.batch import TransitionBatch
 from rltrain.specs.trajectory import TrajectoryBlock
+from rltrain.training.novelty import NoveltyBonus
 from rltrain.training.updater import Updater
 from rltrain.utils.errors import DivergedError
 
@@ -34,12 +35,16 @@ class Learner:
         self._batch = buffer.empty_batch(settings.batch_size, model.has_masks)
         self._updater = Updater(model, self._batch, executor, random, settings.bf16)
         self._bind()
+        # Replay on a GPU fills its batches inside the compiled update, where the host can add nothing.
+        strength = 0.0 if isinstance(buffer, DeviceReplay) else model.agent.novelty_strength()
+        self.novelty = NoveltyBonus(model.spec.observation_space, strength)
 
     def store(self, block: TrajectoryBlock) -> None:
         model = self._model
         # Before the updates, or the first round's would fit values to unscaled rewards.
         model.normalizer.observe_rewards(model.state["normalizer"], block, model.agent.gamma, self.buffer.reward_clip)
         self.buffer.add_block(block)
+        self.novelty.observe(block)
 
     def observe_states(self, block: TrajectoryBlock) -> None:
         """Updates the normaliser with the round that was stored last."""
@@ -61,6 +66,9 @@ class Learner:
     def update(self, progress: float) -> None:
         started = time.perf_counter()
         self.buffer.sample(self._settings.batch_size, self._batch)
+        if self.novelty.is_on:
+            scale = self._model.state["normalizer"]["returns"]["scale"].item() if self._model.normalizer.rewards else 1
+            self.novelty.add_to(self._batch, progress, scale)
         drawn = time.perf_counter()
         td_errors = self._updater.update(progress, self.updates)
         updated = time.perf_counter()
@@ -96,6 +104,7 @@ class Learner:
             "torch_optimizers": [optimizer.state_dict() for optimizer in self._model.torch_optimizers()],
             "running_returns": self._model.normalizer.running_returns,
             "learner": self._updater.state_dict(),
+            "novelty": self.novelty.state_dict(),
             "checks": self.executor.state_dict(),
             "buffer": self.buffer.state_to_save(),
             "unsaved": self.buffer.unsaved_state(),
@@ -108,6 +117,7 @@ class Learner:
             optimizer.load_state_dict(saved)
         self._model.normalizer.running_returns = np.array(state["running_returns"])
         self._updater.load_state_dict(state["learner"])
+        self.novelty.load_state_dict(state.get("novelty"))
         self.buffer.load_state_dict(state["buffer"])
         lost = [] if state["unsaved"] is None else changed_names(state["unsaved"], self.buffer.unsaved_state())
         return [*self.executor.unsaved_state, *(f"{name} is in no state_dict, and was not saved" for name in lost[:3])]

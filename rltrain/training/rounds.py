@@ -53,7 +53,10 @@ class Rounds:
     def exploration(self) -> dict[str, float] | None:
         if self.source.env_steps < self.schedule.random_steps:
             return None
-        return self.model.agent.hyperparameters(self.schedule.progress(), self.learner.updates)
+        hyper = self.model.agent.hyperparameters(progress := self.schedule.progress(), self.learner.updates)
+        if self.learner.novelty.is_on and "epsilon" in hyper:
+            hyper["epsilon"] = max(hyper["epsilon"], self.learner.novelty.least_epsilon(progress))
+        return hyper
 
     def advance(self, pause_collecting: Callable[[], bool], pause_learning: Callable[[], bool]) -> None:
         """Goes on to the end of the round, or does one update on a data set alone."""
@@ -83,6 +86,8 @@ class Rounds:
         if "agent/td_error" in learned:
             learned["agent/lr"] = self.model.agent.hyperparameters(progress, self.updates).get("lr", math.nan)
             learned |= {"agent/gamma": self._discount.gamma} if self._discount else {}
+        if self.learner.novelty.is_on and "agent/epsilon" in learned:
+            learned["agent/epsilon"] = max(learned["agent/epsilon"], self.learner.novelty.least_epsilon(progress))
         self.diagnosis.check_learning(self.learner.buffer, batch, learned)
         self.diagnosis.check_signal(self.updates, progress, counts["episodes"], self.source.env_steps)
         return stats.info.means() | stats.scalars | {f"train/{name}": value for name, value in train.items()} | learned

@@ -8,6 +8,7 @@ import toys
 from gymnasium import spaces
 
 from rltrain import BatchOutMinimalBuffers, DirectSampler, DirectSamplerCore
+from rltrain.networks.inputs import ImageSpace, Inputs, bytes_as_measurements
 from rltrain.networks.normalizer import Normalizer
 from rltrain.sampler.direct import StepsHook
 from rltrain.specs.spaces import EnvSpec
@@ -118,3 +119,16 @@ def test_the_first_rollout_is_already_learned_from_scaled_rewards(train):
         return next(line["loss/value"] for line in run.metrics if "loss/value" in line)
 
     assert first_value_loss(True) < first_value_loss(False) / 5
+
+
+@pytest.mark.parametrize(("shape", "size"), [((3,), 1), ((7, 7), 1), ((7, 7, 3), 1), ((36, 36, 3), 2 / 255)])
+def test_bytes_are_standardised_unless_they_are_frames(shape, size):
+    spec = EnvSpec(spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(2))
+    space, normalizer = bytes_as_measurements(spec.observation_space), Normalizer(True, False, False, clip=3)
+    block = TrajectoryBlock(spec, 2, has_masks=False)
+    block.length, block.states[0, 1] = 1, 2
+    normalizer.observe_states(state := normalizer.initial_state(space), block)
+    inputs = Inputs(space, torch.device("cpu"))
+    prepared = inputs(normalizer.scale_observations(state, torch.from_numpy(block.states[0])))
+    assert prepared[1].unique().item() == pytest.approx(size)
+    assert isinstance(inputs.space, ImageSpace) == (len(shape) > 1)
