@@ -17,8 +17,11 @@ def migrate_manifest(saved: dict[str, Any]) -> dict[str, Any]:
     for job in jobs:
         job["config"] = migrate_config(job["config"], saved["format"])
         if "hold_steps" in job["config"]["agent"]:
-            # The same command must find this job again. A run that has begun still keeps the inputs that it has.
+            # The same command must find this job again. A run that has begun still keeps the settings that it has.
             job["config"]["network"].setdefault("history", "auto")
+            job["config"]["agent"].setdefault("novelty", "auto")
+            if (buffer := job["config"]["buffer"]).get("per") and "min_priority" not in buffer:
+                buffer["per"].setdefault("relative_floor", "auto")
         job.setdefault("command", ["rltrain", *job["overrides"]])
     if launcher.get("_target_") == _FUSED:
         launcher = {"_target_": _BASIC}
