@@ -32,7 +32,7 @@ class Task(NamedTuple):
 
 TASKS = {
     "bearings": Task("benchmarks.rare_events:Bearings", "rate=0.5 length=40", 1_000_000, 80_000, 2000, goal=-2.5),
-    "alarms": Task("benchmarks.rare_events:Alarms", "rate=1.0 length=20", 1_000_000, 80_000, 2000, goal=-2),
+    "alarms": Task("benchmarks.rare_events:Alarms", "rate=1.0 length=20", 1_000_000, 60_000, 2000, goal=-2),
     "tenders": Task("benchmarks.rare_events:Tenders", "pays_the_mean=true", 15_000, 15_000, 3000),
     "cartpole": Task("CartPole-v1", "", 50_000, 50_000, 2000, goal=475),
 }

@@ -45,7 +45,7 @@ class Alarms(gym.Env):
     observation_space, action_space = spaces.Box(-np.inf, np.inf, (8,)), spaces.Discrete(3)
     PATTERNS = 2 * np.random.default_rng(0).standard_normal((6, 8))
 
-    def __init__(self, rate=0.002, length=200):
+    def __init__(self, rate=0.005, length=200):
         self.rate, self.length = rate, length
 
     def reset(self, *, seed=None, options=None):
