@@ -61,7 +61,8 @@ class PrioritySampler:
 
     def relative(self, sizes: Sizes) -> Sizes:
         """A batch's absolute errors, as multiples of the relative floor."""
-        return sizes / (self.relative_floor / len(sizes) * sizes.sum() + self.epsilon)
+        multiples: Sizes = sizes / (self.relative_floor / len(sizes) * sizes.sum() + self.epsilon)
+        return multiples
 
     def repair(self, slots: Array, count: int) -> None:
         """Call after changing the leaves `slots[:count]`."""

@@ -106,7 +106,7 @@ class NoveltyBonus:
     def _hash(self) -> tuple[Array, Array]:
         mean, square = self._moments[1:] / self._calibrated
         deviations, random = np.sqrt(np.maximum(square - mean**2, 0)), np.random.default_rng(0)
-        widths = np.where(deviations > 0, deviations, 1) * _CELL_WIDTH * math.sqrt(max(np.count_nonzero(deviations), 1))
+        widths = np.where(deviations > 0, deviations, 1) * _CELL_WIDTH * math.sqrt(np.count_nonzero(deviations) or 1)
         widths[self._is_category] = _CATEGORY_WIDTH
         projections = random.standard_normal((len(widths), _PROJECTIONS)) / widths[:, None]
         return projections, random.integers(_TABLE_SIZE, size=_PROJECTIONS) | 1
