@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import csv
 import functools
 import importlib.util
 import re
@@ -76,7 +77,20 @@ def module_file(module: str) -> Path | None:
 
 
 def is_installed(file: Path) -> bool:
-    return "site-packages" in file.parts or "dist-packages" in file.parts
+    """Whether pip put it there, in a usual folder or in one that `--target` named."""
+    if "site-packages" in file.parts or "dist-packages" in file.parts:
+        return True
+    return any(path.name in _installed_in(path.parent) for path in (file, *file.parents))
+
+
+@functools.cache
+def _installed_in(folder: Path) -> set[str]:
+    """The files and folders here that an installed package's record lists."""
+    names = set()
+    with contextlib.suppress(OSError):
+        for record in folder.glob("*.dist-info/RECORD"):
+            names |= {row[0].partition("/")[0] for row in csv.reader(record.read_text("utf-8").splitlines()) if row}
+    return names
 
 
 def source_of(module: str, file: Path) -> bytes:
