@@ -3,24 +3,29 @@
 The critic takes the continuous action dimensions as input, and its value is factored over the discrete ones (Seyde et
 al. 2023). A maximum-entropy actor picks the continuous part (Haarnoja et al. 2018), and each discrete dimension then
 takes its greedy value. With no continuous dimensions there is one critic and no actor, and otherwise two critics.
+The critics' outputs become values through `value_scale`, and targets hold no entropy bonus.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rltrain.agents import auto_defaults
-from rltrain.agents.sac import actions_and_bonus, improve_actor, soft_action, temperature_state
+from rltrain.agents.sac import actor_step, soft_action, temperature_state, temperature_step
 from rltrain.learning import rules
-from rltrain.learning.agent import Agent, Hyper, State, Update, UpdateFunction
+from rltrain.learning.agent import Agent, Hyper, Metrics, State, Update, UpdateFunction
 from rltrain.learning.distributions import join_actions, split_actions
 from rltrain.learning.optimizers import initial_state, optimize
-from rltrain.networks.control_heads import FactoredCritics, actor_network
-from rltrain.networks.functional import Network, blend
+from rltrain.learning.relevance import InputLayers
+from rltrain.learning.value_scale import ValueScale, first_scale, in_spreads, initial_scale
+from rltrain.networks.control_heads import FactoredCritics, FactoredQ, actor_network
+from rltrain.networks.encoders import Encoder, is_first_revision
+from rltrain.networks.functional import Network, Weights, blend
+from rltrain.networks.magnified import ActionRange, Components, MagnifiedObservations, initial_action_range
 from rltrain.networks.noise import Noise
 from rltrain.specs.batch import TransitionBatch
 from rltrain.utils.schedules import Piecewise
@@ -29,6 +34,24 @@ from rltrain.utils.trees import Tree
 
 # The temperature may have to cross several powers of ten within a short run.
 _TEMPERATURE_LR_FACTOR = 10
+# Statistics follow the learning rate, so that they stop moving when the networks do.
+_SCALE_LR_FACTOR, _COMPONENTS_LR_FACTOR = 5, 2
+# In nats for each dimension, over a whole run. Entropy may fall no faster, so that a poor policy is not locked in.
+_ENTROPY_FALL = 30
+# Actions with less spread than this slow the actor down, since the jitter of Adam's steps would swamp them.
+_NARROW_SPREAD = 0.2
+# For a whole n-step return, so it is about 0.95 for each of two steps.
+_SHORT_DISCOUNT = 0.9
+# Over a long horizon, the policy's own noise changes a value too little to be measured.
+_LONG_HORIZON_GAMMA, _WIDE_NOISE = 0.995, Piecewise((0, 0.3), (0.75, 0))
+
+
+class _Fit(NamedTuple):
+    surrogate: Tensor
+    td_errors: Tensor
+    slopes: Tensor
+    scales: State
+    metrics: Metrics
 
 
 @dataclass(kw_only=True, eq=False)
@@ -39,6 +62,8 @@ class Auto(Agent):
     memory_losses, memory_lr_factor = ("critics",), 0.5
     # At a progress of 1, both the learning rate and epsilon are 0.
     progress_when_extended = 0.9
+    scales_values = True
+    revision = 2
 
     polyak: Rate
     shrink: Fraction
@@ -53,6 +78,7 @@ class Auto(Agent):
     imitation: NonNegative = 0.0
     novelty: NonNegative = 0.0
     pessimistic_fraction: Fraction = 1.0
+    long_share: Fraction = 0.3
 
     @classmethod
     def derived_settings(cls, settings: Mapping[str, Any], has_priority_floor: bool) -> dict[str, Any]:
@@ -66,12 +92,28 @@ class Auto(Agent):
 
     def build(self) -> State:
         space, dims = self.observation_space, self.layout.continuous_dims
-        self.critics = Network(FactoredCritics(self.network, space, self.layout, 2 if dims else 1, pick_actions=True))
+        self._components = components = Components(self.network, space, is_wanted=dims > 0)
+        self.reads_wild_marks, self._magnifies_actions = components.size > 0, not is_first_revision()
+        extra = 2 * components.size + self._magnifies_actions * dims
+        critics = FactoredCritics(self.network, space, self.layout, 2 if dims else 1, True, extra)
+        self.critics, self._scales = Network(critics), ["value_scale", "short_value_scale"][: critics.horizons]
+        self._input_layers = {"critics": InputLayers(self.critics, space, 2 * dims, components.size)}
         state = initial_state(critics=self.critics) | {"target_critics": self.critics.initial_weights()}
+        state |= {name: initial_scale() for scale in self._scales for name in (scale, f"target_{scale}")}
+        if components.size:
+            state["components"] = components.initial()
         if dims:
-            self.actor = Network(actor_network(self.network, space, 2 * dims))
-            state |= initial_state(actor=self.actor) | {"has_terminated": torch.zeros(())}
-            state |= temperature_state(self.initial_temperature)
+            actor = actor_network(self.network, components.space, 2 * dims)
+            if isinstance(body := next(actor.children()), Encoder) and not is_first_revision():
+                # Layer norm keeps a critic's extrapolation bounded. An actor has no need of it, and is quicker without.
+                body.drop_norm()
+            self.actor = Network(actor)
+            self._input_layers["actor"] = InputLayers(self.actor, space, 0, components.size)
+            state |= initial_state(actor=self.actor) | {
+                "has_terminated": torch.zeros(()),
+                "termination_rate": torch.zeros(()),
+            }
+            state |= temperature_state(self.initial_temperature) | {"action_range": initial_action_range(dims)}
         return state
 
     @cached_property
@@ -82,17 +124,25 @@ class Auto(Agent):
         hyper = super().hyperparameters(progress, updates)
         if self.layout.discrete_sizes:
             hyper["epsilon"] = self._epsilon(progress)
-        if self.layout.continuous_dims:
-            hyper["target_entropy"] = self.entropy_per_action * self.layout.continuous_dims
+        if dims := self.layout.continuous_dims:
+            hyper["most_entropy"] = self.entropy_per_action * dims
+            hyper["least_entropy"] = (self.entropy_per_action - _ENTROPY_FALL * progress) * dims
             hyper["is_pessimistic"] = float(progress < self.pessimistic_fraction or self.pessimistic_fraction == 1)
+            hyper["long_share"] = 1.0 if self.gamma > _LONG_HORIZON_GAMMA else self.long_share
+            hyper["wide_noise"] = _WIDE_NOISE(progress) if self.gamma > _LONG_HORIZON_GAMMA else 0.0
         return hyper
 
     def act(self, state: State, observations: Tree, masks: Tensor | None, noise: Noise | None, hyper: Hyper) -> Tensor:
         layout, continuous, discrete = self.layout, None, None
+        inputs = self._inputs(state, observations)
         if layout.continuous_dims:
-            continuous = soft_action(self.actor(state["actor"], observations), noise)
+            continuous = soft_action(self.actor(state["actor"], inputs.tree), noise)
+            if noise:
+                continuous = ActionRange(**state["action_range"]).sometimes_in_place_of(
+                    continuous, noise, hyper["wide_noise"]
+                )
         if layout.discrete_sizes:
-            q = self.critics(state["critics"], observations, continuous)
+            q = self.critics(state["critics"], *self._for_critics(state, inputs, continuous))
             discrete = rules.epsilon_greedy(layout, q, masks, noise, hyper["epsilon"])
         return join_actions(layout, discrete, continuous)
 
@@ -101,68 +151,150 @@ class Auto(Agent):
         return [self.update_critics] * critics_alone + [self.update]
 
     def update(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> Update:
-        state, td_errors, metrics = self.update_critics(state, batch, noise, hyper)
+        inputs = self._inputs(state, batch.states)
+        state, td_errors, metrics = self._update_critics(state, inputs, batch, noise, hyper)
         if not self.layout.continuous_dims:
             return state, td_errors, metrics
+        action_range = ActionRange(**state["action_range"])
 
         def value_of(continuous: Tensor) -> Tensor:
-            q = self.critics(state["critics"], batch.states, continuous)
-            return self._combine_critics(rules.double_q_value(self.layout, q, q, batch.masks), state, hyper)
+            q = self.critics(state["critics"], *self._for_critics(state, inputs, continuous))
+            outputs = self._greedy_outputs(q, q, batch.masks, state, hyper)
+            slopes = [
+                ValueScale(**state[name]).values(part.detach())[1]
+                for name, part in zip(self._scales, outputs, strict=True)
+            ]
+            mixed, slope = rules.mix_horizons(outputs, slopes, self._long_share(state, hyper))
+            # Values would weigh the worst states alone, and outputs would neglect transients. This is halfway between.
+            return in_spreads(mixed) * slope.sqrt() / slope.sqrt().mean()
 
-        temperature_lr = hyper["lr"] * _TEMPERATURE_LR_FACTOR
-        state, actor_metrics = improve_actor(self.actor, state, batch.states, value_of, noise, hyper, temperature_lr)
-        state["actor"] = rules.weight_decay(state["actor"], hyper["lr"] * hyper["shrink"])
-        return state, td_errors, metrics | actor_metrics
+        # A step for the actor, and one for its temperature.
+        lr = hyper["lr"] * (action_range.spread.mean() / _NARROW_SPREAD).clamp(max=1).sqrt()
+        state, actions, entropy, logged = actor_step(
+            self.actor, state, inputs.tree, value_of, noise, hyper | {"lr": lr}
+        )
+        state["actor"] = self._regularised("actor", state["actor"], lr, hyper)
+        bounds = hyper["least_entropy"], hyper["most_entropy"]
+        excess = rules.excess_temperature(state["log_temperature"], td_errors, entropy, *bounds)
+        state = temperature_step(state, excess, hyper["lr"] * _TEMPERATURE_LR_FACTOR)
+
+        # The statistics behind the magnified inputs.
+        state["action_range"] = action_range.updated(actions, hyper["lr"] * _SCALE_LR_FACTOR)._asdict()
+        if self._components.size:
+            rate = hyper["lr"] * _COMPONENTS_LR_FACTOR
+            state["components"] = self._components.updated(state["components"], inputs.observations, rate)
+        return state, td_errors, metrics | logged
 
     def update_critics(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> Update:
-        layout, importance = self.layout, batch.weights / batch.weights.sum()
+        return self._update_critics(state, self._inputs(state, batch.states), batch, noise, hyper)
+
+    def _update_critics(
+        self, state: State, inputs: MagnifiedObservations, batch: TransitionBatch, noise: Noise, hyper: Hyper
+    ) -> Update:
+        layout = self.layout
         if layout.continuous_dims:
             state = state | {"has_terminated": torch.maximum(state["has_terminated"], batch.dones.float().amax())}
-
-        # The values of the replayed actions.
+            state["termination_rate"] = rules.recent_termination_rate(state["termination_rate"], batch)
         critics = self.critics.trainable(state["critics"])
-        discrete, continuous = split_actions(layout, batch.actions)
-        q = critics(batch.states, continuous if layout.continuous_dims else None)
-        values = rules.factored_q(layout, q, discrete, batch.masks)
-
-        # Their n-step targets, whose running mean is the centre of the critics' outputs.
-        targets = batch.rewards + batch.discounts * self._next_values(state, batch, noise, hyper)
-        centre = critics.buffers["centre"].lerp((importance * targets).sum(), hyper["polyak"])
-        if layout.discrete_sizes:
-            action_gaps = rules.double_q_value(layout, q, q, batch.masks) - values
-            targets = rules.advantage_learning(targets, action_gaps, hyper["gap_gain"])
-
-        # The losses.
-        td_errors = values - targets
-        loss, auxiliary_loss = rules.heteroscedastic_losses(td_errors, q.log_error_scale, importance)
-        if layout.discrete_sizes and self.imitation:
-            logged = importance * batch.is_logged
-            auxiliary_loss = auxiliary_loss + rules.imitation_loss(action_gaps, logged, td_errors, hyper["imitation"])
+        q = critics(*self._for_critics(state, inputs, split_actions(layout, batch.actions)[1]))
+        batches = [batch, replace(batch, discounts=batch.discounts.clamp(max=_SHORT_DISCOUNT))]
+        heads = zip(self._scales, q.horizons, self._next_outputs(state, batch, noise, hyper), batches, strict=False)
+        fits = [self._fit(state, *head, hyper) for head in heads]
 
         # A gradient step with weight decay, and a Polyak update of the target critics.
-        state, norm = optimize("critics", loss + auxiliary_loss, critics, state, hyper)
-        state["critics"] = rules.weight_decay(state["critics"], hyper["lr"] * hyper["shrink"])
-        state["critics"]["buffers"]["centre"] = centre
+        state, norm = optimize(
+            "critics", sum((fit.surrogate for fit in fits[1:]), fits[0].surrogate), critics, state, hyper
+        )
+        state["critics"] = self._regularised("critics", state["critics"], hyper["lr"], hyper)
         state["target_critics"] = blend(state["target_critics"], state["critics"], hyper["polyak"])
+        for fit in fits:
+            state |= fit.scales
 
-        metrics = {"loss/critic": loss, "agent/q_mean": values.mean(), "agent/grad_norm": norm}
+        metrics = fits[0].metrics | {"agent/grad_norm": norm}
         if layout.discrete_sizes:
             metrics["agent/epsilon"] = hyper["epsilon"]
-        return state, td_errors.abs().amax(1, keepdim=True), metrics
+        td_errors, _ = rules.mix_horizons(
+            [fit.td_errors for fit in fits], [fit.slopes for fit in fits], self._long_share(state, hyper)
+        )
+        return state, td_errors.abs().amax(1, keepdim=True).clamp(max=rules.LARGEST_ERROR), metrics
 
-    def _next_values(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> Tensor:
-        """The soft double-Q value of each next state."""
-        layout, continuous, entropy_bonus = self.layout, None, None
+    def _fit(
+        self, state: State, name: str, q: FactoredQ, next_outputs: Tensor, batch: TransitionBatch, hyper: Hyper
+    ) -> _Fit:
+        """The loss of one horizon, whose scale is `state[name]`. All values here are relative to that scale's centre."""
+        layout, importance, first = self.layout, batch.weights / batch.weights.sum(), first_scale(batch)
+        scale, target_scale = (ValueScale(**state[key]).or_else(first) for key in (name, f"target_{name}"))
+
+        # The values of the replayed actions, and their n-step targets.
+        outputs = rules.factored_q(layout, q, split_actions(layout, batch.actions)[0], batch.masks)
+        values, slopes = scale.values(outputs.detach())
+        targets = (
+            scale.centred_rewards(batch, target_scale.centre) + batch.discounts * target_scale.values(next_outputs)[0]
+        )
+        new_scale = scale.updated(targets, batch, hyper["polyak"], hyper["lr"] * _SCALE_LR_FACTOR)
+        if layout.discrete_sizes:
+            greedy_outputs = rules.double_q_value(layout, q, q, batch.masks)
+            action_gaps = scale.values(greedy_outputs.detach())[0] - values
+            targets = rules.advantage_learning(targets, action_gaps, hyper["gap_gain"])
+
+        # The errors are those of the values, and not of the outputs, so that a value remains a mean.
+        td_errors = (values - targets) / slopes
+        loss, surrogate = rules.heteroscedastic_losses(in_spreads(outputs), td_errors, q.log_error_scale, importance)
+        if layout.discrete_sizes and self.imitation:
+            logged, gaps = importance * batch.is_logged, in_spreads(greedy_outputs - outputs)
+            surrogate = surrogate + rules.imitation_loss(gaps, logged, td_errors, hyper["imitation"])
+
+        scales = {
+            name: new_scale._asdict(),
+            f"target_{name}": target_scale.towards(new_scale, hyper["polyak"])._asdict(),
+        }
+        metrics = {
+            "loss/critic": loss,
+            "agent/q_mean": scale.centre + values.mean(),
+            "agent/value_spread": scale.spread,
+        }
+        return _Fit(surrogate, td_errors, slopes, scales, metrics)
+
+    def _next_outputs(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> list[Tensor]:
+        """The double-Q value of each next state, as the target critics output it."""
+        layout, inputs, continuous = self.layout, self._inputs(state, batch.next_states), None
         if layout.continuous_dims:
-            continuous, entropy_bonus = actions_and_bonus(self.actor, state, batch.next_states, noise)
-        q_target = self.critics(state["target_critics"], batch.next_states, continuous)
-        q_online = self.critics(state["critics"], batch.next_states, continuous) if layout.discrete_sizes else q_target
-        values = rules.double_q_value(layout, q_target, q_selector=q_online, masks=batch.next_masks)
-        return values if entropy_bonus is None else self._combine_critics(values, state, hyper) + entropy_bonus
+            continuous = soft_action(self.actor(state["actor"], inputs.tree), noise)
+        given = self._for_critics(state, inputs, continuous)
+        q_target = self.critics(state["target_critics"], *given)
+        q_online = self.critics(state["critics"], *given) if layout.discrete_sizes else q_target
+        return self._greedy_outputs(q_target, q_online, batch.next_masks, state, hyper)
 
-    def _combine_critics(self, values: Tensor, state: State, hyper: Hyper) -> Tensor:
-        """Clipped double Q slows learning, so it is used only where overestimation does harm.
+    def _greedy_outputs(
+        self, q: FactoredQ, q_selector: FactoredQ, masks: Tensor | None, state: State, hyper: Hyper
+    ) -> list[Tensor]:
+        """For each horizon. Clipped double Q slows learning, so it is used only where overestimation does harm.
 
-        That is early in a run, when it can lock in a poor policy, and in tasks whose episodes can terminate.
+        That is in tasks whose episodes can terminate, and with logged data.
         """
-        return rules.clipped_double_q(values, is_clipped=hyper["is_pessimistic"] + state["has_terminated"] > 0)
+        outputs = [rules.double_q_value(self.layout, head, q_selector, masks) for head in q.horizons]
+        if not self.layout.continuous_dims:
+            return outputs
+        is_clipped = hyper["is_pessimistic"] + state["has_terminated"] > 0
+        return [rules.clipped_double_q(both, is_clipped) for both in outputs]
+
+    def _long_share(self, state: State, hyper: Hyper) -> Tensor | None:
+        if len(self._scales) == 1:
+            return None
+        return rules.long_horizon_share(hyper["long_share"], state["termination_rate"])
+
+    def _inputs(self, state: State, observations: Tree) -> MagnifiedObservations:
+        if not self._components.size:
+            return MagnifiedObservations(observations, [])
+        return self._components(state["components"], observations)
+
+    def _for_critics(
+        self, state: State, inputs: MagnifiedObservations, continuous: Tensor | None
+    ) -> tuple[Tree, Tensor | None]:
+        if continuous is None or not self.layout.continuous_dims:
+            return inputs.observations, None
+        magnified = [ActionRange(**state["action_range"]).magnified(continuous)] if self._magnifies_actions else []
+        return inputs.observations, torch.cat([continuous, *magnified, *inputs.extra], dim=1)
+
+    def _regularised(self, name: str, weights: Weights, lr: Tensor, hyper: Hyper) -> Weights:
+        return self._input_layers[name].pruned(rules.weight_decay(weights, lr * hyper["shrink"]), lr)

@@ -40,7 +40,10 @@ class SoftActorCritic(ActorCritic):
         def value_of(actions: Tensor) -> Tensor:
             return torch.minimum(*self.critics(state["critics"], batch.states, actions).chunk(2, dim=1))
 
-        return improve_actor(self.actor, state, batch.states, value_of, noise, hyper, hyper["lr"], self.adam_beta_1)
+        state, _, entropy, metrics = actor_step(
+            self.actor, state, batch.states, value_of, noise, hyper, self.adam_beta_1
+        )
+        return temperature_step(state, entropy - hyper["target_entropy"], hyper["lr"]), metrics
 
 
 @dataclass(kw_only=True, eq=False)
@@ -80,17 +83,16 @@ def actions_and_bonus(network: Network, state: State, observations: Tree, noise:
     return actions, -state["log_temperature"].exp() * log_density
 
 
-def improve_actor(
+def actor_step(
     network: Network,
     state: State,
     observations: Tree,
     value_of: Callable[[Tensor], Tensor],
     noise: Noise,
     hyper: Hyper,
-    temperature_lr: Tensor,
     beta_1: float = 0.9,
-) -> tuple[State, Metrics]:
-    """One step for the actor, towards actions of a higher value, and one for the temperature."""
+) -> tuple[State, Tensor, Tensor, Metrics]:
+    """One step towards actions of a higher value. Also returns the actions that it drew, and their mean entropy."""
     actor = network.trainable(state["actor"])
     output = actor(observations)
     actions, log_density = _sample(output, noise)
@@ -98,12 +100,15 @@ def improve_actor(
     loss = (temperature * log_density - values).mean()
     state, _ = optimize("actor", loss, actor, state, hyper, beta_1=beta_1)
     entropy = -log_density.detach().mean()
-    log_temperature, moments = adam(
-        state["log_temperature"], entropy - hyper["target_entropy"], state["temperature_optimizer"], temperature_lr
-    )
     metrics = {"loss/actor": loss, "agent/entropy": entropy, "agent/temperature": temperature}
     metrics["agent/action_noise"] = (actions - soft_action(output, None)).abs().mean()
-    return state | {"log_temperature": log_temperature, "temperature_optimizer": moments}, metrics
+    return state, actions.detach(), entropy, metrics
+
+
+def temperature_step(state: State, excess: Tensor, lr: Tensor) -> State:
+    """Lowers the temperature if `excess` is positive, and raises it otherwise."""
+    log_temperature, moments = adam(state["log_temperature"], excess, state["temperature_optimizer"], lr)
+    return state | {"log_temperature": log_temperature, "temperature_optimizer": moments}
 
 
 def _sample(output: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:

@@ -50,6 +50,8 @@ class Agent(ABC):
     suits_offline: ClassVar[bool] = False
     """Whether it keeps to the actions that its data shows, and so can learn from a data set alone."""
     learns_from_rewards: ClassVar[bool] = True
+    scales_values: ClassVar[bool] = False
+    """Whether it keeps running scales of its own. The normaliser's then settle early, so that they do not drift under it."""
     traced_settings: ClassVar[tuple[str, ...]] = ()
     """The settings that `hyperparameters` passes on unchanged."""
     memory_losses: ClassVar[tuple[str, ...] | None] = None
@@ -73,6 +75,8 @@ class Agent(ABC):
     max_grad_norm: Positive | None
 
     _lr_schedule = LearningRateSchedule()
+    reads_wild_marks = False
+    """`build` sets this if the agent imputes the readings that the normaliser marks as wild."""
 
     @cached_property
     def layout(self) -> ActionLayout:

@@ -82,7 +82,8 @@ class Model:
                 network=agent_network, observation_space=space, action_space=spec.agent_action_space
             )
             initial = self.agent.build() | (initial_state(memory=self.memory) if self.memory else {})
-        statistics = normalizer.initial_state(observed)
+            normalizer.marks_wild_readings = self.agent.reads_wild_marks
+            statistics = normalizer.initial_state(observed)
         self.networks = ([self.memory] if self.memory else []) + networks_of(self.agent)
         self._layouts = Layouts(self.networks, initial)
         self.learned: State = tree_map(lambda tensor: tensor.to(device, copy=True), initial)

@@ -10,10 +10,17 @@ from rltrain.networks.control_heads import FactoredQ
 from rltrain.networks.functional import Weights
 from rltrain.networks.noise import Noise
 from rltrain.specs.actions import ActionLayout
+from rltrain.specs.batch import TransitionBatch
 
-# In units of scaled returns. The floor keeps a state that is fitted exactly from taking all the weight.
-_INITIAL_ERROR_SCALE, _LEAST_ERROR_SCALE = 0.1, 1e-3
-_ERROR_SCALE_LOSS_WEIGHT = 0.03
+# Errors are in the units of `value_scale.in_spreads`.
+LARGEST_ERROR = 1000.0
+# The floor keeps a state that is fitted exactly from taking all the weight.
+_LEAST_ERROR_SCALE = 0.01
+_ERROR_SCALE_LOSS_WEIGHT = 0.3
+_TERMINATION_STEP, _RARE_TERMINATIONS = 0.003, 1e-4
+_TEMPERATURE_PER_ERROR = 0.1
+# Noise that costs less than this is kept, even by a critic that has fitted a poor policy exactly.
+_LEAST_TEMPERATURE = 1e-3
 
 
 def factored_q(layout: ActionLayout, q: FactoredQ, discrete: Tensor, masks: Tensor | None = None) -> Tensor:
@@ -69,18 +76,59 @@ def advantage_learning(targets: Tensor, action_gaps: Tensor, alpha: Tensor) -> T
     return targets - alpha * action_gaps.detach()
 
 
-def heteroscedastic_losses(td_errors: Tensor, log_scale: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
-    """The loss of the values, and that of the predicted error scale, which tracks the size of the TD errors.
+def heteroscedastic_losses(
+    outputs: Tensor, td_errors: Tensor, log_scale: Tensor, importance: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The weighted squared error, and a surrogate with its gradient that also trains the predicted error scale.
 
     Each squared error is divided by its predicted scale, as in beta-NLL with beta = 0.5 (Seitzer et al. 2022).
     Otherwise the large errors of states that a good policy avoids would hide the small ones of states that it visits.
     """
-    scale, sizes = _INITIAL_ERROR_SCALE * log_scale.detach().clamp(-20, 20).exp(), td_errors.detach().abs()
+    td_errors = td_errors.clamp(-LARGEST_ERROR, LARGEST_ERROR)
+    scale, sizes = log_scale.detach().clamp(-20, 20).exp(), td_errors.abs()
     weights = importance / (scale + _LEAST_ERROR_SCALE)
-    value_loss = (weights / weights.sum(0) * td_errors.square()).sum() / 2
-    # The gradient is bounded, so that one outlier cannot disrupt the layers that the values share.
+    gradients = weights / weights.sum(0) * td_errors
+    # A Huber loss would discount rare penalties. Scaling down a whole batch protects Adam, and keeps their weight.
+    shrinkage = (len(gradients) * gradients.square().sum(0)).clamp(min=1).rsqrt()
+    # This gradient is bounded, so that one outlier cannot disrupt the layers that the values share.
     slopes = (scale - sizes - _LEAST_ERROR_SCALE / 10) / (scale + sizes + _LEAST_ERROR_SCALE / 10)
-    return value_loss, _ERROR_SCALE_LOSS_WEIGHT * sizes.mean() * (importance * slopes * log_scale).sum()
+    scale_loss = _ERROR_SCALE_LOSS_WEIGHT * sizes.mean().clamp(max=1) * (importance * slopes * log_scale).sum()
+    return (gradients * td_errors).sum() / 2, (shrinkage * gradients * outputs).sum() + scale_loss
+
+
+def recent_termination_rate(rate: Tensor, batch: TransitionBatch) -> Tensor:
+    """A running mean of `dones` over the newest quarter of the run's steps, which `batch.indices` count."""
+    weights = batch.weights * (4 * batch.indices[:, None] >= 3 * batch.indices.amax())
+    return rate.lerp((weights * batch.dones).sum() / weights.sum().clamp(min=1e-30), _TERMINATION_STEP)
+
+
+def long_horizon_share(least: Tensor, termination_rate: Tensor) -> Tensor:
+    """While episodes still terminate, a distant goal or failure decides the score, so the long horizon counts fully."""
+    return 1 - (1 - least) * (-termination_rate / _RARE_TERMINATIONS).exp()
+
+
+def mix_horizons(parts: list[Tensor], slopes: list[Tensor], long_share: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Outputs or errors of a long and a short horizon, as those of their values' weighted mean; and that mean's slope.
+
+    A mean of exponential discounts is a discount with a heavy tail (Fedus et al. 2019). It still counts the distant
+    future, but lets in only that share of a long horizon's noise.
+    """
+    if long_share is None or len(parts) == 1:
+        return parts[0], slopes[0]
+    long, short = long_share * slopes[0], (1 - long_share) * slopes[1]
+    return (long * parts[0] + short * parts[1]) / (long + short), long + short
+
+
+def excess_temperature(
+    log_temperature: Tensor, td_errors: Tensor, entropy: Tensor, least_entropy: Tensor, most_entropy: Tensor
+) -> Tensor:
+    """Positive if the temperature should fall. Within the bounds on entropy, it follows the typical TD error.
+
+    A Gaussian policy's noise costs half the temperature in each dimension. Tied to the critic's error, that noise is
+    about as large as it must be for the critic to see its effect, however small a part of the action range that is.
+    """
+    above_errors = log_temperature - (_TEMPERATURE_PER_ERROR * td_errors + _LEAST_TEMPERATURE).log().mean()
+    return torch.minimum(torch.maximum(above_errors, entropy - most_entropy), entropy - least_entropy)
 
 
 def imitation_loss(action_gaps: Tensor, weights: Tensor, td_errors: Tensor, strength: Tensor) -> Tensor:
@@ -89,7 +137,7 @@ def imitation_loss(action_gaps: Tensor, weights: Tensor, td_errors: Tensor, stre
     A small data set cannot rank the actions that it never took. The loss fades as the TD errors do.
     """
     gap = (weights * action_gaps).sum()
-    return strength * td_errors.detach().abs().mean() * gap
+    return strength * td_errors.abs().mean().clamp(max=1) * gap
 
 
 def weight_decay(weights: Weights, rate: Tensor) -> Weights:

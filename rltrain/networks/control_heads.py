@@ -104,36 +104,58 @@ class FactoredQ(NamedTuple):
     """One for each value of each discrete dimension."""
     conditioning: Sequence[Conditioning] = ()
     """For each critic, how the advantages change with the values of earlier dimensions, if they do."""
+    short: "FactoredQ | None" = None
+    """The same for a shorter horizon, if the critics have that head."""
+
+    @property
+    def horizons(self) -> list["FactoredQ"]:
+        return [self, self.short] if self.short else [self]
 
 
 class FactoredCritics(nn.Module):
     """Critics for any action space, which take the continuous dimensions as input.
 
-    Values are offsets from `centre`, a running mean of the targets. The layers would otherwise spend their precision
-    on a constant that may be hundreds of times what an action changes.
+    Values are offsets from `centre`, which an agent may keep at the mean of its targets. The layers would otherwise
+    spend their precision on a constant that may be hundreds of times what an action changes.
 
     Critics that `pick_actions` also share weights across rows, and condition each discrete dimension on earlier ones.
+    Where all dimensions are continuous, they have a second head, for a shorter horizon.
     """
 
     centre: Tensor
 
     def __init__(
-        self, encoder: EncoderFactory, space: Space, layout: ActionLayout, count: int, pick_actions: bool = False
+        self,
+        encoder: EncoderFactory,
+        space: Space,
+        layout: ActionLayout,
+        count: int,
+        pick_actions: bool = False,
+        extra_inputs: int = 0,
     ) -> None:
+        """`extra_inputs` is how many more numbers come with the continuous action."""
         super().__init__()
         is_plain = is_first_revision() or not pick_actions
-        self.critics = nn.ModuleList(_FactoredCritic(encoder(space), space, layout, is_plain) for _ in range(count))
+        self.horizons = 1 if is_plain or layout.discrete_sizes else 2
+        self.critics = nn.ModuleList(
+            _FactoredCritic(encoder(space), space, layout, is_plain, extra_inputs, self.horizons) for _ in range(count)
+        )
         self.register_buffer("centre", torch.zeros(()))
 
     def forward(self, observations: Tree, continuous: Tensor | None) -> FactoredQ:
         outputs, conditioning = zip(*(critic(observations, continuous) for critic in self.critics), strict=True)
         output = torch.stack(outputs, dim=1)
         q = FactoredQ(self.centre + output[..., 0] * OUTPUT_GAIN, output[..., 1], output[..., 2:] * OUTPUT_GAIN)
+        if self.horizons == 2:
+            q = q._replace(advantages=output[..., 4:])
+            return q._replace(short=q._replace(value=output[..., 2] * OUTPUT_GAIN, log_error_scale=output[..., 3]))
         return q._replace(conditioning=tuple(filter(None, conditioning)))
 
 
 class _FactoredCritic(nn.Module):
-    def __init__(self, encoder: nn.Module, space: Space, layout: ActionLayout, is_plain: bool) -> None:
+    def __init__(
+        self, encoder: nn.Module, space: Space, layout: ActionLayout, is_plain: bool, extra_inputs: int, horizons: int
+    ) -> None:
         super().__init__()
         if can_be_split(encoder):
             self.body: nn.Module = encoder.body
@@ -142,10 +164,10 @@ class _FactoredCritic(nn.Module):
             self.body, widths, activation, norm = encoder, _HIDDEN_AFTER_OWN_ENCODER, "relu", nn.LayerNorm
         # A user's encoder must be the only reader of the observation.
         rows = None if is_plain or self.body is encoder else count_rows(space, layout)
-        inputs = feature_size(self.body, space) + layout.continuous_dims + (WIDTH if rows else 0)
+        inputs = feature_size(self.body, space) + layout.continuous_dims + extra_inputs + (WIDTH if rows else 0)
         self.layers = dense(inputs, widths, activation, norm)
         size = [inputs, *widths][-1]
-        self.output = nn.Linear(size, 2 + layout.mask_size)
+        self.output = nn.Linear(size, 2 * horizons + layout.mask_size)
         nn.init.zeros_(self.output.weight)
         nn.init.zeros_(self.output.bias)
         self.rows = RowNetwork(space, layout, rows, size) if rows else None

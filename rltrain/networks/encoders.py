@@ -26,7 +26,8 @@ _HIDDEN = {"mlp": [256, 256], "minatar": [128], "nature": [512], "impala": [512]
 
 LATEST_REVISION = 2
 """Saved weights fit only the architecture that they were trained in. Revision 1 has Nature convolutions with no
-padding, and critics that use only the `body` of most `Encoder` subclasses."""
+padding, critics that use only the `body` of most `Encoder` subclasses, and an `auto` with layer norm in its actor, no
+magnified inputs, no weights shared across rows, and no conditioning between discrete dimensions."""
 # A context variable, since a user's class may construct an `Encoder` itself, and passes it no revision.
 _revision = ContextVar("revision", default=LATEST_REVISION)
 
@@ -79,6 +80,12 @@ class Encoder(nn.Module):
         """Rebuilds the dense layers, unless the config names an activation or a subclass has changed them."""
         if not self._has_chosen_activation and _has_standard_dense(self):
             self.activation, self.dense = activation, dense(self._inputs, self.hidden, activation, self.norm)
+            _mark_as_built(self.dense)
+
+    def drop_norm(self) -> None:
+        """Rebuilds the dense layers with no layer norm, unless a subclass has changed them."""
+        if self.norm and _has_standard_dense(self):
+            self.norm, self.dense = None, dense(self._inputs, self.hidden, self.activation)
             _mark_as_built(self.dense)
 
     def forward(self, observations: Tree) -> Tensor:

@@ -20,6 +20,10 @@ STATE_SIZE = 64
 _EMBEDDING = 64
 
 
+class FeatureSpace(spaces.Box):
+    """A memory's features, whose meaning changes as it learns."""
+
+
 class Memory(nn.Module):
     def __init__(self, encoder: nn.Module, space: Space, layout: ActionLayout) -> None:
         """The built-in encoder is used without its dense layers, which go into the agent's networks instead."""
@@ -29,7 +33,7 @@ class Memory(nn.Module):
         inputs = feature_size(self.body, space) + layout.mask_size + layout.continuous_dims
         self.embedding = dense(inputs, [_EMBEDDING], "relu", nn.LayerNorm)
         self.gru = Gru(_EMBEDDING, STATE_SIZE)
-        self.feature_space = spaces.Box(-torch.inf, torch.inf, (_EMBEDDING + STATE_SIZE,))
+        self.feature_space = FeatureSpace(-torch.inf, torch.inf, (_EMBEDDING + STATE_SIZE,))
 
     def forward(self, observations: Tree, memories: Tensor, is_sequence: bool = False) -> Tensor:
         """Features, which end in the new GRU state. Of sequences, [steps, batch], only the first GRU state is read."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rltrain.networks.inputs import is_measurement
+from rltrain.networks.outliers import WILD, Fences
 from rltrain.specs.spaces import ACHIEVED_GOAL, DESIRED_GOAL, Space, space_tree
 from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.utils.errors import SettingError
@@ -18,6 +19,8 @@ from rltrain.utils.trees import Array, Tree, descend, leaves, tree_map, walk
 _LARGEST_SCALED_RETURN = 5.0
 # The smallest variance whose scale still fits a float32.
 _LEAST_VARIANCE = 1e-70
+_MOST_VARIANCE_RATIO = 4
+_SIDES, _NO_FENCE = (("low", -1), ("high", 1)), 1e300
 
 
 @dataclass
@@ -32,6 +35,8 @@ class Normalizer:
     rewards: bool
     clip: Positive
 
+    marks_wild_readings = False
+    """Whether they become `WILD` and not `clip`, on inputs that had any in training."""
     swaps_goals = False
     """Under hindsight, achieved goals replace desired ones, so the two share their statistics."""
 
@@ -40,6 +45,9 @@ class Normalizer:
             raise SettingError("signed_log", "is unused without normalizer.observations=true.")
         self.running_returns: Array = np.zeros(0)
         """Each env's discounted return so far."""
+        self.step_weight = 1.0
+        """How much a new step counts in the statistics of observations."""
+        self._fences: dict[str, Fences] = {}
 
     def initial_state(self, observation_space: Space) -> dict[str, Any]:
         def moments(shape: tuple[int, ...]) -> dict[str, Tensor]:
@@ -49,8 +57,25 @@ class Normalizer:
             return sums | totals | {"shift": torch.zeros(shape), "scale": torch.ones(shape)}
 
         parts = leaves(space_tree(observation_space)) if self.observations else []
-        state = {f"observation{i}": moments(part.shape) for i, part in enumerate(parts) if is_measurement(part)}
+        shapes = {f"observation{position}": part.shape for position, part in enumerate(parts) if is_measurement(part)}
+        self._fences = {name: Fences(shape) for name, shape in shapes.items() if Fences.can_hold(shape)}
+        state = {name: moments(shape) for name, shape in shapes.items()}
+        for name in self._fences if self.marks_wild_readings else ():
+            # They are finite, like the rest of a model's state.
+            state[name] |= {
+                side: torch.full(shapes[name], sign * _NO_FENCE, dtype=torch.float64) for side, sign in _SIDES
+            }
         return state | ({"returns": moments(())} if self.rewards else {})
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a resumed run needs, and a policy does not."""
+        fences = {name: fences.state_dict() for name, fences in self._fences.items()}
+        return {"running_returns": self.running_returns, "fences": fences}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.running_returns = np.array(state["running_returns"])
+        for name, saved in state["fences"].items():
+            self._fences[name].load_state_dict(saved)
 
     def scale_observations(self, state: dict[str, Any], observations: Tree) -> Tree:
         positions = itertools.count()
@@ -61,19 +86,25 @@ class Normalizer:
             batch = batch.double()
             if self.signed_log:
                 batch = batch.sign() * (batch.abs() + 1).log()
-            return ((batch - moments["mean"]) * moments["scale"]).clamp(-self.clip, self.clip).float()
+            scaled = ((batch - moments["mean"]) * moments["scale"]).clamp(-self.clip, self.clip).float()
+            if "low" not in moments:
+                return scaled
+            return scaled.masked_fill(batch < moments["low"], -WILD).masked_fill(batch > moments["high"], WILD)
 
         return tree_map(scale, observations)
 
     def scale_rewards(self, state: dict[str, Any], rewards: Tensor) -> Tensor:
         return rewards * state["returns"]["scale"] if self.rewards else rewards
 
+    def has_seen_rewards(self, state: dict[str, Any]) -> bool:
+        return self.rewards and state["returns"]["largest"].item() > 0
+
     def observe_states(self, state: dict[str, Any], block: TrajectoryBlock) -> None:
         """Updates `state` in place from a round of steps."""
         if not self.observations or not (kept := ~block.dropped[: block.length]).any():
             return
         for position, (path, _) in enumerate(walk(block.states)):
-            if moments := state.get(f"observation{position}"):
+            if moments := state.get(name := f"observation{position}"):
                 values = descend(block.states, path)[: block.length][kept]
                 if self.swaps_goals and path in ((ACHIEVED_GOAL,), (DESIRED_GOAL,)):
                     goals = (block.states[key][: block.length][kept] for key in (ACHIEVED_GOAL, DESIRED_GOAL))
@@ -83,7 +114,9 @@ class Normalizer:
                 if not moments["count"]:
                     # Deviations from an initial mean of 0 would lose a small spread around a large offset.
                     _write(moments, mean=values[0])
-                mean, variance = _merge(moments, values)
+                if fences := self._fences.get(name):
+                    values = _without_wild_readings(values, moments, fences, may_reset=self.step_weight == 1)
+                mean, variance = _merge(moments, values, self.step_weight)
                 # An input that has never varied carries no information, and gets a scale of 0.
                 scale = (variance > _LEAST_VARIANCE) / np.sqrt(np.maximum(variance, _LEAST_VARIANCE))
                 _write(moments, shift=mean, scale=scale)
@@ -113,15 +146,36 @@ class Normalizer:
         return returns
 
 
-def _merge(moments: dict[str, Tensor], values: Array) -> tuple[Any, Any]:
+def _without_wild_readings(values: Array, moments: dict[str, Tensor], fences: Fences, may_reset: bool) -> Array:
+    """Puts the mean in their place, since one of them would flatten the input for the rest of the run."""
+    is_refitted = fences.add(values)
+    if fences.seen < moments["count"].item() / 2:
+        # The statistics came with a policy, and a short sample says less about its inputs than they do.
+        return values
+    if is_refitted and may_reset:
+        # Earlier fences, from fewer steps, may have let a wild reading in or kept real values out.
+        (mean, variance), kept = fences.moments(), moments["variance"].numpy()
+        is_off = (variance > _MOST_VARIANCE_RATIO * kept) | (kept > _MOST_VARIANCE_RATIO * variance)
+        if not moments["count"]:
+            is_off = fences.are_wild(values[0])
+        _write(moments, mean=np.where(is_off, mean, moments["mean"]), variance=np.where(is_off, variance, kept))
+    is_wild = fences.are_wild(values)
+    has_wild = is_wild.any()
+    if "low" in moments and (has_wild or is_refitted):
+        low, high = np.clip(fences.for_faulty_inputs(values), -_NO_FENCE, _NO_FENCE)
+        _write(moments, low=low, high=high)
+    return np.where(is_wild, moments["mean"].numpy(), values) if has_wild else values
+
+
+def _merge(moments: dict[str, Tensor], values: Array, weight: float = 1.0) -> tuple[Any, Any]:
     """Adds a batch to a running mean and variance (Chan et al. 1979)."""
     count, mean, variance = (moments[name].numpy(force=True) for name in ("count", "mean", "variance"))
-    share = len(values) / (count + len(values))
+    share = weight * len(values) / (count + weight * len(values)) if count else 1.0
     deviations = values - mean
     shift = deviations.sum(axis=0) / len(values) * share
     variance = (1 - share) * variance + share * ((deviations**2).sum(axis=0) / len(values)) - shift**2
     mean, variance = mean + shift, np.maximum(variance, 0)
-    _write(moments, count=count + len(values), mean=mean, variance=variance)
+    _write(moments, count=count + weight * len(values), mean=mean, variance=variance)
     return mean, variance
 
 

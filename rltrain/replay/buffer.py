@@ -214,6 +214,10 @@ class ReplayBuffer:
         indices, td_errors = self.view.share_errors(indices, td_errors)
         self.sampler.update(self.ring.steps, indices, td_errors, epsilon, floor)
 
+    def use_finite_horizon(self, ends: Array, n_step: int) -> None:
+        self.n_step = max(self.n_step, min(n_step, self.capacity // self.num_envs))
+        self.ring.use_finite_horizon(ends, self.n_step)
+
     def statistics(self, batch: TransitionBatch | None = None) -> dict[str, float]:
         """The buffer's state, and the spread of a batch that was drawn from it."""
         scalars = {"size": float(len(self)), "beta": self.beta}

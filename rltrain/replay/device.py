@@ -88,6 +88,14 @@ class DeviceReplay:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         ReplayBuffer.load_state_dict(self._host, state)
+        self._copy_everything()
+
+    def use_finite_horizon(self, ends: Array, n_step: int) -> None:
+        self.fetch_priorities()
+        self._host.use_finite_horizon(ends, n_step)
+        self._copy_everything()
+
+    def _copy_everything(self) -> None:
         self._copied_heads, self._ring.has_changed = self._ring.all_envs, True
         self.copy_changes()
         self.priorities["leaves"].view(-1)[: self._size] = self._upload(self._sampler.leaves)

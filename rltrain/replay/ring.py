@@ -100,6 +100,18 @@ class Ring:
         """Ends these envs' n-step returns where they stand."""
         self._append(envs, _NO_OUTCOME)
 
+    def use_finite_horizon(self, ends: Array, n_step: int) -> None:
+        """Makes the steps in the slots `ends` terminal, and lengthens returns to `n_step`."""
+        steps, flags = self.steps[: self.filled], self.steps["flags"][: self.filled]
+        flags[ends] |= kernels.TERMINATED
+        if n_step > self.n_step:
+            # Steps that can be drawn already must not read past the newest step, or across a cut that set no flag.
+            self.cut(self.all_envs)
+            following = (steps["index"] + self.num_envs) % self.size
+            is_last = (steps["next_frame"] != following) | np.isin(following, self.heads % self.size)
+            flags[is_last] |= kernels.EPISODE_END
+            self.n_step, self._touched = n_step, np.zeros(self.num_envs * (n_step + 1), np.int64)
+
     def state_dict(self) -> dict[str, Any]:
         filled = self.filled
         return {

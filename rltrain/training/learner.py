@@ -41,14 +41,20 @@ class Learner:
 
     def store(self, block: TrajectoryBlock) -> None:
         model = self._model
-        # Before the updates, or the first round's would fit values to unscaled rewards.
-        model.normalizer.observe_rewards(model.state["normalizer"], block, model.agent.gamma, self.buffer.reward_clip)
+        statistics = model.state["normalizer"]
+        # A first huge penalty would otherwise shrink every reward at once, and void all that the critics have learned.
+        if not (self.updates and model.agent.scales_values and model.normalizer.has_seen_rewards(statistics)):
+            # Before the updates, or the first round's would fit values to unscaled rewards.
+            model.normalizer.observe_rewards(statistics, block, model.agent.gamma, self.buffer.reward_clip)
         self.buffer.add_block(block)
         self.novelty.observe(block)
 
-    def observe_states(self, block: TrajectoryBlock) -> None:
+    def observe_states(self, block: TrajectoryBlock, progress: float) -> None:
         """Updates the normaliser with the round that was stored last."""
         model = self._model
+        if model.agent.scales_values:
+            # Networks whose learning rate has decayed cannot follow a drift in their inputs, which costs precision.
+            model.normalizer.step_weight = min(1.0, 2 * (1 - progress)) ** 4
         if model.history:
             counts = np.zeros(self.buffer.num_envs, np.int64)
             counts[block.envs] = np.sum(~block.dropped[: block.length], axis=0)
@@ -102,7 +108,7 @@ class Learner:
             "updates": self.updates,
             "optimizers": {name: part for name, part in self._model.arrays().items() if name.endswith("optimizer")},
             "torch_optimizers": [optimizer.state_dict() for optimizer in self._model.torch_optimizers()],
-            "running_returns": self._model.normalizer.running_returns,
+            **self._model.normalizer.state_dict(),
             "learner": self._updater.state_dict(),
             "novelty": self.novelty.state_dict(),
             "checks": self.executor.state_dict(),
@@ -115,7 +121,7 @@ class Learner:
         self._model.load(state["optimizers"])
         for optimizer, saved in zip(self._model.torch_optimizers(), state["torch_optimizers"], strict=True):
             optimizer.load_state_dict(saved)
-        self._model.normalizer.running_returns = np.array(state["running_returns"])
+        self._model.normalizer.load_state_dict(state)
         self._updater.load_state_dict(state["learner"])
         self.novelty.load_state_dict(state.get("novelty"))
         self.buffer.load_state_dict(state["buffer"])

@@ -9,8 +9,10 @@ import numpy as np
 import torch
 
 from rltrain.learning.model import Model
+from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.training.diagnosis import Diagnosis
 from rltrain.training.hidden_state import Finding, find_hidden_state
+from rltrain.training.late_pay import LatePay
 from rltrain.training.learner import Learner
 from rltrain.training.played import episode_means
 from rltrain.training.schedule import Schedule
@@ -36,10 +38,12 @@ class Rounds:
         generators: dict[str, np.random.Generator],
         score: str,
         discount: TimeLimitDiscount | None,
+        late_pay: LatePay | None,
     ) -> None:
         """`generators` are those that the source and the learner were given. `score` is `env.score`."""
         self.schedule, self.source, self.learner, self.model = schedule, source, learner, model
         self.diagnosis, self._generators, self._score, self._discount = diagnosis, generators, score, discount
+        self._late_pay = late_pay
         self.phase: Literal["between", "collecting", "learning"] = "between"
         self.seconds, self.last_step = {"collect": 0.0, "store": 0.0}, math.inf
         self.tests_for_hidden_state = False
@@ -85,7 +89,7 @@ class Rounds:
         batch, learned = self.learner.drain()
         if "agent/td_error" in learned:
             learned["agent/lr"] = self.model.agent.hyperparameters(progress, self.updates).get("lr", math.nan)
-            learned |= {"agent/gamma": self._discount.gamma} if self._discount else {}
+            learned |= {"agent/gamma": self.model.agent.gamma} if self._discount else {}
         if self.learner.novelty.is_on and "agent/epsilon" in learned:
             learned["agent/epsilon"] = max(learned["agent/epsilon"], self.learner.novelty.least_epsilon(progress))
         self.diagnosis.check_learning(self.learner.buffer, batch, learned)
@@ -97,6 +101,7 @@ class Rounds:
             "phase": self.phase,
             "diagnosis": self.diagnosis.state_dict(),
             "time_limit": self._discount and self._discount.state_dict(),
+            "late_pay": self._late_pay and self._late_pay.state_dict(),
             "sampler": self.source.state_dict(),
             "random": {name: random.bit_generator.state for name, random in self._generators.items()},
             "global_random": globals_state() | {"torch": torch.get_rng_state().numpy()},
@@ -106,9 +111,12 @@ class Rounds:
         """Returns any reasons why the resume is not exact."""
         self.phase = state["phase"]
         self.diagnosis.load_state_dict(state["diagnosis"])
-        reasons = self.learner.load_state_dict(state) + self.source.load_state_dict(state["sampler"])
         if self._discount:
             self._discount.load_state_dict(state.get("time_limit"))
+        if self._late_pay:
+            # Before the replay is loaded, since this may lengthen its returns.
+            self._late_pay.load_state_dict(state.get("late_pay"))
+        reasons = self.learner.load_state_dict(state) + self.source.load_state_dict(state["sampler"])
         for name, random in self._generators.items():
             random.bit_generator.state = state["random"][name]
         restore_globals(state["global_random"])
@@ -128,13 +136,21 @@ class Rounds:
         collected = time.perf_counter()
         self.seconds["collect"] += collected - started
         if is_complete:
-            if self._discount and not self._discount.is_settled:
-                self._discount.observe(self.source.block)
-            self.learner.store(self.source.block)
+            self._store(self.source.block)
             self.diagnosis.observe_rewards(self.source.block)
             self.phase = "learning"
             self.seconds["store"] += time.perf_counter() - collected
         return is_complete
+
+    def _store(self, block: TrajectoryBlock) -> None:
+        discount, late_pay = self._discount, self._late_pay
+        if discount and not (discount.is_settled or (late_pay and late_pay.length)):
+            discount.observe(block)
+        if late_pay:
+            late_pay.before_storing(block)
+        self.learner.store(block)
+        if late_pay:
+            late_pay.after_storing(block, self.model.agent.gamma)
 
     def _learn(self, pause: Callable[[], bool]) -> None:
         progress = self.schedule.progress()
@@ -147,7 +163,7 @@ class Rounds:
                 return
             self.learner.update(progress)
         # After the updates, so that an on-policy agent learns under the statistics that it acted with.
-        self.learner.observe_states(self.source.block)
+        self.learner.observe_states(self.source.block, progress)
         self.phase = "between"
 
     def _finds_hidden_state(self) -> bool:

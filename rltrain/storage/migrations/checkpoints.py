@@ -68,10 +68,12 @@ def _from_format_1(parts: dict[str, Any], config: dict[str, Any] | None) -> None
 def _from_format_2(parts: dict[str, Any], task: dict[str, Any]) -> None:
     if "policy" in parts:
         parts["policy"] = {"updates": 0, "network_revision": 1, "task": task} | parts["policy"]
+        if parts["policy"]["config"]["agent"]["_target_"].rpartition(".")[2] == "Auto":
+            _add_value_scales(parts["policy"]["weights"])
     if "record" in parts:
         parts["record"]["task"] = task
     if training := parts.get("training"):
-        training["checks"] = None
+        training |= {"checks": None, "fences": {}}
         training["diagnosis"] |= {"curve": {}, "evaluations": []}
         # The digests of the envs' state were of another kind, and cannot be compared.
         for state in training["sampler"].get("core", {}).get("envs", {}).values():
@@ -81,6 +83,14 @@ def _from_format_2(parts: dict[str, Any], task: dict[str, Any]) -> None:
             training["buffer"]["rules"] = [True, False]
         for replay in (training["buffer"], training["buffer"].get("data"), training["buffer"].get("online")):
             _add_extra_columns(replay if isinstance(replay, dict) else {})
+
+
+def _add_value_scales(weights: dict[str, Any]) -> None:
+    """`auto`'s values were linear in its critics' outputs. A spread of a third gives its sinh the same slope."""
+    for critics, scale in (("critics", "value_scale"), ("target_critics", "target_value_scale")):
+        if "centre" in (buffers := weights.get(critics, {}).get("buffers", {})):
+            weights[scale] = {"centre": buffers["centre"], "spread": np.array(1 / 3, np.float32)}
+            buffers["centre"] = np.zeros((), np.float32)
 
 
 def _drop_old_digests(parts: dict[str, Any], config: dict[str, Any]) -> None:

@@ -1,0 +1,91 @@
+"""Maps a critic's output to a value: centre + spread * sinh(output), as pure functions of tensors.
+
+The map is linear near the best values and logarithmic far from them, so one network resolves both a small error in
+control and a penalty a million times as large. Centre and spread follow the targets, whatever their offset and units.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rltrain.specs.batch import TransitionBatch
+
+# The critics' outputs are a tenth of their last layer's.
+_GAIN, _LARGEST_EXPONENT = 3.0, 25.0
+# Targets above the centre pull nine times as hard as those below, which puts it near their 90th percentile.
+_UPWARD_BIAS = 0.8
+# A fifth of the targets lie within an eighth of a spread of the centre. Where values are spread evenly the map is
+# then nearly linear, and where a good policy's values crowd together it magnifies those.
+_CORE_SHARE, _CORE_WIDTH = 0.2, 1 / 8
+_MOST_SPREADS_ABOVE = 4
+_INITIAL_SPREAD, _LEAST_SPREAD = 0.1, 1e-8
+_MEDOID_ROWS = 32
+
+
+class ValueScale(NamedTuple):
+    centre: Tensor
+    spread: Tensor
+    """It is 0 until the first update."""
+
+    def values(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Values relative to the centre, and their slopes with respect to `in_spreads(outputs)`."""
+        rising = in_spreads(outputs).clamp(-_LARGEST_EXPONENT, _LARGEST_EXPONENT).exp()
+        return self.spread * (rising - 1 / rising) / 2, self.spread * (rising + 1 / rising) / 2
+
+    def or_else(self, other: "ValueScale") -> "ValueScale":
+        return ValueScale(*(own.where(self.spread > 0, given) for own, given in zip(self, other, strict=True)))
+
+    def towards(self, other: "ValueScale", rate: Tensor) -> "ValueScale":
+        return ValueScale(*(own.lerp(given, rate) for own, given in zip(self, other, strict=True)))
+
+    def centred_rewards(self, batch: TransitionBatch, next_centre: Tensor) -> Tensor:
+        """The rewards of a Bellman equation whose values are relative to their centres, which keeps float32's precision."""
+        return batch.rewards - self.centre * (1 - batch.discounts) + batch.discounts * (next_centre - self.centre)
+
+    def updated(
+        self, targets: Tensor, batch: TransitionBatch, centre_rate: Tensor, spread_rate: Tensor
+    ) -> "ValueScale":
+        """A step of stochastic approximation, on `targets` relative to the centre. No outlier can make it a large one."""
+        importance, unit = batch.weights / batch.weights.sum(), self.spread * _CORE_WIDTH
+        deviations = (targets / (2 * unit)).clamp(-1, 1)
+        shift = 2 * unit * (importance * deviations * (1 + _UPWARD_BIAS * deviations.sign())).sum()
+        growth = (1 - (importance * (targets.abs() < unit)).sum() / _CORE_SHARE).clamp(min=-1)
+        # Rare high values, as near a goal, are the ones to reach, so they must not be compressed as penalties are.
+        growth = growth.where(targets.amax() < _MOST_SPREADS_ABOVE * self.spread, 3.0)
+        # Under a sparse reward most targets are equal, so the typical difference between two rewards is a floor.
+        log_gaps, is_gap = self.reward_gaps(batch)
+        to_floor = (is_gap * (log_gaps - self.spread.log()).clamp(-1, 1)).sum() / is_gap.sum().clamp(min=1)
+        spread = self.spread * (spread_rate * torch.maximum(growth, to_floor)).exp()
+        return ValueScale(self.centre + centre_rate * shift, spread.clamp(min=_LEAST_SPREAD))
+
+    def reward_gaps(self, batch: TransitionBatch) -> tuple[Tensor, Tensor]:
+        """The log of the difference between neighbouring rewards, or 0 where it is mere rounding; and where it is not."""
+        rewards = self.centred_rewards(batch, self.centre)
+        gaps = (rewards - torch.cat([rewards[1:], rewards[:1]])).abs()
+        is_gap = gaps > 1e-6 * (batch.rewards.abs() + self.centre.abs())
+        return gaps.where(is_gap, 1.0).log(), is_gap
+
+
+def initial_scale() -> dict[str, Tensor]:
+    return ValueScale(torch.zeros(()), torch.zeros(()))._asdict()
+
+
+def first_scale(batch: TransitionBatch) -> ValueScale:
+    """The centre starts at the value of earning the median reward for ever.
+
+    Bootstrapping alone would take thousands of updates to add up a large constant in the reward.
+    """
+    perpetual = (batch.rewards / (1 - batch.discounts).clamp(min=1e-3))[:_MEDOID_ROWS]
+    distances = (perpetual - perpetual.T).abs().sum(1, keepdim=True)
+    median = perpetual.where(distances == distances.amin(), -torch.inf).amax()
+    # The median moves towards 0 by the mean deviation, so that only a constant which stands out of the noise counts.
+    median = median.sign() * (median.abs() - distances.amin() / len(distances)).clamp(min=0)
+    log_gaps, is_gap = ValueScale(median, median).reward_gaps(batch)
+    typical_gap = (log_gaps.sum() / is_gap.sum().clamp(min=1)).exp()
+    return ValueScale(median, typical_gap.where(is_gap.any(), _INITIAL_SPREAD))
+
+
+def in_spreads(outputs: Tensor) -> Tensor:
+    """The unit of TD errors and of the actor's loss. Near the centre it is one spread, and far from it a factor of e."""
+    return _GAIN * outputs

@@ -1,0 +1,75 @@
+"""Tells wild readings, such as a logger's code for a faulty sensor, from an input's real values."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from rltrain.utils.trees import Array
+
+WILD = 2.0**100
+"""What a wild reading is standardised to, with its sign, for an agent that `reads_wild_marks`."""
+
+_MOST_ROWS, _LEAST_ROWS, _MOST_NUMBERS = 1024, 128, 2**19
+_QUANTILES, _WIDTHS = (0.05, 0.95), 10
+_GROWTH_BETWEEN_FITS = 1.1
+_HASH = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Fences:
+    """Tukey's fences around each number of an observation, from a uniform sample of all that were seen.
+
+    A reading is wild if it lies more than ten times the central 90% range beyond that range, which for a normal input
+    is 35 standard deviations. An input that is constant in 90% of steps, such as an alarm, has no fences.
+    """
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._rows = np.zeros((min(_MOST_ROWS, _MOST_NUMBERS // math.prod(shape)), *shape))
+        self.seen = self._fitted_at = 0
+        self._low, self._high = np.full(shape, -np.inf), np.full(shape, np.inf)
+        self._is_faulty = np.zeros(shape, np.bool_)
+
+    @staticmethod
+    def can_hold(shape: tuple[int, ...]) -> bool:
+        """A sample of images would be too large."""
+        return 0 < math.prod(shape) <= _MOST_NUMBERS // _LEAST_ROWS
+
+    def add(self, values: Array) -> bool:
+        """Reservoir sampling, with a hash of each row's number as its draw. Returns whether the fences were refitted."""
+        numbers = np.arange(self.seen, self.seen + len(values), dtype=np.uint64)
+        slots = numbers
+        if self.seen + len(values) > len(self._rows):
+            slots = np.where(numbers < len(self._rows), numbers, (numbers * _HASH >> 24) % (numbers + 1))
+        is_kept = slots < len(self._rows)
+        self._rows[slots[is_kept]] = values[is_kept]
+        self.seen += len(values)
+        if self.seen < max(_LEAST_ROWS, _GROWTH_BETWEEN_FITS * self._fitted_at):
+            return False
+        low, high = np.quantile(self._rows[: self.seen], _QUANTILES, axis=0, method="nearest")
+        margin = np.where(high > low, _WIDTHS * (high - low), np.inf)
+        self._low, self._high, self._fitted_at = low - margin, high + margin, self.seen
+        self._is_faulty = self.are_wild(self._rows[: self.seen]).any(0) | self._is_faulty
+        return True
+
+    def are_wild(self, values: Array) -> Array:
+        wild: Array = (values < self._low) | (values > self._high)
+        return wild
+
+    def for_faulty_inputs(self, values: Array) -> tuple[Array, Array]:
+        """The fences of the inputs that have had a wild reading, in the sample or in `values`. The others get none."""
+        self._is_faulty = self._is_faulty | self.are_wild(values).any(0)
+        return np.where(self._is_faulty, self._low, -np.inf), np.where(self._is_faulty, self._high, np.inf)
+
+    def moments(self) -> tuple[Array, Array]:
+        """The sample's mean and variance within the fences. The variance is NaN where there are none."""
+        rows = self._rows[: self.seen]
+        is_real = ~self.are_wild(rows)
+        return rows.mean(0, where=is_real), np.where(np.isfinite(self._low), rows.var(0, where=is_real), np.nan)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: np.asarray(value) for name, value in vars(self).items()} | {"_rows": self._rows[: self.seen]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.seen, self._fitted_at = int(state["seen"]), int(state["_fitted_at"])
+        self._rows[: self.seen] = state["_rows"]
+        self._low, self._high, self._is_faulty = (np.array(state[name]) for name in ("_low", "_high", "_is_faulty"))
