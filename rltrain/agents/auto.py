@@ -137,7 +137,7 @@ class Auto(Agent):
         inputs = self._inputs(state, observations)
         if layout.continuous_dims:
             continuous = soft_action(self.actor(state["actor"], inputs.tree), noise)
-            if noise:
+            if noise and self._magnifies_actions:
                 continuous = ActionRange(**state["action_range"]).sometimes_in_place_of(
                     continuous, noise, hyper["wide_noise"]
                 )

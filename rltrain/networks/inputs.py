@@ -38,6 +38,11 @@ def is_measurement(space: Space) -> bool:
     return isinstance(space, spaces.Box) and space.dtype != np.bool_ and not _is_bytes(space)
 
 
+def is_image(shape: tuple[int, ...]) -> bool:
+    """Whether measurements of this shape are prepared as an `ImageSpace`."""
+    return _image_layout(shape, is_bytes=False) is not None
+
+
 def bytes_as_measurements(observation_space: Space) -> Space:
     """The same space with floats in place of bytes, so that they are standardised. Frames of pixels stay bytes.
 

@@ -3,7 +3,6 @@
 Standardised inputs are scaled for all that exploration has seen, which may be a thousand times the errors that matter.
 """
 
-import itertools
 import math
 from typing import NamedTuple, TypeAlias
 
@@ -67,8 +66,8 @@ class Components:
         known, precision = (measurements - centre).masked_fill(is_wild, 0), unmixing @ unmixing.T
         imputed = (centre - known @ precision / unmixing.square().sum(1)).where(is_wild, measurements)
         parts = dict(zip(self._sizes, imputed.split(list(self._sizes.values()), dim=1), strict=True))
-        positions = itertools.count()
-        observations = tree_map(lambda part: parts.get(next(positions), part).reshape(part.shape), observations)
+        filled = (parts.get(position, part).reshape(part.shape) for position, part in enumerate(leaves(observations)))
+        observations = tree_map(lambda _: next(filled), observations)
         extra = [_signed_log((imputed - centre) @ unmixing), measurements.sign().masked_fill(~is_wild, 0)]
         return MagnifiedObservations(observations, [torch.cat(extra, dim=1)])
 

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rltrain.networks.inputs import is_measurement
+from rltrain.networks.encoders import is_first_revision
+from rltrain.networks.inputs import is_image, is_measurement
 from rltrain.networks.outliers import WILD, Fences
 from rltrain.specs.spaces import ACHIEVED_GOAL, DESIRED_GOAL, Space, space_tree
 from rltrain.specs.trajectory import TrajectoryBlock
@@ -58,9 +59,13 @@ class Normalizer:
 
         parts = leaves(space_tree(observation_space)) if self.observations else []
         shapes = {f"observation{position}": part.shape for position, part in enumerate(parts) if is_measurement(part)}
-        self._fences = {name: Fences(shape) for name, shape in shapes.items() if Fences.can_hold(shape)}
+        # The statistics of a run from before fences go on as they began.
+        fenced = [name for name, shape in shapes.items() if Fences.can_hold(shape) and not is_first_revision()]
+        self._fences = {name: Fences(shapes[name]) for name in fenced}
         state = {name: moments(shape) for name, shape in shapes.items()}
-        for name in self._fences if self.marks_wild_readings else ():
+        # A mark must reach the agent's imputation, which skips images. A subclass's own scaling could alter it.
+        marks = self.marks_wild_readings and type(self).scale_observations is Normalizer.scale_observations
+        for name in (name for name in fenced if marks and not is_image(shapes[name])):
             # They are finite, like the rest of a model's state.
             state[name] |= {
                 side: torch.full(shapes[name], sign * _NO_FENCE, dtype=torch.float64) for side, sign in _SIDES
@@ -109,6 +114,8 @@ class Normalizer:
                 if self.swaps_goals and path in ((ACHIEVED_GOAL,), (DESIRED_GOAL,)):
                     goals = (block.states[key][: block.length][kept] for key in (ACHIEVED_GOAL, DESIRED_GOAL))
                     values = np.concatenate([*goals])
+                # A grid of bytes has gained an axis for its channel.
+                values = values.reshape(len(values), *moments["mean"].shape)
                 if self.signed_log:
                     values = np.copysign(np.log(np.abs(values, dtype=np.result_type(values, np.float32)) + 1), values)
                 if not moments["count"]:

@@ -102,7 +102,7 @@ def late_pay_in(observations: Array, rewards: Array, horizon: float) -> str | No
 def _longest_episodes(ring: Ring) -> Array:
     """The slots of the whole episodes of the greatest length, as [episodes, steps]."""
     stride, episodes = ring.num_envs, [np.zeros(0, np.int64)]
-    for head in ring.heads:
+    for head in ring.heads.tolist():
         slots = np.arange(head - min(head // stride * stride, ring.capacity), head, stride) % ring.size
         episodes += np.split(slots, np.flatnonzero(ring.steps["flags"][slots] & EPISODE_END) + 1)[:-1]
     longest = max(map(len, episodes))

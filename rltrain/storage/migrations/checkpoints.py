@@ -68,7 +68,8 @@ def _from_format_1(parts: dict[str, Any], config: dict[str, Any] | None) -> None
 def _from_format_2(parts: dict[str, Any], task: dict[str, Any]) -> None:
     if "policy" in parts:
         parts["policy"] = {"updates": 0, "network_revision": 1, "task": task} | parts["policy"]
-        if parts["policy"]["config"]["agent"]["_target_"].rpartition(".")[2] == "Auto":
+        # Only `Auto` and a user's subclasses of it have this setting.
+        if "gap_gain" in parts["policy"]["config"]["agent"]:
             _add_value_scales(parts["policy"]["weights"])
     if "record" in parts:
         parts["record"]["task"] = task
