@@ -21,7 +21,7 @@ from rltrain.learning.agent import Agent, Hyper, Metrics, State, Update, UpdateF
 from rltrain.learning.distributions import join_actions, split_actions
 from rltrain.learning.optimizers import initial_state, optimize
 from rltrain.learning.relevance import InputLayers
-from rltrain.learning.value_scale import ValueScale, first_scale, in_spreads, initial_scale
+from rltrain.learning.value_scale import ValueScale, first_scale, initial_scale
 from rltrain.networks.control_heads import FactoredCritics, FactoredQ, actor_network
 from rltrain.networks.encoders import Encoder, is_first_revision
 from rltrain.networks.functional import Network, Weights, blend
@@ -166,7 +166,7 @@ class Auto(Agent):
             ]
             mixed, slope = rules.mix_horizons(outputs, slopes, self._long_share(state, hyper))
             # Values would weigh the worst states alone, and outputs would neglect transients. This is halfway between.
-            return in_spreads(mixed) * slope.sqrt() / slope.sqrt().mean()
+            return mixed * slope.sqrt() / slope.sqrt().mean()
 
         # A step for the actor, and one for its temperature.
         lr = hyper["lr"] * (action_range.spread.mean() / _NARROW_SPREAD).clamp(max=1).sqrt()
@@ -239,9 +239,9 @@ class Auto(Agent):
 
         # The errors are those of the values, and not of the outputs, so that a value remains a mean.
         td_errors = (values - targets) / slopes
-        loss, surrogate = rules.heteroscedastic_losses(in_spreads(outputs), td_errors, q.log_error_scale, importance)
+        loss, surrogate = rules.heteroscedastic_losses(outputs, td_errors, q.log_error_scale, importance)
         if layout.discrete_sizes and self.imitation:
-            logged, gaps = importance * batch.is_logged, in_spreads(greedy_outputs - outputs)
+            logged, gaps = importance * batch.is_logged, greedy_outputs - outputs
             surrogate = surrogate + rules.imitation_loss(gaps, logged, td_errors, hyper["imitation"])
 
         scales = {

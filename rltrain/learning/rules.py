@@ -12,7 +12,7 @@ from rltrain.networks.noise import Noise
 from rltrain.specs.actions import ActionLayout
 from rltrain.specs.batch import TransitionBatch
 
-# Errors are in the units of `value_scale.in_spreads`.
+# Errors are in the units of the critics' outputs. Near the centre of the value scale, that is one spread.
 LARGEST_ERROR = 1000.0
 # The floor keeps a state that is fitted exactly from taking all the weight.
 _LEAST_ERROR_SCALE = 0.01

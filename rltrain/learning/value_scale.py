@@ -1,4 +1,4 @@
-"""Maps a critic's output to a value: centre + spread * sinh(output), as pure functions of tensors.
+"""Maps a critic's output x to a value: centre + spread * sinh(x + x^3 / 4), as pure functions of tensors.
 
 The map is linear near the best values and logarithmic far from them, so one network resolves both a small error in
 control and a penalty a million times as large. Centre and spread follow the targets, whatever their offset and units.
@@ -11,8 +11,7 @@ from torch import Tensor
 
 from rltrain.specs.batch import TransitionBatch
 
-# The critics' outputs are a tenth of their last layer's.
-_GAIN, _LARGEST_EXPONENT = 3.0, 25.0
+_LARGEST_OUTPUT = 4.5
 # Targets above the centre pull nine times as hard as those below, which puts it near their 90th percentile.
 _UPWARD_BIAS = 0.8
 # A fifth of the targets lie within an eighth of a spread of the centre. Where values are spread evenly the map is
@@ -29,9 +28,11 @@ class ValueScale(NamedTuple):
     """It is 0 until the first update."""
 
     def values(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Values relative to the centre, and their slopes with respect to `in_spreads(outputs)`."""
-        rising = in_spreads(outputs).clamp(-_LARGEST_EXPONENT, _LARGEST_EXPONENT).exp()
-        return self.spread * (rising - 1 / rising) / 2, self.spread * (rising + 1 / rising) / 2
+        """Values relative to the centre, and their slopes. The cubic term keeps the outputs of huge penalties small."""
+        outputs = outputs.clamp(-_LARGEST_OUTPUT, _LARGEST_OUTPUT)
+        rising = (outputs + outputs * outputs.square() / 4).exp()
+        slopes = (rising + 1 / rising) / 2 * (1 + 3 / 4 * outputs.square())
+        return self.spread * (rising - 1 / rising) / 2, self.spread * slopes
 
     def or_else(self, other: "ValueScale") -> "ValueScale":
         return ValueScale(*(own.where(self.spread > 0, given) for own, given in zip(self, other, strict=True)))
@@ -84,8 +85,3 @@ def first_scale(batch: TransitionBatch) -> ValueScale:
     log_gaps, is_gap = ValueScale(median, median).reward_gaps(batch)
     typical_gap = (log_gaps.sum() / is_gap.sum().clamp(min=1)).exp()
     return ValueScale(median, typical_gap.where(is_gap.any(), _INITIAL_SPREAD))
-
-
-def in_spreads(outputs: Tensor) -> Tensor:
-    """The unit of TD errors and of the actor's loss. Near the centre it is one spread, and far from it a factor of e."""
-    return _GAIN * outputs

@@ -87,10 +87,10 @@ def _from_format_2(parts: dict[str, Any], task: dict[str, Any]) -> None:
 
 
 def _add_value_scales(weights: dict[str, Any]) -> None:
-    """`auto`'s values were linear in its critics' outputs. A spread of a third gives its sinh the same slope."""
+    """`auto`'s values were linear in its critics' outputs. A spread of 1 gives the sinh the same slope."""
     for critics, scale in (("critics", "value_scale"), ("target_critics", "target_value_scale")):
         if "centre" in (buffers := weights.get(critics, {}).get("buffers", {})):
-            weights[scale] = {"centre": buffers["centre"], "spread": np.array(1 / 3, np.float32)}
+            weights[scale] = {"centre": buffers["centre"], "spread": np.ones((), np.float32)}
             buffers["centre"] = np.zeros((), np.float32)
 
 
