@@ -36,12 +36,12 @@ from rltrain.utils.trees import Tree
 _TEMPERATURE_LR_FACTOR = 10
 # Statistics follow the learning rate, so that they stop moving when the networks do.
 _SCALE_LR_FACTOR, _COMPONENTS_LR_FACTOR = 5, 2
-# In nats for each dimension, over a whole run. Entropy may fall no faster, so that a poor policy is not locked in.
-_ENTROPY_FALL = 30
+# Bounds on each dimension's entropy, relative to the setting. The floor keeps a poor early policy from being locked in.
+_MOST_ENTROPY, _LEAST_ENTROPY = Piecewise((0, 0.5), (1, -0.5)), Piecewise((0, 0), (1, -30))
 # Actions with less spread than this slow the actor down, since the jitter of Adam's steps would swamp them.
 _NARROW_SPREAD = 0.2
 # For a whole n-step return, so it is about 0.95 for each of two steps.
-_SHORT_DISCOUNT = 0.9
+_SHORT_DISCOUNT, _LEAST_LONG_SHARE = 0.9, 0.3
 # Over a long horizon, the policy's own noise changes a value too little to be measured.
 _LONG_HORIZON_GAMMA, _WIDE_NOISE = 0.995, Piecewise((0, 0.3), (0.75, 0))
 
@@ -78,7 +78,6 @@ class Auto(Agent):
     imitation: NonNegative = 0.0
     novelty: NonNegative = 0.0
     pessimistic_fraction: Fraction = 1.0
-    long_share: Fraction = 0.3
 
     @classmethod
     def derived_settings(cls, settings: Mapping[str, Any], has_priority_floor: bool) -> dict[str, Any]:
@@ -125,10 +124,10 @@ class Auto(Agent):
         if self.layout.discrete_sizes:
             hyper["epsilon"] = self._epsilon(progress)
         if dims := self.layout.continuous_dims:
-            hyper["most_entropy"] = self.entropy_per_action * dims
-            hyper["least_entropy"] = (self.entropy_per_action - _ENTROPY_FALL * progress) * dims
+            hyper["most_entropy"] = (self.entropy_per_action + _MOST_ENTROPY(progress)) * dims
+            hyper["least_entropy"] = (self.entropy_per_action + _LEAST_ENTROPY(progress)) * dims
             hyper["is_pessimistic"] = float(progress < self.pessimistic_fraction or self.pessimistic_fraction == 1)
-            hyper["long_share"] = 1.0 if self.gamma > _LONG_HORIZON_GAMMA else self.long_share
+            hyper["long_share"] = 1.0 if self.gamma > _LONG_HORIZON_GAMMA else _LEAST_LONG_SHARE
             hyper["wide_noise"] = _WIDE_NOISE(progress) if self.gamma > _LONG_HORIZON_GAMMA else 0.0
         return hyper
 
