@@ -25,6 +25,12 @@ PRIORITIES = "tests/replay/test_priorities.py -k 'not cliffwalk and not cpu and 
 DRIFT = "tests/replay/test_priorities.py::test_sums_do_not_drift"
 TRANSITIONS = "tests/replay/test_transitions.py -k '(not oracle or numba-1) and not cpu and not cuda'"
 SAMPLER = "tests/sampler/test_sampler.py -k 'not processes and not every_mode'"
+AUTO = "tests/agents/test_auto.py -k 'action or horizon or penalty or two_critics'"
+SCALE = "tests/agents/test_value_scale.py"
+MAGNIFIED = "tests/networks/test_magnified.py"
+WILD = "tests/networks/test_wild_readings.py -k 'not exported'"
+LATE_PAY = "tests/training/test_late_pay.py -k 'not resumes'"
+LATE_RUN = "tests/training/test_late_pay.py -k history"
 NORMALIZER = "tests/networks/test_normalizer.py -k 'not policy and not rollout'"
 
 # Name, file in rltrain/, old text, new text, pytest's arguments.
@@ -45,6 +51,23 @@ BREAKS = [
     ("rules: the target critic selects", "learning/rules.py", "greedy(layout, q_selector,", "greedy(layout, q,", RULES),
     ("rules: errors count alike", "learning/rules.py", "importance / (scale + _LEAST_ERROR_SCALE)", "importance", RULES),
     ("rules: the memory gets one loss of two", "learning/recurrent.py", "sum(gradients[1:], gradients[0])", "gradients[0]", MEMORY),
+    ("auto: a Huber loss", "learning/rules.py", "weights.sum(0) * td_errors", "weights.sum(0) * td_errors.clamp(-1, 1)", AUTO),
+    ("auto: both horizons are long", "agents/auto.py", "_SHORT_DISCOUNT))]", "1))]", AUTO),
+    ("auto: old terminations count", "learning/rules.py", " * (4 * batch.indices[:, None] >= 3 * batch.indices.amax())", "", RULES),
+    ("auto: entropy has no floor", "learning/rules.py", "entropy - least_entropy)", "above_errors.abs() + 99)", RULES),
+    ("auto: the spread has no floor", "learning/value_scale.py", "torch.maximum(growth, to_floor)", "growth", SCALE),
+    ("auto: the centre starts at 0", "learning/value_scale.py", "ValueScale(median, typical_gap", "ValueScale(0 * median, typical_gap", SCALE),
+    ("auto: imputes the mean", "networks/magnified.py", "centre - known @ precision", "centre - 0 * known @ precision", MAGNIFIED),
+    ("auto: prunes the action", "learning/relevance.py", "[(0, self._observed), ", "[(0, self._observed + actions), ", MAGNIFIED),
+    ("auto: prunes strong inputs", "learning/relevance.py", "own / (_KNEE * own.amax())", "0 * own", MAGNIFIED),
+    ("fences: wild readings count", "networks/normalizer.py", "if has_wild else values", "if False else values", WILD),
+    ("fences: an early one stays in", "networks/normalizer.py", "if is_refitted and may_reset:", "if False:", WILD),
+    ("fences: sound inputs are marked", "networks/outliers.py", "np.where(self._is_faulty, self._high, np.inf)", "self._high", WILD),
+    ("fences: not restored", "networks/normalizer.py", "self._fences[name].load_state_dict(saved)", "pass", LATE_RUN),
+    ("late pay: progress is a stock", "training/late_pay.py", "_STEADY = 0.5, 0.2", "_STEADY = 0.5, 2", LATE_PAY),
+    ("late pay: a leak is a stock", "training/late_pay.py", "(is_paid_for & is_lasting)", "is_paid_for", LATE_PAY),
+    ("late pay: returns pass the newest step", "replay/ring.py", "flags[is_last] |= kernels.EPISODE_END", "pass", LATE_PAY),
+    ("late pay: bootstraps through the end", "training/late_pay.py", "= block.terminated | block.truncated", "= block.terminated", LATE_RUN),
     ("SAC takes the higher critic", "agents/sac.py", ".amin(", ".amax(", BY_HAND),
     ("TD3 takes the higher critic", "agents/td3.py", ".amin(", ".amax(", BY_HAND),
     ("CrossQ takes the higher critic", "agents/crossq.py", ".amin(", ".amax(", BY_HAND),

@@ -1,8 +1,7 @@
 """Adapters for envs that other people wrote, with the controllers that they are compared with.
 
 `make field-setup` installs their packages in a folder of their own, since some would downgrade Gymnasium.
-`$FIELD_PACKAGES` names another such folder. Its path must contain `site-packages`: rltrain takes any other package for
-the user's own code, and would parse thousands of files at the start of each run.
+`$FIELD_PACKAGES` names another such folder.
 """
 
 import functools

@@ -1,6 +1,8 @@
 """With their output weights at 0, as they start, the critics give their biases whatever they see."""
 
+import functools
 import math
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -9,7 +11,8 @@ import torch
 from gymnasium import spaces
 from support import CPU, composed, flat
 
-from rltrain import Encoder
+from benchmarks.envs import messy
+from rltrain import Encoder, Normalizer
 from rltrain.config.parsing import parse
 from rltrain.config.resolving import resolve
 from rltrain.networks.noise import Noise
@@ -21,6 +24,9 @@ from rltrain.storage.folder import read_config
 
 OBSERVATIONS = spaces.Box(-5, 5, (3,))
 HYBRID = spaces.Dict(litres=spaces.Box(0, 8, (1,)), supplier=spaces.Discrete(2))
+# Values are so small beside this spread that they are linear in the critics' outputs, to a thousandth.
+SPREAD = 1000
+about = functools.partial(pytest.approx, rel=2e-3)
 
 
 def model_for(actions, *overrides):
@@ -31,11 +37,13 @@ def model_for(actions, *overrides):
 
 
 def set_critics(model, name, *outputs, centre=0.0):
-    """Each critic's output is a value and its advantages."""
+    """Each critic's output is a value, and then its advantages or the short horizon's value and 0."""
     tensors = model.agent.critics.unflatten(model.state[name]["params"])
     for critic, (value, *advantages) in enumerate(outputs):
-        tensors[f"critics.{critic}.output.bias"].copy_(10 * torch.tensor([value, 0.0, *advantages]))
-    model.state[name]["buffers"]["centre"].fill_(centre)
+        tensors[f"critics.{critic}.output.bias"].copy_(10 * torch.tensor([value, 0.0, *advantages]) / SPREAD)
+    for key in model.state:
+        if key.endswith("value_scale") and key.startswith("target") == name.startswith("target"):
+            model.state[key] = {"centre": torch.tensor(float(centre)), "spread": torch.tensor(float(SPREAD))}
 
 
 def batch_of(actions, rewards, discounts, weights, masks=None, next_masks=None):
@@ -48,10 +56,11 @@ def batch_of(actions, rewards, discounts, weights, masks=None, next_masks=None):
 
 
 def update(model, batch):
+    """The errors are in the values' units, and the metrics in spreads."""
     hyper = {name: torch.tensor(value) for name, value in model.agent.hyperparameters(0, 0).items()}
     noise = Noise({"normal": torch.zeros(100), "uniform": torch.zeros(100)})
     state, errors, metrics = model.agent.update(model.state, batch, noise, hyper)
-    return state, errors.ravel().tolist(), {name: value.item() for name, value in metrics.items()}
+    return state, (SPREAD * errors).ravel().tolist(), {name: value.item() for name, value in metrics.items()}
 
 
 def test_a_discrete_action():
@@ -64,11 +73,13 @@ def test_a_discrete_action():
     state, errors, metrics = update(model, batch)
     # The online critic selects a legal action, and the target evaluates it: 1 + 4/2, 2 - 5/2 for an opponent's turn, and 7.
     # Half of each gap to the best legal action, 0, 1 and 4, comes off: 3, -1 and 5, for values of 6, 1 and 2.
-    assert errors == pytest.approx([3, 2, 3])
-    assert metrics["loss/critic"] == pytest.approx((9 / 2 + 4 / 4 + 9 / 4) / 2)
-    centre = 1 + 0.05 * (3 / 2 - 0.5 / 4 + 7 / 4 - 1)
-    assert state["critics"]["buffers"]["centre"].item() == pytest.approx(centre)
-    assert state["target_critics"]["buffers"]["centre"].item() == pytest.approx(2 + 0.05 * (centre - 2))
+    assert errors == about([3, 2, 3])
+    assert metrics["loss/critic"] * SPREAD**2 == about((9 / 2 + 4 / 4 + 9 / 4) / 2)
+    assert metrics["agent/q_mean"] == about(3)
+    # Before the gaps come off, the targets are 2 and 6 above the centre and 1.5 below it. Those above pull harder.
+    centre = 1 + 0.05 * (1.8 * (2 / 2 + 6 / 4) - 0.2 * 1.5 / 4)
+    assert state["value_scale"]["centre"].item() == about(centre)
+    assert state["target_value_scale"]["centre"].item() == about(2 + 0.05 * (centre - 2))
 
 
 def test_a_multi_discrete_action():
@@ -79,8 +90,8 @@ def test_a_multi_discrete_action():
     _, errors, metrics = update(model, batch)
     # Several dimensions are centred on their legal maxima, so the values are 1 + (-4 - 3)/2 and 1, the best.
     # Next values are 2 + (-2 + 0)/2, and 2 + (0 + 0)/2 masked. So the targets are 1 + 1/2 - 3.5/2 and 2.
-    assert errors == pytest.approx([2.25, 1])
-    assert metrics["loss/critic"] == pytest.approx((2.25**2 + 1**2) / 4)
+    assert errors == about([2.25, 1])
+    assert metrics["loss/critic"] * SPREAD**2 == about((2.25**2 + 1**2) / 4)
 
 
 def test_a_hybrid_action():
@@ -92,26 +103,48 @@ def test_a_hybrid_action():
     set_critics(model, "critics", [1, -3, 3], [2, 1, -1])
     set_critics(model, "target_critics", [5, 1, -1], [0, -6, 6])
     _, errors, metrics = update(model, batch_of([[0, 0.3]], [1], [0.5], [1]))
-    # The lower next value is 4. The critics' values are -2 and 3, and their gaps 6 and -2.
-    target = 1 + 0.5 * (4 + bonus)
+    # The lower next value is 4, with no entropy bonus. The critics' values are -2 and 3, and their gaps 6 and -2.
+    target = 1 + 0.5 * 4
     first, second = target - 3 + 2, target + 1 - 3
-    assert errors == pytest.approx([first])
-    assert metrics["loss/critic"] == pytest.approx((first**2 + second**2) / 2)
-    # The lower of 4 and 1, and the step that the centre has just taken.
-    assert metrics["loss/actor"] == pytest.approx(-bonus - 1 - 0.05 * target)
+    assert errors == about([first])
+    assert metrics["loss/critic"] * SPREAD**2 == about((first**2 + second**2) / 2)
+    # The lower of 4 and 1.
+    assert (metrics["loss/actor"] + bonus) * SPREAD == about(-1)
 
 
 def test_the_mean_of_two_critics_counts_until_an_episode_has_terminated():
     model = model_for(spaces.Box(-1, 1, (1,)), "agent.initial_temperature=1e-12", "agent.lr=1e-9", "agent.polyak=1e-9")
-    set_critics(model, "critics", [1], [3])
-    set_critics(model, "target_critics", [10], [30])
+    set_critics(model, "critics", [1, 1, 0], [3, 3, 0])
+    set_critics(model, "target_critics", [10, 10, 0], [30, 30, 0])
     going_on, ending = batch_of([[0.3]], [1], [0.5], [1]), batch_of([[0.3], [0.3]], [1, 1], [0.5, 0], [1, 1])
     found = []
     for batch in (going_on, going_on, ending, going_on):
         state, errors, metrics = update(model, batch)
         model.state["has_terminated"] = state["has_terminated"]
-        found += [errors[0], -metrics["loss/actor"]]
-    assert found == pytest.approx([10, 2, 10, 2, 5, 1, 5, 1], abs=1e-5)
+        found += [errors[0], -metrics["loss/actor"] * SPREAD]
+    assert found == about([10, 2, 10, 2, 5, 1, 5, 1])
+
+
+@pytest.mark.parametrize(("gamma", "long_share"), [(0.99, 0.3), (0.999, 1)])
+def test_a_short_horizon_has_its_own_discount_and_counts_unless_gamma_is_near_one(gamma, long_share):
+    model = model_for(
+        spaces.Box(-1, 1, (1,)), "agent.initial_temperature=1e-12", "agent.lr=1e-9", f"agent.gamma={gamma}"
+    )
+    set_critics(model, "critics", [1, 5, 0], [1, 5, 0])
+    set_critics(model, "target_critics", [10, 20, 0], [10, 20, 0])
+    _, errors, metrics = update(model, batch_of([[0.3]], [0], [0.98], [1]))
+    assert errors == about([long_share * (0.98 * 10 - 1) + (1 - long_share) * (0.9 * 20 - 5)])
+    assert -metrics["loss/actor"] * SPREAD == about(long_share * 1 + (1 - long_share) * 5)
+
+
+@pytest.mark.parametrize(("output", "direction"), [(-1.95, -1), (-2.05, 1)])
+def test_a_rare_huge_penalty_keeps_its_full_weight_in_the_mean(output, direction):
+    """One step in 50 has it. An output of -2 stands for -sinh(4) spreads, which is the mean."""
+    model = model_for(spaces.Discrete(2))
+    set_critics(model, "critics", [output * SPREAD, 0, 0])
+    state, _, _ = update(model, batch_of([[0]] * 50, [-50 * math.sinh(4) * SPREAD] + [0] * 49, [0] * 50, [1] * 50))
+    bias = model.agent.critics.unflatten(state["critics"]["params"])["critics.0.output.bias"][0].item()
+    assert np.sign(bias - 10 * output * (1 - model.agent.lr * model.agent.shrink)) == direction
 
 
 @pytest.mark.parametrize(("fraction", "expected"), [(0, [0, 0, 0, 0]), (0.25, [1, 1, 0, 0]), (1, [1, 1, 1, 1])])
@@ -126,8 +159,8 @@ def test_a_setting_that_is_typed_overrules_its_default():
         config = resolve(composed("agent=auto", "tuned=none", *overrides), spec)
         return config.network.get("layer_norm"), config.agent.get("gamma"), "agent.gamma" in config.derived
 
-    assert resolved() == resolved("agent.gamma=null", "buffer=uniform") == (False, 0.99, True)
-    assert resolved("network.layer_norm=true", "agent.gamma=0.9") == (True, 0.9, False)
+    assert resolved() == resolved("agent.gamma=null", "buffer=uniform") == (True, 0.99, True)
+    assert resolved("network.layer_norm=false", "agent.gamma=0.9") == (False, 0.9, False)
 
 
 def test_a_typed_gamma_stops_following_the_time_limit_of_a_saved_config():
@@ -140,7 +173,8 @@ def test_both_networks_get_weight_decay_and_the_error_scale_is_trained():
     # The layers after them are 0, so these first weights get no gradient.
     model.state["actor"]["params"].zero_()
     model.state["actor"]["params"][0] = model.state["critics"]["params"][0] = 2
-    state, _, _ = update(model, batch_of([[0, 0.3]], [1], [0], [1]))
+    set_critics(model, "critics")
+    state, _, _ = update(model, batch_of([[0, 0.3]], [5 * SPREAD], [0], [1]))
     assert [state[name]["params"][0].item() for name in ("actor", "critics")] == [1.5, 1.5]
     assert model.agent.critics.unflatten(state["critics"]["params"])["critics.0.output.bias"][1] > 0
 
@@ -187,6 +221,26 @@ def test_units_do_not_change_what_is_learned(train):
     assert learned(factor=1e3, offset=1e9, reward_factor=1e-4) == pytest.approx(plain, abs=1e-4)
 
 
+@pytest.mark.parametrize("env", ["Spike", "Offset", "SmallBytes"])
+def test_a_wild_reading_a_constant_reward_or_a_small_byte_does_not_hide_a_plain_signal(rltrain, env):
+    settings = "trainer.total_steps=1200 trainer.eval_every=null trainer.compile=false hydra.run.dir=run"
+    run = rltrain(f"env.id=benchmarks.envs.messy:{env}", *settings.split())
+    run.folder = Path("run")
+    assert run.summary["eval_return"] - 10 * getattr(messy, env).reward_offset > 9.5, run.err
+
+
+def test_it_trains_with_no_normaliser_and_traces_with_a_users_own(train):
+    settings = "agent=auto env=gym env.id=dead_time:Pipe +env.kwargs.wild=0.02 agent.actor_every_updates=1"
+    raw = train(settings, "normalizer.observations=false normalizer.rewards=false trainer.compile=eager")
+    own = train(settings, f"normalizer._target_={__name__}.OwnNormalizer trainer.learning_starts=160")
+    assert (raw.status, own.status, "eagerly" in own.err) == (0, 0, False), raw.err + own.err
+
+
+class OwnNormalizer(Normalizer):
+    def scale_rewards(self, state, rewards):
+        return super().scale_rewards(state, rewards) / 2
+
+
 def test_a_key_cannot_refer_to_one_that_is_still_auto(train):
     run = train("agent=auto env.id=toys:Toy +env.kwargs.length=${agent.gamma}")
     assert run.status == 1
@@ -206,7 +260,7 @@ class OwnWidth(torch.nn.Linear):
 def test_a_users_network_keeps_its_own_default_and_hears_of_settings_that_pass_it_by(caplog):
     def network(name):
         config = composed("agent=auto", "tuned=none", f"network._target_={__name__}.{name}").to_dict()
-        return {key: value for key, value in config["network"].items() if key not in ("_target_", "memory")}
+        return {key: value for key, value in config["network"].items() if key not in ("_target_", "memory", "history")}
 
     assert network("OwnWidth") == {}
     assert not caplog.text

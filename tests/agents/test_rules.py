@@ -1,6 +1,7 @@
 """The rules of `auto`, and of its defaults, as functions."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -58,19 +59,21 @@ def test_advantage_learning_lowers_all_targets_but_the_greedy_actions():
 
 
 def test_an_error_counts_for_less_where_large_ones_are_expected_and_the_scale_follows_the_errors():
-    # The predicted scales are 0.1 and 0.4.
-    errors, log_scale = tensor([[0.3], [0.2]], requires_grad=True), tensor([[0], [math.log(4)]], requires_grad=True)
-    loss, scale_loss = rules.heteroscedastic_losses(errors, log_scale, torch.full((2, 1), 0.5))
-    assert loss.item() == pytest.approx((0.09 / 0.101 + 0.04 / 0.401) / (1 / 0.101 + 1 / 0.401) / 2)
-    assert torch.autograd.grad(loss, log_scale, allow_unused=True) == (None,)
-    by_errors, by_scale = torch.autograd.grad(scale_loss, [errors, log_scale], allow_unused=True)
-    assert (by_errors, by_scale[:, 0].sign().tolist()) == (None, [-1, 1])
+    # With the floor, the predicted scales are 0.1 and 0.4, so the weights are 0.8 and 0.2.
+    outputs, log_scale = torch.zeros(2, 1, requires_grad=True), tensor([[0.09], [0.39]]).log().requires_grad_()
+    loss, surrogate = rules.heteroscedastic_losses(outputs, tensor([[0.3], [0.2]]), log_scale, torch.full((2, 1), 0.5))
+    assert loss.item() == pytest.approx((0.8 * 0.3**2 + 0.2 * 0.2**2) / 2)
+    by_outputs, by_scale = torch.autograd.grad(surrogate, [outputs, log_scale])
+    assert by_outputs[:, 0].tolist() == pytest.approx([0.8 * 0.3, 0.2 * 0.2])
+    assert by_scale[:, 0].sign().tolist() == [-1, 1]
 
 
 def test_imitation_weighs_only_logged_rows_and_fades_with_the_td_errors():
     gaps, logged = tensor([2.0, 9]), tensor([0.5, 0])
-    losses = [rules.imitation_loss(gaps, logged, size * tensor([1.0, -3]), tensor(0.25)).item() for size in (1, 0)]
-    assert losses == [0.25 * 2 * 1, 0]
+    losses = [
+        rules.imitation_loss(gaps, logged, size * tensor([1.0, -3]), tensor(0.25)).item() for size in (9, 0.25, 0)
+    ]
+    assert losses == [0.25, 0.25 * 0.5, 0]
 
 
 def test_weight_decay_takes_tiny_weights_to_exactly_zero():
@@ -93,14 +96,47 @@ def test_replay_forgets_the_start_of_a_run_and_fits_in_memory():
 
 
 def test_returns_have_one_step_wherever_most_steps_explore():
-    noisy = [spec_of(3), spec_of(spaces.MultiDiscrete([2, 2])), spec_of(spaces.Discrete(9), seats=2)]
+    noisy = [spec_of(spaces.MultiDiscrete([2, 2])), spec_of(spaces.Discrete(9), seats=2)]
     assert {auto_defaults.n_step(spec) for spec in noisy} == {1}
-    assert all(auto_defaults.n_step(spec) > 1 for spec in (spec_of(1), spec_of(2), spec_of(spaces.Discrete(9))))
+    assert all(auto_defaults.n_step(spec) > 1 for spec in (spec_of(1), spec_of(6), spec_of(spaces.Discrete(9))))
 
 
-def test_every_key_gets_a_default_and_data_keeps_the_learner_regularised_and_pessimistic():
+def test_every_key_gets_a_default_and_data_keeps_the_learner_imitating_and_pessimistic():
     online, with_data = (auto_defaults.settings_for(spec_of(6), 10**5, has_data) for has_data in (False, True))
     assert online.keys() == with_data.keys() == set(auto_defaults.KEYS)
-    assert (online["network.layer_norm"], with_data["network.layer_norm"]) == (False, True)
     assert online["agent.pessimistic_fraction"] < with_data["agent.pessimistic_fraction"] == 1
     assert online["agent.imitation"] == 0 < with_data["agent.imitation"]
+
+
+def test_a_batch_with_a_huge_error_is_scaled_down_whole_so_that_the_error_keeps_its_weight():
+    outputs, errors = torch.zeros(2, 1, requires_grad=True), tensor([[1.0], [-700]])
+    _, surrogate = rules.heteroscedastic_losses(outputs, errors, torch.zeros(2, 1), torch.full((2, 1), 0.5))
+    (gradients,) = torch.autograd.grad(surrogate, outputs)
+    assert gradients[:, 0].tolist() == pytest.approx([0.5**0.5 / 700, -(0.5**0.5)], rel=1e-4)
+
+
+def test_horizons_mix_as_their_values_do():
+    # In the values' units the errors are 4 * 2 and 1 * -4, and a quarter and three quarters of them add up to -1.
+    mixed, slope = rules.mix_horizons([tensor(2.0), tensor(-4.0)], [tensor(4.0), tensor(1.0)], tensor(0.25))
+    assert (slope.item(), (mixed * slope).item()) == pytest.approx((1.75, -1))
+
+
+def test_the_long_horizon_counts_fully_while_the_newest_episodes_terminate():
+    def share(dones):
+        batch = SimpleNamespace(
+            indices=tensor([0, 70, 80, 100]), weights=torch.ones(4, 1), dones=tensor(dones)[:, None]
+        )
+        return rules.long_horizon_share(tensor(0.3), rules.recent_termination_rate(tensor(0.0), batch)).item()
+
+    assert [share([True, True, False, False]), share([False, False, True, False])] == pytest.approx([0.3, 1])
+
+
+@pytest.mark.parametrize(
+    ("error", "entropy", "excess"),
+    [(0.09, -5, 0), (0.99, -5, -math.log(10)), (0, -5, math.log(10)), (0.99, 1, 2), (0, -12, -2)],
+    ids=["settled", "large errors", "the floor", "too much entropy", "too little entropy"],
+)
+def test_the_temperature_follows_the_td_errors_within_the_bounds_on_entropy(error, entropy, excess):
+    """It settles at a tenth of the error, plus 0.001."""
+    found = rules.excess_temperature(*map(tensor, (math.log(0.01), [float(error)], float(entropy), -10.0, -1.0)))
+    assert found.item() == pytest.approx(excess, abs=1e-5)

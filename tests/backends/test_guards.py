@@ -10,6 +10,7 @@ from support import flat, random_batch, small_model, updater_for
 
 from rltrain.inspection.digests import state_digests
 from rltrain.inspection.guards import Guards
+from rltrain.inspection.source import is_installed
 from rltrain.utils.errors import RltrainError
 
 
@@ -104,6 +105,15 @@ def test_a_modules_globals_are_followed_unless_it_is_installed(folder, is_follow
     monkeypatch.syspath_prepend(tmp_path / folder)
     count = importlib.import_module(f"tally_{is_followed}").count
     assert (f"tally_{is_followed}.COUNT" in state_digests([lambda: count()])) is is_followed
+
+
+def test_a_folder_of_pips_target_holds_installed_packages_and_may_hold_the_users_too(tmp_path):
+    (tmp_path / "plant-1.0.dist-info").mkdir()
+    (tmp_path / "plant-1.0.dist-info/RECORD").write_text(
+        "plant/__init__.py,sha256=x,1\nsingle.py,,\n../../bin/plant,,\n"
+    )
+    files = ["plant/models/boiler.py", "single.py", "mine.py", "mine/single.py", "bin/train.py"]
+    assert [is_installed(tmp_path / file) for file in files] == [True, True, False, False, False]
 
 
 def test_a_function_that_the_collector_cannot_find_is_not_taken_for_pure():

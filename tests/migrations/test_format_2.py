@@ -19,11 +19,13 @@ from rltrain.policy.loading import Policy
 from rltrain.storage.archive import read_archive
 from rltrain.storage.checkpoints import Checkpoints
 from rltrain.storage.folder import read_config
+from rltrain.storage.migrations.checkpoints import migrate_pickled_policy
 from rltrain.storage.migrations.sweeps import migrate_manifest
 from rltrain.utils.trees import leaves
 
 FORMAT_2 = Path(__file__).parent / "format_2"
 EXPECTED = json.loads((FORMAT_2 / "expected.json").read_text())
+OF_AUTO = ["discrete", "continuous", "mixed", "gru", "hindsight"]
 
 
 def copy_of(name):
@@ -82,7 +84,7 @@ def test_an_exported_policy_acts_as_it_did(rltrain, name):
     assert numbers(actions) == pytest.approx(numbers(EXPECTED[name]["actions"]), abs=1e-3)
 
 
-@pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.parametrize("name", [name for name in EXPECTED if name not in OF_AUTO])
 @pytest.mark.usefixtures("eager_updates")
 def test_a_run_resumes_to_the_weights_of_an_unbroken_one(rltrain, name):
     """Only to rounding, since the fixtures may come from another processor."""
@@ -94,6 +96,33 @@ def test_a_run_resumes_to_the_weights_of_an_unbroken_one(rltrain, name):
     final = flat(Checkpoints(folder).load_latest()["policy"]["weights"])
     with np.load(FORMAT_2 / "unbroken_weights.npz") as unbroken:
         assert np.linalg.norm(final - unbroken[name]) < 0.05 * np.linalg.norm(halfway - unbroken[name])
+
+
+@pytest.mark.parametrize("name", OF_AUTO)
+@pytest.mark.usefixtures("eager_updates")
+def test_a_run_of_auto_goes_on_from_its_weights_and_replay_under_the_present_update(rltrain, name):
+    folder = copy_of(name)
+    halfway = Checkpoints(folder).load_latest()
+    resumed = rltrain("resume", folder)
+    assert (resumed.status, summary_of(folder)["resume_exact"]) == (0, False), resumed.err
+    assert "Auto's update has changed" in resumed.err
+    final = Checkpoints(folder).load_latest()
+    before, after = (flat(state["policy"]["weights"]["critics"]["params"]) for state in (halfway, final))
+    assert 0.7 < np.corrcoef(before, after)[0, 1] < 0.9999
+    old, new = (state["training"]["buffer"]["steps"] for state in (halfway, final))
+    is_kept = (old["index"] == new["index"][: len(old)]) & (old["index"] > 0)
+    assert is_kept.any()
+    assert old["reward"][is_kept].tolist() == new["reward"][: len(old)][is_kept].tolist()
+
+
+@pytest.mark.parametrize("target", ["rltrain.agents.Auto", "mine.Tweaked"])
+def test_the_centre_of_autos_values_moves_into_its_value_scale(target, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("rltrain.storage.archive.migrate_checkpoint", lambda parts, *_: parts)
+        saved = read_archive(FORMAT_2 / "continuous/checkpoints/best.npz")["policy"]
+    saved["config"]["agent"]["_target_"], centre = target, saved["weights"]["critics"]["buffers"]["centre"].item()
+    weights = migrate_pickled_policy(saved)["weights"]
+    assert weights["value_scale"]["centre"] == centre != weights["critics"]["buffers"]["centre"] == 0
 
 
 @pytest.mark.parametrize(("name", "agent"), [("sweep", "Auto"), ("search", "Auto"), ("search_dqn", "DQN")])
@@ -131,7 +160,7 @@ def test_the_old_default_cap_on_evaluation_stays_only_where_it_cut_episodes(head
     ],
 )
 def test_a_stored_search_names_the_agent_that_it_might_not_get_again(typed, agent, files, expected):
-    job = {"overrides": [], "config": {"agent": agent}, "config_files": files}
+    job = {"overrides": [], "config": {"agent": agent, "network": {}, "buffer": {}}, "config_files": files}
     assert migrate_manifest({"format": 1, "search": [*typed, "-m"], "jobs": [job]})["search"] == [*expected, "-m"]
 
 

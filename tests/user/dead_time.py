@@ -55,5 +55,19 @@ class Season(Pipe):
         return np.float32([self.level, np.sin(getattr(self, "phase", 0) + self.steps / 4)])
 
 
+class Harvest(Pipe):
+    """It also shows the day, and pays on the last one, at which it is truncated."""
+
+    def __init__(self):
+        super().__init__(useless=1, wild=0.01)
+
+    def observe(self):
+        return np.float32([super().observe()[0], self.steps])
+
+    def step(self, action):
+        observation, reward, *_ = super().step(action)
+        return observation, reward + 1000 * (self.steps == 93), False, self.steps == 93, {}
+
+
 def blind_pendulum():
     return gym.wrappers.TransformObservation(gym.make("Pendulum-v1"), lambda full: full[:2], spaces.Box(-1, 1, (2,)))
