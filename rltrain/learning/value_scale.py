@@ -19,7 +19,7 @@ _UPWARD_BIAS = 0.8
 _CORE_SHARE, _CORE_WIDTH = 0.2, 1 / 8
 _MOST_SPREADS_ABOVE = 4
 _INITIAL_SPREAD, _LEAST_SPREAD = 0.1, 1e-8
-_MEDOID_ROWS = 32
+_MEDIAN_ROWS = 32
 
 
 class ValueScale(NamedTuple):
@@ -77,11 +77,11 @@ def first_scale(batch: TransitionBatch) -> ValueScale:
 
     Bootstrapping alone would take thousands of updates to add up a large constant in the reward.
     """
-    perpetual = (batch.rewards / (1 - batch.discounts).clamp(min=1e-3))[:_MEDOID_ROWS]
-    distances = (perpetual - perpetual.T).abs().sum(1, keepdim=True)
-    median = perpetual.where(distances == distances.amin(), -torch.inf).amax()
+    perpetual = (batch.rewards / (1 - batch.discounts).clamp(min=1e-3))[:_MEDIAN_ROWS]
+    ranks = (perpetual > perpetual.T).float().sum(1, keepdim=True)
+    median = perpetual.where(ranks <= len(ranks) / 2, -torch.inf).amax()
     # The median moves towards 0 by the mean deviation, so that only a constant which stands out of the noise counts.
-    median = median.sign() * (median.abs() - distances.amin() / len(distances)).clamp(min=0)
+    median = median.sign() * (median.abs() - (perpetual - median).abs().mean()).clamp(min=0)
     log_gaps, is_gap = ValueScale(median, median).reward_gaps(batch)
     typical_gap = (log_gaps.sum() / is_gap.sum().clamp(min=1)).exp()
     return ValueScale(median, typical_gap.where(is_gap.any(), _INITIAL_SPREAD))
