@@ -63,6 +63,8 @@ BREAKS = [
     ("fences: wild readings count", "networks/normalizer.py", "if has_wild else values", "if False else values", WILD),
     ("fences: an early one stays in", "networks/normalizer.py", "if is_refitted and may_reset:", "if False:", WILD),
     ("fences: sound inputs are marked", "networks/outliers.py", "np.where(self._is_faulty, self._high, np.inf)", "self._high", WILD),
+    ("fences: marks an image", "networks/normalizer.py", " and not is_image(shapes[name])", "", WILD),
+    ("pip's target is the user's code", "inspection/source.py", "path.name in _installed_in(path.parent)", "False", "tests/backends/test_guards.py -k pips"),
     ("fences: not restored", "networks/normalizer.py", "self._fences[name].load_state_dict(saved)", "pass", LATE_RUN),
     ("late pay: progress is a stock", "training/late_pay.py", "_STEADY = 0.5, 0.2", "_STEADY = 0.5, 2", LATE_PAY),
     ("late pay: a leak is a stock", "training/late_pay.py", "(is_paid_for & is_lasting)", "is_paid_for", LATE_PAY),

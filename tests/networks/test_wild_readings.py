@@ -64,7 +64,7 @@ def test_fences_follow_all_of_a_long_run_and_not_only_its_start_or_its_end():
 
 
 @pytest.mark.parametrize("agent", ["bc", "iql"])
-@pytest.mark.parametrize("wild_row", [0, 50, 300], ids=["first", "before any fence", "later"])
+@pytest.mark.parametrize("wild_row", [0, 50, 398], ids=["first", "before any fence", "after the last fit"])
 def test_a_wild_reading_stays_out_of_the_statistics_and_is_clipped(agent, wild_row):
     model = model_after(readings(wild_row), f"agent={agent}", f"data.source={USER.parent}/migrations/format_2/logs.npz")
     assert scaled(model, [1.0, 1], [3, 3], [65_535, 2]) == pytest.approx(np.array([[-1, -1], [1, 1], [5, 0]]), abs=0.01)
