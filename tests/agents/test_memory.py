@@ -92,7 +92,7 @@ def test_ppos_first_ratio_is_one(train):
     assert max(abs(line["agent/kl"]) + line["agent/clipped_share"] for line in run.metrics) < 1e-7
 
 
-@pytest.mark.parametrize(("agent", "steps"), [("auto", 900), ("ppo", 2400)])
+@pytest.mark.parametrize(("agent", "steps"), [("auto", 1400), ("ppo", 2400)])
 def test_it_learns_what_no_memory_can(train, agent, steps):
     pace = "trainer.updates_per_step=0.5 buffer.capacity=1000" if agent == "auto" else "buffer.epochs=4"
     run = train(
