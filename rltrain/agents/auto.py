@@ -196,7 +196,7 @@ class Auto(Agent):
             state["termination_rate"] = rules.recent_termination_rate(state["termination_rate"], batch)
         critics = self.critics.trainable(state["critics"])
         q = critics(*self._for_critics(state, inputs, split_actions(layout, batch.actions)[1]))
-        batches = [batch, replace(batch, discounts=batch.discounts.clamp(max=_SHORT_DISCOUNT))]
+        batches = [batch, replace(batch, discounts=batch.discounts.clamp(-_SHORT_DISCOUNT, _SHORT_DISCOUNT))]
         heads = zip(self._scales, q.horizons, self._next_outputs(state, batch, noise, hyper), batches, strict=False)
         fits = [self._fit(state, *head, hyper) for head in heads]
 
@@ -230,7 +230,9 @@ class Auto(Agent):
         targets = (
             scale.centred_rewards(batch, target_scale.centre) + batch.discounts * target_scale.values(next_outputs)[0]
         )
-        new_scale = scale.updated(targets, batch, hyper["polyak"], hyper["lr"] * _SCALE_LR_FACTOR)
+        new_scale = scale.updated(
+            targets, batch, hyper["polyak"], hyper["lr"] * _SCALE_LR_FACTOR, not layout.continuous_dims
+        )
         if layout.discrete_sizes:
             greedy_outputs = rules.double_q_value(layout, q, q, batch.masks)
             action_gaps = scale.values(greedy_outputs.detach())[0] - values

@@ -17,6 +17,9 @@ _UPWARD_BIAS = 0.8
 # A fifth of the targets lie within an eighth of a spread of the centre. Where values are spread evenly the map is
 # then nearly linear, and where a good policy's values crowd together it magnifies those.
 _CORE_SHARE, _CORE_WIDTH = 0.2, 1 / 8
+# Discrete actions need less resolution, and their advantages add up only where the map is linear. Their spread is
+# this many times as wide, up to the scale of the normalised returns.
+_DISCRETE_WIDENING = 16
 _MOST_SPREADS_ABOVE = 4
 _INITIAL_SPREAD, _LEAST_SPREAD = 0.1, 1e-8
 _MEDIAN_ROWS = 32
@@ -45,13 +48,19 @@ class ValueScale(NamedTuple):
         return batch.rewards - self.centre * (1 - batch.discounts) + batch.discounts * (next_centre - self.centre)
 
     def updated(
-        self, targets: Tensor, batch: TransitionBatch, centre_rate: Tensor, spread_rate: Tensor
+        self,
+        targets: Tensor,
+        batch: TransitionBatch,
+        centre_rate: Tensor,
+        spread_rate: Tensor,
+        is_discrete: bool = False,
     ) -> "ValueScale":
         """A step of stochastic approximation, on `targets` relative to the centre. No outlier can make it a large one."""
         importance, unit = batch.weights / batch.weights.sum(), self.spread * _CORE_WIDTH
+        core = unit.where(self.spread > 1, unit / _DISCRETE_WIDENING) if is_discrete else unit
         deviations = (targets / (2 * unit)).clamp(-1, 1)
         shift = 2 * unit * (importance * deviations * (1 + _UPWARD_BIAS * deviations.sign())).sum()
-        growth = (1 - (importance * (targets.abs() < unit)).sum() / _CORE_SHARE).clamp(min=-1)
+        growth = (1 - (importance * (targets.abs() < core)).sum() / _CORE_SHARE).clamp(min=-1)
         # Rare high values, as near a goal, are the ones to reach, so they must not be compressed as penalties are.
         growth = growth.where(targets.amax() < _MOST_SPREADS_ABOVE * self.spread, 3.0)
         # Under a sparse reward most targets are equal, so the typical difference between two rewards is a floor.
