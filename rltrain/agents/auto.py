@@ -298,4 +298,6 @@ class Auto(Agent):
         return inputs.observations, torch.cat([continuous, *magnified, *inputs.extra], dim=1)
 
     def _regularised(self, name: str, weights: Weights, lr: Tensor, hyper: Hyper) -> Weights:
-        return self._input_layers[name].pruned(rules.weight_decay(weights, lr * hyper["shrink"]), lr)
+        # An input may matter to one action dimension alone, so more dimensions call for gentler pruning.
+        pruning_lr = lr / (self.layout.continuous_dims + len(self.layout.discrete_sizes))
+        return self._input_layers[name].pruned(rules.weight_decay(weights, lr * hyper["shrink"]), pruning_lr)
