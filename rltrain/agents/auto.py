@@ -196,8 +196,15 @@ class Auto(Agent):
             state["termination_rate"] = rules.recent_termination_rate(state["termination_rate"], batch)
         critics = self.critics.trainable(state["critics"])
         q = critics(*self._for_critics(state, inputs, split_actions(layout, batch.actions)[1]))
-        batches = [batch, replace(batch, discounts=batch.discounts.clamp(-_SHORT_DISCOUNT, _SHORT_DISCOUNT))]
-        heads = zip(self._scales, q.horizons, self._next_outputs(state, batch, noise, hyper), batches, strict=False)
+        batches = [batch]
+        if q.short:
+            # Returns differ in length and yet get one discount, so any constant must first be taken out of the rewards.
+            long_scale = ValueScale(**state["value_scale"]).or_else(first_scale(batch))
+            rewards = long_scale.centred_rewards(batch, long_scale.centre)
+            batches += [
+                replace(batch, rewards=rewards, discounts=batch.discounts.clamp(-_SHORT_DISCOUNT, _SHORT_DISCOUNT))
+            ]
+        heads = zip(self._scales, q.horizons, self._next_outputs(state, batch, noise, hyper), batches, strict=True)
         fits = [self._fit(state, *head, hyper) for head in heads]
 
         # A gradient step with weight decay, and a Polyak update of the target critics.
