@@ -21,6 +21,8 @@ _LARGEST_SCALED_RETURN = 5.0
 # The smallest variance whose scale still fits a float32.
 _LEAST_VARIANCE = 1e-70
 _MOST_VARIANCE_RATIO = 4
+# Where the fences of a normal input lie.
+_FAR_DEVIATIONS = 35
 _SIDES, _NO_FENCE = (("low", -1), ("high", 1)), 1e300
 
 
@@ -158,7 +160,7 @@ def _without_wild_readings(values: Array, moments: dict[str, Tensor], fences: Fe
     is_refitted = fences.add(values)
     if fences.seen < moments["count"].item() / 2:
         # The statistics came with a policy, and a short sample says less about its inputs than they do.
-        return values
+        return _without_far_readings(values, moments, fences, is_refitted)
     if is_refitted and may_reset:
         # Earlier fences, from fewer steps, may have let a wild reading in or kept real values out.
         (mean, variance), kept = fences.moments(), moments["variance"].numpy()
@@ -172,6 +174,18 @@ def _without_wild_readings(values: Array, moments: dict[str, Tensor], fences: Fe
         low, high = np.clip(fences.for_faulty_inputs(values), -_NO_FENCE, _NO_FENCE)
         _write(moments, low=low, high=high)
     return np.where(is_wild, moments["mean"].numpy(), values) if has_wild else values
+
+
+def _without_far_readings(values: Array, moments: dict[str, Tensor], fences: Fences, is_refitted: bool) -> Array:
+    """Under a saved policy's statistics, a reading is wild if it is far from them and, once there are fences, beyond those."""
+    mean, variance = moments["mean"].numpy(), moments["variance"].numpy()
+    if is_refitted and "low" in moments:
+        # In this env an input may work in another range, and all of its readings would then be marked.
+        median, low, high = fences.median(), moments["low"].numpy(), moments["high"].numpy()
+        has_moved = (median < low) | (median > high)
+        _write(moments, low=np.where(has_moved, -_NO_FENCE, low), high=np.where(has_moved, _NO_FENCE, high))
+    is_far = np.abs(values - mean) > _FAR_DEVIATIONS * np.sqrt(variance)
+    return np.where(is_far & fences.are_wild(values) if fences.is_fitted else is_far, mean, values)
 
 
 def _merge(moments: dict[str, Tensor], values: Array, weight: float = 1.0) -> tuple[Any, Any]:

@@ -51,6 +51,14 @@ class Fences:
         self._is_faulty = self.are_wild(self._rows[: self.seen]).any(0) | self._is_faulty
         return True
 
+    @property
+    def is_fitted(self) -> bool:
+        return self._fitted_at > 0
+
+    def median(self) -> Array:
+        median: Array = np.median(self._rows[: self.seen], axis=0)
+        return median
+
     def are_wild(self, values: Array) -> Array:
         wild: Array = (values < self._low) | (values > self._high)
         return wild

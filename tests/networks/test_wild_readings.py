@@ -109,3 +109,27 @@ def test_an_exported_policy_imputes_as_the_loaded_one_does(train):
     assert actions == pytest.approx(load_policy(run.folder).act(observations), abs=1e-6)
     assert actions[0] == pytest.approx(actions[1], abs=1e-6)
     assert actions[0] != pytest.approx(actions[2], abs=1e-3)
+
+
+def from_a_saved_policy():
+    """A model with the statistics of 800 steps and no sample of their readings, as `trainer.init_from` makes."""
+    model = model_after(np.tile(readings(300), (2, 1)), "agent=auto")
+    # This makes the sample anew, and leaves the model's state as it is.
+    model.normalizer.initial_state(SPEC.observation_space)
+    return model
+
+
+@pytest.mark.parametrize("wild_row", [50, 300], ids=["before any fence", "after the first fit"])
+def test_a_wild_reading_stays_out_of_statistics_that_came_with_a_policy(wild_row):
+    model = from_a_saved_policy()
+    observe(model.normalizer, model.state["normalizer"], readings(wild_row))
+    assert scaled(model, [1.0, 1], [3, 3], [65_535, 2]) == pytest.approx(
+        np.array([[-1, -1], [1, 1], [WILD, 0]]), abs=0.01
+    )
+
+
+def test_a_saved_policys_fences_are_dropped_from_an_input_that_has_moved_beyond_them():
+    model = from_a_saved_policy()
+    observe(model.normalizer, model.state["normalizer"], readings(300) + np.float32([1000, 0]))
+    (low, _), (high, _) = scaled(model, [1001.0, 2], [1003, 2])
+    assert 0 < low < high < 5
