@@ -62,7 +62,7 @@ BREAKS = [
     ("auto: prunes strong inputs", "learning/relevance.py", "own / (_KNEE * own.amax())", "0 * own", MAGNIFIED),
     ("fences: wild readings count", "networks/normalizer.py", "if has_wild else values", "if False else values", WILD),
     ("fences: an early one stays in", "networks/normalizer.py", "if is_refitted and may_reset:", "if False:", WILD),
-    ("fences: sound inputs are marked", "networks/outliers.py", "np.where(self._is_faulty, self._high, np.inf)", "self._high", WILD),
+    ("fences: sound inputs are marked", "networks/outliers.py", "np.where(is_faulty, self._high, np.inf)", "self._high", WILD),
     ("fences: marks an image", "networks/normalizer.py", " and not is_image(shapes[name])", "", WILD),
     ("pip's target is the user's code", "inspection/source.py", "path.name in _installed_in(path.parent)", "False", "tests/backends/test_guards.py -k pips"),
     ("fences: not restored", "networks/normalizer.py", "self._fences[name].load_state_dict(saved)", "pass", LATE_RUN),

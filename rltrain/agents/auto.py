@@ -42,6 +42,7 @@ _MOST_ENTROPY, _LEAST_ENTROPY = Piecewise((0, 0.5), (1, -0.5)), Piecewise((0, 0)
 _NARROW_SPREAD = 0.2
 # For a whole n-step return, so it is about 0.95 for each of two steps.
 _SHORT_DISCOUNT, _LEAST_LONG_SHARE = 0.9, 0.3
+_DELAYED_EFFECT_STEP = 0.005
 # Over a long horizon, the policy's own noise changes a value too little to be measured.
 _LONG_HORIZON_GAMMA, _WIDE_NOISE = 0.995, Piecewise((0, 0.3), (0.75, 0))
 
@@ -112,6 +113,7 @@ class Auto(Agent):
                 "has_terminated": torch.zeros(()),
                 "termination_rate": torch.zeros(()),
             }
+            state["delayed_effects"] = torch.zeros(dims)
             state |= temperature_state(self.initial_temperature) | {"action_range": initial_action_range(dims)}
         return state
 
@@ -127,7 +129,9 @@ class Auto(Agent):
             hyper["most_entropy"] = (self.entropy_per_action + _MOST_ENTROPY(progress)) * dims
             hyper["least_entropy"] = (self.entropy_per_action + _LEAST_ENTROPY(progress)) * dims
             hyper["is_pessimistic"] = float(progress < self.pessimistic_fraction or self.pessimistic_fraction == 1)
-            hyper["long_share"] = 1.0 if self.gamma > _LONG_HORIZON_GAMMA else _LEAST_LONG_SHARE
+            hyper["long_share"] = (
+                _LEAST_LONG_SHARE if self.chooses_horizon and self.gamma <= _LONG_HORIZON_GAMMA else 1.0
+            )
             hyper["wide_noise"] = _WIDE_NOISE(progress) if self.gamma > _LONG_HORIZON_GAMMA else 0.0
         return hyper
 
@@ -154,7 +158,7 @@ class Auto(Agent):
         state, td_errors, metrics = self._update_critics(state, inputs, batch, noise, hyper)
         if not self.layout.continuous_dims:
             return state, td_errors, metrics
-        action_range = ActionRange(**state["action_range"])
+        action_range, delayed_slopes = ActionRange(**state["action_range"]), []
 
         def value_of(continuous: Tensor) -> Tensor:
             q = self.critics(state["critics"], *self._for_critics(state, inputs, continuous))
@@ -164,6 +168,9 @@ class Auto(Agent):
                 for name, part in zip(self._scales, outputs, strict=True)
             ]
             mixed, slope = rules.mix_horizons(outputs, slopes, self._long_share(state, hyper))
+            if q.short:
+                delayed = (outputs[0] * slopes[0] - outputs[1] * slopes[1]) / slope
+                delayed_slopes.extend(torch.autograd.grad(delayed.sum(), continuous, retain_graph=True))
             # Values would weigh the worst states alone, and outputs would neglect transients. This is halfway between.
             return mixed * slope.sqrt() / slope.sqrt().mean()
 
@@ -176,6 +183,13 @@ class Auto(Agent):
         bounds = hyper["least_entropy"], hyper["most_entropy"]
         excess = rules.excess_temperature(state["log_temperature"], td_errors, entropy, *bounds)
         state = temperature_step(state, excess, hyper["lr"] * _TEMPERATURE_LR_FACTOR)
+
+        if delayed_slopes:
+            effects = delayed_slopes[0].mean(0) * logged["agent/action_noise"].detach() / logged["agent/temperature"]
+            state["delayed_effects"] = state["delayed_effects"].lerp(effects, _DELAYED_EFFECT_STEP)
+            logged["agent/long_horizon_share"] = rules.long_horizon_share(
+                hyper["long_share"], state["termination_rate"], state["delayed_effects"]
+            )
 
         # The statistics behind the magnified inputs.
         state["action_range"] = action_range.updated(actions, hyper["lr"] * _SCALE_LR_FACTOR)._asdict()
@@ -237,9 +251,8 @@ class Auto(Agent):
         targets = (
             scale.centred_rewards(batch, target_scale.centre) + batch.discounts * target_scale.values(next_outputs)[0]
         )
-        new_scale = scale.updated(
-            targets, batch, hyper["polyak"], hyper["lr"] * _SCALE_LR_FACTOR, not layout.continuous_dims
-        )
+        discrete_dims = 0 if layout.continuous_dims else len(layout.discrete_sizes)
+        new_scale = scale.updated(targets, batch, hyper["polyak"], hyper["lr"] * _SCALE_LR_FACTOR, discrete_dims)
         if layout.discrete_sizes:
             greedy_outputs = rules.double_q_value(layout, q, q, batch.masks)
             action_gaps = scale.values(greedy_outputs.detach())[0] - values
@@ -289,7 +302,7 @@ class Auto(Agent):
     def _long_share(self, state: State, hyper: Hyper) -> Tensor | None:
         if len(self._scales) == 1:
             return None
-        return rules.long_horizon_share(hyper["long_share"], state["termination_rate"])
+        return rules.long_horizon_share(hyper["long_share"], state["termination_rate"], state["delayed_effects"])
 
     def _inputs(self, state: State, observations: Tree) -> MagnifiedObservations:
         if not self._components.size:

@@ -75,6 +75,8 @@ class Agent(ABC):
     max_grad_norm: Positive | None
 
     _lr_schedule = LearningRateSchedule()
+    chooses_horizon = False
+    """A run sets this if `agent.gamma` is `auto`. A gamma that the user typed is the whole objective."""
     reads_wild_marks = False
     """`build` sets this if the agent imputes the readings that the normaliser marks as wild."""
 

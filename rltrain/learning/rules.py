@@ -21,6 +21,7 @@ _TERMINATION_STEP, _RARE_TERMINATIONS = 0.003, 1e-4
 _TEMPERATURE_PER_ERROR = 0.1
 # Noise that costs less than this is kept, even by a critic that has fitted a poor policy exactly.
 _LEAST_TEMPERATURE = 1e-3
+_CLEAR_DELAYED_EFFECT = 0.8
 
 
 def factored_q(layout: ActionLayout, q: FactoredQ, discrete: Tensor, masks: Tensor | None = None) -> Tensor:
@@ -97,14 +98,25 @@ def heteroscedastic_losses(
 
 
 def recent_termination_rate(rate: Tensor, batch: TransitionBatch) -> Tensor:
-    """A running mean of `dones` over the newest quarter of the run's steps, which `batch.indices` count."""
-    weights = batch.weights * (4 * batch.indices[:, None] >= 3 * batch.indices.amax())
+    """A running mean of `dones` over the newest quarter of the run's steps, which `batch.indices` count.
+
+    Logged steps have negative indices, and count only in a batch that has no others.
+    """
+    newest = batch.indices.amax()
+    weights = batch.weights * ((4 * batch.indices[:, None] >= 3 * newest) | (newest < 0))
     return rate.lerp((weights * batch.dones).sum() / weights.sum().clamp(min=1e-30), _TERMINATION_STEP)
 
 
-def long_horizon_share(least: Tensor, termination_rate: Tensor) -> Tensor:
-    """While episodes still terminate, a distant goal or failure decides the score, so the long horizon counts fully."""
-    return 1 - (1 - least) * (-termination_rate / _RARE_TERMINATIONS).exp()
+def long_horizon_share(least: Tensor, termination_rate: Tensor, delayed_effects: Tensor) -> Tensor:
+    """The long horizon counts fully wherever a short one would be myopic.
+
+    That is while episodes still terminate, since a distant goal or failure then decides the score. It is also where an
+    action's effect beyond the short horizon has a consistent sign, as that of an investment does. `delayed_effects` is
+    the mean of that effect for each dimension, over a step as large as the policy's noise, in units of the temperature.
+    Near 1, it would move the best action by about as much as that noise.
+    """
+    is_myopic = (2 * (delayed_effects.abs().amax() - _CLEAR_DELAYED_EFFECT)).clamp(0, 1)
+    return 1 - (1 - least) * (1 - is_myopic) * (-termination_rate / _RARE_TERMINATIONS).exp()
 
 
 def mix_horizons(parts: list[Tensor], slopes: list[Tensor], long_share: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -19,7 +19,7 @@ _UPWARD_BIAS = 0.8
 _CORE_SHARE, _CORE_WIDTH = 0.2, 1 / 8
 # Discrete actions need less resolution, and their advantages add up only where the map is linear. Their spread is
 # this many times as wide, up to the scale of the normalised returns, unless a penalty of this many spreads sets that.
-_DISCRETE_WIDENING, _HUGE_PENALTY = 16, 100
+_WIDENING, _WIDENING_OF_SUMS, _HUGE_PENALTY = 16, 128, 100
 _MOST_SPREADS_ABOVE = 4
 _INITIAL_SPREAD, _LEAST_SPREAD = 0.1, 1e-8
 _MEDIAN_ROWS = 32
@@ -53,14 +53,18 @@ class ValueScale(NamedTuple):
         batch: TransitionBatch,
         centre_rate: Tensor,
         spread_rate: Tensor,
-        is_discrete: bool = False,
+        discrete_dims: int = 0,
     ) -> "ValueScale":
-        """A step of stochastic approximation, on `targets` relative to the centre. No outlier can make it a large one."""
+        """A step of stochastic approximation, on `targets` relative to the centre. No outlier can make it a large one.
+
+        `discrete_dims` is 0 if any dimension is continuous.
+        """
         importance, unit = batch.weights / batch.weights.sum(), self.spread * _CORE_WIDTH
         core = unit
-        if is_discrete:
+        if discrete_dims:
+            widening = _WIDENING if discrete_dims == 1 else _WIDENING_OF_SUMS
             has_huge_penalties = targets.amin() < -_HUGE_PENALTY * self.spread
-            core = unit.where(has_huge_penalties | (self.spread > 1), unit / _DISCRETE_WIDENING)
+            core = unit.where(has_huge_penalties | (self.spread > 1), unit / widening)
         deviations = (targets / (2 * unit)).clamp(-1, 1)
         shift = 2 * unit * (importance * deviations * (1 + _UPWARD_BIAS * deviations.sign())).sum()
         growth = (1 - (importance * (targets.abs() < core)).sum() / _CORE_SHARE).clamp(min=-1)

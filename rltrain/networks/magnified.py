@@ -30,7 +30,7 @@ class MagnifiedObservations(NamedTuple):
     observations: Tree
     """With their wild readings imputed."""
     extra: list[Tensor]
-    """Empty, or one tensor with the components and then the sign of each wild reading."""
+    """Empty, or one tensor with the components and then the mark of each wild reading."""
 
     @property
     def tree(self) -> Tree:
@@ -59,16 +59,16 @@ class Components:
     def __call__(self, statistics: Statistics, observations: Tree) -> MagnifiedObservations:
         """A wild reading is replaced by its regression on the other measurements.
 
-        It thus counts as missing, unless the networks learn from its sign that it means something, as a price spike does.
+        It thus counts as missing, unless the networks learn from its mark that it means something, as a price spike does.
         """
         centre, unmixing, measurements = statistics["centre"], statistics["unmixing"], self._measurements(observations)
-        is_wild = measurements.abs() == WILD
+        is_wild = measurements.abs() >= WILD
         known, precision = (measurements - centre).masked_fill(is_wild, 0), unmixing @ unmixing.T
         imputed = (centre - known @ precision / unmixing.square().sum(1)).where(is_wild, measurements)
         parts = dict(zip(self._sizes, imputed.split(list(self._sizes.values()), dim=1), strict=True))
         filled = (parts.get(position, part).reshape(part.shape) for position, part in enumerate(leaves(observations)))
         observations = tree_map(lambda _: next(filled), observations)
-        extra = [_signed_log((imputed - centre) @ unmixing), measurements.sign().masked_fill(~is_wild, 0)]
+        extra = [_signed_log((imputed - centre) @ unmixing), (measurements / WILD).masked_fill(~is_wild, 0)]
         return MagnifiedObservations(observations, [torch.cat(extra, dim=1)])
 
     def updated(self, statistics: Statistics, observations: Tree, rate: Tensor) -> Statistics:

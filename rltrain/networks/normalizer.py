@@ -96,7 +96,10 @@ class Normalizer:
             scaled = ((batch - moments["mean"]) * moments["scale"]).clamp(-self.clip, self.clip).float()
             if "low" not in moments:
                 return scaled
-            return scaled.masked_fill(batch < moments["low"], -WILD).masked_fill(batch > moments["high"], WILD)
+            low, high = moments["low"], moments["high"]
+            beyond = (batch - batch.maximum(low).minimum(high)) / (high - low)
+            marks = beyond.sign() * (1 + (beyond.abs() + 1).log().clamp(max=20) / 2)
+            return scaled.where(beyond == 0, marks.float() * WILD)
 
         return tree_map(scale, observations)
 
@@ -171,7 +174,7 @@ def _without_wild_readings(values: Array, moments: dict[str, Tensor], fences: Fe
     is_wild = fences.are_wild(values)
     has_wild = is_wild.any()
     if "low" in moments and (has_wild or is_refitted):
-        low, high = np.clip(fences.for_faulty_inputs(values), -_NO_FENCE, _NO_FENCE)
+        low, high = np.clip(fences.for_faulty_inputs(), -_NO_FENCE, _NO_FENCE)
         _write(moments, low=low, high=high)
     return np.where(is_wild, moments["mean"].numpy(), values) if has_wild else values
 

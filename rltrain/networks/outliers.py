@@ -8,7 +8,7 @@ import numpy as np
 from rltrain.utils.trees import Array
 
 WILD = 2.0**100
-"""What a wild reading is standardised to, with its sign, for an agent that `reads_wild_marks`."""
+"""For an agent that `reads_wild_marks`, a wild reading becomes a multiple of this: ±1 at a fence, and more beyond it."""
 
 _MOST_ROWS, _LEAST_ROWS, _MOST_NUMBERS = 1024, 128, 2**19
 _QUANTILES, _WIDTHS = (0.05, 0.95), 10
@@ -27,7 +27,7 @@ class Fences:
         self._rows = np.zeros((min(_MOST_ROWS, _MOST_NUMBERS // math.prod(shape)), *shape))
         self.seen = self._fitted_at = 0
         self._low, self._high = np.full(shape, -np.inf), np.full(shape, np.inf)
-        self._is_faulty = np.zeros(shape, np.bool_)
+        self._least, self._most = np.full(shape, np.inf), np.full(shape, -np.inf)
 
     @staticmethod
     def can_hold(shape: tuple[int, ...]) -> bool:
@@ -43,12 +43,12 @@ class Fences:
         is_kept = slots < len(self._rows)
         self._rows[slots[is_kept]] = values[is_kept]
         self.seen += len(values)
+        self._least, self._most = np.minimum(self._least, values.min(0)), np.maximum(self._most, values.max(0))
         if self.seen < max(_LEAST_ROWS, _GROWTH_BETWEEN_FITS * self._fitted_at):
             return False
         low, high = np.quantile(self._rows[: self.seen], _QUANTILES, axis=0, method="nearest")
         margin = np.where(high > low, _WIDTHS * (high - low), np.inf)
         self._low, self._high, self._fitted_at = low - margin, high + margin, self.seen
-        self._is_faulty = self.are_wild(self._rows[: self.seen]).any(0) | self._is_faulty
         return True
 
     @property
@@ -63,10 +63,10 @@ class Fences:
         wild: Array = (values < self._low) | (values > self._high)
         return wild
 
-    def for_faulty_inputs(self, values: Array) -> tuple[Array, Array]:
-        """The fences of the inputs that have had a wild reading, in the sample or in `values`. The others get none."""
-        self._is_faulty = self._is_faulty | self.are_wild(values).any(0)
-        return np.where(self._is_faulty, self._low, -np.inf), np.where(self._is_faulty, self._high, np.inf)
+    def for_faulty_inputs(self) -> tuple[Array, Array]:
+        """The fences of the inputs that have had a reading beyond them. The others get none."""
+        is_faulty = (self._least < self._low) | (self._most > self._high)
+        return np.where(is_faulty, self._low, -np.inf), np.where(is_faulty, self._high, np.inf)
 
     def moments(self) -> tuple[Array, Array]:
         """The sample's mean and variance within the fences. The variance is NaN where there are none."""
@@ -80,4 +80,4 @@ class Fences:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.seen, self._fitted_at = int(state["seen"]), int(state["_fitted_at"])
         self._rows[: self.seen] = state["_rows"]
-        self._low, self._high, self._is_faulty = (np.array(state[name]) for name in ("_low", "_high", "_is_faulty"))
+        vars(self).update({name: np.array(state[name]) for name in ("_low", "_high", "_least", "_most")})

@@ -132,8 +132,9 @@ def build_trainer(
     executor = build_executor(config, model, cleanup)
     generators = {name: np.random.default_rng(derive_seed(config.seed, name)) for name in ("acting", "learning")}
     source = build_source(config, run.sampler, model, run.description, executor, generators["acting"], cleanup)
+    model.agent.chooses_horizon = "agent.gamma" in config.derived
     learner = Learner(run.buffer, model, executor, generators["learning"], settings)
-    adapts_gamma = "agent.gamma" in config.derived and hasattr(run.buffer, "gamma")
+    adapts_gamma = model.agent.chooses_horizon and hasattr(run.buffer, "gamma")
     discount = TimeLimitDiscount(model.agent.gamma, learner.set_gamma) if adapts_gamma else None
     late_pay = None
     # Logged and relabelled steps keep the discount that they began with, and a game has no calendar.

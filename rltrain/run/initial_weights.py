@@ -61,7 +61,8 @@ def load_initial_weights(model: Model, policy: dict[str, Any]) -> None:
         network = NetworkConfig.from_dict("network", policy["config"]["network"])
         if network.has_memory != bool(model.memory):
             raise CheckpointError("network.memory must be as it was in the saved run.")
-        if (network.history and History(model.spec, *network.history).size) != (model.history and model.history.size):
+        histories = network.history and History(model.spec, *network.history), model.history
+        if len({(history.actions, history.changes) if history else None for history in histories}) > 1:
             raise CheckpointError("network.history must be as it was in the saved run.")
         saved_agent = policy["config"]["agent"]["_target_"].rpartition(".")[2]
         if saved_agent != type(model.agent).__name__:

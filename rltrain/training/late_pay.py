@@ -81,7 +81,10 @@ def late_pay_in(observations: Array, rewards: Array, horizon: float) -> str | No
     if rewards.shape[1] < 4 or np.isclose(dates[1 : -last - 1], dates[-1], atol=0).all(axis=1).any():
         return None
     surprises = np.abs(rewards - np.median(rewards, axis=1, keepdims=True)).astype(np.float64)
-    if surprises[:, -last:].sum() > _LEAST_LAST_REWARDS * surprises.sum():
+    # An error that keeps growing under random play is largest at the end too, but it does not jump there.
+    if surprises[:, -last:].sum() > max(
+        _LEAST_LAST_REWARDS * surprises.sum(), 3 * surprises[:, -2 * last : -last].sum()
+    ):
         return "much of the reward comes at their end"
     # Each step's mean over episodes is taken out, so that what remains is the effect of the actions.
     levels, paid = observations - observations.mean(0), (rewards - rewards.mean(0))[:, : -last - 1]
