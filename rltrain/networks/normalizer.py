@@ -98,7 +98,7 @@ class Normalizer:
                 return scaled
             low, high = moments["low"], moments["high"]
             beyond = (batch - batch.maximum(low).minimum(high)) / (high - low)
-            marks = beyond.sign() * (1 + (beyond.abs() + 1).log().clamp(max=20) / 2)
+            marks = beyond.sign() * (1 + (beyond.abs() + 1).log().clamp(max=4) / 2)
             return scaled.where(beyond == 0, marks.float() * WILD)
 
         return tree_map(scale, observations)

@@ -8,7 +8,7 @@ import numpy as np
 from rltrain.utils.trees import Array
 
 WILD = 2.0**100
-"""For an agent that `reads_wild_marks`, a wild reading becomes a multiple of this: ±1 at a fence, and more beyond it."""
+"""For an agent that `reads_wild_marks`, a wild reading becomes a multiple of this: ±1 at a fence, and up to ±3."""
 
 _MOST_ROWS, _LEAST_ROWS, _MOST_NUMBERS = 1024, 128, 2**19
 _QUANTILES, _WIDTHS = (0.05, 0.95), 10

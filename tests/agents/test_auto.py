@@ -125,16 +125,50 @@ def test_the_mean_of_two_critics_counts_until_an_episode_has_terminated():
     assert found == about([10, 2, 10, 2, 5, 1, 5, 1])
 
 
-@pytest.mark.parametrize(("gamma", "long_share"), [(0.99, 0.3), (0.999, 1)])
-def test_a_short_horizon_has_its_own_discount_and_counts_unless_gamma_is_near_one(gamma, long_share):
+@pytest.mark.parametrize(("gamma", "is_typed", "long_share"), [(0.99, False, 0.3), (0.99, True, 1), (0.999, False, 1)])
+def test_a_short_horizon_has_its_own_discount_and_counts_unless_gamma_is_typed_or_near_one(gamma, is_typed, long_share):
     model = model_for(
         spaces.Box(-1, 1, (1,)), "agent.initial_temperature=1e-12", "agent.lr=1e-9", f"agent.gamma={gamma}"
     )
+    model.agent.chooses_horizon = not is_typed
     set_critics(model, "critics", [1, 5, 0], [1, 5, 0])
     set_critics(model, "target_critics", [10, 20, 0], [10, 20, 0])
     _, errors, metrics = update(model, batch_of([[0.3]], [0], [0.98], [1]))
     assert errors == about([long_share * (0.98 * 10 - 1) + (1 - long_share) * (0.9 * 20 - 5)])
     assert -metrics["loss/actor"] * SPREAD == about(long_share * 1 + (1 - long_share) * 5)
+
+
+def test_a_constant_reward_leaves_no_error_in_either_horizon_whatever_a_returns_length():
+    model = model_for(spaces.Box(-1, 1, (1,)))
+    model.agent.chooses_horizon = True
+    _, errors, _ = update(model, batch_of([[0.3]] * 3, [1990, 1990, 1000], [0.99**2, 0.99**2, 0.99], [1] * 3))
+    # The value of 100,000 is kept in float32, and the first spread is 0.1.
+    assert max(errors) / SPREAD < 0.1
+
+
+class Upkeep(gym.Env):
+    """Each unit of upkeep costs 1 now, and returns 1.8 over the following hundred steps."""
+
+    observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Box(0, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.condition = self.np_random.random(1, np.float32)
+        return self.condition, {}
+
+    def step(self, action):
+        reward, self.condition = 1.8 * self.condition - action, 0.97 * self.condition + 0.03 * action
+        return self.condition.clip(0, 1), reward.item(), False, False, {}
+
+
+def test_the_short_horizon_gives_way_where_an_action_pays_later(train):
+    run = train(
+        f"agent=auto env=gym env.id={__name__}:Upkeep env.max_episode_steps=400 trainer.total_steps=3000",
+        "trainer.learning_starts=400 trainer.batch_size=64 network.hidden=[32] agent.lr=5e-3 agent.polyak=0.2",
+        "trainer.eval_every=null trainer.eval_episodes=1 trainer.compile=true trainer.log_every=1000",
+    )
+    # Full upkeep earns about 300, random play 160, and none 30.
+    assert run.summary["eval_return"] > 220
 
 
 @pytest.mark.parametrize(("output", "direction"), [(-1.95, -1), (-2.05, 1)])

@@ -122,13 +122,18 @@ def test_horizons_mix_as_their_values_do():
 
 
 def test_the_long_horizon_counts_fully_while_the_newest_episodes_terminate():
-    def share(dones):
-        batch = SimpleNamespace(
-            indices=tensor([0, 70, 80, 100]), weights=torch.ones(4, 1), dones=tensor(dones)[:, None]
-        )
-        return rules.long_horizon_share(tensor(0.3), rules.recent_termination_rate(tensor(0.0), batch)).item()
+    def share(dones, indices=(0, 70, 80, 100)):
+        batch = SimpleNamespace(indices=tensor(indices), weights=torch.ones(4, 1), dones=tensor(dones)[:, None])
+        rate = rules.recent_termination_rate(tensor(0.0), batch)
+        return rules.long_horizon_share(tensor(0.3), rate, torch.zeros(1)).item()
 
     assert [share([True, True, False, False]), share([False, False, True, False])] == pytest.approx([0.3, 1])
+    assert share([True, False, False, False], indices=(-9, -5, -3, -2)) == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize(("effects", "share"), [([0.7, -0.7], 0.3), ([0.0, -1.05], 0.65), ([1.3, 0.0], 1)])
+def test_the_long_horizon_counts_for_more_as_any_action_shows_a_delayed_effect(effects, share):
+    assert rules.long_horizon_share(tensor(0.3), tensor(0.0), tensor(effects)).item() == pytest.approx(share)
 
 
 @pytest.mark.parametrize(

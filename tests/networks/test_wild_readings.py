@@ -72,7 +72,19 @@ def test_a_wild_reading_stays_out_of_the_statistics_and_is_clipped(agent, wild_r
 
 def test_for_auto_it_is_marked_but_only_on_an_input_that_had_one_in_training():
     model = model_after(readings(300), "agent=auto")
-    assert scaled(model, [24.0, 24], [-20, -20], [22, 22]).tolist() == [[WILD, 5], [-WILD, -5], [5, 5]]
+    # The fences are at -19 and 23. A mark grows with the log of the distance beyond them, in widths of 42, up to 3.
+    marked, sound = scaled(model, [65.0, 65], [-1e9, -1e9], [22, 22]).T.astype(float)
+    assert marked == pytest.approx([WILD * (1 + np.log(2) / 2), -3 * WILD, 5])
+    assert sound.tolist() == [5, -5, 5]
+
+
+def test_an_input_loses_its_marks_once_the_fences_cover_all_that_it_has_read():
+    fences = Fences((1,))
+    fences.add(np.tile([[50.0], [51]], (200, 1)))
+    fences.add(np.array([[80.0]]))
+    assert fences.for_faulty_inputs()[1] == 61
+    fences.add(np.full((200, 1), 80.0))
+    assert fences.for_faulty_inputs()[1] == np.inf
 
 
 class Halving(Normalizer):
@@ -103,8 +115,8 @@ def test_an_exported_policy_imputes_as_the_loaded_one_does(train):
         "trainer.eval_episodes=0 trainer.compile=eager",
     )
     export_policy(read_policy(run.folder, best=False), Path("policy.onnx"))
-    # Wild readings count alike however large they are, and unlike a reading that is merely clipped.
-    observations = np.float32([[-32_768, 1], [-1e9, 1], [-80, 1]])
+    # Very wild readings count alike, and unlike a reading that is merely clipped.
+    observations = np.float32([[-1e7, 1], [-1e9, 1], [-80, 1]])
     (actions,) = onnxruntime.InferenceSession("policy.onnx").run(None, {"observation": observations})
     assert actions == pytest.approx(load_policy(run.folder).act(observations), abs=1e-6)
     assert actions[0] == pytest.approx(actions[1], abs=1e-6)
@@ -124,7 +136,7 @@ def test_a_wild_reading_stays_out_of_statistics_that_came_with_a_policy(wild_row
     model = from_a_saved_policy()
     observe(model.normalizer, model.state["normalizer"], readings(wild_row))
     assert scaled(model, [1.0, 1], [3, 3], [65_535, 2]) == pytest.approx(
-        np.array([[-1, -1], [1, 1], [WILD, 0]]), abs=0.01
+        np.array([[-1, -1], [1, 1], [3 * WILD, 0]]), abs=0.01
     )
 
 

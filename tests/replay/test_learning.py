@@ -45,10 +45,13 @@ def test_a_memory_learns_from_logs(train, share_right, overrides):
 
 
 def test_a_memory_learns_with_hindsight(train, monkeypatch):
-    """It reaches 30% of goals with no hindsight, and none with no memory."""
+    """The goals are out of random play's reach, and only the first observation shows which way the controls work."""
     monkeypatch.setattr(views, "LENGTH", 7)
     run = train(
-        GRU, GRID, "+env.kwargs.cue=true trainer.total_steps=2000 trainer.updates_per_step=0.2 trainer.log_every=1000"
+        GRU,
+        GRID,
+        "+env.kwargs.cue=true trainer.total_steps=4000 trainer.updates_per_step=0.25 trainer.log_every=1000",
+        "agent.explore_middle=0.5 agent.lr=5e-3 agent.shrink=0.03 agent.hold_steps=4 buffer.n_step=1",
     )
     assert run.summary["success_rate"] >= 0.85
 

@@ -35,6 +35,10 @@ def test_a_costly_stock_and_a_payment_at_the_end_are_late_pay():
     assert "at their end" in evidence(-ORDERS + 500 * (DAYS == STEPS - 1), DAYS)
 
 
+def test_a_cost_that_grows_until_the_end_is_no_late_pay():
+    assert evidence(-(DAYS**12) * (1 + ORDERS / 10), DAYS) is None
+
+
 @pytest.mark.parametrize(
     ("rewards", "inputs"),
     [
