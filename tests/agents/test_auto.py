@@ -163,8 +163,8 @@ class Upkeep(gym.Env):
 
 def test_the_short_horizon_gives_way_where_an_action_pays_later(train):
     run = train(
-        f"agent=auto env=gym env.id={__name__}:Upkeep env.max_episode_steps=400 trainer.total_steps=3000",
-        "trainer.learning_starts=400 trainer.batch_size=64 network.hidden=[32] agent.lr=5e-3 agent.polyak=0.2",
+        f"agent=auto env=gym env.id={__name__}:Upkeep env.max_episode_steps=400 trainer.total_steps=4000",
+        "trainer.learning_starts=200 trainer.batch_size=128 network.hidden=[64,64,64] trainer.updates_per_step=1",
         "trainer.eval_every=null trainer.eval_episodes=1 trainer.compile=true trainer.log_every=1000",
     )
     # Full upkeep earns about 300, random play 160, and none 30.
