@@ -41,7 +41,9 @@ _MOST_ENTROPY, _LEAST_ENTROPY = Piecewise((0, 0.5), (1, -0.5)), Piecewise((0, 0)
 # Actions with less spread than this slow the actor down, since the jitter of Adam's steps would swamp them.
 _NARROW_SPREAD = 0.2
 # For a whole n-step return, so it is about 0.95 for each of two steps.
-_SHORT_DISCOUNT, _LEAST_LONG_SHARE = 0.9, 0.3
+_SHORT_DISCOUNT = 0.9
+# The long horizon finds the strategy, and shows any delayed effects, before the short one helps to refine it.
+_LEAST_LONG_SHARE = Piecewise((0.3, 1), (0.5, 0.3))
 _DELAYED_EFFECT_STEP = 0.005
 # Over a long horizon, the policy's own noise changes a value too little to be measured.
 _LONG_HORIZON_GAMMA, _WIDE_NOISE = 0.995, Piecewise((0, 0.3), (0.75, 0))
@@ -130,7 +132,7 @@ class Auto(Agent):
             hyper["least_entropy"] = (self.entropy_per_action + _LEAST_ENTROPY(progress)) * dims
             hyper["is_pessimistic"] = float(progress < self.pessimistic_fraction or self.pessimistic_fraction == 1)
             hyper["long_share"] = (
-                _LEAST_LONG_SHARE if self.chooses_horizon and self.gamma <= _LONG_HORIZON_GAMMA else 1.0
+                _LEAST_LONG_SHARE(progress) if self.chooses_horizon and self.gamma <= _LONG_HORIZON_GAMMA else 1.0
             )
             hyper["wide_noise"] = _WIDE_NOISE(progress) if self.gamma > _LONG_HORIZON_GAMMA else 0.0
         return hyper
@@ -167,7 +169,10 @@ class Auto(Agent):
                 ValueScale(**state[name]).values(part.detach())[1]
                 for name, part in zip(self._scales, outputs, strict=True)
             ]
-            mixed, slope = rules.mix_horizons(outputs, slopes, self._long_share(state, hyper))
+            if (share := self._long_share(state, hyper)) is not None:
+                # Far from the best values the plant is not being regulated, and may need a detour such as a swing-up.
+                share = share.maximum(outputs[0].detach().square().clamp(max=1))
+            mixed, slope = rules.mix_horizons(outputs, slopes, share)
             if q.short:
                 delayed = (outputs[0] * slopes[0] - outputs[1] * slopes[1]) / slope
                 delayed_slopes.extend(torch.autograd.grad(delayed.sum(), continuous, retain_graph=True))

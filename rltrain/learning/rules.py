@@ -15,8 +15,8 @@ from rltrain.specs.batch import TransitionBatch
 # Errors are in the units of the critics' outputs. Near the centre of the value scale, that is one spread.
 LARGEST_ERROR = 1000.0
 # The floor keeps a state that is fitted exactly from taking all the weight.
-_LEAST_ERROR_SCALE = 0.01
-_ERROR_SCALE_LOSS_WEIGHT = 0.3
+_LEAST_ERROR_SCALE = 1e-3
+_ERROR_SCALE_LOSS_WEIGHT = 0.03
 _TERMINATION_STEP, _RARE_TERMINATIONS = 0.003, 1e-4
 _TEMPERATURE_PER_ERROR = 0.1
 # Noise that costs less than this is kept, even by a critic that has fitted a poor policy exactly.
