@@ -247,7 +247,9 @@ class Auto(Agent):
         self, state: State, name: str, q: FactoredQ, next_outputs: Tensor, batch: TransitionBatch, hyper: Hyper
     ) -> _Fit:
         """The loss of one horizon, whose scale is `state[name]`. All values here are relative to that scale's centre."""
-        layout, importance, first = self.layout, batch.weights / batch.weights.sum(), first_scale(batch)
+        layout, importance = self.layout, batch.weights / batch.weights.sum()
+        discrete_dims = 0 if layout.continuous_dims else len(layout.discrete_sizes)
+        first = first_scale(batch, discrete_dims)
         scale, target_scale = (ValueScale(**state[key]).or_else(first) for key in (name, f"target_{name}"))
 
         # The values of the replayed actions, and their n-step targets.
@@ -256,7 +258,6 @@ class Auto(Agent):
         targets = (
             scale.centred_rewards(batch, target_scale.centre) + batch.discounts * target_scale.values(next_outputs)[0]
         )
-        discrete_dims = 0 if layout.continuous_dims else len(layout.discrete_sizes)
         new_scale = scale.updated(targets, batch, hyper["polyak"], hyper["lr"] * _SCALE_LR_FACTOR, discrete_dims)
         if layout.discrete_sizes:
             greedy_outputs = rules.double_q_value(layout, q, q, batch.masks)

@@ -62,9 +62,8 @@ class ValueScale(NamedTuple):
         importance, unit = batch.weights / batch.weights.sum(), self.spread * _CORE_WIDTH
         core = unit
         if discrete_dims:
-            widening = _WIDENING if discrete_dims == 1 else _WIDENING_OF_SUMS
             has_huge_penalties = targets.amin() < -_HUGE_PENALTY * self.spread
-            core = unit.where(has_huge_penalties | (self.spread > 1), unit / widening)
+            core = unit.where(has_huge_penalties | (self.spread > 1), unit / _widening(discrete_dims))
         deviations = (targets / (2 * unit)).clamp(-1, 1)
         shift = 2 * unit * (importance * deviations * (1 + _UPWARD_BIAS * deviations.sign())).sum()
         growth = (1 - (importance * (targets.abs() < core)).sum() / _CORE_SHARE).clamp(min=-1)
@@ -88,7 +87,7 @@ def initial_scale() -> dict[str, Tensor]:
     return ValueScale(torch.zeros(()), torch.zeros(()))._asdict()
 
 
-def first_scale(batch: TransitionBatch) -> ValueScale:
+def first_scale(batch: TransitionBatch, discrete_dims: int = 0) -> ValueScale:
     """The centre starts at the value of earning the median reward for ever.
 
     Bootstrapping alone would take thousands of updates to add up a large constant in the reward.
@@ -100,4 +99,10 @@ def first_scale(batch: TransitionBatch) -> ValueScale:
     median = median.sign() * (median.abs() - (perpetual - median).abs().mean()).clamp(min=0)
     log_gaps, is_gap = ValueScale(median, median).reward_gaps(batch)
     typical_gap = (log_gaps.sum() / is_gap.sum().clamp(min=1)).exp()
-    return ValueScale(median, typical_gap.where(is_gap.any(), _INITIAL_SPREAD))
+    spread = typical_gap.where(is_gap.any(), _INITIAL_SPREAD)
+    # A spread that had to grow would rescale all values during the first updates, when epsilon is still high.
+    return ValueScale(median, spread.maximum((spread * _widening(discrete_dims)).clamp(max=1)))
+
+
+def _widening(discrete_dims: int) -> int:
+    return (1, _WIDENING, _WIDENING_OF_SUMS)[min(discrete_dims, 2)]
