@@ -33,7 +33,7 @@ PARTS = {
     "slower_actor": ("big_pump", patch(auto, "_NARROW_SPREAD", 1e-9), ()),
     "fences": ("bad_readings", patch(outliers, "_WIDTHS", 1e30), ()),
     "pruning": ("cluttered_tank", patch(relevance, "_STRENGTH", 0.0), ()),
-    "short_horizon": ("blender", patch(auto, "_LEAST_LONG_SHARE", 1.0), ()),
+    "short_horizon": ("blender", patch(auto, "_LEAST_LONG_SHARE", Piecewise((0, 1), (1, 1))), ()),
     "late_pay": ("warehouse", NOTHING, ("agent.gamma=0.99",)),
     "wide_noise": ("warehouse", patch(auto, "_WIDE_NOISE", Piecewise((0, 0), (1, 0))), ()),
     "history": ("long_pipe", NOTHING, ("network.history=null",)),

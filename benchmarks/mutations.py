@@ -52,7 +52,7 @@ BREAKS = [
     ("rules: errors count alike", "learning/rules.py", "importance / (scale + _LEAST_ERROR_SCALE)", "importance", RULES),
     ("rules: the memory gets one loss of two", "learning/recurrent.py", "sum(gradients[1:], gradients[0])", "gradients[0]", MEMORY),
     ("auto: a Huber loss", "learning/rules.py", "weights.sum(0) * td_errors", "weights.sum(0) * td_errors.clamp(-1, 1)", AUTO),
-    ("auto: both horizons are long", "agents/auto.py", "_SHORT_DISCOUNT, _LEAST_LONG_SHARE = 0.9,", "_SHORT_DISCOUNT, _LEAST_LONG_SHARE = 1.0,", AUTO),
+    ("auto: both horizons are long", "agents/auto.py", "_SHORT_DISCOUNT = 0.9", "_SHORT_DISCOUNT = 1.0", AUTO),
     ("auto: old terminations count", "learning/rules.py", " * (4 * batch.indices[:, None] >= 3 * batch.indices.amax())", "", RULES),
     ("auto: entropy has no floor", "learning/rules.py", "entropy - least_entropy)", "above_errors.abs() + 99)", RULES),
     ("auto: the spread has no floor", "learning/value_scale.py", "torch.maximum(growth, to_floor)", "growth", SCALE),

@@ -55,9 +55,9 @@ def batch_of(actions, rewards, discounts, weights, masks=None, next_masks=None):
     )
 
 
-def update(model, batch):
+def update(model, batch, progress=0):
     """The errors are in the values' units, and the metrics in spreads."""
-    hyper = {name: torch.tensor(value) for name, value in model.agent.hyperparameters(0, 0).items()}
+    hyper = {name: torch.tensor(value) for name, value in model.agent.hyperparameters(progress, 0).items()}
     noise = Noise({"normal": torch.zeros(100), "uniform": torch.zeros(100)})
     state, errors, metrics = model.agent.update(model.state, batch, noise, hyper)
     return state, (SPREAD * errors).ravel().tolist(), {name: value.item() for name, value in metrics.items()}
@@ -133,7 +133,7 @@ def test_a_short_horizon_has_its_own_discount_and_counts_unless_gamma_is_typed_o
     model.agent.chooses_horizon = not is_typed
     set_critics(model, "critics", [1, 5, 0], [1, 5, 0])
     set_critics(model, "target_critics", [10, 20, 0], [10, 20, 0])
-    _, errors, metrics = update(model, batch_of([[0.3]], [0], [0.98], [1]))
+    _, errors, metrics = update(model, batch_of([[0.3]], [0], [0.98], [1]), progress=0.5)
     assert errors == about([long_share * (0.98 * 10 - 1) + (1 - long_share) * (0.9 * 20 - 5)])
     assert -metrics["loss/actor"] * SPREAD == about(long_share * 1 + (1 - long_share) * 5)
 
@@ -141,7 +141,9 @@ def test_a_short_horizon_has_its_own_discount_and_counts_unless_gamma_is_typed_o
 def test_a_constant_reward_leaves_no_error_in_either_horizon_whatever_a_returns_length():
     model = model_for(spaces.Box(-1, 1, (1,)))
     model.agent.chooses_horizon = True
-    _, errors, _ = update(model, batch_of([[0.3]] * 3, [1990, 1990, 1000], [0.99**2, 0.99**2, 0.99], [1] * 3))
+    _, errors, _ = update(
+        model, batch_of([[0.3]] * 3, [1990, 1990, 1000], [0.99**2, 0.99**2, 0.99], [1] * 3), progress=0.5
+    )
     # The value of 100,000 is kept in float32, and the first spread is 0.1.
     assert max(errors) / SPREAD < 0.1
 
@@ -165,6 +167,7 @@ def test_the_short_horizon_gives_way_where_an_action_pays_later(train):
     run = train(
         f"agent=auto env=gym env.id={__name__}:Upkeep env.max_episode_steps=400 trainer.total_steps=4000",
         "trainer.learning_starts=200 trainer.batch_size=128 network.hidden=[64,64,64] trainer.updates_per_step=1",
+        "sampler.num_envs=1 buffer.capacity=4000",
         "trainer.eval_every=null trainer.eval_episodes=1 trainer.compile=true trainer.log_every=1000",
     )
     # Full upkeep earns about 300, random play 160, and none 30.

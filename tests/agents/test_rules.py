@@ -60,7 +60,7 @@ def test_advantage_learning_lowers_all_targets_but_the_greedy_actions():
 
 def test_an_error_counts_for_less_where_large_ones_are_expected_and_the_scale_follows_the_errors():
     # With the floor, the predicted scales are 0.1 and 0.4, so the weights are 0.8 and 0.2.
-    outputs, log_scale = torch.zeros(2, 1, requires_grad=True), tensor([[0.09], [0.39]]).log().requires_grad_()
+    outputs, log_scale = torch.zeros(2, 1, requires_grad=True), tensor([[0.099], [0.399]]).log().requires_grad_()
     loss, surrogate = rules.heteroscedastic_losses(outputs, tensor([[0.3], [0.2]]), log_scale, torch.full((2, 1), 0.5))
     assert loss.item() == pytest.approx((0.8 * 0.3**2 + 0.2 * 0.2**2) / 2)
     by_outputs, by_scale = torch.autograd.grad(surrogate, [outputs, log_scale])
