@@ -160,7 +160,8 @@ class Auto(Agent):
         state, td_errors, metrics = self._update_critics(state, inputs, batch, noise, hyper)
         if not self.layout.continuous_dims:
             return state, td_errors, metrics
-        action_range, delayed_slopes = ActionRange(**state["action_range"]), []
+        action_range = ActionRange(**state["action_range"])
+        delayed_slopes: list[Tensor] = []
 
         def value_of(continuous: Tensor) -> Tensor:
             q = self.critics(state["critics"], *self._for_critics(state, inputs, continuous))
