@@ -43,7 +43,7 @@ _NARROW_SPREAD = 0.2
 # For a whole n-step return, so it is about 0.95 for each of two steps.
 _SHORT_DISCOUNT = 0.9
 # The long horizon finds the strategy, and shows any delayed effects, before the short one helps to refine it.
-_LEAST_LONG_SHARE = Piecewise((0.3, 1), (0.5, 0.3))
+_LEAST_LONG_SHARE = Piecewise((0, 1), (0.3, 1), (0.5, 0.3))
 _DELAYED_EFFECT_STEP = 0.005
 # Over a long horizon, the policy's own noise changes a value too little to be measured.
 _LONG_HORIZON_GAMMA, _WIDE_NOISE = 0.995, Piecewise((0, 0.3), (0.75, 0))

@@ -322,3 +322,10 @@ def test_exploration_is_logged_for_both_kinds_of_action():
     *_, metrics = model.agent.update(model.state, batch, Noise(), hyper)
     # The actor's mean is 0 and its deviation 1, and a `Noise` with no vectors draws 0.5.
     assert (metrics["agent/epsilon"].item(), metrics["agent/action_noise"].item()) == pytest.approx((1, math.tanh(0.5)))
+
+
+def test_the_long_horizon_counts_alone_at_first_and_never_for_more_than_that():
+    agent = model_for(spaces.Box(-1, 1, (1,))).agent
+    agent.chooses_horizon = True
+    shares = [agent.hyperparameters(progress, 0)["long_share"] for progress in (0, 0.3, 0.4, 0.5, 1)]
+    assert shares == pytest.approx([1, 1, 0.65, 0.3, 0.3])
