@@ -97,13 +97,18 @@ def heteroscedastic_losses(
     return (gradients * td_errors).sum() / 2, (shrinkage * gradients * outputs).sum() + scale_loss
 
 
-def recent_termination_rate(rate: Tensor, batch: TransitionBatch) -> Tensor:
-    """A running mean of `dones` over the newest quarter of the run's steps, which `batch.indices` count.
+def recent_weights(batch: TransitionBatch) -> Tensor:
+    """The weights of the newest quarter of the run's steps, which `batch.indices` count, and 0 for the others.
 
     Logged steps have negative indices, and count only in a batch that has no others.
     """
     newest = batch.indices.amax()
-    weights = batch.weights * ((4 * batch.indices[:, None] >= 3 * newest) | (newest < 0))
+    return batch.weights * ((4 * batch.indices[:, None] >= 3 * newest) | (newest < 0))
+
+
+def recent_termination_rate(rate: Tensor, batch: TransitionBatch) -> Tensor:
+    """A running mean of the recent steps' `dones`."""
+    weights = recent_weights(batch)
     return rate.lerp((weights * batch.dones).sum() / weights.sum().clamp(min=1e-30), _TERMINATION_STEP)
 
 

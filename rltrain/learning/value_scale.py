@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rltrain.learning.rules import recent_weights
 from rltrain.specs.batch import TransitionBatch
 
 _LARGEST_OUTPUT = 4.5
@@ -21,6 +22,7 @@ _CORE_SHARE, _CORE_WIDTH = 0.2, 1 / 8
 # this many times as wide, up to the scale of the normalised returns, unless a penalty of this many spreads sets that.
 _WIDENING, _WIDENING_OF_SUMS, _HUGE_PENALTY = 16, 128, 100
 _MOST_SPREADS_ABOVE = 4
+_FAR_SHARE, _FAR_SPREADS = 0.1, 5
 _INITIAL_SPREAD, _LEAST_SPREAD = 0.1, 1e-8
 _MEDIAN_ROWS = 32
 
@@ -67,6 +69,11 @@ class ValueScale(NamedTuple):
         deviations = (targets / (2 * unit)).clamp(-1, 1)
         shift = 2 * unit * (importance * deviations * (1 + _UPWARD_BIAS * deviations.sign())).sum()
         growth = (1 - (importance * (targets.abs() < core)).sum() / _CORE_SHARE).clamp(min=-1)
+        if not discrete_dims:
+            # Far states that the present policy still visits often, as in a swing-up, need resolution too.
+            recent = recent_weights(batch)
+            far = (recent * (targets.abs() > _FAR_SPREADS * self.spread)).sum() / recent.sum().clamp(min=1e-30)
+            growth = growth.maximum((far / targets.shape[1] / _FAR_SHARE - 1).clamp(max=1))
         # Rare high values, as near a goal, are the ones to reach, so they must not be compressed as penalties are.
         growth = growth.where(targets.amax() < _MOST_SPREADS_ABOVE * self.spread, 3.0)
         # Under a sparse reward most targets are equal, so the typical difference between two rewards is a floor.
