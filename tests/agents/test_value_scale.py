@@ -18,7 +18,9 @@ def column(values):
 
 def batch_of(rewards, discount=0.5):
     ones = torch.ones(len(rewards), 1)
-    return SimpleNamespace(rewards=column(rewards), discounts=discount * ones, weights=ones)
+    return SimpleNamespace(
+        indices=torch.zeros(len(rewards)), rewards=column(rewards), discounts=discount * ones, weights=ones
+    )
 
 
 def after(targets, rewards=None):
@@ -50,7 +52,7 @@ def test_the_first_centre_holds_an_offset_and_the_first_spread_is_the_gap_betwee
 
 
 def test_a_huge_penalty_moves_the_scale_no_more_than_a_modest_one():
-    assert after([0, 0, 0, -1e9]) == after([0, 0, 0, -1]) == pytest.approx((-0.25 * 0.2 / 4, 0))
+    assert after([0] * 19 + [-1e9]) == after([0] * 19 + [-1]) == pytest.approx((-0.25 * 0.2 / 20, 0))
 
 
 def test_the_spread_shrinks_around_crowded_values_but_not_below_the_gaps_between_rewards():
@@ -61,3 +63,8 @@ def test_the_spread_shrinks_around_crowded_values_but_not_below_the_gaps_between
 
 def test_the_spread_grows_for_scattered_values_and_faster_for_a_rare_high_one():
     assert [after([-9, -5, -1, 1])[1], after([0, 0, 0, 5])[1]] == pytest.approx([1, 3])
+
+
+def test_the_spread_grows_if_over_a_tenth_of_the_recent_targets_lie_far_away():
+    rewards = [0, 0.01] * 10
+    assert [after([0] * (20 - far) + [-9] * far, rewards)[1] for far in (1, 3)] == pytest.approx([-0.5, 0.5])
