@@ -7,20 +7,21 @@ The critics' outputs become values through `value_scale`, and targets hold no en
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rltrain.agents import auto_defaults
 from rltrain.agents.sac import actor_step, soft_action, temperature_state, temperature_step
-from rltrain.learning import rules
-from rltrain.learning.agent import Agent, Hyper, Metrics, State, Update, UpdateFunction
+from rltrain.learning import horizons, rules
+from rltrain.learning.agent import Agent, Hyper, State, Update, UpdateFunction
 from rltrain.learning.distributions import join_actions, split_actions
 from rltrain.learning.optimizers import initial_state, optimize
 from rltrain.learning.relevance import InputLayers
+from rltrain.learning.value_fit import SCALE_LR_FACTOR, fit_values
 from rltrain.learning.value_scale import ValueScale, first_scale, initial_scale
 from rltrain.networks.control_heads import FactoredCritics, FactoredQ, actor_network
 from rltrain.networks.encoders import Encoder, is_first_revision
@@ -34,27 +35,16 @@ from rltrain.utils.trees import Tree
 
 # The temperature may have to cross several powers of ten within a short run.
 _TEMPERATURE_LR_FACTOR = 10
-# Statistics follow the learning rate, so that they stop moving when the networks do.
-_SCALE_LR_FACTOR, _COMPONENTS_LR_FACTOR = 5, 2
+_COMPONENTS_LR_FACTOR = 2
 # Bounds on each dimension's entropy, relative to the setting. The floor keeps a poor early policy from being locked in.
 _MOST_ENTROPY, _LEAST_ENTROPY = Piecewise((0, 0.5), (1, -0.5)), Piecewise((0, 0), (1, -30))
 # Actions with less spread than this slow the actor down, since the jitter of Adam's steps would swamp them.
 _NARROW_SPREAD = 0.2
-# For a whole n-step return, so it is about 0.95 for each of two steps.
-_SHORT_DISCOUNT = 0.9
 # The long horizon finds the strategy, and shows any delayed effects, before the short one helps to refine it.
 _LEAST_LONG_SHARE = Piecewise((0, 1), (0.3, 1), (0.5, 0.3))
 _DELAYED_EFFECT_STEP = 0.005
 # Over a long horizon, the policy's own noise changes a value too little to be measured.
 _LONG_HORIZON_GAMMA, _WIDE_NOISE = 0.995, Piecewise((0, 0.3), (0.75, 0))
-
-
-class _Fit(NamedTuple):
-    surrogate: Tensor
-    td_errors: Tensor
-    slopes: Tensor
-    scales: State
-    metrics: Metrics
 
 
 @dataclass(kw_only=True, eq=False)
@@ -173,8 +163,8 @@ class Auto(Agent):
             if (share := self._long_share(state, hyper)) is not None:
                 # Far from the best values the plant is not being regulated, and may need a detour such as a swing-up.
                 share = share.maximum(outputs[0].detach().square().clamp(max=1))
-            mixed, slope = rules.mix_horizons(outputs, slopes, share)
-            if q.short:
+            mixed, slope = horizons.mix_horizons(outputs, slopes, share)
+            if q.short and self.chooses_horizon:
                 delayed = (outputs[0] * slopes[0] - outputs[1] * slopes[1]) / slope
                 delayed_slopes.extend(torch.autograd.grad(delayed.sum(), continuous, retain_graph=True))
             # Values would weigh the worst states alone, and outputs would neglect transients. This is halfway between.
@@ -193,12 +183,11 @@ class Auto(Agent):
         if delayed_slopes:
             effects = delayed_slopes[0].mean(0) * logged["agent/action_noise"].detach() / logged["agent/temperature"]
             state["delayed_effects"] = state["delayed_effects"].lerp(effects, _DELAYED_EFFECT_STEP)
-            logged["agent/long_horizon_share"] = rules.long_horizon_share(
-                hyper["long_share"], state["termination_rate"], state["delayed_effects"]
-            )
+        if (long_share := self._long_share(state, hyper)) is not None:
+            logged["agent/long_horizon_share"] = long_share
 
         # The statistics behind the magnified inputs.
-        state["action_range"] = action_range.updated(actions, hyper["lr"] * _SCALE_LR_FACTOR)._asdict()
+        state["action_range"] = action_range.updated(actions, hyper["lr"] * SCALE_LR_FACTOR)._asdict()
         if self._components.size:
             rate = hyper["lr"] * _COMPONENTS_LR_FACTOR
             state["components"] = self._components.updated(state["components"], inputs.observations, rate)
@@ -213,19 +202,15 @@ class Auto(Agent):
         layout = self.layout
         if layout.continuous_dims:
             state = state | {"has_terminated": torch.maximum(state["has_terminated"], batch.dones.float().amax())}
-            state["termination_rate"] = rules.recent_termination_rate(state["termination_rate"], batch)
+            state["termination_rate"] = horizons.recent_termination_rate(state["termination_rate"], batch)
         critics = self.critics.trainable(state["critics"])
         q = critics(*self._for_critics(state, inputs, split_actions(layout, batch.actions)[1]))
         batches = [batch]
         if q.short:
-            # Returns differ in length and yet get one discount, so any constant must first be taken out of the rewards.
             long_scale = ValueScale(**state["value_scale"]).or_else(first_scale(batch))
-            rewards = long_scale.centred_rewards(batch, long_scale.centre)
-            batches += [
-                replace(batch, rewards=rewards, discounts=batch.discounts.clamp(-_SHORT_DISCOUNT, _SHORT_DISCOUNT))
-            ]
+            batches.append(horizons.with_short_horizon(batch, long_scale))
         heads = zip(self._scales, q.horizons, self._next_outputs(state, batch, noise, hyper), batches, strict=True)
-        fits = [self._fit(state, *head, hyper) for head in heads]
+        fits = [fit_values(layout, state, *head, hyper, imitates=self.imitation > 0) for head in heads]
 
         # A gradient step with weight decay, and a Polyak update of the target critics.
         state, norm = optimize(
@@ -239,49 +224,10 @@ class Auto(Agent):
         metrics = fits[0].metrics | {"agent/grad_norm": norm}
         if layout.discrete_sizes:
             metrics["agent/epsilon"] = hyper["epsilon"]
-        td_errors, _ = rules.mix_horizons(
+        td_errors, _ = horizons.mix_horizons(
             [fit.td_errors for fit in fits], [fit.slopes for fit in fits], self._long_share(state, hyper)
         )
         return state, td_errors.abs().amax(1, keepdim=True).clamp(max=rules.LARGEST_ERROR), metrics
-
-    def _fit(
-        self, state: State, name: str, q: FactoredQ, next_outputs: Tensor, batch: TransitionBatch, hyper: Hyper
-    ) -> _Fit:
-        """The loss of one horizon, whose scale is `state[name]`. All values here are relative to that scale's centre."""
-        layout, importance = self.layout, batch.weights / batch.weights.sum()
-        discrete_dims = 0 if layout.continuous_dims else len(layout.discrete_sizes)
-        first = first_scale(batch, discrete_dims)
-        scale, target_scale = (ValueScale(**state[key]).or_else(first) for key in (name, f"target_{name}"))
-
-        # The values of the replayed actions, and their n-step targets.
-        outputs = rules.factored_q(layout, q, split_actions(layout, batch.actions)[0], batch.masks)
-        values, slopes = scale.values(outputs.detach())
-        targets = (
-            scale.centred_rewards(batch, target_scale.centre) + batch.discounts * target_scale.values(next_outputs)[0]
-        )
-        new_scale = scale.updated(targets, batch, hyper["polyak"], hyper["lr"] * _SCALE_LR_FACTOR, discrete_dims)
-        if layout.discrete_sizes:
-            greedy_outputs = rules.double_q_value(layout, q, q, batch.masks)
-            action_gaps = scale.values(greedy_outputs.detach())[0] - values
-            targets = rules.advantage_learning(targets, action_gaps, hyper["gap_gain"])
-
-        # The errors are those of the values, and not of the outputs, so that a value remains a mean.
-        td_errors = (values - targets) / slopes
-        loss, surrogate = rules.heteroscedastic_losses(outputs, td_errors, q.log_error_scale, importance)
-        if layout.discrete_sizes and self.imitation:
-            logged, gaps = importance * batch.is_logged, greedy_outputs - outputs
-            surrogate = surrogate + rules.imitation_loss(gaps, logged, td_errors, hyper["imitation"])
-
-        scales = {
-            name: new_scale._asdict(),
-            f"target_{name}": target_scale.towards(new_scale, hyper["polyak"])._asdict(),
-        }
-        metrics = {
-            "loss/critic": loss,
-            "agent/q_mean": scale.centre + values.mean(),
-            "agent/value_spread": scale.spread,
-        }
-        return _Fit(surrogate, td_errors, slopes, scales, metrics)
 
     def _next_outputs(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> list[Tensor]:
         """The double-Q value of each next state, as the target critics output it."""
@@ -309,7 +255,7 @@ class Auto(Agent):
     def _long_share(self, state: State, hyper: Hyper) -> Tensor | None:
         if len(self._scales) == 1:
             return None
-        return rules.long_horizon_share(hyper["long_share"], state["termination_rate"], state["delayed_effects"])
+        return horizons.long_horizon_share(hyper["long_share"], state["termination_rate"], state["delayed_effects"])
 
     def _inputs(self, state: State, observations: Tree) -> MagnifiedObservations:
         if not self._components.size:

@@ -17,11 +17,9 @@ LARGEST_ERROR = 1000.0
 # The floor keeps a state that is fitted exactly from taking all the weight.
 _LEAST_ERROR_SCALE = 1e-3
 _ERROR_SCALE_LOSS_WEIGHT = 0.03
-_TERMINATION_STEP, _RARE_TERMINATIONS = 0.003, 1e-4
 _TEMPERATURE_PER_ERROR = 0.1
 # Noise that costs less than this is kept, even by a critic that has fitted a poor policy exactly.
 _LEAST_TEMPERATURE = 1e-3
-_CLEAR_DELAYED_EFFECT = 0.8
 
 
 def factored_q(layout: ActionLayout, q: FactoredQ, discrete: Tensor, masks: Tensor | None = None) -> Tensor:
@@ -104,36 +102,6 @@ def recent_weights(batch: TransitionBatch) -> Tensor:
     """
     newest = batch.indices.amax()
     return batch.weights * ((4 * batch.indices[:, None] >= 3 * newest) | (newest < 0))
-
-
-def recent_termination_rate(rate: Tensor, batch: TransitionBatch) -> Tensor:
-    """A running mean of the recent steps' `dones`."""
-    weights = recent_weights(batch)
-    return rate.lerp((weights * batch.dones).sum() / weights.sum().clamp(min=1e-30), _TERMINATION_STEP)
-
-
-def long_horizon_share(least: Tensor, termination_rate: Tensor, delayed_effects: Tensor) -> Tensor:
-    """The long horizon counts fully wherever a short one would be myopic.
-
-    That is while episodes still terminate, since a distant goal or failure then decides the score. It is also where an
-    action's effect beyond the short horizon has a consistent sign, as that of an investment does. `delayed_effects` is
-    the mean of that effect for each dimension, over a step as large as the policy's noise, in units of the temperature.
-    Near 1, it would move the best action by about as much as that noise.
-    """
-    is_myopic = (2 * (delayed_effects.abs().amax() - _CLEAR_DELAYED_EFFECT)).clamp(0, 1)
-    return 1 - (1 - least) * (1 - is_myopic) * (-termination_rate / _RARE_TERMINATIONS).exp()
-
-
-def mix_horizons(parts: list[Tensor], slopes: list[Tensor], long_share: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Outputs or errors of a long and a short horizon, as those of their values' weighted mean; and that mean's slope.
-
-    A mean of exponential discounts is a discount with a heavy tail (Fedus et al. 2019). It still counts the distant
-    future, but lets in only that share of a long horizon's noise.
-    """
-    if long_share is None or len(parts) == 1:
-        return parts[0], slopes[0]
-    long, short = long_share * slopes[0], (1 - long_share) * slopes[1]
-    return (long * parts[0] + short * parts[1]) / (long + short), long + short
 
 
 def excess_temperature(

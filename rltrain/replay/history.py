@@ -64,9 +64,7 @@ def carries_before(ring: Ring, history: History, indices: Array, first_continued
 
 def newest_steps(ring: Ring, history: History, counts: Array) -> TrajectoryBlock:
     """The last `counts[env]` steps of each env, as a block of one env whose `states` are extended by their history."""
-    stride = ring.num_envs
-    counts = np.minimum(counts, np.minimum(ring.heads, ring.capacity) // stride)
-    indices = np.concatenate([head - stride * np.arange(n, 0, -1) for head, n in zip(ring.heads, counts, strict=True)])
+    stride, indices = ring.num_envs, np.concatenate(ring.newest_indices(counts))
     slots = indices % ring.size
     steps, columns = ring.steps[slots], {"actions": ring.actions.sample(slots), "rewards": ring.steps["reward"][slots]}
     for prefix, addresses, later in (("", slots, 0), ("next_", steps["next_frame"].astype(np.int64), stride)):

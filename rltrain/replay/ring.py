@@ -50,6 +50,11 @@ class Ring:
     def filled(self) -> int:
         return int(self.heads.max()) + self.num_envs
 
+    def newest_indices(self, most: Array | int) -> list[Array]:
+        """For each env, the indices of up to `most` of its newest stored steps, oldest first."""
+        counts = np.minimum(most, np.minimum(self.heads, self.capacity) // self.num_envs)
+        return [head - self.num_envs * np.arange(n, 0, -1) for head, n in zip(self.heads, counts, strict=True)]
+
     def extra(self, name: str, example: Array) -> BatchBase:
         """The column of this name. A new one has rows like `example`."""
         if name not in self.extras:

@@ -104,9 +104,9 @@ def late_pay_in(observations: Array, rewards: Array, horizon: float) -> str | No
 
 def _longest_episodes(ring: Ring) -> Array:
     """The slots of the whole episodes of the greatest length, as [episodes, steps]."""
-    stride, episodes = ring.num_envs, [np.zeros(0, np.int64)]
-    for head in ring.heads.tolist():
-        slots = np.arange(head - min(head // stride * stride, ring.capacity), head, stride) % ring.size
+    episodes = [np.zeros(0, np.int64)]
+    for indices in ring.newest_indices(ring.capacity):
+        slots = indices % ring.size
         episodes += np.split(slots, np.flatnonzero(ring.steps["flags"][slots] & EPISODE_END) + 1)[:-1]
     longest = max(map(len, episodes))
     return np.array([episode for episode in episodes if len(episode) == longest])

@@ -35,10 +35,7 @@ def recent_steps(spec: EnvSpec, buffer: Any, last_round: TrajectoryBlock) -> Ste
     ring = getattr(getattr(buffer, "online", buffer), "ring", None)
     width = len(spec.actions.layout.discrete_sizes) + spec.actions.layout.continuous_dims
     if isinstance(ring, Ring):
-        stride = ring.num_envs
-        counts = np.minimum(ring.heads, min(ring.capacity, most)) // stride
-        indices = [head - stride * np.arange(1, count + 1) for head, count in zip(ring.heads, counts, strict=True)]
-        slots = np.sort(np.concatenate(indices)) % ring.size
+        slots = np.sort(np.concatenate(ring.newest_indices(most // ring.num_envs))) % ring.size
         frames = [column.sample(slots) for column in ring.frames.columns[: len(leaves(last_round.states))]]
         scalars, actions = ring.steps[slots], ring.actions.sample(slots)
         return Steps(frames, actions.reshape(-1, width), scalars["reward"], scalars["flags"] & TERMINATED > 0)

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from torch import tensor
 
 from rltrain.agents import auto_defaults
-from rltrain.learning import rules
+from rltrain.learning import horizons, rules
 from rltrain.networks.control_heads import FactoredQ
 from rltrain.networks.noise import Noise
 from rltrain.specs.actions import ActionLayout
@@ -117,15 +117,15 @@ def test_a_batch_with_a_huge_error_is_scaled_down_whole_so_that_the_error_keeps_
 
 def test_horizons_mix_as_their_values_do():
     # In the values' units the errors are 4 * 2 and 1 * -4, and a quarter and three quarters of them add up to -1.
-    mixed, slope = rules.mix_horizons([tensor(2.0), tensor(-4.0)], [tensor(4.0), tensor(1.0)], tensor(0.25))
+    mixed, slope = horizons.mix_horizons([tensor(2.0), tensor(-4.0)], [tensor(4.0), tensor(1.0)], tensor(0.25))
     assert (slope.item(), (mixed * slope).item()) == pytest.approx((1.75, -1))
 
 
 def test_the_long_horizon_counts_fully_while_the_newest_episodes_terminate():
     def share(dones, indices=(0, 70, 80, 100)):
         batch = SimpleNamespace(indices=tensor(indices), weights=torch.ones(4, 1), dones=tensor(dones)[:, None])
-        rate = rules.recent_termination_rate(tensor(0.0), batch)
-        return rules.long_horizon_share(tensor(0.3), rate, torch.zeros(1)).item()
+        rate = horizons.recent_termination_rate(tensor(0.0), batch)
+        return horizons.long_horizon_share(tensor(0.3), rate, torch.zeros(1)).item()
 
     assert [share([True, True, False, False]), share([False, False, True, False])] == pytest.approx([0.3, 1])
     assert share([True, False, False, False], indices=(-9, -5, -3, -2)) == pytest.approx(1, abs=1e-3)
@@ -133,7 +133,7 @@ def test_the_long_horizon_counts_fully_while_the_newest_episodes_terminate():
 
 @pytest.mark.parametrize(("effects", "share"), [([0.7, -0.7], 0.3), ([0.0, -1.05], 0.65), ([1.3, 0.0], 1)])
 def test_the_long_horizon_counts_for_more_as_any_action_shows_a_delayed_effect(effects, share):
-    assert rules.long_horizon_share(tensor(0.3), tensor(0.0), tensor(effects)).item() == pytest.approx(share)
+    assert horizons.long_horizon_share(tensor(0.3), tensor(0.0), tensor(effects)).item() == pytest.approx(share)
 
 
 @pytest.mark.parametrize(
