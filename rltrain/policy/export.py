@@ -53,7 +53,8 @@ def export_policy(saved: dict[str, Any], path: Path, opset: int | None = None) -
     example, frames = _sample(model, 2), saved["env"]["frame_stack"]
     left_out = [*saved["env"]["wrappers"], *([f"stacking {frames} frames"] if frames > 1 else [])]
     both = {f"{name}_space": saved["spec"][f"{name}s"] for name in ("observation", "action")}
-    facts = {"env": saved["env"]["id"], "env_steps": saved["env_steps"], "left_out": left_out, **both}
+    names = {key: value for key, value in saved["spec"].items() if key.endswith("_names")}
+    facts = {"env": saved["env"]["id"], "env_steps": saved["env_steps"], "left_out": left_out, **both, **names}
     metadata = {name: fact if isinstance(fact, str) else json.dumps(fact) for name, fact in facts.items()}
     for chatty in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(chatty).setLevel(logging.CRITICAL)
@@ -76,6 +77,7 @@ def export_policy(saved: dict[str, Any], path: Path, opset: int | None = None) -
     with replacing(path) as file:
         file.write(content)
     lines = [f"Inputs: {_describe(module.names, example)}. Output: {_describe(module.output_names, outputs[0][1])}."]
+    lines += [f"The {key.removesuffix('_names')}'s columns: {', '.join(value)}." for key, value in names.items()]
     if left_out:
         lines.append(f"Not in the file, so apply these to the env as in training: {', '.join(left_out)}.")
     if model.memory_size:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -20,6 +20,7 @@ Space: TypeAlias = spaces.Space[Any]
 
 MASK_KEY = "action_mask"
 ACHIEVED_GOAL, DESIRED_GOAL = "achieved_goal", "desired_goal"
+_NAMES = ("observation_names", "action_names")
 
 
 def space_tree(space: Space, path: tuple[Any, ...] = ()) -> Tree:
@@ -115,6 +116,9 @@ class EnvSpec:
     """2 for a two-player game."""
     layout: int = 0
     """A `BatchEngine`'s version number for the meaning of its observations and actions."""
+    observation_names: tuple[str, ...] = field(default=(), compare=False)
+    action_names: tuple[str, ...] = field(default=(), compare=False)
+    """If the policy learned from a table, its column for each number of one frame and of an action. See `columns.py`."""
 
     def __post_init__(self) -> None:
         space_tree(self.observation_space)
@@ -184,13 +188,14 @@ class EnvSpec:
 
     def to_json(self) -> dict[str, Any]:
         both = {"observations": space_to_json(self.observation_space), "actions": space_to_json(self.action_space)}
-        return both | {"seats": self.seats, "layout": self.layout}
+        names = {key: list(names) for key in _NAMES if (names := getattr(self, key))}
+        return both | {"seats": self.seats, "layout": self.layout} | names
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "EnvSpec":
-        return cls(
-            space_from_json(saved["observations"]), space_from_json(saved["actions"]), saved["seats"], saved["layout"]
-        )
+        observations, actions = space_from_json(saved["observations"]), space_from_json(saved["actions"])
+        names = {key: tuple(saved.get(key, ())) for key in _NAMES}
+        return cls(observations, actions, saved["seats"], saved["layout"], **names)
 
     @classmethod
     def without_mask(cls, observation_space: Space, action_space: Space) -> "EnvSpec":
