@@ -15,7 +15,7 @@ from rltrain.utils.imports import search_current_folder
 _COMMANDS = {
     "resume": "train.resume",
     "report": "report.report",
-    "eval": "policies.evaluate",
+    "eval": "evaluate.evaluate",
     "record": "policies.record",
     "export": "policies.export",
 }

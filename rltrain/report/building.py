@@ -1,6 +1,5 @@
 """Presents a report: as sections that the terminal and the page both show, and as figures, CSV files and JSON."""
 
-import csv
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from rltrain.report.aggregate import Ranges, aggregate
 from rltrain.report.grouping import assign_code_versions, assign_evaluations, group_runs, other_differences
 from rltrain.report.ranking import Ranking
 from rltrain.report.runs import Found, as_text
+from rltrain.utils.csv_files import write_csv
 
 _LEFT_OUT = {"failed": "Failed runs", "unfinished": "Unfinished runs", "unscored": "Runs with no env, and so no score"}
 _RUN_COLUMNS = ("env_steps", "eval_return", "best_eval_return", "success_rate", "train_seconds")
@@ -83,18 +83,12 @@ def _flat(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_csv(rows: Sequence[dict[str, Any]]) -> str:
-    file, columns = io.StringIO(), dict.fromkeys(name for row in rows for name in row)
-    lines = [columns, *(map(row.get, columns) for row in rows)] if rows else []
-    csv.writer(file).writerows(map(_inert, line) for line in lines)
-    return file.getvalue()
+    def cell(value: Any) -> Any:
+        return value if value is None or isinstance(value, int | float) else as_text(value)
 
-
-def _inert(value: Any) -> Any:
-    """Quotes text that begins like a formula, which a spreadsheet would run."""
-    if value is None or isinstance(value, int | float):
-        return value
-    text = as_text(value)
-    return f"'{text}" if text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n")) else text
+    file, header = io.BytesIO(), list(dict.fromkeys(name for row in rows for name in row))
+    write_csv(file, header, [[[cell(row.get(name)) for row in rows] for name in header]])
+    return file.getvalue().decode()
 
 
 def _ranking_section(ranking: Ranking, number: int) -> Section:
