@@ -1,7 +1,6 @@
 """A policy as one ONNX or `torch.export` file, which runs without rltrain."""
 
 import contextlib
-import copy
 import io
 import json
 import logging
@@ -13,16 +12,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from rich.text import Text
 from torch.export import ExportedProgram
 
 from rltrain.learning.model import Model
-from rltrain.networks.inputs import is_measurement
+from rltrain.policy.export_checks import CHECKED_STEPS, EPISODE_STEPS, check_actions, sample_inputs
 from rltrain.policy.greedy_module import GreedyModule, unflatten
 from rltrain.policy.loading import Policy
 from rltrain.policy.models import restore_model
-from rltrain.specs.spaces import space_tree
 from rltrain.system.files import replacing
 from rltrain.utils.errors import RltrainError, SettingError, describe
 from rltrain.utils.trees import Array, leaves
@@ -31,11 +28,7 @@ _Act = Callable[[list[Array]], list[Array]]
 """An exported file, as a function from its inputs to its outputs."""
 _File = tuple[bytes, _Act]
 
-_CHECKED_SIZES, _EPISODE_STEPS = (1, 3, 200), 50
-# Rounding may tip a near tie between two discrete actions.
-_TIES_ALLOWED = 2
-# A `Box` that is wider than this gives no hint of its real values.
-_WIDEST_SAMPLED = 1e6
+_CHECKED_SIZES = (1, 3, CHECKED_STEPS)
 _TORCHS_OLDEST_OPSET = 18
 _SKIPPED_DOMAIN = "rltrain"
 _HINTS = {
@@ -50,7 +43,7 @@ def export_policy(saved: dict[str, Any], path: Path, opset: int | None = None) -
     """Writes nothing unless the file acts as the policy does. Returns what its user must know, in lines."""
     model = restore_model(saved)
     module, is_onnx = GreedyModule(model, saved["progress"]).eval(), path.suffix.lower() == ".onnx"
-    example, frames = _sample(model, 2), saved["env"]["frame_stack"]
+    example, frames = sample_inputs(model, 2), saved["env"]["frame_stack"]
     left_out = [*saved["env"]["wrappers"], *([f"stacking {frames} frames"] if frames > 1 else [])]
     both = {f"{name}_space": saved["spec"][f"{name}s"] for name in ("observation", "action")}
     names = {key: value for key, value in saved["spec"].items() if key.endswith("_names")}
@@ -66,14 +59,14 @@ def export_policy(saved: dict[str, Any], path: Path, opset: int | None = None) -
             program = _program(module, example)
         with _refusing({"": onnx_hint} if is_onnx else {}):
             content, act = _as_onnx(program, module, metadata, opset) if is_onnx else _as_pt2(program, metadata)
-            outputs = [(inputs, act(inputs)) for inputs in (_sample(model, size) for size in _CHECKED_SIZES)]
+            outputs = [(inputs, act(inputs)) for inputs in (sample_inputs(model, size) for size in _CHECKED_SIZES)]
     # Eager, since a trace could have frozen the same values that the export has.
     policy = Policy(saved, mode="eager")
     if model.memory_size:
-        _check(*_play_episodes(act, policy, model), model)
+        check_actions(*_play_episodes(act, policy, model), model)
     else:
         for inputs, actions in outputs:
-            _check(actions, leaves(policy.act(*unflatten(model, inputs))), model)
+            check_actions(actions, leaves(policy.act(*unflatten(model, inputs))), model)
     with replacing(path) as file:
         file.write(content)
     lines = [f"Inputs: {_describe(module.names, example)}. Output: {_describe(module.output_names, outputs[0][1])}."]
@@ -102,10 +95,10 @@ def _refusing(hints: dict[str, str]) -> Iterator[None]:
 
 def _play_episodes(act: _Act, policy: Policy, model: Model) -> tuple[list[Array], list[Array]]:
     """The file's actions and the policy's, over whole episodes in which each carries its own memory."""
-    *inputs, memories = _sample(model, max(_CHECKED_SIZES))
+    *inputs, memories = sample_inputs(model, CHECKED_STEPS)
     from_file, from_policy = [], []
     for step in range(len(memories)):
-        if step % _EPISODE_STEPS == 0:
+        if step % EPISODE_STEPS == 0:
             memory, own = np.zeros_like(memories[:1]), np.zeros_like(memories[0])
         *parts, memory = act([*(array[step : step + 1] for array in inputs), memory])
         from_file.append(parts)
@@ -120,36 +113,6 @@ def _on_nan(act: _Act, example: list[Array]) -> list[str]:
     actions = act([np.full_like(array, np.nan) if array.dtype.kind == "f" else array for array in example])
     result = "gives NaN" if any(np.isnan(part).any() for part in actions) else "gives an ordinary-looking action"
     return [f"The file checks no input: a NaN input {result}, with no error."]
-
-
-def _sample(model: Model, size: int) -> list[Array]:
-    random, inputs = np.random.default_rng(size), []
-    for position, space in enumerate(copy.deepcopy(leaves(space_tree(model.spec.observation_space)))):
-        moments = model.state["normalizer"].get(f"observation{position}")
-        if isinstance(space, spaces.Box) and is_measurement(space):
-            inputs.append(_measurements(space, moments, model.normalizer.signed_log, random, size))
-        else:
-            space.seed(size)
-            inputs.append(np.array([space.sample() for _ in range(size)], space.dtype))
-    if model.has_masks:
-        dims = [random.random((size, n)) for n in model.spec.actions.layout.discrete_sizes]
-        inputs.append(np.hstack([(draws < 0.5) | (draws == draws.max(axis=1, keepdims=True)) for draws in dims]))
-    return [*inputs, np.zeros((size, model.memory_size), np.float32)] if model.memory_size else inputs
-
-
-def _measurements(
-    space: spaces.Box, moments: dict[str, Any] | None, signed_log: bool, random: np.random.Generator, size: int
-) -> Array:
-    """Drawn around what the normaliser has seen, or else within the bounds. Saturated inputs would test nothing."""
-    low, high, shape = space.low.astype(np.float64), space.high.astype(np.float64), (size, *space.shape)
-    if moments and moments["count"]:
-        drawn = random.normal(moments["mean"].numpy(), np.sqrt(moments["variance"].numpy()), shape)
-        drawn = np.sign(drawn) * np.expm1(np.abs(drawn)) if signed_log else drawn
-    else:
-        is_narrow, nearest = high / 2 - low / 2 < _WIDEST_SAMPLED / 2, np.clip(0, low, high)
-        first, last = np.maximum(low, nearest - 3), np.minimum(high, nearest + 3)
-        drawn = random.uniform(np.where(is_narrow, low, first), np.where(is_narrow, high, last), shape)
-    return np.asarray((drawn if space.dtype.kind == "f" else drawn.round()).clip(low, high), space.dtype)
 
 
 def _program(module: GreedyModule, example: list[Array]) -> ExportedProgram:
@@ -212,22 +175,6 @@ def _downgraded(proto: Any, opset: int) -> Any:
         for attribute in [attribute for attribute in node.attribute if attribute.name not in known]:
             node.attribute.remove(attribute)
     return proto
-
-
-def _check(actions: list[Array], wanted: list[Array], model: Model) -> None:
-    for part, got, expected in zip(leaves(model.spec.actions.parts), actions, wanted, strict=True):
-        if got.shape != expected.shape:
-            is_same = False
-        elif part.is_whole:
-            is_same = (got != expected).sum() <= _TIES_ALLOWED * expected.size // max(_CHECKED_SIZES)
-        else:
-            # Relative to the range and not to the value, since a range may lie far from 0.
-            tolerance = 1e-3 * (part.radius + np.abs(expected - part.centre)) + 2 * np.abs(np.spacing(expected))
-            is_same = bool((np.abs(got - expected) <= tolerance).all())
-        if not is_same:
-            raise RltrainError(
-                f"The export acts differently from the policy on a batch of {len(expected)}. No file was written."
-            )
 
 
 def _describe(names: list[str], arrays: list[Array]) -> str:

@@ -188,7 +188,7 @@ def test_float64_observations_far_from_zero_keep_their_precision():
     for name, value in {"count": 9, "mean": mean, "variance": spread**2, "scale": 1 / spread}.items():
         moments[name][...] = value
     policy, observations = Policy(saved), mean + spread * np.array([[-1.0], [1.0]])
-    assert np.abs(export._sample(policy._model, 50)[0] - mean).max() < 5 * spread
+    assert np.abs(export.sample_inputs(policy._model, 50)[0] - mean).max() < 5 * spread
     export.export_policy(saved, Path("policy.onnx"))
     (acted,) = onnxruntime.InferenceSession("policy.onnx").run(None, {"observation": observations})
     assert acted == pytest.approx(policy.act(observations), abs=1e-5)
