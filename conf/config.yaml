@@ -29,6 +29,7 @@ env:
   frame_stack: 1
   vectorized: false
   action_bounds: null
+  max_action_change: null
   eval_kwargs: {}
   index_kwarg: null
   drop_keys: []

@@ -25,6 +25,10 @@ ON_POLICY = Feature("agent", "an on-policy agent", lambda c, _: c.agent.cls.is_o
 MEMORYLESS_AGENT = Feature("agent", "{agent}", lambda c, _: c.agent.cls.memory_losses is None)
 MEMORY = Feature("network.memory", "network.memory", lambda c, _: c.network.has_memory)
 HISTORY = Feature("network.history", "network.history", lambda c, _: c.network.history)
+ACTION_LIMIT = Feature("env.max_action_change", "env.max_action_change", lambda c, _: c.env.max_action_change)
+OWN_NETWORK = Feature(
+    "network", "a network of your own", lambda c, _: not (c.network.is_built_in or c.network.has_memory)
+)
 DATA = Feature("data.source", "data.source", lambda c, _: c.data.source)
 HINDSIGHT = Feature("buffer.hindsight", "buffer.hindsight", lambda c, _: c.buffer.hindsight not in (None, 0, AUTO))
 PRIORITY_RULE = Feature("buffer.priority", "buffer.priority", lambda c, _: c.buffer.get("priority"))
@@ -63,6 +67,9 @@ CONFLICTS = (
     (HISTORY, GAME, "One player's history would hold what the other one saw."),
     (HISTORY, OWN_BUFFER, "It must be a subclass of ReplayBuffer with no add of its own."),
     (HISTORY, CUDA, "History is gathered only on the CPU."),
+    (ACTION_LIMIT, OWN_NETWORK, "It would not get the previous action. Add network.memory=gru, which does."),
+    (ACTION_LIMIT, OWN_BUFFER, "It must be a subclass of ReplayBuffer with no add of its own."),
+    (ACTION_LIMIT, CUDA, "The previous action is gathered only on the CPU."),
     (HINDSIGHT, ON_POLICY, "Hindsight needs replay, and {agent} uses none. Use agent=auto."),
     (HINDSIGHT, NO_ENV, "Hindsight needs the env's compute_reward."),
     (HINDSIGHT, GAME, "Hindsight needs one player."),

@@ -1,7 +1,7 @@
 """Turns Hydra's output into a requested `Config`, and refuses all that is wrong with it before an env is built."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import torch
 
 from rltrain import agents
-from rltrain.config.components import Component, is_subclass, parameters_of
+from rltrain.config.components import Component, is_subclass, parameters_of, thawed
 from rltrain.config.conflicts import refuse_conflicts
 from rltrain.config.schema import (
     AUTO,
@@ -30,7 +30,7 @@ from rltrain.learning.optimizers import OptimizerSettings
 from rltrain.networks.encoders import Encoder
 from rltrain.utils.errors import SettingError
 from rltrain.utils.imports import keep_ray_local, require_extra
-from rltrain.utils.settings import Fraction, Range, check
+from rltrain.utils.settings import Fraction, Positive, Range, check
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,11 @@ def parse_env(env: EnvConfig, may_be_unnamed: bool = True) -> EnvConfig:
     if env.get("id", "") is None and not may_be_unnamed:
         raise SettingError("env.id", "is not set. Add env.id=NAME.")
     at_default = [name for name, value in env.to_dict().items() if OPTIONAL_ARGUMENTS.get(f"env.{name}", ...) == value]
-    env = env.without_leftovers(at_default).checked(undecided={"env.id": None}, unchecked=("wrappers",))
+    own = ("wrappers", "max_action_change")
+    env = env.without_leftovers(at_default).checked(undecided={"env.id": None}, unchecked=own)
+    if (most := env.max_action_change) is not None:
+        most = check("env.max_action_change", thawed(most), Positive | Sequence[Positive | None])
+        env = env.updated(max_action_change=most)
     wrappers = [wrapper.checked(wrapper.first_parameter).updated(_partial_=True) for wrapper in env.wrappers]
     return env.updated(wrappers=wrappers)
 

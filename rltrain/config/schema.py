@@ -35,6 +35,7 @@ OPTIONAL_ARGUMENTS: dict[str, Any] = {
     "env.index_kwarg": None,
     "env.drop_keys": [],
     "env.score": "inner",
+    "env.max_action_change": None,
 }
 """A user's own env builder need not take these arguments while they have these values."""
 
@@ -129,6 +130,12 @@ class EnvConfig(Component):
     max_episode_steps: int | None = _argument("max_episode_steps")
     action_bounds: Sequence[float] | None = _argument("action_bounds")
     drop_keys: Sequence[str] = _argument("drop_keys", ())
+    max_action_change: float | Sequence[float | None] | None = _argument("max_action_change")
+
+    @property
+    def for_constructor(self) -> Component:
+        """Without `max_action_change`, which the policy keeps itself."""
+        return self.without("max_action_change")
 
     @property
     def wrappers(self) -> list[Component]:

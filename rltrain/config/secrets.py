@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 _SECTIONS = ("env", "logger")
 _ENV_SETTINGS = (
     *("id", "max_episode_steps", "frame_stack", "vectorized"),
-    *("action_bounds", "index_kwarg", "drop_keys", "score"),
+    *("action_bounds", "index_kwarg", "drop_keys", "score", "max_action_change"),
 )
 """rltrain reads these itself, and does not pass them to the env."""
 _VARIABLE = re.compile(r"\$\{\s*oc\.env\s*:\s*['\"]?([^\s,}'\"]+)")

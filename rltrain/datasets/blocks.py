@@ -1,6 +1,7 @@
 """Reads a data set as the blocks of steps that replay and the normaliser take from a sampler."""
 
 import itertools
+import logging
 from collections.abc import Iterator
 from operator import itemgetter
 from typing import Any
@@ -8,17 +9,25 @@ from typing import Any
 import numpy as np
 
 from rltrain.datasets.checks import ActionReader, ObservationReader, RewardReader, read_masks
-from rltrain.datasets.dataset import DataSet, Transitions
+from rltrain.datasets.dataset import KEY, DataSet, Transitions
+from rltrain.specs.action_limit import ActionLimit
 from rltrain.specs.spaces import EnvSpec, space_tree
 from rltrain.specs.trajectory import TrajectoryBlock
+from rltrain.utils.errors import SettingError
 from rltrain.utils.trees import Array, Tree, leaves, tree_map, walk
+
+log = logging.getLogger(__name__)
 
 _HELD_OUT_EVERY = 10
 # Each block has a fixed cost, and shuffled transitions or a bandit's episodes would make a block of each row.
 _SHORT_EPISODE, _MANY_EPISODES = 3, 100
+# A logger's rounding may take a change a little past the limit.
+_LIMIT_SLACK, _MOST_JUMPS = 1.05, 0.1
 
 
 class BlockReader:
+    action_limit: ActionLimit | None = None
+
     def __init__(
         self, data: DataSet, spec: EnvSpec, frame_stack: int = 1, has_masks: bool = False, clips_actions: bool = False
     ) -> None:
@@ -28,7 +37,7 @@ class BlockReader:
         readers = itertools.starmap(ObservationReader, walk(frames))
         self._observations = tree_map(lambda _: next(readers), frames)
         self._actions = [ActionReader(path, part, clips_actions) for path, part in walk(spec.actions.parts)]
-        self._rewards = RewardReader()
+        self._rewards, self._jumps = RewardReader(), 0
         self._earlier_frames: Tree = None
         """The frames before the next block's first, if its episode has begun."""
 
@@ -41,12 +50,12 @@ class BlockReader:
         lengths, total = self._data.lengths, int(self._data.lengths.sum())
         is_chosen = (np.arange(len(lengths))[::-1] % _HELD_OUT_EVERY == 0) & holds_out
         border = total - total // _HELD_OUT_EVERY if lengths[is_chosen].sum() > total / 4 else None
-        for chunk in self._data.chunks():
-            columns = self._columns(chunk)
+        for chunk, columns in self._cut_at_jumps((chunk, self._columns(chunk)) for chunk in self._data.chunks()):
             if border is None:
                 is_held_out = is_chosen[self._data.locate(chunk.rows)[0]]
             else:
-                is_held_out, columns["truncated"] = chunk.rows >= border, chunk.truncated | (chunk.rows == border - 1)
+                is_held_out = chunk.rows >= border
+                columns["truncated"] = columns["truncated"] | (chunk.rows == border - 1)
             edges = np.unique([0, len(chunk.rows), *(np.flatnonzero(chunk.terminated | columns["truncated"]) + 1)])
             groups: list[Any]
             if self._stack == 1 and len(edges) > max(_MANY_EPISODES, len(chunk.rows) / _SHORT_EPISODE):
@@ -62,6 +71,25 @@ class BlockReader:
             reader.audit()
         if learns_from_rewards:
             self._rewards.audit(len(self._data.lengths))
+        found = f"{self._jumps:,} of the {(total := self._data.lengths.sum()):,} logged actions"
+        if self._jumps > _MOST_JUMPS * total:
+            raise SettingError("env.max_action_change", f"{found} break it, so the logs show another task. Raise it.")
+        if self._jumps:
+            log.warning("%s: %s break env.max_action_change. Each counts as the first of an episode.", KEY, found)
+
+    def _cut_at_jumps(self, chunks: Iterator[tuple[Transitions, Any]]) -> Iterator[tuple[Transitions, Any]]:
+        """Truncates an episode before each action that breaks the limit, since only a first action may do so."""
+        if not self.action_limit:
+            yield from chunks
+            return
+        for this, later in itertools.pairwise(itertools.chain(chunks, [None])):
+            assert this
+            chunk, columns = this
+            following = later[1]["actions"][:1] if later else columns["actions"][-1:]
+            shares = self.action_limit.shares_used(np.concatenate([columns["actions"], following]))
+            jumps = (shares > _LIMIT_SLACK) & ~(chunk.terminated | chunk.truncated)
+            self._jumps += int(jumps.sum())
+            yield chunk, columns | {"truncated": chunk.truncated | jumps}
 
     def _columns(self, chunk: Transitions) -> dict[str, Any]:
         states = tree_map(lambda reader: reader.read(chunk, steps_ahead=0), self._observations)

@@ -9,9 +9,8 @@ from rltrain.backends.torch_settings import own_torch_settings
 from rltrain.learning.agent import Hyper, State
 from rltrain.learning.feeds import Feed
 from rltrain.learning.model import Model, without_optimizers
-from rltrain.networks.memory import STATE_SIZE
 from rltrain.networks.noise import Noise
-from rltrain.specs.batch import aligned_zeros
+from rltrain.specs.batch import MEMORIES, NEXT_MEMORIES, aligned_zeros
 from rltrain.specs.spaces import allocate
 from rltrain.utils.trees import Array, Tree, assign, tree_map
 
@@ -41,9 +40,12 @@ class Actor:
 
         self.memories, self.next_memories = (aligned_zeros((size, model.memory_size), np.float32) for _ in range(2))
         """The carry that the last call read, and the one that the next will. Zeros begin an episode."""
-        self.columns = {"memories": self.memories} if model.memory else {}
+        self.columns = {MEMORIES: self.memories} if model.memory else {}
         """What each call adds to the step that is recorded."""
-        self._action_columns = model.history.action_columns if model.history else slice(STATE_SIZE, -1)
+        if model.history and model.agent.is_on_policy:
+            # A rollout has no ring from which to gather a history.
+            self.columns = {MEMORIES: self.memories, NEXT_MEMORIES: self.next_memories}
+        self._model = model
 
         def act(noise: Noise, hyper: Hyper, state: State, observations: Tree, masks: Tree, carry: Tree) -> Tree:
             return model.act(state, observations, masks, noise if random else None, hyper, carry)
@@ -74,6 +76,8 @@ class Actor:
         self._program()
         return self._actions
 
-    def replace_actions(self, actions: Array) -> None:
-        """Makes the carry hold these actions, which were taken in place of the last call's."""
-        self.next_memories[:, self._action_columns] = actions.reshape(len(actions), -1)
+    def replace_actions(self, chosen: Array) -> Array:
+        """Takes these in place of the agent's last choice, and returns the actions to take, which the carry then holds."""
+        actions: Array = self._model.limited(torch.from_numpy(chosen), torch.from_numpy(self.memories)).numpy()
+        self.next_memories[:, self._model.action_columns] = actions.reshape(len(actions), -1)
+        return actions

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from rltrain.backends.torch_settings import own_torch_settings
 from rltrain.inspection.digests import state_digests
 from rltrain.learning import recurrent
+from rltrain.learning.action_window import ActionWindow
 from rltrain.learning.agent import Agent, Hyper, LearningRateSchedule, State, Update, UpdateFunction
 from rltrain.learning.distributions import allow_an_action
 from rltrain.learning.layouts import Layouts, check_fits, networks_of
@@ -22,9 +23,10 @@ from rltrain.networks.encoders import LATEST_REVISION, Encoder, EncoderFactory, 
 from rltrain.networks.functional import Network
 from rltrain.networks.history import History
 from rltrain.networks.inputs import Inputs, bytes_as_measurements
-from rltrain.networks.memory import Memory, next_memories
+from rltrain.networks.memory import STATE_SIZE, Memory, next_memories
 from rltrain.networks.noise import Noise
 from rltrain.networks.normalizer import Normalizer
+from rltrain.specs.action_limit import ActionLimit
 from rltrain.specs.batch import MEMORIES, NEXT_MEMORIES, TransitionBatch
 from rltrain.specs.spaces import EnvSpec, Space
 from rltrain.utils.trees import Tree, assign, leaves, tree_map, walk
@@ -56,7 +58,9 @@ class Model:
         has_memory: bool = False,
         revision: int = LATEST_REVISION,
         history: History | None = None,
+        action_limit: ActionLimit | None = None,
     ) -> None:
+        """An `action_limit` needs a memory or a history, whose carry has the previous action."""
         self.spec, self.has_masks, self.normalizer, self.device = spec, has_masks, normalizer, device
         self.revision, self.history = revision, history
         observed = history.space if history else spec.observation_space
@@ -84,6 +88,9 @@ class Model:
             initial = self.agent.build() | (initial_state(memory=self.memory) if self.memory else {})
             normalizer.marks_wild_readings = self.agent.reads_wild_marks
             statistics = normalizer.initial_state(observed)
+        self.action_columns = history.action_columns if history else slice(STATE_SIZE, -1)
+        """Where a carry has the previous action."""
+        self.window = action_limit and ActionWindow(action_limit, self.action_columns, self.agent.is_on_policy)
         self.networks = ([self.memory] if self.memory else []) + networks_of(self.agent)
         self._layouts = Layouts(self.networks, initial)
         self.learned: State = tree_map(lambda tensor: tensor.to(device, copy=True), initial)
@@ -94,14 +101,19 @@ class Model:
     ) -> tuple[Tensor, Tensor | None]:
         """The actions, and the carry for the next step. Without a memory or a history, the carry is `None`."""
         if self.history:
-            actions = self.agent.act(state, self._prepare(state, observations, carry), masks, noise, hyper)
+            inputs = self._prepare(state, observations, carry)
+            actions = self.limited(self.agent.act(state, inputs, masks, noise, hyper), carry)
             return actions, self.history.next_carry(observations, actions, carry)
         observations = self._prepare(state, observations)
         if not self.memory:
             return self.agent.act(state, observations, masks, noise, hyper), None
         features = self.memory(state["memory"], observations, carry)
-        actions = self.agent.act(state, features, masks, noise, hyper)
+        actions = self.limited(self.agent.act(state, features, masks, noise, hyper), carry)
         return actions, next_memories(features, actions, carry)
+
+    def limited(self, chosen: Tensor, carry: Tree) -> Tensor:
+        """The actions to take for those that an agent chose. They differ only under `env.max_action_change`."""
+        return self.window.taken(chosen, carry) if self.window else chosen
 
     def update(self, function: UpdateFunction, state: State, batch: Batch, noise: Noise, hyper: Hyper) -> Update:
         """`function` is one of the agent's `update_cycle`."""
@@ -126,6 +138,9 @@ class Model:
             prepared = self._prepare(state, tree_map(lambda part: part.flatten(0, 1), sequences["states"]))
             sequences = sequences | {"states": tree_map(lambda part: part.unflatten(0, shape), prepared)}
         carries = batch.extras or {}
+        if self.window:
+            carry = sequences[MEMORIES].flatten(0, 1)[sequences["steps"]] if sequences else carries[MEMORIES]
+            batch = dataclasses.replace(batch, actions=self.window.chosen(batch.actions, carry))
         return dataclasses.replace(
             batch,
             discounts=discounts,

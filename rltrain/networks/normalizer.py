@@ -113,12 +113,14 @@ class Normalizer:
         """Updates `state` in place from a round of steps."""
         if not self.observations or not (kept := ~block.dropped[: block.length]).any():
             return
+        # With a history, the env's observation is the first of a pair.
+        root = (0,) if isinstance(block.states, tuple) else ()
+        goal_paths = [(*root, key) for key in (ACHIEVED_GOAL, DESIRED_GOAL)] if self.swaps_goals else []
         for position, (path, _) in enumerate(walk(block.states)):
             if moments := state.get(name := f"observation{position}"):
                 values = descend(block.states, path)[: block.length][kept]
-                if self.swaps_goals and path in ((ACHIEVED_GOAL,), (DESIRED_GOAL,)):
-                    goals = (block.states[key][: block.length][kept] for key in (ACHIEVED_GOAL, DESIRED_GOAL))
-                    values = np.concatenate([*goals])
+                if path in goal_paths:
+                    values = np.concatenate([descend(block.states, goal)[: block.length][kept] for goal in goal_paths])
                 # A grid of bytes has gained an axis for its channel.
                 values = values.reshape(len(values), *moments["mean"].shape)
                 if self.signed_log:

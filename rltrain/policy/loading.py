@@ -57,6 +57,7 @@ class Policy:
         """
         if self._model.memory_size:
             kind = f"reads {self._model.history} (network.history)" if self._model.history else "has a memory"
+            kind = "moves from its previous action (env.max_action_change)" if self._model.window else kind
             raise ValueError(
                 f"This policy {kind}. Call policy.start() for each episode, and act with what that returns."
             )

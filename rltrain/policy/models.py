@@ -11,7 +11,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from rltrain.backends.torch_settings import own_torch_settings
-from rltrain.config.components import Component
+from rltrain.config.components import Component, thawed
 from rltrain.config.schema import Config, NetworkConfig
 from rltrain.learning.agent import Agent
 from rltrain.learning.model import Model
@@ -19,6 +19,7 @@ from rltrain.networks.encoders import LATEST_REVISION
 from rltrain.networks.history import History
 from rltrain.networks.normalizer import Normalizer
 from rltrain.networks.unsaved import refusing_unsaved_weights
+from rltrain.specs.action_limit import ActionLimit
 from rltrain.specs.spaces import EnvSpec
 from rltrain.utils.errors import CheckpointError, SettingError
 
@@ -42,6 +43,7 @@ def describe_model(config: Config, spec: EnvSpec, has_masks: bool, wrappers: Seq
         steps = [name for name in wrappers if name not in named] + steps
     sections = {name: getattr(config, name).to_dict() for name in _BASES}
     preprocessing = {"id": env.id, "wrappers": steps, "frame_stack": env.frame_stack}
+    preprocessing["max_action_change"] = thawed(env.max_action_change)
     layout = {"spec": spec.to_json(), "spec_hash": spec.hash, "has_masks": has_masks}
     return {"config": sections, "env": preprocessing, "network_revision": LATEST_REVISION, **layout}
 
@@ -63,8 +65,21 @@ def build_model(
     network, revision = encoder.for_constructor.factory(), origin["network_revision"]
     if "weights" not in origin and revision > 1:
         network = refusing_unsaved_weights(network)
-    history, has_masks = History(spec, *encoder.history) if encoder.history else None, description["has_masks"]
-    return Model(spec, has_masks, agent, network, normalizer(), device, encoder.has_memory, revision, history)
+    history, has_masks, most = history_of(description, spec), description["has_masks"], action_change_of(description)
+    limit = ActionLimit(spec.actions, most) if most is not None else None
+    return Model(spec, has_masks, agent, network, normalizer(), device, encoder.has_memory, revision, history, limit)
+
+
+def action_change_of(description: dict[str, Any]) -> Any:
+    """Its `env.max_action_change`."""
+    return description["env"].get("max_action_change")
+
+
+def history_of(description: dict[str, Any], spec: EnvSpec) -> History | None:
+    """Under `env.max_action_change` the previous action is part of the state, so with no memory it is an input."""
+    network = NetworkConfig.from_dict("network", description["config"]["network"])
+    counts = network.history or ((1, 0) if action_change_of(description) and not network.has_memory else None)
+    return History(spec, *counts) if counts else None
 
 
 def restore_model(policy: dict[str, Any]) -> Model:

@@ -79,6 +79,14 @@ def newest_steps(ring: Ring, history: History, counts: Array) -> TrajectoryBlock
     return TrajectoryBlock.of(history.spec, tree_map(lambda column: column[:, None], columns))
 
 
+def with_recorded_history(block: TrajectoryBlock, history: History) -> TrajectoryBlock:
+    """A rollout's steps, as a block of one env whose `states` are extended by the carries that were recorded."""
+    columns = tree_map(lambda column: column.reshape(-1, *column.shape[2:]), block.state_dict())
+    extended = history.extend(*tree_map(torch.from_numpy, (columns["states"], columns[MEMORIES])))
+    columns["states"] = tree_map(torch.Tensor.numpy, extended)
+    return TrajectoryBlock.of(history.spec, tree_map(lambda column: column[:, None], columns))
+
+
 def _frames(ring: Ring, spec: EnvSpec, addresses: Array) -> tuple[Tree, Array | None]:
     """The observations, and any masks."""
     masks = np.zeros((len(addresses), size), np.bool_) if (size := ring.frames.mask_size) else None

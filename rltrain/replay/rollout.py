@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 
 from rltrain.inspection.digests import state_digests
-from rltrain.specs.batch import MEMORIES, BatchLayout, RolloutBatch, aligned_zeros, fields_of, new_sequences
+from rltrain.specs.batch import (
+    MEMORIES,
+    NEXT_MEMORIES,
+    BatchLayout,
+    RolloutBatch,
+    aligned_zeros,
+    fields_of,
+    new_sequences,
+)
 from rltrain.specs.spaces import Space
 from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.utils.settings import Fraction, Positive, Repeats
@@ -22,10 +30,11 @@ class RolloutBuffer:
     """Hands out each round `epochs` times, in shuffled batches.
 
     With a `memory_size`, batches are made of sequences of `LENGTH` steps of one env. Each is unrolled from the memory
-    of its first step, which is cleared wherever an episode begins, as it was in acting.
+    of its first step, which is cleared wherever an episode begins, as it was in acting. With a `history_size`,
+    `batch.extras` has the carries that were recorded before and after each step.
     """
 
-    is_on_policy, memory_size = True, 0
+    is_on_policy, memory_size, history_size = True, 0, 0
     assess: Callable[[], dict[str, Array]]
     """Set by the learner: the policy's `log_probs`, `values` and `td_errors` for what is in `empty_batch`'s batch."""
 
@@ -49,7 +58,8 @@ class RolloutBuffer:
         self._rows: dict[str, Any] = {}
         self._plan = np.zeros((0, 0), np.int64)
         """The rows of each batch still to come. Negative ones only fill up an epoch's last batch."""
-        self._own_names = {*vars(self), "_own_names", "_batch", "assess", "memory_size"} - subclass_names
+        self._own_names = {*vars(self), "_own_names", "_batch", "assess", "memory_size", "history_size"}
+        self._own_names -= subclass_names
 
     def empty_batch(self, n: int, has_masks: bool = False) -> RolloutBatch:
         """With a memory, `n` is rounded up to whole sequences."""
@@ -60,7 +70,9 @@ class RolloutBuffer:
         if self.memory_size:
             batch.sequences = new_sequences(self._observation_space, batch, LENGTH, n // LENGTH, self.memory_size)
             batch.sequences["steps"][:] = batch.sequences["last_steps"][:] = torch.arange(n)
-        self._batch = tree_map(Tensor.numpy, fields_of(batch))
+        if self.history_size:
+            batch.extras = {name: torch.zeros(n, self.history_size) for name in (MEMORIES, NEXT_MEMORIES)}
+        self._batch = tree_map(Tensor.numpy, fields_of(batch) | (batch.extras or {}))
         if self.memory_size:
             self._batch[MEMORIES] = self._batch["sequences"][MEMORIES].reshape(n, -1)
         return batch

@@ -150,7 +150,7 @@ def build_trainer(
         scorer = Evaluator(envs, player.at, settings.eval_episodes, step_limit(config))
     variables = {VARIABLE + name: tag for name, tag in comparison_tags(config.env.to_dict()).items()}
     record = Record(executor.ready(), model.agent.revision, code | variables)
-    rounds.tests_for_hidden_state = "network.history" in config.derived and not model.history
+    rounds.tests_for_hidden_state = "network.history" in config.derived and not config.network.history
     if checkpoint:
         record = _restore(rounds, checkpoint, record)
     if earlier:

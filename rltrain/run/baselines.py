@@ -18,13 +18,14 @@ from rltrain.envs.gym_engine import ScoreKeeper
 from rltrain.policy.loading import Policy, read_policy
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.random_play import random_actions, random_draws
+from rltrain.specs.action_limit import ActionLimit
 from rltrain.specs.actions import ActionPart
 from rltrain.specs.spaces import MASK_KEY, EnvSpec, space_tree
 from rltrain.storage.folder import RunFolder
 from rltrain.utils.errors import CheckpointError, SettingError, describe
 from rltrain.utils.imports import locate, signature
 from rltrain.utils.seeding import derive_seed
-from rltrain.utils.trees import Array, Tree, descend, tree_map, walk
+from rltrain.utils.trees import Array, Tree, descend, leaves, tree_map, walk
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,8 @@ _TRANSPARENT_WRAPPERS = (
 def build_baseline(name: str, config: Config, seed: int) -> Callable[[DirectSamplerCore], Tree]:
     """The result takes one step in a core of one inline env, and returns the batch of one action that the env got."""
     if is_random(name):
-        return functools.partial(_step_at_random, np.random.default_rng(derive_seed(seed, "baseline")))
+        random = np.random.default_rng(derive_seed(seed, "baseline"))
+        return functools.partial(_step_at_random, random, _Stepper(name, config.env))
     is_run = Path(name).expanduser().exists()
     return _Baseline(name, _saved_policy(name, config) if is_run else _users_rule(name), config.env)
 
@@ -53,10 +55,10 @@ def is_random(name: str) -> bool:
     return name.lower() == "random"
 
 
-def _step_at_random(random: np.random.Generator, core: DirectSamplerCore) -> Tree:
+def _step_at_random(random: np.random.Generator, step: "_Stepper", core: DirectSamplerCore) -> Tree:
     layout, masks = core.spec.actions.layout, core.out.masks if core.has_masks else None
-    core.step(actions := random_actions(layout, random_draws(layout, 1, core.has_masks, random), masks))
-    return core.spec.actions.to_env(actions)
+    actions = random_actions(layout, random_draws(layout, 1, core.has_masks, random), masks)
+    return step(core, actions, core.spec.actions.to_env(actions))
 
 
 def _users_rule(name: str) -> Callable[[DirectSamplerCore], Rule]:
@@ -151,13 +153,35 @@ def _fits(policy: EnvSpec, env: EnvSpec, had_env: bool) -> bool:
     return sees_enough and same_actions and same_kind and policy.seats == env.seats
 
 
+class _Stepper:
+    """Holds a baseline to `env.max_action_change`, so that it meets the same plant as the policy."""
+
+    def __init__(self, name: str, env: EnvConfig) -> None:
+        self._name, self._most, self._has_said = name, env.max_action_change, is_random(name)
+        self._previous: Tree = None
+
+    def __call__(self, core: DirectSamplerCore, rows: Array, batch: Tree) -> Tree:
+        """Takes one action, in the agent's form and in the env's. Returns what the env got."""
+        if self._most and core.episodes.unbegun():
+            self._limit = ActionLimit(core.spec.actions, self._most)
+        elif self._most:
+            wanted, batch = batch, self._limit.nearest(batch, self._previous)
+            rows = core.spec.actions.from_env(tree_map(itemgetter(0), batch))[None]
+            if not (self._has_said or all(map(np.allclose, leaves(wanted), leaves(batch)))):
+                self._has_said = True
+                log.warning("%s moves faster than env.max_action_change, so its actions are clipped.", self._name)
+        self._previous = tree_map(np.copy, batch)
+        core.step(rows, tree_map(np.copy, batch))
+        return batch
+
+
 class _Baseline:
     def __init__(self, name: str, start: Callable[[DirectSamplerCore], Rule], env: EnvConfig) -> None:
         """`start` gives the rule for the episode that an env has just been reset to."""
         self._name, self._start, self._is_stacked = name, start, env.frame_stack > 1
         # These narrow the policy's actions, and not the env's, which a baseline is free to use.
         is_narrowed = env.action_bounds or any(wrapper.name == "AsInData" for wrapper in env.wrappers)
-        self._checks_bounds = not is_narrowed
+        self._checks_bounds, self._step = not is_narrowed, _Stepper(name, env)
 
     def __call__(self, core: DirectSamplerCore) -> Tree:
         if core.episodes.unbegun():
@@ -186,8 +210,7 @@ class _Baseline:
         keeps_dtype = isinstance(core.engine.ask(0, "layers")[-1], gym.Env)
         batch = tree_map(lambda part, value: _as_given(part, value, keeps_dtype), actions.parts, action)
         self._warn_if_outside(actions.parts, batch)
-        core.step(rows, tree_map(np.copy, batch))
-        return batch
+        return self._step(core, rows, batch)
 
     def _explaining(self, function: Callable[..., Any], *arguments: Any) -> Any:
         try:

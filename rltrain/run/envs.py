@@ -45,7 +45,7 @@ def build_sampler(
 ) -> DirectSampler:
     """In a run on Ray, each process steps its own envs inline."""
     settings, inline = config.sampler, inline or config.on_ray
-    builder = config.env.build()
+    builder = config.env.for_constructor.build()
     builder.place(first_index, seed, evaluation)
     sampler: DirectSampler = settings.constructor.build(
         env=builder.for_video() if for_video else builder,

@@ -128,6 +128,8 @@ def _with_overrides(config: Config, overrides: list[str], for_evaluation: bool) 
     keys = typed_values(overrides)
     if other := next((key for key in keys if not key.startswith(("env.", "trainer.eval_"))), None):
         raise SettingError(other, "rltrain eval and record take only env.* and trainer.eval_* keys. See their --help.")
+    if any(key.startswith("env.max_action_change") for key in keys):
+        raise SettingError("env.max_action_change", "is part of the policy, which learned under it. Train with it.")
     if "trainer.eval_video" in keys:
         log.warning("trainer.eval_video applies only to training. To record a video, add --video F.gif.")
     if for_evaluation and any(key.startswith("env.kwargs") for key in keys):

@@ -8,9 +8,8 @@ from typing import Any
 
 from rltrain.config.schema import AUTO, Config, NetworkConfig
 from rltrain.learning.model import Model
-from rltrain.networks.history import History
 from rltrain.policy.loading import read_policy
-from rltrain.policy.models import check_layout, load_weights, with_names
+from rltrain.policy.models import action_change_of, check_layout, history_of, load_weights, with_names
 from rltrain.specs.spaces import EnvSpec
 from rltrain.utils.errors import CheckpointError, SettingError
 
@@ -61,7 +60,9 @@ def load_initial_weights(model: Model, policy: dict[str, Any]) -> None:
         network = NetworkConfig.from_dict("network", policy["config"]["network"])
         if network.has_memory != bool(model.memory):
             raise CheckpointError("network.memory must be as it was in the saved run.")
-        histories = network.history and History(model.spec, *network.history), model.history
+        if bool(action_change_of(policy)) != bool(model.window):
+            raise CheckpointError("env.max_action_change must be set in both runs or in neither.")
+        histories = history_of(policy, model.spec), model.history
         if len({(history.actions, history.changes) if history else None for history in histories}) > 1:
             raise CheckpointError("network.history must be as it was in the saved run.")
         saved_agent = policy["config"]["agent"]["_target_"].rpartition(".")[2]
@@ -79,6 +80,7 @@ def warn_of_other_settings(policy: dict[str, Any], description: dict[str, Any]) 
     saved, now = ({"env": side["env"]} | side["config"] for side in (policy, description))
     keys = [("network", "_target_"), ("normalizer", "_target_"), *_settings_weights_depend_on(saved, now)]
     keys += [("env", "wrappers")] if saved["env"]["id"] is not None else []
+    keys += [("env", "max_action_change")]
     changes = [
         f"{section}.{name} was {saved[section].get(name)} and is now {now[section].get(name)}"
         for section, name in keys

@@ -22,7 +22,7 @@ from rltrain.logs.progress import ProgressDisplay
 from rltrain.replay.buffer import ReplayBuffer, load_kernels
 from rltrain.replay.device import DeviceReplay
 from rltrain.replay.hindsight import GoalRule
-from rltrain.replay.history import TransitionsWithHistory
+from rltrain.replay.history import TransitionsWithHistory, newest_steps
 from rltrain.replay.mixed import MixedReplay
 from rltrain.replay.ring import bytes_per_row
 from rltrain.specs.spaces import EnvSpec
@@ -49,12 +49,10 @@ def build_buffer(config: Config, model: Model, rule: GoalRule | None, may_use_de
                 "**kwargs, and pass them on.",
             )
     if model.agent.is_on_policy:
-        buffer.memory_size = model.memory_size
+        buffer.memory_size, buffer.history_size = (model.memory_size, 0) if model.memory else (0, model.memory_size)
         return buffer
     if isinstance(buffer, ReplayBuffer):
-        buffer.compose(model.memory_size if model.memory else 0, rule)
-    if model.history:
-        buffer.view = TransitionsWithHistory(model.history)
+        _compose(buffer, model, rule)
     load_kernels()
     is_on_device = may_use_device and not rule and _goes_on_device(config, model.spec)
     return DeviceReplay(buffer, model.device) if is_on_device else buffer
@@ -73,7 +71,14 @@ def _data_buffer(config: Config, model: Model, capacity: int, rule: GoalRule | N
             raise
         problem = f"its {capacity:,} steps do not fit: {error.problem.partition('. Lower')[0]}."
         raise SettingError("data.source", problem) from None
-    return buffer.compose(model.memory_size, rule, is_logged=True)
+    return _compose(buffer, model, rule, is_logged=True)
+
+
+def _compose(buffer: ReplayBuffer, model: Model, rule: GoalRule | None, is_logged: bool = False) -> ReplayBuffer:
+    buffer.compose(model.memory_size if model.memory else 0, rule, is_logged)
+    if model.history:
+        buffer.view = TransitionsWithHistory(model.history)
+    return buffer
 
 
 def free_bytes(device: str) -> int:
@@ -120,8 +125,9 @@ def open_data(config: Config, env: EnvSpec | None, checkpoint: dict[str, Any] | 
     data = open_npz(path, _read_rules(config, checkpoint)) if path.is_file() else MinariDataSet(path, section.drop_keys)
     if not data.lengths.sum():
         raise SettingError(KEY, f"{source} has no steps.")
-    if data.is_shuffled and (section.frame_stack > 1 or config.network.has_memory):
-        key = "network.memory" if config.network.has_memory else "env.frame_stack"
+    needs_order = {"network.memory": config.network.has_memory, "env.frame_stack": section.frame_stack > 1}
+    needs_order["env.max_action_change"] = bool(section.max_action_change)
+    if data.is_shuffled and (key := next(filter(needs_order.get, needs_order), None)):
         raise SettingError(key, f"needs the steps in order, and the rows of {source} are shuffled.")
     limit = section.max_episode_steps or getattr(gym.registry.get(section.id or ""), "max_episode_steps", None)
     if limit and data.lengths.max() > limit and not (data.declared or data.is_shuffled):
@@ -155,6 +161,7 @@ def load_data(
     """Returns the replay to learn from, and any of held-out episodes. A new run's normaliser is fitted to the first."""
     total, is_new = int(data.lengths.sum()), not checkpoint
     reader = BlockReader(data, model.spec, config.env.frame_stack, model.has_masks, config.data.clip_actions)
+    reader.action_limit = model.window.limit if model.window else None
     if model.has_masks and not data.has_masks:
         log.warning("%s has no action_masks, and the env has masks. In the data, every action counts as legal.", KEY)
     buffers = [_data_buffer(config, model, total, rule, is_held_out=False)]
@@ -168,7 +175,8 @@ def load_data(
             if not is_held_out:
                 rewards = [min(rewards[0], float(block.rewards.min())), max(rewards[1], float(block.rewards.max()))]
             if is_new and not is_held_out:
-                normalizer.observe_states(statistics, block)
+                seen = model.history and newest_steps(buffers[0].ring, model.history, np.array([block.length]))
+                normalizer.observe_states(statistics, seen or block)
                 normalizer.observe_rewards(statistics, block, model.agent.gamma, buffers[0].reward_clip)
             before, loaded = loaded, loaded + block.length
             if not before or before // _STEPS_BETWEEN_REPORTS < loaded // _STEPS_BETWEEN_REPORTS:

@@ -128,7 +128,11 @@ def _replay_episodes(
             # A replay that has diverged must not give the env an illegal action. An opponent may ignore masks.
             lost |= ~idle & is_own_move & ~layout.are_legal(actions, out.masks)
             first_legal = layout.from_scores(out.masks, np.zeros((len(actions), layout.continuous_dims)))
-            actions[idle | lost] = first_legal[idle | lost]
+            replaced = (idle | lost, slice(len(layout.discrete_sizes)))[: actions.ndim]
+            actions[replaced] = first_legal[replaced]
+        if layout.continuous_dims:
+            # A waiting env's recorded actions may span several episodes, and so jump by more than env.max_action_change.
+            actions[starts > step, len(layout.discrete_sizes) :] = 0
         engine.step(engine.spec.actions.to_env(actions))
         scores += np.where(is_own_move, out.rewards, -out.rewards)
         needs_reset = out.terminated | out.truncated | (out.engine_status != 0)

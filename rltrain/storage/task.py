@@ -13,8 +13,8 @@ SAMPLE_KEYS = ("trainer.eval_episodes", "trainer.eval_envs")
 """Like the seed, these choose the episodes. They change one run's score, but not the quantity that it estimates."""
 
 _BUILT_IN_OPPONENTS = ("random", "heuristic", "minimax", "self")
-# These belong to the agent's side: what it observes of the env, and how its actions are scaled.
-_AGENTS_KEYS = ("frame_stack", "drop_keys", "action_bounds", "vectorized")
+# These belong to the agent's side: what it observes of the env, and how its actions are scaled and limited.
+_AGENTS_KEYS = ("frame_stack", "drop_keys", "action_bounds", "max_action_change", "vectorized")
 _DEFAULTS = {"env.score": "inner", "env.wrappers": [], "trainer.eval_stochastic": False, "trainer.timeout_reward": -1}
 
 

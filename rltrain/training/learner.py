@@ -12,7 +12,8 @@ from rltrain.config.schema import TrainerSettings
 from rltrain.inspection.digests import changed_names
 from rltrain.learning.model import Model
 from rltrain.replay.device import DeviceReplay
-from rltrain.replay.history import newest_steps
+from rltrain.replay.history import newest_steps, with_recorded_history
+from rltrain.replay.mixed import MixedReplay
 from rltrain.specs.batch import TransitionBatch
 from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.training.novelty import NoveltyBonus
@@ -55,12 +56,15 @@ class Learner:
         if model.agent.scales_values:
             # Networks whose learning rate has decayed cannot follow a drift in their inputs, which costs precision.
             model.normalizer.step_weight = min(1.0, 2 * (1 - progress)) ** 4
-        if model.history:
-            counts = np.zeros(self.buffer.num_envs, np.int64)
+        if model.history and self.is_on_policy:
+            block = with_recorded_history(block, model.history)
+        elif model.history:
+            ring = (self.buffer.online if isinstance(self.buffer, MixedReplay) else self.buffer).ring
+            counts = np.zeros(ring.num_envs, np.int64)
             counts[block.envs] = np.sum(~block.dropped[: block.length], axis=0)
             if not counts.any():
                 return
-            block = newest_steps(self.buffer.ring, model.history, counts)
+            block = newest_steps(ring, model.history, counts)
         model.normalizer.observe_states(model.state["normalizer"], block)
 
     def updates_due(self, env_steps: int, data_updates: int) -> int:

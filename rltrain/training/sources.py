@@ -99,7 +99,7 @@ class LocalSource(ExperienceSource):
                 actions = random_actions(layout, self._draws, masks)
                 if self._has_memory:
                     self._actor(observations, masks, keeps_noise=True)
-                    self._actor.replace_actions(actions)
+                    actions = self._actor.replace_actions(actions)
                 return actions
             if self._draws is not None:
                 self._draws, self._hold.steps_left = None, 0

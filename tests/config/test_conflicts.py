@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 from support import composed
 
-from rltrain import ReplayBuffer
+from rltrain import Encoder, ReplayBuffer
 from rltrain.config import conflicts
 from rltrain.config.parsing import parse
 from rltrain.config.resolving import resolve
@@ -23,6 +23,8 @@ SETTINGS = {
     "GAME": {},
     "MEMORY": {"network.memory": "gru"},
     "HISTORY": {"network.history": 2},
+    "ACTION_LIMIT": {"env.max_action_change": 0.5},
+    "OWN_NETWORK": {"network._target_": f"{__name__}.OwnNetwork"},
     "DATA": {"data.source": "logs.npz"},
     "HINDSIGHT": {"buffer.hindsight": 0.5},
     "PRIORITY_RULE": {"buffer.priority": {"_target_": f"{__name__}.by_error"}},
@@ -43,6 +45,7 @@ ALTERNATIVES = {
     "ON_POLICY": "MEMORYLESS_AGENT OWN_BUFFER PRIORITY_RULE",
     "NO_ENV": "SCRIPT_ENV GAME",
     "NO_EVALUATION": "BORROWED_ENVS",
+    "OWN_NETWORK": "MEMORY HISTORY",
 }
 """These fill the same slot, so that no config has both."""
 REFUSED = {
@@ -51,6 +54,7 @@ REFUSED = {
     "MEMORY": "MEMORYLESS_AGENT GAME OWN_BUFFER CUDA",
     "HISTORY": "ON_POLICY MEMORY DATA HINDSIGHT GAME OWN_BUFFER CUDA",
     "HINDSIGHT": "ON_POLICY NO_ENV GAME OWN_BUFFER DEVICE_REPLAY",
+    "ACTION_LIMIT": "OWN_NETWORK OWN_BUFFER CUDA",
     "PRIORITY_RULE": "CUDA",
     "VIDEO": "NO_ENV NO_EVALUATION BORROWED_ENVS",
     "EVAL_KWARGS": "BORROWED_ENVS",
@@ -61,6 +65,10 @@ REFUSED = {
 class OwnAdd(ReplayBuffer):
     def add(self, *arguments, **named):
         super().add(*arguments, **named)
+
+
+class OwnNetwork(Encoder):
+    pass
 
 
 def by_error(batch, td_errors):

@@ -11,6 +11,7 @@ LATER_KEYS: dict[str, Any] = {
     "env.index_kwarg": None,
     "env.drop_keys": [],
     "env.score": "inner",
+    "env.max_action_change": None,
     "trainer.eval_stochastic": False,
     "data": {"_target_": "rltrain.DataSettings", "source": None, "updates": None, "share": None},
     "data.clip_actions": False,
