@@ -50,7 +50,8 @@ def mean_return(start, limit):
         env.reset(seed=seed)
         rule, low, high = start(), 0, 12
         for _ in range(env.length):
-            assert low <= (flow := float(rule(env, low, high))) <= high
+            flow = float(rule(env, low, high))
+            assert low <= flow <= high
             total += env.step([flow])[1]
             low, high = max(flow - limit, 0), min(flow + limit, 12)
     return total / len(EPISODES)

@@ -160,4 +160,4 @@ def test_a_policy_keeps_the_limit_that_it_learned_under(trained, train, rltrain)
     free = AUTO.replace("[0.1,7]", "null")
     assert "in both runs or in neither" in train(free, f"trainer.init_from={folder}").err
     assert "above 0" in train(AUTO.replace("[0.1,7]", "0")).err
-    assert 0 < json.loads(rltrain("eval", folder, "--json").out)["return_mean"]
+    assert json.loads(rltrain("eval", folder, "--json").out)["return_mean"] > 0
