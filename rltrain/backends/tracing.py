@@ -39,7 +39,7 @@ class Trace:
 
     @property
     def is_random(self) -> bool:
-        return any(map(_is_random, self.graph.nodes))
+        return any(map(draws_at_random, self.graph.nodes))
 
     def as_function(self, module: Callable[..., object] | None = None) -> Callable[[], object]:
         """Makes the graph's calls from Python, or runs a `module` that was compiled from it."""
@@ -78,7 +78,7 @@ def _record(function: Callable[[], Sequence[tuple[Tensor, Tensor]]], is_learning
             writes = function()
     finally:
         # Only if the function drew from it, since other threads' draws would be taken back too.
-        if any(map(_is_random, graph.nodes)):
+        if any(map(draws_at_random, graph.nodes)):
             torch.set_rng_state(random_state)
     probed = [torch.zeros_like(value) for value, _, _ in visits]
     for copy, (_, node, latest) in zip(probed, visits, strict=True):
@@ -103,7 +103,7 @@ def _has_effect(node: fx.Node) -> bool:
     if node.op != "call_function" or node.target is operator.getitem:
         return node.op == "output"
     is_evaluating = node.target in _BATCH_NORMS and not node.args[5]
-    return (changes_arguments(node.target) and not is_evaluating) or _is_random(node)
+    return (changes_arguments(node.target) and not is_evaluating) or draws_at_random(node)
 
 
 def changes_arguments(operation: Any) -> bool:
@@ -111,7 +111,7 @@ def changes_arguments(operation: Any) -> bool:
     return bool(operation._schema.is_mutable) or operation in _BATCH_NORMS
 
 
-def _is_random(node: fx.Node) -> bool:
+def draws_at_random(node: fx.Node) -> bool:
     if "scaled_dot_product_flash_attention_for_cpu" in str(node.target):
         return any(node.args[3:4])
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())

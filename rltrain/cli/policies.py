@@ -41,23 +41,29 @@ def record(arguments: list[str]) -> None:
 def export(arguments: list[str]) -> None:
     description = "Writes the greedy policy as one file, from raw observation to env action."
     parser = _parser("export", description, "a run's folder, or one of its .npz files")
-    parser.add_argument("--output", metavar="FILE", type=Path, required=True, help="F.onnx, or F.pt2 for torch.export")
+    formats = "F.onnx, F.pt2 for torch.export, or NAME.c for C99 with a header NAME.h"
+    parser.add_argument("--output", metavar="FILE", type=Path, required=True, help=formats)
     parser.add_argument("--opset", metavar="N", help="of the ONNX file. Default: torch's own")
     options = parser.parse_args(arguments)
     opset = check("--opset", options.opset, Annotated[int, Range(7, 99)] | None)
     source = options.run if Path(options.run).expanduser().is_file() else RunFolder.of_run(options.run).path
-    output = checked_output("--output", options.output, [".onnx", ".pt2"])
+    output = checked_output("--output", options.output, [".onnx", ".pt2", ".c"])
     if output.suffix.lower() == ".onnx":
         require_extra("onnx", "--output", "ONNX")
     elif opset:
         raise SettingError("--opset", "is unused, since the output is no ONNX file.")
 
+    from rltrain.policy.c_export import export_c
     from rltrain.policy.export import export_policy
     from rltrain.policy.loading import read_policy
 
     saved = read_policy(source, options.best)
-    lines = export_policy(saved, output, opset)
-    print(f"Wrote {output}, and checked it against the policy from {position_of(saved)}.", *lines, sep="\n")
+    if output.suffix.lower() == ".c":
+        lines = export_c(saved, output)
+    else:
+        lines = export_policy(saved, output, opset)
+        lines.insert(0, f"Wrote {output}, and checked it against the policy from {position_of(saved)}.")
+    print(*lines, sep="\n")
 
 
 def _parser(command: str, description: str, run: str = "a run's folder") -> argparse.ArgumentParser:

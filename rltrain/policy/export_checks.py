@@ -17,6 +17,7 @@ CHECKED_STEPS, EPISODE_STEPS = 200, 50
 _TIES_ALLOWED = 2
 # A `Box` that is wider than this gives no hint of its real values.
 _WIDEST_SAMPLED = 1e6
+_WILD_SHARE = 0.1
 
 
 def sample_inputs(model: Model, size: int) -> list[Array]:
@@ -41,7 +42,14 @@ def _measurements(
     low, high, shape = space.low.astype(np.float64), space.high.astype(np.float64), (size, *space.shape)
     if moments and moments["count"]:
         drawn = random.normal(moments["mean"].numpy(), np.sqrt(moments["variance"].numpy()), shape)
-        drawn = np.sign(drawn) * np.expm1(np.abs(drawn)) if signed_log else drawn
+        if "low" in moments and space.dtype.kind == "f":
+            # The policy treats a reading beyond its fences in another way, and such a code often ignores the bounds.
+            below, above = moments["low"].numpy(), moments["high"].numpy()
+            is_wild = (random.random(shape) < _WILD_SHARE) & (above - below < np.finfo(np.float32).max)
+            wild = np.where(random.random(shape) < 0.5, below - (above - below) / 2, above + (above - below) / 2)
+            drawn, largest = np.where(is_wild, wild, drawn), min(1e30, float(np.finfo(space.dtype).max))
+            low, high = np.where(is_wild, -largest, low), np.where(is_wild, largest, high)
+        drawn = np.sign(drawn) * np.expm1(np.abs(drawn).clip(max=700)) if signed_log else drawn
     else:
         is_narrow, nearest = high / 2 - low / 2 < _WIDEST_SAMPLED / 2, np.clip(0, low, high)
         first, last = np.maximum(low, nearest - 3), np.minimum(high, nearest + 3)
@@ -63,3 +71,9 @@ def check_actions(actions: list[Array], wanted: list[Array], model: Model) -> No
             raise RltrainError(
                 f"The export acts differently from the policy on a batch of {len(expected)}. No file was written."
             )
+
+
+def check_memories(memories: Array, wanted: Array) -> None:
+    """One row for each step. A memory holds the last action, so it differs wherever a near tie was tipped."""
+    if (~np.isclose(memories, wanted, rtol=1e-3, atol=1e-3).all(axis=1)).sum() > _TIES_ALLOWED:
+        raise RltrainError("The export's memory differs from the policy's. No file was written.")

@@ -35,13 +35,20 @@ class GreedyModule(nn.Module):
         self.forward = forward
 
     def _act(self, inputs: tuple[Tensor, ...]) -> Tensor | tuple[Tensor, ...]:
+        rows, carry = self.act_in_rows(inputs)
+        parts = tuple(leaves((*self.to_env(rows), carry)))
+        return parts if len(parts) > 1 else parts[0]
+
+    def act_in_rows(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, Tensor | None]:
+        """The agent's own actions, and the next carry."""
         model = self._model
         observations, masks = unflatten(model, inputs)
         masks, carry = None if masks is None else masks != 0, inputs[-1] if model.memory_size else None
         actions, carry = model.act(model.state, observations, masks, None, self._hyper, carry)
-        rows = actions[:, None] if model.spec.actions.layout.is_discrete else actions
-        parts = tuple(leaves((tree_map(lambda part: _to_env(part, rows), model.spec.actions.parts), carry)))
-        return parts if len(parts) > 1 else parts[0]
+        return actions[:, None] if model.spec.actions.layout.is_discrete else actions, carry
+
+    def to_env(self, rows: Tensor) -> list[Tensor]:
+        return [_to_env(part, rows) for part in leaves(self._model.spec.actions.parts)]
 
 
 def _to_env(part: ActionPart, rows: Tensor) -> Tensor:

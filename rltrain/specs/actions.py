@@ -97,7 +97,7 @@ class ActionPart:
 
     def __init__(self, space: Any) -> None:
         self.space, self.size = space, math.prod(space.shape)
-        self.low, self.high = _bounds(space)
+        self.low, self.high = bounds_of(space)
         low, high = self.low.astype(np.float64), self.high.astype(np.float64)
         self.is_whole = space.dtype.kind != "f"
         is_few = not isinstance(space, spaces.Box) or (self.is_whole and (high - low < _MOST_DISCRETE_VALUES).all())
@@ -231,7 +231,8 @@ def _parts_of(space: spaces.Space[Any]) -> Tree:
     )
 
 
-def _bounds(space: Any) -> tuple[Array, Array]:
+def bounds_of(space: Any) -> tuple[Array, Array]:
+    """The least and the greatest value of each element."""
     if isinstance(space, spaces.Box):
         return space.low, space.high
     if isinstance(space, spaces.MultiBinary):

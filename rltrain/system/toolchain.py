@@ -1,4 +1,4 @@
-"""Finds developer tools, and says how the C++ compiler builds a shared library for this processor."""
+"""Finds developer tools, and says how a compiler builds a shared library for this processor."""
 
 import functools
 import os
@@ -35,7 +35,15 @@ def _has_xcode_tools() -> bool:
 
 
 def compiler() -> str | None:
-    names = [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "clang++"]
+    return _first_found("CXX", "g++", "clang++")
+
+
+def c_compiler() -> str | None:
+    return _first_found("CC", "cc", "gcc", "clang")
+
+
+def _first_found(variable: str, *usual: str) -> str | None:
+    names = [os.environ[variable]] if os.environ.get(variable) else usual
     return next(filter(None, map(find_program, names)), None)
 
 

@@ -35,18 +35,22 @@ class Emission:
 
     def kernel(self) -> str:
         """Exports `kernel_@`, which takes an array of the pointers and says whether an index was out of range."""
-        innermost, *outer = (f"for (long i{d} = 0; i{d} < {n}; i{d}++) {{" for d, n in enumerate(self._lengths))
         # Without permission to reorder a sum, the compiler would add one number at a time.
         may_reorder = self._sums and self._is_vector_safe and self._lengths[0] >= _VECTOR
         pragma = [f"#pragma omp simd reduction(+: {', '.join(self._sums)})"] if may_reorder else []
-        lines = [*self._first, *outer[::-1], *self._before, *pragma, innermost, *self._inner, "}", *self._after]
-        body, types = "\n".join([*lines, "}" * len(outer)]), [C_TYPES[access.dtype] for access in self.pointers]
+        body, types = "\n".join(self.lines(*pragma)), [C_TYPES[access.dtype] for access in self.pointers]
         parameters = ", ".join(f"{kind}* __restrict p{i}" for i, kind in enumerate(types))
         arguments = ", ".join(f"({kind}*)pointers[{i}]" for i, kind in enumerate(types))
         return (
             f"static bool nest_@({parameters}) {{\nbool failed = false;\n{body}\nreturn failed;\n}}\n"
             f"EXPORT bool kernel_@(const long long* pointers) {{ return nest_@({arguments}); }}\n"
         )
+
+    def lines(self, *pragmas: str) -> list[str]:
+        """The loops, which name the pointers `p0`, `p1` and so on. `pragmas` go before the innermost one."""
+        innermost, *outer = (f"for (long i{d} = 0; i{d} < {n}; i{d}++) {{" for d, n in enumerate(self._lengths))
+        inside = [*self._before, *pragmas, innermost, *self._inner, "}", *self._after]
+        return [*self._first, *outer[::-1], *inside, *["}"] * len(outer)]
 
     def part_bytes(self, access: Access) -> int:
         """How far apart the parts begin."""

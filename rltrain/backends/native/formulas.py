@@ -25,7 +25,7 @@ def _clamp(x: str, min: str | None = None, max: str | None = None) -> str:
     return f"smaller({raised}, {max})" if max else raised
 
 
-def _call(name: str) -> Callable[..., str]:
+def call(name: str) -> Callable[..., str]:
     return lambda *operands: f"{name}({', '.join(operands)})"
 
 
@@ -37,13 +37,13 @@ def _infix(sign: str) -> Callable[..., str]:
 # as it does in torch, since that is how a run finds that it has diverged.
 ELEMENTWISE: dict[str, Callable[..., str]] = {
     **{name: _infix(sign) for name, sign in (COMPARISONS | _OPERATORS).items()},
-    **{name: _call(f"{name}_of") for name in ("exp", "expm1", "log", "log1p", "tanh", "sqrt", "floor")},
-    "maximum": _call("larger"),
-    "minimum": _call("smaller"),
-    "bitwise_not": _call("flipped"),
+    **{name: call(f"{name}_of") for name in ("exp", "expm1", "log", "log1p", "tanh", "sqrt", "floor")},
+    "maximum": call("larger"),
+    "minimum": call("smaller"),
+    "bitwise_not": call("flipped"),
     "clamp": _clamp,
-    "clamp_min": _call("larger"),
-    "clamp_max": _call("smaller"),
+    "clamp_min": call("larger"),
+    "clamp_max": call("smaller"),
     "fill": lambda x, value: value,
     "clone": lambda x, memory_format=None: x,
     "_to_copy": lambda x, **_: x,

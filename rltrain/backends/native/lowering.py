@@ -65,7 +65,7 @@ class Lowering(DispatchMode):
             with self:
                 parts = DECOMPOSITIONS[name](*args, **kwargs, **extra)
                 if parts is not NotImplemented:
-                    return _laid_out(parts, result)
+                    return laid_out(parts, result)
         for output in outputs:
             if storage_of(output) not in given and output.numel():
                 self.temporaries[storage_of(output)] = output.untyped_storage().nbytes()
@@ -108,7 +108,7 @@ class Lowering(DispatchMode):
         return True
 
     def _elementwise(self, name: str, result: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-        rule = ELEMENTWISE.get(name)
+        rule = self._rule(name, result.dtype) if isinstance(result, Tensor) else None
         if rule is None or not _takes(rule, args, kwargs):
             return False
         if name in (*COMPARISONS, "logical_and", "logical_or"):
@@ -119,6 +119,10 @@ class Lowering(DispatchMode):
         if result is args[0] and any(torch.result_type(result, x) is not dtype for x in tensors_in(args[1:])):
             return False
         return dtype in C_TYPES and self._apply(rule, dtype, result, args, kwargs)
+
+    def _rule(self, name: str, dtype: torch.dtype) -> Callable[..., str] | None:
+        """The formula of an elementwise operation whose result has this dtype."""
+        return ELEMENTWISE.get(name)
 
     def _apply(
         self, rule: Callable[..., str], dtype: torch.dtype, result: Tensor, args: Any, kwargs: dict[str, Any]
@@ -183,12 +187,11 @@ def _takes(rule: Callable[..., str], args: Any, kwargs: dict[str, Any]) -> bool:
     return True
 
 
-def _laid_out(parts: Any, expected: Any) -> Any:
+def laid_out(parts: Any, expected: Any) -> Any:
     """The trace's later views were recorded on the strides that torch gives its own results."""
     if isinstance(expected, tuple):
         return tuple(
-            None if wanted is None else _laid_out(*pair)
-            for *pair, wanted in zip(parts, expected, expected, strict=True)
+            None if wanted is None else laid_out(*pair) for *pair, wanted in zip(parts, expected, expected, strict=True)
         )
     is_alike = (parts.shape, parts.dtype) == (expected.shape, expected.dtype)
     if is_alike and Access.of(parts).loops == Access.of(expected).loops:
