@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rltrain.policy.flat import FlatPolicy, Status
+from rltrain.policy.models import action_change_of
 from rltrain.specs.actions import ActionPart, bounds_of
 from rltrain.specs.spaces import Space, leaf_name, space_tree
 from rltrain.utils.budget import position_of
@@ -110,8 +111,12 @@ def _arrays(saved: dict[str, Any], policy: FlatPolicy) -> Iterator[str]:
     yield ""
     yield f"action: {sizes['action']} values are written, in row-major order."
     yield from _elements(spec.action_space, "action", spec.action_names)
-    if limit := saved["env"].get("max_action_change"):
-        yield from _wrapped(f"Within an episode, continuous actions change by at most {limit!r} from call to call.")
+    if limit := action_change_of(saved):
+        each = " for each in turn, where None is no limit" if isinstance(limit, list) else ""
+        yield from _wrapped(
+            f"From one call to the next, a continuous action changes by at most {limit!r}{each}. "
+            "An episode's first action is free."
+        )
 
 
 def _elements(space: Space, root: str, names: Sequence[str]) -> Iterator[str]:

@@ -33,8 +33,10 @@ MIGRATIONS = Path(__file__).parents[1] / "migrations"
 
 
 class Built:
-    def __init__(self, name="policy", level="-O1"):
-        subprocess.run([*STRICT, level, "-shared", "-fPIC", f"{name}.c", "-o", f"{name}.so", "-lm"], check=True)
+    def __init__(self, name="policy", options="-O1"):
+        subprocess.run(
+            [*STRICT, *options.split(), "-shared", "-fPIC", f"{name}.c", "-o", f"{name}.so", "-lm"], check=True
+        )
         self.function = ctypes.CDLL(str(Path(f"{name}.so").absolute()))[f"{name}_act"]
         self.header = Path(f"{name}.h").read_text("utf-8")
         self.numbers = {key: int(n) for key, n in re.findall(rf"#define {name.upper()}_(\w+) (\d+)", self.header)}
@@ -155,16 +157,31 @@ def test_stacked_float64_frames_far_from_zero_keep_their_precision_and_wild_read
     for name, value in values.items():
         moments[name][...] = value
     export_c(saved, Path("policy.c"))
-    built, actor, actions = Built(level="-O3"), Policy(saved, mode="eager").start(), []
+    built, actor, actions = Built(options="-O3"), Policy(saved, mode="eager").start(), []
     for reading in (mean, mean + spread, mean, mean, -32768.0, mean, mean - spread):
         actions.append(built(np.array([reading])))
         assert actions[-1] == pytest.approx(actor(np.array([reading])), abs=1e-5)
     assert len(np.unique(actions, axis=0)) == len(actions)
 
 
+def test_the_limit_on_action_change_holds_exactly_also_where_products_and_sums_are_fused():
+    actions, limits = spaces.Box(np.float32([1000, -3]), np.float32([1010, 7])), np.array([0.1, 0.3])
+    saved = policy_for("agent=td3 env.max_action_change=[0.1,0.3]", VECTOR, actions)
+    for weights in saved["weights"]["actor"]["params"].values():
+        weights *= 30
+    export_c(saved, Path("policy.c"))
+    built = Built(options="-O3 -march=native -ffp-contract=fast")
+    changes = np.abs(np.diff([built(row) for row in np.random.default_rng(0).normal(size=(3000, 3))], axis=0)).max(0)
+    assert (changes <= limits).all()
+    assert changes == pytest.approx(limits, rel=0.01)
+    assert "at most [0.1, 0.3]" in built.header
+
+
 def test_bad_inputs_are_refused_and_change_nothing():
     space = spaces.Tuple([spaces.Discrete(3, start=2), VECTOR])
-    export_c(policy_for("agent=auto network.history=[1,1]", space, spaces.MultiDiscrete([2, 2]), True), Path("policy.c"))
+    export_c(
+        policy_for("agent=auto network.history=[1,1]", space, spaces.MultiDiscrete([2, 2]), True), Path("policy.c")
+    )
     built, good, legal = Built(), np.array([2, 0, 0, 5.0]), [0, 1, 7, 0]
     assert built(good, legal).tolist() == [1, 0]
     memory, codes = built.memory.copy(), built.numbers
@@ -214,7 +231,7 @@ def own_policy(kind, actions=ACTIONS["box"]):
 
 def test_a_users_network_of_ordinary_operations_exports():
     export_c(saved := own_policy("many"), Path("policy.c"))
-    assert_same_episodes(Built(level="-O2"), saved, VECTOR)
+    assert_same_episodes(Built(options="-O2"), saved, VECTOR)
 
 
 def test_an_index_out_of_range_and_a_nan_behind_a_whole_action_give_no_action():

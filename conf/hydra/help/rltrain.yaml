@@ -9,7 +9,7 @@ template: |-
     rltrain resume DIR [trainer.total_steps=2e6]   go on with a run or a sweep
     rltrain report DIR                             rank settings over seeds
     rltrain eval RUN [--best] [--video F.gif]      score a saved policy
-    rltrain export RUN --output F.onnx             one file that acts
+    rltrain export RUN --output F.onnx             one file that acts; or NAME.c, in plain C
     rltrain agent=iql data.source=logs.npz         learn from logs, with no env
     rltrain record RUN --episodes N --output DIR   write a Minari data set
     rltrain --cfg job                              list every key and its value

@@ -39,11 +39,14 @@ static long long checked(long long index, long long size, bool *failed) {
 
 def in_c(statement: Statement) -> Statement:
     """A formula calls its functions on the type of its result."""
-    dtype, formula = statement.target.dtype, statement.formula
-    for position, source in enumerate(statement.reads):
+    dtype, formula, reads = statement.target.dtype, statement.formula, statement.reads
+    for position, source in enumerate(reads):
         formula = formula.replace(cast(f"{{{position}}}", source.dtype), f"{{{position}}}")
     if dtype.is_floating_point:
         formula = re.sub(r"(\w+)_of\(", r"\1f(" if dtype is torch.float32 else r"\1(", formula)
+    elif formula == "{0} != {1}" and reads[0] == reads[1] and not reads[0].dtype.is_floating_point:
+        # This is how argmax looks for NaN, and on integers it would draw a warning.
+        formula = "false"
     else:
         formula = formula.replace("floor_of(", "(").replace("{total} +", "(unsigned long long){total} +")
     formula = formula.replace("flipped(", "!(" if dtype is torch.bool else "~(")

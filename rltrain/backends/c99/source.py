@@ -19,7 +19,7 @@ from rltrain.backends.steps import UntraceableError
 from rltrain.backends.tracing import Trace, draws_at_random
 
 # Bounds on what a compiler adds, in bytes. `benchmarks/c_export.py` compares them with real builds.
-_CODE_PER_LINE, _CODE_PER_FUNCTION = 40, 200
+_CODE_PER_LINE, _CODE_PER_FUNCTION = 30, 150
 _STACK_PER_LINE, _STACK_FOR_FRAMES = 12, 640
 _ALIGNMENT = 32
 
