@@ -5,10 +5,7 @@ import json
 import sys
 from pathlib import Path
 
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
-
+from rltrain.cli.tables import plain_console, table_of
 from rltrain.report.aggregate import read_ranges
 from rltrain.report.building import Report
 from rltrain.storage.folder import shown_path
@@ -53,15 +50,10 @@ def _write(report: Report, folder: Path) -> str:
 
 
 def _print(report: Report) -> None:
-    console = Console(markup=False, emoji=False, highlight=False)
-    if not console.is_terminal:
-        console.width = 1000
+    console = plain_console()
     for section in report.sections + report.overall:
         rows = section.rows
-        columns = (Column(name, justify="left" if name == "setting" else "right", overflow="fold") for name in rows[0])
-        table = Table(*columns, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), show_edge=False)
-        for row in rows[:_MOST_ROWS]:
-            table.add_row(*row.values())
+        table = table_of(rows[:_MOST_ROWS], ["setting"])
         more = [f"The page has all {len(rows)} settings."] if len(rows) > _MOST_ROWS else []
         console.print(section.title, table, *more, section.caption, *section.verdicts, "", sep="\n")
     for heading, runs in report.left_out.items():

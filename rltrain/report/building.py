@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 
 from rltrain.report import charts
@@ -60,11 +59,9 @@ class Report:
 
     def files(self) -> dict[str, str]:
         """Each file's text, by its name."""
-        templates = jinja2.Environment(loader=jinja2.PackageLoader("rltrain", "report"), autoescape=True)
-        page, figure = templates.get_template("page.html"), templates.get_template("chart.svg")
-        files = {"report.html": page.render(**vars(self), charts=charts)}
+        files = {"report.html": charts.render("page.html", **vars(self))}
         for chart in (chart for section in self.overall + self.sections for chart in section.charts):
-            files[f"report-{chart.file_name}.svg"] = figure.render(chart=chart, charts=charts)
+            files[f"report-{chart.file_name}.svg"] = charts.render("chart.svg", chart=chart)
         runs, points = [], []
         for ranking in self._rankings:
             for label, run in ((group.label, run) for group in ranking.groups for run in group.runs):

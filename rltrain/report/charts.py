@@ -1,10 +1,12 @@
-"""Charts as coordinates for `chart.svg`."""
+"""Charts as coordinates for `chart.svg`, and the templates that show them."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import jinja2
 import numpy as np
 
 from rltrain.report.runs import Run
@@ -14,7 +16,10 @@ from rltrain.utils.trees import Array
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 LEFT, RIGHT, TOP, BOTTOM = 56, 524, 32, 296
-_MOST_POINTS = 100
+_MOST_POINTS, _LARGEST = 100, 1e300
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("rltrain", "report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
+)
 
 
 @dataclass
@@ -27,18 +32,50 @@ class Chart:
     y_ticks: Array
     threshold: float | None = None
     series: list[dict[str, str]] = field(default_factory=list)
+    strokes: list[dict[str, Any]] = field(default_factory=list)
+    legend: list[tuple[str, str]] = field(default_factory=list)
+    """Labels, with their colours."""
+    x_labels: dict[float, str] = field(default_factory=dict)
+    """By their places. They stand in for the labels of `x_ticks`."""
+    bottom: int = BOTTOM
+
+    @property
+    def left(self) -> int:
+        """Long labels take room from the plot."""
+        return max(LEFT, 24 + 7 * max(len(tick_label(tick, self.y_ticks)) for tick in self.y_ticks))
+
+    def labels_of_x(self) -> dict[float, str]:
+        return self.x_labels or {tick: tick_label(tick, self.x_ticks) for tick in self.x_ticks}
 
     def x(self, values: Any) -> Array:
-        return np.asarray(np.interp(values, self.x_ticks[[0, -1]], [LEFT, RIGHT]).round(1))
+        return np.asarray(np.interp(values, self.x_ticks[[0, -1]], [self.left, RIGHT]).round(1))
 
     def y(self, values: Any) -> Array:
-        return np.asarray(np.interp(values, self.y_ticks[[0, -1]], [BOTTOM, TOP]).round(1))
+        return np.asarray(np.interp(values, self.y_ticks[[0, -1]], [self.bottom, TOP]).round(1))
 
     def draw(self, label: str, line: tuple[Any, Any], band: tuple[Any, Any]) -> None:
         """Adds a line and the outline of its band, each as x and y values."""
         line_points, band_points = (" ".join(map("{},{}".format, self.x(x), self.y(y))) for x, y in (line, band))
         colour = COLOURS[len(self.series)]
         self.series.append({"label": label, "colour": colour, "line": line_points, "band": band_points})
+        self.legend.append((label, colour))
+
+    def stroke(self, colour: str, x: Array, y: Array, width: float, opacity: float = 1) -> None:
+        """Adds a line that breaks wherever `y` is not finite. A point between two breaks shows as a dot."""
+        parts, follows = [], False
+        for across, up, is_given in zip(self.x(x).tolist(), self.y(y).tolist(), np.isfinite(y).tolist(), strict=True):
+            if is_given:
+                parts.append(f"L{across:g},{up:g}" if follows else f"M{across:g},{up:g}h0")
+            follows = is_given
+        self.strokes.append({"colour": colour, "path": "".join(parts), "width": width, "opacity": opacity})
+
+    def dots(self, colour: str, x: Array, y: Array, size: float) -> None:
+        self.stroke(colour, np.repeat(x, 2), np.column_stack([y, np.full(len(y), np.nan)]).ravel(), size)
+
+
+def render(template: str, **values: Any) -> str:
+    """Every value is escaped, so a user's names stay text."""
+    return _TEMPLATES.get_template(template).render(**values, charts=sys.modules[__name__])
 
 
 def curves(
@@ -80,14 +117,26 @@ def learning_curve(runs: Sequence[Run], column: int) -> Array:
 
 def tick_label(value: float, ticks: Array) -> str:
     largest = np.abs(ticks).max()
-    unit, letter = (1e6, "M") if largest >= 1e6 else (1e3, "k") if largest >= 2e3 else (1, "")
-    return f"{value / unit:g}{letter}" if value else "0"
+    unit, letter = (1e6, "M") if 1e6 <= largest < 1e10 else (1e3, "k") if 2e3 <= largest < 1e6 else (1, "")
+    # Ticks that are close together, far from 0, need more digits.
+    digits = max(6, 2 + math.ceil(math.log10(largest / (ticks[1] - ticks[0]))))
+    return f"{value / unit:.{digits}g}{letter}" if value else "0"
 
 
-def _ticks(low: float, high: float) -> Array:
-    """Round numbers that cover the range."""
-    if math.isclose(low, high):
-        low, high = low - 1, high + 1
-    power = 10.0 ** math.floor(math.log10((high - low) / 6))
-    step = next(power * factor for factor in (1, 2, 5, 10) if (high - low) / (power * factor) <= 6.001)
+def ticks_over(*arrays: Any, most: int = 6) -> Array:
+    """Round numbers that cover all the finite values. They are whole if the values are."""
+    values = np.concatenate([np.ravel(array) for array in arrays]).astype(np.float64)
+    values = values[np.isfinite(values)].clip(-_LARGEST, _LARGEST)
+    ticks = _ticks(values.min(), values.max(), most) if values.size else np.arange(2.0)
+    is_too_fine = ticks[1] - ticks[0] < 1 and (values == values.round()).all()
+    return np.arange(math.floor(ticks[0]), math.ceil(ticks[-1]) + 1.0) if is_too_fine else ticks
+
+
+def _ticks(low: float, high: float, most: int = 6) -> Array:
+    """Round numbers that cover the range, which about `most` of their steps span."""
+    if math.isclose(low, high, abs_tol=1 / _LARGEST):
+        margin = max(1, abs(low) / 1000) if abs(low) >= 1 or low == 0 else max(abs(low), 1 / _LARGEST)
+        low, high = low - margin, high + margin
+    power = 10.0 ** math.floor(math.log10((high - low) / most))
+    step = next(power * factor for factor in (1, 2, 5, 10) if (high - low) / (power * factor) <= most + 0.001)
     return np.asarray(np.arange(math.floor(low / step), math.ceil(high / step) + 1) * step)

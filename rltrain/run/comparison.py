@@ -9,7 +9,7 @@ from rltrain.run.envs import EvaluationPlan
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.episodes import Episode, EpisodeTracker
 from rltrain.training.evaluation import Controller, episode_quotas, own_randomness, play_until, seed_evaluation
-from rltrain.training.played import Checksums, Played
+from rltrain.training.played import Checksums, Played, reported
 from rltrain.training.step_limit import StepLimit
 from rltrain.utils.seeding import derive_seed, episode_seed
 
@@ -35,7 +35,7 @@ def play_in_turn(envs: EvaluationPlan, controller: Controller, episodes: int, li
                         number += 1
                     finished += core.drain_episodes()
                     engine_faults += core.faults.engine_faults
-    return Played(finished, core, engine_faults, checksums)
+    return Played(reported(finished, envs.only_seed), core, engine_faults, checksums)
 
 
 def _start(envs: EvaluationPlan, core: DirectSamplerCore, env: int, number: int) -> None:

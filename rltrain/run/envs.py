@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -161,6 +162,9 @@ class EvaluationPlan:
     def __init__(self, config: Config, episodes: int, seed: int, policy_spec: EnvSpec) -> None:
         self._config, self.seed, self._spec = config, seed, policy_spec
         self._opponent: SavedOpponent | None = None
+        self.only_seed: int | None = None
+        """The seed of the one episode to report. The others are played too, since it may depend on them."""
+        self.on_start: Callable[[DirectSamplerCore], None] = lambda core: None
         self._has_own = config.trainer.has_eval_envs
         # Their indices follow those of the training envs. On Ray, the learner has one of those too.
         self._first_index = config.sampler.num_envs + config.on_ray if self._has_own else 0
@@ -187,6 +191,7 @@ class EvaluationPlan:
         core.reset_all_envs()
         self.seat_opponent(core)
         check_layout(self._spec, core.spec, "The policy")
+        self.on_start(core)
 
     def seat_opponent(self, core: DirectSamplerCore) -> None:
         """Another run's policy is loaded only once, since that run may still be training."""

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,9 +21,11 @@ from rltrain.run.baselines import build_baseline, is_random
 from rltrain.run.comparison import difference, play_in_turn
 from rltrain.run.envs import EvaluationPlan, build_camera, step_limit
 from rltrain.run.fresh_process import in_fresh_process
+from rltrain.run.tracing import Tracer
 from rltrain.specs.spaces import EnvSpec
 from rltrain.storage.folder import RunFolder
-from rltrain.training.evaluation import Evaluator, ModelPlayer
+from rltrain.storage.traces import Trace
+from rltrain.training.evaluation import Evaluator, ModelPlayer, episode_quotas
 from rltrain.training.played import Played
 from rltrain.training.step_limit import StepLimit
 from rltrain.utils.errors import SettingError
@@ -39,17 +41,24 @@ _LARGEST_PADDED_BATCH = 16
 
 class Evaluation:
     def __init__(
-        self, config: Config, policy: dict[str, Any], episodes: int | None, seed: int | None, stochastic: bool | None
+        self,
+        config: Config,
+        policy: dict[str, Any],
+        episodes: int | None,
+        seed: int | None,
+        stochastic: bool | None,
+        only_seed: int | None = None,
     ) -> None:
-        """`None` stands for the run's own setting."""
+        """`None` stands for the run's own setting. With `only_seed`, only the episode with that seed is reported."""
+        self._only_seed = only_seed
         self.config, self.policy, self._spec = config, policy, EnvSpec.from_json(policy["spec"])
         self.episodes = episodes or config.trainer.eval_episodes or _EPISODES_IF_THE_RUN_HAD_NONE
         self.seed = config.seed if seed is None else seed
         self.stochastic = config.trainer.eval_stochastic if stochastic is None else stochastic
 
-    def scores(self, baseline: str | None) -> dict[str, Any]:
-        """What `rltrain eval --json` prints."""
-        scores = self._compare(baseline) if baseline else self._score()
+    def scores(self, baseline: str | None, traces: Mapping[str, Trace]) -> dict[str, Any]:
+        """What `rltrain eval --json` prints. `traces` may hold a place for the steps of "policy" and of "baseline"."""
+        scores = self._compare(baseline, traces) if baseline else self._score(traces.get("policy"))
         scores |= {"env_steps": self.policy["env_steps"], "stochastic": self.stochastic}
         if not self.policy["env_steps"]:
             scores["updates"] = self.policy["updates"]
@@ -63,21 +72,26 @@ class Evaluation:
             model = restore_model(self.policy)
             return build_camera(self.config, model, Executor("traced"), cleanup, self.seed, "--video").record()
 
-    def _plan(self) -> EvaluationPlan:
+    def _plan(self, trace: Trace | None) -> EvaluationPlan:
         torch.set_num_threads(self.config.trainer.threads)
-        return EvaluationPlan(self.config, self.episodes, self.seed, self._spec)
+        plan = EvaluationPlan(self.config, self.episodes, self.seed, self._spec)
+        plan.only_seed, quotas = self._only_seed, episode_quotas(self.episodes, plan.num_envs)
+        if trace:
+            plan.on_start = Tracer(trace, self._spec, self.config.env.frame_stack, quotas, self._only_seed).attach
+        return plan
 
     def _player(self, batch_size: int) -> ModelPlayer:
         return ModelPlayer(restore_model(self.policy), batch_size, Executor("traced"), self.seed, self.stochastic)
 
-    def _score(self) -> dict[str, Any]:
-        plan = self._plan()
+    def _score(self, trace: Trace | None) -> dict[str, Any]:
+        plan = self._plan(trace)
         player = self._player(plan.num_envs)
         with contextlib.ExitStack() as cleanup:
             evaluator = Evaluator(plan.in_lockstep(cleanup), player.at, self.episodes, step_limit(self.config))
+            evaluator.only_seed = self._only_seed
             return evaluator.score(self.policy["progress"], warns_if_unsure=True) or {}
 
-    def _compare(self, baseline: str) -> dict[str, Any]:
+    def _compare(self, baseline: str, traces: Mapping[str, Trace]) -> dict[str, Any]:
         """Each plays in a process where no env has run yet, since envs may keep state in their class or their module.
 
         The baseline goes first, and its process ends before this one builds an env, since there may be only one.
@@ -85,8 +99,8 @@ class Evaluation:
         limit = step_limit(self.config)
 
         def play_both() -> tuple[Played, Played]:
-            job = functools.partial(self._play_baseline, baseline, limit)
-            theirs, plan = in_fresh_process(job, f"the baseline {baseline}"), self._plan()
+            job = functools.partial(self._play_baseline, baseline, limit, traces.get("baseline"))
+            theirs, plan = in_fresh_process(job, f"the baseline {baseline}"), self._plan(traces.get("policy"))
             player = self._player(plan.num_envs if plan.num_envs <= _LARGEST_PADDED_BATCH else 1)
             return play_in_turn(plan, player.at(self.policy["progress"]), self.episodes, limit), theirs
 
@@ -98,8 +112,8 @@ class Evaluation:
             theirs.warn_of_cuts()
         return ours.figures | {"baseline": {"name": baseline} | theirs.figures, "difference": gap}
 
-    def _play_baseline(self, name: str, limit: StepLimit) -> Played:
-        return play_in_turn(self._plan(), build_baseline(name, self.config, self.seed), self.episodes, limit)
+    def _play_baseline(self, name: str, limit: StepLimit, trace: Trace | None) -> Played:
+        return play_in_turn(self._plan(trace), build_baseline(name, self.config, self.seed), self.episodes, limit)
 
 
 def saved_run(

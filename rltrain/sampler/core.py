@@ -259,7 +259,8 @@ class DirectSamplerCore:
             paid = 0 if was_cut else self.match.own_rewards(self.out.rewards)[row]
             self.episodes.scores[row] += float(self.match.timeout_reward - paid)
         info = self.engine.ask(row, "drain_episode_info", was_cut) if self._evaluation else None
-        self.episodes.finish(row, was_cut, timed_out, other_score, info)
+        seed = self.episodes.seeds([row])[0] if self._evaluation and self.traits.is_replayable else None
+        self.episodes.finish(row, was_cut, timed_out, other_score, info, seed)
 
     def _reset(self, rows: list[int]) -> None:
         while rows:

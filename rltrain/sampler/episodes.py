@@ -28,6 +28,8 @@ class Episode(NamedTuple):
     """With wrappers: the return above them if the score is taken beneath, or the reverse."""
     info: InfoTotals | None = None
     """In evaluation: the totals of each number in its `info`, by tag."""
+    seed: int | None = None
+    """In evaluation: the seed of its reset, unless the env reset itself."""
 
 
 class EpisodeTracker:

@@ -34,9 +34,9 @@ def numeric_info(info: Mapping[Any, Any], prefix: str = INFO) -> dict[str, Array
         name = prefix + quote(str(key), safe="")
         if isinstance(value, Mapping):
             columns |= numeric_info(value, f"{name}/")
-        elif isinstance(value, int | float | np.generic | np.ndarray | list | tuple):
+        elif (is_numpy := isinstance(value, int | float | np.generic | np.ndarray | list | tuple)) or _is_scalar(value):
             try:
-                array = np.asarray(value)
+                array = np.asarray(value if is_numpy else _as_float(value))
             except ValueError:
                 continue
             if array.dtype.kind in _KINDS and 0 < array.size <= _LARGEST_ARRAY:
@@ -70,7 +70,7 @@ class InfoTotals(dict[str, list[float]]):
             elif isinstance(value, Mapping):
                 self.add_info(f"{prefix}{key}/", value)
             elif _is_scalar(value):
-                number = float(value.item() if hasattr(value, "item") else value)
+                number = _as_float(value)
                 self._merge(f"{prefix}{key}", number, 1, number, number)
 
     def add_totals(self, *others: "InfoTotals") -> None:
@@ -102,6 +102,10 @@ def info_of_row(info: Info, row: int) -> dict[Any, Any]:
             elif isinstance(values, np.ndarray) and values.ndim and len(values) > row:
                 own[key] = values[row]
     return own
+
+
+def _as_float(scalar: Any) -> float:
+    return float(scalar.item() if hasattr(scalar, "item") else scalar)
 
 
 def _is_scalar(value: Any) -> bool:

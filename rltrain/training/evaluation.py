@@ -16,7 +16,7 @@ from rltrain.learning.model import Model
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.faults import FaultHandler
 from rltrain.sampler.restore import load_env_states
-from rltrain.training.played import Checksums, Played
+from rltrain.training.played import Checksums, Played, reported
 from rltrain.training.step_limit import StepLimit
 from rltrain.utils.seeding import derive_seed, globals_state, restore_globals, seed_globals
 from rltrain.utils.trees import Array
@@ -159,6 +159,8 @@ class Evaluator:
         """`player` gives the controller for a run's progress."""
         self.envs, self._player, self._quotas, self.limit = envs, player, episode_quotas(episodes, envs.num_envs), limit
         self._is_first, self._has_warned_of_cuts = True, False
+        self.only_seed: int | None = None
+        """If it is set, the figures are those of the episode with this seed."""
 
     def score(
         self, progress: float, pause: Callable[[], bool] = lambda: False, warns_if_unsure: bool = False
@@ -174,6 +176,7 @@ class Evaluator:
                     return None
                 core.faults.episodes_before += int(core.episodes.completed.sum())
                 episodes = sorted(e for e in core.drain_episodes() if e.number < self._quotas[e.env])
+                episodes = reported(episodes, self.only_seed)
             return Played(episodes, core, core.faults.engine_faults - faults_before, checksums)
 
         def play_one() -> None:

@@ -14,6 +14,7 @@ from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.episodes import Episode
 from rltrain.sampler.games.match import outcome_rates
 from rltrain.specs.info import InfoTotals
+from rltrain.utils.errors import SettingError
 from rltrain.utils.trees import leaves
 
 log = logging.getLogger(__name__)
@@ -68,6 +69,7 @@ class Played:
             "episodes": len(episodes),
             "return_mean": means.pop("return"),
             "return_std": float(np.std([episode.score for episode in episodes])),
+            **_each_return(episodes),
             "length_mean": means.pop("length"),
             "episodes_cut": sum(episode.was_cut for episode in episodes),
             "engine_faults": engine_faults,
@@ -106,6 +108,21 @@ def episode_means(episodes: Sequence[Episode], score: str, is_game: bool) -> dic
         inner, outer = (scores, others) if score == "inner" else (others, scores)
         means |= {"return_inner": statistics.fmean(inner), "return_outer": statistics.fmean(outer)}
     return means | (outcome_rates(episodes) if is_game else {})
+
+
+def _each_return(episodes: Sequence[Episode]) -> dict[str, Any]:
+    returns, seeds = [float(episode.score) for episode in episodes], [episode.seed for episode in episodes]
+    tail = {"return_min": min(returns), "return_p05": float(np.percentile(returns, 5))}
+    return tail | {"worst_seed": seeds[returns.index(min(returns))], "returns": returns, "seeds": seeds}
+
+
+def reported(episodes: list[Episode], only_seed: int | None) -> list[Episode]:
+    """All of the episodes, or the one that is being replayed."""
+    if not (chosen := [episode for episode in episodes if only_seed in (None, episode.seed)]):
+        raise SettingError(
+            "--replay", f"no episode had the seed {only_seed}. Add it to the command that reported that seed."
+        )
+    return chosen
 
 
 def _final_info(episodes: Sequence[Episode]) -> dict[str, Any]:

@@ -7,6 +7,10 @@ def typed_values(overrides: Iterable[str]) -> dict[str, str]:
     return {key.lstrip("+~"): value for key, _, value in (override.partition("=") for override in overrides)}
 
 
+def as_typed(values: Mapping[str, str]) -> str:
+    return " ".join(f"{key}={value}" for key, value in values.items())
+
+
 def varying_keys(jobs: Sequence[Mapping[str, str]]) -> list[str]:
     """The seed comes last, so that a list of folders keeps each setting's runs together."""
     keys = dict.fromkeys(key for job in jobs for key in job)

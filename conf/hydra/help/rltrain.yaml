@@ -8,7 +8,7 @@ template: |-
     rltrain -m buffer.per.alpha=0,0.6 seed=0,1,2   sweep
     rltrain resume DIR [trainer.total_steps=2e6]   go on with a run or a sweep
     rltrain report DIR                             rank settings over seeds
-    rltrain eval RUN [--best] [--video F.gif]      score a saved policy
+    rltrain eval RUN [--best] [--html F.html]      score a saved policy
     rltrain export RUN --output F.onnx             one file that acts; or NAME.c, in plain C
     rltrain agent=iql data.source=logs.npz         learn from logs, with no env
     rltrain record RUN --episodes N --output DIR   write a Minari data set
