@@ -80,7 +80,9 @@ trainer:
   _target_: rltrain.TrainerSettings
   # All lengths and periods are in env steps, summed over envs. With total_steps at 0, they are in updates.
   total_steps: 100_000
+  max_time: null
   schedule_steps: null
+  schedule_ends: null
   learning_starts: 1000
   updates_per_step: 1.0
   batch_size: 256

@@ -7,6 +7,7 @@ import yaml
 
 from rltrain.config import CONF
 from rltrain.logs.messages import show_messages
+from rltrain.system import stopwatch
 from rltrain.system.signals import Stopped
 from rltrain.system.terminal import outlive_closed_output
 from rltrain.utils.errors import RltrainError
@@ -22,6 +23,7 @@ _COMMANDS = {
 
 
 def main() -> None:
+    stopwatch.restart()
     outlive_closed_output()
     try:
         _run(sys.argv[1:])

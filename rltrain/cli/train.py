@@ -9,13 +9,13 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 from rltrain.config.arguments import quoted, tidy
-from rltrain.config.composed import overridden
+from rltrain.config.composed import for_resume
 from rltrain.config.hydra_app import run_hydra
 from rltrain.run.job import run_job, run_single
 from rltrain.storage.folder import RunFolder
 from rltrain.storage.manifest import Job, Manifest
 from rltrain.sweeps.supervisor import ResumedSweep, Supervisor
-from rltrain.utils.errors import RltrainError
+from rltrain.utils.errors import RltrainError, SettingError
 from rltrain.utils.overrides import typed_values
 
 
@@ -28,9 +28,12 @@ def resume(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("rltrain resume", description="Continues a run or a sweep from its folder alone.")
     parser.add_argument("folder", metavar="DIR")
     parser.add_argument("overrides", nargs="*", default=[], help="such as trainer.total_steps=2e6 or sampler=processes")
-    options = parser.parse_args(arguments)
+    parser.add_argument("--finish", action="store_true", help="wind a stopped run down now, and evaluate it")
+    options = parser.parse_intermixed_args(arguments)
     manifest, overrides = Manifest(Path(options.folder).expanduser().absolute()), options.overrides
     sweep_dir = f"hydra.sweep.dir={quoted(str(manifest.folder))}"
+    if options.finish and manifest.file.exists():
+        raise SettingError("--finish", f"takes one run. Name a job's folder inside {options.folder}.")
     if manifest.search:
         train(_with_overrides(manifest.search, [*overrides, sweep_dir]))
     elif manifest.file.exists():
@@ -38,7 +41,7 @@ def resume(arguments: list[str]) -> None:
         _run(tidy(["-m", sweep_dir, *launcher]), "sweeper", ResumedSweep, overrides)
     else:
         folder, command = RunFolder.of_run(options.folder), ["rltrain", "resume", *arguments]
-        run_job(folder.path, lambda: Job(overridden(folder.config(), overrides), command))
+        run_job(folder.path, lambda: Job(for_resume(folder.config(), overrides), command), finishes=options.finish)
 
 
 def _with_overrides(command: list[str], overrides: list[str]) -> list[str]:

@@ -14,6 +14,7 @@ _OFFLINE_BUDGET = "data.updates, offline"
 _FREE = (
     *("logger", "tag", "tags", "env.eval_kwargs", "data.source", _OFFLINE_BUDGET, *DEVICE_KEYS),
     *("trainer.total_steps", "trainer.stop_at_return", "trainer.log_every", "trainer.checkpoint_every"),
+    *("trainer.max_time", "trainer.schedule_ends"),
     *(f"trainer.eval_{name}" for name in ("every", "episodes", "envs", "max_steps", "stochastic", "video")),
     *(f"sampler.{name}" for name in ("mode", "num_workers", "env_timeout_seconds", "max_restarts", "max_fault_rate")),
     *(f"sampler.{name}" for name in ("address", "cpus_per_actor", "rounds_ahead", "weights_every_updates")),
@@ -52,7 +53,9 @@ def buffer_option(buffer: Mapping[str, Any]) -> str:
     return "lap" if buffer.get("min_priority") else "per" if buffer.get("per") else "uniform"
 
 
-def check_same_run(saved: dict[str, Any], config: dict[str, Any], step: int, folder: Path) -> None:
+def check_same_run(
+    saved: dict[str, Any], config: dict[str, Any], step: int, folder: Path, was_extended: bool = False
+) -> None:
     """Refuses to resume the run in `folder`, which has reached `step`, with settings that would make it another run."""
     before, after = flat_settings(saved), flat_settings(config)
     if len({before.get("data.hash"), after.get("data.hash")} - {None}) > 1:
@@ -64,11 +67,15 @@ def check_same_run(saved: dict[str, Any], config: dict[str, Any], step: int, fol
         # Evaluating in the training envs cuts their episodes, and so changes what is learned.
         keys.append("trainer.eval_envs")
     was, now = Budget.stored(saved), Budget.stored(config)
+    if config["trainer"]["schedule_steps"] == was.schedule_length:
+        # Naming the length that the schedules have had keeps them from stretching with the budget.
+        keys = [key for key in keys if key != "trainer.schedule_steps"]
     if was.is_offline != now.is_offline:
         keys = [*(key for key in keys if key != "data.updates"), "trainer.total_steps"]
     changes = [f"{key}: {before.get(key, '(not set)')} -> {after.get(key, '(not set)')}" for key in keys]
-    if was.is_offline == now.is_offline and now.length < was.shortest(step):
-        changes.append(f"{was.key}: {was.length} -> {now.length} (it must be at least {was.shortest(step)})")
+    least = was.shortest(step, was_extended or now.schedule_ends not in ((), was.schedule_ends))
+    if was.is_offline == now.is_offline and now.rule == "fixed" and now.length < least:
+        changes.append(f"{was.key}: {was.settings[was.key]} -> {now.length} (it must be at least {least})")
     if changes:
         raise RltrainError(
             f"{folder} holds a run with other settings. Undo these changes, go on as it was with rltrain resume, or train "
@@ -89,7 +96,7 @@ def flat_settings(config: dict[str, Any]) -> dict[str, Any]:
     """For comparing. NaN becomes text, so that it equals itself. Null counts as not set, except in an env's kwargs."""
     flat = {key: "nan" if value != value else value for key, value in _flattened(OPTIONAL_ARGUMENTS | config).items()}
     if Budget.stored(config).is_offline:
-        flat[_OFFLINE_BUDGET] = flat.pop("data.updates")
+        flat[_OFFLINE_BUDGET] = flat.pop("data.updates", None)
     return flat | {
         f"env.kwargs.{k}": "null" for k, value in (config["env"].get("kwargs") or {}).items() if value is None
     }
@@ -102,4 +109,5 @@ def is_free(key: str) -> bool:
 
 def goal_of(config: dict[str, Any]) -> dict[str, Any]:
     goal = {key: config["trainer"][key] for key in ("total_steps", "stop_at_return")}
-    return goal if goal["total_steps"] else goal | {"data_updates": config["data"]["updates"]}
+    goal["max_seconds"] = Budget.stored(config).max_seconds
+    return goal if goal["total_steps"] != 0 else goal | {"data_updates": config["data"]["updates"]}

@@ -12,10 +12,12 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rltrain.config import CONF
 from rltrain.config.arguments import HYDRA_ERRORS, explain
-from rltrain.config.schema import SECTIONS
+from rltrain.config.schema import BUDGET_KEYS, SECTIONS
 from rltrain.config.secrets import escaped, is_reference, resolved
 from rltrain.storage.migrations.configs import migrate_composed
+from rltrain.utils.budget import Budget
 from rltrain.utils.errors import SettingError, suggest
+from rltrain.utils.overrides import typed_values
 from rltrain.utils.trees import map_text, walk
 from rltrain.utils.users_code import hash_of, shown_name
 
@@ -36,6 +38,11 @@ def plain_config(composed: DictConfig) -> dict[str, Any]:
 def checked_config(composed: DictConfig, context: HydraConf, typed: Collection[str]) -> dict[str, Any]:
     config = plain_config(composed)
     _check_choices(config, context, typed)
+    trainer = config.get("trainer")
+    # A time that is given alone is the whole budget, in place of the default's or a preset's steps.
+    is_timed = isinstance(trainer, dict) and trainer.get("max_time") is not None and trainer.get("total_steps")
+    if is_timed and not chosen_keys(context, typed)("trainer.total_steps"):
+        config["trainer"]["total_steps"] = None
     if (name := tuned_name(context)) and not any(key.startswith("buffer.per") for key in typed):
         tuned = OmegaConf.select(OmegaConf.load(_tuned_options(context)[name]), "buffer.per")
         # If the section has nothing but the tuned file's keys, they were merged into a buffer that has no priorities.
@@ -118,6 +125,18 @@ def overridden(saved: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
         return resolved(config)
     except HYDRA_ERRORS as error:
         raise explain(error, overrides) from None
+
+
+def for_resume(saved: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
+    """A length or a time that is given alone replaces the whole budget, as it would in a new run."""
+    typed, length = typed_values(overrides), Budget.stored(saved).key
+    config = overridden(saved, overrides)
+    if length in typed and "trainer.max_time" not in typed:
+        config["trainer"]["max_time"] = None
+    elif "trainer.max_time" in typed and length not in typed and config["trainer"].get("max_time") is not None:
+        section, name = length.split(".")
+        config[section][name] = None
+    return config | {"derived": [key for key in config.get("derived", ()) if key not in typed.keys() & BUDGET_KEYS]}
 
 
 def _switch_group(config: Any, group: str, option: Any) -> None:

@@ -249,7 +249,9 @@ def _data(config: Config, typed_keys: Collection[str]) -> DataSettings:
         raise SettingError(
             "data.source", f"{path} has changed since this run began. Put the old data back, or start a new run."
         )
-    updates = _OFFLINE_UPDATES if config.is_offline or agent.suits_offline else 0
+    updates: int | None = _OFFLINE_UPDATES if config.is_offline or agent.suits_offline else 0
+    if config.is_offline and config.budget.rule == "time":
+        updates = None
     return replace(data, source=str(path), hash=found, updates=updates if data.updates is None else data.updates)
 
 

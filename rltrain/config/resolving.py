@@ -2,11 +2,13 @@
 
 import contextlib
 import logging
+import math
 from typing import Any
 
 from rltrain.config.conflicts import HINDSIGHT, HISTORY, conflicts_in, refuse_conflicts
 from rltrain.config.parsing import BUILT_IN_AGENTS
-from rltrain.config.schema import AUTO, REMOVED, Config
+from rltrain.config.schema import AUTO, BUDGET_KEYS, REMOVED, Config
+from rltrain.replay.buffer import ReplayBuffer
 from rltrain.specs.spaces import EnvSpec
 from rltrain.utils.errors import SettingError
 from rltrain.utils.trees import descend
@@ -14,7 +16,7 @@ from rltrain.utils.trees import descend
 log = logging.getLogger(__name__)
 
 # With about this many updates, compiling saves a run more time than it takes with an empty cache.
-_UPDATES_WORTH_COMPILING = 3000
+_UPDATES_WORTH_COMPILING, _SECONDS_WORTH_COMPILING = 3000, 60
 _GAME_DEFAULTS = {"opponent": "self", "eval_opponent": "random", "timeout_reward": -1.0}
 
 
@@ -28,7 +30,12 @@ def resolve(
     """
     if spec:
         _check_fits_env(requested, spec)
-    config = _with_lengths(_with_auto_values(requested, spec, saved), saved)
+    config = _with_saved_schedules(requested, saved) if saved else requested
+    if config.budget.schedule_ends and not config.budget.is_known:
+        raise SettingError("trainer.schedule_ends", "needs a number of steps as the budget, and no trainer.max_time.")
+    config = _with_lengths(_with_auto_values(config, spec, saved), saved)
+    if saved and config.budget.differs_from(saved.budget):
+        config = _for_new_budget(config, spec, saved)
     conflicts = (f"it {error.problem}" for error in conflicts_in(config, spec) if error.key == HINDSIGHT.key)
     if spec and config.buffer.hindsight and (problem := next(conflicts, goal_problem)):
         if not (saved or HINDSIGHT.key in config.derived):
@@ -58,13 +65,17 @@ def _with_history(config: Config, spec: EnvSpec | None, saved: Config | None) ->
 
 def _with_auto_values(config: Config, spec: EnvSpec | None, saved: Config | None) -> Config:
     agent, stored = config.agent.cls, config.to_dict()
-    keys = [key for key in agent.auto_keys if _value_at(stored, key) == AUTO]
+    keys = [key for key in agent.auto_keys if value_at(stored, key) == AUTO]
     if saved:
         # A key that the saved run lacks is removed, since that run used the class's default.
         earlier = saved.to_dict()
-        values = {key: _value_at(earlier, key) for key in keys}
+        values = {key: value_at(earlier, key) for key in keys}
     else:
-        chosen = agent.auto_settings(spec, config.budget.schedule_length, bool(config.data.source))
+        budget, has_data = config.budget, bool(config.data.source)
+        chosen = agent.auto_settings(spec, budget.nominal_length, has_data)
+        if budget.rule != "fixed" and "buffer.capacity" in keys:
+            # Memory is taken only as replay fills, so it may as well suit the longest run.
+            chosen["buffer.capacity"] = agent.auto_settings(spec, budget.length, has_data)["buffer.capacity"]
         values = {key: chosen[key] for key in keys}
     if config.device == AUTO:
         values["device"] = "cpu"
@@ -72,27 +83,47 @@ def _with_auto_values(config: Config, spec: EnvSpec | None, saved: Config | None
 
 
 def _with_lengths(config: Config, saved: Config | None) -> Config:
-    """The settings that follow from the budget. A resumed run keeps its own, even if its budget has grown."""
-    trainer, schedule_steps = config.trainer, config.budget.schedule_length
+    """The settings that follow from the budget whatever the agent is. A resumed run keeps its own."""
+    trainer, budget = config.trainer, config.budget
 
     def updates_by(steps: int) -> int:
         return steps if config.is_offline else (config.data.updates or 0) + trainer.replay_updates_by(steps)
 
-    steps = max(config.budget.length, schedule_steps)
+    steps = budget.length if budget.schedule_ends else max(budget.length, budget.nominal_length)
     updates = steps * config.buffer.get("epochs", 0) // trainer.batch_size or updates_by(steps)
+    has_time = (budget.max_seconds or math.inf) >= _SECONDS_WORTH_COMPILING
     rules = {
-        "trainer.schedule_steps": (None, schedule_steps),
-        "trainer.compile": (AUTO, updates >= _UPDATES_WORTH_COMPILING),
-        "buffer.per.n_opts_final": (None, max(1, updates_by(schedule_steps))),
+        "trainer.compile": has_time and updates >= _UPDATES_WORTH_COMPILING,
+        "buffer.per.n_opts_final": max(1, updates_by(budget.nominal_length)),
     }
     stored, earlier = config.to_dict(), saved.to_dict() if saved else {}
-    return config.updated(
-        {
-            key: _value_at(earlier, key, value)
-            for key, (unset, value) in rules.items()
-            if _value_at(stored, key) == unset
-        }
-    )
+    values = {
+        key: value_at(earlier, key, value) for key, value in rules.items() if value_at(stored, key) == BUDGET_KEYS[key]
+    }
+    return config.updated(values | {"derived": sorted({*config.derived, *values})})
+
+
+def _with_saved_schedules(config: Config, saved: Config) -> Config:
+    """The ends that were planned for one budget do not hold for another."""
+    steps, ends = config.trainer.schedule_steps or saved.trainer.schedule_steps, config.trainer.schedule_ends
+    if ends == saved.trainer.schedule_ends and config.budget.settings != saved.budget.settings:
+        ends = None
+    return config.updated({"trainer.schedule_steps": steps, "trainer.schedule_ends": ends})
+
+
+def _for_new_budget(config: Config, spec: EnvSpec | None, saved: Config) -> Config:
+    """Gives a resumed run the settings of a new run with its budget. With no `spec`, or to wind down, it keeps its own."""
+    keys, earlier = [key for key in BUDGET_KEYS if key in config.derived], saved.to_dict()
+    kept = config.updated({key: value_at(earlier, key) for key in keys})
+    if not spec or config.budget.schedule_ends:
+        return kept
+    fresh = _with_lengths(_with_auto_values(config.updated({key: BUDGET_KEYS[key] for key in keys}), spec, None), None)
+    fresh = fresh.updated({"trainer.compile": kept.trainer.compile or fresh.trainer.compile})
+    if "buffer.capacity" not in keys:
+        return fresh
+    # A class that saves its state in its own way may keep anything by slot, and so cannot be moved to a larger ring.
+    can_grow = getattr(config.buffer.cls, "load_state_dict", None) is ReplayBuffer.load_state_dict
+    return fresh.updated({"buffer.capacity": max(kept.buffer.get("capacity"), can_grow * fresh.buffer.get("capacity"))})
 
 
 def _check_fits_env(config: Config, spec: EnvSpec) -> None:
@@ -111,7 +142,7 @@ def _check_fits_env(config: Config, spec: EnvSpec) -> None:
             raise SettingError(f"trainer.{key}", "is unused, since this env is not a two-player game.")
 
 
-def _value_at(stored: Any, key: str, default: Any = REMOVED) -> Any:
+def value_at(stored: Any, key: str, default: Any = REMOVED) -> Any:
     with contextlib.suppress(KeyError, TypeError):
         return descend(stored, tuple(key.split(".")))
     return default

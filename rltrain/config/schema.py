@@ -30,6 +30,14 @@ REMOVED: Any = object()
 EXPLORATION_KEYS = ("epsilon", "exploration_noise")
 """The agent's hyperparameters that `sampler.exploration_spread` applies to."""
 DEVICE_KEYS = ("device", "trainer.tf32", "trainer.overlap", "trainer.replay_on")
+BUDGET_KEYS: dict[str, Any] = {
+    "trainer.learning_starts": AUTO,
+    "trainer.updates_per_step": AUTO,
+    "trainer.compile": AUTO,
+    "buffer.capacity": AUTO,
+    "buffer.per.n_opts_final": None,
+}
+"""The keys that follow from the budget where they have these values. A new budget derives them again."""
 OPTIONAL_ARGUMENTS: dict[str, Any] = {
     "env.eval_kwargs": {},
     "env.index_kwarg": None,
@@ -50,8 +58,11 @@ class TrainerSettings:
     """Lengths and periods are in env steps, summed over envs. With `total_steps` at 0, they are in updates."""
 
     _target_: str
-    total_steps: Annotated[int, Range(0, 1e12)]
+    total_steps: Annotated[int, Range(0, 1e12)] | Literal["auto"] | None
+    max_time: Any = None
+    """Text such as `30m`, or null. `Budget` reads it."""
     schedule_steps: Count | None
+    schedule_ends: str | None = None
     learning_starts: Natural | None
     updates_per_step: Annotated[float, Range(0, 10_000, excludes_low=True)] | None
     batch_size: Annotated[int, Range(1, 1e7)]
@@ -80,9 +91,10 @@ class TrainerSettings:
         """Whether evaluation has envs of its own. If not, it borrows those of training, or is off."""
         return bool(self.eval_envs and self.eval_episodes)
 
-    def replay_updates_by(self, env_steps: int) -> int:
+    def replay_updates_by(self, env_steps: int, learning_starts: int | None = None) -> int:
+        starts = self.learning_starts or 0 if learning_starts is None else learning_starts
         # Without the 1e-9, a product that float arithmetic puts just below a whole number would lose an update.
-        return int(max(0, env_steps - (self.learning_starts or 0)) * (self.updates_per_step or 0) + 1e-9)
+        return int(max(0, env_steps - starts) * (self.updates_per_step or 0) + 1e-9)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -194,6 +206,10 @@ class Config:
     derived: tuple[str, ...]
     """The keys that were requested as `auto`, and whose values rltrain chose."""
 
+    def __post_init__(self) -> None:
+        if self.budget.rule == "fixed" and self.trainer.total_steps is None:
+            raise SettingError("trainer.total_steps", "must be a number or auto, unless trainer.max_time is set.")
+
     @classmethod
     def from_dict(cls, raw: Mapping[str, Any]) -> Self:
         """Checks the fixed sections. A component's arguments are left to `parse`, since that imports its class."""
@@ -244,12 +260,11 @@ class Config:
 
     @property
     def is_offline(self) -> bool:
-        return not self.trainer.total_steps
+        return self.trainer.total_steps == 0
 
     @property
     def budget(self) -> Budget:
-        trainer = self.trainer
-        return Budget.of(trainer.total_steps, self.data.updates, trainer.schedule_steps, trainer.stop_at_return)
+        return Budget.of(vars(self.trainer), self.data.updates, self.sampler.num_envs * self.sampler.steps_per_collect)
 
     @property
     def on_ray(self) -> bool:

@@ -2,6 +2,7 @@
 
 import datetime
 import logging
+import math
 import sys
 import time
 from collections.abc import Mapping
@@ -37,9 +38,16 @@ class ProgressDisplay:
             self._bar.stop()
 
     def show(
-        self, step: int, total: float, unit: str, scores: Mapping[str, float | None], is_evaluation: bool = False
+        self,
+        step: int,
+        total: float | None,
+        unit: str,
+        scores: Mapping[str, float | None],
+        is_evaluation: bool = False,
+        most_seconds: float = math.inf,
+        outlook: str | None = None,
     ) -> None:
-        """A new `unit` begins a new count."""
+        """A new `unit` begins a new count. `total` is `None` while the end is open, and `most_seconds` is the time left."""
         now = time.monotonic()
         if unit != self._unit:
             self._unit, self._start_step, self._has_moved = unit, step, False
@@ -47,11 +55,11 @@ class ProgressDisplay:
         if step > self._start_step and not self._has_moved:
             # The first round may have waited for workers to start.
             self._start_step, self._started, self._has_moved, speed = step, now, True, 0
-        parts = [f"{step:,}/{total:,.0f}"]
+        parts = [f"{step:,}" if total is None else f"{step:,}/{total:,.0f}"]
         parts += [f"{name} {significant(score)}" for name, score in scores.items() if score is not None]
-        if speed:
-            left = datetime.timedelta(seconds=round(max(0, total - step) / speed))
-            parts += [f"{speed:,.0f} {unit}/s", f"{left} left"]
+        parts += filter(None, [f"{speed:,.0f} {unit}/s" if speed else None, outlook])
+        if (seconds := min(most_seconds, (total - step) / speed if total and speed else math.inf)) < math.inf:
+            parts.append(f"{datetime.timedelta(seconds=round(max(0, seconds)))} left")
         if self._bar:
             self._bar.update(self._task, total=total, completed=step, description="  ".join(parts), refresh=True)
         elif now - self._last_line >= _LINE_SECONDS:

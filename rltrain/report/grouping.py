@@ -10,6 +10,7 @@ import numpy as np
 from rltrain.config.comparing import INCIDENTAL
 from rltrain.report.runs import Found, Run, as_text
 from rltrain.storage.task import OPPONENT, SAMPLE_KEYS
+from rltrain.utils.budget import OPEN_STEPS
 from rltrain.utils.users_code import short_hash
 
 T = TypeVar("T")
@@ -18,13 +19,14 @@ T = TypeVar("T")
 _TASK = (
     "env.id", "env._target_", "env.kwargs.", "env.wrappers", "env.max_episode_steps", "trainer.total_steps",
     "trainer.stop_at_return", "trainer.eval_opponent", "trainer.eval_max_steps", "env.eval_kwargs.", "env.score",
-    "trainer.eval_stochastic",
+    "trainer.eval_stochastic", "trainer.max_time",
 )  # fmt: skip
 # Each choice of these brings its own keys and defaults, so other keys are compared only where these are equal.
 _FAMILY = ("env.id", "agent", "buffer", "optimizer", "network._target_")
 _NAMED_DIFFERENCES = {
     "preset": "their presets",
     "trainer.total_steps": "their budgets",
+    "trainer.max_time": "their time limits",
     "code": "your own code",
     "version": "rltrain's version",
 }
@@ -174,8 +176,10 @@ def _relevant(settings: dict[str, Any], swept: Collection[str]) -> dict[str, Any
 
 def _implied(settings: dict[str, Any]) -> dict[str, int]:
     """The lengths that schedules get when they are left null."""
-    steps, data_updates = settings.get("trainer.total_steps"), settings.get("data.updates", 0)
-    pace = [settings.get(f"trainer.{name}", 0) for name in ("schedule_steps", "learning_starts", "updates_per_step")]
+    steps, data_updates = settings.get("trainer.total_steps", "auto"), settings.get("data.updates", 0)
+    steps = OPEN_STEPS if steps == "auto" else steps
+    pace = [settings.get("trainer.schedule_steps", steps)]
+    pace += [settings.get(f"trainer.{name}", 0) for name in ("learning_starts", "updates_per_step")]
     updates = data_updates + (int((pace[0] - pace[1]) * pace[2] + 1e-9) if steps and "auto" not in pace else 0)
     return {"trainer.schedule_steps": steps or data_updates, "buffer.per.n_opts_final": max(1, updates)}
 

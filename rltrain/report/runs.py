@@ -35,7 +35,7 @@ class Run:
 
     def conditions(self) -> dict[str, Any]:
         """What runs must share to be ranked together: their evaluation, their budget, and whether they were pretrained."""
-        budget = {self.budget.key: self.budget.length, "trainer.stop_at_return": self.budget.target_return}
+        budget = self.budget.settings | {"trainer.stop_at_return": self.budget.target_return}
         flags = "trainer.init_from" in self.settings, self.settings.get("trainer.eval_episodes") == 0
         return self.evaluation | budget | dict(zip(("is_pretrained", "is_unevaluated"), flags, strict=True))
 
@@ -154,7 +154,9 @@ def _summary_from_checkpoint(folder: RunFolder) -> dict[str, Any]:
     saved = folder.checkpoints.load_latest(["policy", "record", "config"])
     policy, record, best = saved["policy"], saved["record"], folder.checkpoints.best_policy() or {}
     score = policy["eval_return"]
-    has_ended = score is not None and Budget.stored(saved["config"]).is_met(clock_of(policy)[0], score)
+    budget = Budget.stored(saved["config"])
+    is_at_end = clock_of(policy)[0] >= budget.length or (not budget.is_known and policy["progress"] == 1)
+    has_ended = score is not None and (is_at_end or budget.has_reached_target(score))
     summary = {"status": "finished" if has_ended else "interrupted", "best_eval_return": best.get("eval_return")}
     return dict(record | record["eval_rates"] | policy | summary, weights_sha256=str(folder.path))
 

@@ -13,11 +13,18 @@ from rltrain.run.model import compile_mode
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.games.match import describe_rates, rates_among
 from rltrain.storage.folder import describe_score
-from rltrain.utils.budget import clock_of, length_of
+from rltrain.utils.budget import length_of
 
 log = logging.getLogger(__name__)
 
 _SOURCES = {"per": "prioritized replay", "lap": "LAP replay", "uniform": "uniform replay", "rollout": "rollouts"}
+_REASONS = {
+    "steps": "",
+    "return": " early (trainer.stop_at_return=null would go on)",
+    "time": " within trainer.max_time",
+    "plateau": ", since the score had stopped improving",
+    "ceiling": " at the ceiling of trainer.total_steps=auto",
+}
 
 
 def announce(config: Config, core: DirectSamplerCore | None, tuned: str | None, path: str) -> None:
@@ -43,16 +50,16 @@ def announce(config: Config, core: DirectSamplerCore | None, tuned: str | None, 
         log.debug("This machine's GPU stays idle. device=cuda would use it, on a path that is still untested.")
     progress = config.agent.cls.progress_when_extended
     lr_fraction = 1 - progress + progress * config.agent.get("final_lr_fraction", 1)
-    if budget.is_extended and lr_fraction < 0.1:
+    if budget.outlasts_schedules and lr_fraction < 0.1:
         log.warning(
-            "After step %s the learning rate stays at %g of agent.lr. For new schedules, use trainer.init_from.",
+            "After step %s the learning rate stays at %g of agent.lr. It decays over trainer.schedule_steps.",
             f"{budget.schedule_length:,}", lr_fraction,
         )  # fmt: skip
-    if trainer.updates_per_step and not data_updates and not trainer.replay_updates_by(trainer.total_steps):
+    if trainer.updates_per_step and not data_updates and not trainer.replay_updates_by(budget.length):
         log.warning(
             "trainer.total_steps (%d) leaves no update after trainer.learning_starts (%d), "
             "so the run ends in warm-up and learns nothing.",
-            trainer.total_steps, trainer.learning_starts,
+            budget.length, trainer.learning_starts,
         )  # fmt: skip
 
 
@@ -66,12 +73,14 @@ def _announce_env(config: Config, core: DirectSamplerCore) -> None:
 
 
 def conclude(config: Config, summary: dict[str, Any], path: str) -> None:
-    early = " early (trainer.stop_at_return=null would go on)" if clock_of(summary)[0] < config.budget.length else ""
     log.info(
         "Finished%s: %s, after %s and %.1f s of training.",
-        early, describe_score(summary, config.trainer.eval_episodes), length_of(summary),
+        _REASONS[summary["stop_reason"]], describe_score(summary, config.trainer.eval_episodes), length_of(summary),
         summary["train_seconds"],
     )  # fmt: skip
+    if overrides := summary["repeat_overrides"]:
+        is_exact = summary["resume_exact"] and not (config.on_ray or config.uses_gpu)
+        log.info("To repeat it %s, add: %s", "bit for bit" if is_exact else "in steps", " ".join(overrides))
     if "success_rate" in summary:
         log.info("Success rate: %.1f%%.", 100 * summary["success_rate"])
     if rates := rates_among(summary):

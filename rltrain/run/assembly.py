@@ -36,12 +36,14 @@ from rltrain.run.envs import (
 from rltrain.run.history import take_over
 from rltrain.run.initial_weights import initial_policy, load_initial_weights, warn_of_other_settings
 from rltrain.run.model import build_executor, check_device, check_sizes, new_model
+from rltrain.run.new_budget import move_to_budget
 from rltrain.run.replay import build_buffer, holds_out, load_data, open_data, spec_from
 from rltrain.run.task import VARIABLE
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.direct import DirectSampler
 from rltrain.specs.spaces import EnvSpec
 from rltrain.storage.folder import RunFolder, config_file_text
+from rltrain.training.deadline import Deadline
 from rltrain.training.diagnosis import Diagnosis
 from rltrain.training.evaluation import BorrowedEnvs, Evaluator, FreshEnvs, ModelPlayer, own_randomness
 from rltrain.training.held_out import HeldOutScorer
@@ -152,6 +154,7 @@ def build_trainer(
     record = Record(executor.ready(), model.agent.revision, code | variables)
     rounds.tests_for_hidden_state = "network.history" in config.derived and not config.network.history
     if checkpoint:
+        move_to_budget(config, checkpoint, record.execution)
         record = _restore(rounds, checkpoint, record)
     if earlier:
         take_over(rounds, earlier.rounds)
@@ -167,7 +170,9 @@ def build_trainer(
     if settings.eval_video:
         with own_randomness(config.seed):
             camera = build_camera(config, model, executor, cleanup, config.seed, "trainer.eval_video")
-    return Trainer(rounds, scorer, folder, loggers, record, config.to_dict(), run.description, camera)
+    episode_limit = settings.eval_max_steps or config.env.max_episode_steps or (run.core and run.core.traits.time_limit)
+    deadline = Deadline(rounds, config, episode_limit or None) if config.budget.max_seconds else None
+    return Trainer(rounds, scorer, folder, loggers, record, config.to_dict(), run.description, camera, deadline)
 
 
 def _open(

@@ -226,7 +226,7 @@ def open_evaluation_envs(
     plan = EvaluationPlan(config, trainer.eval_episodes, config.seed, spec)
     if trainer.eval_envs:
         return plan.in_lockstep(cleanup)
-    return BorrowedEnvs(training, plan.seat_opponent, trainer.eval_max_steps or ENDLESS_STEPS, trainer.total_steps)
+    return BorrowedEnvs(training, plan.seat_opponent, trainer.eval_max_steps or ENDLESS_STEPS, not config.is_offline)
 
 
 def build_camera(

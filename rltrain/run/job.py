@@ -20,9 +20,10 @@ from rltrain.run.task import TaskWatch
 from rltrain.storage.folder import RunFolder, describe_score, score_of, shown_path
 from rltrain.storage.manifest import Job
 from rltrain.storage.task import listing
+from rltrain.system import stopwatch
 from rltrain.system.signals import Stopped, StopRequest
 from rltrain.utils.budget import clock_of, position_of
-from rltrain.utils.errors import CheckpointError, EnvError, RltrainError, SettingError, describe
+from rltrain.utils.errors import CheckpointError, EnvError, OutOfTimeError, RltrainError, SettingError, describe
 from rltrain.utils.imports import load_libraries, search_current_folder
 from rltrain.utils.overrides import typed_values
 
@@ -62,11 +63,14 @@ def run_single(composed: DictConfig, arguments: Sequence[str], caller: Caller = 
     return run_job(path, get_job, caller)
 
 
-def run_job(path: Path, get_job: Callable[[], Job], caller: Caller = "command") -> float:
+def run_job(path: Path, get_job: Callable[[], Job], caller: Caller = "command", finishes: bool = False) -> float:
     """Trains in `path` and returns the final score. Raises `Stopped`, or `JobFailedError` from the cause.
 
-    `get_job` is called with the folder locked, so that its errors and warnings are handled like the run's own.
+    `get_job` is called with the folder locked, so that its errors and warnings are handled like the run's own. A run
+    that `finishes` winds down at once.
     """
+    if caller == "sweep":
+        stopwatch.restart()
     # A launcher may call this in a process of its own.
     search_current_folder()
     show_messages()
@@ -74,7 +78,7 @@ def run_job(path: Path, get_job: Callable[[], Job], caller: Caller = "command") 
     with runner.stop.listening(), runner.log, contextlib.ExitStack() as held:
         try:
             held.enter_context(runner.folder)
-            return runner.run(get_job)
+            return runner.run(get_job, finishes)
         except Stopped:
             runner.record_stop()
             raise
@@ -96,7 +100,7 @@ class _Runner:
         self._stage: Literal["waiting", "locked", "running", "finished"] = "waiting"
         self._trainer: Trainer | None = None
 
-    def run(self, get_job: Callable[[], Job]) -> float:
+    def run(self, get_job: Callable[[], Job], finishes: bool) -> float:
         self._stage, folder, in_sweep = "locked", self.folder, self._caller == "sweep"
         job = get_job()
         # These imports take seconds, which a stop must be able to cut short.
@@ -104,6 +108,7 @@ class _Runner:
         from rltrain.config.parsing import parse
         from rltrain.run.announcements import announce, conclude
         from rltrain.run.assembly import build_trainer, prepare, with_history
+        from rltrain.run.new_budget import count_earlier_time, finishing, repeating_overrides
 
         typed = typed_values(job.overrides)
         # A sweep has checked the typed keys already, and warned of any that have no effect.
@@ -113,6 +118,10 @@ class _Runner:
         watch = TaskWatch(requested, folder.task(checkpoint) if saved else None, in_script=self._caller == "script")
         if saved and self._is_finished(requested, saved, checkpoint, watch):
             return score_of(folder.summary())
+        if finishes:
+            requested = finishing(requested, checkpoint)
+        if checkpoint:
+            count_earlier_time(requested, checkpoint)
         if checkpoint and watch.env_edits:
             checkpoint["inexact"].append(f"{listing(watch.env_edits)} since the run was saved")
 
@@ -144,14 +153,19 @@ class _Runner:
                 run = with_history(run, finding)
                 trainer = build_trainer(run, folder, None, cleanup, {}, code, earlier=trainer)
                 folder.write_config(run.config.to_dict())
-                # A best policy from the warm-up is untrained, and does not fit the new model.
+                # The best policy so far does not fit the new model. One from a first warm-up is untrained.
+                if trainer.rounds.updates and folder.checkpoints.best.exists():
+                    log.info("The best policy so far is kept as %s.", shown_path(folder.checkpoints.set_best_aside()))
                 folder.checkpoints.best.unlink(missing_ok=True)
                 trainer.set_task(watch)
                 self._trainer = trainer
                 trainer.train(self.stop)
             if not trainer.is_finished:
+                if trainer.deadline and not self.stop.is_set():
+                    raise trainer.deadline.failure(self._shown_path)
                 raise Stopped(self.stop.signal)
             summary = trainer.summary()
+            summary["repeat_overrides"] = repeating_overrides(run.config, trainer.rounds)
             folder.write_summary("finished", **summary, **goal_of(run.config.to_dict()))
         self._stage = "finished"
         conclude(run.config, summary, self._shown_path)
@@ -179,7 +193,8 @@ class _Runner:
         log.error("%s", message)
         with contextlib.suppress(OSError):
             if self._stage == "running":
-                self.folder.write_summary("failed", **self._trainer.summary() if self._trainer else {}, error=cause)
+                status = "interrupted" if isinstance(error, OutOfTimeError) else "failed"
+                self.folder.write_summary(status, **self._trainer.summary() if self._trainer else {}, error=cause)
             elif is_fresh:
                 self.folder.remove_if_unused()
 
@@ -193,7 +208,7 @@ class _Runner:
         summary = self.folder.summary()
         warn_of_changed_variables(config, summary.get("provenance", {}))
         step, _ = clock_of(checkpoint["policy"] if checkpoint else summary)
-        check_same_run(saved, config, step, self.folder.path)
+        check_same_run(saved, config, step, self.folder.path, summary.get("budget_changed_at") is not None)
         if self.folder.has_finished(goal_of(config)) and clock_of(summary)[0] == step:
             # A script goes on to use the policy, so for it a warning about the agent's code would not be enough.
             agent_edits = edited_files(config | {"env": None}, summary) if self._caller == "script" else []

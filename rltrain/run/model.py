@@ -64,7 +64,7 @@ def check_sizes(config: Config, model: Model) -> None:
     transition = 2 * (space_bytes(spec.observation_space) + mask_size) + space_bytes(spec.agent_action_space) + 32
     steps = config.sampler.steps_per_collect * config.sampler.num_envs
     if not model.agent.is_on_policy:
-        steps = min(steps, trainer.total_steps)
+        steps = min(steps, config.budget.length)
     per_step = _COPIES_OF_A_ROUND * transition + 16 * buffer.get("epochs", 0)
     check_memory("sampler.steps_per_collect", f"a round of {steps:,} steps", steps * per_step)
     units = sum(array.size for path, array in walk(model.arrays(optimizers=False)) if str(path[-1]).endswith("bias"))

@@ -18,6 +18,7 @@ from rltrain.config.hydra_app import run_hydra
 from rltrain.inspection.script import bound_values
 from rltrain.run.job import JobFailedError, run_single
 from rltrain.storage.folder import RunFolder
+from rltrain.system import stopwatch
 from rltrain.system.signals import SIGNAL, Stopped
 from rltrain.utils.errors import RltrainError, SettingError
 from rltrain.utils.imports import LIVE_OBJECTS, LIVE_PREFIX, search_current_folder
@@ -43,6 +44,7 @@ def train(*overrides: str, env: str | Callable[..., Any] | None = None, run_dir:
     """
     if not all(isinstance(word, str) for word in overrides):
         raise RltrainError('Each override is text of its own, as in rltrain.train("agent=ppo", "seed=1", env=MyEnv).')
+    stopwatch.restart()
     folders = []
 
     def task(composed: DictConfig) -> float:

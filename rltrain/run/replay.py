@@ -193,7 +193,7 @@ def load_data(
     log.debug("Data: %s transitions in %s episodes%s.", f"{loaded:,}", f"{len(data.lengths):,}", aside)
     if (share := config.data.share) is None:
         # A small data set that filled half of every batch would soon be overfitted.
-        share = min(max(total / config.budget.schedule_length, _LEAST_SHARE), _MOST_SHARE)
+        share = min(max(total / config.budget.nominal_length, _LEAST_SHARE), _MOST_SHARE)
     if online is not None:
         log.debug("The data keeps %.0f%% of each batch (data.share).", 100 * share)
     return MixedReplay(buffers[0], online, share, rewards, _read_rules(config, checkpoint)), held_out

@@ -102,7 +102,8 @@ class RunFolder:
         return self.config_file.exists() and self.config_file.read_bytes() == config_file_text(config).encode()
 
     def has_finished(self, goal: dict[str, Any]) -> bool:
-        return (goal | {"status": "finished"}).items() <= self.summary().items()
+        summary = self.summary()
+        return all(summary.get(name) == value for name, value in (goal | {"status": "finished"}).items())
 
     def is_in_use(self) -> bool:
         """By another process. Asking takes the lock for a moment."""

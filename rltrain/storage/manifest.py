@@ -72,4 +72,5 @@ class Manifest:
         if not (folder := self.folder_of(job)).config_file.exists():
             return int(job.config["trainer"]["schedule_steps"] or 1)
         budget = replace(Budget.stored(job.config), schedule_length=Budget.stored(folder.config()).schedule_length)
-        return budget.shortest(clock_of(folder.summary())[0])
+        summary = folder.summary()
+        return budget.shortest(clock_of(summary)[0], summary.get("budget_changed_at") is not None)

@@ -76,7 +76,7 @@ def evaluation_settings(config: dict[str, Any]) -> dict[str, Any]:
         # Its weights tell it from another, wherever its folder is.
         settings[OPPONENT] = "a saved policy"
     # An env builder of a user's own may take no id, so only a null id means that there is no env.
-    if not (env.get("id", "") is not None and (trainer["total_steps"] or trainer["eval_episodes"])):
+    if not (env.get("id", "") is not None and (trainer["total_steps"] != 0 or trainer["eval_episodes"])):
         settings["data.hash"] = config["data"].get("hash")
     return {key: value for key, value in settings.items() if _DEFAULTS.get(key, ...) != value}
 

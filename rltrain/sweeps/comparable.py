@@ -92,7 +92,7 @@ class StudyGuard:
 
 def changes_task(config: Config, key: str) -> bool:
     """Whether another value of `key` would change what the run's score means."""
-    if key in (*_ALWAYS_OF_THE_TASK, config.budget.key):
+    if key in (*_ALWAYS_OF_THE_TASK, *config.budget.settings):
         return True
     if not key.startswith(("env.", "trainer.")) or key in SAMPLE_KEYS or _leaves_the_score_alone(config.env, key):
         return False
@@ -116,6 +116,7 @@ def _leaves_the_score_alone(env: EnvConfig, key: str) -> bool:
 def _digests(job: Job) -> dict[str, str]:
     """A digest of each setting. The budget counts in full, since with pruning a job starts with only a part of it."""
     config = Config.from_dict(job.config)
-    settings = settings_of(config.updated({config.budget.key: config.budget.schedule_length}).to_dict())
+    whole = {config.budget.key: config.budget.schedule_length} if config.budget.is_known else {}
+    settings = settings_of(config.updated(whole).to_dict())
     ignored = (*INCIDENTAL, "trainer.schedule_steps")
     return {key: short_hash(value) for key, value in settings.items() if not key.startswith(ignored)}

@@ -102,7 +102,7 @@ class Planner:
         for draft, values in zip(drafts, typed, strict=True):
             if (identity := _identity(draft.config)) not in names:
                 alike = extendable[_identity(draft.config, swept)]
-                if shorter := [job for job in alike if manifest.least_budget(job) <= _budget(draft)]:
+                if shorter := [job for job in alike if self._can_extend(job, draft)]:
                     alike.remove(longest := max(shorter, key=_budget))
                     names[identity] = longest.name
                 else:
@@ -111,6 +111,10 @@ class Planner:
             draft.name = names[identity]
             manifest.jobs[draft.name] = draft
         manifest.save()
+
+    def _can_extend(self, job: Job, draft: Job) -> bool:
+        new = Budget.stored(draft.config)
+        return new.covers_time_of(Budget.stored(job.config)) and self._manifest.least_budget(job) <= new.length
 
 
 def name_for(values: Mapping[str, str], keys: Sequence[str], taken: Collection[str]) -> str:

@@ -143,6 +143,9 @@ class OptunaSearch(Sweeper):
         for job in jobs:
             if not (config := Config.from_dict(job.config)).has_env:
                 raise SettingError("hydra/sweeper", "with no env there are no scores to rank. Name an env.")
+            if self.prune and not config.budget.is_known:
+                needs = "compares trials at shares of their steps, so it needs a number as trainer.total_steps"
+                raise SettingError("hydra.sweeper.prune", f"{needs}, and no trainer.max_time.")
             if self._ranges and not self._range_of(job):
                 raise SettingError("hydra.sweeper.ranges", f"has no entry for {config.env.id}.")
         return jobs

@@ -17,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf, flag_override
 
 from rltrain.config.arguments import config_flags
 from rltrain.config.comparing import check_same_run, goal_of
-from rltrain.config.composed import overridden
+from rltrain.config.composed import for_resume
 from rltrain.config.schema import Config
 from rltrain.config.secrets import warn_of_changed_variables
 from rltrain.run.provenance import edited_files
@@ -214,12 +214,12 @@ def _override_jobs(manifest: Manifest, overrides: list[str]) -> None:
     unchanged = 0
     for job in manifest.jobs.values():
         folder = manifest.folder_of(job)
-        old, new = Config.from_dict(job.config), parse(overridden(job.config, overrides))
+        old, new = Config.from_dict(job.config), parse(for_resume(job.config, overrides))
         shortest, stored = old.updated({old.budget.key: manifest.least_budget(job)}).to_dict(), new.to_dict()
         check_same_run(shortest, stored, clock_of(folder.summary())[0], folder.path)
         if folder.has_finished(goal_of(stored)) and evaluation_settings(stored) == evaluation_settings(job.config):
             unchanged += 1
-            new = old.updated({new.budget.key: new.budget.length, "trainer.stop_at_return": new.budget.target_return})
+            new = old.updated(new.budget.settings | {"trainer.stop_at_return": new.budget.target_return})
         job.config = new.to_dict()
     if unchanged:
         log.warning("%d of the jobs have finished, and keep their settings and scores.", unchanged)

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 _LARGE, _SMALL, _ROUNDED_ZERO = 50.0, 1e-3, 1e-14
 _FAR_PAST_BOUNDS = 2.0
 """As a multiple of the distance between the bounds."""
-_RECENT_EPISODES, _KEPT_EPISODES = 20, 1024
+_RECENT_EPISODES, _RECENT_POINTS, _KEPT_EPISODES = 20, 6, 1024
 # A run with fewer updates is a smoke test, of which no learning is expected.
 _LEAST_UPDATES = 64
 # Rewards that never vary are reported after this much of the run, and one episode or this many steps.
@@ -79,6 +79,26 @@ class Diagnosis:
     @property
     def recent_score(self) -> float | None:
         return statistics.fmean(self._recent_scores) if self._recent_scores else None
+
+    @property
+    def recent_length(self) -> float:
+        """The mean of the last few episodes, or 0."""
+        steps = [0, *(step for step, _ in self._curve.points[-_RECENT_POINTS:])][-_RECENT_POINTS:]
+        return (steps[-1] - steps[0]) / max(len(steps) - 1, 1) / self._curve.stride
+
+    @property
+    def episodes(self) -> list[Score]:
+        """Training episodes from all over the run."""
+        return [Score(*point) for point in self._curve.points]
+
+    @property
+    def evaluations(self) -> list[Score]:
+        return self._evaluations
+
+    @property
+    def has_no_signal(self) -> bool:
+        """A constant reward is a signal too, if episodes differ in length."""
+        return self._rewards[0] == self._rewards[1] and self._scores[0] >= self._scores[1]
 
     def observe_rewards(self, block: TrajectoryBlock) -> None:
         # For a round of a step or two, Python's own min and max are much quicker than NumPy's.
@@ -134,9 +154,7 @@ class Diagnosis:
 
     def check_signal(self, updates: int, progress: float, episodes: int, env_steps: int) -> None:
         is_due = updates >= _LEAST_UPDATES and progress >= _LEAST_PROGRESS and (episodes or env_steps >= _LEAST_STEPS)
-        # A constant reward is a signal too, if episodes differ in length.
-        is_constant = self._rewards[0] == self._rewards[1] and self._scores[0] >= self._scores[1]
-        if is_due and is_constant and not self.has_initial_weights:
+        if is_due and self.has_no_signal and not self.has_initial_weights:
             self._warn("signal", self._rewards[0] + 0.0)
 
     def advise(
@@ -150,7 +168,7 @@ class Diagnosis:
         evidence = Evidence(
             spec=spec,
             random=[] if is_game else self._first_scores,
-            episodes=[] if is_game else [Score(*point) for point in self._curve.points],
+            episodes=[] if is_game else self.episodes,
             evaluations=[score for score in self._evaluations if score.step >= task_since],
             steps=recent_steps(spec, buffer, last_round) if last_round and not is_game else None,
             evaluates_alike=evaluates_alike,

@@ -78,18 +78,18 @@ class BorrowedEnvs:
     """The training envs, for a simulator of which there can be no more instances."""
 
     def __init__(
-        self, core: DirectSamplerCore, prepare: Callable[[DirectSamplerCore], None], longest_wait: int, last_step: float
+        self, core: DirectSamplerCore, prepare: Callable[[DirectSamplerCore], None], longest_wait: int, are_shared: bool
     ) -> None:
-        """`last_step` is the env step at which training ends, which is 0 in an offline run."""
-        self._core, self._prepare, self._longest_wait, self._last_step = core, prepare, longest_wait, last_step
-        self.num_envs, self.are_shared = core.num_envs, last_step > 0
+        """They are not shared in an offline run, which takes no steps in them."""
+        self._core, self._prepare, self._longest_wait = core, prepare, longest_wait
+        self.num_envs, self.are_shared = core.num_envs, are_shared
         self._faults = FaultHandler(core.faults.max_restarts, core.faults.max_fault_rate)
 
-    def are_free(self, due_step: float) -> bool:
+    def are_free(self, due_step: float, last_step: float) -> bool:
         """Whether an evaluation that is due can start: once the first env is between episodes, or after a long wait."""
         episodes, waited = self._core.episodes, self._core.env_steps - due_step
         # The loop starts the final evaluation itself, after the last updates and without waiting for an episode's end.
-        if waited < 0 or self._core.env_steps >= self._last_step:
+        if waited < 0 or self._core.env_steps >= last_step:
             return False
         return episodes.started_at[0] == episodes.steps or waited >= self._longest_wait * self.num_envs
 

@@ -59,13 +59,15 @@ class Finding:
         )
 
 
-def find_hidden_state(ring: Ring, spec: EnvSpec) -> Finding | None:
+def find_hidden_state(ring: Ring, spec: EnvSpec, warm_up_steps: int = _MOST_ROWS) -> Finding | None:
+    """The warm-up is the newest steps in the ring."""
     parts = leaves(space_tree(Inputs(spec.observation_space, torch.device("cpu")).space))
     size = sum(math.prod(part.shape) for part in parts) + History(spec, 1, 0).inputs_per_action
     if size > _MOST_INPUTS or any(isinstance(part, ImageSpace) for part in parts):
         return None
     history = History(spec, _MOST_ACTIONS, _MOST_CHANGES)
-    steps = _Steps(newest_steps(ring, history, np.full(ring.num_envs, _MOST_ROWS // ring.num_envs + 1)), history)
+    counts = np.full(ring.num_envs, min(warm_up_steps, _MOST_ROWS) // ring.num_envs + 1)
+    steps = _Steps(newest_steps(ring, history, counts), history)
     if len(steps.present) < max(_LEAST_ROWS, _LEAST_ROWS_PER_INPUT * steps.present.shape[1]):
         return None
     findings = [finding for target in steps.suspects() if (finding := steps.test(target))]

@@ -67,11 +67,11 @@ class Learner:
             block = newest_steps(ring, model.history, counts)
         model.normalizer.observe_states(model.state["normalizer"], block)
 
-    def updates_due(self, env_steps: int, data_updates: int) -> int:
+    def updates_due(self, planned: int) -> int:
+        """`planned` is how many updates from replay should be done by now."""
         if self.is_on_policy:
             return int(self.buffer.batches_left)
-        due = data_updates + self._settings.replay_updates_by(env_steps) - self.updates
-        return due if self.buffer.can_sample else 0
+        return planned - self.updates if self.buffer.can_sample else 0
 
     def update(self, progress: float) -> None:
         started = time.perf_counter()

@@ -14,12 +14,15 @@ from rltrain.training.diagnosis import Diagnosis
 from rltrain.training.hidden_state import Finding, find_hidden_state
 from rltrain.training.late_pay import LatePay
 from rltrain.training.learner import Learner
+from rltrain.training.plateau import Plateau
 from rltrain.training.played import episode_means
 from rltrain.training.schedule import Schedule
 from rltrain.training.sources import ExperienceSource
 from rltrain.training.time_limit import TimeLimitDiscount
 from rltrain.utils.errors import DivergedError, EnvError
 from rltrain.utils.seeding import globals_state, restore_globals
+
+_SIGNAL_STEPS = 100_000
 
 
 class Rounds:
@@ -43,7 +46,12 @@ class Rounds:
         """`generators` are those that the source and the learner were given. `score` is `env.score`."""
         self.schedule, self.source, self.learner, self.model = schedule, source, learner, model
         self.diagnosis, self._generators, self._score, self._discount = diagnosis, generators, score, discount
-        self._late_pay = late_pay
+        self._late_pay, self._plan = late_pay, schedule.plan
+        self.plateau = (
+            Plateau(self._plan, diagnosis, model.spec.is_game) if self._plan.budget.rule == "plateau" else None
+        )
+        self.collect_seconds = 0.0
+        """Since it was built, whereas the loop clears `seconds`."""
         self.phase: Literal["between", "collecting", "learning"] = "between"
         self.seconds, self.last_step = {"collect": 0.0, "store": 0.0}, math.inf
         self.tests_for_hidden_state = False
@@ -55,7 +63,7 @@ class Rounds:
         return self.learner.updates
 
     def exploration(self) -> dict[str, float] | None:
-        if self.source.env_steps < self.schedule.random_steps:
+        if self.source.env_steps < self._plan.learning_starts and self.schedule.warms_up_at_random:
             return None
         hyper = self.model.agent.hyperparameters(progress := self.schedule.progress(), self.learner.updates)
         if self.learner.novelty.is_on and "epsilon" in hyper:
@@ -65,7 +73,7 @@ class Rounds:
     def advance(self, pause_collecting: Callable[[], bool], pause_learning: Callable[[], bool]) -> None:
         """Goes on to the end of the round, or does one update on a data set alone."""
         try:
-            if self.learner.updates < self.schedule.data_updates:
+            if self.learner.updates < self._plan.data_updates:
                 self.learner.update(self.schedule.progress())
             elif self.phase == "learning" or self._collect(pause_collecting):
                 self._learn(pause_learning)
@@ -93,12 +101,16 @@ class Rounds:
         if self.learner.novelty.is_on and "agent/epsilon" in learned:
             learned["agent/epsilon"] = max(learned["agent/epsilon"], self.learner.novelty.least_epsilon(progress))
         self.diagnosis.check_learning(self.learner.buffer, batch, learned)
-        self.diagnosis.check_signal(self.updates, progress, counts["episodes"], self.source.env_steps)
+        # A run that waits for its first reward holds its progress back.
+        done = self.source.env_steps / _SIGNAL_STEPS if self.plateau else progress
+        self.diagnosis.check_signal(self.updates, done, counts["episodes"], self.source.env_steps)
         return stats.info.means() | stats.scalars | {f"train/{name}": value for name, value in train.items()} | learned
 
     def state_dict(self) -> dict[str, Any]:
         return self.learner.state_dict() | {
             "phase": self.phase,
+            "plan": self._plan.state_dict(),
+            "plateau": self.plateau and self.plateau.state_dict(),
             "diagnosis": self.diagnosis.state_dict(),
             "time_limit": self._discount and self._discount.state_dict(),
             "late_pay": self._late_pay and self._late_pay.state_dict(),
@@ -110,6 +122,9 @@ class Rounds:
     def load_state_dict(self, state: dict[str, Any]) -> list[str]:
         """Returns any reasons why the resume is not exact."""
         self.phase = state["phase"]
+        self._plan.load_state_dict(state.get("plan"))
+        if self.plateau:
+            self.plateau.load_state_dict(state.get("plateau"))
         self.diagnosis.load_state_dict(state["diagnosis"])
         if self._discount:
             self._discount.load_state_dict(state.get("time_limit"))
@@ -126,7 +141,7 @@ class Rounds:
     def _collect(self, pause: Callable[[], bool]) -> bool:
         self.phase, started = "collecting", time.perf_counter()
         # A rollout cut short would give a last update unlike all the others.
-        self.last_step = math.inf if self.learner.is_on_policy else self.schedule.stop.length
+        self.last_step = math.inf if self.learner.is_on_policy else self._plan.length
         try:
             is_complete = self.source.collect(self, pause)
         except EnvError:
@@ -135,6 +150,7 @@ class Rounds:
             raise
         collected = time.perf_counter()
         self.seconds["collect"] += collected - started
+        self.collect_seconds += collected - started
         if is_complete:
             self._store(self.source.block)
             self.diagnosis.observe_rewards(self.source.block)
@@ -155,10 +171,10 @@ class Rounds:
     def _learn(self, pause: Callable[[], bool]) -> None:
         progress = self.schedule.progress()
         self.source.publish()
-        if self.learner.updates == self.schedule.data_updates:
+        if self.learner.updates == self._plan.data_updates:
             is_pretrained = self.learner.updates or self.diagnosis.has_initial_weights
             self.diagnosis.random_episodes = 0 if is_pretrained else self.source.counts()["episodes"]
-        for _ in range(self.learner.updates_due(self.source.env_steps, self.schedule.data_updates)):
+        for _ in range(self.learner.updates_due(self._plan.updates_by(self.source.env_steps))):
             if pause() or (self.tests_for_hidden_state and self._finds_hidden_state()):
                 return
             self.learner.update(progress)
@@ -167,10 +183,13 @@ class Rounds:
         self.phase = "between"
 
     def _finds_hidden_state(self) -> bool:
-        """The test depends on replay alone, so a run that is resumed before its first update decides the same."""
-        self.tests_for_hidden_state = False
-        if not self.updates:
-            self.hidden_state = find_hidden_state(self.learner.buffer.ring, self.model.spec)
+        """Before the first update after a warm-up. The test depends on replay alone, so a resume decides the same."""
+        if self.source.env_steps < self._plan.learning_starts:
+            return False
+        self.tests_for_hidden_state, start = False, self._plan.state.warm_up_start
+        if self.updates <= (self._plan.updates_by(0) if start else 0):
+            steps = self.source.env_steps - start
+            self.hidden_state = find_hidden_state(self.learner.buffer.ring, self.model.spec, steps)
         return self.hidden_state is not None
 
     def _diverged(self) -> DivergedError:

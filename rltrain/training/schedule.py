@@ -4,26 +4,16 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, Self, TypeAlias
+from typing import Self, TypeAlias
 
 from rltrain.config.schema import Config
 from rltrain.training.learner import Learner
+from rltrain.training.plan import Plan
 from rltrain.training.sources import ExperienceSource
 
 Clock: TypeAlias = Callable[[], float]
 
 _LEAST_SECONDS, _WAIT_RATIO = 30.0, 60
-
-
-class StoppingRule(Protocol):
-    """A `Budget` is one. The loop asks anew in each round, so a rule may decide late."""
-
-    @property
-    def length(self) -> float:
-        """The step of the final evaluation."""
-
-    def is_met(self, step: int, score: float | None) -> bool:
-        """Whether the run ends with the evaluation that has just given `score`."""
 
 
 @dataclass(frozen=True)
@@ -52,29 +42,25 @@ class Schedule:
     unit: str
     progress: Clock
     """From 0 to 1. The agent's own schedules read it."""
-    stop: StoppingRule
+    plan: Plan
+    """The loop reads it anew in each round, since it may change."""
     logs: Period
     evaluations: Period
     checkpoints: Period
-    data_updates: int
-    """Updates on a data set alone, before the first env step."""
-    random_steps: int
-    """Env steps of random play, before the agent acts."""
+    warms_up_at_random: bool
 
     @classmethod
     def of(cls, config: Config, source: ExperienceSource, learner: Learner, progress_when_extended: float) -> Self:
-        budget, settings, data_updates = config.budget, config.trainer, config.data.updates or 0
+        budget, settings, plan = config.budget, config.trainer, Plan(config, progress_when_extended)
         step: Callable[[], int] = (lambda: learner.updates) if budget.is_offline else (lambda: source.env_steps)
-        end, afterwards = budget.schedule_length, progress_when_extended if budget.is_extended else 1.0
         every = settings.checkpoint_every
         return cls(
             step=step,
             unit=budget.unit,
-            progress=lambda: now / end if (now := step()) <= end else afterwards,
-            stop=budget,
+            progress=lambda: plan.progress(step()),
+            plan=plan,
             logs=Period(step, settings.log_every),
             evaluations=Period(step, settings.eval_every),
             checkpoints=WallClockPeriod(time.perf_counter, _LEAST_SECONDS) if every == "auto" else Period(step, every),
-            data_updates=data_updates,
-            random_steps=0 if settings.init_from or data_updates else settings.learning_starts or 0,
+            warms_up_at_random=not (settings.init_from or plan.data_updates),
         )

@@ -33,6 +33,8 @@ class Record:
     evaluated_step: int = 0
     train_return: float | None = None
     train_seconds: float = 0.0
+    wall_seconds: float = 0.0
+    """Of all its starts, with start-up and evaluation."""
     resume_exact: bool = True
     eval_return: float | None = None
     eval_rates: dict[str, float] = field(default_factory=dict)

@@ -45,6 +45,10 @@ class DivergedError(RltrainError, ValueError):
     """Training produced NaN or infinity."""
 
 
+class OutOfTimeError(RltrainError):
+    """`trainer.max_time` has run out before the run could finish. The run is saved."""
+
+
 class CheckpointError(RltrainError):
     """A checkpoint could not be written or read."""
 

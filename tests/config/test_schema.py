@@ -91,7 +91,7 @@ def test_an_override_on_resume_leaves_stored_text_as_it_is(resolved):
 def test_an_older_runs_config_file_serves_as_a_config(release):
     file = USER.parent / "migrations" / release / "config.yaml"
     config = parse(plain_config(OmegaConf.load(file)))
-    assert config.derived == (("agent.gamma",) if "format_2" in release else ())
+    assert config.derived == (*["agent.gamma"] * ("format_2" in release), "buffer.per.n_opts_final")
 
 
 def test_nested_nodes_are_built_as_hydra_builds_them():

@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pytest
 import toys
-import yaml
 from gymnasium import spaces
 
 EAGER = "trainer.compile=eager"
@@ -54,16 +53,6 @@ def test_a_finished_run_is_left_alone(train, trained, rltrain):
     assert "already finished" in train(folder="run").out
     assert rltrain("resume", run.folder).status == 0
     assert files(run.folder) == before
-
-
-def test_an_extension_keeps_the_schedules_that_the_run_began_with(train, trained, rltrain):
-    run = trained()
-    assert rltrain("resume", run.folder, "trainer.total_steps=3e2").status == 0
-    train("trainer.total_steps=400", folder=run.folder)
-    assert run.summary["env_steps"] == 400
-    assert run.weights == train("trainer.total_steps=400 trainer.schedule_steps=240").weights
-    config = yaml.safe_load((run.folder / "config.yaml").read_text())
-    assert (config["trainer"]["total_steps"], config["buffer"]["per"]["n_opts_final"]) == (400, 50)
 
 
 def test_init_from_starts_a_new_run_from_the_weights(train, trained):
@@ -155,9 +144,3 @@ def test_a_failing_logger_costs_no_training(train, trained, rltrain):
     assert "parts.py, line" in failed.err
     failed.status = rltrain("resume", failed.folder, "logger=none").status
     assert failed.weights == trained().weights
-
-
-def test_an_extended_run_of_auto_goes_on_learning(train):
-    train(EAGER, "agent=auto agent.lr=0.01 trainer.total_steps=48", folder="run")
-    run = train(EAGER, "agent=auto agent.lr=0.01 trainer.total_steps=80", folder="run")
-    assert [line["agent/lr"] for line in run.metrics if "agent/lr" in line][-1] == pytest.approx(0.001)

@@ -87,9 +87,9 @@ def test_names_are_short_flat_and_free_of_what_an_override_cannot_hold():
 
 
 def test_an_extension_can_be_taken_back_and_a_compared_key_is_kept(sweep, rltrain, stopping_after):
-    sweep(SHORT, "agent.lr=1e-3,2e-3 agent.final_lr_fraction=0")
+    sweep(SHORT, "agent.lr=1e-3,2e-3")
     with stopping_after(30):
-        assert "learning rate stays at 0" in rltrain("resume", "sweep", "trainer.total_steps=1e7").err
+        assert rltrain("resume", "sweep", "trainer.total_steps=1e7").status == 143
     assert rltrain("resume", "sweep", "trainer.total_steps=200").status == 0
     assert list(field("env_steps").values()) == [200, 200]
     assert "is what this sweep compares" in rltrain("resume", "sweep", "agent.lr=1e-3").err

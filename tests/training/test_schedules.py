@@ -1,17 +1,14 @@
 import functools
 import math
-from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import toys
 
 from rltrain import DirectSampler, DirectSamplerCore
-from rltrain.training.schedule import Period, Schedule, WallClockPeriod
+from rltrain.training.schedule import Period, WallClockPeriod
 from rltrain.training.time_limit import TimeLimitDiscount
 from rltrain.training.updater import Updater
-from rltrain.utils.budget import Budget
 from rltrain.utils.schedules import Piecewise
 
 
@@ -23,51 +20,10 @@ def test_a_piecewise_schedule_interpolates_jumps_and_then_stays():
         Piecewise((1, 0.0), (0, 1.0))
 
 
-def test_a_budget_counts_updates_when_it_has_no_steps():
-    online, offline = Budget.of(1000, 50, None, 7.0), Budget.of(0, 50, 80, None)
-    assert (str(online), online.key, online.is_partial) == ("1,000 steps", "trainer.total_steps", False)
-    assert (str(offline), offline.key, offline.is_partial) == ("50 updates", "data.updates", True)
-    assert [online.is_met(*at) for at in ((999, 6.9), (999, None), (1, 7.0), (1000, None))] == [0, 0, 1, 1]
-    assert [Budget.of(1000, None, 400, None).shortest(step) for step in (100, 600, 1200)] == [400, 600, 1000]
-
-
 def test_periods():
     assert [Period(int, 40).due_after(step) for step in (0, 39, 40, 126)] == [40, 40, 80, 160]
     assert Period(int, None).due_after(5) == math.inf
     assert [WallClockPeriod(int, 30).due_after(100, seconds) for seconds in (0.1, 2)] == [130, 220]
-
-
-@pytest.mark.parametrize(
-    ("budget", "expected"),
-    [
-        (Budget.of(100, None, None, None), [0.5, 1, 1]),
-        (Budget.of(50, None, 200, None), [0.25, 0.5, 0.6]),
-        (Budget.of(300, None, 100, None), [0.5, 1, 0.9]),
-        (Budget.of(0, 50, None, None), [0.1, 0.2, 0.24]),
-    ],
-)
-def test_progress_runs_over_the_schedules_length(budget, expected):
-    settings = SimpleNamespace(log_every=1, eval_every=1, checkpoint_every=1, init_from=None, learning_starts=0)
-    config = SimpleNamespace(budget=budget, trainer=settings, data=SimpleNamespace(updates=None))
-    counts = SimpleNamespace()
-    schedule, seen = Schedule.of(config, counts, counts, progress_when_extended=0.9), []
-    for counts.env_steps, counts.updates in ((50, 5), (100, 10), (120, 12)):
-        seen.append(schedule.progress())
-    assert seen == expected
-
-
-def test_the_loop_follows_a_stopping_rule_that_decides_late(train, monkeypatch):
-    class TenMoreSteps:
-        length = 10_000
-
-        def is_met(self, step, _score):
-            self.length = min(self.length, step + 10)
-            return step >= self.length
-
-    of = Schedule.of
-    monkeypatch.setattr(Schedule, "of", lambda *given: replace(of(*given), stop=TenMoreSteps()))
-    run = train("trainer.eval_every=20 trainer.compile=eager")
-    assert (run.status, [line["step"] for line in run.metrics if "eval/return" in line]) == (0, [20, 30])
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ template: |-
     rltrain env=pendulum agent=sac agent.lr=1e-3   pick presets; set any key
     rltrain -m buffer.per.alpha=0,0.6 seed=0,1,2   sweep
     rltrain resume DIR [trainer.total_steps=2e6]   go on with a run or a sweep
+    rltrain resume RUN --finish                    wind a stopped run down now
     rltrain report DIR                             rank settings over seeds
     rltrain eval RUN [--best] [--html F.html]      score a saved policy
     rltrain export RUN --output F.onnx             one file that acts; or NAME.c, in plain C
@@ -23,6 +24,7 @@ template: |-
   optimizer  adam adamw rmsprop sgd     logger  tensorboard mlflow wandb none
   tuned    settings for the agent and env, if any; tuned=none turns them off
   With -m: hydra/launcher=joblib|ray|submitit_slurm hydra/sweeper=optuna
-  Often set: seed, trainer.total_steps, sampler.num_envs, network.hidden=[64].
+  Often set: seed, trainer.total_steps=auto, trainer.max_time=30m,
+  sampler.num_envs, network.hidden=[64].
   Your class, from this folder: network._target_=nets.Mine (or agent, logger).
   Curves: tensorboard --logdir outputs       Also: --version, --hydra-help

@@ -13,6 +13,8 @@ LATER_KEYS: dict[str, Any] = {
     "env.score": "inner",
     "env.max_action_change": None,
     "trainer.eval_stochastic": False,
+    "trainer.max_time": None,
+    "trainer.schedule_ends": None,
     "data": {"_target_": "rltrain.DataSettings", "source": None, "updates": None, "share": None},
     "data.clip_actions": False,
     "optimizer": {
@@ -66,7 +68,22 @@ def migrate_config(config: dict[str, Any], saved_format: int) -> dict[str, Any]:
         # 10,000 was the default. It stays where it cut episodes short, since the stored scores are of cut episodes.
         if trainer.get("eval_max_steps") == 10_000 and (env.get("max_episode_steps") or 0) <= 10_000:
             trainer["eval_max_steps"] = None
+        _let_follow_the_budget(migrated)
     return migrated
+
+
+def _let_follow_the_budget(config: dict[str, Any]) -> None:
+    """Formats 1 and 2 stored the values that the budget gave, and not that it had given them. An extension needs to know."""
+    trainer, buffer, data_updates = config["trainer"], config["buffer"], config["data"]["updates"] or 0
+    steps, starts, rate = (trainer.get(name) for name in ("total_steps", "learning_starts", "updates_per_step"))
+    if trainer.get("schedule_steps") != (steps or data_updates) or "auto" in (steps, starts, rate):
+        return
+    trainer["schedule_steps"] = None
+    updates = data_updates + int(max(0, steps - (starts or 0)) * (rate or 0) + 1e-9)
+    if (buffer.get("per") or {}).get("n_opts_final") == max(1, updates):
+        config["derived"].append("buffer.per.n_opts_final")
+    if "hold_steps" in config["agent"] and buffer.get("capacity") == max(steps * 3 // 4, 10_000):
+        config["derived"].append("buffer.capacity")
 
 
 def _public_name(path: TreePath, text: str) -> str:

@@ -15,7 +15,11 @@ def migrate_manifest(saved: dict[str, Any]) -> dict[str, Any]:
         return saved
     launcher, search, jobs = saved.get("launcher", {}), saved.get("search"), saved["jobs"]
     for job in jobs:
+        requested = job["config"].get("trainer", {}).get("schedule_steps")
         job["config"] = migrate_config(job["config"], saved["format"])
+        if requested:
+            # A job's config is as it was asked for, so its length is one that the user or a search set.
+            job["config"]["trainer"]["schedule_steps"] = requested
         if "hold_steps" in job["config"]["agent"]:
             # The same command must find this job again. A run that has begun still keeps the settings that it has.
             job["config"]["network"].setdefault("history", "auto")

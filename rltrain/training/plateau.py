@@ -1,0 +1,108 @@
+"""`trainer.total_steps=auto`: holds the schedules back while the score improves, and then winds the run down."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from rltrain.training.diagnosis import Diagnosis
+from rltrain.training.plan import OPEN_PROGRESS, Plan
+from rltrain.training.verdicts import Score, standard_errors_apart
+from rltrain.utils.numbers import significant
+
+log = logging.getLogger(__name__)
+
+_CHECK_STEPS, _CHECK_GROWTH = 1000, 1.1
+_WINDOW, _LEAST_EPISODES, _LEAST_EVALUATIONS = 0.25, 5, 3
+_STANDARD_ERRORS, _LEAST_RISE = 2.0, 0.02
+# As a share of the nominal length: no run winds down before this.
+_LEAST_SHARE = 0.8
+_WIND_DOWN = 1.5
+# While the score improves, the schedules head for an end this many times as far away as the present step.
+_FAR_END = 16
+
+
+class Plateau:
+    """A run's level is the mean of its last quarter. It has a plateau once that has not risen for half of the run.
+
+    It reads the training episodes, which cost nothing and do not depend on how the run is evaluated. Evaluations stand
+    in for them in a game, and while no episode has ended.
+    """
+
+    def __init__(self, plan: Plan, diagnosis: Diagnosis, is_game: bool) -> None:
+        self._plan, self._diagnosis, self._is_game = plan, diagnosis, is_game
+        self._checked_step, self._lowest = 0, math.inf
+        self._best: Score | None = None
+        """The level at the last rise. There is none until the run has learned something."""
+
+    @property
+    def next_check(self) -> float:
+        if self._plan.state.reason != "steps":
+            return math.inf
+        return (
+            max(_CHECK_GROWTH * self._checked_step // _CHECK_STEPS, self._checked_step // _CHECK_STEPS + 1)
+            * _CHECK_STEPS
+        )
+
+    def check(self, step: int) -> None:
+        """Call once the episodes up to `step` have reached the diagnosis."""
+        plan, self._checked_step = self._plan, step
+        level = self._level() if step > 2 * plan.learning_starts else None
+        if level and self._has_risen(level):
+            self._best = level
+        least = max(_LEAST_SHARE * plan.budget.nominal_length, 4 * plan.learning_starts)
+        if self._best and level and level.step >= 2 * self._best.step and step >= least:
+            plan.wind_down(step, min(round(_WIND_DOWN * step), plan.state.wanted_length), "plateau")
+            log.info(
+                "The score has stopped improving: it has been about %s since step %s. Winding down until step %s.",
+                significant(level.mean), f"{self._best.step:,}", f"{plan.length:,}",
+            )  # fmt: skip
+        elif _WIND_DOWN * step >= plan.state.wanted_length:
+            plan.wind_down(step, plan.state.wanted_length, "ceiling")
+            log.info("Winding down, to end at the ceiling of %s steps: %s.", f"{plan.length:,}", self._verdict(step))
+        elif level and self._diagnosis.has_no_signal:
+            plan.aim_at(step, plan.state.wanted_length)
+        elif plan.progress(step) < OPEN_PROGRESS and step < plan.budget.nominal_length * OPEN_PROGRESS:
+            plan.aim_at(step, plan.budget.nominal_length)
+        elif not _FAR_END / 2 * step < plan.state.wanted_end <= _FAR_END * step:
+            plan.aim_at(step, _FAR_END * step)
+
+    def outlook(self, step: int) -> str | None:
+        """For the progress line, until the wind-down begins."""
+        if self._plan.state.reason != "steps":
+            return None
+        if self._best:
+            return f"flat for {max(step - self._best.step, 0):,} steps"
+        return "no reward yet" if self._diagnosis.has_no_signal else "no gain yet"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"checked_step": self._checked_step, "lowest": self._lowest, "best": self._best and list(self._best)}
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        self._checked_step = self._plan.state.budget_changed_at or 0
+        if state:
+            self._checked_step, self._lowest = state["checked_step"], state["lowest"]
+            self._best = Score(*state["best"]) if state["best"] else None
+
+    def _verdict(self, step: int) -> str:
+        if self._best:
+            return f"the score last rose at step {self._best.step:,}"
+        return "no reward was ever seen" if self._diagnosis.has_no_signal else "the score never rose"
+
+    def _level(self) -> Score | None:
+        """Also notes the lowest level so far, which may be that of the run's first scores."""
+        episodes = [] if self._is_game else self._diagnosis.episodes
+        scores: Sequence[Score] = episodes or self._diagnosis.evaluations
+        least = _LEAST_EPISODES if episodes else _LEAST_EVALUATIONS
+        if len(scores) < 2 * least:
+            return None
+        count = max(least, sum(score.step > (1 - _WINDOW) * scores[-1].step for score in scores))
+        first, level = (Score.of(part[-1].step, [s.mean for s in part]) for part in (scores[:count], scores[-count:]))
+        self._lowest = min(self._lowest, first.mean, level.mean)
+        return level
+
+    def _has_risen(self, level: Score) -> bool:
+        best = self._best or Score(0, self._lowest)
+        # A cost is judged by its own size, and a score with a large constant in it by what the run has gained.
+        scale = min(abs(best.mean), level.mean - self._lowest)
+        return standard_errors_apart(level, best) > _STANDARD_ERRORS and level.mean - best.mean > _LEAST_RISE * scale
