@@ -17,13 +17,20 @@ from rltrain.utils.trees import Array, Tree, leaves, tree_map
 if TYPE_CHECKING:
     from rltrain.replay.buffer import ReplayBuffer
 
+_RELABEL_EVERY = 4
+
 
 class TransitionsWithHistory(Transitions):
     """`batch.extras` has the carry of each state and of each next state."""
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: History, relabels_as_first: bool = False) -> None:
+        """Under `env.max_action_change`, only an episode's first action is free, and there are few to learn it from.
+
+        If the previous action does nothing but limit the next, any transition could have been an episode's first. With
+        `relabels_as_first`, a share of each batch is presented so.
+        """
         super().__init__()
-        self._history = history
+        self._history, self._relabels_as_first = history, relabels_as_first
 
     def extend(self, replay: "ReplayBuffer", batch: TransitionBatch) -> None:
         carries = aligned_zeros((2, len(batch.indices), self._history.size), np.float32)
@@ -35,6 +42,8 @@ class TransitionsWithHistory(Transitions):
         kernels.count_steps_ahead(ring.steps, ring.heads, slots, replay.n_step, lengths)
         indices = np.concatenate([first, first + lengths * ring.num_envs])
         both = carries_before(ring, self._history, indices, first_continued=len(first))
+        if self._relabels_as_first:
+            both[: len(first) : _RELABEL_EVERY] = 0
         out.extras[MEMORIES].numpy()[:], out.extras[NEXT_MEMORIES].numpy()[:] = both[: len(first)], both[len(first) :]
 
 

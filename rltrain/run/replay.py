@@ -52,7 +52,7 @@ def build_buffer(config: Config, model: Model, rule: GoalRule | None, may_use_de
         buffer.memory_size, buffer.history_size = (model.memory_size, 0) if model.memory else (0, model.memory_size)
         return buffer
     if isinstance(buffer, ReplayBuffer):
-        _compose(buffer, model, rule)
+        _compose(buffer, config, model, rule)
     load_kernels()
     is_on_device = may_use_device and not rule and _goes_on_device(config, model.spec)
     return DeviceReplay(buffer, model.device) if is_on_device else buffer
@@ -71,13 +71,17 @@ def _data_buffer(config: Config, model: Model, capacity: int, rule: GoalRule | N
             raise
         problem = f"its {capacity:,} steps do not fit: {error.problem.partition('. Lower')[0]}."
         raise SettingError("data.source", problem) from None
-    return _compose(buffer, model, rule, is_logged=True)
+    return _compose(buffer, config, model, rule, is_logged=True)
 
 
-def _compose(buffer: ReplayBuffer, model: Model, rule: GoalRule | None, is_logged: bool = False) -> ReplayBuffer:
+def _compose(
+    buffer: ReplayBuffer, config: Config, model: Model, rule: GoalRule | None, is_logged: bool = False
+) -> ReplayBuffer:
     buffer.compose(model.memory_size if model.memory else 0, rule, is_logged)
     if model.history:
-        buffer.view = TransitionsWithHistory(model.history)
+        # The test for hidden state replaces this view if earlier actions turn out to affect the plant.
+        is_for_limit_alone = "network.history" in config.derived and not config.network.history
+        buffer.view = TransitionsWithHistory(model.history, relabels_as_first=is_for_limit_alone)
     return buffer
 
 

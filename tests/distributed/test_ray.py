@@ -264,3 +264,15 @@ def test_a_dead_heads_address_is_refused(island):
     output = finished(island.rltrain("sampler=ray", "sampler.address=auto", "hydra.run.dir=run"), 1)
     assert "sampler.address: Ray could not be reached: ConnectionRefusedError" in output
     assert not Path("run").exists()
+
+
+@pytest.mark.slow
+def test_actors_keep_a_limit_on_the_actions_change(island):
+    """The plant fails the run if an action moves too fast, and pays the share of the limit that it used."""
+    for name in ("valves.py", "dead_time.py"):
+        shutil.copy(USER / name, ".")
+    overrides = (
+        "agent=auto env=gym env.id=valves:Valves env.max_action_change=[0.1,7] sampler=ray sampler.num_workers=1"
+    )
+    finished(island.rltrain(*tiny([*overrides.split(), "trainer.compile=eager"]), "hydra.run.dir=run"))
+    assert summary()["env_steps"] == 240 and lines()[-1]["train/return"] > 0

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
-from valves import MOST, Valves
+from valves import JUMPS, MOST, Valves
 
 from rltrain import load_policy
 from rltrain.learning.action_window import ActionWindow
@@ -65,26 +65,46 @@ def test_the_agents_range_is_the_window_and_a_first_action_is_free(squashes):
     ],
 )
 def test_it_holds_in_training_and_the_agent_learns_from_what_it_chose(train, monkeypatch, overrides):
-    """The plant pays the share of the limit that a step used, which is known from the chosen action alone."""
     prepare, batches = Model.prepare_batch, []
+
+    def spy(model, state, batch):
+        batches.append((batch, prepare(model, state, batch)))
+        return batches[-1][1]
+
     if "compile" not in overrides:
-        monkeypatch.setattr(Model, "prepare_batch", lambda *given: batches.append(b := prepare(*given)) or b)
+        monkeypatch.setattr(Model, "prepare_batch", spy)
     settings = dict(word.split("=") for word in f"{LIMITED} {overrides}".split())
     run = train(*map("=".join, settings.items()))
     assert run.status == 0, run.err
-    if batches:
-        # A window is a twentieth of the range, so the taken actions of an episode would be close together.
-        assert batches[-1].actions[:, -2:].std() > 0.3
+    for given, seen in batches[-1:]:
+        # A window is at most a seventh of the range, so an agent's actions differ from those that were taken.
+        assert (seen.actions - given.actions)[:, -2:].abs().mean() > 0.2
     if "ppo" in overrides:
-        assert max(line.get("agent/kl", 0) for line in run.metrics) < 0.01
+        assert 0 < max(line.get("agent/kl", 0) for line in run.metrics) < 0.01
 
 
-def test_a_resume_is_exact(train, trained, stopping_after):
-    with stopping_after(37):
-        stopped = train(AUTO, folder="run")
-    assert 0 < stopped.summary["env_steps"] < 80
-    resumed = train(AUTO, folder="run")
-    assert (resumed.weights, resumed.summary["resume_exact"]) == (trained(AUTO).weights, True)
+def test_a_resume_is_exact_and_keeps_the_limit_while_it_restores_the_envs(train, stopping_after):
+    overrides = f"{AUTO.replace('steps=80', 'steps=480')} sampler.num_envs=16 trainer.updates_per_step=0.03"
+    with stopping_after(38):
+        stopped = train(overrides, "trainer.eval_every=null", folder="run")
+    assert 200 < stopped.summary["env_steps"] < 480
+    resumed, whole = (train(overrides, "trainer.eval_every=null", folder=name) for name in ("run", "whole"))
+    assert (resumed.weights, resumed.summary["resume_exact"], JUMPS) == (whole.weights, True, [])
+
+
+@pytest.mark.parametrize(("history", "is_relabelled"), [("auto", True), ("[1,0]", False)])
+def test_steps_are_relabelled_as_first_ones_unless_the_plant_may_depend_on_the_last_action(
+    train, monkeypatch, history, is_relabelled
+):
+    prepare, begun = Model.prepare_batch, []
+
+    def spy(model, state, batch):
+        begun.append(batch.extras["memories"][::4, -1].any().item())
+        return prepare(model, state, batch)
+
+    monkeypatch.setattr(Model, "prepare_batch", spy)
+    assert train(AUTO, f"network.history={history}").status == 0
+    assert any(begun) != is_relabelled
 
 
 def test_it_holds_when_auto_adds_history(train):

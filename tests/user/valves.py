@@ -6,6 +6,8 @@ from dead_time import Pipe
 from gymnasium import spaces
 
 MOST = np.array([0.1, 7.0])
+JUMPS = []
+"""A resume ignores a failure in an episode that it throws away."""
 
 
 class Valves(gym.Env):
@@ -28,7 +30,9 @@ class Valves(gym.Env):
     def step(self, action):
         now = np.float64(action["valves"] if isinstance(action, dict) else action)
         change = np.zeros(2) if self.last is None else np.abs(now - self.last)
-        assert (change <= MOST).all(), f"it moved by {change}"
+        if (change > MOST).any():
+            JUMPS.append(change)
+            raise ValueError(f"it moved by {change}")
         self.last, self.steps_left = now, self.steps_left - 1
         return self.observe(), (change / MOST).max(), False, not self.steps_left, {}
 
