@@ -51,7 +51,7 @@ def evaluate(arguments: list[str]) -> None:
                     for own in (config, *(other for other, _ in runs))
                 ]
                 if scratch:
-                    warn_of_pictures(EnvSpec.from_json(policy["spec"]).unstacked(config.env.frame_stack))
+                    warn_of_pictures(EnvSpec.from_json(policy["spec"]).unstacked(policy["env"]["frame_stack"]))
                 results = evaluate_cells(list(zip(cells, evaluations, strict=True)), options.baseline, scratch)
                 if video:
                     with replacing(video) as file:

@@ -168,7 +168,7 @@ class _Timeline:
         others = {
             name: values
             for name, values in steps.info.items()
-            if not (name.startswith(MASK_KEY) or any(_is_named(key, name) for key in limited))
+            if not (name.partition("[")[0] == MASK_KEY or any(_is_named(key, name) for key in limited))
         }
         return {
             "Reward": {"return so far": np.cumsum(rewards, dtype=np.float64), "reward": rewards},

@@ -27,7 +27,8 @@ _FIGURES = ("policy", "worst", "baseline", "its worst", "difference", "95% inter
 def in_words(scores: dict[str, Any]) -> Iterator[str]:
     yield (
         f"The policy from {position_of(scores)} scores {significant(scores['return_mean'])} "
-        f"(standard deviation {significant(scores['return_std'])}) over {scores['episodes']} episodes"
+        f"(standard deviation {significant(scores['return_std'])}) over {scores['episodes']} episode"
+        f"{'s' * (scores['episodes'] > 1)}"
         f"{_qualification(scores)}."
     )
     yield from _return_lines(scores)
@@ -84,6 +85,8 @@ def caveats(results: Sequence[Evaluated]) -> list[str]:
 
 def _caveats(scores: dict[str, Any]) -> Iterator[str]:
     players, gap = [scores, *filter(None, [scores.get("baseline")])], scores.get("difference", {})
+    if "replay" in scores:
+        yield f"This is one chosen episode, with the seed {scores['replay']}, and no sample of the policy's episodes"
     if any(own["episodes_cut"] for own in players):
         yield "Episodes were cut short, so the figures cover only the steps that were played"
     if any(own["engine_faults"] for own in players):
@@ -205,7 +208,7 @@ def _verdict(scores: dict[str, Any]) -> str:
             f"{start}. Every episode was the same, so there is no interval. On that one, the policy scores {outcome}."
         )
     if low is None:
-        return f"{start}. One episode gives no interval: raise --episodes."
+        return f"{start}. One episode gives no interval{'' if 'replay' in scores else ': raise --episodes'}."
     verdict = "neither is clearly better" if outcome == "unclear" else f"the policy is {outcome}"
     source = f", from the {distinct} distinct episodes" if distinct else ""
     return f"{start} (95% interval {significant(low)} to {significant(high)}{source}): {verdict}."

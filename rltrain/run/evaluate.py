@@ -62,6 +62,8 @@ class Evaluation:
         scores |= {"env_steps": self.policy["env_steps"], "stochastic": self.stochastic}
         if not self.policy["env_steps"]:
             scores["updates"] = self.policy["updates"]
+        if self._only_seed is not None:
+            scores["replay"] = self._only_seed
         if self._spec.is_game:
             scores["opponent"] = self.config.trainer.eval_opponent
         return scores
@@ -77,7 +79,8 @@ class Evaluation:
         plan = EvaluationPlan(self.config, self.episodes, self.seed, self._spec)
         plan.only_seed, quotas = self._only_seed, episode_quotas(self.episodes, plan.num_envs)
         if trace:
-            plan.on_start = Tracer(trace, self._spec, self.config.env.frame_stack, quotas, self._only_seed).attach
+            frames = self.policy["env"]["frame_stack"]
+            plan.on_start = Tracer(trace, self._spec, frames, quotas, self._only_seed).attach
         return plan
 
     def _player(self, batch_size: int) -> ModelPlayer:
