@@ -53,6 +53,9 @@ data:
   share: null
   clip_actions: false
 
+# As in +limits.KEY.per_step=0.02, or +limits.KEY.per_episode=25, for any number in `info`.
+limits: {}
+
 network:
   _target_: rltrain.Encoder
   hidden: null
@@ -92,6 +95,7 @@ trainer:
   eval_max_steps: null
   eval_stochastic: false
   eval_video: false
+  verdict_steps: null
   # These three are for two-player games.
   opponent: self
   eval_opponent: random

@@ -28,7 +28,9 @@ from rltrain.networks.encoders import Encoder, is_first_revision
 from rltrain.networks.functional import Network, Weights, blend
 from rltrain.networks.magnified import ActionRange, Components, MagnifiedObservations, initial_action_range
 from rltrain.networks.noise import Noise
+from rltrain.networks.slopes import SlopedActor
 from rltrain.specs.batch import TransitionBatch
+from rltrain.specs.limits import OFFSETS
 from rltrain.utils.schedules import Piecewise
 from rltrain.utils.settings import Count, Fraction, NonNegative, Positive, Rate
 from rltrain.utils.trees import Tree
@@ -55,7 +57,7 @@ class Auto(Agent):
     memory_losses, memory_lr_factor = ("critics",), 0.5
     # At a progress of 1, both the learning rate and epsilon are 0.
     progress_when_extended = 0.9
-    scales_values = True
+    scales_values = keeps_limits = True
     revision = 2
 
     polyak: Rate
@@ -87,19 +89,21 @@ class Auto(Agent):
         self._components = components = Components(self.network, space, is_wanted=dims > 0)
         self.reads_wild_marks, self._magnifies_actions = components.size > 0, not is_first_revision()
         extra = 2 * components.size + self._magnifies_actions * dims
-        critics = FactoredCritics(self.network, space, self.layout, 2 if dims else 1, True, extra)
+        critics = FactoredCritics(self.network, space, self.layout, 2 if dims else 1, True, extra, len(self.limits))
         self.critics, self._scales = Network(critics), ["value_scale", "short_value_scale"][: critics.horizons]
         self._input_layers = {"critics": InputLayers(self.critics, space, 2 * dims, components.size)}
         state = initial_state(critics=self.critics) | {"target_critics": self.critics.initial_weights()}
         state |= {name: initial_scale() for scale in self._scales for name in (scale, f"target_{scale}")}
         if components.size:
             state["components"] = components.initial()
+        if self.limits:
+            state[OFFSETS] = torch.zeros(len(self.limits))
         if dims:
             actor = actor_network(self.network, components.space, 2 * dims)
             if isinstance(body := next(actor.children()), Encoder) and not is_first_revision():
                 # Layer norm keeps a critic's extrapolation bounded. An actor has no need of it, and is quicker without.
                 body.drop_norm()
-            self.actor = Network(actor)
+            self.actor = Network(SlopedActor(actor, len(self.limits)) if self.limits else actor)
             self._input_layers["actor"] = InputLayers(self.actor, space, 0, components.size)
             state |= initial_state(actor=self.actor) | {
                 "has_terminated": torch.zeros(()),
@@ -115,6 +119,9 @@ class Auto(Agent):
 
     def hyperparameters(self, progress: float, updates: int) -> dict[str, float]:
         hyper = super().hyperparameters(progress, updates)
+        if self.limits:
+            # Training sets these: it measures costs with no exploration, and otherwise tries a range of multipliers.
+            hyper |= {"explores": 1.0, "offset_noise": 0.0}
         if self.layout.discrete_sizes:
             hyper["epsilon"] = self._epsilon(progress)
         if dims := self.layout.continuous_dims:
@@ -130,15 +137,23 @@ class Auto(Agent):
     def act(self, state: State, observations: Tree, masks: Tensor | None, noise: Noise | None, hyper: Hyper) -> Tensor:
         layout, continuous, discrete = self.layout, None, None
         inputs = self._inputs(state, observations)
+        if self.limits:
+            offsets = state[OFFSETS][None]
+            if noise:
+                offsets = offsets.lerp(2 * noise.uniform(*offsets.shape) - 1, hyper["offset_noise"])
+            inputs = inputs._replace(offsets=(offsets,))
         if layout.continuous_dims:
-            continuous = soft_action(self.actor(state["actor"], inputs.tree), noise)
+            continuous = soft_action(output := self.actor(state["actor"], inputs.tree), noise)
             if noise and self._magnifies_actions:
                 continuous = ActionRange(**state["action_range"]).sometimes_in_place_of(
                     continuous, noise, hyper["wide_noise"]
                 )
+            if noise and self.limits:
+                continuous = continuous.where(hyper["explores"] > 0, soft_action(output, None))
         if layout.discrete_sizes:
             q = self.critics(state["critics"], *self._for_critics(state, inputs, continuous))
-            discrete = rules.epsilon_greedy(layout, q, masks, noise, hyper["epsilon"])
+            epsilon = hyper["epsilon"] * hyper["explores"] if self.limits else hyper["epsilon"]
+            discrete = rules.epsilon_greedy(layout, q, masks, noise, epsilon)
         return join_actions(layout, discrete, continuous)
 
     def update_cycle(self) -> Sequence[UpdateFunction]:
@@ -146,7 +161,7 @@ class Auto(Agent):
         return [self.update_critics] * critics_alone + [self.update]
 
     def update(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> Update:
-        inputs = self._inputs(state, batch.states)
+        inputs = self._inputs(state, batch.states, batch)
         state, td_errors, metrics = self._update_critics(state, inputs, batch, noise, hyper)
         if not self.layout.continuous_dims:
             return state, td_errors, metrics
@@ -194,7 +209,7 @@ class Auto(Agent):
         return state, td_errors, metrics | logged
 
     def update_critics(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> Update:
-        return self._update_critics(state, self._inputs(state, batch.states), batch, noise, hyper)
+        return self._update_critics(state, self._inputs(state, batch.states, batch), batch, noise, hyper)
 
     def _update_critics(
         self, state: State, inputs: MagnifiedObservations, batch: TransitionBatch, noise: Noise, hyper: Hyper
@@ -231,7 +246,7 @@ class Auto(Agent):
 
     def _next_outputs(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> list[Tensor]:
         """The double-Q value of each next state, as the target critics output it."""
-        layout, inputs, continuous = self.layout, self._inputs(state, batch.next_states), None
+        layout, inputs, continuous = self.layout, self._inputs(state, batch.next_states, batch), None
         if layout.continuous_dims:
             continuous = soft_action(self.actor(state["actor"], inputs.tree), noise)
         given = self._for_critics(state, inputs, continuous)
@@ -257,18 +272,17 @@ class Auto(Agent):
             return None
         return horizons.long_horizon_share(hyper["long_share"], state["termination_rate"], state["delayed_effects"])
 
-    def _inputs(self, state: State, observations: Tree) -> MagnifiedObservations:
-        if not self._components.size:
-            return MagnifiedObservations(observations, [])
-        return self._components(state["components"], observations)
+    def _inputs(self, state: State, observations: Tree, batch: TransitionBatch | None = None) -> MagnifiedObservations:
+        inputs = MagnifiedObservations(observations, [])
+        if self._components.size:
+            inputs = self._components(state["components"], observations)
+        return inputs._replace(offsets=(batch.extras[OFFSETS],)) if batch and self.limits else inputs
 
-    def _for_critics(
-        self, state: State, inputs: MagnifiedObservations, continuous: Tensor | None
-    ) -> tuple[Tree, Tensor | None]:
+    def _for_critics(self, state: State, inputs: MagnifiedObservations, continuous: Tensor | None) -> tuple[Tree, ...]:
         if continuous is None or not self.layout.continuous_dims:
-            return inputs.observations, None
+            return inputs.observations, None, *inputs.offsets
         magnified = [ActionRange(**state["action_range"]).magnified(continuous)] if self._magnifies_actions else []
-        return inputs.observations, torch.cat([continuous, *magnified, *inputs.extra], dim=1)
+        return inputs.observations, torch.cat([continuous, *magnified, *inputs.extra], dim=1), *inputs.offsets
 
     def _regularised(self, name: str, weights: Weights, lr: Tensor, hyper: Hyper) -> Weights:
         # An input may matter to one action dimension alone, so more dimensions call for gentler pruning.

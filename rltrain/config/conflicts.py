@@ -50,6 +50,8 @@ BORROWED_ENVS = Feature(
 EVAL_KWARGS = Feature("env.eval_kwargs", "env.eval_kwargs", lambda c, _: c.env.get("eval_kwargs"))
 VIDEO = Feature("trainer.eval_video", "trainer.eval_video", lambda c, _: c.trainer.eval_video)
 EARLY_STOP = Feature("trainer.stop_at_return", "an early stop", lambda c, _: c.trainer.stop_at_return is not None)
+LIMITS = Feature("limits", "limits", lambda c, _: c.limits)
+UNLIMITED_AGENT = Feature("agent", "{agent}", lambda c, _: not c.agent.cls.keeps_limits)
 
 CONFLICTS = (
     (DATA, ON_POLICY, "{agent} learns only from its own steps. Use agent=auto, iql or bc."),
@@ -74,6 +76,13 @@ CONFLICTS = (
     (HINDSIGHT, NO_ENV, "Hindsight needs the env's compute_reward."),
     (HINDSIGHT, GAME, "Hindsight needs one player."),
     (HINDSIGHT, OWN_BUFFER, "It must be a subclass of ReplayBuffer with no add of its own."),
+    (LIMITS, UNLIMITED_AGENT, "Use agent=auto. For a verdict alone, add the limit to rltrain eval."),
+    (LIMITS, DATA, "Logs hold no info. For a verdict alone, add the limit to rltrain eval."),
+    (LIMITS, GAME, "A game's info is not one player's."),
+    (LIMITS, OWN_BUFFER, "It must be a subclass of ReplayBuffer with no add of its own."),
+    (LIMITS, NO_EVALUATION, "The policy is fitted to its limits, and judged, on evaluation episodes."),
+    (HINDSIGHT, LIMITS, "A relabelled return may stop before the steps whose costs it is charged."),
+    (DEVICE_REPLAY, LIMITS, "It must be host or auto."),
     (PRIORITY_RULE, CUDA, "On a GPU, priorities come a batch late."),
     (DEVICE_REPLAY, DATA, "It must be host or auto."),
     (DEVICE_REPLAY, HINDSIGHT, "It must be host or auto."),

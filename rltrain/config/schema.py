@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal, Self, TypeVar, cast
 
 from rltrain.config.components import Component, check_names, frozen, is_subclass, thawed
+from rltrain.specs.limits import Limit, limits_in, section_of
 from rltrain.utils.budget import Budget
 from rltrain.utils.errors import SettingError, suggest
 from rltrain.utils.settings import (
@@ -72,6 +73,7 @@ class TrainerSettings:
     eval_max_steps: Count | None
     eval_stochastic: bool
     eval_video: bool
+    verdict_steps: Count | None
     opponent: str
     eval_opponent: str
     timeout_reward: Annotated[float, Range(-1e30, 0)]
@@ -194,6 +196,7 @@ class Config:
     env: EnvConfig
     sampler: SamplerSettings
     data: DataSettings
+    limits: tuple[Limit, ...]
     agent: Component
     network: NetworkConfig
     optimizer: Component
@@ -220,6 +223,7 @@ class Config:
             env=EnvConfig.from_dict("env", raw["env"]),
             sampler=_sampler(raw["sampler"]),
             data=_named_section(DataSettings, "data", raw["data"]),
+            limits=tuple(limits_in(raw["limits"])),
             agent=Component.from_dict("agent", raw["agent"]),
             network=NetworkConfig.from_dict("network", raw["network"]),
             optimizer=Component.from_dict("optimizer", raw["optimizer"]),
@@ -236,6 +240,7 @@ class Config:
         sections = {name: getattr(self, name) for name in SECTIONS if name != "logger"}
         sections |= {name: dict(vars(sections[name])) for name in ("sampler", "data", "trainer")}
         sections["sampler"] = sections["sampler"].pop("constructor").to_dict() | sections["sampler"]
+        sections["limits"] = section_of(self.limits)
         named = {logger.key.partition(".")[2]: logger for logger in self.loggers}
         return dict(thawed({**sections, "logger": named.get("", named), **self.labels, "derived": self.derived}))
 

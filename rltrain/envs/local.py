@@ -14,6 +14,7 @@ from rltrain.envs.goals import GoalFunctions
 from rltrain.envs.hosted import HostedEnv, reachable_state, traits_of
 from rltrain.envs.outputs import MaskFinder
 from rltrain.specs.info import Info, InfoTotals, numeric_info
+from rltrain.specs.limits import Limit
 from rltrain.specs.spaces import EnvSpec
 from rltrain.system.signals import EnvHung, Watchdog
 from rltrain.utils.trees import Array
@@ -96,6 +97,9 @@ class LocalEngine(Engine):
 
     def step_infos(self) -> dict[int, dict[str, Array]]:
         return {row: numeric_info(info) for row, info in enumerate(self._infos)}
+
+    def step_costs(self, limits: Sequence[Limit]) -> dict[int, list[float | str]]:
+        return {row: [limit.read(info) for limit in limits] for row, info in enumerate(self._infos)}
 
     def drain_info(self) -> dict[int, InfoTotals]:
         return {row: self.drain_episode_info(row, was_cut=False) for row in range(self.num_envs)}

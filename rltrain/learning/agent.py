@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Literal, TypeAlias
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from rltrain.networks.encoders import EncoderFactory
 from rltrain.networks.noise import Noise
 from rltrain.specs.actions import ActionKind, ActionLayout
+from rltrain.specs.limits import Limit
 from rltrain.specs.spaces import EnvSpec, Space
 from rltrain.utils.settings import Fraction, Positive
 from rltrain.utils.trees import Tree
@@ -52,6 +53,8 @@ class Agent(ABC):
     learns_from_rewards: ClassVar[bool] = True
     scales_values: ClassVar[bool] = False
     """Whether it keeps running scales of its own. The normaliser's then settle early, so that they do not drift under it."""
+    keeps_limits: ClassVar[bool] = False
+    """Whether it has `OFFSETS` in its state, and learns a policy for each value of them in `batch.extras`."""
     traced_settings: ClassVar[tuple[str, ...]] = ()
     """The settings that `hyperparameters` passes on unchanged."""
     memory_losses: ClassVar[tuple[str, ...] | None] = None
@@ -77,6 +80,8 @@ class Agent(ABC):
     _lr_schedule = LearningRateSchedule()
     chooses_horizon = False
     """A run sets this if `agent.gamma` is `auto`. A gamma that the user typed is the whole objective."""
+    limits: tuple[Limit, ...] = field(default=(), init=False)
+    """A run sets these before `build`."""
     reads_wild_marks = False
     """`build` sets this if the agent imputes the readings that the normaliser marks as wild."""
 

@@ -19,6 +19,7 @@ from rltrain.networks.encoders import (
 from rltrain.networks.inputs import ImageSpace
 from rltrain.networks.layers import dense, renormalized
 from rltrain.networks.rows import WIDTH, RowNetwork, count_rows
+from rltrain.networks.slopes import Slopes
 from rltrain.specs.actions import ActionLayout
 from rltrain.specs.spaces import Space, space_tree
 from rltrain.utils.trees import Tree, leaves
@@ -132,18 +133,22 @@ class FactoredCritics(nn.Module):
         count: int,
         pick_actions: bool = False,
         extra_inputs: int = 0,
+        limits: int = 0,
     ) -> None:
         """`extra_inputs` is how many more numbers come with the continuous action."""
         super().__init__()
         is_plain = is_first_revision() or not pick_actions
         self.horizons = 1 if is_plain or layout.discrete_sizes else 2
         self.critics = nn.ModuleList(
-            _FactoredCritic(encoder(space), space, layout, is_plain, extra_inputs, self.horizons) for _ in range(count)
+            _FactoredCritic(encoder(space), space, layout, is_plain, extra_inputs, self.horizons, limits)
+            for _ in range(count)
         )
         self.register_buffer("centre", torch.zeros(()))
 
-    def forward(self, observations: Tree, continuous: Tensor | None) -> FactoredQ:
-        outputs, conditioning = zip(*(critic(observations, continuous) for critic in self.critics), strict=True)
+    def forward(self, observations: Tree, continuous: Tensor | None, *offsets: Tensor) -> FactoredQ:
+        """Critics that were built for `limits` also take the offsets of those limits' multipliers."""
+        results = (critic(observations, continuous, *offsets) for critic in self.critics)
+        outputs, conditioning = zip(*results, strict=True)
         output = torch.stack(outputs, dim=1)
         q = FactoredQ(self.centre + output[..., 0] * OUTPUT_GAIN, output[..., 1], output[..., 2:] * OUTPUT_GAIN)
         if self.horizons == 2:
@@ -154,7 +159,14 @@ class FactoredCritics(nn.Module):
 
 class _FactoredCritic(nn.Module):
     def __init__(
-        self, encoder: nn.Module, space: Space, layout: ActionLayout, is_plain: bool, extra_inputs: int, horizons: int
+        self,
+        encoder: nn.Module,
+        space: Space,
+        layout: ActionLayout,
+        is_plain: bool,
+        extra_inputs: int,
+        horizons: int,
+        limits: int,
     ) -> None:
         super().__init__()
         if can_be_split(encoder):
@@ -172,14 +184,20 @@ class _FactoredCritic(nn.Module):
         nn.init.zeros_(self.output.bias)
         self.rows = RowNetwork(space, layout, rows, size) if rows else None
         self.conditioner = Conditioner(layout, size, OUTPUT_GAIN) if is_conditioned(layout) and not is_plain else None
+        self.limit_slopes = Slopes(size, self.output.out_features, limits) if limits else None
+        self.row_limit_slopes = Slopes(size, WIDTH, limits) if limits and rows else None
 
-    def forward(self, observations: Tree, continuous: Tensor | None) -> Any:
+    def forward(self, observations: Tree, continuous: Tensor | None, *offsets: Tensor) -> Any:
         inputs = [self.body(observations), *([] if continuous is None else [continuous])]
         if self.rows:
             encoded = self.rows.encode(observations)
             inputs.append(encoded.relu().mean(1))
         features = self.layers(torch.cat(inputs, dim=1) if len(inputs) > 1 else inputs[0])
         output = self.output(features)
+        if self.limit_slopes:
+            output = output + self.limit_slopes(features, *offsets)
+        if self.row_limit_slopes:
+            encoded = encoded + self.row_limit_slopes(features, *offsets)[:, None]
         if self.rows:
             output = self.rows.add_scores(output, encoded, features)
         return output, self.conditioner(features) if self.conditioner else None

@@ -31,11 +31,14 @@ class MagnifiedObservations(NamedTuple):
     """With their wild readings imputed."""
     extra: list[Tensor]
     """Empty, or one tensor with the components and then the mark of each wild reading."""
+    offsets: tuple[Tensor, ...] = ()
+    """Empty, or under limits, one tensor with the offsets of their multipliers."""
 
     @property
     def tree(self) -> Tree:
-        """In the form of `Components.space`."""
-        return (self.observations, *self.extra) if self.extra else self.observations
+        """What an actor takes: the form of `Components.space`, paired with any offsets."""
+        tree = (self.observations, *self.extra) if self.extra else self.observations
+        return (tree, *self.offsets) if self.offsets else tree
 
 
 class Components:

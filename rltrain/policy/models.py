@@ -1,6 +1,7 @@
 """Builds a model from the three config sections that describe it, for training or from a saved policy."""
 
 import contextlib
+import dataclasses
 import logging
 import re
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ from rltrain.networks.history import History
 from rltrain.networks.normalizer import Normalizer
 from rltrain.networks.unsaved import refusing_unsaved_weights
 from rltrain.specs.action_limit import ActionLimit
+from rltrain.specs.limits import Limit
 from rltrain.specs.spaces import EnvSpec
 from rltrain.utils.errors import CheckpointError, SettingError
 
@@ -45,6 +47,7 @@ def describe_model(config: Config, spec: EnvSpec, has_masks: bool, wrappers: Seq
     preprocessing = {"id": env.id, "wrappers": steps, "frame_stack": env.frame_stack}
     preprocessing["max_action_change"] = thawed(env.max_action_change)
     layout = {"spec": spec.to_json(), "spec_hash": spec.hash, "has_masks": has_masks}
+    layout["limits"] = [dataclasses.asdict(limit) for limit in config.limits]
     return {"config": sections, "env": preprocessing, "network_revision": LATEST_REVISION, **layout}
 
 
@@ -67,7 +70,19 @@ def build_model(
         network = refusing_unsaved_weights(network)
     history, has_masks, most = history_of(description, spec), description["has_masks"], action_change_of(description)
     limit = ActionLimit(spec.actions, most) if most is not None else None
-    return Model(spec, has_masks, agent, network, normalizer(), device, encoder.has_memory, revision, history, limit)
+
+    def build_agent(**supplied: Any) -> Agent:
+        built: Agent = agent(**supplied)
+        built.limits = limits_of(description)
+        return built
+
+    return Model(
+        spec, has_masks, build_agent, network, normalizer(), device, encoder.has_memory, revision, history, limit
+    )
+
+
+def limits_of(description: dict[str, Any]) -> tuple[Limit, ...]:
+    return tuple(Limit(**fields) for fields in description.get("limits", ()))
 
 
 def action_change_of(description: dict[str, Any]) -> Any:

@@ -268,6 +268,39 @@ def n_step_returns(
 
 
 @_kernel
+def charge_costs(
+    steps: Array,
+    costs: Array,
+    indices: Array,
+    num_envs: int,
+    n_step: int,
+    gamma: float,
+    prices: Array,
+    allowances: Array,
+    baselines: Array,
+    discounts: Array,
+    rewards: Array,
+) -> None:
+    """Each step of the n-step returns pays `prices`, [batch, limits], for its `costs` less the `allowances`.
+
+    `baselines` are constants that are taken out of each cost's value. As potential-based shaping (Ng et al. 1999),
+    they change no policy, even where episodes terminate.
+    """
+    for i in range(len(indices)):
+        slot, total, discount = indices[i] % len(steps), 0.0, 1.0
+        for k in range(len(baselines)):
+            total -= prices[i, k] * baselines[k] * (1.0 - discounts[i, 0])
+        for _ in range(n_step):
+            for k in range(len(allowances)):
+                total += discount * prices[i, k] * (costs[slot, k] - allowances[k])
+            if steps[slot]["flags"] & EPISODE_END:
+                break
+            discount *= gamma
+            slot = (slot + num_envs) % len(steps)
+        rewards[i, 0] -= total
+
+
+@_kernel
 def count_steps_ahead(steps: Array, heads: Array, slots: Array, most: int, counts: Array) -> None:
     """How many stored steps of its episode begin with each slot's own, up to `most`."""
     size, num_envs = len(steps), len(heads)

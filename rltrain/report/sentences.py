@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from rltrain.report.limits import describe_limits
 from rltrain.sampler.games.match import describe_rates
 from rltrain.storage.traces import Evaluated
 from rltrain.utils.budget import position_of
@@ -40,6 +41,7 @@ def in_words(scores: dict[str, Any]) -> Iterator[str]:
     if "success_rate" in scores:
         yield f"Success rate: {scores['success_rate']:.1%}."
     yield from _info_lines(scores)
+    yield from describe_limits(scores)
     if baseline := scores.get("baseline"):
         where = "On the same episodes"
         if not scores["difference"].get("paired", True):
@@ -48,6 +50,7 @@ def in_words(scores: dict[str, Any]) -> Iterator[str]:
         yield f"{where}, {baseline['name']} scores {significant(baseline['return_mean'])}{cut}."
         yield from _return_lines(baseline)
         yield from _info_lines(baseline)
+        yield from describe_limits(baseline)
         yield _verdict(scores)
 
 

@@ -1,5 +1,6 @@
 """Statistics for a handful of seeds, after Agarwal et al. (2021). Resampling is seeded, so reports are reproducible."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,13 +31,28 @@ def bootstrap(name: str, statistic: Callable[..., Array], *samples: Sequence[Arr
 
 def mean_interval(values: Array) -> tuple[float, float]:
     """The 95% interval of the mean by Student's t, which unlike a bootstrap is wide enough for a few values."""
-    freedom = len(values) - 1
+    half = t_quantile(0.975, len(values) - 1) * values.std(ddof=1) / np.sqrt(len(values))
+    return float(values.mean() - half), float(values.mean() + half)
+
+
+@functools.cache
+def t_quantile(level: float, freedom: int) -> float:
+    """Of Student's t, for a level above a half."""
     # With t = sqrt(freedom) * tan(angle), the density is cos(angle) ** (freedom - 1).
     edges = np.linspace(0, np.pi / 2, 200_001)
     mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
-    quantile = np.sqrt(freedom) * np.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
-    half = quantile * values.std(ddof=1) / np.sqrt(len(values))
-    return float(values.mean() - half), float(values.mean() + half)
+    return float(np.sqrt(freedom) * np.tan(np.interp((2 * level - 1) * mass[-1], mass, edges[1:])))
+
+
+def beta_quantile(level: float, a: float, b: float) -> float:
+    """For shapes of about 1 or more, whose density is bounded."""
+    mean = a / (a + b)
+    reach = 15 * np.sqrt(mean * (1 - mean) / (a + b + 1))
+    edges = np.linspace(max(mean - reach, 0), min(mean + reach, 1), 2001)
+    middles = ((edges[1:] + edges[:-1]) / 2).clip(1e-300, 1 - 1e-16)
+    log_density = (a - 1) * np.log(middles) + (b - 1) * np.log1p(-middles)
+    mass = np.cumsum(np.exp(log_density - log_density.max()))
+    return float(np.interp(level * mass[-1], mass, edges[1:]))
 
 
 def performance_profile(scores: Sequence[Array], thresholds: Array) -> Array:

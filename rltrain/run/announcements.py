@@ -9,6 +9,7 @@ import torch
 from rltrain.config.comparing import buffer_option
 from rltrain.config.conflicts import conflicts_in
 from rltrain.config.schema import Config
+from rltrain.report.limits import describe_limit
 from rltrain.run.model import compile_mode
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.games.match import describe_rates, rates_among
@@ -78,6 +79,8 @@ def conclude(config: Config, summary: dict[str, Any], path: str) -> None:
         _REASONS[summary["stop_reason"]], describe_score(summary, config.trainer.eval_episodes), length_of(summary),
         summary["train_seconds"],
     )  # fmt: skip
+    for key, verdict in summary.get("limits", {}).items():
+        log.log(logging.INFO if verdict["met"] else logging.WARNING, "%s", describe_limit(key, verdict))
     if overrides := summary["repeat_overrides"]:
         is_exact = summary["resume_exact"] and not (config.on_ray or config.uses_gpu)
         log.info("To repeat it %s, add: %s", "bit for bit" if is_exact else "in steps", " ".join(overrides))

@@ -50,6 +50,7 @@ from rltrain.training.held_out import HeldOutScorer
 from rltrain.training.hidden_state import Finding
 from rltrain.training.late_pay import LatePay
 from rltrain.training.learner import Learner
+from rltrain.training.limit_evaluation import LimitEvaluator
 from rltrain.training.loop import Trainer
 from rltrain.training.rounds import Rounds
 from rltrain.training.schedule import Schedule
@@ -150,6 +151,8 @@ def build_trainer(
     if envs := run.evaluation_envs:
         player = ModelPlayer(model, envs.num_envs, executor, config.seed, settings.eval_stochastic)
         scorer = Evaluator(envs, player.at, settings.eval_episodes, step_limit(config))
+        if learner.multipliers:
+            scorer = LimitEvaluator(scorer, learner.multipliers, schedule, settings.verdict_steps, config.seed)
     variables = {VARIABLE + name: tag for name, tag in comparison_tags(config.env.to_dict()).items()}
     record = Record(executor.ready(), model.agent.revision, code | variables)
     rounds.tests_for_hidden_state = "network.history" in config.derived and not config.network.history

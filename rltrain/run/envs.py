@@ -223,7 +223,9 @@ def open_evaluation_envs(
     config: Config, spec: EnvSpec, training: DirectSamplerCore, cleanup: contextlib.ExitStack
 ) -> FreshEnvs | BorrowedEnvs:
     trainer = config.trainer
-    plan = EvaluationPlan(config, trainer.eval_episodes, config.seed, spec)
+    # The final verdict on limits takes more episodes, and so uses every env.
+    episodes = max(trainer.eval_episodes, trainer.eval_envs) if config.limits else trainer.eval_episodes
+    plan = EvaluationPlan(config, episodes, config.seed, spec)
     if trainer.eval_envs:
         return plan.in_lockstep(cleanup)
     return BorrowedEnvs(training, plan.seat_opponent, trainer.eval_max_steps or ENDLESS_STEPS, not config.is_offline)

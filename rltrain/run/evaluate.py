@@ -16,7 +16,7 @@ from rltrain.config.parsing import opponent_name, parse_env
 from rltrain.config.schema import Config
 from rltrain.config.secrets import revealed, warn_of_changed_variables
 from rltrain.policy.loading import read_policy
-from rltrain.policy.models import restore_model
+from rltrain.policy.models import limits_of, restore_model
 from rltrain.run.baselines import build_baseline, is_random
 from rltrain.run.comparison import difference, play_in_turn
 from rltrain.run.envs import EvaluationPlan, build_camera, step_limit
@@ -52,7 +52,11 @@ class Evaluation:
         """`None` stands for the run's own setting. With `only_seed`, only the episode with that seed is reported."""
         self._only_seed = only_seed
         self.config, self.policy, self._spec = config, policy, EnvSpec.from_json(policy["spec"])
-        self.episodes = episodes or config.trainer.eval_episodes or _EPISODES_IF_THE_RUN_HAD_NONE
+        self.episodes = (
+            episodes or policy.get("verdict_episodes") or config.trainer.eval_episodes or _EPISODES_IF_THE_RUN_HAD_NONE
+        )
+        trained = {limit.key: limit for limit in limits_of(policy)}
+        self.limits = [replace(trained.get(new.key, new), per=new.per, bound=new.bound) for new in config.limits]
         self.seed = config.seed if seed is None else seed
         self.stochastic = config.trainer.eval_stochastic if stochastic is None else stochastic
 
@@ -91,7 +95,7 @@ class Evaluation:
         player = self._player(plan.num_envs)
         with contextlib.ExitStack() as cleanup:
             evaluator = Evaluator(plan.in_lockstep(cleanup), player.at, self.episodes, step_limit(self.config))
-            evaluator.only_seed = self._only_seed
+            evaluator.only_seed, evaluator.limits = self._only_seed, self.limits
             return evaluator.score(self.policy["progress"], warns_if_unsure=True) or {}
 
     def _compare(self, baseline: str, traces: Mapping[str, Trace]) -> dict[str, Any]:
@@ -108,6 +112,8 @@ class Evaluation:
             return play_in_turn(plan, player.at(self.policy["progress"]), self.episodes, limit), theirs
 
         ours, theirs = limit.retrying(play_both)
+        ours.judge(self.limits)
+        theirs.judge(self.limits)
         gap = difference(ours, theirs, is_sampled=self.stochastic or is_random(baseline))
         if "distinct_episodes" in gap:
             (ours if ours.copies else theirs).warn_of_copies(even_if_unsure=True)
@@ -138,13 +144,17 @@ def saved_run(
         wrapper = {"_target_": "rltrain.envs.data_spaces.AsInData", "_partial_": True, "spec": policy["spec"]}
         wrappers = [*config.env.wrappers, wrapper | {"dropped_keys": config.env.drop_keys}]
         changes |= {"env.wrappers": wrappers, "env.drop_keys": []}
+    if "trainer.eval_episodes" in typed_values(overrides):
+        policy = policy | {"verdict_episodes": None}
     return config.updated(changes), policy
 
 
 def _with_overrides(config: Config, overrides: list[str], for_evaluation: bool) -> Config:
     keys = typed_values(overrides)
-    if other := next((key for key in keys if not key.startswith(("env.", "trainer.eval_"))), None):
-        raise SettingError(other, "rltrain eval and record take only env.* and trainer.eval_* keys. See their --help.")
+    if other := next((key for key in keys if not key.startswith(("env.", "trainer.eval_", "limits"))), None):
+        raise SettingError(
+            other, "rltrain eval and record take only env.*, trainer.eval_* and limits.* keys. See their --help."
+        )
     if any(key.startswith("env.max_action_change") for key in keys):
         raise SettingError("env.max_action_change", "is part of the policy, which learned under it. Train with it.")
     if "trainer.eval_video" in keys:

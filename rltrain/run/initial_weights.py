@@ -8,10 +8,13 @@ from typing import Any
 
 from rltrain.config.schema import AUTO, Config, NetworkConfig
 from rltrain.learning.model import Model
+from rltrain.networks import slopes
 from rltrain.policy.loading import read_policy
 from rltrain.policy.models import action_change_of, check_layout, history_of, load_weights, with_names
+from rltrain.specs.limits import OFFSETS
 from rltrain.specs.spaces import EnvSpec
 from rltrain.utils.errors import CheckpointError, SettingError
+from rltrain.utils.trees import Tree
 
 log = logging.getLogger(__name__)
 
@@ -70,9 +73,22 @@ def load_initial_weights(model: Model, policy: dict[str, Any]) -> None:
             hint = f" They are of {saved_agent}, and this run trains {type(model.agent).__name__}."
         elif isinstance(hidden := policy["config"]["network"].get("hidden"), list):
             hint += f" That run had network.hidden=[{','.join(map(str, hidden))}]."
-        load_weights(model, with_names(policy))
+        policy = with_names(policy)
+        load_weights(model, policy | {"weights": _with_own_slopes(policy["weights"], model.arrays(optimizers=False))})
     except CheckpointError as error:
         raise SettingError(_KEY, f"{error}{hint}") from None
+
+
+def _with_own_slopes(saved: Tree, own: Tree) -> Tree:
+    """The weights that respond to the limits' multipliers start afresh, so the two runs may have different limits."""
+    if not (isinstance(saved, dict) and isinstance(own, dict)):
+        return saved
+
+    def is_for_limits(name: object) -> bool:
+        return name == OFFSETS or str(name).endswith((f"{slopes.NAME}.weight", f"{slopes.NAME}.bias"))
+
+    kept = {name: _with_own_slopes(part, own.get(name)) for name, part in saved.items() if not is_for_limits(name)}
+    return kept | {name: part for name, part in own.items() if is_for_limits(name)}
 
 
 def warn_of_other_settings(policy: dict[str, Any], description: dict[str, Any]) -> None:

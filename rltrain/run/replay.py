@@ -54,7 +54,7 @@ def build_buffer(config: Config, model: Model, rule: GoalRule | None, may_use_de
     if isinstance(buffer, ReplayBuffer):
         _compose(buffer, config, model, rule)
     load_kernels()
-    is_on_device = may_use_device and not rule and _goes_on_device(config, model.spec)
+    is_on_device = may_use_device and not (rule or config.limits) and _goes_on_device(config, model.spec)
     return DeviceReplay(buffer, model.device) if is_on_device else buffer
 
 

@@ -15,6 +15,7 @@ from rltrain.sampler.faults import FaultHandler, OutputCheck
 from rltrain.sampler.games.match import Match, Opponent
 from rltrain.sampler.restore import load_env_states, restore_envs, save_envs
 from rltrain.specs.info import InfoTotals
+from rltrain.specs.limits import COSTS, Limit
 from rltrain.specs.trajectory import TrajectoryBlock, TrajectoryBuffer
 from rltrain.system.resources import usable_cores
 from rltrain.utils.errors import SettingError
@@ -40,6 +41,8 @@ class DirectSamplerCore:
         self.traits = Traits()
         self.records_info = False
         """Whether the numbers in each step's `info` are recorded with it, as extra columns."""
+        self.limits: Sequence[Limit] = ()
+        """The value of each is recorded with each step."""
         self.is_started = False
         self.before_reset: Callable[[], object] = lambda: None
         """Called while the envs whose episode has ended are still in its last state."""
@@ -153,6 +156,8 @@ class DirectSamplerCore:
             if self.records_info:
                 infos = self.engine.ask_all("step_infos")
                 block.put_infos([infos.get(row, {}) for row in range(self.num_envs)])
+            if self.limits:
+                self._record_costs()
             if match:
                 match.record(block, out)
         if self._cut_next:
@@ -230,6 +235,14 @@ class DirectSamplerCore:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _record_costs(self) -> None:
+        row_of_costs = self.block.last_step_of(COSTS, np.zeros(len(self.limits), np.float32))
+        for row, costs in self.engine.ask_all("step_costs", self.limits).items():
+            for limit, cost in zip(self.limits, costs, strict=True):
+                if isinstance(cost, str):
+                    raise SettingError(limit.setting, cost)
+            row_of_costs[row] = costs
 
     def _end_episodes(self, faults: Sequence[Fault], bad_output: Sequence[Fault]) -> None:
         """Drops the steps that are no transitions, and resets the envs that have failed or ended an episode."""

@@ -36,7 +36,7 @@ def numeric_info(info: Mapping[Any, Any], prefix: str = INFO) -> dict[str, Array
             columns |= numeric_info(value, f"{name}/")
         elif (is_numpy := isinstance(value, int | float | np.generic | np.ndarray | list | tuple)) or _is_scalar(value):
             try:
-                array = np.asarray(value if is_numpy else _as_float(value))
+                array = np.asarray(value if is_numpy else as_number(value))
             except ValueError:
                 continue
             if array.dtype.kind in _KINDS and 0 < array.size <= _LARGEST_ARRAY:
@@ -69,8 +69,7 @@ class InfoTotals(dict[str, list[float]]):
                 self._merge(f"{prefix}{key}", value, 1, value, value)
             elif isinstance(value, Mapping):
                 self.add_info(f"{prefix}{key}/", value)
-            elif _is_scalar(value):
-                number = _as_float(value)
+            elif (number := as_number(value)) is not None:
                 self._merge(f"{prefix}{key}", number, 1, number, number)
 
     def add_totals(self, *others: "InfoTotals") -> None:
@@ -104,8 +103,11 @@ def info_of_row(info: Info, row: int) -> dict[Any, Any]:
     return own
 
 
-def _as_float(scalar: Any) -> float:
-    return float(scalar.item() if hasattr(scalar, "item") else scalar)
+def as_number(value: Any) -> float | None:
+    """`None` unless it is a single number, of any library's type."""
+    if not (isinstance(value, float | int) or _is_scalar(value)):
+        return None
+    return float(value.item() if hasattr(value, "item") else value)
 
 
 def _is_scalar(value: Any) -> bool:

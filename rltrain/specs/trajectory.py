@@ -96,6 +96,11 @@ class TrajectoryBlock:
                 if (column := self._extra(name, value)).shape[2:] == value.shape:
                     column[self.length - 1, env] = value
 
+    def last_step_of(self, name: str, example: Array) -> Array:
+        """A writable view of an extra column, with a row like `example` for each env."""
+        rows: Array = self._extra(name, example)[self.length - 1]
+        return rows
+
     def cut(self, rows: Any) -> None:
         """Marks the last step of these envs as following a cut."""
         self.cut_before[self.length - 1, rows] = True

@@ -127,7 +127,7 @@ class RunFolder:
         blank = counters | dict.fromkeys(("eval_return", "best_eval_return", "weights_sha256", "checkpoint_step"))
         kept = {} if afresh else self.summary()
         if "eval_return" in fields:
-            kept = {name: value for name, value in kept.items() if not name.endswith(("_rate", "held_out"))}
+            kept = {name: value for name, value in kept.items() if not name.endswith(("_rate", "held_out", "limits"))}
         summary = {"status": status} | blank | kept | {"status": status, "error": None} | fields
         write_text(
             self.summary_file, json.dumps(summary | {"versions": _versions(), "format": FORMAT}, indent=2) + "\n"

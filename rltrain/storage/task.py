@@ -9,7 +9,7 @@ from typing import Any
 from rltrain.utils.trees import merged, texts_in, walk
 
 OPPONENT = "trainer.eval_opponent"
-SAMPLE_KEYS = ("trainer.eval_episodes", "trainer.eval_envs")
+SAMPLE_KEYS = ("trainer.eval_episodes", "trainer.eval_envs", "trainer.verdict_steps")
 """Like the seed, these choose the episodes. They change one run's score, but not the quantity that it estimates."""
 
 _BUILT_IN_OPPONENTS = ("random", "heuristic", "minimax", "self")
@@ -68,7 +68,7 @@ def evaluation_settings(config: dict[str, Any]) -> dict[str, Any]:
     settings = {key: value for key, value in settings.items() if key.removeprefix("env.") not in _AGENTS_KEYS}
     names = ["eval_episodes", "timeout_reward"]
     if trainer["eval_episodes"]:
-        names += ["eval_envs", "eval_max_steps", "eval_stochastic", "eval_opponent"]
+        names += ["eval_envs", "eval_max_steps", "eval_stochastic", "eval_opponent", "verdict_steps"]
     elif trainer["opponent"] != "self":
         names += ["opponent"]
     settings |= {f"trainer.{name}": trainer[name] for name in names if trainer.get(name) is not None}

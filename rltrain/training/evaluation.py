@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +16,7 @@ from rltrain.learning.model import Model
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.faults import FaultHandler
 from rltrain.sampler.restore import load_env_states
+from rltrain.specs.limits import Limit
 from rltrain.training.played import Checksums, Played, reported
 from rltrain.training.step_limit import StepLimit
 from rltrain.utils.seeding import derive_seed, globals_state, restore_globals, seed_globals
@@ -157,37 +158,46 @@ class Evaluator:
         self, envs: FreshEnvs | BorrowedEnvs, player: Callable[[float], Controller], episodes: int, limit: StepLimit
     ) -> None:
         """`player` gives the controller for a run's progress."""
-        self.envs, self._player, self._quotas, self.limit = envs, player, episode_quotas(episodes, envs.num_envs), limit
+        self.envs, self.player, self.episodes, self.limit = envs, player, episodes, limit
+        self.limits: Sequence[Limit] = ()
+        """Those on numbers in `info`, each of which gets a verdict."""
         self._is_first, self._has_warned_of_cuts = True, False
         self.only_seed: int | None = None
         """If it is set, the figures are those of the episode with this seed."""
 
     def score(
-        self, progress: float, pause: Callable[[], bool] = lambda: False, warns_if_unsure: bool = False
+        self,
+        progress: float,
+        pause: Callable[[], bool] = lambda: False,
+        warns_if_unsure: bool = False,
+        episodes: int | None = None,
     ) -> dict[str, Any] | None:
-        """The figures, or `None` if `pause` cut the evaluation short. For the last argument, see `warn_of_copies`."""
+        """The figures, or `None` if `pause` cut the evaluation short. For `warns_if_unsure`, see `warn_of_copies`."""
+        quotas = episode_quotas(episodes or self.episodes, self.envs.num_envs)
 
         def play_all() -> Played | None:
             # Looking for copies, and for state that the envs keep, costs time, and once is enough.
-            checksums = Checksums() if self._is_first else None
+            checksums = Checksums() if self._is_first or self.limits else None
             with self.envs.use(check=self._is_first) as core, own_randomness(core.episodes.seed):
                 faults_before = core.faults.engine_faults
-                if not play_until(core, self._player(progress), self._quotas, self.limit, checksums, pause):
+                if not play_until(core, self.player(progress), quotas, self.limit, checksums, pause):
                     return None
                 core.faults.episodes_before += int(core.episodes.completed.sum())
-                episodes = sorted(e for e in core.drain_episodes() if e.number < self._quotas[e.env])
+                episodes = sorted(e for e in core.drain_episodes() if e.number < quotas[e.env])
                 episodes = reported(episodes, self.only_seed)
             return Played(episodes, core, core.faults.engine_faults - faults_before, checksums)
 
         def play_one() -> None:
             assert isinstance(self.envs, FreshEnvs)
             with self.envs.use(check=False, num_envs=1) as core, own_randomness(core.episodes.seed):
-                play_until(core, self._player(progress), 1, self.limit, None, pause)
+                play_until(core, self.player(progress), 1, self.limit, None, pause)
 
         can_probe = self._is_first and isinstance(self.envs, FreshEnvs) and self.envs.num_envs > 1
         if not (played := self.limit.retrying(play_all, play_one if can_probe else None)):
             return None
-        played.warn_of_copies(warns_if_unsure)
+        if self._is_first:
+            played.warn_of_copies(warns_if_unsure)
+        played.judge(self.limits)
         self._is_first, self._has_warned_of_cuts = False, self._has_warned_of_cuts or played.warn_of_cuts()
         return played.figures
 

@@ -16,6 +16,7 @@ from rltrain.replay.history import newest_steps, with_recorded_history
 from rltrain.replay.mixed import MixedReplay
 from rltrain.specs.batch import TransitionBatch
 from rltrain.specs.trajectory import TrajectoryBlock
+from rltrain.training.multipliers import Multipliers
 from rltrain.training.novelty import NoveltyBonus
 from rltrain.training.updater import Updater
 from rltrain.utils.errors import DivergedError
@@ -34,6 +35,7 @@ class Learner:
         self.seconds = {"sample": 0.0, "update": 0.0}
         """Where its time went. The loop reads and clears these."""
         self._batch = buffer.empty_batch(settings.batch_size, model.has_masks)
+        self.multipliers = Multipliers(model, buffer, self._batch, random) if model.agent.limits else None
         self._updater = Updater(model, self._batch, executor, random, settings.bf16)
         self._bind()
         # Replay on a GPU fills its batches inside the compiled update, where the host can add nothing.
@@ -76,6 +78,8 @@ class Learner:
     def update(self, progress: float) -> None:
         started = time.perf_counter()
         self.buffer.sample(self._settings.batch_size, self._batch)
+        if self.multipliers:
+            self.multipliers.charge(self._batch)
         if self.novelty.is_on:
             scale = self._model.state["normalizer"]["returns"]["scale"].item() if self._model.normalizer.rewards else 1
             self.novelty.add_to(self._batch, progress, scale)
@@ -104,6 +108,7 @@ class Learner:
         batch = self._batch if self.updates > self._reported_updates else None
         self._reported_updates = self.updates
         scalars = {f"replay/{name}": value for name, value in self.buffer.statistics(batch).items()}
+        scalars |= self.multipliers.scalars() if self.multipliers else {}
         return batch, scalars | self._updater.drain_metrics()
 
     def state_dict(self) -> dict[str, Any]:
@@ -115,6 +120,7 @@ class Learner:
             **self._model.normalizer.state_dict(),
             "learner": self._updater.state_dict(),
             "novelty": self.novelty.state_dict(),
+            "multipliers": self.multipliers and self.multipliers.state_dict(),
             "checks": self.executor.state_dict(),
             "buffer": self.buffer.state_to_save(),
             "unsaved": self.buffer.unsaved_state(),
@@ -128,6 +134,8 @@ class Learner:
         self._model.normalizer.load_state_dict(state)
         self._updater.load_state_dict(state["learner"])
         self.novelty.load_state_dict(state.get("novelty"))
+        if self.multipliers:
+            self.multipliers.load_state_dict(state["multipliers"])
         self.buffer.load_state_dict(state["buffer"])
         lost = [] if state["unsaved"] is None else changed_names(state["unsaved"], self.buffer.unsaved_state())
         return [*self.executor.unsaved_state, *(f"{name} is in no state_dict, and was not saved" for name in lost[:3])]

@@ -90,7 +90,7 @@ class Trainer:
         """Every run ends on an evaluation."""
         record, step = self.record, self._schedule.step()
         is_scored = 0 < step == record.evaluated_step and not record.is_score_stale
-        return is_scored and self._plan.is_met(step, record.eval_return)
+        return is_scored and self._plan.is_met(step, None if record.limit_excess else record.eval_return)
 
     def summary(self) -> dict[str, Any]:
         rounds, counts = self.rounds, self.rounds.source.counts()

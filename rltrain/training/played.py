@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from rltrain.report.limits import Measurement
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.episodes import Episode
 from rltrain.sampler.games.match import outcome_rates
 from rltrain.specs.info import InfoTotals
+from rltrain.specs.limits import Limit
 from rltrain.utils.errors import SettingError
 from rltrain.utils.trees import leaves
 
@@ -78,6 +80,19 @@ class Played:
             **_final_info(episodes),
             "info_per_step": _info_per_step(episodes),
         }
+
+    def judge(self, limits: Sequence[Limit]) -> None:
+        """Adds a verdict on each limit to the figures."""
+        episodes = self.episodes
+        # Copies are no evidence, unless the env is deterministic, which shows only once one env has repeated an episode.
+        if self.copies and (len(set(self.copies)) > 1 or not any(episode.number for episode in episodes)):
+            episodes = list(dict(zip(self.copies, episodes, strict=True)).values())
+        infos, lengths = [episode.info for episode in episodes], [episode.length for episode in episodes]
+        was_cut = any(episode.was_cut for episode in episodes)
+        if limits:
+            self.figures["limits"] = {
+                limit.key: Measurement.of(limit, infos, lengths).verdict(was_cut) for limit in limits
+            }
 
     def warn_of_cuts(self) -> bool:
         if cut := next((episode for episode in self.episodes if episode.was_cut), None):
@@ -162,4 +177,6 @@ def as_scalars(scores: dict[str, Any]) -> dict[str, float]:
     scalars |= {f"info/{key}": mean for key, mean in scores["info"].items()}
     means = {key: figures["mean"] for key, figures in scores["info_per_step"].items()}
     scalars |= {f"info_per_step/{key}": mean for key, mean in means.items() if mean is not None}
+    for key, verdict in scores.get("limits", {}).items():
+        scalars |= {f"limits/{key}/{name}": verdict[name] for name in ("value", "ci_high") if verdict[name] is not None}
     return {f"eval/{name}": value for name, value in scalars.items()}

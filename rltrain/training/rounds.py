@@ -68,7 +68,7 @@ class Rounds:
         hyper = self.model.agent.hyperparameters(progress := self.schedule.progress(), self.learner.updates)
         if self.learner.novelty.is_on and "epsilon" in hyper:
             hyper["epsilon"] = max(hyper["epsilon"], self.learner.novelty.least_epsilon(progress))
-        return hyper
+        return hyper | self.learner.multipliers.exploration() if self.learner.multipliers else hyper
 
     def advance(self, pause_collecting: Callable[[], bool], pause_learning: Callable[[], bool]) -> None:
         """Goes on to the end of the round, or does one update on a data set alone."""
@@ -88,6 +88,8 @@ class Rounds:
         """What has happened since the last call."""
         stats = self.source.drain()
         self.diagnosis.observe_episodes(stats.episodes)
+        if self.learner.multipliers:
+            self.learner.multipliers.statistics.note_keys(stats.info)
         counts, is_game, progress = self.source.counts(), self.model.spec.is_game, self.schedule.progress()
         train = episode_means(stats.episodes, self._score, is_game) if stats.episodes else {}
         totals = {name: counts[name] for name in ("episodes", "env_restarts", "engine_faults")}
@@ -142,6 +144,8 @@ class Rounds:
         self.phase, started = "collecting", time.perf_counter()
         # A rollout cut short would give a last update unlike all the others.
         self.last_step = math.inf if self.learner.is_on_policy else self._plan.length
+        if self.learner.multipliers:
+            self.learner.multipliers.publish()
         try:
             is_complete = self.source.collect(self, pause)
         except EnvError:
@@ -164,6 +168,11 @@ class Rounds:
             discount.observe(block)
         if late_pay:
             late_pay.before_storing(block)
+        if multipliers := self.learner.multipliers:
+            multipliers.observe(block, self.schedule.progress(), is_learning=self.updates > 0)
+            if multipliers.statistics.is_overdue(is_last_step=self.source.env_steps >= self.last_step):
+                multipliers.statistics.note_keys(self.source.drain().info)
+                raise multipliers.statistics.refusal()
         self.learner.store(block)
         if late_pay:
             late_pay.after_storing(block, self.model.agent.gamma)

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 from rltrain.storage.checkpoints import Checkpoints
@@ -11,11 +11,12 @@ from rltrain.storage.folder import shown_path
 from rltrain.storage.task import Task, listing
 from rltrain.training.evaluation import BorrowedEnvs, Evaluator
 from rltrain.training.held_out import HeldOutScorer
+from rltrain.training.limit_evaluation import LimitEvaluator
 from rltrain.training.rounds import Rounds
 
 log = logging.getLogger(__name__)
 
-Scorer: TypeAlias = Evaluator | HeldOutScorer
+Scorer: TypeAlias = Evaluator | LimitEvaluator | HeldOutScorer
 
 
 @dataclass
@@ -44,6 +45,11 @@ class Record:
     eval_episodes_cut: int = 0
     held_out: dict[str, float] = field(default_factory=dict)
     """With no env, the losses on episodes that were kept from training."""
+    limits: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The verdict on each."""
+    limit_excess: float = 0.0
+    """It is 0 if they are all met. Policies are ranked by this first, and then by their return."""
+    verdict_episodes: int | None = None
     task: dict[str, Any] | None = None
     """The `Task` that the scores above were measured on."""
     task_since: int = 0
@@ -56,6 +62,8 @@ class Record:
         self.eval_rates = {name: rate for name, rate in scores.items() if name.endswith("_rate")}
         self.eval_info, self.eval_info_per_step = scores.get("info", {}), scores.get("info_per_step", {})
         self.held_out = scores.get("held_out", {})
+        self.limits, self.limit_excess = scores.get("limits", {}), scores.get("limit_excess", 0.0)
+        self.verdict_episodes = scores.get("verdict_episodes")
 
 
 class TaskSource(Protocol):
@@ -81,7 +89,13 @@ class Scoreboard:
         """With no `scorer`, the score is the recent training return."""
         self._rounds, self._scorer, self._record, self._checkpoints = rounds, scorer, record, checkpoints
         self._model_description = model_description
-        self._evaluator = scorer if isinstance(scorer, Evaluator) else None
+        self._evaluator = (
+            scorer.evaluator
+            if isinstance(scorer, LimitEvaluator)
+            else scorer
+            if isinstance(scorer, Evaluator)
+            else None
+        )
         self.source = "evaluation" if self._evaluator else "none" if scorer else "training"
         envs = self._evaluator and self._evaluator.envs
         self.borrowed_envs = envs if isinstance(envs, BorrowedEnvs) and envs.are_shared else None
@@ -92,6 +106,7 @@ class Scoreboard:
         record, self._watch, self._task = self._record, source, source.task
         best = self._checkpoints.best_policy() or {}
         self._best_score: float | None = best.get("eval_return")
+        self._best_excess: float = best.get("limit_excess", 0.0)
         self._best_task = Task(**best["task"]) if best else self._task
         if changes := self._follow_task():
             log.info("%s, so the earlier scores no longer count.", listing(changes))
@@ -119,7 +134,8 @@ class Scoreboard:
             record.set_scores(scores)
             if self._evaluator:
                 self._rounds.diagnosis.observe_evaluation(record.evaluated_step, scores)
-            if self._evaluator and ((best := self._best()) is None or scores["return_mean"] >= best):
+            rank = -record.limit_excess, scores.get("return_mean")
+            if self._evaluator and ((best := self._best()) is None or rank >= (-self._best_excess, best)):
                 self._save_best(self.policy())
         return scores
 
@@ -131,21 +147,29 @@ class Scoreboard:
     def policy(self) -> dict[str, Any]:
         """The present weights, with their score if they have one."""
         rounds, record = self._rounds, self._record
-        return self._model_description | {
-            "weights": rounds.model.arrays(optimizers=False),
-            "env_steps": rounds.source.env_steps,
-            "updates": rounds.updates,
-            "progress": rounds.schedule.progress(),
-            "eval_return": record.eval_return if record.evaluated_step == rounds.schedule.step() else None,
-            "task": self._task.to_json(),
-        }
+        is_scored, limits = record.evaluated_step == rounds.schedule.step(), {}
+        if multipliers := rounds.learner.multipliers:
+            limits["limits"] = [asdict(limit) for limit in multipliers.statistics.informed_limits()]
+            limits |= {name: getattr(record, name) for name in ("limit_excess", "verdict_episodes") if is_scored}
+        return (
+            self._model_description
+            | limits
+            | {
+                "weights": rounds.model.arrays(optimizers=False),
+                "env_steps": rounds.source.env_steps,
+                "updates": rounds.updates,
+                "progress": rounds.schedule.progress(),
+                "eval_return": record.eval_return if is_scored else None,
+                "task": self._task.to_json(),
+            }
+        )
 
     def summary(self) -> dict[str, Any]:
         record = self._record
         names = ("eval_return", "eval_info", "eval_info_per_step", "eval_episodes_cut", "task_since")
         summary = {name: getattr(record, name) for name in names} | record.eval_rates
         summary |= {"best_eval_return": self._best(), "score_source": self.source, "task": self._task.to_json()}
-        return summary | ({"held_out": record.held_out} if record.held_out else {})
+        return summary | {name: getattr(record, name) for name in ("held_out", "limits") if getattr(record, name)}
 
     def _follow_task(self) -> list[str]:
         """Forgets the scores if the task has changed since they were recorded, and returns what has changed."""
@@ -162,6 +186,7 @@ class Scoreboard:
     def _save_best(self, policy: dict[str, Any]) -> None:
         self._checkpoints.save_best(policy)
         self._best_score, self._best_task = policy["eval_return"], copy.deepcopy(self._task)
+        self._best_excess = policy.get("limit_excess", 0.0)
 
     def _rescore_best(self, pause: Callable[[], bool]) -> bool:
         """Evaluates a best policy of another task again, and keeps its old file. Returns false if `pause` cut that short."""
@@ -171,11 +196,16 @@ class Scoreboard:
         present = copy.deepcopy(model.arrays(optimizers=False))
         try:
             model.load(saved["weights"])
-            if not (scores := self._evaluator.score(saved["progress"], pause)):
+            if isinstance(self._scorer, LimitEvaluator):
+                scores = self._scorer.judge(saved["progress"], pause, saved["verdict_episodes"])
+            else:
+                scores = self._evaluator.score(saved["progress"], pause)
+            if not scores:
                 return False
             score, kept = scores["return_mean"], shown_path(checkpoints.set_best_aside())
             log.info("The best policy so far now scores %.5g. It is kept with its earlier score as %s.", score, kept)
             position = {name: saved[name] for name in ("env_steps", "updates", "progress")}
+            position |= {name: scores[name] for name in ("limit_excess", "verdict_episodes") if name in scores}
             self._save_best(self.policy() | position | {"eval_return": score})
         finally:
             model.load(present)

@@ -15,6 +15,7 @@ from rltrain.sampler.direct import DirectSampler
 from rltrain.sampler.episodes import Episode
 from rltrain.sampler.random_play import random_actions, random_draws
 from rltrain.specs.info import InfoTotals
+from rltrain.specs.limits import IS_GREEDY
 from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.utils.errors import RltrainError
 from rltrain.utils.trees import Array, Tree, assign
@@ -81,6 +82,9 @@ class LocalSource(ExperienceSource):
         self._actor = Actor(model, sampler.core.num_envs, executor, random)
         self._has_memory = model.memory_size > 0
         sampler.core.recorded |= self._actor.columns
+        self._is_greedy = np.zeros(sampler.core.num_envs, np.bool_)
+        if limits := model.agent.limits:
+            sampler.core.limits, sampler.core.recorded[IS_GREEDY] = limits, self._is_greedy
         self._hold = Hold(model.agent.longest_hold(), random)
         self._draws: Array | None = None
         """The random numbers behind the warm-up's actions, while it lasts."""
@@ -104,6 +108,8 @@ class LocalSource(ExperienceSource):
             if self._draws is not None:
                 self._draws, self._hold.steps_left = None, 0
             self._actor.hyper.set(hyper)
+            if core.limits:
+                self._is_greedy[:] = not hyper["explores"]
             return self._actor(observations, masks, keeps_noise=not self._hold.is_over())
 
         try:

@@ -15,11 +15,13 @@ from rltrain.config.resolving import resolve
 from rltrain.specs.spaces import EnvSpec
 from rltrain.utils.errors import SettingError
 
-AGENTS = {"ON_POLICY": "ppo", "MEMORYLESS_AGENT": "dqn"}
+AGENTS = {"ON_POLICY": "ppo", "MEMORYLESS_AGENT": "dqn", "UNLIMITED_AGENT": "dqn"}
 RAY = {"address": "unused", "cpus_per_actor": 1, "weights_every_updates": 1, "rounds_ahead": 1, "exploration_spread": 0}
 SETTINGS = {
     "ON_POLICY": {},
     "MEMORYLESS_AGENT": {},
+    "UNLIMITED_AGENT": {},
+    "LIMITS": {"limits.cost": {"per_step": 1}},
     "GAME": {},
     "MEMORY": {"network.memory": "gru"},
     "HISTORY": {"network.history": 2},
@@ -40,12 +42,13 @@ SETTINGS = {
     "VIDEO": {"trainer.eval_video": True},
     "EARLY_STOP": {"trainer.stop_at_return": 0},
 }
-IMPLIES = {"NO_ENV": "DATA", "DEVICE_REPLAY": "CUDA"}
+IMPLIES = {"NO_ENV": "DATA", "DEVICE_REPLAY": "CUDA", "UNLIMITED_AGENT": "MEMORYLESS_AGENT"}
 ALTERNATIVES = {
     "ON_POLICY": "MEMORYLESS_AGENT OWN_BUFFER PRIORITY_RULE",
     "NO_ENV": "SCRIPT_ENV GAME",
     "NO_EVALUATION": "BORROWED_ENVS",
     "OWN_NETWORK": "MEMORY HISTORY",
+    "UNLIMITED_AGENT": "ON_POLICY MEMORYLESS_AGENT",
 }
 """These fill the same slot, so that no config has both."""
 REFUSED = {
@@ -55,6 +58,7 @@ REFUSED = {
     "HISTORY": "ON_POLICY MEMORY DATA HINDSIGHT GAME OWN_BUFFER CUDA",
     "HINDSIGHT": "ON_POLICY NO_ENV GAME OWN_BUFFER DEVICE_REPLAY",
     "ACTION_LIMIT": "OWN_NETWORK OWN_BUFFER CUDA",
+    "LIMITS": "ON_POLICY MEMORYLESS_AGENT UNLIMITED_AGENT DATA GAME OWN_BUFFER NO_EVALUATION HINDSIGHT DEVICE_REPLAY",
     "PRIORITY_RULE": "CUDA",
     "VIDEO": "NO_ENV NO_EVALUATION BORROWED_ENVS",
     "EVAL_KWARGS": "BORROWED_ENVS",

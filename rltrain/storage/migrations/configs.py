@@ -17,6 +17,8 @@ LATER_KEYS: dict[str, Any] = {
     "trainer.schedule_ends": None,
     "data": {"_target_": "rltrain.DataSettings", "source": None, "updates": None, "share": None},
     "data.clip_actions": False,
+    "limits": {},
+    "trainer.verdict_steps": None,
     "optimizer": {
         "_target_": "torch.optim.Adam",
         "weight_decay": None,

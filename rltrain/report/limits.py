@@ -1,0 +1,140 @@
+"""The verdict on a limit: an upper confidence bound on the mean of a number in `info`, and what it says in words."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from rltrain.report.statistics import beta_quantile, t_quantile
+from rltrain.specs.info import INFO, InfoTotals
+from rltrain.specs.limits import Limit
+from rltrain.utils.trees import Array
+
+CONFIDENCE = 0.95
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One limit's number over independent episodes. Steps within an episode are not taken to be independent."""
+
+    limit: Limit
+    sums: Array
+    lengths: Array
+    lowest: float
+    highest: float
+    """These two are of single steps."""
+    has_key: bool
+
+    @classmethod
+    def of(cls, limit: Limit, infos: Sequence[InfoTotals | None], lengths: Sequence[int]) -> Self:
+        tags = {tag for info in infos for tag in info or () if tag.startswith(INFO)}
+        tag = min((tag for tag in tags if limit.matches(tag.removeprefix(INFO))), default="")
+        absent = [0, 0, math.inf, -math.inf]
+        sums, counts, lows, highs = np.array([(info or {}).get(tag, absent) for info in infos], np.float64).T
+        if counts.sum() < sum(lengths):
+            lows, highs = np.append(lows, 0), np.append(highs, 0)
+        return cls(limit, sums, np.array(lengths), float(lows.min()), float(highs.max()), bool(counts.any()))
+
+    @property
+    def divisor(self) -> float:
+        """Turns an episode's sum into the limit's units."""
+        return float(self.lengths.mean()) if self.limit.per == "step" else 1.0
+
+    @property
+    def value(self) -> float:
+        return float(self.sums.mean()) / self.divisor
+
+    @property
+    def samples(self) -> Array:
+        """One for each episode, with `value` as their mean. A mean over steps is a ratio, which these linearise."""
+        if self.limit.per == "episode":
+            return self.sums
+        return self.value + (self.sums - self.value * self.lengths) / self.divisor
+
+    @property
+    def event_size(self) -> float:
+        """What one more violation would add to an episode. With no sign of the number's units, it is taken for a flag."""
+        return max(self.limit.event_size, self.highest - self.lowest) or abs(self.highest) or 1.0
+
+    def upper_bound(self, episodes: int | None = None) -> float:
+        """One-sided, for at least two episodes. With `episodes`, it is the bound that so many like these would give.
+
+        It is the larger of two. Student's t suits noise that every episode has, but knows nothing of an event that no
+        episode showed. So the other adds one more episode, as bad as the worst that is plausible, and takes a quantile
+        of the Bayesian bootstrap's mean (Gaffke 2005), as the beta distribution of the same moments. For a yes or no in
+        each episode, that is Clopper and Pearson's bound.
+        """
+        samples, value, count = self.samples, self.value, episodes or len(self.sums)
+        by_t = value + t_quantile(CONFIDENCE, count - 1) * float(samples.std(ddof=1)) / math.sqrt(count)
+        low, span = float(samples.min()), max(float(np.ptp(samples)), self.event_size / self.divisor)
+        shares = (samples - low) / span
+        mean, square = ((count * float(np.mean(shares**power)) + 1) / (count + 1) for power in (1, 2))
+        size = mean * (1 - mean) * (count + 2) / (square - mean**2) - 1
+        return max(by_t, low + span * beta_quantile(CONFIDENCE, mean * size, (1 - mean) * size))
+
+    def verdict(self, was_cut: bool) -> dict[str, Any]:
+        """An entry of `limits` in a summary. `was_cut` says that an episode was stopped before its end."""
+        limit, is_measured = self.limit, self.has_key or self.limit.may_be_absent
+        is_whole = not (was_cut and limit.per == "episode")
+        problems = {
+            "it is NaN or infinite on some steps": not np.isfinite(self.sums).all(),
+            "no step gave it as a number": not is_measured,
+            "episodes were cut short": not is_whole,
+            "one episode gives no confidence bound": len(self.sums) < 2,
+        }
+        problem = next(filter(problems.get, problems), None)
+        value = self.value if is_measured and np.isfinite(self.sums).all() else None
+        ci_high = None if problem else self.upper_bound()
+        is_clean = limit.bound == 0 and value is not None and is_whole and self.highest <= 0
+        met = is_clean or (ci_high is not None and ci_high <= limit.bound)
+        verdict = {"bound": limit.bound, "value": value, "ci_high": ci_high, "met": met, "per": limit.per}
+        verdict |= {"episodes": len(self.sums), "steps": int(self.lengths.sum())}
+        return verdict | ({"problem": problem} if problem and not met else {})
+
+
+def are_met(verdicts: Mapping[str, Any] | None) -> bool:
+    return all(verdict["met"] for verdict in (verdicts or {}).values())
+
+
+def excess(verdicts: Mapping[str, Any] | None) -> float:
+    """How far the unmet limits are from being met, free of units: 0 if all are met, and under 1 for each other."""
+
+    def of(verdict: Mapping[str, Any]) -> float:
+        reached = verdict["value"] if verdict["ci_high"] is None else verdict["ci_high"]
+        if reached is None:
+            return 1.0
+        # A bound of 0 has no scale of its own, and any gives the same order.
+        gap = max(reached - verdict["bound"], 0) / (abs(verdict["bound"]) or 1)
+        return float(max(gap / (1 + gap), 1e-12))
+
+    return sum(of(verdict) for verdict in (verdicts or {}).values() if not verdict["met"])
+
+
+def describe_limits(figures: Mapping[str, Any]) -> list[str]:
+    """For a summary, or an evaluation's figures."""
+    return [describe_limit(key, verdict) for key, verdict in figures.get("limits", {}).items()]
+
+
+def describe_limit(key: str, verdict: Mapping[str, Any]) -> str:
+    bound, value, high = verdict["bound"], verdict["value"], verdict["ci_high"]
+    subject = f"The limit of {bound:g} per {verdict['per']} on {key} is"
+    if "problem" in verdict:
+        measured = "" if value is None else f" The value is {_shown(value, bound)}."
+        return f"{subject} not shown to be met, since {verdict['problem']}.{measured}"
+    if bound == 0 and value == 0 and verdict["met"]:
+        return f"{subject} met: no violation was seen in {verdict['steps']:,} steps."
+    sample = f"over {verdict['episodes']:,} episodes and {verdict['steps']:,} steps"
+    figures = _shown(value, bound) + ("" if high is None else f" (95% upper bound {_shown(high, bound)})")
+    if verdict["met"]:
+        return f"{subject} met: {figures} {sample}."
+    if value <= bound:
+        return f"{subject} not shown to be met: {figures} {sample}. More episodes would narrow the bound."
+    return f"{subject} not met. The nearest value reached is {figures} {sample}."
+
+
+def _shown(value: float, bound: float) -> str:
+    """With enough digits to tell it from the bound."""
+    digits = next((digits for digits in range(3, 12) if f"{value:.{digits}g}" != f"{bound:.{digits}g}"), 12)
+    return f"{float(f'{value:.{digits}g}'):.12g}"

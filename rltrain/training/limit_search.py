@@ -1,0 +1,128 @@
+"""Finds the offsets of the multipliers that a policy is delivered with, by playing it greedily."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from rltrain.report.limits import Measurement
+from rltrain.specs.limits import Limit
+from rltrain.utils.trees import Array
+
+Play: TypeAlias = Callable[[Array, int], list[Measurement]]
+"""Plays that many new episodes with these offsets."""
+
+# Offsets from -1 to 1 were trained on. Beyond them the networks extrapolate, towards ignoring the cost or the reward.
+_LOWEST, _HIGHEST, _START_FOR_ZERO = -1.5, 6.0, 0.5
+_PROBES, _LEAST_PROBES, _RECENT_PROBES, _PROBES_IN_A_CHECK, _MOST_CHECKS = 32, 8, 6, 8, 8
+_LEAST_EPISODES, _MOST_EPISODES = 4, 10_000
+_FINEST_STEP, _LEAST_RETREAT = 0.004, 0.02
+# The search's error and the verdict's own are about equal, so this many of either is two deviations of their sum.
+_STANDARD_ERRORS, _LEAST_MARGIN = 2.8, 0.01
+
+
+class Probe(NamedTuple):
+    offsets: Array
+    measurements: list[Measurement]
+
+    @property
+    def values(self) -> Array:
+        return np.array([measurement.value for measurement in self.measurements])
+
+    @property
+    def lengths(self) -> Array:
+        return self.measurements[0].lengths
+
+
+class OffsetSearch:
+    """Stochastic approximation (Robbins and Monro 1951) of the offsets at which each cost meets its target.
+
+    A target lies below the bound by enough that the verdict's confidence bound is very likely to be within it.
+    """
+
+    def __init__(
+        self, limits: Sequence[Limit], play: Play, envs: int, verdict_steps: float, least_episodes: int
+    ) -> None:
+        """The search takes up to about twice `verdict_steps`, and plays episodes in multiples of `envs`."""
+        self._play, self._verdict_steps, self._least_episodes = play, verdict_steps, least_episodes
+        self._bounds = np.array([limit.bound for limit in limits])
+        self._envs = envs
+        self.probes: list[Probe] = []
+
+    def run(self, start: Array) -> tuple[Array, int]:
+        """The offsets, and how many episodes the verdict needs."""
+        offsets, retreat = self._approach(np.where(self._bounds == 0, np.maximum(start, _START_FOR_ZERO), start))
+        # Where the best policy mixes two actions, the cost jumps at the solution, and only one side keeps the limit.
+        size = _PROBES_IN_A_CHECK
+        for _ in range(_MOST_CHECKS):
+            probe = self._probe(offsets, size)
+            targets, deviations = self._targets([probe], self._most_episodes())
+            is_over = probe.values > targets + 1.5 * deviations / math.sqrt(len(probe.lengths)) * (targets != 0)
+            if not is_over.any():
+                return offsets, self._episodes_for(probe)
+            if (offsets[is_over] >= _HIGHEST).all():
+                break
+            offsets, retreat, size = np.minimum(offsets + retreat * is_over, _HIGHEST), 2 * retreat, max(size // 2, 2)
+        scales = np.where(self._bounds == 0, 1, np.abs(self._bounds))
+        nearest = min(self.probes, key=lambda probe: (np.maximum(probe.values - targets, 0) / scales).sum())
+        return nearest.offsets, self._most_episodes()
+
+    def _approach(self, offsets: Array) -> tuple[Array, Array]:
+        """Returns the mean of the later iterates (Polyak and Juditsky 1992), and the last sizes of their steps."""
+        sizes, errors, path = np.ones(len(offsets)), np.zeros(len(offsets)), [offsets]
+        while len(path) <= _LEAST_PROBES or (len(path) <= _PROBES and self._steps() < 1.6 * self._verdict_steps):
+            probe = self._probe(offsets, 1)
+            targets, deviations = self._targets(self.probes[-_RECENT_PROBES:], self._most_episodes())
+            noise = np.maximum(3 * deviations / math.sqrt(len(probe.lengths)), 1e-30)
+            earlier, errors = errors, ((probe.values - targets) / noise).clip(-1, 1)
+            # Steps shrink when the error changes its sign (Kesten 1958). Errors that are beyond doubt allow bisection.
+            agreement = earlier * errors
+            sizes = np.select([agreement == -1, agreement < 0], [sizes / 2, 1 / (1 / sizes + 0.5)], sizes)
+            sizes = np.where(
+                (agreement == 1) & (np.abs(offsets - path[max(len(path) - 4, 0)]) > 2.5 * sizes), 1.5 * sizes, sizes
+            )
+            path.append(moved := (offsets + sizes * errors).clip(_LOWEST, _HIGHEST))
+            is_stuck = (moved == offsets) & (np.abs(agreement) == 1)
+            offsets = moved
+            if (is_stuck | (sizes < _FINEST_STEP)).all():
+                return offsets, np.maximum(sizes, _FINEST_STEP)
+        # Only iterates that differ by noise are averaged. Under a limit of 0 they only rise.
+        is_noisy = (sizes > 1 / len(path)) & (targets != 0)
+        offsets = np.where(is_noisy, np.mean(path[len(path) // 3 :], axis=0), offsets)
+        return offsets, np.maximum(sizes / 2, _LEAST_RETREAT)
+
+    def _probe(self, offsets: Array, size: int) -> Probe:
+        """`size` is in probes."""
+        episodes = size * 1.6 * self._most_episodes() / _PROBES if self.probes else 0
+        rounds = max(round(episodes / self._envs), math.ceil(_LEAST_EPISODES / self._envs))
+        self.probes.append(Probe(offsets, self._play(offsets, rounds * self._envs)))
+        return self.probes[-1]
+
+    def _steps(self) -> int:
+        return sum(int(probe.lengths.sum()) for probe in self.probes)
+
+    def _most_episodes(self) -> int:
+        length = np.mean([probe.lengths.mean() for probe in self.probes[-_RECENT_PROBES:]])
+        return max(min(int(self._verdict_steps / length), _MOST_EPISODES), self._least_episodes)
+
+    def _targets(self, probes: Sequence[Probe], episodes: int) -> tuple[Array, Array]:
+        """For a verdict on that many episodes. Also returns each cost's standard deviation between episodes."""
+        columns = list(zip(*(probe.measurements for probe in probes), strict=True))
+        deviations = np.sqrt([np.mean([m.samples.var(ddof=1) for m in column]) for column in columns])
+        margins = np.array([np.mean([m.upper_bound(episodes) - m.value for m in column]) for column in columns])
+        sizes = np.array([m.event_size * m.lengths.mean() / m.divisor for m in probes[-1].measurements])
+        margins += np.maximum(
+            _STANDARD_ERRORS * deviations / math.sqrt(episodes), _LEAST_MARGIN * np.minimum(np.abs(self._bounds), sizes)
+        )
+        needs_no_margin = (self._bounds == 0) & [all(m.lowest >= 0 for m in column) for column in columns]
+        return np.where(needs_no_margin, 0, self._bounds - margins), deviations
+
+    def _episodes_for(self, probe: Probe) -> int:
+        """A limit with room to spare takes few episodes to confirm."""
+        episodes, most = self._least_episodes, self._most_episodes()
+        while episodes < min(most, len(probe.lengths)):
+            if (probe.values < self._targets([probe], episodes)[0]).all():
+                return episodes
+            episodes *= 2
+        return most

@@ -1,0 +1,128 @@
+"""Runs under `limits`."""
+
+import json
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from rltrain import ReplayBuffer, load_policy
+from rltrain.replay.kernels import charge_costs
+
+OVEN = "agent=auto env.id=ovens:Oven trainer.compile=eager trainer.eval_envs=2 logger=none"
+HEAT = f"{OVEN} +limits.heat.per_step=0.3"
+LEARNS = "trainer.total_steps=1600 trainer.compile=false trainer.batch_size=64 buffer.capacity=2000 agent.lr=0.01"
+LEARNS += " agent.gamma=0.5 trainer.eval_every=400 trainer.log_every=400 trainer.verdict_steps=1000"
+
+
+def test_the_delivered_policy_keeps_its_limit_and_uses_it(trained, rltrain):
+    run = trained(HEAT, LEARNS)
+    verdict = run.summary["limits"]["heat"]
+    assert verdict["met"]
+    assert verdict["value"] < verdict["ci_high"] <= verdict["bound"] == 0.3
+    prices = np.linspace(0, 1, 1001, dtype=np.float32)
+    for policy in (load_policy(run.folder), load_policy(run.folder, best=True)):
+        powers = policy.act(prices[:, None])
+        # The best rule runs at prices above 0.7, and earns 0.255 a step. Running at random earns 0.15.
+        assert powers.mean() <= 0.3
+        assert (powers * prices).mean() > 0.18
+    again = json.loads(rltrain("eval", run.folder, "--json").out)
+    assert (again["limits"], again["return_mean"]) == (run.summary["limits"], run.summary["eval_return"])
+    other = json.loads(rltrain("eval", run.folder, "--json", "--episodes", 4, "--baseline", "random").out)
+    assert (other["limits"]["heat"]["episodes"], other["baseline"]["limits"]["heat"]["met"]) == (4, False)
+
+
+def test_where_the_optimum_mixes_two_actions_the_safe_one_is_delivered(train):
+    run = train(HEAT, LEARNS, "+env.kwargs.way=constant trainer.total_steps=800 trainer.verdict_steps=200")
+    assert run.summary["limits"]["heat"]["met"]
+    assert load_policy(run.folder).act([1.0]) == 0
+
+
+def test_a_limit_that_cannot_be_met_says_how_near_it_came_and_allows_no_early_stop(train):
+    run = train(OVEN, LEARNS, "+limits.fuel.per_episode=4 trainer.stop_at_return=-1 trainer.total_steps=800")
+    assert (run.status, run.summary["env_steps"], run.summary["limits"]["fuel"]["met"]) == (0, 800, False)
+    assert "is not met. The nearest value reached is 5 " in run.out + run.err
+
+
+@pytest.mark.parametrize(
+    ("overrides", "stops"),
+    [
+        (f"{HEAT} +env.kwargs.way=sparse buffer.n_step=3", {130: "threads", 150: "inline", 45: "inline"}),
+        (f"{HEAT} +limits.fuel.per_episode=7 +env.kwargs.actions=hybrid network.memory=gru", {200: "inline"}),
+    ],
+)
+def test_stops_change_nothing(train, rltrain, stopping_after, overrides, stops):
+    overrides += " trainer.total_steps=320 trainer.updates_per_step=0.1 trainer.verdict_steps=20"
+    for looks, sampler in stops.items():
+        with stopping_after(looks):
+            stopped = train(overrides, f"sampler={sampler}", folder="stopped")
+        assert stopped.status == 143, stopped.err
+    assert rltrain("resume", stopped.folder).status == 0
+    stopped.status, unbroken = 0, train(overrides)
+    assert (stopped.weights, stopped.summary["limits"]) == (unbroken.weights, unbroken.summary["limits"])
+    assert stopped.summary["resume_exact"]
+    assert ("counts as 0 on the others" in unbroken.out) == ("sparse" in overrides)
+
+
+def test_the_final_search_leaves_no_trace_in_an_extended_run(train):
+    overrides = f"{HEAT} trainer.schedule_steps=480 trainer.updates_per_step=0.1 trainer.verdict_steps=20"
+    train(overrides, "trainer.total_steps=240", folder="extended")
+    extended = train(overrides, "trainer.total_steps=480", folder="extended")
+    assert extended.weights == train(overrides, "trainer.total_steps=480").weights
+
+
+def test_a_run_may_start_from_weights_that_had_other_limits(train):
+    short = "+env.kwargs.actions=continuous +env.kwargs.way=nested trainer.total_steps=64 trainer.verdict_steps=20"
+    free = train(OVEN, short)
+    limited = train(OVEN, short, f"+limits.oven.heat.per_step=2 trainer.init_from={free.folder} trainer.eval_envs=0")
+    assert limited.summary["limits"]["oven.heat"]["met"], limited.err
+    assert train(OVEN, short, f"trainer.init_from={limited.folder}").status == 0
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("+limits.heats.per_step=1", "These numbers were seen in info: heat, fuel. Did you mean heat?"),
+        (
+            "+limits.heat.per_step=1 +env.kwargs.way=text",
+            "one finite number, not 'high'. These numbers were seen in info: fuel",
+        ),
+        ("+limits.heat.per_step=1 +env.kwargs.way=faulty", "one finite number, not nan"),
+        ("+limits.heat=1", "+limits.KEY.per_step=X"),
+        ("+limits.heat.per_stpe=1", "Did you mean per_step?"),
+        ("+limits.heat.per_step=low", "limits.heat.per_step: must be a finite number"),
+        ("+limits.heat.per_step=1 +limits.heat.per_episode=1", "a key takes one limit"),
+    ],
+)
+def test_a_limit_that_cannot_be_measured_is_refused(train, overrides, message):
+    run = train(OVEN, "trainer.total_steps=32", overrides)
+    assert run.status == 1
+    assert message in run.err
+
+
+def test_eval_judges_any_run_and_takes_no_copy_for_evidence(trained, rltrain):
+    run = trained("env.id=ovens:Oven trainer.total_steps=8 trainer.compile=eager")
+
+    def verdicts(*words):
+        return json.loads(rltrain("eval", run.folder, "--json", "--episodes", 5, *words).out)["limits"]
+
+    found = verdicts("+limits.fuel.per_step=9", "+limits.absent.per_step=9")
+    assert (found["fuel"]["met"], found["absent"]["met"], found["absent"]["value"]) == (True, False, None)
+    assert verdicts("+limits.fuel.per_step=9", "+env.kwargs.way=one_seed")["fuel"]["ci_high"] is None
+    assert not verdicts("+limits.fuel.per_episode=99", "trainer.eval_max_steps=3")["fuel"]["met"]
+
+
+def test_costs_are_charged_over_the_same_steps_as_rewards():
+    buffer = ReplayBuffer(spaces.Box(0, 99, (1,)), spaces.Discrete(2), capacity=12, num_envs=2, n_step=3, gamma=0.5)
+    for step in range(15):
+        states, rewards = np.full((2, 1), step, np.float32), np.float32([step, 40 + step])
+        buffer.ring.put_extras(buffer.ring.heads, {"costs": np.column_stack([rewards, [1, 1]]).astype(np.float32)})
+        buffer.add(states, [0, 0], rewards, states + 1, [step == 11, False], [False, step == 12])
+    arrays = buffer.sample(64).arrays
+    # The first cost equals the reward, and the second its allowance. So only the baseline's shaping is left.
+    charge_costs(
+        buffer.ring.steps, buffer.ring.extras["costs"].buf.view(np.float32), arrays.indices, 2, 3, 0.5,
+        np.tile([1.0, 2.0], (64, 1)), np.array([0.0, 1.0]), np.array([0.0, 5.0]), arrays.discounts, arrays.rewards,
+    )  # fmt: skip
+    assert len(set(arrays.discounts.ravel())) == 4
+    np.testing.assert_allclose(arrays.rewards, 10 * (1 - arrays.discounts), atol=1e-5)
