@@ -44,6 +44,8 @@ def in_c(statement: Statement) -> Statement:
         formula = formula.replace(cast(f"{{{position}}}", source.dtype), f"{{{position}}}")
     if dtype.is_floating_point:
         formula = re.sub(r"(\w+)_of\(", r"\1f(" if dtype is torch.float32 else r"\1(", formula)
+        # Among floats, `&` only joins two comparisons, and Clang would warn of it.
+        formula = formula.replace(") & (", ") && (")
     elif formula == "{0} != {1}" and reads[0] == reads[1] and not reads[0].dtype.is_floating_point:
         # This is how argmax looks for NaN, and on integers it would draw a warning.
         formula = "false"
