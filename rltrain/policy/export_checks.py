@@ -47,7 +47,7 @@ def _measurements(
             below, above = moments["low"].numpy(), moments["high"].numpy()
             is_wild = (random.random(shape) < _WILD_SHARE) & (above - below < np.finfo(np.float32).max)
             wild = np.where(random.random(shape) < 0.5, below - (above - below) / 2, above + (above - below) / 2)
-            drawn, largest = np.where(is_wild, wild, drawn), min(1e30, float(np.finfo(space.dtype).max))
+            drawn, largest = np.where(is_wild, wild, drawn), min(1e30, float(np.finfo(space.dtype.name).max))
             low, high = np.where(is_wild, -largest, low), np.where(is_wild, largest, high)
         drawn = np.sign(drawn) * np.expm1(np.abs(drawn).clip(max=700)) if signed_log else drawn
     else:

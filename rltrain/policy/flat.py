@@ -54,7 +54,7 @@ class FlatPolicy:
         model, lengths = self.model, [math.prod(part.shape) for part in self._parts]
         readings = zip(observation.split(lengths), self._parts, strict=True)
         checks = [(Status.BAD_OBSERVATION, _are_valid(values, part)) for values, part in readings]
-        stack, stored, others = observation[None], [], []
+        stack, stored, others = observation[None], list[Tensor](), list[Tensor]()
         if mask is not None:
             checks.append((Status.BAD_MASK, allow_an_action(self.spec.actions.layout, mask[None] != 0)))
             others.append(mask[None])
@@ -91,10 +91,10 @@ def _limits(space: Space) -> tuple[Any, Any]:
     """As for a loaded policy, a category must be one that was declared, and any other number must fit its dtype."""
     if bounds := integer_bounds(space):
         return np.ravel(bounds[0]), np.ravel(bounds[1]) - 1
-    dtype = np.dtype(space.dtype)
+    dtype: np.dtype[Any] = np.dtype(space.dtype)
     if dtype.kind == "b":
         return 0, 1
-    info = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    info: Any = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
     return float(info.min), float(info.max)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from manual import blocks
 from saved_policies import saved_policy
 from support import flat, linux_only
 from torch import nn
@@ -147,6 +148,14 @@ def test_the_command_exports_a_stored_policy(rltrain, name):
     saved = read_policy(MIGRATIONS / name, best=False)
     spec = EnvSpec.from_json(saved["spec"]).unstacked(saved["env"]["frame_stack"])
     assert_same_episodes(Built(), saved, spec.observation_space, [[1] * spec.mask_size] * saved["has_masks"] or None)
+
+
+def test_the_manuals_program_prints_the_policys_action():
+    export_c(saved := policy_for("agent=auto network.history=[1,1]", VECTOR, spaces.Box(-2, 2, (1,))), Path("policy.c"))
+    Path("main.c").write_text(blocks("policies.md", "c", "Export to C")[0])
+    subprocess.run([*STRICT, "main.c", "policy.c", "-lm"], check=True)
+    wanted = Policy(saved, mode="eager").start()(np.float32([0.8, 0.6, -1.5]))
+    assert [float(subprocess.check_output("./a.out"))] == pytest.approx(wanted, abs=1e-5)
 
 
 def test_stacked_float64_frames_far_from_zero_keep_their_precision_and_wild_readings_are_marked():
