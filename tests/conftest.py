@@ -129,6 +129,13 @@ def trained(train, _trained_runs, tmp_path, tmp_path_factory):
 
 
 @pytest.fixture
+def _in_this_process(monkeypatch):
+    """Saves the seconds that a new process for a baseline, or for a cell of a grid, takes to start."""
+    for module in ("evaluate", "grid"):
+        monkeypatch.setattr(f"rltrain.run.{module}.in_fresh_process", lambda job, _: job())
+
+
+@pytest.fixture
 def stopping_after(monkeypatch):
     """Asks the run to stop at the n-th of the points where it looks for a signal."""
 

@@ -8,8 +8,10 @@ import numpy as np
 
 from rltrain.report import charts
 from rltrain.report.evidence_charts import MOST_BUCKETS, MOST_PANELS, PLAYER_COLOURS, by_episode, over_grid, over_time
-from rltrain.report.sentences import caveats, grid_caption, grid_rows, headline
+from rltrain.report.limits import are_met, describe_limit
+from rltrain.report.sentences import caveats, grid_caption, grid_rows, headline, limits_among
 from rltrain.sampler.games.match import describe_rates
+from rltrain.specs.limits import Limit
 from rltrain.specs.spaces import MASK_KEY
 from rltrain.storage.traces import Evaluated, Steps
 from rltrain.utils.budget import position_of
@@ -56,8 +58,9 @@ def evidence_page(env: str, about: Mapping[str, str], results: Sequence[Evaluate
 
 def _strength(result: Evaluated) -> tuple[bool, float]:
     scores = result.scores
-    keeps_limits = all(verdict["met"] for verdict in scores.get("limits", {}).values())
-    return keeps_limits, scores["difference"]["mean"] if "difference" in scores else scores["return_mean"]
+    return are_met(scores.get("limits")), scores["difference"]["mean"] if "difference" in scores else scores[
+        "return_mean"
+    ]
 
 
 def _why_shown(result: Evaluated) -> str:
@@ -72,13 +75,13 @@ def _grid_sections(results: Sequence[Evaluated]) -> list[_Section]:
     if len(plots) == MOST_PANELS:
         caption += f" At most {MOST_PANELS} charts are drawn, and the table has every setting."
     sections = [_Section("When the plant differs", [grid_caption(results)], plots, caption, grid_rows(results))]
-    for key, verdict in results[0].scores.get("limits", {}).items():
+    for key, verdict in limits_among(results).items():
 
         def span(own: dict[str, Any], key: str = key) -> tuple[float | None, ...]:
-            return tuple(own["limits"][key][name] for name in ("value", "value", "ci_high"))
+            return tuple(own.get("limits", {}).get(key, {}).get(name) for name in ("value", "value", "ci_high"))
 
         # A grid may vary the limit itself.
-        is_fixed = all(result.scores["limits"][key]["bound"] == verdict["bound"] for result in results)
+        is_fixed = not any(name.startswith("limits.") for name in results[0].cell)
         plots = over_grid(results, f"mean of {key} per {verdict['per']}", span, verdict["bound"] if is_fixed else None)
         caption = "A dot is the measured mean, and its bar reaches up to the 95% confidence bound. The limit is met "
         caption += "where the whole bar is at or below it" + (", which the dashes mark." if is_fixed else ".")
@@ -117,16 +120,16 @@ def _limits(result: Evaluated, order: Array) -> list[_Section]:
             for player, own in result.players().items()
             if own["limits"][key]["value"] is not None
         }
-        text = [f"{name.title()}: {own['limits'][key]['value']}" for name, own in result.players().items()]
+        text = [f"{name.title()}: {describe_limit(key, own['limits'][key])}" for name, own in result.players().items()]
         y_axis = "mean over its steps" if per == "step" else "sum over its steps"
         plots = [by_episode(f"{key} in each episode", y_axis, values, order, verdict["bound"])] if values else []
-        caption = "The dashes mark the limit. It bounds the mean over all episodes, so a single one may lie above it."
+        caption = "The dashes mark the limit. It bounds the mean over all episodes, and not each single one."
         sections.append(_Section(f"The limit on {key}", text, plots, caption))
     return sections
 
 
 def _is_named(key: str, name: str) -> bool:
-    return key == name
+    return Limit(key, "step", 0).matches(name)
 
 
 def _limited_values(key: str, steps: Steps) -> Array:

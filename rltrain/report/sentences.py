@@ -57,7 +57,7 @@ def in_words(scores: dict[str, Any]) -> Iterator[str]:
 def headline(results: Sequence[Evaluated]) -> str:
     """The verdict on an evaluation, or on a grid of them, in one sentence."""
     scores, count = results[0].scores, len(results)
-    baseline, limits = scores.get("baseline", {}).get("name"), list(scores.get("limits", {}))
+    baseline, limits = scores.get("baseline", {}).get("name"), limits_among(results)
     its_limits = f"its limit{'s' * (len(limits) > 1)}"
     if not results[0].cell:
         start = _against(scores, baseline) if baseline else f"The policy {_on_its_own(scores)}"
@@ -100,9 +100,14 @@ def _caveats(scores: dict[str, Any]) -> Iterator[str]:
         yield "The env does not follow its seed, so the policy and the baseline did not play the same episodes"
 
 
+def limits_among(results: Sequence[Evaluated]) -> dict[str, dict[str, Any]]:
+    """One verdict for each key that any result limits."""
+    return {key: verdict for result in results for key, verdict in result.scores.get("limits", {}).items()}
+
+
 def grid_rows(results: Sequence[Evaluated]) -> list[dict[str, str]]:
     """A table's cells, by heading."""
-    rows = []
+    rows, limited = [], limits_among(results)
     for result in results:
         scores, players = result.scores, result.players().values()
         figures = [significant(own[name]) for own in players for name in ("return_mean", "return_min")]
@@ -110,6 +115,7 @@ def grid_rows(results: Sequence[Evaluated]) -> list[dict[str, str]]:
             interval = " to ".join(significant(gap[end]) for end in ("ci_low", "ci_high") if gap[end] is not None)
             figures += [significant(gap["mean"]), interval or "-", _outcome(scores)]
         row = {_heading(key): value for key, value in result.cell.items()} | dict(zip(_FIGURES, figures, strict=False))
+        row |= dict.fromkeys((f"limit on {key}" for key in limited), "-")
         for key, verdict in scores.get("limits", {}).items():
             value = "-" if verdict["value"] is None else significant(verdict["value"])
             state = "met" if verdict["met"] else "not met" if _is_broken(verdict) else "not shown"

@@ -11,7 +11,7 @@ from rltrain.utils.csv_files import write_csv
 from rltrain.utils.trees import Array
 
 OWN_COLUMNS = ("player", "episode", "seed", "step", "reward", "terminated", "truncated", "own_move")
-OWN_PREFIXES = ("info/", "env.", "trainer.")
+OWN_PREFIXES = ("info/", "env.", "trainer.", "limits.")
 """An observation or an action may not take one of these names, or begin with one of these prefixes."""
 
 

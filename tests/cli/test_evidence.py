@@ -18,12 +18,6 @@ ROOM = f"env.id=signals:Room agent=sac {BRIEF}"
 
 
 @pytest.fixture
-def _in_this_process(monkeypatch):
-    for module in ("evaluate", "grid"):
-        monkeypatch.setattr(f"rltrain.run.{module}.in_fresh_process", lambda job, _: job())
-
-
-@pytest.fixture
 def scores_of(rltrain):
     def run(*arguments):
         result = rltrain("eval", *arguments, "--json")

@@ -18,6 +18,7 @@ from rltrain.report.evidence_charts import PLAYER_COLOURS, extremes
 from rltrain.report.sentences import headline
 from rltrain.storage.traces import Evaluated, Steps, Trace
 
+BRIEF = "trainer.compile=eager trainer.total_steps=8 trainer.eval_episodes=7 trainer.eval_envs=3"
 BROWSER = next(filter(None, map(shutil.which, ("chromium-headless-shell", "chromium", "google-chrome"))), None)
 # The page allows no script of its own, so this one looks at it from outside.
 INSPECTOR = """<script>onload = () => document.body.textContent = JSON.stringify([...document.querySelectorAll("iframe")].map(frame => {
@@ -117,12 +118,29 @@ def test_a_year_of_100_inputs_is_small_and_shows_its_spike(year):
     assert 285 < place < 305
 
 
+def test_the_page_shows_each_limit_and_details_a_cell_that_breaks_one(trained, rltrain, _in_this_process):
+    run = trained(f"env.id=signals:Room agent=sac {BRIEF}").folder
+    limits = ("+limits.alarm.per_episode=9,0.5,null", "+limits.t.per_step=20")
+    result = rltrain("eval", run, *limits, "--baseline", "signals:thermostat", "--html", "page.html")
+    assert [line.count("(met)") for line in result.out.splitlines()[2:5]] == [2, 1, 1]
+    page = html.unescape(Path("page.html").read_text("utf-8"))
+    for words in (
+        "it is shown to keep its limits in 2.",
+        "In detail: limits.alarm.per_episode=0.5<",
+        "it does not keep its limit on alarm.",
+        "Policy: The limit of 0.5 per episode on alarm is not met.",
+        "Baseline: The limit of 20 per step on t is met",
+        "t (the dashes are the limit on its mean)",
+    ):
+        assert words in page
+    # The alarm is given on one step of each episode, so each player has seven dots at 1, the top of the scale.
+    chart = re.search(r'<svg[^>]*"alarm in each episode.*?</svg>', page, re.DOTALL)[0]
+    assert re.findall(r",([\d.]+)h0", chart)[-14:] == [str(TOP)] * 14
+
+
 @pytest.mark.skipif(not BROWSER, reason="needs Chromium")
-def test_a_browser_shows_names_as_text_and_clips_nothing(trained, rltrain, monkeypatch, year):
-    for module in ("evaluate", "grid"):
-        monkeypatch.setattr(f"rltrain.run.{module}.in_fresh_process", lambda job, _: job())
-    brief = "trainer.compile=eager trainer.total_steps=8 trainer.eval_episodes=7 trainer.eval_envs=3"
-    run = trained(f"env.id=signals:Hostile agent=sac {brief}").folder.rename("a&lt;b")
+def test_a_browser_shows_names_as_text_and_clips_nothing(trained, rltrain, _in_this_process, year):
+    run = trained(f"env.id=signals:Hostile agent=sac {BRIEF}").folder.rename("a&lt;b")
     grid = ("env.kwargs.dice='<script>',own", "env.kwargs.leak=0.001,0.1,0.5", "--episodes", 2)
     result = rltrain("eval", run, *grid, "--baseline", "random", "--html", "grid.html")
     assert (result.status, result.out.splitlines()[-1]) == (0, "Page: grid.html")

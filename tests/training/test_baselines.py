@@ -30,11 +30,6 @@ def play(name, overrides, episodes=10, limit=None):
     return play_in_turn(plan, build_baseline(str(name), config, 0), episodes, StepLimit(limit))
 
 
-@pytest.fixture
-def _in_this_process(monkeypatch):
-    monkeypatch.setattr("rltrain.run.evaluate.in_fresh_process", lambda job, _: job())
-
-
 def returns(played):
     return [episode.score for episode in played.episodes]
 
