@@ -52,6 +52,14 @@ data:
   updates: null
   share: null
   clip_actions: false
+  # These seven are for CSV and Parquet files.
+  observations: null
+  actions: null
+  reward: null
+  time: null
+  episode: null
+  terminal: null
+  missing: null
 
 # As in +limits.KEY.per_step=0.02, or +limits.KEY.per_episode=25, for any number in `info`.
 limits: {}

@@ -14,20 +14,23 @@ from rltrain.utils.settings import Natural, Range, check
 
 
 def record(arguments: list[str]) -> None:
-    description = "Writes a saved policy's episodes, or a baseline's, as a Minari data set."
+    description = "Writes a saved policy's episodes, or a baseline's, as a CSV table or a Minari data set."
     parser = playing_parser("record", description, "in place of the policy")
     parser.add_argument("--episodes", metavar="N", required=True)
-    parser.add_argument("--output", metavar="DIR", type=Path, required=True, help="a new or empty folder")
+    parser.add_argument("--output", metavar="PATH", type=Path, required=True, help="F.csv, or a new or empty folder")
     parser.add_argument("--seed", metavar="S", default="0", help="another gives other episodes")
     options = parser.parse_intermixed_args(arguments)
     episodes = check("--episodes", options.episodes, Annotated[int, Range(1, 1e7)])
     seed, folder = check("--seed", options.seed, Natural), RunFolder.of_run(options.run)
     output = options.output.expanduser().absolute()
     if output.is_file() or any(output.glob("*")):
-        raise SettingError("--output", f"{options.output} is there already. Name a new or empty folder.")
+        raise SettingError("--output", f"{options.output} is there already. Name a new file, or an empty folder.")
     if options.baseline and (options.stochastic or options.best):
         raise SettingError("--stochastic" if options.stochastic else "--best", "is unused with --baseline.")
-    require_extra("minari", "record", "writing a data set")
+    if output.suffix.lower() in (".parquet", ".npz", ".tsv", ".xlsx"):
+        raise SettingError("--output", f"must be a .csv file or a folder, not {options.output}.")
+    if output.suffix.lower() != ".csv":
+        require_extra("minari", "record", "writing a data set")
     load_libraries()
     from rltrain.run.evaluate import Evaluation, saved_run
     from rltrain.run.record import record_episodes

@@ -15,6 +15,7 @@ from rltrain.config.schema import (
     AUTO,
     DEVICE_KEYS,
     OPTIONAL_ARGUMENTS,
+    TABLE_KEYS,
     BufferConfig,
     Config,
     DataSettings,
@@ -24,7 +25,7 @@ from rltrain.config.schema import (
     SamplerSettings,
 )
 from rltrain.config.secrets import revealed
-from rltrain.datasets.sources import hash_of_source, locate_source
+from rltrain.datasets.sources import hash_of_source, is_table, locate_source
 from rltrain.learning.agent import Agent
 from rltrain.learning.optimizers import OptimizerSettings
 from rltrain.networks.encoders import Encoder
@@ -220,13 +221,17 @@ def _priority_rule(buffer: BufferConfig) -> Component | None:
 def _data(config: Config, typed_keys: Collection[str]) -> DataSettings:
     """With the source's full path, its hash, and the number of updates filled in."""
     data, agent, name = config.data, config.agent.cls, config.agent.name
-    if data.source is None:
+    path = None if data.source is None else locate_source(data.source)
+    for key in (key for key in TABLE_KEYS if getattr(data, key) is not None and not is_table(path or "")):
+        raise SettingError(f"data.{key}", "is unused unless data.source is a .csv or .parquet file, or a glob of them.")
+    if path is None:
         unused = {"updates": data.updates, "share": data.share is not None, "clip_actions": data.clip_actions}
         for key in filter(unused.get, unused):
             raise SettingError(f"data.{key}", "is unused without data.source.")
         if agent.suits_offline:
             raise SettingError(
-                "data.source", f"{name} learns from a data set. Add data.source=FILE.npz, or a Minari id or folder."
+                "data.source",
+                f"{name} learns from a data set. Add data.source=FILE.csv, .parquet or .npz, or a Minari id.",
             )
         if config.is_offline:
             raise SettingError(
@@ -244,7 +249,7 @@ def _data(config: Config, typed_keys: Collection[str]) -> DataSettings:
         log.warning(
             "With no env steps, %s may come to trust actions that the data never shows. agent=iql does not.", name
         )
-    found = hash_of_source(path := locate_source(data.source))
+    found = hash_of_source(path)
     if data.hash not in (None, found):
         raise SettingError(
             "data.source", f"{path} has changed since this run began. Put the old data back, or start a new run."

@@ -48,6 +48,9 @@ OPTIONAL_ARGUMENTS: dict[str, Any] = {
 }
 """A user's own env builder need not take these arguments while they have these values."""
 
+TABLE_KEYS = ("observations", "actions", "reward", "time", "episode", "terminal", "missing")
+"""The keys of the `data` section that say how to read a table."""
+
 _MAY_BE_AUTO = ("trainer.learning_starts", "trainer.updates_per_step")
 _LABELS = ("tag", "tags")
 
@@ -129,6 +132,14 @@ class DataSettings:
     updates: Natural | None
     share: Fraction | None
     clip_actions: bool
+    observations: Sequence[str | int] | str | int | None = None
+    actions: Sequence[str | int] | str | int | None = None
+    reward: str | int | None = None
+    time: str | int | None = None
+    episode: str | int | None = None
+    terminal: str | int | None = None
+    missing: Sequence[float | str] | float | str | None = None
+    """These seven are for a table. A tag's name may be a number, and a single item needs no brackets."""
     hash: str | None = None
     """Of the source's files. Parsing fills it in, and from then on the run takes no other data."""
 

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 from collections.abc import Iterator
 from operator import itemgetter
 from typing import Any
@@ -34,7 +35,11 @@ class BlockReader:
         """`spec` is the agent's, so its observations are stacks if `frame_stack` is above 1."""
         self._data, self._spec, self._stack, self._has_masks = data, spec, frame_stack, has_masks
         frames = space_tree(spec.unstacked(frame_stack).observation_space)
-        readers = itertools.starmap(ObservationReader, walk(frames))
+        names = iter(data.observation_names)
+        readers = (
+            ObservationReader(path, leaf, list(itertools.islice(names, math.prod(leaf.shape))))
+            for path, leaf in walk(frames)
+        )
         self._observations = tree_map(lambda _: next(readers), frames)
         self._actions = [ActionReader(path, part, clips_actions) for path, part in walk(spec.actions.parts)]
         self._rewards, self._jumps = RewardReader(), 0

@@ -5,6 +5,7 @@ Each reader takes one field of every chunk in turn. Its `audit` then reports wha
 
 import logging
 import math
+from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -27,7 +28,9 @@ _PRECISION = 0.01
 class ObservationReader:
     """Reads one leaf of the observations. Many envs overstep their bounds, so only an outlier beyond them is refused."""
 
-    def __init__(self, path: TreePath, space: Any) -> None:
+    def __init__(self, path: TreePath, space: Any, columns: Sequence[str] = ()) -> None:
+        """`columns` has a table's name for each number of the leaf."""
+        self._columns = columns
         self._path, self._name, self._space, self._is_bounded = path, leaf_name(path), space, False
         self._unrounded = ValueRange()
         self._outside: dict[tuple[int, int], tuple[float, SettingError]] = {}
@@ -73,13 +76,13 @@ class ObservationReader:
                 allowed[column] = max(allowed[column], 8 * distance)
             for column in np.flatnonzero(spreads < 0)[:1]:
                 log.warning(
-                    "%s: column %d of %s is always outside %s. Check that the data has the env's units and order of "
-                    "columns.", KEY, column, self._name, self._bounds(column),
+                    "%s: column %s of %s is always outside %s. Check that the data has the env's units and order of "
+                    "columns.", KEY, self._column(column), self._name, self._bounds(column),
                 )  # fmt: skip
         for column in np.flatnonzero(self._unrounded.loses_precision(_PRECISION))[:1]:
             log.warning(
-                "%s: column %d of %s varies too little for its space's float32, which rounds the differences away. Give "
-                "the space dtype float64, or subtract the column's offset.", KEY, column, self._name,
+                "%s: column %s of %s varies too little for its space's float32, which rounds the differences away. Give "
+                "the space dtype float64, or subtract the column's offset.", KEY, self._column(column), self._name,
             )  # fmt: skip
 
     def _note_outliers(self, chunk: Transitions, values: Array, rows: Array, steps_ahead: int) -> None:
@@ -92,12 +95,17 @@ class ObservationReader:
         for index in np.unique(exponents * len(self._low) + columns, return_index=True)[1]:
             place, column = places[index], int(columns[index])
             if (key := (column, int(exponents[index]))) not in self._outside:
+                row = "" if self._columns else f"row {chunk.rows[rows[place]]}, "
+                cure = "add it to data.missing" if self._columns else "replace it, or end the episode before it"
                 problem = (
-                    f"{self._name} is {values[place, column]:g} in row {chunk.rows[rows[place]]}, column {column}, far from "
-                    f"the other readings and outside {self._bounds(column)}. If it stands for no reading, replace it, or "
-                    "end the episode before it. If it is real, widen the space"
+                    f"{self._name} is {values[place, column]:g} in {row}column {self._column(column)}, far from the other "
+                    f"readings and outside {self._bounds(column)}. If it stands for no reading, {cure}. If it is real, "
+                    "widen the space"
                 )
                 self._outside[key] = distances[place, column], chunk.fault(rows[place], problem, steps_ahead)
+
+    def _column(self, column: int) -> str:
+        return repr(self._columns[column]) if self._columns else str(column)
 
     def _bounds(self, column: int) -> str:
         return f"its space's bounds, {self._low[column]:g} to {self._high[column]:g}"

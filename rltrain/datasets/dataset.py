@@ -26,6 +26,8 @@ class DataSet(ABC):
     has_masks = is_shuffled = False
     declared: EnvSpec | None = None
     """The spaces that the file states, if it does."""
+    observation_names: tuple[str, ...] = ()
+    action_names: tuple[str, ...] = ()
 
     @abstractmethod
     def spec(self, action_bounds: list[float] | None) -> EnvSpec:
@@ -33,6 +35,13 @@ class DataSet(ABC):
 
     @abstractmethod
     def chunks(self) -> Iterator["Transitions"]: ...
+
+    def report(self) -> None:  # noqa: B027
+        """Logs how the file was understood, where that took any judgement."""
+
+    def fault(self, row: int, steps_ahead: int, problem: str) -> SettingError:
+        episode, step = self.locate(np.asarray(row))
+        return fault_at(int(episode), int(step) + steps_ahead, problem)
 
     @cached_property
     def starts(self) -> Array:
@@ -62,8 +71,7 @@ class Transitions:
     """It may have one more row, for the state after the last transition."""
 
     def fault(self, index: int, problem: str, steps_ahead: int = 0) -> SettingError:
-        episode, step = self.source.locate(self.rows[index])
-        return fault_at(int(episode), int(step) + steps_ahead, problem)
+        return self.source.fault(int(self.rows[index]), steps_ahead, problem)
 
     def refuse(self, is_bad: Array, problem: Callable[[int], str], steps_ahead: int = 0) -> None:
         """Raises for the first row in which any entry is bad. `problem` describes the row of that index."""

@@ -1,6 +1,7 @@
 """Finds and hashes what `data.source` names."""
 
 import functools
+import glob
 import hashlib
 import importlib.util
 import re
@@ -11,14 +12,37 @@ from rltrain.datasets.minari_format import folder_of_id
 from rltrain.utils.errors import SettingError, suggest
 from rltrain.utils.imports import install_command, require_extra
 
+_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
+
+
+def is_table(source: str | Path) -> bool:
+    return Path(source).suffix.lower() in _TABLE_SUFFIXES and not Path(source).is_dir()
+
+
+def matching_files(source: Path) -> list[Path]:
+    """The file of that very name, or else those that it matches as a glob."""
+    matches = [source] if source.is_file() else map(Path, sorted(glob.glob(str(source), recursive=True)))
+    return [path for path in matches if path.is_file()]
+
 
 def locate_source(name: str) -> Path:
-    """An `.npz` file, or the folder that holds a Minari data set's files."""
+    """An `.npz` file, a table or a glob of tables, or the folder that holds a Minari data set's files."""
     path = Path(name).expanduser().absolute()
+    if is_table(path):
+        # The current folder's name is no part of the pattern.
+        pattern = path if path.is_file() else Path(glob.escape(str(Path.cwd())), Path(name).expanduser())
+        if matching_files(pattern):
+            require_extra("tables", KEY, "a CSV or Parquet file")
+            return pattern
+    elif "*" in path.name and not path.exists():
+        raise SettingError(KEY, f"a glob must end in .csv or .parquet, and {name} does not.")
     if path.is_file() and path.suffix.lower() == ".npz":
         return path
     if path.is_file() and not (path.parent / "metadata.json").is_file():
-        raise SettingError(KEY, f"{name} is neither an .npz file nor a Minari data set. numpy.savez writes the first.")
+        hint = 'Save a spreadsheet as "CSV UTF-8", or arrays with numpy.savez.'
+        raise SettingError(KEY, f"{name} is neither a .csv, .parquet or .npz file nor a Minari data set. {hint}")
+    if not (path / "data").is_dir() and (table := next(filter(is_table, sorted(path.glob("*"))), None)):
+        raise SettingError(KEY, f"{name} is a folder. For its tables, write {Path(name, '*' + table.suffix)}")
     is_id = not path.exists() and re.fullmatch(r"[\w-]+(/[\w-]+)*-v\d+", name)
     if not (path.exists() or is_id):
         nearby = suggest(path.name, (other.name for other in path.parent.glob("*")))
@@ -36,8 +60,11 @@ def locate_source(name: str) -> Path:
 
 def hash_of_source(path: Path) -> str:
     """Minari's metadata is left out, since a new description changes no step."""
-    files = [path] if path.is_file() else sorted(path.rglob("*"))
-    kept = (file for file in files if file.is_file() and file.name != "metadata.json" and not file.name.startswith("."))
+    if path.is_dir():
+        files = (file for file in sorted(path.rglob("*")) if file.is_file() and not file.name.startswith("."))
+        kept = [file for file in files if file.name != "metadata.json"]
+    else:
+        kept = matching_files(path)
     total = hashlib.sha256()
     for file in kept:
         total.update(_file_digest(file, (stat := file.stat()).st_mtime_ns, stat.st_ctime_ns, stat.st_size))

@@ -36,9 +36,9 @@ def observation_space(*columns: Column) -> Space:
 
 def action_space(column: Column, bounds: list[float] | None) -> Space:
     shape, values = column.shape[1:] or (1,), ValueRange(column.chunks())
-    low, high, precision = values.low, values.high, _float_type(values)
+    low, high = values.low, values.high
     if bounds:
-        return spaces.Box(bounds[0], bounds[1], shape, precision)
+        return continuous_action_space(column, bounds)
     if len(shape) == 1 and shape[0] > 1 and all(is_one_hot(chunk).all() for chunk in column.chunks()):
         log.info("The logged actions are one-hot, so the policy gives the position of the 1.")
         return spaces.Discrete(shape[0])
@@ -51,7 +51,17 @@ def action_space(column: Column, bounds: list[float] | None) -> Space:
     # Actions that fill D4RL's range of -1 to 1 get that range. Otherwise the policy is kept to the logged range.
     if low.min() >= -1 and high.max() <= 1 and low.max() < -0.9 and high.min() > 0.9:
         return spaces.Box(-1, 1, shape, np.float32)
-    return spaces.Box(low.reshape(shape).astype(precision), high.reshape(shape).astype(precision), dtype=precision)
+    return continuous_action_space(column, None)
+
+
+def continuous_action_space(column: Column, bounds: list[float] | None) -> Space:
+    """Within `bounds`, or else within the logged range."""
+    shape, values = column.shape[1:] or (1,), ValueRange(column.chunks())
+    precision = _float_type(values)
+    if bounds:
+        return spaces.Box(bounds[0], bounds[1], shape, precision)
+    low, high = (side.reshape(shape).astype(precision) for side in (values.low, values.high))
+    return spaces.Box(low, high, dtype=precision)
 
 
 def check_same_spaces(data: EnvSpec, env: EnvSpec, frame_stack: int, has_own_bounds: bool) -> None:

@@ -194,7 +194,8 @@ class TableDataSet(DataSet):
             raise SettingError(
                 KEY,
                 "episodes pay their rewards in their last step, which cannot be used: it is a time-out with no next "
-                "observation. If the task ends there, flag it in terminals. If it would go on, add next_observations.",
+                "observation. If the task ends there, flag it in terminals, or for a table in data.terminal. If it would go "
+                "on, add next_observations.",
             )
         log.info("The last steps of %s timed-out episodes have no next observation, and are left out.", f"{count:,}")
 

@@ -154,10 +154,15 @@ class Normalizer:
         running = self.running_returns[block.envs.start : block.envs.stop]
         steps = slice(block.length)
         carried = np.where(block.terminated[steps], 0.0, np.where(block.same_seat[steps], 1.0, -1.0))
-        for own, share, is_dropped in zip(returns, carried, block.dropped, strict=False):
-            own += gamma * running
-            np.multiply(share, own, out=running, where=block.is_regular or ~is_dropped)
-        return returns
+        # Python's floats are ten times as fast here as a NumPy call for each step, and a log has millions of steps.
+        sums, latest = returns.ravel().tolist(), running.tolist()
+        columns = itertools.cycle(range(len(latest))), carried.ravel().tolist(), block.dropped[steps].ravel().tolist()
+        for at, (env, share, is_dropped) in enumerate(zip(*columns, strict=False)):
+            sums[at] += gamma * latest[env]
+            if not is_dropped:
+                latest[env] = share * sums[at]
+        running[:] = latest
+        return np.reshape(sums, returns.shape)
 
 
 def _without_wild_readings(values: Array, moments: dict[str, Tensor], fences: Fences, may_reset: bool) -> Array:

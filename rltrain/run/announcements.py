@@ -14,6 +14,7 @@ from rltrain.run.model import compile_mode
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.games.match import describe_rates, rates_among
 from rltrain.storage.folder import describe_score
+from rltrain.training.support import announce_support
 from rltrain.utils.budget import length_of
 
 log = logging.getLogger(__name__)
@@ -84,6 +85,8 @@ def conclude(config: Config, summary: dict[str, Any], path: str) -> None:
     if overrides := summary["repeat_overrides"]:
         is_exact = summary["resume_exact"] and not (config.on_ray or config.uses_gpu)
         log.info("To repeat it %s, add: %s", "bit for bit" if is_exact else "in steps", " ".join(overrides))
+    if summary["score_source"] == "none":
+        announce_support(summary.get("held_out", {}))
     if "success_rate" in summary:
         log.info("Success rate: %.1f%%.", 100 * summary["success_rate"])
     if rates := rates_among(summary):

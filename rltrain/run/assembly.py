@@ -20,7 +20,6 @@ from rltrain.learning.model import Model
 from rltrain.logs.loggers import Logger
 from rltrain.logs.trackers import Tracker
 from rltrain.policy.models import check_layout, describe_built, load_weights
-from rltrain.replay.buffer import ReplayBuffer
 from rltrain.replay.hindsight import GoalRule, goal_problem
 from rltrain.replay.history import TransitionsWithHistory
 from rltrain.run.envs import (
@@ -37,7 +36,7 @@ from rltrain.run.history import take_over
 from rltrain.run.initial_weights import initial_policy, load_initial_weights, warn_of_other_settings
 from rltrain.run.model import build_executor, check_device, check_sizes, new_model
 from rltrain.run.new_budget import move_to_budget
-from rltrain.run.replay import build_buffer, holds_out, load_data, open_data, spec_from
+from rltrain.run.replay import build_buffer, holds_out, load_data, open_data, spec_from, with_column_names
 from rltrain.run.task import VARIABLE
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.direct import DirectSampler
@@ -46,7 +45,7 @@ from rltrain.storage.folder import RunFolder, config_file_text
 from rltrain.training.deadline import Deadline
 from rltrain.training.diagnosis import Diagnosis
 from rltrain.training.evaluation import BorrowedEnvs, Evaluator, FreshEnvs, ModelPlayer, own_randomness
-from rltrain.training.held_out import HeldOutScorer
+from rltrain.training.held_out import HeldOut, HeldOutScorer
 from rltrain.training.hidden_state import Finding
 from rltrain.training.late_pay import LatePay
 from rltrain.training.learner import Learner
@@ -76,7 +75,7 @@ class Parts:
     model: Model
     description: dict[str, Any]
     buffer: Any
-    held_out: ReplayBuffer | None = None
+    held_out: HeldOut | None = None
     evaluation_envs: FreshEnvs | BorrowedEnvs | None = None
 
 
@@ -201,6 +200,7 @@ def _open(
         seed_for_training(requested.seed)
         spec = EnvSpec.from_json(checkpoint["policy"]["spec"]) if checkpoint else spec_from(data, requested.env)
         has_masks = data.has_masks
+    spec = with_column_names(spec, data, policy)
     saved = Config.from_dict(checkpoint["config"]) if checkpoint else None
     problem = goal_problem(core, requested.env.frame_stack) if core and requested.buffer.hindsight else None
     config = resolve(requested, spec, saved, problem)

@@ -141,7 +141,9 @@ def saved_run(
     if not config.has_env:
         raise SettingError("env.id", "this run had no env. Name one, as in env.id=my_env:MyEnv.")
     if not saved.has_env and config.env.frame_stack == 1:
-        wrapper = {"_target_": "rltrain.envs.data_spaces.AsInData", "_partial_": True, "spec": policy["spec"]}
+        # Columns' names stay out of the config, where `${` would be interpolated.
+        spaces = {key: value for key, value in policy["spec"].items() if not key.endswith("_names")}
+        wrapper = {"_target_": "rltrain.envs.data_spaces.AsInData", "_partial_": True, "spec": spaces}
         wrappers = [*config.env.wrappers, wrapper | {"dropped_keys": config.env.drop_keys}]
         changes |= {"env.wrappers": wrappers, "env.drop_keys": []}
     if "trainer.eval_episodes" in typed_values(overrides):

@@ -65,7 +65,8 @@ def _git_commit() -> str | None:
 
 def _targets(config: dict[str, Any]) -> list[str]:
     """A logger changes nothing that is learned."""
-    return targets_in(config | {"logger": None})
+    reward = str(config.get("data", {}).get("reward"))
+    return targets_in(config | {"logger": None}) + ([reward] if ":" in reward else [])
 
 
 def _sources(config: dict[str, Any]) -> Iterator[tuple[str, bytes]]:

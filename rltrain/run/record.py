@@ -1,4 +1,4 @@
-"""Writes a saved policy's episodes, or a baseline's, as a Minari data set."""
+"""Writes a saved policy's episodes, or a baseline's, as a CSV table or a Minari data set."""
 
 import contextlib
 import tempfile
@@ -16,14 +16,17 @@ from rltrain.config.components import thawed
 from rltrain.config.schema import EnvConfig
 from rltrain.config.secrets import variables_in
 from rltrain.datasets.minari_format import Episode, check_can_store, id_for, write_episodes
+from rltrain.datasets.roles import recorded_header, recorded_rows
 from rltrain.logs.progress import ProgressDisplay
 from rltrain.policy.models import check_layout, restore_model
 from rltrain.run.baselines import build_baseline
 from rltrain.run.envs import build_sampler, seed_for_training, step_limit
 from rltrain.run.evaluate import Evaluation
 from rltrain.sampler.core import DirectSamplerCore
+from rltrain.system.files import replacing
 from rltrain.training.evaluation import Controller, ModelPlayer
 from rltrain.training.step_limit import StepLimit
+from rltrain.utils.csv_files import write_csv
 from rltrain.utils.errors import SettingError
 from rltrain.utils.seeding import derive_seed
 from rltrain.utils.trees import Array, tree_map
@@ -34,9 +37,13 @@ def record_episodes(run: Evaluation, baseline: str | None, output: Path) -> tupl
     config, model = run.config, restore_model(run.policy)
     if model.spec.is_game:
         raise SettingError("RUN", "a two-player game cannot be recorded, since a data set has one player's steps.")
-    about = {"dataset_id": id_for(output), "algorithm_name": baseline or type(model.agent).__name__}
     stack, limit = config.env.frame_stack, step_limit(config)
-    check_can_store(model.spec.unstacked(stack))
+    frame = model.spec.unstacked(stack)
+    if is_table := output.suffix.lower() == ".csv":
+        header = recorded_header(frame, model.has_masks)
+    else:
+        about = {"dataset_id": id_for(output), "algorithm_name": baseline or type(model.agent).__name__}
+        check_can_store(frame)
     torch.set_num_threads(config.trainer.threads)
     # Neither training nor evaluation has played these episodes.
     seed_for_training(seed := derive_seed(config.seed, "recording", run.seed))
@@ -59,10 +66,14 @@ def record_episodes(run: Evaluation, baseline: str | None, output: Path) -> tupl
                 rewards.append(episode.rewards)
 
         output.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix=".", dir=output.parent)))
-        write_episodes(scratch, core.spec.unstacked(stack), episodes(), _gymnasium_spec(config.env), **about)
-        output.mkdir(exist_ok=True)
-        (scratch / "data").rename(output / "data")
+        if is_table:
+            with replacing(output) as file:
+                write_csv(file, header, recorded_rows(frame, episodes(), model.has_masks))
+        else:
+            scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix=".", dir=output.parent)))
+            write_episodes(scratch, core.spec.unstacked(stack), episodes(), _gymnasium_spec(config.env), **about)
+            output.mkdir(exist_ok=True)
+            (scratch / "data").rename(output / "data")
     return sum(map(len, rewards)), float(np.mean([episode.sum() for episode in rewards]))
 
 

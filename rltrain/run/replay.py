@@ -10,11 +10,13 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from rltrain.config.schema import Config, EnvConfig
+from rltrain.config.schema import TABLE_KEYS, Config, DataSettings, EnvConfig
 from rltrain.datasets.blocks import BlockReader
 from rltrain.datasets.dataset import KEY, DataSet
 from rltrain.datasets.minari_format import MinariDataSet
 from rltrain.datasets.npz import open_npz
+from rltrain.datasets.roles import Roles
+from rltrain.datasets.sources import is_table, matching_files
 from rltrain.datasets.spaces import check_same_spaces
 from rltrain.datasets.table import ReadRules
 from rltrain.learning.model import Model
@@ -26,6 +28,8 @@ from rltrain.replay.history import TransitionsWithHistory, newest_steps
 from rltrain.replay.mixed import MixedReplay
 from rltrain.replay.ring import bytes_per_row
 from rltrain.specs.spaces import EnvSpec
+from rltrain.training.held_out import HeldOut
+from rltrain.training.support import StepSample
 from rltrain.utils.errors import SettingError
 from rltrain.utils.seeding import derive_seed
 
@@ -125,8 +129,16 @@ def holds_out(config: Config) -> bool:
 def open_data(config: Config, env: EnvSpec | None, checkpoint: dict[str, Any] | None) -> DataSet | None:
     if (source := config.data.source) is None:
         return None
-    section, path = config.env, Path(source)
-    data = open_npz(path, _read_rules(config, checkpoint)) if path.is_file() else MinariDataSet(path, section.drop_keys)
+    section, path, rules = config.env, Path(source), _read_rules(config, checkpoint)
+    data: DataSet
+    if is_table(path):
+        # It imports DuckDB, which is an extra.
+        from rltrain.datasets.tabular import TabularDataSet
+
+        frame = env and env.unstacked(section.frame_stack)
+        data = TabularDataSet(matching_files(path), _roles(config.data), rules, frame)
+    else:
+        data = open_npz(path, rules) if path.is_file() else MinariDataSet(path, section.drop_keys)
     if not data.lengths.sum():
         raise SettingError(KEY, f"{source} has no steps.")
     needs_order = {"network.memory": config.network.has_memory, "env.frame_stack": section.frame_stack > 1}
@@ -134,14 +146,36 @@ def open_data(config: Config, env: EnvSpec | None, checkpoint: dict[str, Any] | 
     if data.is_shuffled and (key := next(filter(needs_order.get, needs_order), None)):
         raise SettingError(key, f"needs the steps in order, and the rows of {source} are shuffled.")
     limit = section.max_episode_steps or getattr(gym.registry.get(section.id or ""), "max_episode_steps", None)
-    if limit and data.lengths.max() > limit and not (data.declared or data.is_shuffled):
+    if limit and data.lengths.max() > limit and not (data.declared or data.is_shuffled or config.data.time):
         log.warning(
-            "%s has an episode of %d steps, and the env's time limit is %d. If it holds several, flag their ends in timeouts.",
+            "%s has an episode of %d steps, and the env's time limit is %d. If it holds several, flag their ends in timeouts, "
+            "or for a table with data.episode.",
             KEY, data.lengths.max(), limit,
         )  # fmt: skip
     if env and data.declared:
         check_same_spaces(data.declared, env, section.frame_stack, bool(section.action_bounds))
     return data
+
+
+def _roles(settings: DataSettings) -> Roles:
+    def listed(value: Any) -> list[Any]:
+        return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+    observations, actions, *single, _ = ([str(name) for name in listed(getattr(settings, key))] for key in TABLE_KEYS)
+    reward, time, episode, terminal = (names[0] if names else None for names in single)
+    missing = None if settings.missing is None else listed(settings.missing)
+    return Roles(observations, actions, reward, time, episode, terminal, missing)
+
+
+def with_column_names(spec: EnvSpec, data: DataSet | None, policy: dict[str, Any] | None) -> EnvSpec:
+    """The names are the table's, or else those of the saved `policy` that the run begins from."""
+    saved, names = EnvSpec.from_json(policy["spec"]) if policy else spec, {}
+    for key in ("observation", "action"):
+        own, earlier = getattr(data, f"{key}_names", ()), getattr(saved, f"{key}_names")
+        if own != earlier and sorted(own) == sorted(earlier):
+            raise SettingError(f"data.{key}s", f"must be in the saved policy's order: {', '.join(earlier)}.")
+        names[f"{key}_names"] = own or earlier
+    return replace(spec, **names) if any(names.values()) else spec
 
 
 def _read_rules(config: Config, checkpoint: dict[str, Any] | None) -> ReadRules:
@@ -161,9 +195,11 @@ def spec_from(data: DataSet, env: EnvConfig) -> EnvSpec:
 
 def load_data(
     config: Config, data: DataSet, model: Model, online: Any, rule: GoalRule | None, checkpoint: dict[str, Any] | None
-) -> tuple[MixedReplay, ReplayBuffer | None]:
+) -> tuple[MixedReplay, HeldOut | None]:
     """Returns the replay to learn from, and any of held-out episodes. A new run's normaliser is fitted to the first."""
     total, is_new = int(data.lengths.sum()), not checkpoint
+    data.report()
+    sample = StepSample(model, total) if holds_out(config) else None
     reader = BlockReader(data, model.spec, config.env.frame_stack, model.has_masks, config.data.clip_actions)
     reader.action_limit = model.window.limit if model.window else None
     if model.has_masks and not data.has_masks:
@@ -176,6 +212,8 @@ def load_data(
         loaded = 0
         for block, is_held_out in reader.blocks(holds_out(config)):
             buffers[is_held_out].add_logged(block)
+            if sample:
+                sample.add(block, is_held_out)
             if not is_held_out:
                 rewards = [min(rewards[0], float(block.rewards.min())), max(rewards[1], float(block.rewards.max()))]
             if is_new and not is_held_out:
@@ -192,8 +230,10 @@ def load_data(
         raise SettingError(KEY, "it has no step whose next observation is known. Add next_observations.")
     if is_new:
         reader.audit(model.agent.learns_from_rewards)
-    held_out = buffers[1] if len(buffers) > 1 and buffers[1].can_sample else None
-    aside = f", of which {len(held_out):,} are held out" if held_out else ""
+    held_out = HeldOut(buffers[1], sample.support(model)) if sample and buffers[1].can_sample else None
+    if is_new and held_out and held_out.support:
+        held_out.support.warn_if_unexplored()
+    aside = f", of which {len(held_out.buffer):,} are held out" if held_out else ""
     log.debug("Data: %s transitions in %s episodes%s.", f"{loaded:,}", f"{len(data.lengths):,}", aside)
     if (share := config.data.share) is None:
         # A small data set that filled half of every batch would soon be overfitted.

@@ -180,7 +180,8 @@ def describe_score(summary: dict[str, Any], episodes: int | None = None) -> str:
 
 
 def held_out_text(summary: dict[str, Any]) -> str:
-    losses = ", ".join(f"{name} {significant(loss)}" for name, loss in summary.get("held_out", {}).items())
+    figures = summary.get("held_out", {}).items()
+    losses = ", ".join(f"{name} {significant(loss)}" for name, loss in figures if not name.startswith("support_"))
     return f" (held out: {losses})" if losses else ""
 
 

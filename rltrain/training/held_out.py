@@ -1,8 +1,8 @@
-"""A run with no env has no score, so it reports its losses on episodes that it never trained on."""
+"""A run with no env has no score, so it reports its losses and its support on episodes that it never trained on."""
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,15 +10,22 @@ from rltrain.backends.executor import Executor
 from rltrain.learning.model import Model
 from rltrain.replay.buffer import ReplayBuffer
 from rltrain.training.evaluation import own_randomness
+from rltrain.training.support import Support
 from rltrain.training.updater import Updater
 
 _BATCH_SIZE, _BATCHES = 256, 24
 
 
+class HeldOut(NamedTuple):
+    buffer: ReplayBuffer
+    support: Support | None
+
+
 class HeldOutScorer:
     """Runs the agent's own updates on the same batches each time, and keeps nothing of them but their losses."""
 
-    def __init__(self, buffer: ReplayBuffer | None, model: Model, executor: Executor) -> None:
+    def __init__(self, held_out: HeldOut | None, model: Model, executor: Executor) -> None:
+        buffer, self._support, self._executor = *(held_out or (None, None)), executor
         self._buffer, self._model, self._random = buffer, model, np.random.default_rng(0)
         if buffer is not None:
             self._first_draw = buffer.sampling_state()
@@ -36,13 +43,14 @@ class HeldOutScorer:
             for number in range(_BATCHES):
                 self._buffer.sample(_BATCH_SIZE, self._updater.batch)
                 self._updater.update(progress, number)
+            support = self._support.figures(self._executor, progress) if self._support else {}
         metrics = self._updater.drain_metrics().items()
         losses = {
             tag.replace("loss/", "loss_").removeprefix("agent/"): value
             for tag, value in metrics
             if "loss/" in tag or "_error" in tag
         }
-        return {"return_mean": None, "held_out": losses}
+        return {"return_mean": None, "held_out": losses | support}
 
     @contextlib.contextmanager
     def _without_side_effects(self) -> Iterator[None]:

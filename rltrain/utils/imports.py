@@ -32,6 +32,7 @@ _EXTRA_MODULES = {
     "pettingzoo": ["pettingzoo"],
     "ray": ["ray"],
     "submitit": ["submitit", "hydra_plugins", "hydra_plugins.hydra_submitit_launcher"],
+    "tables": ["duckdb"],
     "video": ["pygame"],
     "wandb": ["wandb"],
     "weiss": ["weiss_sim"],

@@ -19,6 +19,7 @@ LATER_KEYS: dict[str, Any] = {
     "data.clip_actions": False,
     "limits": {},
     "trainer.verdict_steps": None,
+    **{f"data.{key}": None for key in ("observations", "actions", "reward", "time", "episode", "terminal", "missing")},
     "optimizer": {
         "_target_": "torch.optim.Adam",
         "weight_decay": None,

@@ -1,0 +1,294 @@
+"""One CSV or Parquet file, read by DuckDB: its column names, and any of its columns as float64 with NaN for no reading.
+
+No column's name enters a query, since columns are selected by position. Paths and other text enter as quoted literals.
+"""
+
+import contextlib
+import difflib
+import glob
+import re
+import tempfile
+import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import duckdb
+import numpy as np
+
+from rltrain.datasets import cells
+from rltrain.datasets.dataset import KEY
+from rltrain.utils.csv_files import inert
+from rltrain.utils.errors import SettingError
+from rltrain.utils.trees import Array
+
+_SEPARATORS = ",;\t|"
+_TITLE_ROWS, _HEAD_ROWS, _HEAD_BYTES, _STAGED_CELLS = 100, 200, 1 << 20, 2_000_000
+_MISFIT = -1.2345678e308
+"""Stands for a cell that holds a value in another format than the one tried."""
+_HASH = "CASE WHEN {0} NOT NULL THEN hash({0}) >> 11 END"
+"""Of a text, in the 53 bits that a float64 holds."""
+_NUMBER_TYPES = re.compile(r"U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?|FLOAT|DOUBLE|DECIMAL\([\d, ]+\)|BOOLEAN")
+_TIME_TYPES = re.compile(r"(DATE|TIME|INTERVAL)[\w ]*")
+
+
+class Engine(NamedTuple):
+    connection: duckdb.DuckDBPyConnection
+    scratch: Path
+
+
+@contextlib.contextmanager
+def open_engine() -> Iterator[Engine]:
+    """DuckDB would otherwise download an extension whenever a path or a function calls for one."""
+    with tempfile.TemporaryDirectory(prefix="rltrain-") as scratch:
+        settings: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+        with duckdb.connect(config=settings | {"threads": 1, "temp_directory": scratch}) as connection:
+            connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+            # By default it keeps what it has read from Parquet files in memory.
+            connection.execute("SET enable_external_file_cache = false")
+            yield Engine(connection, Path(scratch))
+
+
+class Times(NamedTuple):
+    """A file's time column, whose dates may be in either order until the other files have been seen."""
+
+    readings: dict[str, Array]
+    """By each order of day and month that fits. A column of plain numbers has the one key `number`."""
+    example: str = ""
+    """A date that the orders disagree on, if there is one."""
+
+
+class TableFile:
+    def __init__(self, engine: Engine, path: Path, wanted: Sequence[str], missing_texts: Sequence[str]) -> None:
+        """Reads only the file's beginning. The header is the row that has most of the `wanted` names."""
+        self.path, self._engine = path, engine
+        self._missing_texts = f"[{', '.join(map(_literal, missing_texts))}]::VARCHAR[]"
+        self._number_format = cells.POINT
+        if path.suffix.lower() == ".parquet":
+            self._open_parquet()
+        else:
+            self._open_csv(wanted)
+
+    def position(self, name: str) -> int | None:
+        """Case, spaces and underscores count only where two columns differ in nothing else."""
+        found = [at for at, own in enumerate(self.names) if own in (name, inert(name))]
+        found = found or [at for at, own in enumerate(self.names) if _folded(own) == _folded(name)]
+        if len(found) > 1:
+            raise self.fault(f"has {len(found)} columns named {name!r}. Rename all but one")
+        return found[0] if found else None
+
+    def require(self, key: str, name: str) -> int:
+        if (position := self.position(name)) is None:
+            by_folded = {_folded(own): own for own in self.names if own}
+            near = difflib.get_close_matches(_folded(name), by_folded) + [o for o in by_folded if _folded(name) in o]
+            nearest = " or ".join(repr(by_folded[own]) for own in list(dict.fromkeys(near))[:3])
+            hint = f"Did you mean {nearest}?" if near else self.listing()
+            raise SettingError(key, f"{self.path} has no column {name!r}. {hint}")
+        return position
+
+    def listing(self) -> str:
+        return f"Its columns are: {', '.join(filter(None, self.names))}."
+
+    def fault(self, problem: str) -> SettingError:
+        return SettingError(KEY, f"{self.path} {problem}.")
+
+    @contextlib.contextmanager
+    def scan(self, numbers: Sequence[int], labels: Sequence[int] = (), time: int | None = None) -> Iterator["Scan"]:
+        """Passes over the file once for these columns, and a second time if any is not in the file's usual format."""
+        selected = {f"n{at}": self._number(at, self._number_format) for at in numbers}
+        selected |= {f"l{at}": f"nullif(trim(c{at}::VARCHAR), '')" for at in labels}
+        with contextlib.ExitStack() as cleanup:
+            first = cleanup.enter_context(self._staged(selected | ({} if time is None else self._time_parts(time))))
+            unusual = self._unusual(first, numbers)
+            formats = list(enumerate(cells.NUMBER_FORMATS))
+            tried = {f"n{at}_{number}": self._number(at, text) for at in unusual for number, text in formats}
+            second = cleanup.enter_context(self._staged(tried)) if tried else ""
+            yield Scan(self, first, second, unusual)
+
+    def cell(self, position: int, row: int) -> str:
+        """For a message."""
+        (text,) = self.fetch(f"SELECT c{position}::VARCHAR FROM ({self._rows}) LIMIT 1 OFFSET {row}")[0]
+        return f"has {text!r} in column {self.names[position]!r}, data row {row + 1:,}"
+
+    def fetch(self, query: str) -> list[Any]:
+        with self._reading():
+            return self._engine.connection.execute(query).fetchall()
+
+    def fetch_column(self, expression: str, staged: str) -> Array:
+        with self._reading():
+            query = f"SELECT coalesce(({expression})::DOUBLE, 'nan') AS value FROM {staged}"
+            return np.asarray(self._engine.connection.execute(query).fetchnumpy()["value"])
+
+    def _open_parquet(self) -> None:
+        source = f"read_parquet({_path(self.path)}, hive_partitioning = false)"
+        self.names, self._types = (
+            list(part) for part in zip(*(row[:2] for row in self.fetch(f"DESCRIBE FROM {source}")), strict=True)
+        )
+        self._rows = f"FROM {source} AS file({', '.join(f'c{at}' for at in range(len(self.names)))})"
+        self.estimated_rows: int = self.fetch(f"SELECT count(*) FROM {source}")[0][0]
+
+    def _open_csv(self, wanted: Sequence[str]) -> None:
+        """DuckDB's own guess of the separator fails on decimal commas, and on a title or a footer, so each is tried."""
+        with self.path.open("rb") as file:
+            lines = (beginning := file.read(_HEAD_BYTES)).splitlines()
+        if not beginning.strip(b"\xef\xbb\xbf \r\n"):
+            raise self.fault("is empty")
+        self.estimated_rows = self.path.stat().st_size * len(lines) // len(beginning)
+        folded = set(map(_folded, wanted))
+
+        def likeness(row: Sequence[str | None]) -> tuple[int, int]:
+            names = [_folded(cell) for cell in row if cell]
+            return len(folded.intersection(names)), sum(any(map(str.isalpha, name)) for name in names)
+
+        found = []
+        for separator in _SEPARATORS:
+            width = 1 + max(line.count(separator.encode()) for line in lines[:_HEAD_ROWS])
+            if width > 1 or separator == ",":
+                head = self.fetch(f"FROM {self._csv(separator, width)} LIMIT {_HEAD_ROWS}") or [()]
+                found.append((max(head[:_TITLE_ROWS], key=likeness), head, separator))
+        header, head, separator = max(found, key=lambda candidate: likeness(candidate[0]))
+        self.names = [cell.strip() for cell in header if cell is not None] or [""]
+        width, skipped = len(self.names), head.index(header) + 1
+        self._types, body = ["VARCHAR"] * width, head[skipped:]
+        self._number_format = cells.usual_format(cell for row in body for cell in row if cell)
+        # A line with too few cells may be cut off within a number, and one with too many has them in the wrong columns.
+        is_whole = f"c{width - 1} NOT NULL" if 2 * sum(None not in row[:width] for row in body) > len(body) else "true"
+        is_filled = [f"WHEN trim(c{at}) != '' THEN" for at in range(width + 1)]
+        self._rows = f"""SELECT {", ".join(f"CASE WHEN {is_whole} THEN c{at} END AS c{at}" for at in range(width))}
+            FROM (FROM (FROM {self._csv(separator, width + 1)} OFFSET {skipped}) WHERE CASE {is_filled[-1]}
+            error('a row has more cells than the header. Mend or delete the one that begins: ' || concat_ws(' | ', c0, c1))
+            {" true ".join(is_filled[:-1])} true END)"""
+
+    def _csv(self, separator: str, width: int) -> str:
+        """All is read as text, since DuckDB would guess the order of a date. A cell is NULL only past its line's end."""
+        columns = {f"c{at}": "VARCHAR" for at in range(width)}
+        return f"""read_csv({_path(self.path)}, auto_detect = false, sep = '{separator}', columns = {columns},
+            header = false, quote = '"', escape = '"', nullstr = chr(1), null_padding = true, strict_mode = false,
+            parallel = false, hive_partitioning = false)"""
+
+    def _number(self, position: int, number_format: str) -> str:
+        if _NUMBER_TYPES.fullmatch(self._types[position]):
+            return f"c{position}::DOUBLE"
+        text = f"c{position}::VARCHAR"
+        is_misfit = f"{cells.HOLDS_A_VALUE.format(text)} AND NOT list_contains({self._missing_texts}, trim({text}))"
+        return f"coalesce(({number_format.format(text)})::DOUBLE, CASE WHEN {is_misfit} THEN {_MISFIT} END)"
+
+    def _time_parts(self, position: int) -> dict[str, str]:
+        text = f"c{position}::VARCHAR"
+        if _TIME_TYPES.fullmatch(self._types[position]):
+            return {
+                "number": "NULL::DOUBLE",
+                "day": f"CASE WHEN c{position} NOT NULL THEN '' END",
+                "seconds": f"epoch(c{position})",
+            }
+        number = self._number_format.format(text)
+        day = f"CASE WHEN {number} IS NULL AND trim({text}) != '' THEN {cells.DAY.format(text)} END"
+        return {"number": number, "day": day, "seconds": cells.SECONDS_OF_DAY.format(text)}
+
+    def _unusual(self, staged: str, numbers: Sequence[int]) -> list[int]:
+        """The columns of text that have a cell which the usual format does not fit, or none that it does."""
+        texts = [at for at in numbers if not _NUMBER_TYPES.fullmatch(self._types[at])]
+        tests = ", ".join(f"bool_or(n{at} = {_MISFIT})" for at in texts)
+        found = self.fetch(f"SELECT {tests} FROM {staged}")[0] if texts else ()
+        return [at for at, has_misfit in zip(texts, found, strict=True) if has_misfit is not False]
+
+    @contextlib.contextmanager
+    def _staged(self, selected: dict[str, str]) -> Iterator[str]:
+        """Writes these expressions to a temporary file, so that they can be fetched one column at a time."""
+        with tempfile.TemporaryDirectory(dir=self._engine.scratch) as folder:
+            path, columns = Path(folder, "staged"), ", ".join(f"{sql} AS {name}" for name, sql in selected.items())
+            self.fetch(
+                f"""COPY (SELECT {columns} FROM ({self._rows})) TO {_literal(str(path))} (FORMAT parquet,
+                COMPRESSION uncompressed, DICTIONARY_SIZE_LIMIT 0, ROW_GROUP_SIZE {_STAGED_CELLS // len(selected)})"""
+            )
+            yield f"read_parquet({_path(path)}, hive_partitioning = false)"
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except duckdb.Error as error:
+            if "not utf-8" in str(error).lower():
+                raise self.fault('is not UTF-8 text. Save it as UTF-8, which Excel calls "CSV UTF-8"') from None
+            cause = re.split(r"\n\s*\n|Possible ", str(error))[0].removeprefix("Invalid Input Error: ")
+            raise self.fault(f"cannot be read: {' '.join(cause.split())[:300].rstrip('.')}") from None
+
+
+class Scan:
+    """The columns that one pass over a file has read."""
+
+    def __init__(self, file: TableFile, first: str, second: str, unusual: list[int]) -> None:
+        self._file, self._first, self._second, self._unusual = file, first, second, unusual
+
+    def numbers(self, position: int) -> Array:
+        file = self._file
+        if position not in self._unusual:
+            return file.fetch_column(f"n{position}", self._first)
+        chosen, furthest = None, -1
+        for number in range(len(cells.NUMBER_FORMATS)):
+            values = file.fetch_column(f"n{position}_{number}", self._second)
+            if (is_misfit := values == _MISFIT).any():
+                furthest = max(furthest, int(is_misfit.argmax()))
+            elif chosen is None or np.isnan(chosen).all():
+                chosen = values
+            elif (differs := np.abs(values - chosen) > 0).any():
+                row = int(differs.argmax())
+                raise file.fault(
+                    f"{file.cell(position, row)}, which is ambiguous: it may be {chosen[row]:g} or {values[row]:g}. Save "
+                    "the file with decimal points and no thousands separators"
+                )
+        if chosen is None:
+            raise file.fault(
+                f"{file.cell(position, furthest)}, which is not a number in the format of the rest. Write it as a plain "
+                "number, or if it stands for no reading, add it to data.missing"
+            )
+        return chosen
+
+    def labels(self, position: int) -> Array:
+        """A number for each different text."""
+        return self._file.fetch_column(_HASH.format(f"l{position}"), self._first)
+
+    def times(self, position: int) -> Times:
+        file = self._file
+        numbers = file.fetch_column("number", self._first)
+        days = file.fetch(
+            f"SELECT DISTINCT {_HASH.format('day')}, day FROM {self._first} WHERE day NOT NULL ORDER BY 1"
+        )
+        dates = {order: [cells.seconds_of_date(day, order) for _, day in days] for order in cells.DATE_ORDERS}
+        # A row for units or totals has words in place of a time.
+        is_words = np.array([bool(re.match(r"[\W_]*([^\W\d]|$)", day)) for _, day in days], np.bool_)
+        if all(date is None for found in dates.values() for date in found) and is_words.all():
+            return Times({"number": numbers})
+        keys = file.fetch_column(_HASH.format("day"), self._first)
+        has_day, seconds = ~np.isnan(keys), file.fetch_column("seconds", self._first)
+        which = np.array([key for key, _ in days], np.float64).searchsorted(keys).clip(max=len(days) - 1)
+        readings, furthest = {}, 0
+        for order, found in dates.items():
+            midnights = np.where(has_day, np.array(found, np.float64)[which], np.nan)
+            is_misfit = np.where(np.isnan(midnights), has_day & ~is_words[which], np.isnan(seconds)) | ~np.isnan(
+                numbers
+            )
+            if is_misfit.any():
+                furthest = max(furthest, int(is_misfit.argmax()))
+            else:
+                readings[order] = midnights + seconds
+        if not readings:
+            raise file.fault(
+                f"{file.cell(position, furthest)}, which is not a time in the format of the rest. Write times as "
+                "2025-03-31 21:00:00"
+            )
+        differing = (day for (_, day), *pair in zip(days, *dates.values(), strict=True) if pair[0] != pair[1])
+        return Times(readings, next(differing, "").strip())
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"^[#']|[\s_\"]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def _literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def _path(path: Path) -> str:
+    """DuckDB takes any path for a glob."""
+    return _literal(glob.escape(str(path)))

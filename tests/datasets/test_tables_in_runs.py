@@ -1,0 +1,74 @@
+"""Training on tables, recording one, and what a run with no env says of its policy."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from rltrain import load_policy
+
+COLUMNS = "data.source=plant.csv data.observations=[level,flow] data.actions=[valve] data.reward=profit data.time=time"
+
+
+def write_plant(noise, rows=600):
+    """A saturating proportional controller, whose valve is logged in whole percent."""
+    random = np.random.default_rng(0)
+    level, flow = random.normal(50, 10, rows), random.normal(3, 1, rows)
+    valve = (50 + 3 * (50 - level) + 5 * (flow - 3) + random.normal(0, noise, rows)).clip(0, 100).round()
+    columns = np.c_[np.arange(rows) * 60, level, flow, valve, -abs(level - 50)]
+    np.savetxt("plant.csv", columns, "%.4f", ",", header="time,level,flow,valve,profit")
+
+
+def test_a_policy_keeps_its_columns_names_through_a_resume_and_an_export(offline, rltrain):
+    write_plant(noise=10)
+    run = offline(None, COLUMNS)
+    assert "Read 600 rows from plant.csv" in run.out and "no score" in run.out, run.err
+    assert rltrain("resume", run.folder, "data.updates=31").status == 0
+    action = load_policy(run.folder).act([50, 3])
+    assert (action.dtype, action.shape) == (np.float32, (1,))
+    assert "The observation's columns: level, flow." in rltrain("export", run.folder, "--output", "p.pt2").out
+    torch.export.load("p.pt2", extra_files=(metadata := {"action_names": ""}))
+    assert json.loads(metadata["action_names"]) == ["valve"]
+    swapped = offline(None, COLUMNS.replace("level,flow", "flow,level"), f"trainer.init_from={run.folder}")
+    assert "must be in the saved policy's order: level, flow" in swapped.err
+
+
+@pytest.mark.parametrize("memory", ["null", "gru"])
+def test_logs_support_a_copy_and_not_an_untrained_policy(offline, memory):
+    write_plant(noise=0)
+    untrained = offline(None, COLUMNS, f"agent=bc data.updates=1 network.memory={memory}")
+    assert "do not support the policy" in untrained.err and "all but a function of the observation" in untrained.err
+    if memory == "null":
+        write_plant(noise=10)
+        copy = offline(None, COLUMNS, "agent=bc data.updates=200 agent.lr=0.01")
+        assert "The logs support the policy" in copy.out and not copy.err
+        assert copy.summary["held_out"]["support_distance"] < untrained.summary["held_out"]["support_distance"] / 3
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        "env.id=toys:Masked",
+        "env.id=plants:Heater env.frame_stack=2",
+        "env.id=toys:Spaces +env.kwargs.observations=nested +env.kwargs.actions=grid",
+    ],
+)
+def test_a_recorded_table_teaches_what_a_recorded_minari_data_set_does(trained, offline, rltrain, env):
+    run = trained("agent=auto trainer.total_steps=2 trainer.compile=eager", env)
+    for output in ("steps.csv", "steps"):
+        assert rltrain("record", run.folder, "--episodes", 2, "--stochastic", "--output", output).status == 0
+    table, minari = (offline(None, env, f"data.updates=3 data.source={source}") for source in ("steps.csv", "steps"))
+    assert table.weights == minari.weights
+
+
+def test_auto_goes_on_online_and_its_columns_must_fit_the_env(train, rltrain):
+    write_plant(noise=10, rows=50)
+    settings = "agent=auto env.id=toys:Toy +env.kwargs.continuous=true trainer.total_steps=50 trainer.compile=eager"
+    assert "data row 1 of plant.csv: action is" in train(settings, COLUMNS).err
+    assert "names 1 column, and the env's" in train(settings, COLUMNS.replace("level,flow", "level")).err
+    run = train(settings, COLUMNS, "data.clip_actions=true")
+    assert run.summary["updates"] and rltrain("record", run.folder, "--episodes", 1, "--output", "a.csv").status == 0
+    header = "episode,step,level,flow,valve,reward,terminated,truncated,next_level,next_flow"
+    assert Path("a.csv").read_text().splitlines()[0] == header
