@@ -27,13 +27,14 @@ HOLDS_A_VALUE = r"regexp_matches({0}, '^[^\pL#]*\pN')"
 """Text such as `Bad` or `#DIV/0!` stands for no reading. But to drop `(3.5)` or `12 kg` would be to misread the file."""
 
 _CLOCK_AT = "greatest(strpos({0}, ':') - 2, 1)"
-_CLOCK = f"trim(substr({{0}}, {_CLOCK_AT}))"
+_CLOCK = f"substr({{0}}, {_CLOCK_AT})"
 DAY = f"CASE WHEN contains({{0}}, ':') THEN left({{0}}, {_CLOCK_AT} - 1) ELSE {{0}} END"
 """A timestamp's text before the time of day. A log has few different days, so those are parsed apart."""
 SECONDS_OF_DAY = f"""CASE WHEN NOT contains({{0}}, ':') THEN 0
-    WHEN upper(right({_CLOCK}, 2)) IN ('AM', 'PM') THEN epoch(try_strptime(
+    WHEN {_CLOCK} LIKE '__:__:__' THEN epoch(try_cast({_CLOCK} AS TIME))
+    WHEN upper(right(trim({{0}}), 2)) IN ('AM', 'PM') THEN epoch(try_strptime(
         replace({_CLOCK}, chr(8239), ' '), ['%I:%M:%S %p', '%I:%M %p', '%I:%M:%S.%n %p']) - TIMESTAMP '1900-01-01')
-    ELSE try(epoch(CAST('1970-01-01 ' || replace({_CLOCK}, ',', '.') AS TIMESTAMPTZ))) END"""
+    ELSE try(epoch(CAST('1970-01-01 ' || replace(trim({_CLOCK}), ',', '.') AS TIMESTAMPTZ))) END"""
 
 _DATES = ("%Y %m %d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y", "%d %b %Y", "%d %b %y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
 DATE_ORDERS = {"day first": (*_DATES, "%d %m %Y", "%d %m %y"), "month first": (*_DATES, "%m %d %Y", "%m %d %y")}

@@ -55,9 +55,9 @@ class Readings:
             positions = {name: file.require(key, name) for name, key in self.keys.items()}
             labels = [file.require("data.episode", roles.episode)] if roles.episode else []
             time = file.require("data.time", roles.time) if roles.time else None
-            with file.scan(list(set(positions.values())), labels, time) as scan:
-                for name, position in positions.items():
-                    self._add(name, values := scan.numbers(position))
+            with file.scan(sorted(set(positions.values())), labels, time) as scan:
+                for name, values in zip(positions, scan.numbers(list(positions.values())), strict=True):
+                    self._add(name, values)
                 self.sizes.append(len(values))
                 episodes += map(scan.labels, labels)
                 times += [] if time is None else [scan.times(time)]
@@ -71,7 +71,7 @@ class Readings:
         if name not in self._shelf:
             for file in self.files:
                 with file.scan([position := file.require("data.reward", name)]) as scan:
-                    self._add(name, scan.numbers(position))
+                    self._add(name, next(scan.numbers([position])))
         return self._shelf[name]
 
     def rewards(self, rows: Array) -> tuple[Array, list[str]]:

@@ -68,11 +68,14 @@ class TableFile:
             self._open_parquet()
         else:
             self._open_csv(wanted)
+        self._positions: dict[str, list[int]] = {}
+        for at, name in enumerate(self.names):
+            self._positions.setdefault(_folded(name), []).append(at)
 
     def position(self, name: str) -> int | None:
         """Case, spaces and underscores count only where two columns differ in nothing else."""
-        found = [at for at, own in enumerate(self.names) if own in (name, inert(name))]
-        found = found or [at for at, own in enumerate(self.names) if _folded(own) == _folded(name)]
+        alike = self._positions.get(_folded(name), [])
+        found = [at for at in alike if self.names[at] in (name, inert(name))] or alike
         if len(found) > 1:
             raise self.fault(f"has {len(found)} columns named {name!r}. Rename all but one")
         return found[0] if found else None
@@ -114,10 +117,17 @@ class TableFile:
         with self._reading():
             return self._engine.connection.execute(query).fetchall()
 
-    def fetch_column(self, expression: str, staged: str) -> Array:
-        with self._reading():
-            query = f"SELECT coalesce(({expression})::DOUBLE, 'nan') AS value FROM {staged}"
-            return np.asarray(self._engine.connection.execute(query).fetchnumpy()["value"])
+    def fetch_columns(self, staged: str, *expressions: str) -> Iterator[Array]:
+        """As many at once as take little memory, since each query has a fixed cost."""
+        count = max(1, _STAGED_CELLS // max(1, self.estimated_rows))
+        selected = [f"coalesce(({sql})::DOUBLE, 'nan') AS v{number}" for number, sql in enumerate(expressions)]
+        for start in range(0, len(selected), count):
+            with self._reading():
+                result = self._engine.connection.execute(
+                    f"SELECT {', '.join(selected[start : start + count])} FROM {staged}"
+                )
+                columns = result.fetchnumpy()
+            yield from map(np.asarray, columns.values())
 
     def _open_parquet(self) -> None:
         source = f"read_parquet({_path(self.path)}, hive_partitioning = false)"
@@ -181,8 +191,9 @@ class TableFile:
                 "day": f"CASE WHEN c{position} NOT NULL THEN '' END",
                 "seconds": f"epoch(c{position})",
             }
-        number = self._number_format.format(text)
-        day = f"CASE WHEN {number} IS NULL AND trim({text}) != '' THEN {cells.DAY.format(text)} END"
+        number = f"CASE WHEN NOT contains({text}, ':') THEN {self._number_format.format(text)} END"
+        has_day = f"contains({text}, ':') OR ({number} IS NULL AND trim({text}) != '')"
+        day = f"CASE WHEN {has_day} THEN {cells.DAY.format(text)} END"
         return {"number": number, "day": day, "seconds": cells.SECONDS_OF_DAY.format(text)}
 
     def _unusual(self, staged: str, numbers: Sequence[int]) -> list[int]:
@@ -220,13 +231,13 @@ class Scan:
     def __init__(self, file: TableFile, first: str, second: str, unusual: list[int]) -> None:
         self._file, self._first, self._second, self._unusual = file, first, second, unusual
 
-    def numbers(self, position: int) -> Array:
-        file = self._file
-        if position not in self._unusual:
-            return file.fetch_column(f"n{position}", self._first)
-        chosen, furthest = None, -1
-        for number in range(len(cells.NUMBER_FORMATS)):
-            values = file.fetch_column(f"n{position}_{number}", self._second)
+    def numbers(self, positions: Sequence[int]) -> Iterator[Array]:
+        usual = self._file.fetch_columns(self._first, *(f"n{at}" for at in positions if at not in self._unusual))
+        return (self._by_any_format(at) if at in self._unusual else next(usual) for at in positions)
+
+    def _by_any_format(self, position: int) -> Array:
+        file, chosen, furthest = self._file, None, -1
+        for values in file.fetch_columns(self._second, *(f"n{position}_{n}" for n in range(len(cells.NUMBER_FORMATS)))):
             if (is_misfit := values == _MISFIT).any():
                 furthest = max(furthest, int(is_misfit.argmax()))
             elif chosen is None or np.isnan(chosen).all():
@@ -246,11 +257,11 @@ class Scan:
 
     def labels(self, position: int) -> Array:
         """A number for each different text."""
-        return self._file.fetch_column(_HASH.format(f"l{position}"), self._first)
+        return next(self._file.fetch_columns(self._first, _HASH.format(f"l{position}")))
 
     def times(self, position: int) -> Times:
         file = self._file
-        numbers = file.fetch_column("number", self._first)
+        numbers = next(file.fetch_columns(self._first, "number"))
         days = file.fetch(
             f"SELECT DISTINCT {_HASH.format('day')}, day FROM {self._first} WHERE day NOT NULL ORDER BY 1"
         )
@@ -259,8 +270,8 @@ class Scan:
         is_words = np.array([bool(re.match(r"[\W_]*([^\W\d]|$)", day)) for _, day in days], np.bool_)
         if all(date is None for found in dates.values() for date in found) and is_words.all():
             return Times({"number": numbers})
-        keys = file.fetch_column(_HASH.format("day"), self._first)
-        has_day, seconds = ~np.isnan(keys), file.fetch_column("seconds", self._first)
+        keys, seconds = file.fetch_columns(self._first, _HASH.format("day"), "seconds")
+        has_day = ~np.isnan(keys)
         which = np.array([key for key, _ in days], np.float64).searchsorted(keys).clip(max=len(days) - 1)
         readings, furthest = {}, 0
         for order, found in dates.items():

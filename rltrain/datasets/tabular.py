@@ -59,7 +59,8 @@ class TabularDataSet(TableDataSet):
         if self._roles.is_recorded:
             return super().spec(action_bounds)
         observations = spaces.observation_space(self._observations)
-        return EnvSpec(observations, spaces.continuous_action_space(self._actions, action_bounds))
+        extremes = np.array([self._ranges[name] for name in self.action_names], self._actions.dtype).T
+        return EnvSpec(observations, spaces.continuous_action_space(Column.of(extremes), action_bounds))
 
     def chunks(self) -> Iterator[Transitions]:
         for chunk in super().chunks():

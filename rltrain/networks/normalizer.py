@@ -155,14 +155,13 @@ class Normalizer:
         steps = slice(block.length)
         carried = np.where(block.terminated[steps], 0.0, np.where(block.same_seat[steps], 1.0, -1.0))
         # Python's floats are ten times as fast here as a NumPy call for each step, and a log has millions of steps.
-        sums, latest = returns.ravel().tolist(), running.tolist()
-        columns = itertools.cycle(range(len(latest))), carried.ravel().tolist(), block.dropped[steps].ravel().tolist()
-        for at, (env, share, is_dropped) in enumerate(zip(*columns, strict=False)):
-            sums[at] += gamma * latest[env]
-            if not is_dropped:
-                latest[env] = share * sums[at]
-        running[:] = latest
-        return np.reshape(sums, returns.shape)
+        by_env, sums = (array.T.tolist() for array in (returns, carried, block.dropped[steps])), []
+        for env, (latest, *columns) in enumerate(zip(running.tolist(), *by_env, strict=True)):
+            for reward, share, is_dropped in zip(*columns, strict=True):
+                sums.append(total := reward + gamma * latest)
+                latest = latest if is_dropped else share * total
+            running[env] = latest
+        return np.ascontiguousarray(np.reshape(sums, returns.T.shape).T)
 
 
 def _without_wild_readings(values: Array, moments: dict[str, Tensor], fences: Fences, may_reset: bool) -> Array:

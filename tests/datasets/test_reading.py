@@ -149,7 +149,11 @@ def test_a_run_refuses_faulty_data_before_it_writes_anything(offline, logs):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("logs.npz", "is damaged"), ("logs.csv", "neither an .npz file nor"), ("log.npz", "Did you mean logs.npz")],
+    [
+        ("logs.npz", "is damaged"),
+        ("logs.xlsx", "is neither a .csv, .parquet or .npz file"),
+        ("log.npz", "Did you mean logs.npz"),
+    ],
 )
 def test_a_file_that_is_cut_short_or_is_none_is_named(logs, name, message):
     np.savez(file := io.BytesIO(), **logs())

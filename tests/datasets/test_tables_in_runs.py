@@ -10,6 +10,15 @@ import torch
 from rltrain import load_policy
 
 COLUMNS = "data.source=plant.csv data.observations=[level,flow] data.actions=[valve] data.reward=profit data.time=time"
+NESTED = """
+import toys
+from gymnasium import spaces
+
+class Nested(toys.Spaces):
+    def __init__(self):
+        super().__init__("matrix", "grid")
+        self.observation_space = spaces.Dict(grid=toys.SPACES["matrix"], body=toys.SPACES["nested"]["body"])
+"""
 
 
 def write_plant(noise, rows=600):
@@ -52,11 +61,12 @@ def test_logs_support_a_copy_and_not_an_untrained_policy(offline, memory):
     [
         "env.id=toys:Masked",
         "env.id=plants:Heater env.frame_stack=2",
-        "env.id=toys:Spaces +env.kwargs.observations=nested +env.kwargs.actions=grid",
+        "env.id=nested:Nested",
     ],
 )
-def test_a_recorded_table_teaches_what_a_recorded_minari_data_set_does(trained, offline, rltrain, env):
-    run = trained("agent=auto trainer.total_steps=2 trainer.compile=eager", env)
+def test_a_recorded_table_teaches_what_a_recorded_minari_data_set_does(train, offline, rltrain, env):
+    Path("nested.py").write_text(NESTED)
+    run = train("agent=auto trainer.total_steps=2 trainer.compile=eager", env)
     for output in ("steps.csv", "steps"):
         assert rltrain("record", run.folder, "--episodes", 2, "--stochastic", "--output", output).status == 0
     table, minari = (offline(None, env, f"data.updates=3 data.source={source}") for source in ("steps.csv", "steps"))
