@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 from common import ONE_THREAD, timed
 
-
 OBSERVATIONS, ACTIONS = [f"sensor{number}" for number in range(16)], ["valve", "heater"]
 PERIOD = 50_000
 

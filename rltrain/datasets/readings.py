@@ -50,7 +50,7 @@ class Readings:
         """Whether the times are in seconds, and not in a unit of the file's own."""
 
     def load(self) -> None:
-        roles, times, episodes = self.roles, [], []
+        roles, times, episodes = self.roles, list[Times](), list[Array]()
         for file in self.files:
             positions = {name: file.require(key, name) for name, key in self.keys.items()}
             labels = [file.require("data.episode", roles.episode)] if roles.episode else []
@@ -124,22 +124,28 @@ class Readings:
 
 
 class _Columns(Mapping[str, Array]):
-    """What a reward function is given. Each look-up reads a fresh array, which the function may change."""
+    """What a reward function is given. Each look-up reads a fresh array, which the function may change.
+
+    A column with no number in it, such as a controller's mode, is given as text.
+    """
 
     def __init__(self, readings: Readings, rows: Array) -> None:
         self._readings, self._rows, self._file = readings, rows, readings.files[0]
         self.used: dict[str, None] = {}
 
     def __getitem__(self, name: str) -> Array:
-        readings, position = self._readings, self._file.require("data.reward", name)
+        try:
+            readings, position = self._readings, self._file.require("data.reward", name)
+        except SettingError as error:
+            raise KeyError(error.problem) from None
         if readings.times is not None and position == self._file.position(str(readings.roles.time)):
             return np.asarray(readings.times[self._rows])
         name = next((known for known in readings.keys if self._file.position(known) == position), name)
-        self.used[name] = None
-        return np.asarray(readings[name][self._rows])
-
-    def get(self, name: str, default: object = None) -> Array:  # type: ignore[override]
-        return self[name] if name in self else default  # type: ignore[return-value]
+        if np.isnan(values := readings[name]).all():
+            values = np.concatenate([file.texts(file.require("data.reward", name)) for file in readings.files])
+        else:
+            self.used[name] = None
+        return np.asarray(values[self._rows])
 
     def __contains__(self, name: object) -> bool:
         return self._file.position(str(name)) is not None

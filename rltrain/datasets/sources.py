@@ -41,7 +41,8 @@ def locate_source(name: str) -> Path:
     if path.is_file() and not (path.parent / "metadata.json").is_file():
         hint = 'Save a spreadsheet as "CSV UTF-8", or arrays with numpy.savez.'
         raise SettingError(KEY, f"{name} is neither a .csv, .parquet or .npz file nor a Minari data set. {hint}")
-    if not (path / "data").is_dir() and (table := next(filter(is_table, sorted(path.glob("*"))), None)):
+    is_minari = (path / "data").is_dir() or (path / "metadata.json").is_file()
+    if not is_minari and (table := next(filter(is_table, sorted(path.glob("*"))), None)):
         raise SettingError(KEY, f"{name} is a folder. For its tables, write {Path(name, '*' + table.suffix)}")
     is_id = not path.exists() and re.fullmatch(r"[\w-]+(/[\w-]+)*-v\d+", name)
     if not (path.exists() or is_id):

@@ -113,6 +113,11 @@ class TableFile:
         (text,) = self.fetch(f"SELECT c{position}::VARCHAR FROM ({self._rows}) LIMIT 1 OFFSET {row}")[0]
         return f"has {text!r} in column {self.names[position]!r}, data row {row + 1:,}"
 
+    def texts(self, position: int) -> Array:
+        query = f"SELECT coalesce(trim(c{position}::VARCHAR), '') AS text FROM ({self._rows})"
+        with self._reading():
+            return np.asarray(self._engine.connection.execute(query).fetchnumpy()["text"])
+
     def fetch(self, query: str) -> list[Any]:
         with self._reading():
             return self._engine.connection.execute(query).fetchall()

@@ -24,7 +24,7 @@ from rltrain.utils.trees import Array, leaves
 
 log = logging.getLogger(__name__)
 
-# A value is far out if it lies this many times the other values' range beyond them.
+# A value is far out if it lies this many times the other values' range beyond them. For a usual code, once is enough.
 _FAR = 10
 _USUAL_CODES = re.compile(r"-?(9{3,}(\.\d+)?|3276[78]|6553[56]|214748364[78]|429496729[56]|[\d.]+e\+[23]\d+)")
 _FLOAT32_ERROR, _PRECISION = 2.0**-24, 1e-4
@@ -50,7 +50,7 @@ class TabularDataSet(TableDataSet):
         named = {"observations": roles.observations, "next_observations": roles.next_observations}
         for key, names in (named | {"actions": roles.actions, "action_masks": roles.masks}).items():
             if names:
-                space = env and (env.action_space if key == "actions" else env.observation_space)
+                space = (env.action_space if key == "actions" else env.observation_space) if env else None
                 columns[key] = self._shelf.matrix(names, self._float_type(names, space))
         super().__init__(columns, rules)
 
@@ -186,7 +186,7 @@ class TabularDataSet(TableDataSet):
             text = f"{extreme:.10g}"
             is_code = _USUAL_CODES.fullmatch(text)
             spread = most - least or (max(abs(most), 1) if is_code else np.inf)
-            if low == high or max(least - extreme, extreme - most) <= _FAR * spread:
+            if low == high or max(least - extreme, extreme - most) <= (1 if is_code else _FAR) * spread:
                 continue
             problem = (
                 f"{name} is {text} at {self._place(int(self._shelf[_ROWS][others.argmin()]))}, and otherwise {least:g} "

@@ -50,7 +50,7 @@ class Timeline:
         self.dropped["no time"], ordered = np.flatnonzero(~has_time), []
         for rows in filter(len, (rows[has_time[rows]] for rows in files)):
             intervals = np.diff(times[rows])
-            backward = np.count_nonzero(intervals < 0) / max(1, np.count_nonzero(intervals))
+            backward = int((intervals < 0).sum()) / max(1, int((intervals != 0).sum()))
             if backward > 1 - _DISORDER:
                 self.notes.append("The newest row comes first, so the rows were reversed.")
                 rows = rows[::-1]

@@ -158,7 +158,7 @@ def test_a_run_refuses_faulty_data_before_it_writes_anything(offline, logs):
 def test_a_file_that_is_cut_short_or_is_none_is_named(logs, name, message):
     np.savez(file := io.BytesIO(), **logs())
     Path("logs.npz").write_bytes(file.getvalue()[:-200])
-    Path("logs.csv").write_text("a,b\n")
+    Path("logs.xlsx").write_text("a,b\n")
     with pytest.raises(SettingError, match=message):
         open_npz(locate_source(name), ReadRules())
 

@@ -80,6 +80,7 @@ def test_a_gap_ends_an_episode_and_the_account_says_so(load):
 
 SAVED = {
     "decimal commas below a title": "Plant 3, north\n\n" + german(table()),
+    "quotes": "".join('"' + line.replace(";", '";"') + '"\n' for line in german(table()).splitlines()),
     "thousands": german(table()).replace(";12", ";1.2").replace(";1.2,125", ";12,125"),
     "tabs, a BOM and CRLF": "\ufeff" + table().replace(",", "\t").replace("\n", "\r\n"),
     "a title padded by Excel, units, and totals": "Plant,,,,\n,,,,\n"
@@ -147,11 +148,13 @@ def test_interleaved_units_are_separated_and_a_terminal_step_is_kept(load):
 
 
 def test_a_reward_function_gets_any_column_in_order_and_never_a_missing_value(load):
-    Path("pay.py").write_text("def of(t): return (t['Price'] > 0) * t['level']\ndef few(t): return t['level'][1:]")
-    rows = [f"{line},{-9999 if i == 4 else 2}" for i, line in enumerate(lines())]
+    Path("pay.py").write_text(
+        "def of(t): return (t['Price'] > 0) * (t['mode'] == 'AUTO') * t['level']\ndef few(t): return t['level'][1:]"
+    )
+    rows = [f"{line},{-9999 if i == 4 else 2},AUTO" for i, line in enumerate(lines())]
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(".")
-        steps, rows, _ = load(table(rows[::-1], HEADER + ",price"), reward="pay:of", missing=[-9999])
+        steps, rows, _ = load(table(rows[::-1], HEADER + ",price,mode"), reward="pay:of", missing=[-9999])
     assert rows == pairs((0, 3), (5, 11), (12, 14)) and all(step[0] == step[5] for step in steps)
     with pytest.raises(SettingError, match="one reward for each of the 15 rows"):
         load(reward="pay:few")
