@@ -29,6 +29,7 @@ from rltrain.networks.functional import Network, Weights, blend
 from rltrain.networks.magnified import ActionRange, Components, MagnifiedObservations, initial_action_range
 from rltrain.networks.noise import Noise
 from rltrain.networks.slopes import SlopedActor
+from rltrain.networks.team import TeamNetworks
 from rltrain.specs.batch import TransitionBatch
 from rltrain.specs.limits import OFFSETS
 from rltrain.utils.schedules import Piecewise
@@ -57,7 +58,7 @@ class Auto(Agent):
     memory_losses, memory_lr_factor = ("critics",), 0.5
     # At a progress of 1, both the learning rate and epsilon are 0.
     progress_when_extended = 0.9
-    scales_values = keeps_limits = True
+    scales_values = keeps_limits = trains_teams = True
     revision = 2
 
     polyak: Rate
@@ -86,10 +87,16 @@ class Auto(Agent):
 
     def build(self) -> State:
         space, dims = self.observation_space, self.layout.continuous_dims
-        self._components = components = Components(self.network, space, is_wanted=dims > 0)
+        team = self.team and TeamNetworks(self.team, self.network, space, dims > 0, len(self.limits))
+        self._components = components = team or Components(self.network, space, is_wanted=dims > 0)
         self.reads_wild_marks, self._magnifies_actions = components.size > 0, not is_first_revision()
         extra = 2 * components.size + self._magnifies_actions * dims
-        critics = FactoredCritics(self.network, space, self.layout, 2 if dims else 1, True, extra, len(self.limits))
+        count, limits = 2 if dims else 1, len(self.limits)
+        critics = (
+            team.critics(count)
+            if team
+            else FactoredCritics(self.network, space, self.layout, count, True, extra, limits)
+        )
         self.critics, self._scales = Network(critics), ["value_scale", "short_value_scale"][: critics.horizons]
         self._input_layers = {"critics": InputLayers(self.critics, space, 2 * dims, components.size)}
         state = initial_state(critics=self.critics) | {"target_critics": self.critics.initial_weights()}
@@ -99,11 +106,11 @@ class Auto(Agent):
         if self.limits:
             state[OFFSETS] = torch.zeros(len(self.limits))
         if dims:
-            actor = actor_network(self.network, components.space, 2 * dims)
+            actor = team.actor() if team else actor_network(self.network, components.space, 2 * dims)
             if isinstance(body := next(actor.children()), Encoder) and not is_first_revision():
                 # Layer norm keeps a critic's extrapolation bounded. An actor has no need of it, and is quicker without.
                 body.drop_norm()
-            self.actor = Network(SlopedActor(actor, len(self.limits)) if self.limits else actor)
+            self.actor = Network(SlopedActor(actor, len(self.limits)) if limits and not team else actor)
             self._input_layers["actor"] = InputLayers(self.actor, space, 0, components.size)
             state |= initial_state(actor=self.actor) | {
                 "has_terminated": torch.zeros(()),

@@ -3,6 +3,7 @@
 from typing import Any
 
 from rltrain.specs.spaces import EnvSpec, space_bytes
+from rltrain.specs.team import Team
 
 KEYS = (
     *("agent.shrink", "agent.hold_steps", "agent.explore_start", "agent.explore_middle", "agent.imitation"),
@@ -13,11 +14,13 @@ KEYS = (
     *("trainer.learning_starts", "trainer.updates_per_step"),
 )
 _MOST_REPLAY_BYTES = 4 * 10**9
+_TEAM_WIDTH = 64
 
 
 def settings_for(spec: EnvSpec, total_steps: int, has_data: bool = False) -> dict[str, Any]:
-    dims = spec.actions.layout.continuous_dims
-    settings = {
+    # Agents that share their weights have no more to learn than one of them has.
+    dims = (Team(spec).one_of_each if spec.is_team else spec).actions.layout.continuous_dims
+    settings: dict[str, Any] = {
         "agent.gamma": 0.99,
         "agent.lr": 2e-3,
         "agent.shrink": 0.3 / max(dims, 1),
@@ -46,6 +49,9 @@ def settings_for(spec: EnvSpec, total_steps: int, has_data: bool = False) -> dic
         settings |= {"agent.hold_steps": 1, "agent.explore_start": 0.1, "agent.explore_middle": 0.3}
         # Offline updates cannot correct overestimation, so imitate the data and use clipped double Q throughout.
         settings |= {"agent.imitation": 0.4, "agent.pessimistic_fraction": 1.0}
+    if spec.is_team:
+        # An update passes every agent through its group's networks, so these are narrow.
+        settings["network.hidden"] = [_TEAM_WIDTH] * len(settings["network.hidden"])
     if spec.is_game:
         # Self-play meets other lines of play only by exploring.
         settings |= {"agent.hold_steps": 1, "agent.explore_middle": 0.5}

@@ -1,8 +1,9 @@
 """`rltrain record` and `rltrain export`, and the options that they share with `rltrain eval`."""
 
 import argparse
+import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from rltrain.config.arguments import checked_output
 from rltrain.storage.folder import RunFolder, shown_path
@@ -46,6 +47,7 @@ def export(arguments: list[str]) -> None:
     parser = _parser("export", description, "a run's folder, or one of its .npz files")
     formats = "F.onnx, F.pt2 for torch.export, or NAME.c for C99 with a header NAME.h"
     parser.add_argument("--output", metavar="FILE", type=Path, required=True, help=formats)
+    parser.add_argument("--agent", metavar="NAME", help="one of a team. Default: each, as FILE with _NAME in its name")
     parser.add_argument("--opset", metavar="N", help="of the ONNX file. Default: torch's own")
     options = parser.parse_args(arguments)
     opset = check("--opset", options.opset, Annotated[int, Range(7, 99)] | None)
@@ -60,13 +62,26 @@ def export(arguments: list[str]) -> None:
     from rltrain.policy.export import export_policy
     from rltrain.policy.loading import read_policy
 
-    saved = read_policy(source, options.best)
-    if output.suffix.lower() == ".c":
-        lines = export_c(saved, output)
-    else:
-        lines = export_policy(saved, output, opset)
-        lines.insert(0, f"Wrote {output}, and checked it against the policy from {position_of(saved)}.")
-    print(*lines, sep="\n")
+    for path, saved in _files(read_policy(source, options.best), output, options.agent).items():
+        if path.suffix.lower() == ".c":
+            lines = export_c(saved, path)
+        else:
+            lines = export_policy(saved, path, opset)
+            lines.insert(0, f"Wrote {path}, and checked it against the policy from {position_of(saved)}.")
+        print(*lines, sep="\n")
+
+
+def _files(saved: dict[str, Any], output: Path, agent: str | None) -> dict[Path, dict[str, Any]]:
+    """The policy for each file. A team has a file for each agent."""
+    from rltrain.policy.models import agents_of, policy_of_agent
+
+    if agent is not None:
+        return {output: policy_of_agent(saved, agent, "--agent")}
+    stems = {name: f"{output.stem}_{re.sub('[^A-Za-z0-9]', '_', name)}" for name in agents_of(saved)}
+    if len({stem.lower() for stem in stems.values()}) < len(stems):
+        raise SettingError("--agent", "is needed, since two agents' names would give the same file name.")
+    files = {output.with_stem(stem): policy_of_agent(saved, name, "--agent") for name, stem in stems.items()}
+    return files or {output: saved}
 
 
 def _parser(command: str, description: str, run: str = "a run's folder") -> argparse.ArgumentParser:

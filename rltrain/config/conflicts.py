@@ -39,6 +39,9 @@ DEVICE_REPLAY = Feature(
 )
 RAY = Feature("sampler", "sampler=ray", lambda c, _: c.on_ray)
 GAME = Feature("env", "two-player games", lambda _, spec: spec and spec.is_game)
+TEAM = Feature("env", "a team of agents", lambda _, spec: spec and spec.is_team)
+SOLO_AGENT = Feature("agent", "{agent}", lambda c, _: not c.agent.cls.trains_teams)
+FRAME_STACK = Feature("env.frame_stack", "env.frame_stack", lambda c, _: c.env.frame_stack > 1)
 NO_ENV = Feature("env", "data alone, where no env is named", lambda c, _: not c.has_env)
 SCRIPT_ENV = Feature(
     "env.id", "an env from a script", lambda c, _: str(c.env.id).startswith((f"{LIVE_PREFIX}:", "__main__:"))
@@ -53,6 +56,7 @@ EARLY_STOP = Feature("trainer.stop_at_return", "an early stop", lambda c, _: c.t
 LIMITS = Feature("limits", "limits", lambda c, _: c.limits)
 UNLIMITED_AGENT = Feature("agent", "{agent}", lambda c, _: not c.agent.cls.keeps_limits)
 
+_OWN_PAST = "Put what an agent must remember into its observation."
 CONFLICTS = (
     (DATA, ON_POLICY, "{agent} learns only from its own steps. Use agent=auto, iql or bc."),
     (DATA, GAME, "A data set has one player's steps."),
@@ -83,6 +87,15 @@ CONFLICTS = (
     (LIMITS, NO_EVALUATION, "The policy is fitted to its limits, and judged, on evaluation episodes."),
     (HINDSIGHT, LIMITS, "A relabelled return may stop before the steps whose costs it is charged."),
     (DEVICE_REPLAY, LIMITS, "It must be host or auto."),
+    (SOLO_AGENT, TEAM, "{agent} would let each agent act on all observations. Use agent=auto."),
+    (DATA, TEAM, "A data set has one agent's steps."),
+    (MEMORY, TEAM, _OWN_PAST),
+    (HISTORY, TEAM, _OWN_PAST),
+    (FRAME_STACK, TEAM, _OWN_PAST),
+    (ACTION_LIMIT, TEAM, "Let each action be a change, within bounds of its own."),
+    (HINDSIGHT, TEAM, "Hindsight needs one agent."),
+    (RAY, TEAM, "Use sampler=processes."),
+    (CUDA, TEAM, "A team trains only on the CPU."),
     (PRIORITY_RULE, CUDA, "On a GPU, priorities come a batch late."),
     (DEVICE_REPLAY, DATA, "It must be host or auto."),
     (DEVICE_REPLAY, HINDSIGHT, "It must be host or auto."),

@@ -128,7 +128,8 @@ def _for_new_budget(config: Config, spec: EnvSpec | None, saved: Config) -> Conf
 
 def _check_fits_env(config: Config, spec: EnvSpec) -> None:
     actions, kind, name = spec.action_space, spec.actions.kind, config.agent.name
-    kinds = getattr(config.agent.cls, "action_kinds", (kind,))
+    # An agent that cannot train a team is refused for that, and not for the team's actions.
+    kinds = (kind,) if spec.is_team else getattr(config.agent.cls, "action_kinds", (kind,))
     if kind == "unbounded" and "bounded" in kinds and kind not in kinds:
         raise SettingError(
             "agent", f"{name} needs bounded actions, not {actions}. Add env.action_bounds=[-1,1], or use agent=ppo."

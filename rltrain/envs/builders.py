@@ -18,6 +18,7 @@ from rltrain.envs.compat import apply_wrapper
 from rltrain.envs.engine import ONE_INSTANCE, Engine, EngineBuilder
 from rltrain.envs.gym_engine import GymEngine, ScoreKeeper
 from rltrain.envs.stacking import StackedEngine
+from rltrain.envs.team import TeamEnv, is_parallel_env
 from rltrain.envs.vector_engine import VectorEngine
 from rltrain.utils.errors import RltrainError, SettingError, describe, suggest
 from rltrain.utils.imports import LIVE_PREFIX, bare_argv, import_module, locate, require_extra
@@ -25,9 +26,7 @@ from rltrain.utils.seeding import derive_seed
 from rltrain.utils.settings import Count, Range, checked
 from rltrain.utils.trees import merged
 
-PARALLEL_HINT = (
-    "Its players move at once. Wrap it as one gymnasium.Env whose action is a Dict, with a key for each player."
-)
+_NOT_FOR_TEAMS = ("wrappers", "drop_keys")
 _construction_seeds: ContextVar[np.random.Generator | None] = ContextVar("construction_seeds", default=None)
 _gymnasiums_np_random = seeding.np_random
 
@@ -139,6 +138,10 @@ class GymEnvs(EngineBuilder):
             env = gym.make(source, self.max_episode_steps, disable_env_checker=True, **_over_registered(source, kwargs))
         else:
             env = source(**kwargs)
+            if is_parallel_env(env):
+                if name := next((name for name in _NOT_FOR_TEAMS if getattr(self, name)), None):
+                    raise SettingError(f"env.{name}", "does not work with a team. Wrap the env inside your factory.")
+                env = TeamEnv(env)
             if not isinstance(env, gym.Env):
                 raise SettingError(
                     "env.id", f"{self.id} gave a {type(env).__name__}, not a gymnasium.Env.{_kind_hint(env)}"
@@ -154,6 +157,8 @@ class GymEnvs(EngineBuilder):
             env = gym.make_vec(source, num_envs=count, **_over_registered(source, kwargs))
         else:
             env = source(num_envs=count, **kwargs)
+        if is_parallel_env(env):
+            raise SettingError("env.vectorized", "does not work with a team. Use sampler=processes.")
         if getattr(env, "num_envs", None) != count:
             raise SettingError("env.vectorized", f"{self.id}(num_envs={count}) must give a vector env of that size.")
         return self._without_dropped_keys(self._wrap(env), is_vector=True)
@@ -226,8 +231,8 @@ def _kind_hint(env: Any) -> str:
     if isinstance(env, gym.vector.VectorEnv):
         return " Set env.vectorized=true."
     if hasattr(env, "agent_iter"):
-        return " Add env=pettingzoo, which takes two-player, turn-based games."
-    return f" {PARALLEL_HINT}" if hasattr(env, "possible_agents") else ""
+        return " For a two-player, turn-based game, add env=pettingzoo. For a team, name its parallel_env."
+    return " A team's env must be a subclass of pettingzoo.ParallelEnv." if hasattr(env, "possible_agents") else ""
 
 
 def _package_hint(name: str) -> str:

@@ -60,6 +60,8 @@ class Traits:
     """Those that change observations or actions, from the innermost out."""
     time_limit: int | None = None
     """The step at which a `TimeLimit` wrapper truncates an episode."""
+    masked_agents: Sequence[str] = ()
+    """In a team, the agents that are known to give action masks."""
 
 
 class Engine(ABC):

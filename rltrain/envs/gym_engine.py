@@ -12,6 +12,7 @@ from rltrain.envs.compat import discrete_action
 from rltrain.envs.engine import BadOutputError, Engine, EngineBuilder, Fault, Traits, agreed_spec
 from rltrain.envs.local import LocalEngine
 from rltrain.envs.outputs import BY_METHOD, IN_INFO, ObservationWriter, checked_mask
+from rltrain.envs.team import TeamEnv
 from rltrain.specs.env_output import BatchOutMinimalBuffers
 from rltrain.specs.spaces import MASK_KEY, EnvSpec, has_mask_key
 from rltrain.utils.trees import Tree, tree_map
@@ -59,7 +60,8 @@ class GymEngine(LocalEngine):
         return faults
 
     def traits(self) -> dict[int, Traits]:
-        return {0: replace(super().traits()[0], wraps_rewards=bool(self._keepers(0)))}
+        masked = sorted(team.masked_agents) if (team := TeamEnv.among(self.layers(0))) else ()
+        return {0: replace(super().traits()[0], wraps_rewards=bool(self._keepers(0)), masked_agents=masked)}
 
     def inner_score(self, row: int) -> float:
         """The episode's return beneath the user's wrappers."""
@@ -67,6 +69,7 @@ class GymEngine(LocalEngine):
 
     def _inspect_envs(self) -> EnvSpec:
         spec = agreed_spec([EnvSpec.without_mask(e.observation_space, e.action_space) for e in self._envs.values()])
+        spec = team.joint_spec if (team := TeamEnv.among(self.layers(0))) else spec
         self._observations = ObservationWriter(spec.observation_space)
         self._is_discrete = isinstance(spec.action_space, gym.spaces.Discrete)
         return spec

@@ -92,11 +92,16 @@ class HostedEnv:
 def layers_of(env: Any) -> list[Any]:
     """Its wrappers from the outermost in, and then the env itself."""
     layers = [env]
-    while (inner := vars(layers[-1]).get("env")) is not None and hasattr(inner, "step") and hasattr(inner, "__dict__"):
+    while hasattr(inner := _beneath(layers[-1]), "step") and hasattr(inner, "__dict__"):
         if any(inner is layer for layer in layers):
             break
         layers.append(inner)
     return layers
+
+
+def _beneath(layer: Any) -> Any:
+    # The second name is that of PettingZoo's conversion to a parallel env.
+    return vars(layer).get("env", vars(layer).get("aec_env"))
 
 
 def traits_of(layers: list[Any]) -> Traits:

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import gymnasium as gym
 
-from rltrain.envs.builders import PARALLEL_HINT, GymEnvs
+from rltrain.envs.builders import GymEnvs
 from rltrain.envs.engine import BadOutputError, Engine
 from rltrain.envs.gym_engine import Env, GymEngine
 from rltrain.specs.spaces import EnvSpec
@@ -38,7 +38,9 @@ class PettingZooEnvs(GymEnvs):
             raise SettingError("env.id", f"{self.id} {reason}. Only two-player, turn-based, zero-sum games work.")
 
         if isinstance(game, ParallelEnv):
-            raise SettingError("env.id", f"{self.id} is a ParallelEnv. {PARALLEL_HINT} Then leave env=pettingzoo out.")
+            raise SettingError(
+                "env.id", f"{self.id} is a ParallelEnv. To train its agents as a team, leave env=pettingzoo out."
+            )
         if not isinstance(game, AECEnv):
             refuse(f"gave a {type(game).__name__}, not a pettingzoo.AECEnv")
         if len(players := game.possible_agents) != 2:

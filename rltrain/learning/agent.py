@@ -14,6 +14,7 @@ from rltrain.networks.noise import Noise
 from rltrain.specs.actions import ActionKind, ActionLayout
 from rltrain.specs.limits import Limit
 from rltrain.specs.spaces import EnvSpec, Space
+from rltrain.specs.team import Team
 from rltrain.utils.settings import Fraction, Positive
 from rltrain.utils.trees import Tree
 
@@ -64,6 +65,7 @@ class Agent(ABC):
     """The `progress` at which the schedules stay once a run is extended past their end."""
     auto_keys: ClassVar[tuple[str, ...]] = ()
     """The config keys that may be `auto`, for `auto_settings` to fill in once the env is known."""
+    trains_teams: ClassVar[bool] = False
     revision: ClassVar[int] = 1
     """Goes up when the algorithm changes, so that a run saved before then does not claim an exact resume."""
 
@@ -82,6 +84,8 @@ class Agent(ABC):
     """A run sets this if `agent.gamma` is `auto`. A gamma that the user typed is the whole objective."""
     limits: tuple[Limit, ...] = field(default=(), init=False)
     """A run sets these before `build`."""
+    team: Team | None = field(default=None, init=False)
+    """In a team, `observation_space` has one agent from each group, and observations arrive as `Groups`."""
     reads_wild_marks = False
     """`build` sets this if the agent imputes the readings that the normaliser marks as wild."""
 

@@ -63,9 +63,7 @@ class Model:
         """An `action_limit` needs a memory or a history, whose carry has the previous action."""
         self.spec, self.has_masks, self.normalizer, self.device = spec, has_masks, normalizer, device
         self.revision, self.history = revision, history
-        observed = history.space if history else spec.observation_space
-        if normalizer.observations and revision > 1:
-            observed = bytes_as_measurements(observed)
+        observed = self._as_normalised(history.space if history else self._input_space())
         self._inputs = Inputs(observed, device)
         self.eager_reason: str | None = None
         self.encoders: list[nn.Module] = []
@@ -213,6 +211,12 @@ class Model:
     def is_finite(self) -> bool:
         # Buffers are left out: a user's may hold infinity on purpose, as an attention mask does.
         return all(bool(tensor.isfinite().all()) for path, tensor in walk(self.state) if "buffers" not in path)
+
+    def _input_space(self) -> Space:
+        return self.spec.observation_space
+
+    def _as_normalised(self, space: Space) -> Space:
+        return bytes_as_measurements(space) if self.normalizer.observations and self.revision > 1 else space
 
     def _prepare(self, state: State, observations: Tree, carry: Tree = None) -> Tree:
         if self.history:

@@ -12,6 +12,7 @@ from rltrain.networks.encoders import is_first_revision
 from rltrain.networks.inputs import is_image, is_measurement
 from rltrain.networks.outliers import WILD, Fences
 from rltrain.specs.spaces import ACHIEVED_GOAL, DESIRED_GOAL, Space, space_tree
+from rltrain.specs.team import Team
 from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.utils.errors import SettingError
 from rltrain.utils.settings import Positive
@@ -51,6 +52,8 @@ class Normalizer:
         self.step_weight = 1.0
         """How much a new step counts in the statistics of observations."""
         self._fences: dict[str, Fences] = {}
+        self.team: Team | None = None
+        """The agents of one of its groups share their statistics, which leave out those that are absent."""
 
     def initial_state(self, observation_space: Space) -> dict[str, Any]:
         def moments(shape: tuple[int, ...]) -> dict[str, Tensor]:
@@ -116,9 +119,10 @@ class Normalizer:
         # With a history, the env's observation is the first of a pair.
         root = (0,) if isinstance(block.states, tuple) else ()
         goal_paths = [(*root, key) for key in (ACHIEVED_GOAL, DESIRED_GOAL)] if self.swaps_goals else []
-        for position, (path, _) in enumerate(walk(block.states)):
-            if moments := state.get(name := f"observation{position}"):
-                values = descend(block.states, path)[: block.length][kept]
+        pooled = self.team and self.team.pooled(tree_map(lambda part: part[: block.length][kept], block.states))
+        for position, (path, part) in enumerate(walk(pooled or block.states)):
+            if (moments := state.get(name := f"observation{position}")) and len(part):
+                values = part if pooled else part[: block.length][kept]
                 if path in goal_paths:
                     values = np.concatenate([descend(block.states, goal)[: block.length][kept] for goal in goal_paths])
                 # A grid of bytes has gained an axis for its channel.

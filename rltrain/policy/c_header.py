@@ -71,6 +71,8 @@ def _harmless(comment: str) -> str:
 def _overview(name: str, saved: dict[str, Any], footprint: Footprint, is_checked: bool) -> Iterator[str]:
     env = saved["env"]
     yield f"It is the greedy policy from {position_of(saved)}" + (f", for {env['id']!r}." if env["id"] else ".")
+    if "agent" in saved:
+        yield f"It acts for the team's agent {saved['agent']!r}, on that agent's observation alone."
     if is_checked:
         yield "The export built it, and checked it against that policy over whole episodes."
     else:

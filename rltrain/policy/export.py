@@ -45,9 +45,10 @@ def export_policy(saved: dict[str, Any], path: Path, opset: int | None = None) -
     module, is_onnx = GreedyModule(model, saved["progress"]).eval(), path.suffix.lower() == ".onnx"
     example, frames = sample_inputs(model, 2), saved["env"]["frame_stack"]
     left_out = [*saved["env"]["wrappers"], *([f"stacking {frames} frames"] if frames > 1 else [])]
-    both = {f"{name}_space": saved["spec"][f"{name}s"] for name in ("observation", "action")}
+    both = {f"{name}_space": model.spec.to_json()[f"{name}s"] for name in ("observation", "action")}
     names = {key: value for key, value in saved["spec"].items() if key.endswith("_names")}
     facts = {"env": saved["env"]["id"], "env_steps": saved["env_steps"], "left_out": left_out, **both, **names}
+    facts |= {"agent": saved["agent"]} if "agent" in saved else {}
     metadata = {name: fact if isinstance(fact, str) else json.dumps(fact) for name, fact in facts.items()}
     for chatty in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(chatty).setLevel(logging.CRITICAL)

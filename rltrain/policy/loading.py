@@ -11,8 +11,10 @@ from gymnasium.spaces import Discrete
 
 from rltrain.backends.executor import CompileMode, Executor
 from rltrain.learning.actor import Actor
-from rltrain.policy.models import isolated, restore_model
+from rltrain.learning.team import TeamModel
+from rltrain.policy.models import isolated, policy_of_agent, restore_model
 from rltrain.specs.spaces import MASK_KEY, Space, cast_problem, integer_bounds, leaf_name, space_tree
+from rltrain.specs.team import Team
 from rltrain.storage.archive import read_archive
 from rltrain.storage.checkpoints import Checkpoints
 from rltrain.storage.migrations import FORMAT
@@ -53,7 +55,8 @@ class Policy:
     def act(self, observation: Tree, mask: Any = None, *, stochastic: bool = False) -> Any:
         """The env's action for one observation, or an array of them for a batch.
 
-        `stochastic` explores as the agent did when it was saved. With no mask, every action counts as legal.
+        `stochastic` explores as the agent did when it was saved. With no mask, every action counts as legal. A team
+        takes dicts by agent, and returns an action for each agent that has an observation.
         """
         if self._model.memory_size:
             kind = f"reads {self._model.history} (network.history)" if self._model.history else "has a memory"
@@ -61,7 +64,21 @@ class Policy:
             raise ValueError(
                 f"This policy {kind}. Call policy.start() for each episode, and act with what that returns."
             )
+        if isinstance(self._model, TeamModel):
+            return self._act_by_agent(self._model.team, observation, mask, stochastic)
         return self._act(observation, mask, stochastic, None)
+
+    def _act_by_agent(self, team: Team, observations: Any, masks: Any, stochastic: bool) -> dict[Any, Any]:
+        own, given = team.by_name(observations, "observations"), team.by_name(masks or {}, "masks")
+        for name, observation in own.items():
+            if given.get(name) is None and isinstance(observation, dict) and team.members[name].mask_size:
+                given[name] = observation.get(MASK_KEY)
+        given = {name: given[name] for name in own if given.get(name) is not None}
+        if (own.keys() - given.keys()) & {*self._saved["masked_agents"]}:
+            self._warn_of_no_mask()
+        mask = team.joint_mask(given)
+        actions = self._act(team.joint_observation(own), mask if mask.size else None, stochastic, None)
+        return {agent: team.own_action(str(agent), actions, int) for agent in observations}
 
     def _act(self, observation: Tree, mask: Any, stochastic: bool, memory: Array | None) -> Any:
         """`memory` is one episode's, and is changed in place."""
@@ -106,9 +123,7 @@ class Policy:
     def _as_masks(self, mask: Any, size: int, is_single: bool) -> Any:
         spec = self._model.spec
         if mask is None:
-            if self._warns_of_no_mask:
-                self._warns_of_no_mask = False
-                log.warning("This policy was trained with action masks and got none, so it may pick illegal actions.")
+            self._warn_of_no_mask()
             return np.ones((size, spec.mask_size), np.bool_)
         try:
             if not spec.mask_size:
@@ -120,6 +135,11 @@ class Policy:
         if not (allowed := spec.actions.layout.allow_an_action(masks)).all():
             raise ValueError(f"The mask {spec.actions.why_no_action(masks[allowed.argmin()])}.")
         return masks
+
+    def _warn_of_no_mask(self) -> None:
+        if self._warns_of_no_mask:
+            self._warns_of_no_mask = False
+            log.warning("This policy was trained with action masks and got none, so it may pick illegal actions.")
 
     def _actor(self, size: int, stochastic: bool) -> Actor:
         if (size, stochastic) not in self._actors:
@@ -142,6 +162,8 @@ class EpisodeActor:
 
     def __call__(self, observation: Tree, mask: Any = None) -> Any:
         """A call that raises leaves the frames and the memory as they were."""
+        if self._policy._model.spec.is_team:
+            return self._policy.act(observation, mask, stochastic=self._stochastic)
         if self._frame_stack == 1:
             return self._policy._act(observation, mask, self._stochastic, self._memory)
         for path, space in walk(self._spaces):
@@ -198,10 +220,10 @@ def read_policy(run_or_file: str | Path, best: bool) -> dict[str, Any]:
     return copy.deepcopy(dict(saved))
 
 
-def load_policy(run_dir: str | Path, *, best: bool = False, seed: int | None = None) -> Policy:
+def load_policy(run_dir: str | Path, *, best: bool = False, seed: int | None = None, agent: object = None) -> Policy:
     """A run's latest policy, or the one with its best evaluation. `run_dir` may also be one `.npz` file of a run.
 
-    `seed` is for stochastic acting.
+    `seed` is for stochastic acting. `agent` picks one agent of a team, whose policy is then an ordinary one.
     """
     search_current_folder()
     saved = read_policy(run_dir, best)
@@ -209,4 +231,4 @@ def load_policy(run_dir: str | Path, *, best: bool = False, seed: int | None = N
         log.warning(
             "The policy applies no wrappers, so apply these to the env as in training: %s.", ", ".join(wrappers)
         )
-    return Policy(saved, seed)
+    return Policy(saved if agent is None else policy_of_agent(saved, agent, "agent"), seed)

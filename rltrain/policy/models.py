@@ -16,6 +16,7 @@ from rltrain.config.components import Component, thawed
 from rltrain.config.schema import Config, NetworkConfig
 from rltrain.learning.agent import Agent
 from rltrain.learning.model import Model
+from rltrain.learning.team import MemberModel, TeamModel
 from rltrain.networks.encoders import LATEST_REVISION
 from rltrain.networks.history import History
 from rltrain.networks.normalizer import Normalizer
@@ -23,6 +24,7 @@ from rltrain.networks.unsaved import refusing_unsaved_weights
 from rltrain.specs.action_limit import ActionLimit
 from rltrain.specs.limits import Limit
 from rltrain.specs.spaces import EnvSpec
+from rltrain.specs.team import Team
 from rltrain.utils.errors import CheckpointError, SettingError
 
 log = logging.getLogger(__name__)
@@ -73,10 +75,10 @@ def build_model(
 
     def build_agent(**supplied: Any) -> Agent:
         built: Agent = agent(**supplied)
-        built.limits = limits_of(description)
+        built.limits, built.team = limits_of(description), Team(spec) if spec.is_team else None
         return built
 
-    return Model(
+    return (TeamModel if spec.is_team else Model)(
         spec, has_masks, build_agent, network, normalizer(), device, encoder.has_memory, revision, history, limit
     )
 
@@ -101,7 +103,22 @@ def restore_model(policy: dict[str, Any]) -> Model:
     with isolated(), _PrivateGenerator():
         model = build_model(policy, EnvSpec.from_json(policy["spec"]), torch.device("cpu"))
         load_weights(model, policy)
+        if isinstance(model, TeamModel) and (name := policy.get("agent")) is not None:
+            model = MemberModel(model, name, name in policy["masked_agents"])
     return model
+
+
+def agents_of(policy: dict[str, Any]) -> list[str]:
+    """It is empty unless the policy is a team's."""
+    spec = EnvSpec.from_json(policy["spec"])
+    return list(Team(spec).members) if spec.is_team else []
+
+
+def policy_of_agent(policy: dict[str, Any], agent: object, key: str) -> dict[str, Any]:
+    """One agent's part of a team's policy, as an ordinary policy. `key` is the option that named the agent."""
+    if (name := str(agent)) not in (names := agents_of(policy)):
+        raise SettingError(key, f"must be one of {', '.join(names)}, not {name}." if names else "is only for a team.")
+    return policy | {"agent": name}
 
 
 def load_weights(model: Model, policy: dict[str, Any]) -> bool:

@@ -13,6 +13,7 @@ from rltrain.report.limits import describe_limit
 from rltrain.run.model import compile_mode
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.games.match import describe_rates, rates_among
+from rltrain.specs.team import Team
 from rltrain.storage.folder import describe_score
 from rltrain.training.support import announce_support
 from rltrain.utils.budget import length_of
@@ -66,7 +67,13 @@ def announce(config: Config, core: DirectSamplerCore | None, tuned: str | None, 
 
 
 def _announce_env(config: Config, core: DirectSamplerCore) -> None:
-    if core.spec.mask_size:
+    if core.spec.is_team:
+        groups = "; ".join(", ".join(group) for group in Team(core.spec).groups)
+        log.info(
+            "The agents cooperate: the score is the sum of their returns. Each acts on its own observation, and those "
+            "with equal spaces share weights: %s.", groups,
+        )  # fmt: skip
+    elif core.spec.mask_size:
         log.debug("Action mask: %s.", f"from {core.traits.mask_source}" if core.has_masks else "none found")
     for warning in core.traits.warnings:
         log.warning("%s", warning)

@@ -223,6 +223,8 @@ def _open(
         if not config.is_offline:
             buffer = build_buffer(config, model, rule, may_use_device=not is_dry)
     description = describe_built(config, model, core.traits.wrappers if core else ())
+    if core and spec.is_team:
+        description["masked_agents"] = list(core.traits.masked_agents)
     if checkpoint:
         checkpoint["inexact"] += _load_saved_weights(model, checkpoint["policy"])
     elif policy:

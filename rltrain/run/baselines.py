@@ -15,6 +15,7 @@ from rltrain.config.components import Component
 from rltrain.config.schema import Config, EnvConfig
 from rltrain.envs.data_spaces import AsInData
 from rltrain.envs.gym_engine import ScoreKeeper
+from rltrain.envs.team import TeamEnv
 from rltrain.policy.loading import Policy, read_policy
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.random_play import random_actions, random_draws
@@ -35,6 +36,7 @@ Rule: TypeAlias = Callable[[Tree, Array | None], Any]
 _KEY = "--baseline"
 _TRANSPARENT_WRAPPERS = (
     ScoreKeeper,
+    TeamEnv,
     AsInData,
     gym.wrappers.TimeLimit,
     gym.wrappers.OrderEnforcing,
@@ -118,6 +120,8 @@ def _saved_policy(name: str, config: Config) -> Callable[[DirectSamplerCore], Ru
         if not _fits(spec, shown, own_config.has_env):
             raise SettingError(_KEY, f"{name} {spec}, but this env {shown}.")
         actor, spaces = policy.start(), space_tree(spec.observation_space)
+        if spec.is_team:
+            return actor
         return lambda frame, mask: actor(tree_map(lambda leaf, part: np.reshape(part, leaf.shape), spaces, frame), mask)
 
     return start
@@ -186,6 +190,8 @@ class _Baseline:
     def __call__(self, core: DirectSamplerCore) -> Tree:
         if core.episodes.unbegun():
             self._rule = self._explaining(self._start, core)
+            if team := TeamEnv.among(core.engine.ask(0, "layers")):
+                self._rule = team.joint_rule(self._rule)
         out, actions = core.out, core.spec.actions
         if core.match and out.actor[0] != core.match.own_seats(core.episodes)[0]:
             # The opponent's move takes the place of this one.
@@ -207,7 +213,7 @@ class _Baseline:
             core.step(discrete := (rows[:, 0] if actions.layout.is_discrete else rows).astype(np.int64))
             return actions.to_env(discrete)
         # A batched engine may hand its actions to native code, which would misread another dtype.
-        keeps_dtype = isinstance(core.engine.ask(0, "layers")[-1], gym.Env)
+        keeps_dtype = core.spec.is_team or isinstance(core.engine.ask(0, "layers")[-1], gym.Env)
         batch = tree_map(lambda part, value: _as_given(part, value, keeps_dtype), actions.parts, action)
         self._warn_if_outside(actions.parts, batch)
         return self._step(core, rows, batch)

@@ -37,6 +37,8 @@ def record_episodes(run: Evaluation, baseline: str | None, output: Path) -> tupl
     config, model = run.config, restore_model(run.policy)
     if model.spec.is_game:
         raise SettingError("RUN", "a two-player game cannot be recorded, since a data set has one player's steps.")
+    if model.spec.is_team:
+        raise SettingError("RUN", "a team cannot be recorded, since a data set has one agent's steps.")
     stack, limit = config.env.frame_stack, step_limit(config)
     frame = model.spec.unstacked(stack)
     if is_table := output.suffix.lower() == ".csv":

@@ -16,6 +16,7 @@ from rltrain.utils.redaction import redacted
 from rltrain.utils.trees import Array
 
 INFO, KIND = "info/", ":kind"
+SUCCESS_KEYS = ("is_success", "success")
 _KINDS = {"b": 1, "i": 2, "u": 2, "f": 3}
 _DTYPES = {1: np.bool_, 2: np.int64, 3: np.float64}
 # Larger arrays, such as pictures, would take more room than the observations.

@@ -20,7 +20,7 @@ Space: TypeAlias = spaces.Space[Any]
 
 MASK_KEY = "action_mask"
 ACHIEVED_GOAL, DESIRED_GOAL = "achieved_goal", "desired_goal"
-_NAMES = ("observation_names", "action_names")
+_OPTIONAL = ("observation_names", "action_names", "group_sizes")
 
 
 def space_tree(space: Space, path: tuple[Any, ...] = ()) -> Tree:
@@ -119,6 +119,8 @@ class EnvSpec:
     observation_names: tuple[str, ...] = field(default=(), compare=False)
     action_names: tuple[str, ...] = field(default=(), compare=False)
     """If the policy learned from a table, its column for each number of one frame and of an action. See `columns.py`."""
+    group_sizes: tuple[int, ...] = ()
+    """For a team, the number of agents in each group that has equal spaces. See `team.py`."""
 
     def __post_init__(self) -> None:
         space_tree(self.observation_space)
@@ -131,6 +133,10 @@ class EnvSpec:
     @property
     def is_game(self) -> bool:
         return self.seats == 2
+
+    @property
+    def is_team(self) -> bool:
+        return bool(self.group_sizes)
 
     @cached_property
     def actions(self) -> ActionMap:
@@ -188,14 +194,14 @@ class EnvSpec:
 
     def to_json(self) -> dict[str, Any]:
         both = {"observations": space_to_json(self.observation_space), "actions": space_to_json(self.action_space)}
-        names = {key: list(names) for key in _NAMES if (names := getattr(self, key))}
-        return both | {"seats": self.seats, "layout": self.layout} | names
+        optional = {key: list(values) for key in _OPTIONAL if (values := getattr(self, key))}
+        return both | {"seats": self.seats, "layout": self.layout} | optional
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "EnvSpec":
         observations, actions = space_from_json(saved["observations"]), space_from_json(saved["actions"])
-        names = {key: tuple(saved.get(key, ())) for key in _NAMES}
-        return cls(observations, actions, saved["seats"], saved["layout"], **names)
+        optional = {key: tuple(saved.get(key, ())) for key in _OPTIONAL}
+        return cls(observations, actions, saved["seats"], saved["layout"], **optional)
 
     @classmethod
     def without_mask(cls, observation_space: Space, action_space: Space) -> "EnvSpec":

@@ -15,11 +15,14 @@ from rltrain.learning.model import Model
 from rltrain.networks.inputs import is_measurement
 from rltrain.sampler.episodes import Episode
 from rltrain.specs.batch import TransitionBatch
+from rltrain.specs.info import INFO, InfoTotals
 from rltrain.specs.spaces import leaf_name, space_tree
+from rltrain.specs.team import REWARDS
 from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.training.advice import Evidence, closing_advice
 from rltrain.training.recent_steps import recent_steps
 from rltrain.training.verdicts import Score
+from rltrain.utils.errors import SettingError
 from rltrain.utils.numbers import significant
 from rltrain.utils.trees import Array, descend, walk
 
@@ -156,6 +159,16 @@ class Diagnosis:
         is_due = updates >= _LEAST_UPDATES and progress >= _LEAST_PROGRESS and (episodes or env_steps >= _LEAST_STEPS)
         if is_due and self.has_no_signal and not self.has_initial_weights:
             self._warn("signal", self._rewards[0] + 0.0)
+
+    def refuse_zero_sum(self, info: InfoTotals, episodes: int, env_steps: int) -> None:
+        """For a team, whose `info` has the rewards of its agents."""
+        are_paid = any(low or high for tag, (_, _, low, high) in info.items() if tag.startswith(f"{INFO}{REWARDS}/"))
+        if are_paid and self._rewards == [0, 0] and (episodes or env_steps >= _LEAST_STEPS):
+            raise SettingError(
+                "env.id",
+                f"the agents' rewards have cancelled in all {env_steps:,} steps, so as a team they have nothing to "
+                "gain. For opponents, use env=pettingzoo, which trains two-player games.",
+            )
 
     def advise(
         self, updates: int, buffer: Any, last_round: TrajectoryBlock | None, task_since: int, evaluates_alike: bool

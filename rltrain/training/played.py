@@ -14,15 +14,12 @@ from rltrain.report.limits import Measurement
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.episodes import Episode
 from rltrain.sampler.games.match import outcome_rates
-from rltrain.specs.info import InfoTotals
+from rltrain.specs.info import SUCCESS_KEYS, InfoTotals
 from rltrain.specs.limits import Limit
 from rltrain.utils.errors import SettingError
 from rltrain.utils.trees import leaves
 
 log = logging.getLogger(__name__)
-
-
-_SUCCESS_KEYS = ("is_success", "success")
 
 
 class Checksums:
@@ -149,7 +146,7 @@ def _final_info(episodes: Sequence[Episode]) -> dict[str, Any]:
         for key, value in {tag.partition("/")[2]: means[tag] for tag in final_last}.items():
             ends[key].append(value)
     info = {key: statistics.fmean(values) for key, values in ends.items() if np.isfinite(values).all()}
-    if key := next((key for key in _SUCCESS_KEYS if key in info), ""):
+    if key := next((key for key in SUCCESS_KEYS if key in info), ""):
         # An episode that never reports success has failed.
         info[key] = sum(ends[key]) / len(episodes)
     return {"info": info} | ({"success_rate": info[key]} if key else {})

@@ -106,6 +106,8 @@ class Rounds:
         # A run that waits for its first reward holds its progress back.
         done = self.source.env_steps / _SIGNAL_STEPS if self.plateau else progress
         self.diagnosis.check_signal(self.updates, done, counts["episodes"], self.source.env_steps)
+        if self.model.spec.is_team and self.updates:
+            self.diagnosis.refuse_zero_sum(stats.info, counts["episodes"], self.source.env_steps)
         return stats.info.means() | stats.scalars | {f"train/{name}": value for name, value in train.items()} | learned
 
     def state_dict(self) -> dict[str, Any]:

@@ -13,16 +13,20 @@ from rltrain.config import conflicts
 from rltrain.config.parsing import parse
 from rltrain.config.resolving import resolve
 from rltrain.specs.spaces import EnvSpec
+from rltrain.specs.team import team_spec
 from rltrain.utils.errors import SettingError
 
-AGENTS = {"ON_POLICY": "ppo", "MEMORYLESS_AGENT": "dqn", "UNLIMITED_AGENT": "dqn"}
+AGENTS = {"ON_POLICY": "ppo", "MEMORYLESS_AGENT": "dqn", "UNLIMITED_AGENT": "dqn", "SOLO_AGENT": "dqn"}
 RAY = {"address": "unused", "cpus_per_actor": 1, "weights_every_updates": 1, "rounds_ahead": 1, "exploration_spread": 0}
 SETTINGS = {
     "ON_POLICY": {},
     "MEMORYLESS_AGENT": {},
     "UNLIMITED_AGENT": {},
     "LIMITS": {"limits.cost": {"per_step": 1}},
+    "SOLO_AGENT": {},
     "GAME": {},
+    "TEAM": {},
+    "FRAME_STACK": {"env.frame_stack": 2},
     "MEMORY": {"network.memory": "gru"},
     "HISTORY": {"network.history": 2},
     "ACTION_LIMIT": {"env.max_action_change": 0.5},
@@ -46,12 +50,16 @@ IMPLIES = {"NO_ENV": "DATA", "DEVICE_REPLAY": "CUDA", "UNLIMITED_AGENT": "MEMORY
 ALTERNATIVES = {
     "ON_POLICY": "MEMORYLESS_AGENT OWN_BUFFER PRIORITY_RULE",
     "NO_ENV": "SCRIPT_ENV GAME",
+    "TEAM": "GAME",
+    "SOLO_AGENT": "UNLIMITED_AGENT ON_POLICY MEMORYLESS_AGENT",
     "NO_EVALUATION": "BORROWED_ENVS",
     "OWN_NETWORK": "MEMORY HISTORY",
     "UNLIMITED_AGENT": "ON_POLICY MEMORYLESS_AGENT",
 }
 """These fill the same slot, so that no config has both."""
 REFUSED = {
+    "SOLO_AGENT": "MEMORY LIMITS",
+    "TEAM": "SOLO_AGENT UNLIMITED_AGENT ON_POLICY MEMORYLESS_AGENT DATA MEMORY HISTORY FRAME_STACK ACTION_LIMIT HINDSIGHT RAY CUDA",
     "DATA": "ON_POLICY GAME DEVICE_REPLAY",
     "RAY": "ON_POLICY SCRIPT_ENV BORROWED_ENVS",
     "MEMORY": "MEMORYLESS_AGENT GAME OWN_BUFFER CUDA",
@@ -92,6 +100,7 @@ def resolved_with(names):
     requested = base_config(next((AGENTS[name] for name in names if name in AGENTS), "auto"))
     raw = requested.updated({key: value for name in names for key, value in SETTINGS[name].items()}).to_dict()
     spec = EnvSpec(spaces.Box(0, 1, (3,)), spaces.Discrete(2), 2 if "GAME" in names else 1)
+    spec = team_spec({"pump": spec}) if "TEAM" in names else spec
     return resolve(parse(raw, ["agent"]), spec), spec
 
 

@@ -110,7 +110,7 @@ def test_an_episode_that_is_too_long_to_replay_is_cut_at_once(monkeypatch):
         (GymEnvs("rigs:Overflowing"), "observation holds 300, which its space's dtype uint8 cannot"),
         (GymEnvs("rigs:Mission"), "in observation['mission']. To leave it out, add \"env.drop_keys=[mission]\""),
         (GymEnvs("MinAtar-Pong-v9"), "If the package minatar registers it, write env.id=minatar:MinAtar-Pong-v9"),
-        (GymEnvs("pettingzoo.classic.rps.rps:parallel_env"), "Its players move at once"),
+        (GymEnvs("pettingzoo.classic.rps.rps:env"), "For a team, name its parallel_env"),
         (AtariEnvs("pong", {"episodic_life": True}), "life_loss_info"),
         (GymEnvs("Blackjack-v1", wrappers=[gym.wrappers.ClipAction]), "gymnasium/wrappers/transform_action.py, line"),
     ],

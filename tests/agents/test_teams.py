@@ -1,0 +1,165 @@
+import ctypes
+import functools
+import json
+import subprocess
+
+import numpy as np
+import onnxruntime
+import pytest
+from crews import Crew, crew_rule
+from support import flat, linux_only
+
+from rltrain import DirectSamplerCore, GymEnvs, load_policy
+from rltrain.envs.team import TeamEnv
+from rltrain.policy.loading import Policy, read_policy
+from rltrain.policy.models import policy_of_agent
+from rltrain.utils.errors import EnvError
+from rltrain.utils.trees import walk
+
+SMALL = "agent=auto trainer.compile=eager trainer.total_steps=72 trainer.eval_every=72"
+CREW = f"{SMALL} env.id=crews:Crew buffer.n_step=3 +limits.heat.per_step=9 +limits.crane.heat.per_episode=11"
+TWINS = f"{SMALL} env.id=crews:Twins"
+MASKS = {"gate": [0, 1, 1]}
+
+
+def observations_from(random):
+    def readings():
+        return random.normal(300, 2, 2).astype(np.float32)
+
+    crane = {"observation": readings(), "action_mask": np.ones(2, np.int8)}
+    return {"pump 0": readings(), 7: readings(), "gate": int(random.integers(1, 5)), "crane": crane}
+
+
+def play(env, rule):
+    (observation, info), steps = env.reset(seed=0), []
+    while not (steps and any(steps[-1][2:4])):
+        steps.append(env.step(env.joint_rule(rule)(observation, info["action_mask"])))
+        observation, info = steps[-1][0], steps[-1][4]
+    return steps
+
+
+@pytest.mark.parametrize(("terminates", "last"), [(False, [1, 0, 1, 0]), (True, [0, 0, 0, 0])])
+def test_the_team_is_one_env_whose_agents_come_and_go(terminates, last):
+    env = TeamEnv(Crew(terminates=terminates))
+    observations, rewards, terminated, truncated, infos = zip(*play(env, crew_rule), strict=True)
+    assert env.team.groups == [["pump 0", "7"], ["gate"], ["crane"]]
+    assert [o["is_present"].tolist() for o in observations] == [[1, 1, 0, 1], [1, 1, 1, 1], *[[1, 0, 1, 1]] * 3, last]
+    assert rewards == (33, 33, 34, 15, 14, 14)
+    assert (terminated, truncated) == ((False,) * 5 + (terminates,), (False,) * 5 + (not terminates,))
+    assert (infos[1]["heat"], infos[1]["crane"]["heat"], infos[1]["is_success"]) == (8, 2, 0.25)
+    assert infos[0]["rewards"] == {"pump 0": 10, "7": 20, "crane": 3}
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        *(
+            (lambda env, *result, at=at: result[at].pop(7), f"agent 7 is missing from the {name}")
+            for at, name in enumerate(["observations", "rewards", "terminations", "truncations", "infos"])
+        ),
+        (lambda env, *result: result[0].pop("gate"), "agent 'gate' is missing from the observations"),
+        (lambda env, *result: result[0].update({7: np.zeros(3)}), r"observation\['7'\] has shape"),
+        (lambda env, *result: result[1].update({7: np.nan}), "reward of agent 7 must be one finite number"),
+        (lambda env, *result: result[2].update({7: True}), "agent 7 is terminated or truncated, but is still"),
+        (lambda env, *result: result[4]["gate"].update(action_mask=[0, 0, 0]), "agent 'gate' allows no action"),
+        (lambda env, *result: result[0]["crane"].pop("action_mask"), "agent 'crane' has an action mask at some"),
+        (lambda env, *_: env.agents.remove(7), "agent 7 has left `agents`, but is neither"),
+        (lambda env, *_: env.agents.append("ghost"), "agent 'ghost' is in its `agents`, but not in possible_agents"),
+    ],
+)
+def test_a_breach_of_the_api_names_the_agent_and_the_step(fault, message):
+    with DirectSamplerCore.build(GymEnvs("crews:Crew", {"fault": fault})) as core:
+        core.reset_all_envs()
+        core.step(actions := np.zeros((1, 6), np.float32))
+        with pytest.raises(EnvError, match=rf"\A.*step 2 of its episode.*{message}.*\Z"):
+            core.step(actions)
+
+
+def test_like_agents_share_weights_and_learn_different_roles(train):
+    run = train("agent=auto env.id=crews:Twins trainer.total_steps=2000 trainer.eval_every=2000 buffer.capacity=2000")
+    assert "the score is the sum of their returns" in run.out
+    assert run.summary["eval_return"] == 2
+    assert not any(".groups.1." in str(path) for path, _ in walk(read_policy(run.folder, False)["weights"]))
+
+
+def test_each_agent_acts_on_its_own_observation_alone(trained):
+    saved, random = read_policy(trained(CREW).folder, False), np.random.default_rng(0)
+    for path, weights in walk(saved["weights"]):
+        # Dense weights and components would show any path between agents. With fences, wild readings are imputed.
+        if "params" in path or "unmixing" in path:
+            weights[...] = random.normal(0, 0.3, weights.shape)
+        elif path[-1] in ("low", "high"):
+            weights[...] = 0 if path[-1] == "low" else 600
+    team = Policy(saved).start()
+    for agent in Crew().possible_agents:
+        alone, actions = Policy(policy_of_agent(saved, agent, "agent"), mode="eager"), []
+        for _ in range(6):
+            own = {agent: observations_from(random)[agent]}
+            actions.append(action := flat(team(own, MASKS)[agent]))
+            for others in (observations_from(random), {"pump 0": np.float32([-32768, 300]), 7: np.float32([1, 1e9])}):
+                assert (flat(team(others | own, MASKS)[agent]) == action).all()
+            assert flat(alone.act(own[agent], MASKS.get(agent))) == pytest.approx(action, abs=1e-4)
+        assert agent == "gate" or len(np.unique(actions, axis=0)) == 6
+    with pytest.raises(ValueError, match="no agent 'pump_0'"):
+        team({"pump_0": np.zeros(2)})
+
+
+def test_absent_agents_stay_out_of_the_statistics(trained):
+    statistics = read_policy(trained(CREW).folder, False)["weights"]["normalizer"]["observation0"]
+    assert statistics["mean"] == pytest.approx([300, 300], abs=1)
+    assert statistics["variance"] == pytest.approx([4, 4], abs=2)
+
+
+def test_a_resume_is_exact_whichever_sampler_goes_on(train, trained, rltrain, stopping_after):
+    for looks, sampler in {7: "processes", 23: "threads"}.items():
+        with stopping_after(looks):
+            stopped = train(CREW, f"sampler={sampler}", folder="stopped")
+        assert stopped.status == 143, stopped.err
+    stopped.status = rltrain("resume", stopped.folder, "sampler=inline").status
+    assert stopped.weights == trained(CREW).weights
+    assert stopped.summary["resume_exact"]
+
+
+def test_eval_scores_the_sum_of_returns_beside_a_baseline(trained, rltrain):
+    run = trained(CREW)
+    scores = json.loads(rltrain("eval", run.folder, "--baseline", "crews:crew_rule", "--json").out)
+    assert scores["baseline"]["return_mean"] == 33 + 33 + 34 + 15 + 14 + 14
+    heat = {key: (limit["value"], limit["met"]) for key, limit in scores["limits"].items()}
+    assert heat == {"heat": (pytest.approx(40 / 6), True), "crane.heat": (12, False)}
+    assert scores["return_mean"] == pytest.approx(run.summary["eval_return"])
+    scores = json.loads(rltrain("eval", run.folder, "--baseline", run.folder, "--json").out)
+    assert scores["difference"]["mean"] == pytest.approx(0, abs=1e-3)
+
+
+@linux_only
+def test_each_agents_policy_is_exported(trained, rltrain):
+    folder, observations = trained(CREW).folder, observations_from(np.random.default_rng(0))
+    wanted = load_policy(folder).start()(observations, MASKS)
+    assert (result := rltrain("export", folder, "--output", "crew.c")).status == 0, result.err
+    for agent, name in {"pump 0": "crew_pump_0", 7: "crew_7", "gate": "crew_gate", "crane": "crew_crane"}.items():
+        subprocess.run(["gcc", "-shared", "-fPIC", f"{name}.c", "-o", f"{name}.so", "-lm"], check=True)
+        own = np.float64(observations[agent]["observation"] if agent == "crane" else [observations[agent]])
+        mask = {"gate": np.uint8(MASKS["gate"]).ctypes, "crane": np.uint8([1, 1]).ctypes}.get(agent)
+        action = np.zeros(len(flat(wanted[agent])))
+        assert ctypes.CDLL(f"./{name}.so")[f"{name}_act"](own.ctypes, mask, None, action.ctypes) == 0
+        assert action == pytest.approx(flat(wanted[agent]), abs=1e-3)
+
+    assert rltrain("export", folder, "--output", "gate.onnx", "--agent", "gate").status == 0
+    act = functools.partial(onnxruntime.InferenceSession("gate.onnx").run, None)
+    for legal in range(3):
+        assert act({"observation": np.array([2]), "mask": np.eye(3, dtype=bool)[[legal]]}) == [legal + 1]
+    assert "must be one of pump 0, 7, gate, crane" in rltrain("export", folder, "--output", "a.c", "--agent", "x").err
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (f"{TWINS} +env.kwargs.are_rivals=true", "two-player games"),
+        (f"{TWINS} env.vectorized=true", "env.vectorized"),
+        (f"{TWINS} env.drop_keys=[a]", "env.drop_keys: does not work with a team"),
+        ("env.id=crews:Twins agent=dqn", "does not work with a team"),
+    ],
+)
+def test_what_a_team_cannot_do_is_refused_by_name(train, overrides, message):
+    result = train(overrides)
+    assert result.status and message in result.err
