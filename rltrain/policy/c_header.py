@@ -53,7 +53,8 @@ def header(name: str, saved: dict[str, Any], policy: FlatPolicy, footprint: Foot
         f"\n/* What {name}_act returns. Unless that is 0, it leaves `action` and `memory` as they were. */",
         *results,
         '\n#ifdef __cplusplus\nextern "C" {\n#endif\n',
-        f"/* Call it once for each step. Every number is in the env's own units.\n *\n{_harmless(arrays)}\n */",
+        "/* Call it once for each step. Every number is in the env's own units. Below, an index into the flat array",
+        f" * is followed by that number's place in the env's own observation or action.\n *\n{_harmless(arrays)}\n */",
         f"{signature(name)};",
         "\n#ifdef __cplusplus\n}\n#endif\n#endif\n",
     ]
@@ -88,7 +89,10 @@ def _overview(name: str, saved: dict[str, Any], footprint: Footprint, is_checked
     yield ""
     yield f"Flash: at most {footprint.flash} bytes with -Os or -O2, of which {footprint.constants} are constants."
     yield f"Stack: at most {footprint.stack} bytes."
-    yield "These bounds are for GCC and Clang. They leave out libm and any software floating point."
+    yield from _wrapped(
+        "These bounds are for GCC and Clang, and leave out libm and any software floating point. Options for wide "
+        "vectors, such as -march=native, unroll loops further, and may exceed them."
+    )
 
 
 def _arrays(saved: dict[str, Any], policy: FlatPolicy) -> Iterator[str]:
@@ -128,7 +132,8 @@ def _elements(space: Space, root: str, names: Sequence[str]) -> Iterator[str]:
         kind = "integer" if leaf.dtype.kind != "f" else leaf.dtype.name
         indices = [f"[{', '.join(map(str, index))}]" if index else "" for index in np.ndindex(leaf.shape)]
         own = [f"{name!r}, " for name in names[start : start + len(indices)]] or [""] * len(indices)
-        facts = list(zip(own, *map(np.ravel, bounds_of(leaf)), strict=True))
+        # The product turns booleans into numbers.
+        facts = list(zip(own, *(np.ravel(bound) * 1 for bound in bounds_of(leaf)), strict=True))
         for (column, low, high), run in itertools.groupby(range(len(facts)), facts.__getitem__):
             positions = list(run)
             first, last = positions[0], positions[-1]

@@ -31,7 +31,7 @@ class Source:
     code_bytes: int
     """At most, when it is optimised with `-Os` or `-O2`."""
     stack_bytes: int
-    """At most, at any level of optimisation."""
+    """At most, at any level of optimisation. Neither bound allows for wide vectors, as with `-march=native`."""
 
 
 def as_c(trace: Trace, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> Source:
