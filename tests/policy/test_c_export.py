@@ -126,19 +126,11 @@ def test_all_that_auto_adds_is_inside_and_the_headers_figures_hold(overrides, fr
     text, data, bss = map(int, subprocess.check_output(["size", "policy.o"]).split()[6:9])
     assert (data, bss) == (0, 0)
     assert level == "-O0" or text <= built.numbers["FLASH_BYTES"] < 2 * text
-    needed = set(subprocess.check_output(["nm", "-uj", "policy.o"], text=True).split())
-    assert needed <= {
-        "expf",
-        "log",
-        "log1pf",
-        "rint",
-        "sqrtf",
-        "tanhf",
-        "floor",
-        "memcpy",
-        "memset",
-        "__stack_chk_fail",
-    }
+    libm = subprocess.check_output(["gcc", "-print-file-name=libm.so.6"], text=True).strip()
+    in_libm = re.findall(r" (\w+)@", subprocess.check_output(["nm", "-D", "--defined-only", libm], text=True))
+    needed = re.findall(r"U ([a-z]\w*)", subprocess.check_output(["nm", "-u", "policy.o"], text=True))
+    assert "tanhf" in needed
+    assert set(needed) <= {*in_libm, "memcpy", "memset"}
 
 
 @pytest.mark.parametrize("name", ["format_1/td3", "format_1/own_ppo", "format_2/iql", "format_2/mixed"])
