@@ -83,8 +83,8 @@ def _grid_sections(results: Sequence[Evaluated]) -> list[_Section]:
         # A grid may vary the limit itself.
         is_fixed = not any(name.startswith("limits.") for name in results[0].cell)
         plots = over_grid(results, f"mean of {key} per {verdict['per']}", span, verdict["bound"] if is_fixed else None)
-        caption = "A dot is the measured mean, and its bar reaches up to the 95% confidence bound. The limit is met "
-        caption += "where the whole bar is at or below it" + (", which the dashes mark." if is_fixed else ".")
+        caption = "A dot is the measured mean, and its bar reaches up to the 95% confidence bound."
+        caption += f" The dashes mark the limit of {verdict['bound']:g}." * is_fixed
         sections.append(_Section(f"The limit on {key}, when the plant differs", [], plots, caption))
     return sections
 

@@ -101,6 +101,17 @@ def test_any_kind_of_env_has_a_trace_that_adds_up(trained, scores_of, _in_this_p
     assert (scores["worst_seed"] is None) == ("vectorized" in training)
 
 
+def test_an_episode_that_fails_leaves_no_steps_and_no_seed(trained, rltrain):
+    run = trained(ROOM, "sampler.max_restarts=50").folder
+    result = rltrain("eval", run, "env.id=signals:Flaky", "--trace", "steps.csv", "--json")
+    assert "the solver has failed" in result.err
+    assert "holds NaN" in result.err
+    scores, episodes = json.loads(result.out), episodes_in("steps.csv")
+    assert scores["returns"] == summed(episodes)
+    targets = [np.random.default_rng(seed).uniform(15, 25) for seed in scores["seeds"]]
+    assert [float(rows[0]["observation_heat_1"]) for rows in episodes] == pytest.approx(targets)
+
+
 def test_the_printed_option_replays_the_worst_episode_of_an_env_with_global_dice(trained, rltrain, scores_of):
     command = (trained(ROOM).folder, "env.kwargs.dice=global", "--stochastic")
     option = rltrain("eval", *command).out.partition(": add ")[2].split()[:2]

@@ -40,6 +40,10 @@ def test_a_policy_keeps_its_columns_names_through_a_resume_and_an_export(offline
     assert "The observation's columns: level, flow." in rltrain("export", run.folder, "--output", "p.pt2").out
     torch.export.load("p.pt2", extra_files=(metadata := {"action_names": ""}))
     assert json.loads(metadata["action_names"]) == ["valve"]
+    evidence = ("env.id=signals:Flat", "--episodes", 1, "--trace", "steps.csv", "--html", "page.html")
+    assert rltrain("eval", run.folder, *evidence).status == 0
+    assert Path("steps.csv").read_text().startswith("player,episode,seed,step,level,flow,valve,reward,")
+    assert all(f">{name}</text>" in Path("page.html").read_text("utf-8") for name in ("level", "flow", "valve"))
     swapped = offline(None, COLUMNS.replace("level,flow", "flow,level"), f"trainer.init_from={run.folder}")
     assert "must be in the saved policy's order: level, flow" in swapped.err
 

@@ -33,6 +33,23 @@ class Room(gym.Env):
         return self.show(), self.offset - abs(self.target - self.heat), False, self.t == self.length, info
 
 
+class Flaky(Room):
+    """About half of its episodes fail at their third step, by raising or by a NaN."""
+
+    def step(self, action):
+        if self.t == 2 and self.target < 17:
+            raise OSError("the solver has failed")
+        self.heat += np.nan if self.t == 2 and self.target < 20 else 0
+        return super().step(action)
+
+
+class Flat(Room):
+    observation_space, action_space = Room.observation_space["heat"], spaces.Box(0, 100, (1,))
+
+    def show(self):
+        return super().show()["heat"]
+
+
 def thermostat(observation):
     return observation["heat"][1:]
 
