@@ -59,6 +59,7 @@ def test_the_agents_range_is_the_window_and_a_first_action_is_free(squashes):
         "agent=auto +env.kwargs.has_switch=true env.frame_stack=2 sampler=threads",
         "agent=auto network.memory=gru trainer.eval_envs=0",
         "agent=auto env.id=valves:GoalValves buffer.hindsight=0.5",
+        "agent=auto +limits.wear.per_step=0.05 trainer.verdict_steps=40",
         "agent=td3 network.history=[2,1] trainer.eval_stochastic=true",
         "agent=ppo +env.kwargs.has_switch=true trainer.compile=false",
         "agent=ppo network.memory=gru",

@@ -34,7 +34,7 @@ class Valves(gym.Env):
             JUMPS.append(change)
             raise ValueError(f"it moved by {change}")
         self.last, self.steps_left = now, self.steps_left - 1
-        return self.observe(), (change / MOST).max(), False, not self.steps_left, {}
+        return self.observe(), (change / MOST).max(), False, not self.steps_left, {"wear": change[0]}
 
 
 class GoalValves(Valves):
