@@ -191,12 +191,13 @@ def _report(
     saved: dict[str, Any], paths: list[Path], sizes: dict[str, int], footprint: Footprint, is_checked: bool
 ) -> list[str]:
     wrote, origin = f"Wrote {paths[0]} and {paths[1]}", f"the policy from {position_of(saved)}"
-    arrays = ", ".join(f"{array}[{size}]" if size else "NULL" for array, size in sizes.items())
+    arrays = ", ".join(array if size else "NULL" for array, size in sizes.items())
+    lengths = ", ".join(f"{array} {size:,}" for array, size in sizes.items() if size)
     lines = [
         f"{wrote}, and checked them against {origin}."
         if is_checked
         else f"{wrote} for {origin}. No C compiler was found, so they are NOT checked: install one, or set $CC.",
-        f"Call {paths[0].stem}_act({arrays}) once for each step. The header documents every number.",
+        f"Call {paths[0].stem}_act({arrays}) for each step. Lengths: {lengths}. The header has the details.",
         f"It needs at most {footprint.flash:,} bytes of flash and {footprint.stack:,} of stack, and libm.",
     ]
     if sizes["memory"]:

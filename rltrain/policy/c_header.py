@@ -98,24 +98,24 @@ def _overview(name: str, saved: dict[str, Any], footprint: Footprint, is_checked
 def _arrays(saved: dict[str, Any], policy: FlatPolicy) -> Iterator[str]:
     spec, sizes = policy.spec, policy.sizes
     frames = f" Give one frame: the memory keeps the stack of {policy.frames}." if policy.frames > 1 else ""
-    yield from _wrapped(f"observation: {sizes['observation']} raw values, in row-major order.{frames}")
+    yield from _wrapped(f"observation[{sizes['observation']}]: raw values, in row-major order.{frames}")
     yield from _elements(spec.observation_space, "observation", spec.observation_names)
     yield ""
     if sizes["mask"]:
-        yield f"mask: {sizes['mask']} flags. Nonzero allows a value, and 0 forbids it."
+        yield f"mask[{sizes['mask']}]: nonzero allows a value, and 0 forbids it."
         yield from _flags(spec.action_space)
     else:
         yield "mask: unused, since the policy was trained without one. Pass NULL."
     yield ""
     if sizes["memory"]:
         yield from _wrapped(
-            f"memory: {sizes['memory']} floats ({4 * sizes['memory']} bytes), which each call updates. "
+            f"memory[{sizes['memory']}]: {4 * sizes['memory']} bytes, which each call updates. "
             "Set them all to zero to start an episode, and leave them alone during one."
         )
     else:
         yield "memory: unused, since the policy has no state. Pass NULL."
     yield ""
-    yield f"action: {sizes['action']} values are written, in row-major order."
+    yield f"action[{sizes['action']}]: the result, in row-major order."
     yield from _elements(spec.action_space, "action", spec.action_names)
     if limit := action_change_of(saved):
         each = " for each in turn, where None is no limit" if isinstance(limit, list) else ""
