@@ -5,6 +5,7 @@ import math
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -15,9 +16,10 @@ from rltrain.sampler.core import DirectSamplerCore
 from rltrain.specs.columns import action_columns, observation_columns
 from rltrain.specs.info import INFO, KIND
 from rltrain.specs.spaces import EnvSpec, leaf_name, space_tree
+from rltrain.specs.team import Team
 from rltrain.storage.traces import OWN_COLUMNS, OWN_PREFIXES, Steps, Trace
 from rltrain.utils.redaction import redacted
-from rltrain.utils.trees import Array, Tree, TreePath, descend, walk
+from rltrain.utils.trees import Array, Tree, TreePath, descend, tree_map, walk
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +37,15 @@ class Tracer:
     def __init__(self, trace: Trace, spec: EnvSpec, frames: int, quotas: Array, only_seed: int | None) -> None:
         """`spec` is the policy's, which has the columns' names. `quotas` is each env's number of episodes."""
         self.trace, self.is_stacked, self._quotas, self._only_seed = trace, frames > 1, quotas, only_seed
-        self.leaves = list(_named_leaves(spec.unstacked(frames)))
+        self.leaves = list(_named_leaves(spec := spec.unstacked(frames)))
+        self._team = Team(spec) if spec.is_team else None
+
+    def leaves_in(self, observation: Tree) -> list[_Leaf]:
+        """An agent that is absent has only a placeholder, and its action never reaches the env."""
+        if not self._team:
+            return self.leaves
+        present = set(self._team.present_in(observation))
+        return [leaf for leaf in self.leaves if leaf.path[0] in present]
 
     def attach(self, core: DirectSamplerCore) -> None:
         core.engine = _TracedEngine(core, self)
@@ -103,7 +113,10 @@ class _Recording:
                 if len(steps) == self.length:
                     groups[group][name] = values
                 else:
-                    groups[group].setdefault(name, np.full(self.length, np.nan))[np.asarray(steps)] = values
+                    gaps = np.full(self.length, np.nan, np.result_type(dtype, np.float32))
+                    column = groups[group].get(name, gaps)
+                    groups[group][name] = column = column.astype(np.result_type(column, gaps))
+                    column[np.asarray(steps)] = values
         # The env does not know that an evaluation's step limit has ended its episode.
         ends = groups["outcomes"]
         ends["truncated"][-1] |= not ends["terminated"][-1]
@@ -130,9 +143,9 @@ class _TracedEngine(Engine):
                 self._begin(row)
         # These are copied first, since an env may change its action in place.
         for row, recording in self._open.items():
-            for group, path, _ in tracer.leaves:
-                value = descend(actions if group == "actions" else out.obs, path)[row]
-                recording.add(group, path, value[-1] if tracer.is_stacked and group == "observations" else value)
+            frame = tree_map(itemgetter((row, -1) if tracer.is_stacked else row), out.obs)
+            for group, path, _ in tracer.leaves_in(frame):
+                recording.add(group, path, descend(actions, path)[row] if group == "actions" else descend(frame, path))
         faults = self._engine.step(actions)
         infos, rewards = self.ask_all("step_infos"), core.match.own_rewards(out.rewards) if core.match else out.rewards
         for row, recording in list(self._open.items()):

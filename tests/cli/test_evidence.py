@@ -112,6 +112,19 @@ def test_an_episode_that_fails_leaves_no_steps_and_no_seed(trained, rltrain):
     assert [float(rows[0]["observation_heat_1"]) for rows in episodes] == pytest.approx(targets)
 
 
+def test_a_teams_trace_has_cells_only_for_the_agents_that_are_present(trained, scores_of, _in_this_process):
+    pytest.importorskip("pettingzoo")
+    run = trained("env.id=crews:Crew agent=auto", BRIEF).folder
+    scores = scores_of(run, "--baseline", "crews:crew_rule", "--trace", "steps.csv", "--html", "page.html")
+    assert scores["returns"] == summed(episodes_in("steps.csv"))
+    rows = episodes_in("steps.csv", "baseline")[0]
+    for name in ("action_7_0", "info/rewards/7"):
+        assert [row[name] for row in rows] == ["20.0"] * 3 + [""] * 3
+    for name in ("observation_gate", "action_gate"):
+        assert [bool(row[name]) for row in rows] == [False] * 2 + [True] * 4
+    assert ">action_crane_speed_1</text>" in Path("page.html").read_text("utf-8")
+
+
 def test_the_printed_option_replays_the_worst_episode_of_an_env_with_global_dice(trained, rltrain, scores_of):
     command = (trained(ROOM).folder, "env.kwargs.dice=global", "--stochastic")
     option = rltrain("eval", *command).out.partition(": add ")[2].split()[:2]
