@@ -15,8 +15,8 @@ log = logging.getLogger(__name__)
 _CHECK_STEPS, _CHECK_GROWTH = 1000, 1.1
 _WINDOW, _LEAST_EPISODES, _LEAST_EVALUATIONS = 0.25, 5, 3
 _STANDARD_ERRORS, _LEAST_RISE = 2.0, 0.02
-# As a share of the nominal length: no run winds down before this.
-_LEAST_SHARE = 0.8
+# As a multiple of the nominal length: no run winds down before this.
+_EARLIEST = 1.2
 _WIND_DOWN = 1.5
 # While the score improves, the schedules head for an end this many times as far away as the present step.
 _FAR_END = 16
@@ -50,7 +50,7 @@ class Plateau:
         level = self._level() if step > 2 * plan.learning_starts else None
         if level and self._has_risen(level):
             self._best = level
-        least = max(_LEAST_SHARE * plan.budget.nominal_length, 4 * plan.learning_starts)
+        least = max(_EARLIEST * plan.budget.nominal_length, 4 * plan.learning_starts)
         if self._best and level and level.step >= 2 * self._best.step and step >= least:
             plan.wind_down(step, min(round(_WIND_DOWN * step), plan.state.wanted_length), "plateau")
             log.info(

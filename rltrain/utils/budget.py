@@ -13,7 +13,7 @@ from rltrain.utils.errors import SettingError
 UNLIMITED = 10**12
 CEILING = 1_000_000
 """The most steps that `trainer.total_steps=auto` takes."""
-OPEN_STEPS, _OPEN_ROUNDS = 30_000, 20
+OPEN_STEPS, _OPEN_ROUNDS = 20_000, 20
 """A run with no fixed length gets the settings of a run of this many steps, or with `auto` this many rounds if that is more."""
 
 ScheduleEnds: TypeAlias = Sequence[tuple[int, int]]
