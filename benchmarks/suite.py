@@ -6,6 +6,8 @@ processes may run at once, on different rows or seeds.
 
     suite.py messy hopper --seeds 30,31,32
     suite.py tank spill --label one_step buffer.n_step=1
+    suite.py standard plants --label open trainer.total_steps=auto
+    suite.py cartpole --label extended --extend-from 500 trainer.total_steps=12000
     suite.py --commit HEAD~10 pendulum
 """
 
@@ -60,17 +62,19 @@ def random_play(row):
     return score(row, start)
 
 
-def run_auto(row, seed, folder, overrides):
+def run_auto(row, seed, folder, overrides, first_steps):
     """`seconds` is the processor time of the whole process and any compiler. It is unknown for a run that was resumed."""
     is_resumed, settings = (folder / "checkpoints").exists(), [*row.overrides, *NO_EVALUATION, f"seed={seed}"]
-    _, seconds = processor_seconds(train, "agent=auto", *settings, *overrides, folder=folder)
+    if first_steps and not is_resumed:
+        train("agent=auto", *settings, *overrides, f"trainer.total_steps={first_steps}", folder=folder)
+    summary, seconds = processor_seconds(train, "agent=auto", *settings, *overrides, folder=folder)
     policy = load_policy(folder)
 
     def start(_):
         actor = policy.start()
         return lambda observation, info: actor(observation, info.get("action_mask"))
 
-    return {"score": score(row, start), "seconds": None if is_resumed else seconds}
+    return {"score": score(row, start), "seconds": None if is_resumed else seconds, "steps": summary["env_steps"]}
 
 
 def run_peer(row, seed):
@@ -121,8 +125,11 @@ def references(name, label):
 
 def result_of(name, seed, options):
     row, folder = ROWS[name], RUNS / options.label / name / f"seed-{seed}"
-    run = (run_peer, row, seed) if options.peer else (run_auto, row, seed, folder, options.overrides)
-    return kept(folder / "result.json", [*row.overrides, *options.overrides, options.commit, options.peer], *run)
+    run = (
+        (run_peer, row, seed) if options.peer else (run_auto, row, seed, folder, options.overrides, options.extend_from)
+    )
+    settings = [*row.overrides, *options.overrides, options.commit, options.peer, *filter(None, [options.extend_from])]
+    return kept(folder / "result.json", settings, *run)
 
 
 def shown(value):
@@ -155,10 +162,11 @@ def print_scores(names, options):
         known, steps = references(name, options.label), ROWS[name].steps
         results = [result_of(name, int(seed), options) for seed in options.seeds.split(",")]
         scores, seconds = ([each[key] for each in results if each[key] is not None] for key in ("score", "seconds"))
-        median = statistics.median(scores)
+        median, taken = statistics.median(scores), [each.get("steps", steps) for each in results]
+        lengths = ", ".join(f"{count:,} ({count / steps:.1f}x)" for count in taken)
         print_row(
             f"`{name}`",
-            f"{steps // 1000}k" if steps < 10**6 else f"{steps / 10**6:g}M",
+            lengths if set(taken) != {steps} else f"{steps // 1000}k" if steps < 10**6 else f"{steps / 10**6:g}M",
             *map(shown, (known["rule"], known["goal"])),
             shown(median) if median >= known["goal"] else f"**{shown(median)}**",
             ", ".join(map(shown, scores)),
@@ -180,14 +188,15 @@ def parse_options():
     modes = parser.add_mutually_exclusive_group()
     modes.add_argument("--peer", action="store_true", help="train with Stable-Baselines3's defaults")
     modes.add_argument("--commit", help="train with that commit's rltrain")
+    modes.add_argument("--extend-from", type=int, metavar="STEPS", help="finish a run this short, and extend it")
     modes.add_argument("--baselines", action="store_true", help="only score random play and the rules")
     options = parser.parse_intermixed_args()
     options.overrides = [word for word in options.words if "=" in word]
     chosen = [word for word in options.words if "=" not in word] or ["standard"]
     if unknown := set(chosen) - ROWS.keys() - GROUPS.keys():
         parser.error(f"no such rows or groups: {', '.join(sorted(unknown))}")
-    if options.overrides and (options.peer or not options.label):
-        parser.error("overrides need a --label, and do not apply to --peer")
+    if (options.overrides or options.extend_from) and (options.peer or not options.label):
+        parser.error("overrides and --extend-from need a --label, and do not apply to --peer")
     options.label = options.label or options.commit or ("peer" if options.peer else "auto")
     return list(dict.fromkeys(name for word in chosen for name in GROUPS.get(word, [word]))), options
 

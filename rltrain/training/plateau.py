@@ -17,6 +17,9 @@ _WINDOW, _LEAST_EPISODES, _LEAST_EVALUATIONS = 0.25, 5, 3
 _STANDARD_ERRORS, _LEAST_RISE = 2.0, 0.02
 # As a multiple of the nominal length: no run winds down before this.
 _EARLIEST = 1.2
+# Few or noisy episodes can hide a rise. So before `_PATIENCE` nominal lengths, a plateau needs this many episodes in its
+# level, and a standard error of at most this share of what the run has gained.
+_SURE_EPISODES, _SURE_ERROR, _PATIENCE = 15, 0.1, 10
 _WIND_DOWN = 1.5
 # While the score improves, the schedules head for an end this many times as far away as the present step.
 _FAR_END = 16
@@ -39,10 +42,8 @@ class Plateau:
     def next_check(self) -> float:
         if self._plan.state.reason != "steps":
             return math.inf
-        return (
-            max(_CHECK_GROWTH * self._checked_step // _CHECK_STEPS, self._checked_step // _CHECK_STEPS + 1)
-            * _CHECK_STEPS
-        )
+        later = max(_CHECK_GROWTH * self._checked_step, self._checked_step + _CHECK_STEPS)
+        return later - later % _CHECK_STEPS
 
     def check(self, step: int) -> None:
         """Call once the episodes up to `step` have reached the diagnosis."""
@@ -50,8 +51,7 @@ class Plateau:
         level = self._level() if step > 2 * plan.learning_starts else None
         if level and self._has_risen(level):
             self._best = level
-        least = max(_EARLIEST * plan.budget.nominal_length, 4 * plan.learning_starts)
-        if self._best and level and level.step >= 2 * self._best.step and step >= least:
+        if self._best and level and level.step >= 2 * self._best.step and step >= self._earliest(level, self._best):
             plan.wind_down(step, min(round(_WIND_DOWN * step), plan.state.wanted_length), "plateau")
             log.info(
                 "The score has stopped improving: it has been about %s since step %s. Winding down until step %s.",
@@ -83,6 +83,12 @@ class Plateau:
         if state:
             self._checked_step, self._lowest = state["checked_step"], state["lowest"]
             self._best = Score(*state["best"]) if state["best"] else None
+
+    def _earliest(self, level: Score, best: Score) -> float:
+        is_sure = level.episodes >= _SURE_EPISODES and level.error <= _SURE_ERROR * (best.mean - self._lowest)
+        return max(
+            (_EARLIEST if is_sure else _PATIENCE) * self._plan.budget.nominal_length, 4 * self._plan.learning_starts
+        )
 
     def _verdict(self, step: int) -> str:
         if self._best:
