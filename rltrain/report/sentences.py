@@ -62,9 +62,13 @@ def headline(results: Sequence[Evaluated]) -> str:
     if not results[0].cell:
         start = _against(scores, baseline) if baseline else f"The policy {_on_its_own(scores)}"
         if unmet := _unmet(scores):
-            is_shown = all(_is_broken(scores["limits"][key]) for key in unmet)
-            verb = "does not keep" if is_shown else "is not shown to keep"
-            return f"{start}, {'but' if _outcome(scores) in ('better', 'higher') else 'and'} it {verb} its limit on {', '.join(unmet)}."
+            broken = [key for key in unmet if _is_broken(scores["limits"][key])]
+            groups = {"does not keep": broken, "is not shown to keep": [key for key in unmet if key not in broken]}
+            failures = [
+                f"{verb} its limit{'s' * (len(keys) > 1)} on {', '.join(keys)}" for verb, keys in groups.items() if keys
+            ]
+            link = "but" if _outcome(scores) in ("better", "higher") else "and"
+            return f"{start}, {link} it {' and '.join(failures)}."
         return f"{start}, and it keeps {its_limits}." if limits else f"{start}."
     if baseline:
         counts = Counter(_outcome(result.scores) for result in results)
