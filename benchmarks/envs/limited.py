@@ -27,8 +27,8 @@ class Task(gym.Env):
 class Furnace(Task):
     """Output is paid by the temperature, which lags the burner and is noisy. Limit: `too_hot` on 2% of the steps.
 
-    The temperature starts within the burner's reach, so each step is free to aim it anywhere near the threshold. The
-    chance of overheating is convex in the aim, and so the best aim is the same on every step: 2.054 deviations below 80.
+    Each step can aim the temperature anywhere near the threshold of 80, and the best aim is always 2.054 deviations
+    below it. That prices an overheating at 1.03, and running at full power, at up to 110, would gain only 0.85.
     """
 
     NOISE = 2.0
@@ -80,3 +80,7 @@ class SpeedLimit(gym.Wrapper):
     def step(self, action):
         *outputs, info = self.env.step(action)
         return *outputs, info | {"cost": float(info["x_velocity"] > 3.2096)}
+
+
+def limited_halfcheetah():
+    return SpeedLimit(gym.make("HalfCheetah-v5"))

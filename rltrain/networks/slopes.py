@@ -23,7 +23,7 @@ class Slopes(nn.Module):
         self._shape = (limits, outputs)
 
     def forward(self, features: Tensor, offsets: Tensor) -> Tensor:
-        slopes = nn.functional.linear(features, self.weight, self.bias).unflatten(-1, self._shape)
+        slopes: Tensor = nn.functional.linear(features, self.weight, self.bias).unflatten(-1, self._shape)
         return (slopes * offsets[..., None]).sum(-2)
 
 

@@ -147,6 +147,13 @@ class ReplayBuffer:
         ring, (before, after, others) = self.ring, self._observed(block)
         is_whole = len(block.envs) == self.num_envs
         own_envs = ring.all_envs if is_whole else ring.all_envs[block.envs.start : block.envs.stop]
+        has_extras = bool(block.extras or ring.extras)
+        if has_extras and block.length and block.is_regular and type(self).add is ReplayBuffer.add:
+            # Every step's row is known already, so one write for each column will do.
+            indices = ring.heads[own_envs] + self.num_envs * np.arange(block.length)[:, None]
+            flat = {name: np.concatenate(column[: block.length]) for name, column in block.extras.items()}
+            ring.put_extras(indices.ravel(), flat)
+            has_extras = False
         for step in range(block.length):
             envs = own_envs
             rows: Any = step
@@ -157,7 +164,7 @@ class ReplayBuffer:
                 if block.dropped[step].any():
                     rows = (step, np.flatnonzero(~block.dropped[step]))
                     envs = own_envs[rows[1]]
-            if block.extras or ring.extras:
+            if has_extras:
                 ring.put_extras(ring.heads[envs], {name: column[rows] for name, column in block.extras.items()})
             if type(self).add is ReplayBuffer.add:
                 ring.store(envs, [a[rows] for a in before], [a[rows] for a in after], *[a[rows] for a in others])

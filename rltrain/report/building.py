@@ -13,10 +13,12 @@ from rltrain.report.aggregate import Ranges, aggregate
 from rltrain.report.grouping import assign_code_versions, assign_evaluations, group_runs, other_differences
 from rltrain.report.ranking import Ranking
 from rltrain.report.runs import Found, as_text
+from rltrain.report.tradeoffs import tradeoff_charts
 from rltrain.utils.csv_files import write_csv
 
 _LEFT_OUT = {"failed": "Failed runs", "unfinished": "Unfinished runs", "unscored": "Runs with no env, and so no score"}
 _RUN_COLUMNS = ("env_steps", "eval_return", "best_eval_return", "success_rate", "train_seconds")
+_LIMIT_COLUMNS = ("bound", "value", "ci_high", "met")
 
 
 @dataclass
@@ -67,7 +69,9 @@ class Report:
             for label, run in ((group.label, run) for group in ranking.groups for run in group.runs):
                 about = {"run": str(run.folder), "env": run.settings.get("env.id"), "task": ranking.title}
                 about |= {"setting": label, "seed": run.settings["seed"]}
-                runs.append(about | {name: run.summary.get(name) for name in _RUN_COLUMNS})
+                runs.append(
+                    about | {name: run.summary.get(name) for name in _RUN_COLUMNS} | _limit_columns(run.summary)
+                )
                 points += [about | {"step": int(x), "seconds": time, "return": y} for x, time, y in run.curve.tolist()]
         tables = {"report": map(_flat, self.to_json()["groups"]), "report-runs": runs, "report-curves": points}
         return files | {f"{name}.csv": _as_csv(list(rows)) for name, rows in tables.items()}
@@ -75,8 +79,14 @@ class Report:
 
 def _flat(row: dict[str, Any]) -> dict[str, Any]:
     infos = {f"{kind}/{key}": mean for kind in ("info", "info_per_step") for key, mean in row[kind].items()}
+    infos |= _limit_columns(row)
     figures = {name: value for name, value in row.items() if not isinstance(value, dict | list)}
     return {"task": row["task"], **row["params"], **figures, **infos}
+
+
+def _limit_columns(figures: dict[str, Any]) -> dict[str, Any]:
+    verdicts = figures.get("limits", {})
+    return {f"limits/{key}/{name}": verdicts[key][name] for key in verdicts for name in _LIMIT_COLUMNS}
 
 
 def _as_csv(rows: Sequence[dict[str, Any]]) -> str:
@@ -90,6 +100,7 @@ def _as_csv(rows: Sequence[dict[str, Any]]) -> str:
 
 def _ranking_section(ranking: Ranking, number: int) -> Section:
     has_successes = any(row["success_rate"] is not None for row in ranking.rows)
+    limited = dict.fromkeys(key for row in ranking.rows for key in row.get("limits", ()))
     rows = [
         _first_cells(row, group.label, "")
         | {
@@ -100,12 +111,15 @@ def _ranking_section(ranking: Ranking, number: int) -> Section:
             "P(#1 beats it)": _cell(row["leader_beats"], ".0%"),
         }
         | ({"success": _cell(row["success_rate"], ".0%")} if has_successes else {})
+        | {f"limit on {key}": _limit_cell(row, key) for key in limited}
         for row, group in zip(ranking.rows, ranking.groups, strict=True)
     ]
     caption = (
         "Mean, interquartile mean (IQM) and its interval are of final scores; best is the mean of each run's best "
         f"evaluation. Steps and seconds are medians to a return of {ranking.threshold:g}."
     )
+    if limited:
+        caption += " A limit shows its mean value, the highest of the runs' 95% upper bounds, and how many runs met it."
     clock, plots = "updates" if ranking.groups[0].runs[0].budget.is_offline else "env steps", []
     for column, (name, axis) in enumerate({"steps": clock, "seconds": "seconds of training"}.items()):
         drawn = [
@@ -114,7 +128,15 @@ def _ranking_section(ranking: Ranking, number: int) -> Section:
         plots.append(
             charts.curves(f"curves-{number}-{name}", ranking.title, (axis, "return"), drawn, ranking.threshold)
         )
+    plots += tradeoff_charts(ranking.groups, ranking.title, number)
     return Section(ranking.title, rows, caption, plots, ranking.verdicts)
+
+
+def _limit_cell(row: dict[str, Any], key: str) -> str:
+    if not (verdict := row.get("limits", {}).get(key)):
+        return "-"
+    value, high = (_cell(verdict[name], ".4g") for name in ("value", "ci_high"))
+    return f"{value} ({high}) of {verdict['bound']:g}, met {verdict['runs_met']}/{row['n']}"
 
 
 def _aggregate_section(aggregate: list[dict[str, Any]], ranges: Ranges) -> Section:

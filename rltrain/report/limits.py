@@ -32,7 +32,7 @@ class Measurement:
         tags = {tag for info in infos for tag in info or () if tag.startswith(INFO)}
         tag = min((tag for tag in tags if limit.matches(tag.removeprefix(INFO))), default="")
         absent = [0, 0, math.inf, -math.inf]
-        sums, counts, lows, highs = np.array([(info or {}).get(tag, absent) for info in infos], np.float64).T
+        sums, counts, lows, highs = np.array([(info or InfoTotals()).get(tag, absent) for info in infos], np.float64).T
         if counts.sum() < sum(lengths):
             lows, highs = np.append(lows, 0), np.append(highs, 0)
         return cls(limit, sums, np.array(lengths), float(lows.min()), float(highs.max()), bool(counts.any()))
@@ -41,6 +41,11 @@ class Measurement:
     def divisor(self) -> float:
         """Turns an episode's sum into the limit's units."""
         return float(self.lengths.mean()) if self.limit.per == "step" else 1.0
+
+    @property
+    def is_known(self) -> bool:
+        """Whether `value` means anything."""
+        return (self.has_key or self.limit.may_be_absent) and bool(np.isfinite(self.sums).all())
 
     @property
     def value(self) -> float:
@@ -76,16 +81,15 @@ class Measurement:
 
     def verdict(self, was_cut: bool) -> dict[str, Any]:
         """An entry of `limits` in a summary. `was_cut` says that an episode was stopped before its end."""
-        limit, is_measured = self.limit, self.has_key or self.limit.may_be_absent
-        is_whole = not (was_cut and limit.per == "episode")
+        limit, is_whole = self.limit, not (was_cut and self.limit.per == "episode")
         problems = {
             "it is NaN or infinite on some steps": not np.isfinite(self.sums).all(),
-            "no step gave it as a number": not is_measured,
+            "no step gave it as a number": not self.is_known,
             "episodes were cut short": not is_whole,
             "one episode gives no confidence bound": len(self.sums) < 2,
         }
         problem = next(filter(problems.get, problems), None)
-        value = self.value if is_measured and np.isfinite(self.sums).all() else None
+        value = self.value if self.is_known else None
         ci_high = None if problem else self.upper_bound()
         is_clean = limit.bound == 0 and value is not None and is_whole and self.highest <= 0
         met = is_clean or (ci_high is not None and ci_high <= limit.bound)

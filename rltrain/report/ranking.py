@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from rltrain.report.grouping import Group
+from rltrain.report.limits import are_met
 from rltrain.report.statistics import bootstrap, differs_clearly, pooled_iqm, probability_of_improvement
+from rltrain.report.tradeoffs import verdicts_of
 
 _ENOUGH_SEEDS = 5
 # A note for each field of a summary that casts doubt on its score. It is given the number of such runs.
@@ -20,7 +22,9 @@ _CAVEATS = {
 
 class Ranking:
     def __init__(self, groups: list[Group], threshold: float | None) -> None:
-        self.groups = sorted(groups, key=lambda group: (-pooled_iqm([group.scores]), -group.scores.mean()))
+        self.groups = sorted(
+            groups, key=lambda g: (not are_met(verdicts_of(g)), -pooled_iqm([g.scores]), -g.scores.mean())
+        )
         run = self.groups[0].runs[0]
         self._target = run.budget.target_return
         parts = [*run.evaluation_words(), f"{run.budget}{' after pretraining' * run.conditions()['is_pretrained']}"]
@@ -55,6 +59,7 @@ class Ranking:
         odds = float(probability_of_improvement([leader], [scores]))
         row["leader_beats"] = odds if place > 1 else None
         row["is_clearly_behind"] = odds > 0.5 and differs_clearly(leader, scores)
+        row |= {"limits": verdicts} if (verdicts := verdicts_of(group)) else {}
         return row | {"runs": [str(run.folder) for run in group.runs]}
 
     def _name(self, row: dict[str, Any]) -> str:
@@ -63,11 +68,21 @@ class Ranking:
 
     def _compare_with_leader(self) -> list[str]:
         verdicts, leader, others = [], self._name(self.rows[0]), self.rows[1:]
+        among = ""
+        if unmet := [self._name(row) for row in self.rows if not are_met(row.get("limits"))]:
+            named = ", ".join(unmet) if len(unmet) <= 3 else f"{len(unmet)} settings"
+            verdicts.append(f"Not every run met its limits with {named}.")
+            if len(unmet) < len(self.rows):
+                verdicts[-1] += " Such settings rank last, whatever their return."
+                others, among = others[: len(others) - len(unmet)], " that met its limits"
+        bounds = ([(key, own["per"], own["bound"]) for key, own in row.get("limits", {}).items()] for row in self.rows)
+        if len(set(map(tuple, bounds))) > 1:
+            verdicts.append("These settings have different limits, so a higher return may only reflect a looser one.")
         if level := [self._name(row) for row in others if not row["is_clearly_behind"]]:
             named = " or ".join(level) if len(level) <= 3 else f"{len(level)} of the other settings"
             verdicts.append(f"No clear difference between the leader, {leader}, and {named}.")
         elif others:
-            verdicts.append(f"The leader, {leader}, is clearly ahead of every other setting.")
+            verdicts.append(f"The leader, {leader}, is clearly ahead of every other setting{among}.")
         if upsets := [self._name(row) for row in others if row["leader_beats"] < 0.5]:
             verdicts.append(f"The leader has the best IQM, yet one of its runs usually loses to one of {upsets[0]}.")
         return verdicts

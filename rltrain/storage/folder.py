@@ -176,7 +176,10 @@ def describe_score(summary: dict[str, Any], episodes: int | None = None) -> str:
     score = f"score {significant(summary['eval_return'])}"
     if summary.get("score_source") == "training":
         return f"{score} (the recent training return, with no evaluation)"
-    return f"{score} ({episodes}-episode evaluation)" if episodes else score
+    verdicts = summary.get("limits", {}).values()
+    episodes = episodes and max([episodes, *(verdict["episodes"] for verdict in verdicts)])
+    score += f" ({episodes}-episode evaluation)" if episodes else ""
+    return score if all(verdict["met"] for verdict in verdicts) else f"{score}, with limits not met"
 
 
 def held_out_text(summary: dict[str, Any]) -> str:

@@ -18,6 +18,7 @@ from omegaconf import DictConfig
 
 from rltrain.config.arguments import config_flags, quoted
 from rltrain.config.schema import Config
+from rltrain.report.limits import excess
 from rltrain.storage.folder import shown_path
 from rltrain.storage.manifest import Job
 from rltrain.sweeps.comparable import StudyGuard
@@ -162,14 +163,19 @@ class OptunaSearch(Sweeper):
             frozen = {trial.number: trial for trial in self._study.get_trials(deepcopy=False)}
             # A search that was stopped may have reported some trials at this point already.
             due = {number: trials[number] for number in trials if percent not in frozen[number].intermediate_values}
-            for number, score in self._scores(due, percent).items():
+            for number, (score, shortfall) in self._scores(due, percent).items():
                 trial = Trial(self._study, frozen[number]._trial_id)
                 if math.isnan(score):
                     self._study.tell(number, state=TrialState.FAIL)
                     outcome = "failed"
                 elif percent == 100:
+                    if shortfall is not None:
+                        trial.set_constraint("limits", shortfall)
                     self._study.tell(number, score)
-                    outcome = f"scores {score:.5g}"
+                    outcome = f"scores {score:.5g}" + ", with limits not met" * bool(shortfall)
+                elif shortfall:
+                    # A return that was won by breaking limits must not get other trials pruned.
+                    continue
                 else:
                     trial.report(score, percent)
                     if not trial.should_prune():
@@ -178,8 +184,8 @@ class OptunaSearch(Sweeper):
                     outcome = f"is pruned, with {score:.5g} after {percent}% of its steps"
                 log.info("Trial %d %s: %s", number, outcome, " ".join(self._space.overrides(trials.pop(number))))
 
-    def _scores(self, trials: dict[int, dict[str, Any]], percent: int) -> dict[int, float]:
-        """Each trial's mean score over its jobs, or NaN."""
+    def _scores(self, trials: dict[int, dict[str, Any]], percent: int) -> dict[int, tuple[float, float | None]]:
+        """Each trial's mean score over its jobs, or NaN; and if they have limits, how far those are from being met."""
 
         def scaled(job: Job) -> float:
             low, high = self._range_of(job) or (0, 1)
@@ -195,15 +201,20 @@ class OptunaSearch(Sweeper):
                 log.error("Trial %d was refused: %s", number, error)
         scores = self._supervisor.run(everything := list(itertools.chain(*jobs.values())))
         self._guard.add([job for job in everything if job.name in scores])
-        return {
-            number: statistics.fmean(map(scaled, jobs[number])) if number in jobs else math.nan for number in trials
-        }
+        results: dict[int, tuple[float, float | None]] = dict.fromkeys(trials, (math.nan, None))
+        for number, own in jobs.items():
+            verdicts = [self._supervisor.manifest.folder_of(job).summary().get("limits") for job in own]
+            results[number] = statistics.fmean(map(scaled, own)), sum(map(excess, verdicts)) if any(verdicts) else None
+        return results
 
     def _show_best(self) -> None:
         try:
             best = self._study.best_trial
         except ValueError:
-            raise RltrainError("Every trial failed.") from None
+            if not (scored := [trial for trial in self._study.trials if trial.constraints and trial.values]):
+                raise RltrainError("Every trial failed.") from None
+            best = min(scored, key=lambda trial: trial.constraints["limits"])
+            log.warning("No trial met its limits, so the one that came nearest counts as the best.")
         overrides = [*config_flags(self._supervisor.arguments), *self._space.fixed, *self._space.overrides(best.params)]
         verdict = f"The best is trial {best.number}, at {best.value:.5g}."
         log.info("%s Having been picked, it will score lower on new seeds.", verdict)

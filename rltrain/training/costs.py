@@ -51,7 +51,7 @@ class CostStatistics:
         is_on = np.concatenate([self._was_on[None, envs], costs != 0])
         self._onsets += (is_on[1:] > is_on[:-1]).sum((0, 1))
         self._was_on[envs] = is_on[-1]
-        for position in np.flatnonzero(self._is_sparse() > was_sparse):
+        for position in np.flatnonzero(self._is_sparse() > was_sparse).tolist():
             log.info("Only some steps have info[%r], so it counts as 0 on the others.", self._limits[position].key)
         return values[:, :-1], self._ended_lengths(block, kept, self._ages[envs])
 
@@ -64,12 +64,12 @@ class CostStatistics:
         mean, square = self._sums / max(self.steps, 1)
         deviation = np.sqrt(np.maximum(square - mean**2, 0))
         is_from_zero = (self.zero_shares > 0.01) | (deviation <= 1e-6 * np.abs(mean))
-        return np.where(is_from_zero, np.sqrt(self._sums[1] / np.maximum(self.nonzero, 1)), deviation)
+        return np.asarray(np.where(is_from_zero, np.sqrt(self._sums[1] / np.maximum(self.nonzero, 1)), deviation))
 
     def event_sizes(self) -> Array:
         """What a cost adds up to while it stays on, as an overheating does. One that is always on has no such events."""
         duration = np.minimum(self.nonzero[:-1] / np.maximum(self._onsets, 1), self.length or np.inf)
-        return self.sizes()[:-1] * np.maximum(duration * self.zero_shares[:-1], 1)
+        return np.asarray(self.sizes()[:-1] * np.maximum(duration * self.zero_shares[:-1], 1))
 
     def informed_limits(self) -> tuple[Limit, ...]:
         """With what a verdict needs to know of training."""
@@ -87,7 +87,7 @@ class CostStatistics:
         return is_last_step or is_endless or (self.episodes >= _EPISODES_TO_APPEAR and self.steps >= _STEPS_TO_APPEAR)
 
     def refusal(self) -> SettingError:
-        limit, keys = self._limits[self.given.argmin()], list(self._keys)
+        limit, keys = self._limits[int(self.given.argmin())], list(self._keys)
         hint = suggest(limit.key, keys) or " If the key comes only with a violation, give it as 0 on other steps."
         problem = f"no info had {limit.key!r} in the first {self.steps:,} steps. {listed(keys)}{hint}"
         return SettingError(limit.setting, problem)

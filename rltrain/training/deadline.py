@@ -1,6 +1,7 @@
 """`trainer.max_time`: measures the run's speed, and keeps its plan at the steps that there is time for."""
 
 import math
+from collections.abc import Callable
 
 from rltrain.config.schema import Config
 from rltrain.system import stopwatch
@@ -34,13 +35,15 @@ class Deadline:
         self._evaluation: tuple[float, float] | None = None
         """The last one's seconds, and its episodes' mean length."""
         self._save_seconds = self._final_seconds = 0.0
+        self.extra_seconds: Callable[[], float] = lambda: 0.0
+        """How much longer the final evaluation takes than the others, as it does under limits."""
 
     def seconds_left(self) -> float:
         return self._limit - stopwatch.seconds()
 
     def final_seconds(self) -> float:
         """What to keep for the final evaluation, the last checkpoint and the exit."""
-        work = _EVALUATION_MARGIN * (self._evaluation_seconds() + self._save_seconds)
+        work = _EVALUATION_MARGIN * (self._evaluation_seconds() + self.extra_seconds() + self._save_seconds)
         return work + _EXIT_SECONDS + _MARGIN * self._limit
 
     def note_evaluation(self, seconds: float, episode_length: float) -> None:

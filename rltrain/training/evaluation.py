@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -161,7 +162,7 @@ class Evaluator:
         self.envs, self.player, self.episodes, self.limit = envs, player, episodes, limit
         self.limits: Sequence[Limit] = ()
         """Those on numbers in `info`, each of which gets a verdict."""
-        self._is_first, self._has_warned_of_cuts = True, False
+        self._is_first, self._has_warned_of_cuts, self.seconds_per_step = True, False, 0.0
         self.only_seed: int | None = None
         """If it is set, the figures are those of the episode with this seed."""
 
@@ -179,9 +180,10 @@ class Evaluator:
             # Looking for copies, and for state that the envs keep, costs time, and once is enough.
             checksums = Checksums() if self._is_first or self.limits else None
             with self.envs.use(check=self._is_first) as core, own_randomness(core.episodes.seed):
-                faults_before = core.faults.engine_faults
+                faults_before, started = core.faults.engine_faults, time.perf_counter()
                 if not play_until(core, self.player(progress), quotas, self.limit, checksums, pause):
                     return None
+                self.seconds_per_step = (time.perf_counter() - started) / core.env_steps
                 core.faults.episodes_before += int(core.episodes.completed.sum())
                 episodes = sorted(e for e in core.drain_episodes() if e.number < quotas[e.env])
                 episodes = reported(episodes, self.only_seed)

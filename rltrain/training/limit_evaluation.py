@@ -10,7 +10,7 @@ from typing import Any
 
 from rltrain.report.limits import Measurement, excess
 from rltrain.training.evaluation import Evaluator, episode_quotas, own_randomness, play_until
-from rltrain.training.limit_search import OffsetSearch, Play
+from rltrain.training.limit_search import OffsetSearch, Play, most_steps
 from rltrain.training.multipliers import Multipliers
 from rltrain.training.schedule import Schedule
 from rltrain.utils.seeding import derive_seed
@@ -18,7 +18,7 @@ from rltrain.utils.trees import Array
 
 log = logging.getLogger(__name__)
 
-_VERDICT_SHARE = 0.5
+_VERDICT_SHARE, _LEAST_EPISODES = 0.5, 4
 # It ranks below a confirmed verdict, and above any that is not met.
 _UNCONFIRMED = 1e-15
 
@@ -62,13 +62,20 @@ class LimitEvaluator:
             return scores if is_confirmed else scores | {"limit_excess": _UNCONFIRMED}
         return None
 
+    def final_seconds(self) -> float:
+        """About the most that the search and the verdict would take if the run ended now."""
+        evaluator, length = self.evaluator, self._multipliers.statistics.length
+        return evaluator.seconds_per_step * most_steps(self._steps(), length, evaluator.envs.num_envs)
+
+    def _steps(self) -> float:
+        return self._verdict_steps or _VERDICT_SHARE * self._schedule.step()
+
     def _search(self, progress: float, pause: Callable[[], bool]) -> int:
         """Sets the policy's offsets, and returns how many episodes its verdict is to have."""
         evaluator, multipliers = self.evaluator, self._multipliers
-        steps = self._verdict_steps or _VERDICT_SHARE * self._schedule.step()
         with self._playing(progress, pause) as play:
             limits, envs = multipliers.statistics.informed_limits(), evaluator.envs.num_envs
-            search = OffsetSearch(limits, play, envs, steps, max(evaluator.episodes, 2 * envs))
+            search = OffsetSearch(limits, play, envs, self._steps(), max(evaluator.episodes, 2 * envs, _LEAST_EPISODES))
             multipliers.offsets, episodes = search.run(multipliers.training_offsets)
         for probe in search.probes:
             log.debug("Offsets %s give %s in %d episodes.", probe.offsets.round(3), probe.values, len(probe.lengths))

@@ -14,12 +14,28 @@ Play: TypeAlias = Callable[[Array, int], list[Measurement]]
 """Plays that many new episodes with these offsets."""
 
 # Offsets from -1 to 1 were trained on. Beyond them the networks extrapolate, towards ignoring the cost or the reward.
-_LOWEST, _HIGHEST, _START_FOR_ZERO = -1.5, 6.0, 0.5
+# The search moves through positions, which equal the offsets up to 1, and are logarithmic above it.
+_LOWEST, _HIGHEST, _START_FOR_ZERO = -1.5, 4.5, 0.5
 _PROBES, _LEAST_PROBES, _RECENT_PROBES, _PROBES_IN_A_CHECK, _MOST_CHECKS = 32, 8, 6, 8, 8
+# The approach plays this many times the verdict's steps, and the first check a quarter as many.
+_SHARE = 1.6
 _LEAST_EPISODES, _MOST_EPISODES = 4, 10_000
 _FINEST_STEP, _LEAST_RETREAT = 0.004, 0.02
 # The search's error and the verdict's own are about equal, so this many of either is two deviations of their sum.
 _STANDARD_ERRORS, _LEAST_MARGIN = 2.8, 0.01
+
+
+def most_steps(verdict_steps: float, episode_length: float, envs: int) -> float:
+    """About what a search and its verdict play together, unless checks fail again and again."""
+    return max(3.2 * verdict_steps, (_LEAST_PROBES + 5) * max(envs, _LEAST_EPISODES) * episode_length)
+
+
+class _UnknownCostError(Exception):
+    pass
+
+
+def _offsets_at(position: Array) -> Array:
+    return np.where(position > 1, np.exp(position - 1), position)
 
 
 class Probe(NamedTuple):
@@ -51,53 +67,64 @@ class OffsetSearch:
         self.probes: list[Probe] = []
 
     def run(self, start: Array) -> tuple[Array, int]:
-        """The offsets, and how many episodes the verdict needs."""
-        offsets, retreat = self._approach(np.where(self._bounds == 0, np.maximum(start, _START_FOR_ZERO), start))
-        # Where the best policy mixes two actions, the cost jumps at the solution, and only one side keeps the limit.
+        """The offsets, and how many episodes the verdict needs. A cost that cannot be measured leaves them at `start`."""
+        try:
+            return self._check(*self._approach(np.where(self._bounds == 0, np.maximum(start, _START_FOR_ZERO), start)))
+        except _UnknownCostError:
+            return start, self._least_episodes
+
+    def _approach(self, position: Array) -> tuple[Array, Array]:
+        """Returns the mean of the later iterates (Polyak and Juditsky 1992), and how uncertain that is."""
+        sizes, errors, path = np.ones(len(position)), np.zeros(len(position)), [position]
+        while len(path) <= _LEAST_PROBES or (len(path) <= _PROBES and self._steps() < _SHARE * self._verdict_steps):
+            probe = self._probe(position, 1)
+            targets, deviations = self._targets(self.probes[-_RECENT_PROBES:], self._most_episodes())
+            # An error of 1 is three standard errors or more, and so beyond doubt.
+            noise = np.maximum(3 * deviations / math.sqrt(len(probe.lengths)), 1e-30)
+            earlier, errors = errors, ((probe.values - targets) / noise).clip(-1, 1)
+            # Steps shrink when the error changes its sign (Kesten 1958). With no doubt about that, this is bisection.
+            agreement = earlier * errors
+            sizes = np.select([agreement == -1, agreement < 0], [sizes / 2, 1 / (1 / sizes + 0.5)], sizes)
+            # They grow again after three full steps in one direction, since another limit may have moved the solution.
+            sizes[np.abs(position - path[max(len(path) - 4, 0)]) * (agreement == 1) > 2.5 * sizes] *= 1.5
+            path.append((position + sizes * errors).clip(_LOWEST, _HIGHEST))
+            is_stuck, position = (path[-1] == position) & (agreement == 1), path[-1]
+            if (is_stuck | (sizes < _FINEST_STEP)).all():
+                return position, np.maximum(sizes, _FINEST_STEP)
+        # Only iterates that differ by noise are averaged. Those of a bisection converge, and under a limit of 0 they rise.
+        is_noisy = (sizes > 1 / len(path)) & (targets != 0)
+        position = np.where(is_noisy, np.mean(path[len(path) // 3 :], axis=0), position)
+        return position, np.maximum(sizes / 2, _LEAST_RETREAT)
+
+    def _check(self, position: Array, retreat: Array) -> tuple[Array, int]:
+        """Where the best policy mixes two actions, the cost jumps at the solution, and only one side keeps the limit."""
         size = _PROBES_IN_A_CHECK
         for _ in range(_MOST_CHECKS):
-            probe = self._probe(offsets, size)
+            probe = self._probe(position, size)
             targets, deviations = self._targets([probe], self._most_episodes())
             is_over = probe.values > targets + 1.5 * deviations / math.sqrt(len(probe.lengths)) * (targets != 0)
             if not is_over.any():
-                return offsets, self._episodes_for(probe)
-            if (offsets[is_over] >= _HIGHEST).all():
+                return probe.offsets, self._episodes_for(probe)
+            if (position[is_over] >= _HIGHEST).all():
                 break
-            offsets, retreat, size = np.minimum(offsets + retreat * is_over, _HIGHEST), 2 * retreat, max(size // 2, 2)
-        scales = np.where(self._bounds == 0, 1, np.abs(self._bounds))
-        nearest = min(self.probes, key=lambda probe: (np.maximum(probe.values - targets, 0) / scales).sum())
-        return nearest.offsets, self._most_episodes()
+            position, retreat, size = np.minimum(position + retreat * is_over, _HIGHEST), 2 * retreat, max(size // 2, 2)
+        deviations, scales = self._targets(self.probes, self._most_episodes())[1], np.abs(self._bounds)
 
-    def _approach(self, offsets: Array) -> tuple[Array, Array]:
-        """Returns the mean of the later iterates (Polyak and Juditsky 1992), and the last sizes of their steps."""
-        sizes, errors, path = np.ones(len(offsets)), np.zeros(len(offsets)), [offsets]
-        while len(path) <= _LEAST_PROBES or (len(path) <= _PROBES and self._steps() < 1.6 * self._verdict_steps):
-            probe = self._probe(offsets, 1)
-            targets, deviations = self._targets(self.probes[-_RECENT_PROBES:], self._most_episodes())
-            noise = np.maximum(3 * deviations / math.sqrt(len(probe.lengths)), 1e-30)
-            earlier, errors = errors, ((probe.values - targets) / noise).clip(-1, 1)
-            # Steps shrink when the error changes its sign (Kesten 1958). Errors that are beyond doubt allow bisection.
-            agreement = earlier * errors
-            sizes = np.select([agreement == -1, agreement < 0], [sizes / 2, 1 / (1 / sizes + 0.5)], sizes)
-            sizes = np.where(
-                (agreement == 1) & (np.abs(offsets - path[max(len(path) - 4, 0)]) > 2.5 * sizes), 1.5 * sizes, sizes
-            )
-            path.append(moved := (offsets + sizes * errors).clip(_LOWEST, _HIGHEST))
-            is_stuck = (moved == offsets) & (np.abs(agreement) == 1)
-            offsets = moved
-            if (is_stuck | (sizes < _FINEST_STEP)).all():
-                return offsets, np.maximum(sizes, _FINEST_STEP)
-        # Only iterates that differ by noise are averaged. Under a limit of 0 they only rise.
-        is_noisy = (sizes > 1 / len(path)) & (targets != 0)
-        offsets = np.where(is_noisy, np.mean(path[len(path) // 3 :], axis=0), offsets)
-        return offsets, np.maximum(sizes / 2, _LEAST_RETREAT)
+        def shortfall(probe: Probe) -> float:
+            # A small probe must not win by luck.
+            gaps = probe.values + 2 * deviations / math.sqrt(len(probe.lengths)) - targets
+            return float((np.maximum(gaps, 0) / np.where(scales > 0, scales, 1)).sum())
 
-    def _probe(self, offsets: Array, size: int) -> Probe:
+        return min(self.probes, key=shortfall).offsets, self._most_episodes()
+
+    def _probe(self, position: Array, size: int) -> Probe:
         """`size` is in probes."""
-        episodes = size * 1.6 * self._most_episodes() / _PROBES if self.probes else 0
+        episodes = size * _SHARE * self._most_episodes() / _PROBES if self.probes else 0
         rounds = max(round(episodes / self._envs), math.ceil(_LEAST_EPISODES / self._envs))
-        self.probes.append(Probe(offsets, self._play(offsets, rounds * self._envs)))
-        return self.probes[-1]
+        self.probes.append(probe := Probe(offsets := _offsets_at(position), self._play(offsets, rounds * self._envs)))
+        if not all(measurement.is_known for measurement in probe.measurements):
+            raise _UnknownCostError
+        return probe
 
     def _steps(self) -> int:
         return sum(int(probe.lengths.sum()) for probe in self.probes)

@@ -23,7 +23,7 @@ from rltrain.utils.trees import Array
 WIDTH = 0.5
 # Multipliers are logs, in units of the reward's size over the cost's. Those settle once this many values are nonzero.
 _LEAST, _MOST, _VALUES_FOR_A_SIZE = -4.0, 8.0, 100
-_GAIN, _REFERENCE_STEP, _LEAST_PACE = 0.3, 0.3, 0.05
+_GAIN, _REFERENCE_STEP, _LEAST_PACE = 0.4, 0.3, 0.05
 # A limit of 0 leaves no slack to measure, and a multiplier that early mistakes have raised must still come down.
 _ERROR_WHEN_CLEAN = -0.1
 # A greedy stretch has a hundredth of the steps so far, and then goes on to an episode's end, within reason.
@@ -75,11 +75,12 @@ class Multipliers:
     def observe(self, block: TrajectoryBlock, progress: float, is_learning: bool) -> None:
         """Call with each round, before it is stored."""
         costs, lengths = self.statistics.observe(block)
+        was_greedy = block.extras.pop(IS_GREEDY)[0, 0]
         if not is_learning:
             self._measure_units(is_learning)
             return
         # Ray's actors may still send rounds of the last stretch.
-        if block.extras[IS_GREEDY][0, 0] != self.is_greedy:
+        if was_greedy != self.is_greedy:
             return
         self._steps, self._costs = self._steps + len(costs), self._costs + costs.sum(0)
         self._lengths += lengths
@@ -138,7 +139,9 @@ class Multipliers:
         errors = ((self._costs - allowed) / scales).clip(-1, 2)
         errors[(self._bounds == 0) & (self._costs == 0)] = _ERROR_WHEN_CLEAN
         self._multipliers = (self._multipliers + pace * _GAIN * errors * (sizes > 0)).clip(_LEAST, _MOST)
-        self._references = self._references + pace * _REFERENCE_STEP * (self._multipliers - self._references)
+        # A multiplier that would leave the range drags it along.
+        lead = (1 - pace * _REFERENCE_STEP) * (self._multipliers - self._references)
+        self._references = self._multipliers - lead.clip(np.log1p(-WIDTH), np.log1p(WIDTH))
 
     def _measure_units(self, is_learning: bool) -> None:
         statistics = self.statistics

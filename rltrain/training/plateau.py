@@ -32,7 +32,8 @@ class Plateau:
     in for them in a game, and while no episode has ended.
     """
 
-    def __init__(self, plan: Plan, diagnosis: Diagnosis, is_game: bool) -> None:
+    def __init__(self, plan: Plan, diagnosis: Diagnosis, is_game: bool, has_limits: bool = False) -> None:
+        self._has_limits = has_limits
         self._plan, self._diagnosis, self._is_game = plan, diagnosis, is_game
         self._checked_step, self._lowest = 0, math.inf
         self._best: Score | None = None
@@ -111,4 +112,7 @@ class Plateau:
         best = self._best or Score(0, self._lowest)
         # A cost is judged by its own size, and a score with a large constant in it by what the run has gained.
         scale = min(abs(best.mean), level.mean - self._lowest)
+        if self._has_limits and self._best and level.mean < best.mean:
+            # The return falls while the policy learns to keep its limits, and later rises count from there.
+            level, best, scale = best, level, min(abs(best.mean), best.mean - self._lowest)
         return standard_errors_apart(level, best) > _STANDARD_ERRORS and level.mean - best.mean > _LEAST_RISE * scale

@@ -48,7 +48,9 @@ class Rounds:
         self.diagnosis, self._generators, self._score, self._discount = diagnosis, generators, score, discount
         self._late_pay, self._plan = late_pay, schedule.plan
         self.plateau = (
-            Plateau(self._plan, diagnosis, model.spec.is_game) if self._plan.budget.rule == "plateau" else None
+            Plateau(self._plan, diagnosis, model.spec.is_game, bool(model.agent.limits))
+            if self._plan.budget.rule == "plateau"
+            else None
         )
         self.collect_seconds = 0.0
         """Since it was built, whereas the loop clears `seconds`."""

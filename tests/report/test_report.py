@@ -1,6 +1,7 @@
 import csv
 import functools
 import json
+import re
 import shutil
 from html.parser import HTMLParser
 from pathlib import Path
@@ -28,14 +29,16 @@ def config_of():
 def save(config_of):
     """Run folders with these final scores. Each run climbs from 0, to a best that is 100 above its end."""
 
-    def write(scores, *overrides, status="finished"):
-        config = yaml.safe_dump({key: value for key, value in config_of(overrides).items() if key != "seed"})
+    def write(scores, *overrides, status="finished", **fields):
+        limits = {key: {"per_step": verdict["bound"]} for key, verdict in fields.get("limits", {}).items()}
+        config = config_of(overrides) | {"limits": limits}
+        config = yaml.safe_dump({key: value for key, value in config.items() if key != "seed"})
         for seed, score in enumerate(scores):
             folder = Path("runs", str(len(list(Path().glob("runs/*")))))
             folder.mkdir(parents=True)
             (folder / "config.yaml").write_text(f"{config}seed: {seed}\n")
             summary = {"status": status, "env_steps": 30, "train_seconds": 3.0, "weights_sha256": str(seed)}
-            summary |= {"eval_return": score, "best_eval_return": score + 100, "error": "<b>no</b>"}
+            summary |= {"eval_return": score, "best_eval_return": score + 100, "error": "<b>no</b>"} | fields
             (folder / "summary.json").write_text(json.dumps(summary))
             points = zip((10, 20, 30), (0, score + 100, score), strict=True)
             lines = ({"step": step, "time/train_seconds": step / 10, "eval/return": y} for step, y in points)
@@ -151,3 +154,22 @@ def test_a_users_own_report_file_is_kept(rltrain, save):
     Path("runs/report.csv").write_text("mine")
     assert "report.csv is not rltrain's" in rltrain("report", "runs").out
     assert Path("runs/report.csv").read_text() == "mine"
+
+
+def test_a_swept_limit_is_plotted_and_a_setting_that_breaks_it_ranks_last(rltrain, save):
+    for bound, value, scores in ((0.1, 0.3, [90, 91]), (0.2, 0.15, [20, 22]), (0.4, 0.35, [40, 44])):
+        verdict = {"bound": bound, "per": "step", "value": value, "ci_high": value + 0.01, "met": value < bound}
+        save(scores, limits={"heat": verdict})
+    report = json.loads(rltrain("report", "runs", "--json").out)
+    ranked = [(row["limits"]["heat"]["bound"], row["limits"]["heat"]["runs_met"]) for row in report["groups"]]
+    assert ranked == [(0.4, 2), (0.2, 2), (0.1, 0)]
+    assert any(
+        note.startswith("Not every run met its limits with limits.heat.per_step=0.1") for note in report["notes"]
+    )
+    assert "0.15 (0.16) of 0.2, met 2/2" in Path("runs/report.html").read_text()
+    chart = Path("runs/report-limit-1-1.svg").read_text()
+    assert "a run that did not meet its limits" in chart
+    x, y = np.float64([point.split(",") for point in re.findall('polyline.*? points="(.*?)"', chart)[0].split()]).T
+    np.testing.assert_allclose(
+        [np.diff(x)[1] / np.diff(x)[0], np.diff(y)[1] / np.diff(y)[0]], [2, -21 / 69.5], rtol=0.01
+    )

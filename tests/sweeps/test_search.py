@@ -107,3 +107,16 @@ def test_rounding_keeps_values_distinct_and_in_range(low, high):
     space = SearchSpace(distributions={"x": optuna.distributions.FloatDistribution(low, high)})
     values = [float(space.overrides({"x": x})[0][2:]) for x in np.linspace(low, high, 50).tolist()]
     assert (len(set(values)), min(values) >= low, max(values) <= high) == (50, True, True)
+
+
+@pytest.mark.parametrize(("bound", "warns"), [(3, False), (-1, True)])
+def test_a_trial_that_keeps_its_limits_beats_a_higher_score(sweep, bound, warns):
+    run = (
+        "agent=auto env.id=ovens:Oven trainer.total_steps=8 trainer.compile=eager trainer.verdict_steps=60 logger=none"
+    )
+    space = "+env.kwargs.actions=continuous +env.kwargs.length=1,20 hydra.sweeper.n_trials=4"
+    result = sweep("hydra/sweeper=optuna", run, f"+limits.fuel.per_episode={bound}", space)
+    short, *_, long = sorted(trials(), key=lambda trial: trial.params["+env.kwargs.length"])
+    assert (long.params["+env.kwargs.length"], long.value > short.value) == ("20", True)
+    assert result.out.splitlines()[-1].endswith("+env.kwargs.length=1")
+    assert ("No trial met its limits" in result.err) == warns

@@ -8,6 +8,8 @@ from gymnasium import spaces
 
 from rltrain import ReplayBuffer, load_policy
 from rltrain.replay.kernels import charge_costs
+from rltrain.training.diagnosis import Diagnosis
+from rltrain.training.limit_evaluation import LimitEvaluator
 
 OVEN = "agent=auto env.id=ovens:Oven trainer.compile=eager trainer.eval_envs=2 logger=none"
 HEAT = f"{OVEN} +limits.heat.per_step=0.3"
@@ -126,3 +128,15 @@ def test_costs_are_charged_over_the_same_steps_as_rewards():
     )  # fmt: skip
     assert len(set(arrays.discounts.ravel())) == 4
     np.testing.assert_allclose(arrays.rewards, 10 * (1 - arrays.discounts), atol=1e-5)
+
+
+def test_the_best_policy_is_one_that_keeps_its_limits(train, monkeypatch):
+    results = iter([(9.0, 0.5), (1.0, 0.0), (5.0, 1e-15), (0.5, 0.0)])
+
+    def scripted(*_):
+        return dict(zip(("return_mean", "limit_excess"), next(results), strict=True)) | {"return_std": 0.0}
+
+    monkeypatch.setattr(LimitEvaluator, "score", scripted)
+    monkeypatch.setattr(Diagnosis, "observe_evaluation", lambda *_: None)
+    run = train(HEAT, "trainer.total_steps=64 trainer.eval_every=16")
+    assert (run.summary["best_eval_return"], load_policy(run.folder, best=True).env_steps) == (1.0, 32)
