@@ -1,37 +1,35 @@
 """Updates and whole loops on a GPU, beside Stable-Baselines3 on the same one.
 
-`--device cpu --shrink 200` tries this script out where there is no GPU.
+`--device cpu --shrink 20` tries this script out where there is no GPU.
 """
 
 import argparse
 import json
 import os
-import sys
 import tempfile
 import time
-import traceback
 from pathlib import Path
 
+import ale_py
 import gymnasium as gym
 import torch
 from common import train
 from stable_baselines3 import DQN, SAC
-from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.env_util import make_atari_env
+from stable_baselines3.common.vec_env import VecFrameStack
 
-ONLY_TRAINING = "trainer.eval_every=null trainer.eval_episodes=1 trainer.eval_max_steps=10 trainer.checkpoint_every=1e9"
-CHEETAH = "env=mujoco agent=sac tuned=none"
-PONG = (
-    "env=atari agent=dqn sampler.num_envs=64 buffer.n_step=3 agent.dueling=true agent.lr=3e-4 trainer.batch_size=256 "
-    "agent.target_every_updates=250 trainer.updates_per_step=0.0625 trainer.tf32=true trainer.eval_every=100000 "
-    "trainer.eval_envs=10 trainer.stop_at_return=18"
-)
+ONLY_TRAINING = "tuned=none trainer.eval_every=null trainer.eval_episodes=0 trainer.checkpoint_every=1e9"
+CHEETAH = "env=mujoco agent=sac"
+PONG = "env=atari agent=rainbow buffer.capacity=100000 trainer.batch_size=32 trainer.updates_per_step=0.25"
+PONG_ENVS, WARM_UP = 8, 2000
 
 
-def updates_a_second(overrides, warm_up, steps):
+def updates_a_second(overrides, steps):
     """Over half of `steps`, from the middle of the run."""
-    lengths = f"trainer.learning_starts={warm_up} trainer.total_steps={warm_up + steps} trainer.log_every={steps // 8}"
+    lengths = f"trainer.learning_starts={WARM_UP} trainer.total_steps={WARM_UP + steps} trainer.log_every={steps // 8}"
+    words = f"{overrides} {lengths} {ONLY_TRAINING} device={options.device}".split()
     with tempfile.TemporaryDirectory() as folder:
-        train(*f"{overrides} {lengths} {ONLY_TRAINING} {PLACE}".split(), folder=folder)
+        train(*words, *options.overrides, folder=folder)
         curve = list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
     first, last = curve[-6], curve[-2]
     return (last["train/updates"] - first["train/updates"]) / (last["time/train_seconds"] - first["time/train_seconds"])
@@ -44,84 +42,60 @@ def peer_rate(work, count):
         torch.get_device_module(options.device).synchronize()
         return time.perf_counter() - started
 
-    seconds(count // 10 + 1)
+    seconds(count // 10)
     return count / seconds(count)
 
 
+def peer_loop(model, steps):
+    return peer_rate(lambda count: model.learn(count, reset_num_timesteps=False), steps)
+
+
 def peer_sac():
-    return SAC("MlpPolicy", gym.make("HalfCheetah-v5"), learning_starts=sized(5000), device=options.device).learn(
-        sized(5000)
-    )
+    return SAC("MlpPolicy", gym.make("HalfCheetah-v5"), learning_starts=WARM_UP, device=options.device).learn(WARM_UP)
 
 
 def sac_update():
-    ours = updates_a_second(f"{CHEETAH} buffer=per trainer.updates_per_step=50", sized(5000), sized(2000))
+    ours = updates_a_second(f"{CHEETAH} buffer=per trainer.updates_per_step=50", sized(400))
     model = peer_sac()
-    return ours, peer_rate(lambda count: model.train(count, 256), sized(3000))
+    return ours, peer_rate(lambda count: model.train(count, 256), sized(1000))
 
 
 def sac_loop():
-    model = peer_sac()
-    theirs = peer_rate(lambda count: model.learn(count, reset_num_timesteps=False), sized(3000))
-    return updates_a_second(CHEETAH, sized(5000), sized(40_000)), theirs
+    return updates_a_second(CHEETAH, sized(16_000)), peer_loop(peer_sac(), sized(1000))
 
 
-def nature_update(batch):
-    frames = sized(1_000_000)
-    settings = f"buffer.capacity={frames} trainer.batch_size={batch} agent.double=false trainer.updates_per_step=4"
-    ours = updates_a_second(f"env=atari agent=dqn {settings}", frames, max(64, sized(6400)))
-    # Playing a million steps in one env would take half an hour, and an update's cost depends on shapes alone.
-    env = gym.Env()
-    env.observation_space, env.action_space = gym.spaces.Box(0, 255, (4, 84, 84), "uint8"), gym.spaces.Discrete(6)
-    once_only = {"optimize_memory_usage": True, "replay_buffer_kwargs": {"handle_timeout_termination": False}}
-    model = DQN("CnnPolicy", env, buffer_size=frames, device=options.device, **once_only)
-    model.set_logger(Logger(None, []))
-    model.replay_buffer.observations[:], model.replay_buffer.full = 87, True
-    return ours, peer_rate(lambda count: model.train(count, batch), sized(2000))
-
-
-def pong():
-    sizes = {"trainer.total_steps": 2_000_000, "trainer.learning_starts": 20_000, "trainer.eval_max_steps": 27_000}
-    run = train(*PONG.split(), *PLACE.split(), *(f"{key}={sized(size)}" for key, size in sizes.items()))
-    print(f"pong: {run['eval_return']:.1f} after {run['env_steps']:,} steps and {run['wall_seconds']:.0f} s in all")
+def rainbow_loop():
+    """Stable-Baselines3 has no Rainbow. Its DQN does less work, with the same convolutions, batch and replay ratio."""
+    ours = updates_a_second(f"{PONG} sampler.num_envs={PONG_ENVS}", sized(32_000))
+    gym.register_envs(ale_py)
+    envs = VecFrameStack(make_atari_env("PongNoFrameskip-v4", PONG_ENVS), 4)
+    schedule = {"learning_starts": WARM_UP, "train_freq": 1, "gradient_steps": PONG_ENVS // 4}
+    # With no random actions, the network acts at every step, as Rainbow's does.
+    greedy = {"exploration_initial_eps": 0, "exploration_final_eps": 0}
+    model = DQN("CnnPolicy", envs, buffer_size=100_000, device=options.device, **schedule, **greedy).learn(WARM_UP)
+    return ours, peer_loop(model, sized(4000)) / 4
 
 
 def sized(count):
-    return max(8, count // options.shrink)
+    return count // options.shrink
 
 
-WORKLOADS = {
-    "sac-update": sac_update,
-    "sac-loop": sac_loop,
-    "nature-32": lambda: nature_update(32),
-    "nature-256": lambda: nature_update(256),
-    "pong": pong,
-}
+WORKLOADS = {"sac-update": sac_update, "sac-loop": sac_loop, "rainbow-loop": rainbow_loop}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--shrink", type=int, default=1)
+    parser.add_argument("--overrides", nargs="*", default=[], help="for rltrain's runs")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"there is no workload {', '.join(unknown)}. Choose from {', '.join(WORKLOADS)}.")
     # Both as in rltrain.
     torch.backends.cudnn.allow_tf32 = False
     torch.set_num_threads(1)
-    PLACE = f"device={options.device} trainer.compile={options.shrink == 1}"
-    print(
-        "CPU" if options.device == "cpu" else torch.cuda.get_device_name(options.device), f"with {os.cpu_count()} cores"
-    )
-    failures = 0
+    place = "CPU" if options.device == "cpu" else torch.cuda.get_device_name(options.device)
+    print(f"{place} with {os.cpu_count()} cores, torch {torch.__version__}")
     for name in options.workloads:
-        try:
-            if rates := WORKLOADS[name]():
-                print(
-                    f"{name}: {rates[0] / rates[1]:.1f}x; {rates[0]:.0f} against {rates[1]:.0f} updates/s", flush=True
-                )
-        except (Exception, SystemExit):
-            # Time on a GPU is scarce, so the others still get their turn.
-            traceback.print_exc()
-            failures += 1
-    sys.exit(bool(failures))
+        ours, theirs = WORKLOADS[name]()
+        print(f"{name}: {ours / theirs:.1f}x; {ours:.0f} against {theirs:.0f} updates/s", flush=True)

@@ -72,7 +72,7 @@ CONFLICTS = (
     (HISTORY, HINDSIGHT, "Use network.memory=gru, or buffer.hindsight=null."),
     (HISTORY, GAME, "One player's history would hold what the other one saw."),
     (HISTORY, OWN_BUFFER, "It must be a subclass of ReplayBuffer with no add of its own."),
-    (HISTORY, CUDA, "History is gathered only on the CPU."),
+    (HISTORY, DEVICE_REPLAY, "History is gathered on the host. Use trainer.replay_on=auto."),
     (ACTION_LIMIT, OWN_NETWORK, "It would not get the previous action. Add network.memory=gru, which does."),
     (ACTION_LIMIT, OWN_BUFFER, "It must be a subclass of ReplayBuffer with no add of its own."),
     (ACTION_LIMIT, CUDA, "The previous action is gathered only on the CPU."),

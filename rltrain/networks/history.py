@@ -49,8 +49,9 @@ class History:
     def extend(self, observations: Tree, carry: Tensor) -> tuple[Tree, Tensor]:
         """The observations with their history: the actions, the changes, and the number of steps that it lacks."""
         actions, earlier, steps = self._split(carry)
-        has_happened = (steps > torch.arange(self.steps))[..., None]
-        one_hots = [(actions[..., dim, None] == torch.arange(n)).float() for dim, n in self._categories.items()]
+        counting = torch.arange(max([self.steps, *self._categories.values()]), device=carry.device)
+        has_happened = (steps > counting[: self.steps])[..., None]
+        one_hots = [(actions[..., dim, None] == counting[:n]).float() for dim, n in self._categories.items()]
         inputs = [torch.cat([actions, *one_hots], dim=2) * has_happened[:, : self.actions]]
         if self.changes:
             inputs.append((self._shifted(observations, earlier) - earlier) * has_happened[:, : self.changes])

@@ -207,7 +207,8 @@ class DeviceReplay:
 
 
 def _rows_of(table: Tensor, addresses: Tensor, like: Tensor) -> Tensor:
-    return table[addresses].view(torch.uint8).view(like.dtype).view(like.shape)
+    # Inductor may store gathered rows by column, and only a flat tensor is sure to allow a view as another dtype.
+    return table[addresses].flatten().view(torch.uint8).view(like.dtype).view(like.shape)
 
 
 # What `kernels` does, as pure torch functions of fixed shapes, which a CUDA graph can hold.

@@ -58,7 +58,7 @@ def build_buffer(config: Config, model: Model, rule: GoalRule | None, may_use_de
     if isinstance(buffer, ReplayBuffer):
         _compose(buffer, config, model, rule)
     load_kernels()
-    is_on_device = may_use_device and not (rule or config.limits) and _goes_on_device(config, model.spec)
+    is_on_device = may_use_device and not (rule or config.limits) and _goes_on_device(config, model)
     return DeviceReplay(buffer, model.device) if is_on_device else buffer
 
 
@@ -106,9 +106,13 @@ def _supplied(config: Config, model: Model, stream: str) -> dict[str, Any]:
     }
 
 
-def _goes_on_device(config: Config, spec: EnvSpec) -> bool:
-    choice = config.trainer.replay_on
+def _goes_on_device(config: Config, model: Model) -> bool:
+    choice, spec = config.trainer.replay_on, model.spec
     if not config.uses_gpu or choice == "host" or config.data.source or config.buffer.cls is not ReplayBuffer:
+        return False
+    # Only the host can add these to a batch, and a faster run must not be a worse one.
+    may_get_history = model.history or "network.history" in config.derived
+    if choice == "auto" and (may_get_history or model.agent.novelty_strength()):
         return False
     row = bytes_per_row(spec.observation_space, spec.agent_action_space, config.env.frame_stack)
     needed, free = row * config.buffer.get("capacity", 0), free_bytes(config.device)

@@ -84,6 +84,14 @@ def test_it_learns_while_acting_lags(train, trained, device, replay_on, more):
     assert run.metrics[-1]["replay/priority_min"] < run.metrics[-1]["replay/priority_max"]
 
 
+def test_auto_finds_hidden_state_and_keeps_its_novelty_bonus(train, device):
+    pipe = "agent=auto env=gym env.id=dead_time:Pipe trainer.learning_starts=400 buffer.capacity=420"
+    run = train(f"{pipe} trainer.total_steps=448 trainer.eval_every=null device={device}")
+    assert (run.status, "slower" in run.err, "So the inputs gain" in run.out) == (0, False, True), run.err
+    sparse = train(f"agent=auto env=mountaincar network.history=null trainer.eval_episodes=0 device={device}")
+    assert saved(sparse)["training"]["novelty"] is not None
+
+
 def test_acting_sees_weights_only_when_they_are_published(device):
     model = model_on(device, "agent=td3")
     executor = GpuExecutor("traced", torch.device(device), overlaps=True, tf32=False)
@@ -259,8 +267,9 @@ def test_the_compiled_priority_step_loses_no_write(device, monkeypatch):
 
 
 @pytest.mark.slow
-def test_compiled_graphs_agree(train, device):
-    common = f"device={device} trainer.total_steps=64 buffer.n_step=3"
+@pytest.mark.parametrize("words", ["", "agent=auto env=pendulum trainer.replay_on=device"])
+def test_compiled_graphs_agree(train, device, words):
+    common = f"device={device} trainer.total_steps=64 buffer.n_step=3 {words}"
     run = train(common, "trainer.compile=true")
     assert run.err == ""
     compiled, traced = saved(run), saved(train(common))

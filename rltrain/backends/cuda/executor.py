@@ -6,7 +6,8 @@ torch's CPU backend has streams and events that do nothing, so all of this but t
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -31,6 +32,19 @@ def _streams(device: torch.device) -> tuple[Any, Any, Any]:
     """Shared by the jobs of a sweep, since each stream keeps a cuBLAS workspace for good."""
     backend = torch.get_device_module(device)
     return backend.current_stream(), backend.Stream(), backend.Stream()
+
+
+@contextlib.contextmanager
+def _quiet_inductor() -> Iterator[None]:
+    """Its advice is about torch settings that `trainer.tf32` and this module own. A failure still raises."""
+    logger = logging.getLogger("torch._inductor")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)
 
 
 class GpuExecutor(Executor):
@@ -140,7 +154,7 @@ class GpuExecutor(Executor):
                 fx.GraphModule({}, recorded.graph), fullgraph=True, dynamic=False, options={"fallback_random": True}
             )
         replay = recorded.as_function(self._compiled[key])
-        with restored(recorded.written):
+        with restored(recorded.written), _quiet_inductor():
             replay()
         return replay
 
