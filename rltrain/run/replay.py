@@ -232,6 +232,10 @@ def load_data(
         rule.give_up("the env's reward reads info, logs hold none, and the run takes no steps of its own.")
     if not buffers[0].can_sample:
         raise SettingError(KEY, "it has no step whose next observation is known. Add next_observations.")
+    priorities = checkpoint["training"]["buffer"]["data"]["leaves"] if checkpoint and config.data.reward else ()
+    if len(priorities) not in (0, buffers[0].ring.filled):
+        problem = "gives rewards for other rows than when the run began, so the saved priorities do not fit."
+        raise SettingError("data.reward", f"{problem} Put the old function back, or start a new run.")
     if is_new:
         reader.audit(model.agent.learns_from_rewards)
     held_out = HeldOut(buffers[1], sample.support(model)) if sample and buffers[1].can_sample else None

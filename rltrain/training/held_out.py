@@ -25,8 +25,8 @@ class HeldOutScorer:
     """Runs the agent's own updates on the same batches each time, and keeps nothing of them but their losses."""
 
     def __init__(self, held_out: HeldOut | None, model: Model, executor: Executor) -> None:
-        buffer, self._support = held_out or (None, None)
-        self._executor = executor
+        buffer = held_out.buffer if held_out else None
+        self._support, self._executor = held_out.support if held_out else None, executor
         self._buffer, self._model, self._random = buffer, model, np.random.default_rng(0)
         if buffer is not None:
             self._first_draw = buffer.sampling_state()

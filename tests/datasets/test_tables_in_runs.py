@@ -1,6 +1,7 @@
 """Training on tables, recording one, and what a run with no env says of its policy."""
 
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +47,19 @@ def test_a_policy_keeps_its_columns_names_through_a_resume_and_an_export(offline
     assert all(f">{name}</text>" in Path("page.html").read_text("utf-8") for name in ("level", "flow", "valve"))
     swapped = offline(None, COLUMNS.replace("level,flow", "flow,level"), f"trainer.init_from={run.folder}")
     assert "must be in the saved policy's order: level, flow" in swapped.err
+
+
+def test_a_resume_notices_an_edited_reward_function(offline, rltrain):
+    write_plant(noise=10, rows=50)
+    Path("paying.py").write_text("def of(table): return table['level']")
+    run = offline(None, COLUMNS.replace("=profit", "=paying:of"), "buffer=per data.updates=1")
+    for updates, body, said in (
+        (2, "-table['level']", "paying.py has changed"),
+        (3, "(table['level'] - 50) ** 0.5", "other rows"),
+    ):
+        Path("paying.py").write_text(f"def of(table): return {body}")
+        del sys.modules["paying"]
+        assert said in rltrain("resume", run.folder, f"data.updates={updates}").err
 
 
 @pytest.mark.parametrize("memory", ["null", "gru"])
