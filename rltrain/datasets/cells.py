@@ -34,7 +34,8 @@ SECONDS_OF_DAY = f"""CASE WHEN NOT contains({{0}}, ':') THEN 0
     WHEN {_CLOCK} LIKE '__:__:__' THEN epoch(try_cast({_CLOCK} AS TIME))
     WHEN upper(right(trim({{0}}), 2)) IN ('AM', 'PM') THEN epoch(try_strptime(
         replace({_CLOCK}, chr(8239), ' '), ['%I:%M:%S %p', '%I:%M %p', '%I:%M:%S.%n %p']) - TIMESTAMP '1900-01-01')
-    ELSE try(epoch(CAST('1970-01-01 ' || replace(trim({_CLOCK}), ',', '.') AS TIMESTAMPTZ))) END"""
+    ELSE try(epoch(CAST('1970-01-01 ' ||
+        replace(replace(replace(trim({_CLOCK}), ',', '.'), ' +', '+'), ' -', '-') AS TIMESTAMPTZ))) END"""
 
 _DATES = ("%Y %m %d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y", "%d %b %Y", "%d %b %y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
 DATE_ORDERS = {"day first": (*_DATES, "%d %m %Y", "%d %m %y"), "month first": (*_DATES, "%m %d %Y", "%m %d %y")}

@@ -102,7 +102,7 @@ SAVED = {
         )
     },
     "an offset that changes": table(
-        [line.replace(",", "+02:00,", 1) for line in lines()[:4]] + lines(start=START - timedelta(hours=2))[4:]
+        [line.replace(",", " +02:00,", 1) for line in lines()[:4]] + lines(start=START - timedelta(hours=2))[4:]
     ),
     "serial dates": table(
         f"{45728 + m / 1440:.6f}{line[19:]}"
