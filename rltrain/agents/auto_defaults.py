@@ -73,8 +73,9 @@ def hidden_widths(spec: EnvSpec) -> list[int]:
 
 
 def n_step(spec: EnvSpec) -> int:
-    """Exploratory actions bias an n-step return, so n is 1 where most steps have a random one."""
-    return 1 if spec.is_game or len(spec.actions.layout.discrete_sizes) > 1 else 2
+    """Exploratory actions bias an n-step return. Only with a single discrete dimension are most steps greedy."""
+    layout = spec.actions.layout
+    return 1 if spec.is_game or layout.continuous_dims or len(layout.discrete_sizes) > 1 else 2
 
 
 def updates_per_step(total_steps: int, continuous_dims: int) -> float:

@@ -8,7 +8,7 @@ from rltrain.learning.rules import recent_weights
 from rltrain.learning.value_scale import ValueScale
 from rltrain.specs.batch import TransitionBatch
 
-# For a whole n-step return, so it is about 0.95 for each of two steps.
+# For a whole n-step return.
 _SHORT_DISCOUNT = 0.9
 _TERMINATION_STEP, _RARE_TERMINATIONS = 0.003, 1e-4
 _CLEAR_DELAYED_EFFECT = 0.8

@@ -97,8 +97,8 @@ def test_replay_forgets_the_start_of_a_run_and_fits_in_memory():
 
 def test_returns_have_one_step_wherever_most_steps_explore():
     noisy = [spec_of(spaces.MultiDiscrete([2, 2])), spec_of(spaces.Discrete(9), seats=2)]
-    assert {auto_defaults.n_step(spec) for spec in noisy} == {1}
-    assert all(auto_defaults.n_step(spec) > 1 for spec in (spec_of(1), spec_of(6), spec_of(spaces.Discrete(9))))
+    assert {auto_defaults.n_step(spec) for spec in (*noisy, spec_of(1), spec_of(6))} == {1}
+    assert auto_defaults.n_step(spec_of(spaces.Discrete(9))) == 2
 
 
 def test_every_key_gets_a_default_and_data_keeps_the_learner_imitating_and_pessimistic():
