@@ -18,7 +18,7 @@ from rltrain.utils.trees import Array
 
 log = logging.getLogger(__name__)
 
-_VERDICT_SHARE, _LEAST_EPISODES = 0.5, 4
+_VERDICT_SHARE, _LEAST_EPISODES = 0.6, 4
 # It ranks below a confirmed verdict, and above any that is not met.
 _UNCONFIRMED = 1e-15
 

@@ -21,8 +21,8 @@ _PROBES, _LEAST_PROBES, _RECENT_PROBES, _PROBES_IN_A_CHECK, _MOST_CHECKS = 32, 8
 _SHARE = 1.6
 _LEAST_EPISODES, _MOST_EPISODES = 4, 10_000
 _FINEST_STEP, _LEAST_RETREAT = 0.004, 0.02
-# The search's error and the verdict's own are about equal, so this many of either is two deviations of their sum.
-_STANDARD_ERRORS, _LEAST_MARGIN = 2.8, 0.01
+# The search's error and the verdict's own are about equal, so with this many of either, about 1 verdict in 80 fails.
+_STANDARD_ERRORS, _LEAST_MARGIN = 3.2, 0.01
 
 
 def most_steps(verdict_steps: float, episode_length: float, envs: int) -> float:
@@ -93,7 +93,7 @@ class OffsetSearch:
                 return position, np.maximum(sizes, _FINEST_STEP)
         # Only iterates that differ by noise are averaged. Those of a bisection converge, and under a limit of 0 they rise.
         is_noisy = (sizes > 1 / len(path)) & (targets != 0)
-        position = np.where(is_noisy, np.mean(path[len(path) // 3 :], axis=0), position)
+        position = np.where(is_noisy, np.mean(path[len(path) // 4 :], axis=0), position)
         return position, np.maximum(sizes / 2, _LEAST_RETREAT)
 
     def _check(self, position: Array, retreat: Array) -> tuple[Array, int]:

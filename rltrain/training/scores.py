@@ -89,13 +89,8 @@ class Scoreboard:
         """With no `scorer`, the score is the recent training return."""
         self._rounds, self._scorer, self._record, self._checkpoints = rounds, scorer, record, checkpoints
         self._model_description = model_description
-        self._evaluator = (
-            scorer.evaluator
-            if isinstance(scorer, LimitEvaluator)
-            else scorer
-            if isinstance(scorer, Evaluator)
-            else None
-        )
+        inner = scorer.evaluator if isinstance(scorer, LimitEvaluator) else scorer
+        self._evaluator = inner if isinstance(inner, Evaluator) else None
         self.source = "evaluation" if self._evaluator else "none" if scorer else "training"
         envs = self._evaluator and self._evaluator.envs
         self.borrowed_envs = envs if isinstance(envs, BorrowedEnvs) and envs.are_shared else None

@@ -97,7 +97,10 @@ class LocalSource(ExperienceSource):
             self.env_steps = core.env_steps
             if self._has_memory:
                 self._actor.next_memories[core.episodes.unbegun()] = 0
-            if (hyper := plan.exploration()) is None:
+            hyper = plan.exploration()
+            if core.limits:
+                self._is_greedy[:] = hyper is not None and not hyper["explores"]
+            if hyper is None:
                 if self._hold.is_over() or self._draws is None:
                     self._draws = random_draws(layout, core.num_envs, masks is not None, self._random)
                 actions = random_actions(layout, self._draws, masks)
@@ -108,8 +111,6 @@ class LocalSource(ExperienceSource):
             if self._draws is not None:
                 self._draws, self._hold.steps_left = None, 0
             self._actor.hyper.set(hyper)
-            if core.limits:
-                self._is_greedy[:] = not hyper["explores"]
             return self._actor(observations, masks, keeps_noise=not self._hold.is_over())
 
         try:
