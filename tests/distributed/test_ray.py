@@ -94,6 +94,19 @@ def test_a_local_ray_trains_a_memory_holds_the_pace_and_leaves_nothing_behind(is
 
 
 @pytest.mark.slow
+def test_actors_record_costs_and_take_greedy_turns(island):
+    shutil.copy(USER / "ovens.py", ".")
+    overrides = (
+        "agent=auto env.id=ovens:Oven +limits.heat.per_step=0.3 sampler=ray sampler.num_workers=1 agent.lr=0.01 "
+        "agent.gamma=0.5 trainer.total_steps=1600 trainer.batch_size=64 buffer.capacity=2000 trainer.eval_every=null "
+        "sampler.weights_every_updates=5 trainer.verdict_steps=1000"
+    )
+    finished(island.rltrain(*tiny(overrides.split()), "hydra.run.dir=run"))
+    assert 0.1 < summary()["limits"]["heat"]["value"] < 0.3
+    assert "limits/heat/greedy_value" in lines()[-1]
+
+
+@pytest.mark.slow
 def test_actors_are_replaced_by_ones_with_history_once_the_warm_up_shows_dead_time(island):
     shutil.copy(USER / "dead_time.py", ".")
     overrides = (

@@ -49,7 +49,7 @@ def test_a_limit_that_cannot_be_met_says_how_near_it_came_and_allows_no_early_st
 @pytest.mark.parametrize(
     ("overrides", "stops"),
     [
-        (f"{HEAT} +env.kwargs.way=sparse buffer.n_step=3", {130: "threads", 150: "inline", 45: "inline"}),
+        (f"{HEAT} +env.kwargs.way=sparse buffer.n_step=3", {130: "threads", 150: "processes", 45: "inline"}),
         (f"{HEAT} +limits.fuel.per_episode=7 +env.kwargs.actions=hybrid network.memory=gru", {200: "inline"}),
     ],
 )
