@@ -30,6 +30,7 @@ class Deadline:
         self._limit = config.budget.max_seconds or math.inf
         self._started = self._ticked_at = self._learning_since = stopwatch.seconds()
         self._first_step, self._step, self._next_tick = rounds.source.env_steps, rounds.schedule.step(), 0.0
+        self._has_training_time = self._started < self._limit and self._step < self._plan.length
         self._recent = [0.0, 0.0]
         """Decaying sums of the steps and the seconds of training."""
         self._evaluation: tuple[float, float] | None = None
@@ -53,10 +54,10 @@ class Deadline:
         self._save_seconds = seconds
 
     def is_overdue(self) -> bool:
-        """Whether to give up. A run that is resumed with no time left may still wind down and be scored."""
+        """Whether to give up. A run that is resumed with no time or no steps left may still wind down and be scored."""
         if not self._rounds.updates:
             return self.seconds_left() < self._final_seconds
-        return self._started < self._limit and self.seconds_left() < -_OVERRUN * self._limit - 10 * _EXIT_SECONDS
+        return self._has_training_time and self.seconds_left() < -_OVERRUN * self._limit - 10 * _EXIT_SECONDS
 
     def failure(self, folder: str) -> OutOfTimeError:
         limit = f"trainer.max_time={self._config.trainer.max_time}"

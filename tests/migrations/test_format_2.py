@@ -115,6 +115,14 @@ def test_a_run_of_auto_goes_on_from_its_weights_and_replay_under_the_present_upd
     assert old["reward"][is_kept].tolist() == new["reward"][: len(old)][is_kept].tolist()
 
 
+@pytest.mark.usefixtures("eager_updates")
+def test_an_extension_stretches_the_schedules(rltrain):
+    folder = copy_of("discrete")
+    steps = read_config(folder / "config.yaml")["trainer"]["total_steps"]
+    assert rltrain("resume", folder, f"trainer.total_steps={steps + 80}").status == 0
+    assert Checkpoints(folder).load_latest()["policy"]["progress"] == 1
+
+
 @pytest.mark.parametrize("target", ["rltrain.agents.Auto", "mine.Tweaked"])
 def test_the_centre_of_autos_values_moves_into_its_value_scale(target, monkeypatch):
     with monkeypatch.context() as patch:

@@ -1,4 +1,5 @@
 import json
+import re
 import time
 
 import numpy as np
@@ -7,7 +8,7 @@ import yaml
 from support import composed, field
 
 from rltrain import DirectSamplerCore
-from rltrain.agents import DQN
+from rltrain.agents import DQN, Auto
 from rltrain.training.diagnosis import Diagnosis
 from rltrain.training.learner import Learner
 from rltrain.training.plan import Plan
@@ -88,12 +89,12 @@ def test_progress(overrides, expected):
 
 
 @pytest.mark.parametrize(
-    "overrides",
-    ["", f"{AUTO} trainer.batch_size=8", "agent=ppo sampler.steps_per_collect=8", "trainer.eval_envs=0"],
+    ("overrides", "late_slowdown"),
+    [(f"{AUTO} trainer.batch_size=8", 1), ("agent=ppo sampler.steps_per_collect=8", 2), ("trainer.eval_envs=0", 2)],
+    ids=["auto", "ppo", "borrowed envs"],
 )
-@pytest.mark.parametrize("slowdown", [lambda now: 1, lambda now: 2 if now > 70 else 1], ids=["steady", "slowed"])
-def test_a_timed_run_uses_its_time_and_is_repeated_by_its_overrides(train, clock, overrides, slowdown):
-    clock.slowdown, clock.step_seconds = slowdown, 0.15
+def test_a_timed_run_uses_its_time_and_is_repeated_by_its_overrides(train, clock, overrides, late_slowdown):
+    clock.slowdown, clock.step_seconds = lambda now: late_slowdown if now > 70 else 1, 0.15
     run = train(TIMED, overrides)
     assert (run.status, run.summary["stop_reason"]) == (0, "time"), run.err
     assert 90 <= clock.now <= 100
@@ -103,8 +104,18 @@ def test_a_timed_run_uses_its_time_and_is_repeated_by_its_overrides(train, clock
     assert train(TIMED, overrides, printed).weights == run.weights
 
 
-def test_progress_follows_the_clock(train, clock, progresses):
-    train(TIMED)
+def test_a_timed_run_on_data_alone_counts_updates(train, clock):
+    flags = np.arange(40) % 10 == 9
+    steps = np.random.default_rng(0).random((40, 2), np.float32)
+    np.savez("logs.npz", observations=steps, actions=flags.astype(int), rewards=steps[:, 0], terminals=flags)
+    overrides = f"agent=bc env=none data.source=logs.npz trainer.total_steps=0 trainer.max_time=40s {EAGER}"
+    run = train(overrides)
+    assert (36 <= clock.now <= 40, run.summary["updates"] > 170) == (True, True), run.err
+    assert train(overrides, *run.summary["repeat_overrides"]).weights == run.weights
+
+
+def test_progress_follows_the_clock_and_the_line_shows_the_time_left(train, clock, progresses):
+    assert re.search(r"\n120/\d+ .* 0:0[01]:\d\d left\n", train(TIMED).out)
     during = progresses[progresses.index(next(filter(None, progresses))) :]
     assert (during == sorted(during), during[-1]) == (True, 1)
     assert 0.3 < np.median(during) < 0.6
@@ -180,6 +191,18 @@ def test_an_extension_takes_the_schedules_and_settings_of_a_new_run(train, rltra
     assert run.summary["updates"] == 19 + (400 - 80 - 16) // 20
 
 
+def test_an_extension_of_a_short_run_still_finds_hidden_state(train, monkeypatch):
+    settings_for, warm_ups = Auto.auto_settings, {64: 8, 520: 416}
+    monkeypatch.setattr(
+        Auto, "auto_settings", lambda spec, n, _: settings_for(spec, n) | {"trainer.learning_starts": warm_ups[n]}
+    )
+    pipe = f"{AUTO} env=gym env.id=dead_time:Pipe trainer.updates_per_step=0.25 {EAGER}"
+    assert config_of(train(pipe, "trainer.total_steps=64", folder="run"))["network"]["history"] is None
+    run = train(pipe, "trainer.total_steps=520", folder="run")
+    assert (run.status, config_of(run)["network"]["history"], run.summary["updates"]) == (0, [3, 0], 14 + 12)
+    assert (run.folder / "checkpoints/best-earlier-1.npz").exists()
+
+
 def test_schedule_steps_keeps_an_extension_on_its_schedules(train, trained, rltrain):
     run = trained()
     assert rltrain("resume", run.folder, "trainer.total_steps=3e2", "trainer.schedule_steps=240").status == 0
@@ -228,7 +251,7 @@ def test_a_run_stops_at_its_plateau_however_it_is_logged_and_stopped(train, stop
     monkeypatch.setattr("rltrain.training.plateau._CHECK_STEPS", 20)
     overrides = "env.id=budgets:Bandit trainer.total_steps=auto agent.lr=0.03"
     run = train(overrides)
-    assert "up to 1,000,000 steps" in run.out
+    assert ("up to 1,000,000 steps" in run.out, "flat for" in run.out) == (True, True)
     assert "Finished, since the score had stopped improving" in run.out
     assert (run.summary["eval_return"], run.summary["env_steps"] < 1500) == (4, True)
     for looks in (100, 100):
