@@ -55,8 +55,8 @@ class Plateau:
         if self._best and level and level.step >= 2 * self._best.step and step >= self._earliest(level, self._best):
             plan.wind_down(step, min(round(_WIND_DOWN * step), plan.state.wanted_length), "plateau")
             log.info(
-                "The score has stopped improving: it has been about %s since step %s. Winding down until step %s.",
-                significant(level.mean), f"{self._best.step:,}", f"{plan.length:,}",
+                "The score has stopped improving: it has not risen clearly above %s since step %s. Winding down until step %s.",
+                significant(self._best.mean), f"{self._best.step:,}", f"{plan.length:,}",
             )  # fmt: skip
         elif _WIND_DOWN * step >= plan.state.wanted_length:
             plan.wind_down(step, plan.state.wanted_length, "ceiling")
@@ -86,7 +86,10 @@ class Plateau:
             self._best = Score(*state["best"]) if state["best"] else None
 
     def _earliest(self, level: Score, best: Score) -> float:
-        is_sure = level.episodes >= _SURE_EPISODES and level.error <= _SURE_ERROR * (best.mean - self._lowest)
+        small = _SURE_ERROR * (best.mean - self._lowest)
+        # A policy that has just collapsed needs a high learning rate to recover.
+        has_fallen = standard_errors_apart(best, level) > _STANDARD_ERRORS and best.mean - level.mean > small
+        is_sure = level.episodes >= _SURE_EPISODES and level.error <= small and not has_fallen
         return max(
             (_EARLIEST if is_sure else _PATIENCE) * self._plan.budget.nominal_length, 4 * self._plan.learning_starts
         )
