@@ -37,8 +37,11 @@ class Ranking:
     def _default_threshold(self) -> float:
         """The early stop, or else 90% of the way from the lowest first evaluation to the leader's score."""
         start = min(np.median([run.curve[0, 2] for run in group.runs]) for group in self.groups)
-        end = float(pooled_iqm([self.groups[0].scores]))
-        return float(f"{end - 0.1 * abs(end - start):.3g}") if self._target is None else self._target
+        end = float(min(pooled_iqm([self.groups[0].scores]), self.groups[0].scores.max()))
+        exact, gain = end - 0.1 * abs(end - start), abs(end - start)
+        # Rounding must not carry it past the leader's score, or back to the start.
+        rounded = (float(f"{exact:.{digits}g}") for digits in range(3, 18))
+        return next(x for x in rounded if abs(x - exact) <= 0.05 * gain) if self._target is None else self._target
 
     def _row(self, place: int, group: Group) -> dict[str, Any]:
         scores, leader, summaries = group.scores, self.groups[0].scores, [run.summary for run in group.runs]

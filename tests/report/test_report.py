@@ -47,6 +47,15 @@ def save(config_of):
     return write
 
 
+@pytest.mark.parametrize(("first", "last"), [(-141.61, -141.61), (99.96, 99.96), (1000.0, 1004.0), (1006.0, 1009.0)])
+def test_the_default_threshold_is_not_rounded_past_either_end_of_the_curve(rltrain, save, first, last):
+    save([last])
+    lines = [{"step": step, "eval/return": score} for step, score in ((10, first), (30, last))]
+    Path("runs/0/metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    (group,) = json.loads(rltrain("report", "runs", "--json").out)["groups"]
+    assert (group["reached"], group["steps_to_threshold"]) == (1, 10 if first == last else 30)
+
+
 def test_figures_worked_out_by_hand(rltrain, save):
     save([1, 2, 3, 4, 1000], "buffer.per.alpha=0")
     save([3, 5, 6, 7, 8], "buffer.per.alpha=0.7")
