@@ -18,9 +18,9 @@ from rltrain.backends.c99.source import Source, as_c
 from rltrain.backends.steps import UntraceableError
 from rltrain.backends.tracing import Trace, trace
 from rltrain.policy.c_header import MARK, Footprint, header, signature
-from rltrain.policy.export_checks import CHECKED_STEPS, EPISODE_STEPS, check_actions, check_memories, sample_inputs
+from rltrain.policy.export_checks import CHECKED_STEPS, EPISODE_STEPS, check_episodes, sample_inputs, sample_masks
 from rltrain.policy.flat import FlatPolicy, Status
-from rltrain.policy.greedy_module import unflatten
+from rltrain.policy.greedy_module import as_tree
 from rltrain.policy.loading import Policy
 from rltrain.policy.models import isolated
 from rltrain.specs.columns import from_columns, to_columns
@@ -45,10 +45,10 @@ def export_c(saved: dict[str, Any], path: Path) -> list[str]:
     episodes = _Episodes(policy)
     step = _Step(policy, episodes)
     sizes, source = policy.sizes, step.source
-    stack = source.stack_bytes + 8 * sizes["action"] + 4 * sizes["memory"]
+    stack = source.stack_bytes + 8 * sizes["action"] + 4 * sizes["memory"] + sizes["mask"] * policy.mask_is_optional
     footprint = Footprint(source.constant_bytes, source.constant_bytes + source.code_bytes, stack)
     files = {
-        path: f'/* See {name}.h. */\n#include "{name}.h"\n\n{source.text}\n\n{_entry_point(name, sizes)}\n',
+        path: f'/* See {name}.h. */\n#include "{name}.h"\n\n{source.text}\n\n{_entry_point(name, policy)}\n',
         header_path: header(name, saved, policy, footprint, is_checked=compiler is not None),
     }
     # Windows cannot delete a library that is loaded.
@@ -60,7 +60,7 @@ def export_c(saved: dict[str, Any], path: Path) -> list[str]:
     with replacing(path) as code, replacing(header_path) as declarations:
         code.write(files[path].encode())
         declarations.write(files[header_path].encode())
-    return _report(saved, list(files), sizes, footprint, is_checked=compiler is not None)
+    return _report(saved, list(files), policy, footprint, is_checked=compiler is not None)
 
 
 def _checked_name(path: Path) -> str:
@@ -78,37 +78,32 @@ class _Episodes:
 
     def __init__(self, policy: FlatPolicy) -> None:
         self._policy = policy
-        observations, masks = unflatten(policy.model, sample_inputs(policy.model, CHECKED_STEPS))
+        observations = as_tree(policy.model, sample_inputs(policy.model, CHECKED_STEPS))
         self._observations: Tree = tree_map(lambda part: part[:, -1] if policy.frames > 1 else part, observations)
         self.rows = np.stack(to_columns(policy.spec.observation_space, self._observations), 1, dtype=np.float64)
-        self.masks: Array = np.zeros((CHECKED_STEPS, 0), np.uint8) if masks is None else masks.astype(np.uint8)
+        self.masks = sample_masks(policy.model, np.random.default_rng(0), CHECKED_STEPS).astype(np.uint8)
 
     def check(self, act: _Act, saved: dict[str, Any]) -> None:
-        """The actor goes on from the file's carry, once the two are compared. Otherwise a near tie, or rounding that
-        grows through the policy's own feedback, would make the rest of an episode differ.
-        """
         model, sizes = self._policy.model, self._policy.sizes
         # Eager, since a trace could have frozen the same values that the export has.
-        policy, wanted = Policy(saved, mode="eager"), []
-        actions = np.full((CHECKED_STEPS, sizes["action"]), np.nan)
-        carries, wanted_carries = np.zeros((2, CHECKED_STEPS, model.memory_size), np.float32)
-        for step, (row, mask) in enumerate(zip(self.rows, self.masks, strict=True)):
-            if step % EPISODE_STEPS == 0:
-                actor, memory = policy.start(), np.zeros(sizes["memory"], np.float32)
+        policy = Policy(saved, mode="eager")
+        actors = [policy.start() for _ in range(0, CHECKED_STEPS, EPISODE_STEPS)]
+
+        def in_file(step: int, memory: Array) -> list[Array]:
+            action = np.full(sizes["action"], np.nan)
+            if status := act(self.rows[step].copy(), self.masks[step].copy(), memory, action):
+                raise RltrainError(f"The export returns {status} where the policy acts. No file was written.")
+            return [part[0] for part in leaves(from_columns(model.spec.action_space, action[None]))]
+
+        def in_policy(step: int, memory: Array) -> list[Array]:
+            actor, mask = actors[step // EPISODE_STEPS], self.masks[step] if sizes["mask"] else None
+            actor._memory = memory if memory.size else None
             try:
-                wanted.append(
-                    leaves(actor(tree_map(itemgetter(step), self._observations), mask if mask.size else None))
-                )
+                return leaves(actor(tree_map(itemgetter(step), self._observations), mask))
             except ValueError as error:
                 raise RltrainError(f"The policy fails on an input of the check. No file was written. {error}") from None
-            if status := act(row.copy(), mask.copy(), memory, actions[step]):
-                raise RltrainError(f"The export returns {status} where the policy acts. No file was written.")
-            if (own := actor._memory) is not None:
-                carries[step], wanted_carries[step] = memory[: len(own)], own
-                own[:] = carries[step]
-        parts = leaves(from_columns(model.spec.action_space, actions))
-        check_actions(parts, [np.stack(part) for part in zip(*wanted, strict=True)], model)
-        check_memories(carries, wanted_carries)
+
+        check_episodes(in_file, in_policy, sizes["memory"], model)
 
 
 class _Step:
@@ -142,14 +137,17 @@ class _Step:
                 self._inputs[name].copy_(torch.from_numpy(array))
 
 
-def _entry_point(name: str, sizes: dict[str, int]) -> str:
+def _entry_point(name: str, policy: FlatPolicy) -> str:
     """Results go through arrays of their own, so that a call that fails changes nothing."""
-    macro = name.upper()
+    macro, sizes = name.upper(), policy.sizes
     results = {"action": "double"} | ({"memory": "float"} if sizes["memory"] else {})
     arguments = [*(array for array in _INPUTS if sizes[array]), "&status", *(f"next_{array}" for array in results)]
     lines = ["int status;", *(f"{kind} next_{array}[{sizes[array]}];" for array, kind in results.items())]
-    for array, failure in (("mask", Status.BAD_MASK), ("memory", Status.BAD_MEMORY)):
-        lines.append(f"if (!{array}) return {macro}_{failure.name};" if sizes[array] else f"(void){array};")
+    if_null = {"mask": f"return {macro}_{Status.BAD_MASK.name}", "memory": f"return {macro}_{Status.BAD_MEMORY.name}"}
+    if policy.mask_is_optional:
+        lines += [f"unsigned char all[{sizes['mask']}];", f"for (long i = 0; i < {sizes['mask']}; i++) all[i] = 1;"]
+        if_null["mask"] = "mask = all"
+    lines += [f"if (!{array}) {remedy};" if sizes[array] else f"(void){array};" for array, remedy in if_null.items()]
     lines += [
         f"const bool failed = compute({', '.join(arguments)});",
         f"if (status || failed) return status ? status : {macro}_{Status.NO_ACTION.name};",
@@ -188,9 +186,10 @@ def _built(compiler: str, files: dict[Path, str], folder: Path) -> _Act:
 
 
 def _report(
-    saved: dict[str, Any], paths: list[Path], sizes: dict[str, int], footprint: Footprint, is_checked: bool
+    saved: dict[str, Any], paths: list[Path], policy: FlatPolicy, footprint: Footprint, is_checked: bool
 ) -> list[str]:
     wrote, origin = f"Wrote {paths[0]} and {paths[1]}", f"the policy from {position_of(saved)}"
+    sizes = policy.sizes | ({"mask": 0} if policy.mask_is_optional else {})
     arrays = ", ".join(array if size else "NULL" for array, size in sizes.items())
     lengths = ", ".join(f"{array} {size:,}" for array, size in sizes.items() if size)
     lines = [

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rltrain.policy.export_checks import EPISODE_STEPS
 from rltrain.policy.flat import FlatPolicy, Status
 from rltrain.policy.models import action_change_of
 from rltrain.specs.actions import ActionPart, bounds_of
@@ -21,7 +22,7 @@ MARK = "exported by rltrain"
 _MEANINGS = {
     Status.OK: "The action is written.",
     Status.BAD_OBSERVATION: "A number is not finite, does not fit its type, or is no declared category.",
-    Status.BAD_MASK: "The mask is NULL, or allows no value of some part of the action.",
+    Status.BAD_MASK: "A required mask is NULL, or a mask allows no value of some part of the action.",
     Status.BAD_MEMORY: "The memory is NULL, or holds a number that is not finite.",
     Status.NO_ACTION: "The network gives no finite result for these inputs.",
 }
@@ -75,7 +76,7 @@ def _overview(name: str, saved: dict[str, Any], footprint: Footprint, is_checked
     if "agent" in saved:
         yield f"It acts for the team's agent {saved['agent']!r}, on that agent's observation alone."
     if is_checked:
-        yield "The export built it, and checked it against that policy over whole episodes."
+        yield f"The export built it, and checked it against that policy in episodes of {EPISODE_STEPS} sampled observations."
     else:
         yield "The export found no C compiler, so it has NOT been built and checked against that policy."
     if env["wrappers"]:
@@ -102,10 +103,11 @@ def _arrays(saved: dict[str, Any], policy: FlatPolicy) -> Iterator[str]:
     yield from _elements(spec.observation_space, "observation", spec.observation_names)
     yield ""
     if sizes["mask"]:
-        yield f"mask[{sizes['mask']}]: nonzero allows a value, and 0 forbids it."
+        optional = " It is optional: NULL allows them all." * policy.mask_is_optional
+        yield f"mask[{sizes['mask']}]: nonzero allows a value, and 0 forbids it.{optional}"
         yield from _flags(spec.action_space)
     else:
-        yield "mask: unused, since the policy was trained without one. Pass NULL."
+        yield "mask: unused, since no action is discrete. Pass NULL."
     yield ""
     if sizes["memory"]:
         yield from _wrapped(

@@ -16,7 +16,7 @@ from rich.text import Text
 from torch.export import ExportedProgram
 
 from rltrain.learning.model import Model
-from rltrain.policy.export_checks import CHECKED_STEPS, EPISODE_STEPS, check_actions, sample_inputs
+from rltrain.policy.export_checks import CHECKED_STEPS, check_actions, check_episodes, sample_inputs
 from rltrain.policy.greedy_module import GreedyModule, unflatten
 from rltrain.policy.loading import Policy
 from rltrain.policy.models import restore_model
@@ -64,7 +64,7 @@ def export_policy(saved: dict[str, Any], path: Path, opset: int | None = None) -
     # Eager, since a trace could have frozen the same values that the export has.
     policy = Policy(saved, mode="eager")
     if model.memory_size:
-        check_actions(*_play_episodes(act, policy, model), model)
+        _check_with_memory(act, policy, model)
     else:
         for inputs, actions in outputs:
             check_actions(actions, leaves(policy.act(*unflatten(model, inputs))), model)
@@ -94,18 +94,18 @@ def _refusing(hints: dict[str, str]) -> Iterator[None]:
         raise RltrainError(f"This network cannot be exported: {text.splitlines()[0]}{hint}") from error
 
 
-def _play_episodes(act: _Act, policy: Policy, model: Model) -> tuple[list[Array], list[Array]]:
-    """The file's actions and the policy's, over whole episodes in which each carries its own memory."""
-    *inputs, memories = sample_inputs(model, CHECKED_STEPS)
-    from_file, from_policy = [], []
-    for step in range(len(memories)):
-        if step % EPISODE_STEPS == 0:
-            memory, own = np.zeros_like(memories[:1]), np.zeros_like(memories[0])
-        *parts, memory = act([*(array[step : step + 1] for array in inputs), memory])
-        from_file.append(parts)
-        from_policy.append(leaves(policy._act(*unflatten(model, [array[step] for array in inputs]), False, own)))
-    actions = [np.concatenate(part) for part in zip(*from_file, strict=True)]
-    return actions, [np.stack(part) for part in zip(*from_policy, strict=True)]
+def _check_with_memory(act: _Act, policy: Policy, model: Model) -> None:
+    *inputs, _ = sample_inputs(model, CHECKED_STEPS)
+
+    def in_file(step: int, memory: Array) -> list[Array]:
+        *parts, next_memory = act([*(array[step : step + 1] for array in inputs), memory[None]])
+        memory[:] = next_memory[0]
+        return [part[0] for part in parts]
+
+    def in_policy(step: int, memory: Array) -> list[Array]:
+        return leaves(policy._act(*unflatten(model, [array[step] for array in inputs]), False, memory))
+
+    check_episodes(in_file, in_policy, model.memory_size, model)
 
 
 def _on_nan(act: _Act, example: list[Array]) -> list[str]:

@@ -1,6 +1,7 @@
 """The inputs on which an exported file is compared with its policy, and how closely their actions must agree."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -30,9 +31,15 @@ def sample_inputs(model: Model, size: int) -> list[Array]:
             space.seed(size)
             inputs.append(np.array([space.sample() for _ in range(size)], space.dtype))
     if model.has_masks:
-        dims = [random.random((size, n)) for n in model.spec.actions.layout.discrete_sizes]
-        inputs.append(np.hstack([(draws < 0.5) | (draws == draws.max(axis=1, keepdims=True)) for draws in dims]))
+        inputs.append(sample_masks(model, random, size))
     return [*inputs, np.zeros((size, model.memory_size), np.float32)] if model.memory_size else inputs
+
+
+def sample_masks(model: Model, random: np.random.Generator, size: int) -> Array:
+    """Each allows about half of the values, and at least one in each discrete dimension."""
+    dims = [random.random((size, n)) for n in model.spec.actions.layout.discrete_sizes]
+    legal = [(draws < 0.5) | (draws == draws.max(axis=1, keepdims=True)) for draws in dims]
+    return np.hstack([np.zeros((size, 0), np.bool_), *legal])
 
 
 def _measurements(
@@ -57,6 +64,32 @@ def _measurements(
     return np.asarray((drawn if space.dtype.kind == "f" else drawn.round()).clip(low, high), space.dtype)
 
 
+def check_episodes(
+    in_file: Callable[[int, Array], list[Array]],
+    in_policy: Callable[[int, Array], list[Array]],
+    size: int,
+    model: Model,
+) -> None:
+    """Each function takes a step's number and its memory, which it updates, and returns the action's arrays.
+
+    The file's memory has `size` numbers, and begins with the policy's. The policy goes on from the file's, once the two
+    are compared. Otherwise a near tie, or rounding that grows through feedback, would make the rest of an episode differ.
+    """
+    got, wanted, differing = [], [], 0
+    for step in range(CHECKED_STEPS):
+        if step % EPISODE_STEPS == 0:
+            memory = np.zeros(size, np.float32)
+        own = memory[: model.memory_size].copy()
+        wanted.append(in_policy(step, own))
+        got.append(in_file(step, memory))
+        differing += not np.allclose(memory[: len(own)], own, rtol=1e-3, atol=1e-3)
+    actions, expected = ([np.stack(part) for part in zip(*steps, strict=True)] for steps in (got, wanted))
+    check_actions(actions, expected, model)
+    # A memory holds the last action, so it differs wherever a near tie was tipped.
+    if differing > _TIES_ALLOWED:
+        raise RltrainError("The export's memory differs from the policy's. No file was written.")
+
+
 def check_actions(actions: list[Array], wanted: list[Array], model: Model) -> None:
     for part, got, expected in zip(leaves(model.spec.actions.parts), actions, wanted, strict=True):
         if got.shape != expected.shape:
@@ -71,9 +104,3 @@ def check_actions(actions: list[Array], wanted: list[Array], model: Model) -> No
             raise RltrainError(
                 f"The export acts differently from the policy on a batch of {len(expected)}. No file was written."
             )
-
-
-def check_memories(memories: Array, wanted: Array) -> None:
-    """One row for each step. A memory holds the last action, so it differs wherever a near tie was tipped."""
-    if (~np.isclose(memories, wanted, rtol=1e-3, atol=1e-3).all(axis=1)).sum() > _TIES_ALLOWED:
-        raise RltrainError("The export's memory differs from the policy's. No file was written.")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rltrain.learning.distributions import allow_an_action
-from rltrain.policy.greedy_module import GreedyModule
+from rltrain.policy.greedy_module import GreedyModule, as_tree
 from rltrain.policy.models import restore_model
 from rltrain.specs.columns import column_count
 from rltrain.specs.spaces import Space, integer_bounds, space_tree
@@ -40,9 +40,11 @@ class FlatPolicy:
         self._pieces = 1 if all(map(_fits_float32, self._parts)) else _PIECES_OF_A_DOUBLE
         size = column_count(self.spec.observation_space)
         stored = self._pieces * (self.frames - 1) * size + 1 if self.frames > 1 else 0
+        self.mask_is_optional = bool(self.spec.mask_size) and not model.has_masks
+        """As a loaded policy does, one that was trained without masks obeys any that it is given."""
         self.sizes = {
             "observation": size,
-            "mask": self.spec.mask_size if model.has_masks else 0,
+            "mask": self.spec.mask_size,
             "memory": model.memory_size + stored,
             "action": column_count(self.spec.action_space),
         }
@@ -54,18 +56,18 @@ class FlatPolicy:
         model, lengths = self.model, [math.prod(part.shape) for part in self._parts]
         readings = zip(observation.split(lengths), self._parts, strict=True)
         checks = [(Status.BAD_OBSERVATION, _are_valid(values, part)) for values, part in readings]
-        stack, stored, others = observation[None], list[Tensor](), list[Tensor]()
+        stack, stored, masks, carry = observation[None], list[Tensor](), None, None
         if mask is not None:
-            checks.append((Status.BAD_MASK, allow_an_action(self.spec.actions.layout, mask[None] != 0)))
-            others.append(mask[None])
+            masks = mask[None] != 0
+            checks.append((Status.BAD_MASK, allow_an_action(self.spec.actions.layout, masks)))
         if memory is not None:
             checks.append((Status.BAD_MEMORY, _are_finite(memory)))
-            others += [memory[None, : model.memory_size]] if model.memory_size else []
+            carry = memory[None, : model.memory_size] if model.memory_size else None
             if self.frames > 1:
                 stack, stored = self._stacked(stack, memory[model.memory_size :])
         spaces = leaves(space_tree(model.spec.observation_space))
         parts = [_typed(values, space) for values, space in zip(stack.split(lengths, dim=1), spaces, strict=True)]
-        rows, carry = self._module.act_in_rows((*parts, *others))
+        rows, carry = self._module.act_in_rows(as_tree(model, parts), masks, carry)
         results = {"action": torch.cat([part.flatten().double() for part in self._module.to_env(rows)])}
         if memory is not None:
             results["next_memory"] = torch.cat([part.flatten() for part in leaves((carry, *stored))])

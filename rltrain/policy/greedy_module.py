@@ -3,6 +3,7 @@
 import inspect
 import keyword
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -35,15 +36,17 @@ class GreedyModule(nn.Module):
         self.forward = forward
 
     def _act(self, inputs: tuple[Tensor, ...]) -> Tensor | tuple[Tensor, ...]:
-        rows, carry = self.act_in_rows(inputs)
+        observations, masks = unflatten(self._model, inputs)
+        carry = inputs[-1] if self._model.memory_size else None
+        rows, carry = self.act_in_rows(observations, None if masks is None else masks != 0, carry)
         parts = tuple(leaves((*self.to_env(rows), carry)))
         return parts if len(parts) > 1 else parts[0]
 
-    def act_in_rows(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, Tensor | None]:
+    def act_in_rows(
+        self, observations: Tree, masks: Tensor | None, carry: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
         """The agent's own actions, and the next carry."""
         model = self._model
-        observations, masks = unflatten(model, inputs)
-        masks, carry = None if masks is None else masks != 0, inputs[-1] if model.memory_size else None
         actions, carry = model.act(model.state, observations, masks, None, self._hyper, carry)
         return actions[:, None] if model.spec.actions.layout.is_discrete else actions, carry
 
@@ -81,8 +84,13 @@ def _names(paths: list[TreePath], reserved: list[str], renamed: str) -> list[str
 def unflatten(model: Model, inputs: Any) -> tuple[Any, Any]:
     """The observations and any masks, from a file's flat list of inputs."""
     remaining = iter(inputs)
-    observations = tree_map(lambda _: next(remaining), space_tree(model.spec.observation_space))
-    return observations, next(remaining) if model.has_masks else None
+    return as_tree(model, remaining), next(remaining) if model.has_masks else None
+
+
+def as_tree(model: Model, arrays: Iterable[Any]) -> Tree:
+    """The first of these arrays, in the structure of an observation."""
+    remaining = iter(arrays)
+    return tree_map(lambda _: next(remaining), space_tree(model.spec.observation_space))
 
 
 class _FixedMaxPool(nn.Module):

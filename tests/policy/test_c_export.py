@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn import functional
 from toys import ACTIONS, SPACES
 
-from rltrain.policy import c_export
+from rltrain.policy import c_export, export_checks
 from rltrain.policy.c_export import export_c
 from rltrain.policy.loading import Policy, read_policy
 from rltrain.specs.spaces import EnvSpec
@@ -84,7 +84,8 @@ def assert_same_episodes(built, saved, space, masks=None):
 @pytest.fixture(autouse=True)
 def _short_checks(monkeypatch):
     """These tests make their own comparison, so the export's can be a short one."""
-    monkeypatch.setattr(c_export, "CHECKED_STEPS", 12)
+    for module in (c_export, export_checks):
+        monkeypatch.setattr(module, "CHECKED_STEPS", 12)
     monkeypatch.delenv("CC", raising=False)
 
 
@@ -196,6 +197,15 @@ def test_bad_inputs_are_refused_and_change_nothing():
     assert built.status(good, legal) == codes["BAD_MEMORY"] > 0
     built.memory = np.zeros(0)
     assert built.status(good, legal) == codes["BAD_MEMORY"]
+
+
+@pytest.mark.parametrize(("agent", "actions"), [("dqn", spaces.Discrete(3, start=4)), ("auto", HYBRID)])
+def test_a_policy_that_was_trained_without_masks_obeys_one_and_needs_none(agent, actions):
+    export_c(saved := policy_for(f"agent={agent}", VECTOR, actions), Path("policy.c"))
+    built = Built()
+    masks = [[1, 0, 0], [0, 1, 0], [0, 0, 1]] if agent == "dqn" else [[0] * 6 + [1, 1, 0, 0], [1] + [0] * 8 + [1]]
+    assert_same_episodes(built, saved, VECTOR, [None, *masks])
+    assert built.status(np.zeros(3), [0] * len(masks[0])) == built.numbers["BAD_MASK"]
 
 
 class Own(nn.Module):
