@@ -13,7 +13,7 @@ from rltrain.cli.tables import plain_console, table_of
 from rltrain.config.arguments import checked_output
 from rltrain.config.grids import grid_cells
 from rltrain.report.evidence import evidence_page
-from rltrain.report.sentences import caveats, grid_caption, grid_rows, headline, in_words
+from rltrain.report.sentences import caveats, conditions, grid_caption, grid_rows, headline, in_words
 from rltrain.specs.spaces import EnvSpec
 from rltrain.storage.folder import RunFolder
 from rltrain.storage.traces import Evaluated, write_steps
@@ -68,7 +68,8 @@ def evaluate(arguments: list[str]) -> None:
             about = {"Run": folder.path.resolve().name, "Changes to the run's settings": " ".join(options.overrides)}
             about |= {"Seed of the evaluation": str(evaluations[0].seed)}
             envs = dict.fromkeys(str(own.config.env.id or own.config.env.target) for own in evaluations)
-            write_text(page, evidence_page(", ".join(envs), about, results))
+            notes = list(conditions(policy["env"], bool(options.baseline)))
+            write_text(page, evidence_page(", ".join(envs), about, results, notes))
     for name, path in {"Video": video, "Trace": trace, "Page": page}.items():
         if path and not options.json:
             print(f"{name}: {path}")

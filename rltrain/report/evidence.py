@@ -9,7 +9,8 @@ import numpy as np
 from rltrain.report import charts
 from rltrain.report.evidence_charts import MOST_BUCKETS, MOST_PANELS, PLAYER_COLOURS, by_episode, over_grid, over_time
 from rltrain.report.limits import are_met, describe_limit
-from rltrain.report.sentences import caveats, grid_caption, grid_rows, headline, limits_among
+from rltrain.report.sentences import broken_limits, caveats, grid_caption, grid_rows, headline, limits_among
+from rltrain.report.statistics import paired_leads
 from rltrain.sampler.games.match import describe_rates
 from rltrain.specs.limits import Limit
 from rltrain.specs.spaces import MASK_KEY
@@ -23,6 +24,11 @@ _MOST_SIGNALS, _SIGNALS_IN_VIEW = 128, 8
 """Of each group. Those that are not in view are folded away."""
 _MOST_POINTS = 150_000
 """Of all lines over time, at about 12 bytes each."""
+_WEAKEST_SETTINGS = (
+    "the settings where a limit is broken",
+    "the settings where a limit is unproven",
+    "all the settings",
+)
 
 
 @dataclass
@@ -34,7 +40,7 @@ class _Section:
     rows: list[dict[str, str]] = field(default_factory=list)
 
 
-def evidence_page(env: str, about: Mapping[str, str], results: Sequence[Evaluated]) -> str:
+def evidence_page(env: str, about: Mapping[str, str], results: Sequence[Evaluated], notes: Sequence[str] = ()) -> str:
     """`about` has the facts that identify the evaluation, by name. A grid shows one of its cells in detail."""
     shown = min(results, key=_strength)
     scores, is_grid = shown.scores, bool(shown.cell)
@@ -46,6 +52,7 @@ def evidence_page(env: str, about: Mapping[str, str], results: Sequence[Evaluate
         env=env,
         headline=headline(results),
         caveats=caveats(results),
+        notes=notes,
         baseline=facts["Baseline"],
         grid=_grid_sections(results) if is_grid else [],
         detail=is_grid and (as_typed(shown.cell), _why_shown(shown), headline([shown._replace(cell={})])),
@@ -56,15 +63,15 @@ def evidence_page(env: str, about: Mapping[str, str], results: Sequence[Evaluate
     )
 
 
-def _strength(result: Evaluated) -> tuple[bool, float]:
+def _strength(result: Evaluated) -> tuple[int, float]:
+    """The first number is a place in `_WEAKEST_SETTINGS`."""
     scores = result.scores
-    return are_met(scores.get("limits")), scores["difference"]["mean"] if "difference" in scores else scores[
-        "return_mean"
-    ]
+    lead = scores["difference"]["mean"] if "difference" in scores else scores["return_mean"]
+    return (not broken_limits(scores)) + are_met(scores.get("limits")), lead
 
 
 def _why_shown(result: Evaluated) -> str:
-    among = "all the settings" if _strength(result)[0] else "the settings where a limit is not met"
+    among = _WEAKEST_SETTINGS[_strength(result)[0]]
     measure = "does worst against the baseline" if "baseline" in result.scores else "scores lowest"
     return f"Of {among}, this is the one where the policy {measure}. The rest of the page is about it alone."
 
@@ -102,7 +109,7 @@ def _returns(result: Evaluated, order: Array) -> _Section:
     text = [describe_rates(scores, scores["opponent"])] if "opponent" in scores else []
     plots = [by_episode("The return of each episode", "return", returns, order)]
     if "baseline" in returns:
-        leads = returns["policy"] - returns["baseline"]
+        leads = paired_leads(scores["returns"], scores["baseline"]["returns"])
         plots.append(by_episode("The policy's lead over the baseline", "lead in return", {"lead": leads}, order, 0))
         ahead, behind = int((leads > 0).sum()), int((leads < 0).sum())
         text.append(f"The policy is ahead in {ahead:,} of {len(leads):,} episodes, and behind in {behind:,}.")

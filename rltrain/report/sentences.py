@@ -1,7 +1,7 @@
 """Says an evaluation's figures in words, for the terminal and for the page."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rltrain.report.limits import describe_limits
@@ -62,7 +62,7 @@ def headline(results: Sequence[Evaluated]) -> str:
     if not results[0].cell:
         start = _against(scores, baseline) if baseline else f"The policy {_on_its_own(scores)}"
         if unmet := _unmet(scores):
-            broken = [key for key in unmet if _is_broken(scores["limits"][key])]
+            broken = broken_limits(scores)
             groups = {"does not keep": broken, "is not shown to keep": [key for key in unmet if key not in broken]}
             failures = [
                 f"{verb} its limit{'s' * (len(keys) > 1)} on {', '.join(keys)}" for verb, keys in groups.items() if keys
@@ -78,6 +78,8 @@ def headline(results: Sequence[Evaluated]) -> str:
         means = [result.scores["return_mean"] for result in results]
         start = f"the policy's mean return ranges from {significant(min(means))} to {significant(max(means))}"
     kept = f", and it is shown to keep {its_limits} in {sum(not _unmet(result.scores) for result in results)}"
+    if broken_in := sum(bool(broken_limits(result.scores)) for result in results):
+        kept += f" and breaks {'one' if len(limits) > 1 else 'it'} in {broken_in}"
     return f"Over {count} setting{'s' * (count > 1)}, {start}{kept if limits else ''}."
 
 
@@ -87,7 +89,33 @@ def caveats(results: Sequence[Evaluated]) -> list[str]:
     return [
         f"{text}." if count == total else f"{text} (in {count} of the {total} settings)."
         for text, count in counts.items()
-    ]
+    ] + [f"{key} changes no return, so check that the env uses it." for key in _idle_keys(results)]
+
+
+def _idle_keys(results: Sequence[Evaluated]) -> Iterator[str]:
+    """An env that ignores a misspelt argument would make any policy look robust to it."""
+    for key in (key for key in results[0].cell if key.startswith(("env.kwargs.", "env.eval_kwargs."))):
+        others = [str(result.cell | {key: ""}) for result in results]
+        returns = [
+            str([(own["returns"], own.get("limits")) for own in result.players().values()]) for result in results
+        ]
+        if len(set(zip(others, returns, strict=True))) == len(set(others)) < len(results):
+            yield key
+
+
+def conditions(env: Mapping[str, Any], has_baseline: bool) -> Iterator[str]:
+    """What a page's reader must know of the env, as a saved policy describes it."""
+    if most := env.get("max_action_change"):
+        amounts = ", ".join(
+            "any amount" if x is None else f"{x:g}" for x in (most if isinstance(most, list) else [most])
+        )
+        subject = "The continuous actions, in turn," if isinstance(most, list) else "A continuous action"
+        shared = " The baseline is held to the same limit." * has_baseline
+        yield f"{subject} may move by at most {amounts} in a step.{shared}"
+    if wrappers := env["wrappers"]:
+        yield f"Observations and actions are shown on the controller's side of {', '.join(wrappers)}, which may change their units."
+    else:
+        yield "Observations and actions are in the plant's own units."
 
 
 def _caveats(scores: dict[str, Any]) -> Iterator[str]:
@@ -122,7 +150,7 @@ def grid_rows(results: Sequence[Evaluated]) -> list[dict[str, str]]:
         row |= dict.fromkeys((f"limit on {key}" for key in limited), "-")
         for key, verdict in scores.get("limits", {}).items():
             value = "-" if verdict["value"] is None else significant(verdict["value"])
-            state = "met" if verdict["met"] else "not met" if _is_broken(verdict) else "not shown"
+            state = "met" if verdict["met"] else "broken" if key in broken_limits(scores) else "unproven"
             row[f"limit on {key}"] = f"{value} ({state})"
         rows.append(row)
     cuts = [sum(own["episodes_cut"] for own in result.players().values()) for result in results]
@@ -132,6 +160,8 @@ def grid_rows(results: Sequence[Evaluated]) -> list[dict[str, str]]:
 def grid_caption(results: Sequence[Evaluated]) -> str:
     counts = " or ".join(f"{count:,}" for count in sorted({result.scores["episodes"] for result in results}))
     caption = f"Each row gives the mean return over {counts} episodes, and that of the worst one."
+    if any(len(_unmet(result.scores)) > len(broken_limits(result.scores)) for result in results):
+        caption += " A limit is unproven if it is not broken, but these episodes do not show with 95% confidence that it holds."
     return caption + " The difference is the policy's mean less the baseline's." * ("baseline" in results[0].scores)
 
 
@@ -176,8 +206,10 @@ def _unmet(scores: dict[str, Any]) -> list[str]:
     return [key for key, verdict in scores.get("limits", {}).items() if not verdict["met"]]
 
 
-def _is_broken(verdict: dict[str, Any]) -> bool:
-    return verdict["value"] is not None and verdict["value"] > verdict["bound"]
+def broken_limits(scores: dict[str, Any]) -> list[str]:
+    """The keys whose measured value exceeds its limit. Any other limit that is not met is only unproven."""
+    verdicts = scores.get("limits", {}).items()
+    return [key for key, verdict in verdicts if verdict["value"] is not None and verdict["value"] > verdict["bound"]]
 
 
 def _return_lines(scores: dict[str, Any]) -> Iterator[str]:

@@ -9,6 +9,7 @@ import numpy as np
 from rltrain.utils.trees import Array
 
 _RESAMPLES = 2000
+_FLOAT32_ROUNDING = 1e-6
 
 
 def pooled_iqm(scores: Sequence[Array]) -> Array:
@@ -27,6 +28,11 @@ def bootstrap(name: str, statistic: Callable[..., Array], *samples: Sequence[Arr
     resampled = [[random.choice(np.sort(own), (_RESAMPLES, len(own))) for own in sample] for sample in samples]
     low, high = np.percentile(statistic(*resampled), [2.5, 97.5], axis=0).tolist()
     return {name: statistic(*samples).tolist(), "ci_low": low, "ci_high": high}
+
+
+def paired_leads(ours: Sequence[float], theirs: Sequence[float]) -> Array:
+    """Each episode's difference in return. A policy's last bits depend on its batch size, and give it no lead on itself."""
+    return np.where(np.isclose(ours, theirs, rtol=_FLOAT32_ROUNDING, atol=0), 0, np.subtract(ours, theirs))
 
 
 def mean_interval(values: Array) -> tuple[float, float]:

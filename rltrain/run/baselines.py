@@ -20,13 +20,13 @@ from rltrain.policy.loading import Policy, read_policy
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.random_play import random_actions, random_draws
 from rltrain.specs.action_limit import ActionLimit
-from rltrain.specs.actions import ActionPart
+from rltrain.specs.actions import ActionMap, ActionPart
 from rltrain.specs.spaces import MASK_KEY, EnvSpec, space_tree
 from rltrain.storage.folder import RunFolder
 from rltrain.utils.errors import CheckpointError, SettingError, describe
 from rltrain.utils.imports import locate, signature
 from rltrain.utils.seeding import derive_seed
-from rltrain.utils.trees import Array, Tree, descend, leaves, tree_map, walk
+from rltrain.utils.trees import Array, Tree, leaves, tree_map, walk
 
 log = logging.getLogger(__name__)
 
@@ -184,12 +184,13 @@ class _Baseline:
         """`start` gives the rule for the episode that an env has just been reset to."""
         self._name, self._start, self._is_stacked = name, start, env.frame_stack > 1
         # These narrow the policy's actions, and not the env's, which a baseline is free to use.
-        is_narrowed = env.action_bounds or any(wrapper.name == "AsInData" for wrapper in env.wrappers)
-        self._checks_bounds, self._step = not is_narrowed, _Stepper(name, env)
+        self._is_narrowed = bool(env.action_bounds) or any(wrapper.name == "AsInData" for wrapper in env.wrappers)
+        self._saturates, self._has_warned, self._step = bool(env.max_action_change), False, _Stepper(name, env)
 
     def __call__(self, core: DirectSamplerCore) -> Tree:
         if core.episodes.unbegun():
             self._rule = self._explaining(self._start, core)
+            self._own_parts = _parts_of_users_env(core) if self._is_narrowed else core.spec.actions.parts
             if team := TeamEnv.among(core.engine.ask(0, "layers")):
                 self._rule = team.joint_rule(self._rule)
         out, actions = core.out, core.spec.actions
@@ -215,7 +216,8 @@ class _Baseline:
         # A batched engine may hand its actions to native code, which would misread another dtype.
         keeps_dtype = core.spec.is_team or isinstance(core.engine.ask(0, "layers")[-1], gym.Env)
         batch = tree_map(lambda part, value: _as_given(part, value, keeps_dtype), actions.parts, action)
-        self._warn_if_outside(actions.parts, batch)
+        if self._own_parts is not None:
+            batch = tree_map(self._checked, self._own_parts, batch)
         return self._step(core, rows, batch)
 
     def _explaining(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -226,16 +228,30 @@ class _Baseline:
         except Exception as error:
             raise SettingError(_KEY, f"{self._name} failed with {describe(error)}") from error
 
-    def _warn_if_outside(self, parts: Tree, batch: Tree) -> None:
-        for path, part in walk(parts) if self._checks_bounds else ():
-            values = descend(batch, path)[0].astype(part.space.dtype)
-            if ((values < part.low) | (values > part.high)).any():
-                self._checks_bounds = False
-                log.warning(
-                    "%s gave %s, which is outside the action space %s. The env gets it as it is, though the policy "
-                    "cannot act so.", self._name, values, part.space,
-                )  # fmt: skip
-                return
+    def _checked(self, part: ActionPart, values: Array) -> Array:
+        """Under `env.max_action_change`, a command beyond the actuator's range is clipped to it.
+
+        Otherwise the command would have to ramp back from out there, while the actuator stayed at its stop.
+        """
+        low, high, typed = (
+            part.low.reshape(values.shape),
+            part.high.reshape(values.shape),
+            values.astype(part.low.dtype),
+        )
+        if not self._has_warned and ((typed < low) | (typed > high)).any():
+            self._has_warned = True
+            outcome = (
+                "It is clipped." if self._saturates else "The env gets it as it is, though the policy cannot act so."
+            )
+            log.warning(
+                "%s gave %s, which is outside the action space %s. %s", self._name, typed[0], part.space, outcome
+            )
+        return values.clip(low, high).astype(values.dtype) if self._saturates else values
+
+
+def _parts_of_users_env(core: DirectSamplerCore) -> Tree:
+    """Those of its own action space, or `None` for a batched env."""
+    return ActionMap(env.action_space).parts if isinstance(env := _users_env(core), gym.Env) else None
 
 
 def _as_given(part: ActionPart, value: Any, keeps_dtype: bool) -> Array:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.report.statistics import mean_interval
+from rltrain.report.statistics import mean_interval, paired_leads
 from rltrain.run.envs import EvaluationPlan
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.sampler.episodes import Episode, EpisodeTracker
@@ -12,8 +12,6 @@ from rltrain.training.evaluation import Controller, episode_quotas, own_randomne
 from rltrain.training.played import Checksums, Played, reported
 from rltrain.training.step_limit import StepLimit
 from rltrain.utils.seeding import derive_seed, episode_seed
-
-_FLOAT32_ROUNDING = 1e-6
 
 
 def play_in_turn(envs: EvaluationPlan, controller: Controller, episodes: int, limit: StepLimit) -> Played:
@@ -54,11 +52,8 @@ def difference(policy: Played, baseline: Played, is_sampled: bool) -> dict[str, 
 
     `is_sampled` says that one of the two chooses its actions at random.
     """
-    ours, theirs = (np.array([episode.score for episode in played.episodes]) for played in (policy, baseline))
-    differences = ours - theirs
+    differences = paired_leads(policy.figures["returns"], baseline.figures["returns"])
     figures: dict[str, Any] = {"mean": float(differences.mean()), "ci_low": None, "ci_high": None}
-    # A policy's last bits depend on its batch size, and must not make it better than itself.
-    differences[np.isclose(ours, theirs, rtol=_FLOAT32_ROUNDING, atol=0)] = 0
     groups = _independent_groups(policy, baseline, is_sampled)
     samples = np.bincount(groups, differences) / np.bincount(groups)
     if len(samples) < len(differences):

@@ -1,6 +1,8 @@
 """`env.max_action_change`. The plants in `valves` fail a run in which an action moves too fast."""
 
+import csv
 import json
+from pathlib import Path
 
 import minari
 import numpy as np
@@ -60,6 +62,7 @@ def test_the_agents_range_is_the_window_and_a_first_action_is_free(squashes):
         "agent=auto network.memory=gru trainer.eval_envs=0",
         "agent=auto env.id=valves:GoalValves buffer.hindsight=0.5",
         "agent=auto +limits.wear.per_step=0.05 trainer.verdict_steps=40",
+        "agent=sac",
         "agent=td3 network.history=[2,1] trainer.eval_stochastic=true",
         "agent=ppo +env.kwargs.has_switch=true trainer.compile=false",
         "agent=ppo network.memory=gru",
@@ -144,6 +147,23 @@ def test_baselines_are_clipped_and_their_records_can_be_learned_from(trained, tr
     np.testing.assert_allclose(changes.max(axis=0), MOST, rtol=1e-3)
     mixed = train(AUTO, "data.source=data1 data.updates=4")
     assert mixed.status == 0 and "break" not in mixed.err, mixed.err
+
+
+@pytest.mark.parametrize("bounds", ["", "env.action_bounds=[-10,1002]"])
+def test_a_baseline_that_overshoots_its_range_leaves_the_stop_at_once(trained, rltrain, _in_this_process, bounds):
+    folder = trained(AUTO, bounds).folder
+    result = rltrain("eval", folder, "--baseline", "valves:Overshoot", "--trace", "steps.csv", "--html", "page.html")
+    assert "It is clipped." in result.err
+    rows = [row for row in csv.DictReader(Path("steps.csv").read_text().splitlines()) if row["player"] == "baseline"]
+    assert [float(row["action_1"]) for row in rows[:3]] == [-70, -63, -56]
+    assert "at most 0.1, 7 in a step. The baseline is held to the same limit." in Path("page.html").read_text("utf-8")
+
+
+def test_a_policy_has_no_lead_on_itself(trained, rltrain, _in_this_process):
+    folder = trained(AUTO).folder
+    options = ("trainer.eval_envs=6", "--episodes", 6, "--baseline", folder, "--html", "page.html", "--json")
+    assert json.loads(rltrain("eval", folder, *options).out)["difference"] == {"mean": 0, "ci_low": 0, "ci_high": 0}
+    assert "ahead in 0 of 6 episodes, and behind in 0." in Path("page.html").read_text("utf-8")
 
 
 def test_cloning_logs_gives_their_ramp_and_rare_jumps_begin_episodes(train):

@@ -15,7 +15,7 @@ import signals
 from rltrain.report.charts import TOP
 from rltrain.report.evidence import evidence_page
 from rltrain.report.evidence_charts import PLAYER_COLOURS, extremes
-from rltrain.report.sentences import headline
+from rltrain.report.sentences import caveats, headline
 from rltrain.storage.traces import Evaluated, Steps, Trace
 
 BRIEF = "trainer.compile=eager trainer.total_steps=8 trainer.eval_episodes=7 trainer.eval_envs=3"
@@ -84,6 +84,13 @@ def test_the_headline_says_what_the_figures_show(results, start, end):
     assert (sentence[: len(start)], sentence[-len(end) :]) == (start, end)
 
 
+def test_a_key_that_changes_no_return_is_named():
+    cells = [{"env.kwargs.mass": mass, "env.kwargs.dellay": delay} for mass in "12" for delay in "03"]
+    results = [Evaluated(cell, figures([float(cell["env.kwargs.mass"])]), {}) for cell in cells]
+    assert caveats(results) == ["env.kwargs.dellay changes no return, so check that the env uses it."]
+    assert caveats(results[::2]) == []
+
+
 def test_thinning_keeps_every_spike_and_every_lone_value():
     values, places = np.random.default_rng(0).normal(size=105_121), [1, 600, 601, 70_000, 105_119]
     values[places] = [9, 9, -9, -9, 9]
@@ -125,7 +132,7 @@ def test_the_page_shows_each_limit_and_details_a_cell_that_breaks_one(trained, r
     assert [line.count("(met)") for line in result.out.splitlines()[2:5]] == [2, 1, 1]
     page = html.unescape(Path("page.html").read_text("utf-8"))
     for words in (
-        "it is shown to keep its limits in 2.",
+        "it is shown to keep its limits in 2 and breaks one in 1.",
         "In detail: limits.alarm.per_episode=0.5<",
         "it does not keep its limit on alarm.",
         "Policy: The limit of 0.5 per episode on alarm is not met.",
@@ -136,6 +143,13 @@ def test_the_page_shows_each_limit_and_details_a_cell_that_breaks_one(trained, r
     # The alarm is given on one step of each episode, so each player has seven dots at 1, the top of the scale.
     chart = re.search(r'<svg[^>]*"alarm in each episode.*?</svg>', page, re.DOTALL)[0]
     assert re.findall(r",([\d.]+)h0", chart)[-14:] == [str(TOP)] * 14
+
+
+def test_a_cell_that_breaks_a_limit_is_detailed_before_one_that_leaves_it_unproven(trained, rltrain, _in_this_process):
+    run = trained(f"env.id=signals:Room agent=sac {BRIEF}").folder
+    result = rltrain("eval", run, "+limits.alarm.per_episode=1.01,0.5", "--html", "page.html")
+    assert re.findall(r"\((\w+)\)", result.out) == ["unproven", "broken"]
+    assert "In detail: limits.alarm.per_episode=0.5<" in Path("page.html").read_text("utf-8")
 
 
 @pytest.mark.skipif(not BROWSER, reason="needs Chromium")

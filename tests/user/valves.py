@@ -59,3 +59,13 @@ class SlowPipe(Pipe):
 
 def bang_bang(observation):
     return np.float64([1000.3, -70] if observation[0] < 0 else [1003.1, 30])
+
+
+class Overshoot:
+    """As a PI controller with no clipping does, it first asks for far more than the second valve can give."""
+
+    opening = -500
+
+    def __call__(self, observation):
+        action, self.opening = [1001, self.opening], 0
+        return action
