@@ -156,7 +156,7 @@ def test_a_baseline_that_overshoots_its_range_leaves_the_stop_at_once(trained, r
     assert "It is clipped." in result.err
     rows = [row for row in csv.DictReader(Path("steps.csv").read_text().splitlines()) if row["player"] == "baseline"]
     assert [float(row["action_1"]) for row in rows[:3]] == [-70, -63, -56]
-    assert "at most 0.1, 7 in a step. The baseline is held to the same limit." in Path("page.html").read_text("utf-8")
+    assert "for each in turn, 0.1, 7. The baseline is held to the same." in Path("page.html").read_text("utf-8")
 
 
 def test_a_policy_has_no_lead_on_itself(trained, rltrain, _in_this_process):
