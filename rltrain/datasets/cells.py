@@ -5,7 +5,7 @@ A number format is SQL around the placeholder `{0}`, and gives NULL for a cell t
 
 import contextlib
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 POINT = "try_cast({0} AS DOUBLE)"
@@ -21,7 +21,8 @@ def _with_thousands(plain: str, mark: str) -> str:
 
 
 _TRUTH = "CASE WHEN lower(trim({0})) IN ('true', 'yes', 'on') THEN 1 WHEN lower(trim({0})) IN ('false', 'no', 'off') THEN 0 END"
-NUMBER_FORMATS = (POINT, COMMA, _with_thousands(POINT, ","), _with_thousands(COMMA, "."), _TRUTH)
+GROUPED_POINT, GROUPED_COMMA = _with_thousands(POINT, ","), _with_thousands(COMMA, ".")
+NUMBER_FORMATS = (POINT, COMMA, GROUPED_POINT, GROUPED_COMMA, _TRUTH)
 
 HOLDS_A_VALUE = r"regexp_matches({0}, '^[^\pL#]*\pN')"
 """Text such as `Bad` or `#DIV/0!` stands for no reading. But to drop `(3.5)` or `12 kg` would be to misread the file."""
@@ -33,26 +34,21 @@ DAY = f"CASE WHEN contains({{0}}, ':') THEN left({{0}}, {_CLOCK_AT} - 1) ELSE {{
 SECONDS_OF_DAY = f"""CASE WHEN NOT contains({{0}}, ':') THEN 0
     WHEN {_CLOCK} LIKE '__:__:__' THEN epoch(try_cast({_CLOCK} AS TIME))
     WHEN upper(right(trim({{0}}), 2)) IN ('AM', 'PM') THEN epoch(try_strptime(
-        replace({_CLOCK}, chr(8239), ' '), ['%I:%M:%S %p', '%I:%M %p', '%I:%M:%S.%n %p']) - TIMESTAMP '1900-01-01')
+        translate({_CLOCK}, ' \u202f', ''), ['%I:%M:%S%p', '%I:%M%p', '%I:%M:%S.%n%p']) - TIMESTAMP '1900-01-01')
     ELSE try(epoch(CAST('1970-01-01 ' ||
         replace(replace(replace(trim({_CLOCK}), ',', '.'), ' +', '+'), ' -', '-') AS TIMESTAMPTZ))) END"""
 
-_DATES = ("%Y %m %d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y", "%d %b %Y", "%d %b %y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
+_DATES: tuple[str, ...] = ("%Y %m %d", "%Y.%m.%d", "%Y%m%d", "%d.%m.%Y", "%d.%m.%y")
+_DATES += ("%d %b %Y", "%d %b %y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%a %d %b %Y", "%A %d %B %Y", "%A %B %d %Y")
 DATE_ORDERS = {"day first": (*_DATES, "%d %m %Y", "%d %m %y"), "month first": (*_DATES, "%m %d %Y", "%m %d %y")}
+SHORT_YEAR_FIRST = ("%y %m %d", "%y.%m.%d")
 
 
-def usual_format(cells: Iterable[str]) -> str:
-    """`POINT` or `COMMA`, by the decimal mark of the cells in which it cannot be separating thousands."""
-    matches = (re.fullmatch(r"\s*[+-]?(?![1-9]\d?\d?[.,]\d{3}\s*$)\d+([.,])\d+\s*", cell) for cell in cells)
-    marks = [match[1] for match in matches if match]
-    return COMMA if marks.count(",") > marks.count(".") else POINT
-
-
-def seconds_of_date(text: str, order: str) -> float | None:
+def seconds_of_date(text: str, patterns: Sequence[str]) -> float | None:
     """Since 1970, or `None` if no format fits. A time of day with no date is on day 0."""
     if not (words := re.sub(r"[-/,\s]+", " ", text.removesuffix("T")).strip()):
         return 0.0
-    for pattern in DATE_ORDERS[order]:
+    for pattern in patterns:
         with contextlib.suppress(ValueError):
             return datetime.strptime(words, pattern).replace(tzinfo=UTC).timestamp()
     return None

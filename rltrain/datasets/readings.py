@@ -109,10 +109,12 @@ class Readings:
     def _agreed(self, times: list[Times]) -> Array:
         """A file whose dates fit both orders takes the order that the other files have."""
         shown = {order for own in times if len(own.readings) == 1 for order in own.readings} - {"number"}
-        has_clock = {"number" not in own.readings for own, size in zip(times, self.sizes, strict=True) if size}
+        has_clock = {
+            key != "number" for own in times for key, found in own.readings.items() if np.isfinite(found).any()
+        }
         if len(has_clock) > 1:
             raise SettingError("data.time", "some files have dates in it, and others plain numbers. Export them alike.")
-        self.has_clock, parts = has_clock.pop(), []
+        self.has_clock, parts = any(has_clock), []
         for file, own in zip(self.files, times, strict=True):
             if len(own.readings) > 1 and own.example and len(shown) != 1:
                 raise file.fault(

@@ -24,6 +24,7 @@ from rltrain.utils.trees import Array
 
 _SEPARATORS = ",;\t|"
 _TITLE_ROWS, _HEAD_ROWS, _HEAD_BYTES, _STAGED_CELLS = 100, 200, 1 << 20, 2_000_000
+_SAMPLED_ROWS, _SAMPLED_CELLS = 100_000, 2000
 _MISFIT = -1.2345678e308
 """Stands for a cell that holds a value in another format than the one tried."""
 _HASH = "CASE WHEN {0} NOT NULL THEN hash({0}) >> 11 END"
@@ -62,8 +63,9 @@ class TableFile:
     def __init__(self, engine: Engine, path: Path, wanted: Sequence[str], missing_texts: Sequence[str]) -> None:
         """Reads only the file's beginning. The header is the row that has most of the `wanted` names."""
         self.path, self._engine = path, engine
-        self._missing_texts = f"[{', '.join(map(_literal, missing_texts))}]::VARCHAR[]"
-        self._number_format = cells.POINT
+        self._missing_texts, self._separator = ", ".join(map(_literal, missing_texts)), ""
+        self.decimal_marks: set[str] = set()
+        """Those of the columns that have been scanned."""
         if path.suffix.lower() == ".parquet":
             self._open_parquet()
         else:
@@ -98,11 +100,16 @@ class TableFile:
     @contextlib.contextmanager
     def scan(self, numbers: Sequence[int], labels: Sequence[int] = (), time: int | None = None) -> Iterator["Scan"]:
         """Passes over the file once for these columns, and a second time if any is not in the file's usual format."""
-        selected = {f"n{at}": self._number(at, self._number_format) for at in numbers}
+        self.decimal_marks |= self._decimal_marks([*numbers, *([] if time is None else [time])])
+        usual = cells.COMMA if self.decimal_marks == {","} else cells.POINT
+        # Semicolons come with a locale in which 1.239 is a whole number.
+        is_in_doubt = len(self.decimal_marks) > 1 or (self._separator == ";" and not self.decimal_marks)
+        selected = {f"n{at}": self._number(at, usual) for at in numbers}
         selected |= {f"l{at}": f"nullif(trim(c{at}::VARCHAR), '')" for at in labels}
+        selected |= {} if time is None else self._time_parts(time, usual)
         with contextlib.ExitStack() as cleanup:
-            first = cleanup.enter_context(self._staged(selected | ({} if time is None else self._time_parts(time))))
-            unusual = self._unusual(first, numbers)
+            first, texts = cleanup.enter_context(self._staged(selected)), self._text_columns(numbers)
+            unusual = texts if is_in_doubt else self._unusual(first, texts)
             formats = list(enumerate(cells.NUMBER_FORMATS))
             tried = {f"n{at}_{number}": self._number(at, text) for at in unusual for number, text in formats}
             second = cleanup.enter_context(self._staged(tried)) if tried else ""
@@ -143,7 +150,11 @@ class TableFile:
         self.estimated_rows: int = self.fetch(f"SELECT count(*) FROM {source}")[0][0]
 
     def _open_csv(self, wanted: Sequence[str]) -> None:
-        """DuckDB's own guess of the separator fails on decimal commas, and on a title or a footer, so each is tried."""
+        """DuckDB splits the first rows by each separator, since no option makes its own guess right for common exports.
+
+        By default, a footer defeats it. With `null_padding`, it takes a title for the header, and splits `1,5;2,5` at the
+        commas, which give more cells.
+        """
         with self.path.open("rb") as file:
             lines = (beginning := file.read(_HEAD_BYTES)).splitlines()
         if not beginning.strip(b"\xef\xbb\xbf \r\n"):
@@ -161,18 +172,36 @@ class TableFile:
             if width > 1 or separator == ",":
                 head = self.fetch(f"FROM {self._csv(separator, width)} LIMIT {_HEAD_ROWS}") or [()]
                 found.append((max(head[:_TITLE_ROWS], key=likeness), head, separator))
-        header, head, separator = max(found, key=lambda candidate: likeness(candidate[0]))
+        header, head, self._separator = max(found, key=lambda candidate: likeness(candidate[0]))
         self.names = [cell.strip() for cell in header if cell is not None] or [""]
         width, skipped = len(self.names), head.index(header) + 1
-        self._types, body = ["VARCHAR"] * width, head[skipped:]
-        self._number_format = cells.usual_format(cell for row in body for cell in row if cell)
-        # A line with too few cells may be cut off within a number, and one with too many has them in the wrong columns.
-        is_whole = f"c{width - 1} NOT NULL" if 2 * sum(None not in row[:width] for row in body) > len(body) else "true"
-        is_filled = [f"WHEN trim(c{at}) != '' THEN" for at in range(width + 1)]
+        self._types, body = ["VARCHAR"] * width, [row for row in head[skipped:] if any(row[1:])]
+        # A row that is shorter than nine tenths of the others may be cut off within a number.
+        lengths = sorted(min(width, len(row) - row.count(None)) for row in body) or [1]
+        is_whole = f"c{lengths[len(lengths) // 10] - 1} NOT NULL"
+        cases = [
+            f"WHEN {test} THEN error('{problem}. The row begins: ' || left(concat_ws(' | ', c0, c1), 60))"
+            for problem, test in self._broken_rows().items()
+        ]
+        cases += [f"WHEN trim(c{at}) != '' THEN true" for at in range(width)]
         self._rows = f"""SELECT {", ".join(f"CASE WHEN {is_whole} THEN c{at} END AS c{at}" for at in range(width))}
-            FROM (FROM (FROM {self._csv(separator, width + 1)} OFFSET {skipped}) WHERE CASE {is_filled[-1]}
-            error('a row has more cells than the header. Mend or delete the one that begins: ' || concat_ws(' | ', c0, c1))
-            {" true ".join(is_filled[:-1])} true END)"""
+            FROM (FROM {self._csv(self._separator, width + 1)} OFFSET {skipped}) WHERE CASE {" ".join(cases)} END"""
+
+    def _broken_rows(self) -> dict[str, str]:
+        """For each fault that would put cells in the wrong columns or hide rows, the SQL that finds it in a row."""
+        width, two_numbers = len(self.names), rf"[\r\n]([^\r\n]*\d[{self._separator}]){{2}}"
+        holds_rows = (f"(strlen(c{at}) > {width} AND regexp_matches(c{at}, '{two_numbers}'))" for at in range(width))
+        # The first cell of a second header may begin with a byte-order mark.
+        named = {f"trim(c{at})": _literal(name) for at, name in enumerate(self.names) if at and name}
+        is_header = [f"{cell} IN ({', '.join(map(_literal, filter(None, self.names)))})" for cell in list(named)[:2]]
+        differs = " OR ".join(f"{cell} != {name}" for cell, name in named.items()) or "false"
+        return {
+            "a row has more cells than the header. Mend or delete it": f"trim(c{width}) != ''",
+            "a cell opens a quote, and takes in the rows below. Delete the quote": " OR ".join(holds_rows),
+            "a second header orders the columns differently. Split the file there, and use a glob": (
+                f"CASE WHEN {' AND '.join(is_header) or 'false'} THEN {differs} END"
+            ),
+        }
 
     def _csv(self, separator: str, width: int) -> str:
         """All is read as text, since DuckDB would guess the order of a date. A cell is NULL only past its line's end."""
@@ -181,30 +210,47 @@ class TableFile:
             header = false, quote = '"', escape = '"', nullstr = chr(1), null_padding = true, strict_mode = false,
             parallel = false, hive_partitioning = false)"""
 
-    def _number(self, position: int, number_format: str) -> str:
-        if _NUMBER_TYPES.fullmatch(self._types[position]):
-            return f"c{position}::DOUBLE"
+    def _text(self, position: int) -> str:
         text = f"c{position}::VARCHAR"
-        is_misfit = f"{cells.HOLDS_A_VALUE.format(text)} AND NOT list_contains({self._missing_texts}, trim({text}))"
-        return f"coalesce(({number_format.format(text)})::DOUBLE, CASE WHEN {is_misfit} THEN {_MISFIT} END)"
+        return f"CASE WHEN trim({text}) NOT IN ({self._missing_texts}) THEN {text} END" if self._missing_texts else text
 
-    def _time_parts(self, position: int) -> dict[str, str]:
-        text = f"c{position}::VARCHAR"
+    def _text_columns(self, positions: Sequence[int]) -> list[int]:
+        return [at for at in positions if not _NUMBER_TYPES.fullmatch(self._types[at])]
+
+    def _decimal_marks(self, positions: Sequence[int]) -> set[str]:
+        """Only a number that fits one mark and not the other shows which it is. Other columns may hold anything."""
+        if not (texts := ", ".join(map(self._text, self._text_columns(positions)))):
+            return set()
+        point, comma = (f"{sql.format('cell')} NOT NULL" for sql in (cells.GROUPED_POINT, cells.GROUPED_COMMA))
+        found = self.fetch(
+            f"""SELECT DISTINCT if({point}, '.', ',') FROM (
+                FROM (SELECT unnest([{texts}]) AS cell FROM ({self._rows} LIMIT {_SAMPLED_ROWS}))
+                WHERE regexp_matches(cell, '^[^:]*[.,][^:]*$') LIMIT {_SAMPLED_CELLS}) WHERE ({point}) != ({comma})"""
+        )
+        return {mark for (mark,) in found}
+
+    def _number(self, position: int, number_format: str) -> str:
+        if not self._text_columns([position]):
+            return f"c{position}::DOUBLE"
+        number, is_misfit = (sql.format(self._text(position)) for sql in (number_format, cells.HOLDS_A_VALUE))
+        return f"coalesce(({number})::DOUBLE, CASE WHEN {is_misfit} THEN {_MISFIT} END)"
+
+    def _time_parts(self, position: int, number_format: str) -> dict[str, str]:
+        text = self._text(position)
         if _TIME_TYPES.fullmatch(self._types[position]):
             return {
                 "number": "NULL::DOUBLE",
                 "day": f"CASE WHEN c{position} NOT NULL THEN '' END",
                 "seconds": f"epoch(c{position})",
             }
-        number = f"CASE WHEN NOT contains({text}, ':') THEN {self._number_format.format(text)} END"
+        number = f"CASE WHEN NOT contains({text}, ':') THEN {number_format.format(text)} END"
         has_day = f"contains({text}, ':') OR ({number} IS NULL AND trim({text}) != '')"
         day = f"CASE WHEN {has_day} THEN {cells.DAY.format(text)} END"
         return {"number": number, "day": day, "seconds": cells.SECONDS_OF_DAY.format(text)}
 
-    def _unusual(self, staged: str, numbers: Sequence[int]) -> list[int]:
-        """The columns of text that have a cell which the usual format does not fit, or none that it does."""
-        texts = [at for at in numbers if not _NUMBER_TYPES.fullmatch(self._types[at])]
-        tests = ", ".join(f"bool_or(n{at} = {_MISFIT})" for at in texts)
+    def _unusual(self, staged: str, texts: list[int]) -> list[int]:
+        """The columns that have a cell which the usual format does not fit, or none that it does."""
+        tests = ", ".join(f"min(n{at}) <= {_MISFIT}" for at in texts)
         found = self.fetch(f"SELECT {tests} FROM {staged}")[0] if texts else ()
         return [at for at, has_misfit in zip(texts, found, strict=True) if has_misfit is not False]
 
@@ -270,21 +316,23 @@ class Scan:
         days = file.fetch(
             f"SELECT DISTINCT {_HASH.format('day')}, day FROM {self._first} WHERE day NOT NULL ORDER BY 1"
         )
-        dates = {order: [cells.seconds_of_date(day, order) for _, day in days] for order in cells.DATE_ORDERS}
+        *in_orders, year_first = (
+            np.array([cells.seconds_of_date(day, patterns) for _, day in days], np.float64)
+            for patterns in (*cells.DATE_ORDERS.values(), cells.SHORT_YEAR_FIRST)
+        )
+        dates = dict(zip(cells.DATE_ORDERS, in_orders, strict=True))
         # A row for units or totals has words in place of a time.
         is_words = np.array([bool(re.match(r"[\W_]*([^\W\d]|$)", day)) for _, day in days], np.bool_)
-        if all(date is None for found in dates.values() for date in found) and is_words.all():
+        if np.isnan(in_orders).all() and is_words.all():
             return Times({"number": numbers})
         keys, seconds = file.fetch_columns(self._first, _HASH.format("day"), "seconds")
         has_day = ~np.isnan(keys)
         which = np.array([key for key, _ in days], np.float64).searchsorted(keys).clip(max=len(days) - 1)
         readings, furthest = {}, 0
         for order, found in dates.items():
-            midnights = np.where(has_day, np.array(found, np.float64)[which], np.nan)
-            is_misfit = np.where(np.isnan(midnights), has_day & ~is_words[which], np.isnan(seconds)) | ~np.isnan(
-                numbers
-            )
-            if is_misfit.any():
+            midnights = np.where(has_day, found[which], np.nan)
+            is_misfit = np.where(np.isnan(midnights), has_day & ~is_words[which], np.isnan(seconds))
+            if (is_misfit := is_misfit | ~np.isnan(numbers)).any():
                 furthest = max(furthest, int(is_misfit.argmax()))
             else:
                 readings[order] = midnights + seconds
@@ -293,8 +341,12 @@ class Scan:
                 f"{file.cell(position, furthest)}, which is not a time in the format of the rest. Write times as "
                 "2025-03-31 21:00:00"
             )
-        differing = (day for (_, day), *pair in zip(days, *dates.values(), strict=True) if pair[0] != pair[1])
-        return Times(readings, next(differing, "").strip())
+        # Nearly any such date fits the year first too, but the wrong order puts consecutive days a year apart.
+        if (~is_words).any() and all(np.ptp(year_first[~is_words]) < np.ptp(dates[o][~is_words]) for o in readings):
+            row = int((has_day & ~is_words[which]).argmax())
+            raise file.fault(f"{file.cell(position, row)}, where the year may come first. Write dates as YYYY-MM-DD")
+        differing = np.flatnonzero(np.abs(in_orders[0] - in_orders[1]) > 0)
+        return Times(readings, days[differing[0]][1].strip() if len(differing) else "")
 
 
 def _folded(name: str) -> str:

@@ -30,21 +30,24 @@ _USUAL_CODES = re.compile(r"-?(9{3,}(\.\d+)?|3276[78]|6553[56]|214748364[78]|429
 _FLOAT32_ERROR, _PRECISION = 2.0**-24, 1e-4
 # These are shelved beside the columns, under names that no column can have.
 _ROWS, _REWARDS = "\0rows", "\0rewards"
+_SECONDS_OF_A_DAY = 86_400
 
 
 class TabularDataSet(TableDataSet):
     def __init__(self, paths: Sequence[Path], roles: Roles, rules: ReadRules, env: EnvSpec | None) -> None:
         """`env` has the spaces of one frame, if the run has an env."""
-        self._paths, self._env, self._shelf = paths, env, Shelf()
+        self._paths, self._env, self._rules, self._shelf = paths, env, rules, Shelf()
         self._ranges: dict[str, tuple[float, float]] = {}
         self._notes: list[str] = []
         self._warnings: list[str] = []
         with open_engine() as engine:
             readings = Readings(engine, paths, roles)
             self._roles = roles = readings.roles
-            self._check_roles(readings, rules)
+            self._check_roles(readings)
             readings.load()
             self._sizes = readings.sizes
+            if any(file.decimal_marks == {","} for file in readings.files):
+                self._notes.append("The numbers have decimal commas, so 1,239 would be 1.239.")
             columns = self._episodes(readings)
         self.observation_names, self.action_names = tuple(roles.observations), tuple(roles.actions)
         named = {"observations": roles.observations, "next_observations": roles.next_observations}
@@ -86,6 +89,7 @@ class TabularDataSet(TableDataSet):
         )  # fmt: skip
         shown = [("observation", name, name) for name in roles.observations]
         shown += [("action", name, name) for name in roles.actions]
+        shown += [("for reward", name, name) for name in self._reward_inputs]
         shown += [("reward", roles.reward, _REWARDS)] if roles.reward else []
         width = max(len(name) for _, name, _ in shown)
         for role, name, key in shown:
@@ -104,9 +108,9 @@ class TabularDataSet(TableDataSet):
         if not (self._roles.time or self._roles.is_recorded):
             super()._check_episode_boundaries(has_is_first)
 
-    def _check_roles(self, readings: Readings, rules: ReadRules) -> None:
+    def _check_roles(self, readings: Readings) -> None:
         roles, file = self._roles, readings.files[0]
-        if rules.needs_outcomes and not roles.reward:
+        if self._rules.needs_outcomes and not roles.reward:
             problem = "this agent needs rewards. Name a column or a module:function, or use agent=bc."
             raise SettingError("data.reward", f"{problem} {file.path}: {file.listing()}")
         if env := self._env:
@@ -127,14 +131,17 @@ class TabularDataSet(TableDataSet):
         timeline = Timeline(readings.sizes, readings.times, readings.episodes, lambda: map(readings.__getitem__, names))
         rows, dropped = timeline.rows, timeline.dropped
         self._step = _step_text(timeline.step, readings.has_clock)
+        self._check_dates(readings, timeline)
         rewards, used = readings.rewards(rows) if readings.reward_function and len(rows) else (None, [])
+        self._reward_inputs = [name for name in used if name not in names]
+        names += self._reward_inputs
         is_kept = np.ones(len(rows), np.bool_)
 
         def drop(reason: str, values: Array) -> None:
             is_missing = ~np.isfinite(values) & is_kept
             dropped[reason], is_kept[is_missing] = rows[is_missing], False
 
-        for name in dict.fromkeys([*names, *used]):
+        for name in names:
             drop(f"no reading of {name}", readings[name][rows])
         if readings.episodes is not None:
             drop(f"no {roles.episode}", readings.episodes[rows])
@@ -156,6 +163,16 @@ class TabularDataSet(TableDataSet):
             columns["rewards"] = self._shelf.matrix([_REWARDS], np.float64)
         return columns
 
+    def _check_dates(self, readings: Readings, timeline: Timeline) -> None:
+        if readings.times is None or not readings.has_clock or self._roles.episode or not len(timeline.rows):
+            return
+        if (times := readings.times[timeline.rows]).max() < _SECONDS_OF_A_DAY and (np.diff(times) < 0).any():
+            raise SettingError(
+                "data.time",
+                f"{self._roles.time!r} has times of several days and no dates, so a gap of whole days would go unnoticed. "
+                "Put the date and the time in one column, or name the date's column in data.episode.",
+            )
+
     def _ends_of(self, timeline: Timeline, is_kept: Array) -> Array:
         """For each row that is kept, whether an episode ends there. Notes the reasons, and refuses if too little is left."""
         total, notes = sum(self._sizes), list(dict.fromkeys(timeline.notes))
@@ -168,9 +185,11 @@ class TabularDataSet(TableDataSet):
                 first = self._place(timeline.rows[cuts[0]])
                 notes.append(f"Ended {_counted(len(cuts), 'episode')} at {reason}, first after {first}.")
                 goes_on[cuts] = False
-        if not (goes_on.any() or (is_kept.any() and (self._roles.terminal or self._roles.episode))):
+        share = np.count_nonzero(is_kept) / total
+        needs_no_next_row = self._roles.terminal or (self._roles.episode and not self._rules.needs_outcomes)
+        if not (goes_on.any() or (needs_no_next_row and share >= 0.5)):
             raise SettingError(KEY, " ".join([f"no two of its {total:,} rows are consecutive and complete.", *notes]))
-        if (share := np.count_nonzero(is_kept) / total) < 0.5:
+        if share < 0.5:
             self._warnings.append(f"{KEY}: only {share:.0%} of the rows can be used.")
         self._notes += notes
         return np.asarray(~np.r_[goes_on, False][is_kept])
@@ -179,14 +198,14 @@ class TabularDataSet(TableDataSet):
         roles = self._roles
         self._shelf.add(name, values)
         self._ranges[name] = low, high = values.min(), values.max()
-        if roles.is_recorded or name not in (*roles.observations, *roles.actions, roles.reward):
+        if roles.is_recorded or name in (roles.terminal, _REWARDS) or low == high:
             return
         for extreme, others in ((low, values > low), (high, values < high)):
             least, most = values.min(where=others, initial=np.inf), values.max(where=others, initial=-np.inf)
             text = f"{extreme:.10g}"
             is_code = _USUAL_CODES.fullmatch(text)
             spread = most - least or (max(abs(most), 1) if is_code else np.inf)
-            if low == high or max(least - extreme, extreme - most) <= (1 if is_code else _FAR) * spread:
+            if max(least - extreme, extreme - most) <= (1 if is_code else _FAR) * spread:
                 continue
             problem = (
                 f"{name} is {text} at {self._place(int(self._shelf[_ROWS][others.argmin()]))}, and otherwise {least:g} "

@@ -47,8 +47,12 @@ class Timeline:
     def _order(self, files: list[Array], times: Array, episodes: Array | None) -> None:
         """Sorting is the last resort, since it would interleave the two passes of an hour that the clock repeats."""
         has_time = np.isfinite(times)
-        self.dropped["no time"], ordered = np.flatnonzero(~has_time), []
+        self.dropped["no time, or too few cells"], ordered = np.flatnonzero(~has_time), []
         for rows in filter(len, (rows[has_time[rows]] for rows in files)):
+            # The usual interval would then be one that spans a dropped row.
+            if 2 * np.count_nonzero(np.diff(rows) > 1) >= len(rows) - 1 > 1:
+                problem = "most rows with a time are followed by one with none, as with merged cells."
+                raise SettingError("data.time", f"{problem} Write the time in every row.")
             intervals = np.diff(times[rows])
             backward = int((intervals < 0).sum()) / max(1, int((intervals != 0).sum()))
             if backward > 1 - _DISORDER:

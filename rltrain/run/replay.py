@@ -29,7 +29,7 @@ from rltrain.replay.mixed import MixedReplay
 from rltrain.replay.ring import bytes_per_row
 from rltrain.specs.spaces import EnvSpec
 from rltrain.training.held_out import HeldOut
-from rltrain.training.support import StepSample
+from rltrain.training.support import StepSample, warn_if_unexplored
 from rltrain.utils.errors import SettingError
 from rltrain.utils.seeding import derive_seed
 
@@ -240,7 +240,7 @@ def load_data(
         reader.audit(model.agent.learns_from_rewards)
     held_out = HeldOut(buffers[1], sample.support(model)) if sample and buffers[1].can_sample else None
     if is_new and held_out and held_out.support:
-        held_out.support.warn_if_unexplored()
+        warn_if_unexplored(held_out.support.unexplained)
     aside = f", of which {len(held_out.buffer):,} are held out" if held_out else ""
     log.debug("Data: %s transitions in %s episodes%s.", f"{loaded:,}", f"{len(data.lengths):,}", aside)
     if (share := config.data.share) is None:

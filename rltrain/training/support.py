@@ -25,6 +25,8 @@ _LEAST_TOLERANCE, _MOST_TOLERANCE = 0.05, 0.5
 # The share of states in which the policy may be unsupported, over and above the logs' own.
 _ALLOWED_EXCESS = 0.1
 _RANDOM_FEATURES, _KNOTS = 200, 30
+# A difference in the predicted action counts this many times as much as one in all the inputs together.
+_PREDICTION_WEIGHT = 5.0
 # The worst 2% of the errors are left out, since no fit is exact where a rule switches.
 _TRIMMED, _LEAST_UNEXPLAINED = 0.02, 0.02
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
@@ -60,15 +62,24 @@ class StepSample:
 
 
 class Support:
-    """Like states are the nearest training states, with each input standardised."""
+    """Like states are the training states that are nearest in their inputs, and in the action that those predict.
+
+    With many inputs, even the nearest states differ in those that the controller uses, and their actions would cover the
+    whole range. Matching on a prediction mends that, as matching on a propensity score does.
+    """
 
     def __init__(self, model: Model, references: Tree, probes: Tree, window: int) -> None:
         count = len(probes["actions"]) // window * window
         self._model, self._probes, self._window = model, tree_map(itemgetter(slice(count)), probes), window
         self._discrete_sizes = model.spec.actions.layout.discrete_sizes
         self._known, self._logged = (_rows(steps["actions"]) for steps in (references, self._probes))
-        self._inputs = _standardised(references["inputs"], self._probes["inputs"])
-        self._neighbours = _nearest(*self._inputs)
+        inputs, targets = _standardised(references["inputs"], self._probes["inputs"]), self._targets(self._known)
+        predicted = _regression(inputs, targets)
+        places = np.c_[inputs / inputs.shape[1] ** 0.5, _PREDICTION_WEIGHT * predicted]
+        self._neighbours = _nearest(*np.split(places, [len(targets)]))
+        guesses = targets[self._neighbours[:, 0]], self._rounded(predicted[len(targets) :])
+        self.unexplained = min(map(self._unexplained, guesses))
+        """The share of the held-out actions' variance that neither the nearest state nor the regression predicts."""
         self._ranges = np.ptp(np.r_[self._known, self._logged], axis=0).clip(1e-6)
         self._own_distances = self._distances(self._logged)
         self._tolerance = np.quantile(self._own_distances, 0.95).clip(_LEAST_TOLERANCE, _MOST_TOLERANCE)
@@ -76,24 +87,20 @@ class Support:
 
     def figures(self, executor: Executor, progress: float) -> dict[str, float]:
         """The policy's figures, and for comparison those of the held-out steps' own actions."""
-        found = {"support": self._distances(self._act(executor, progress)), "support_logged": self._own_distances}
-        return {f"{name}_distance": float(distances.mean()) for name, distances in found.items()} | {
-            f"{name}_outside": float((distances > self._tolerance).mean()) for name, distances in found.items()
-        }
+        actions, unexplained = self._act(executor, progress), self.unexplained
+        # The policy fits rules that the regression cannot. But a memory could predict an action from the one before.
+        if not self._model.memory_size:
+            unexplained = min(unexplained, self._unexplained(self._targets(actions)))
+        figures = {"support_unexplained": unexplained}
+        for name, distances in (("support", self._distances(actions)), ("support_logged", self._own_distances)):
+            figures[f"{name}_distance"] = float(distances.mean())
+            figures[f"{name}_outside"] = float((distances > self._tolerance).mean())
+        return figures
 
-    def warn_if_unexplored(self) -> None:
-        known, logged = self._targets(self._known), self._targets(self._logged)
-        guesses = [known[self._neighbours[:, 0]], _regression(*self._inputs, known)]
-        if self._discrete_sizes:
-            guesses = [self._rounded(guess) for guess in guesses]
-        errors = np.sort([((guess - logged) ** 2).sum(axis=1) for guess in guesses])
-        unexplained = errors[:, : round((1 - _TRIMMED) * len(logged))].mean(axis=1).min()
-        if unexplained <= _LEAST_UNEXPLAINED * known.var(axis=0).sum():
-            log.warning(
-                "The logged action is all but a function of the observation, so the logs do not show what other actions "
-                "would do, and nothing better than a copy of the controller can be learned. To improve on it, log "
-                "periods in which the action is varied."
-            )
+    def _unexplained(self, guesses: Array) -> float:
+        errors = np.sort(((guesses - self._targets(self._logged)) ** 2).sum(axis=1))
+        variance = self._targets(self._known).var(axis=0).sum()
+        return float(errors[: round((1 - _TRIMMED) * len(errors))].mean() / max(variance, 1e-6))
 
     def _act(self, executor: Executor, progress: float) -> Array:
         """A memory is given the logged actions, since the logged states followed from those."""
@@ -127,6 +134,15 @@ class Support:
         return np.hstack([*(np.eye(part.shape[1])[part.argmax(axis=1)] for part in scores), continuous])
 
 
+def warn_if_unexplored(unexplained: float) -> None:
+    if unexplained <= _LEAST_UNEXPLAINED:
+        log.warning(
+            "The logged action is all but a function of the observation, so the logs do not show what other actions would "
+            "do, and nothing better than a copy of the controller can be learned. To improve on it, log periods in which "
+            "the action is varied."
+        )
+
+
 def announce_support(held_out: dict[str, Any]) -> None:
     if "support_distance" not in held_out:
         log.info("There are too few held-out steps to say whether the logs support the policy.")
@@ -141,18 +157,19 @@ def announce_support(held_out: dict[str, Any]) -> None:
         "support" if is_supported else "do not support", 100 * held_out["support_distance"], 100 * outside,
         100 * held_out["support_logged_distance"], 100 * own_outside,
     )  # fmt: skip
+    warn_if_unexplored(held_out["support_unexplained"])
 
 
 def _rows(actions: Array) -> Array:
     return actions.reshape(len(actions), -1).astype(np.float64)
 
 
-def _standardised(references: Array, probes: Array) -> tuple[Array, Array]:
-    """A rare wild reading must not flatten its input."""
+def _standardised(references: Array, probes: Array) -> Array:
+    """Both end to end. A rare wild reading must not flatten its input."""
     low, high = np.quantile(references, [0.01, 0.99], axis=0)
     usual = np.where(high > low, references.clip(low, high), references)
     mean, scale = usual.mean(axis=0), np.where(np.ptp(usual, axis=0) > 0, usual.std(axis=0), np.inf)
-    return ((references - mean) / scale).clip(-10, 10), ((probes - mean) / scale).clip(-10, 10)
+    return np.asarray(((np.r_[references, probes] - mean) / scale).clip(-10, 10))
 
 
 def _nearest(references: Array, probes: Array) -> Array:
@@ -165,13 +182,12 @@ def _nearest(references: Array, probes: Array) -> Array:
     return np.concatenate(found)
 
 
-def _regression(references: Array, probes: Array, targets: Array) -> Array:
-    """Predicts the probes' targets by ridge regression on random ReLU features (Rahimi and Recht 2007).
+def _regression(inputs: Array, targets: Array) -> Array:
+    """Predicts every row's target from those of the first rows, on random ReLU features (Rahimi and Recht 2007).
 
     Further features bend along the linear fit, since most controllers are a linear rule that saturates or switches.
     """
-    count, random = len(references), np.random.default_rng(0)
-    inputs = np.r_[references, probes]
+    count, random = len(targets), np.random.default_rng(0)
     inputs = np.c_[inputs, np.ones(len(inputs))]
 
     def fit(features: Array) -> Array:
@@ -183,4 +199,4 @@ def _regression(references: Array, probes: Array, targets: Array) -> Array:
     knots = np.quantile(linear[:count], np.linspace(0, 1, _KNOTS + 2)[1:-1], axis=0)
     bends = (linear[:, None] - knots).reshape(len(inputs), -1)
     directions = random.normal(size=(inputs.shape[1], min(_RANDOM_FEATURES, count // 10)))
-    return fit(np.c_[inputs, np.c_[bends, inputs @ directions / inputs.shape[1] ** 0.5].clip(0)])[count:]
+    return fit(np.c_[inputs, np.c_[bends, inputs @ directions / inputs.shape[1] ** 0.5].clip(0)])

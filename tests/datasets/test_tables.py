@@ -90,6 +90,9 @@ SAVED = {
     "newest first": table(lines()[::-1]),
     "no order": table(lines()[i * 7 % 15] for i in range(15)),
     "two exports that overlap": table([*lines()[:8], HEADER, *lines()[5:]]),
+    "a note that is often left out, or has two lines": table(
+        [line + (',"pump off,\nsee log"', ",ok", "")[i % 3] for i, line in enumerate(lines())], HEADER + ",note"
+    ),
     "a last line that is cut off": table([*lines(), "2025-03-13 02:50:00,1215.5,16.1"]),
     **{
         date: table(lines(date=date))
@@ -99,6 +102,8 @@ SAVED = {
             "%m/%d/%Y %I:%M:%S %p",
             "%d-%b-%y %H:%M:%S.000",
             "%Y-%m-%dT%H:%MZ",
+            "%Y%m%d %I:%M%p",
+            '"%A, %B %d, %Y %H:%M"',
         )
     },
     "an offset that changes": table(
@@ -122,7 +127,9 @@ def test_a_file_as_people_save_it_gives_the_same_steps(load):
 def test_a_glob_joins_its_files_by_time_and_one_settles_the_order_of_anothers_dates(load):
     Path("b.csv").write_text(german(table(lines(date="%d/%m/%Y %H:%M")[:6])))
     Path("a.csv").write_text(table(lines(date="%d/%m/%Y %H:%M")[:5:-1]))
-    assert load(source="?.csv")[0] == load(table())[0]
+    Path("c.csv").write_text(table(["No data,for,this,month,"]))
+    assert load(source="[abc].csv")[0] == load(table())[0]
+    Path("c.csv").unlink()
     assert load(source="?.csv", time=None)[1] == [[row, row - 1] for row in range(14, 6, -1)] + pairs((0, 5))
 
 
@@ -131,6 +138,32 @@ def test_no_transition_spans_a_missing_reading(load, column, text):
     _, rows, said = load(with_cell(4, column, text), missing=[-32768, "0 (stale)"])
     assert rows == pairs((0, 3), (5, 11), (12, 14))
     assert f"Dropped 1 row with no reading of {HEADER.split(',')[column]}, first at data row 5" in said
+
+
+def test_a_text_in_data_missing_may_look_like_a_number(load):
+    _, rows, said = load(german(with_cell(4, 2, "-9.5")), missing=["-9,5"])
+    assert rows == pairs((0, 3), (5, 11), (12, 14)) and "decimal commas, so 1,239 would be 1.239" in said
+
+
+def with_thousands(levels, flow, separator, other=""):
+    rows = (separator.join([str(i), level, flow, "1", "0", other]) for i, level in enumerate(levels))
+    return table(rows, separator.join([*HEADER.split(","), "other"]))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        with_thousands(["1.200,5"] * 3, "1.239", ";"),
+        with_thousands(["0"] * 300 + ["45,5"], "1.239", "\t"),
+        with_thousands(["45"] * 3, "1.239", ";"),
+        with_thousands(["45"] * 3, "1,239", "\t", other="3,12"),
+        with_thousands(["45.5"] * 3, "1,239", "\t", other="3,12"),
+    ],
+    ids=range(5),
+)
+def test_a_thousands_separator_is_never_taken_for_a_decimal_mark(load, content):
+    with pytest.raises(SettingError, match=r"column 'flow', data row 1, which is ambiguous: it may be 1\.239 or 1239"):
+        load(content)
 
 
 def test_repeated_times_and_a_clock_that_goes_back(load):
@@ -154,7 +187,10 @@ def test_a_reward_function_gets_any_column_in_order_and_never_a_missing_value(lo
     rows = [f"{line},{-9999 if i == 4 else 2},AUTO" for i, line in enumerate(lines())]
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(".")
-        steps, rows, _ = load(table(rows[::-1], HEADER + ",price,mode"), reward="pay:of", missing=[-9999])
+        with pytest.raises(SettingError, match="Price is -9999 at data row 11"):
+            load(table(rows[::-1], HEADER + ",price,mode"), reward="pay:of")
+        steps, rows, said = load(reward="pay:of", missing=[-9999])
+    assert re.search("for reward +Price +2 to 2", said)
     assert rows == pairs((0, 3), (5, 11), (12, 14)) and all(step[0] == step[5] for step in steps)
     with pytest.raises(SettingError, match="one reward for each of the 15 rows"):
         load(reward="pay:few")
@@ -173,6 +209,21 @@ def test_a_reward_function_gets_any_column_in_order_and_never_a_missing_value(lo
         (with_cell(8, 4, "(2.0)"), {}, r"'\(2.0\)' in column 'profit', data row 9, which is not a number"),
         (with_cell(8, 0, "13 Mar"), {}, "'13 Mar' in column 'time', data row 9, which is not a time"),
         (with_cell(8, 1, "1208,5"), {}, "more cells than the header.*2025-03-13 00:20:00"),
+        (
+            table([line + ("," + '"pump off' * (i in (2, 9))) for i, line in enumerate(lines())], HEADER + ",note"),
+            {},
+            "opens a quote.*2025-03-12 23:20:00",
+        ),
+        (table([*lines()[:8], "time,level,flow,profit,valve", *lines()[8:]]), {}, "second header orders"),
+        (table(line[19 * (i % 2) :] for i, line in enumerate(lines())), {}, "Write the time in every row"),
+        (table(lines(date="%y/%m/%d %H:%M")), {}, "'25/03/12 23:00' .* the year may come first"),
+        (table(lines(date="%H:%M")), {}, "times of several days and no dates"),
+        (
+            table([*(line + "," for line in lines()), lines([230])[0] + ",1"], HEADER + ",trip"),
+            {"terminal": "trip"},
+            "of trip",
+        ),
+        (table(), {"time": None, "episode": "level"}, "no two .* 14 episodes at a change of episode"),
         (with_cell(8, 2, "-32768"), {}, r"flow is -32768 at data row 9 .* data.missing=\[-32768\]"),
         (table(header=HEADER + " €").encode("cp1252"), {}, "not UTF-8"),
         (table().encode("utf-16"), {}, "not UTF-8"),

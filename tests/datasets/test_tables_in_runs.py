@@ -49,6 +49,21 @@ def test_a_policy_keeps_its_columns_names_through_a_resume_and_an_export(offline
     assert "must be in the saved policy's order: level, flow" in swapped.err
 
 
+def test_a_messy_export_gives_the_weights_of_arrays_cut_by_hand(offline):
+    values = np.random.default_rng(0).uniform(1, 90, (60, 4)).round(3).astype(np.float32)
+    times = np.datetime64("2025-03-12T23:30") + np.r_[:25, 30:65].astype("m8[m]")
+    rows = [
+        f"{time.item():%d.%m.%Y %H:%M};" + ";".join(map(str, row)).replace(".", ",")
+        for time, row in zip(times, values, strict=True)
+    ]
+    rows[40] = rows[40].rpartition(";")[0] + ";Bad"
+    Path("plant.csv").write_text("\n".join(["Plant 3, north", "Time;Level;Flow;Valve;Profit", *rows[::-1], "End"]))
+    kept = np.delete(values, 40, axis=0)
+    arrays = {"observations": kept[:, :2], "actions": kept[:, 2:3], "rewards": kept[:, 3], "terminals": np.zeros(59)}
+    arrays["timeouts"] = np.isin(np.arange(59), (24, 39))
+    assert offline(None, COLUMNS, "data.updates=3").weights == offline(arrays, "data.updates=3").weights
+
+
 def test_a_resume_notices_an_edited_reward_function(offline, rltrain):
     write_plant(noise=10, rows=50)
     Path("paying.py").write_text("def of(table): return table['level']")
@@ -72,6 +87,22 @@ def test_logs_support_a_copy_and_not_an_untrained_policy(offline, memory):
         copy = offline(None, COLUMNS, "agent=bc data.updates=200 agent.lr=0.01")
         assert "The logs support the policy" in copy.out and not copy.err
         assert copy.summary["held_out"]["support_distance"] < untrained.summary["held_out"]["support_distance"] / 3
+
+
+def test_logs_with_many_inputs_do_not_support_a_constant_action(offline):
+    random = np.random.default_rng(0)
+    inputs = random.normal(size=(2000, 50))
+    actions = np.tanh(inputs.mean(axis=1) * 5) + random.normal(0, 0.1, 2000)
+    run = offline({"observations": inputs, "actions": actions, "terminals": actions > 9}, "agent=bc data.updates=1")
+    assert "do not support the policy" in run.err and run.summary["held_out"]["support_outside"] > 0.5
+
+
+def test_the_policy_shows_that_a_nonlinear_rule_is_a_function_of_the_observation(offline):
+    inputs = np.random.default_rng(0).uniform(-1, 1, (3000, 8))
+    actions = np.abs(inputs[:, :3]).sum(axis=1) * inputs[:, 3]
+    logs = {"observations": inputs, "actions": actions, "terminals": actions > 9}
+    assert "all but a function" not in offline(logs, "agent=bc data.updates=1").err
+    assert "all but a function" in offline(logs, "agent=bc data.updates=600 agent.lr=0.01 network.hidden=[64,64]").err
 
 
 @pytest.mark.parametrize(
