@@ -60,8 +60,11 @@ class GymEngine(LocalEngine):
         return faults
 
     def traits(self) -> dict[int, Traits]:
-        masked = sorted(team.masked_agents) if (team := TeamEnv.among(self.layers(0))) else ()
-        return {0: replace(super().traits()[0], wraps_rewards=bool(self._keepers(0)), masked_agents=masked)}
+        traits = replace(super().traits()[0], wraps_rewards=bool(self._keepers(0)))
+        if team := TeamEnv.among(self.layers(0)):
+            warnings = [*traits.warnings, *(team.warnings or ())]
+            traits = replace(traits, masked_agents=sorted(team.masked_agents), warnings=warnings)
+        return {0: traits}
 
     def inner_score(self, row: int) -> float:
         """The episode's return beneath the user's wrappers."""

@@ -51,7 +51,7 @@ class MaskFinder:
         found = {IN_OBSERVATION: has_key, IN_INFO: MASK_KEY in info, BY_METHOD: has_method}
         self.source = next((source for source, is_there in found.items() if is_there), None)
         if self.warnings is None:
-            self.warnings = _stale_mask(self.source, layers) if self.source else _missed_mask(layers, observation, info)
+            self.warnings = _stale_mask(self.source, layers) if self.source else missed_mask(layers, observation, info)
 
     def refuse_late_mask(self, info: Mapping[Any, Any]) -> None:
         if MASK_KEY in info and not self.source and self.warnings is not None:
@@ -65,7 +65,7 @@ def checked_mask(spec: EnvSpec, mask: Any) -> Array:
         raise BadOutputError(f"its action mask, {mask!r}, does not fit {spec.action_space}: {error}.") from None
 
 
-def _missed_mask(layers: list[Any], observation: Any, info: Iterable[Any]) -> list[str]:
+def missed_mask(layers: list[Any], observation: Any, info: Iterable[Any]) -> list[str]:
     keys = {"observation": observation if isinstance(observation, Mapping) else {}, "info": info}
     likely = [f"{place}[{key!r}]" for place in keys for key in keys[place] if _LIKELY_NAME.search(str(key))]
     for layer in layers:

@@ -11,6 +11,7 @@ import gymnasium as gym
 
 from rltrain.envs.compat import allow_short_reset, discrete_action
 from rltrain.envs.engine import BadOutputError
+from rltrain.envs.outputs import missed_mask
 from rltrain.specs.info import SUCCESS_KEYS, Info, as_number
 from rltrain.specs.spaces import MASK_KEY, EnvSpec, has_mask_key
 from rltrain.specs.team import PRESENT, REWARDS, Team, team_spec
@@ -18,8 +19,6 @@ from rltrain.utils.errors import RltrainError, SettingError
 
 _RESET = ("observations", "infos")
 _STEP = ("observations", "rewards", "terminations", "truncations", "infos")
-# Rewards that cancel may leave this share of their size, from rounding in float32.
-_ROUNDING = 2e-7
 
 
 def is_parallel_env(env: Any) -> bool:
@@ -47,6 +46,7 @@ class TeamEnv(gym.Env[Any, Any]):
         self._keyed = {name for name, both in spaces.items() if has_mask_key(*both)}
         self.masked_agents = set(self._keyed)
         """Those that are known to give an action mask."""
+        self.warnings: list[str] | None = None
         self._present: list[Any] = []
         self._last_seen: dict[str, Any] = {}
         """The final observation of each agent that has left, which is a closer placeholder than zeros."""
@@ -78,8 +78,7 @@ class TeamEnv(gym.Env[Any, Any]):
         # A truncated episode's value goes on from the agents that the truncation stopped.
         shown = self._present or [agent for agent in ended if not terminations[agent]]
         paid = {self._name_of(agent, "rewards"): _number(agent, reward) for agent, reward in rewards.items()}
-        total = math.fsum(paid.values())
-        reward = 0.0 if abs(total) <= _ROUNDING * sum(map(abs, paid.values())) else total
+        reward = math.fsum(paid.values())
         info = self._joint_info(infos) | {REWARDS: paid} | self._masks(observations, infos)
         is_truncated = bool(shown) and not self._present
         return self._observation("step()", observations, shown), reward, not shown, is_truncated, info
@@ -141,11 +140,15 @@ class TeamEnv(gym.Env[Any, Any]):
         masks = {}
         for agent in self._present:
             name = self._names[agent]
-            source = observations[agent] if name in self._keyed else infos.get(agent)
-            if isinstance(source, Mapping) and source.get(MASK_KEY) is not None and self.team.members[name].mask_size:
-                masks[name] = source[MASK_KEY]
+            if not self.team.members[name].mask_size:
+                continue
+            places = [place for place in (observations.get(agent), infos.get(agent)) if isinstance(place, Mapping)]
+            if given := [place[MASK_KEY] for place in places if place.get(MASK_KEY) is not None]:
+                masks[name] = given[0]
             elif name in self.masked_agents:
                 raise BadOutputError(f"agent {agent!r} has an action mask at some steps, but gave none at this one.")
+            elif self.warnings is None:
+                self.warnings = missed_mask([self.env], observations.get(agent), infos.get(agent) or ())
         self.masked_agents.update(masks)
         try:
             return {MASK_KEY: self.team.joint_mask(masks)}

@@ -22,7 +22,7 @@ _MANY_INPUTS = 48
 class InputLayers:
     """A network's first layers, whose inputs are the observation, then `actions` numbers, and then its `components`.
 
-    It leaves alone a user's layers, and any that read categories or pixels, which may matter but be seldom on.
+    It leaves alone a user's layers, a team's, and any that read categories or pixels, which may matter but be seldom on.
     """
 
     def __init__(self, network: Network, space: Space, actions: int, components: int) -> None:

@@ -68,10 +68,10 @@ def announce(config: Config, core: DirectSamplerCore | None, tuned: str | None, 
 
 def _announce_env(config: Config, core: DirectSamplerCore) -> None:
     if core.spec.is_team:
-        groups = "; ".join(", ".join(group) for group in Team(core.spec).groups)
+        groups = ", ".join(f"[{', '.join(group)}]" for group in Team(core.spec).groups)
         log.info(
-            "The agents cooperate: the score is the sum of their returns. Each acts on its own observation, and those "
-            "with equal spaces share weights: %s.", groups,
+            "The agents cooperate: the score is the sum of their returns. Each acts on its own observation, and "
+            "shares weights within its group: %s.", groups,
         )  # fmt: skip
     elif core.spec.mask_size:
         log.debug("Action mask: %s.", f"from {core.traits.mask_source}" if core.has_masks else "none found")

@@ -23,7 +23,7 @@ REWARDS = "rewards"
 def team_spec(members: Mapping[str, EnvSpec]) -> EnvSpec:
     groups: list[list[str]] = []
     for name, spec in members.items():
-        if group := next((group for group in groups if members[group[0]] == spec), None):
+        if group := next((group for group in groups if _are_alike(members[group[0]], spec)), None):
             group.append(name)
         else:
             groups.append([name])
@@ -34,6 +34,11 @@ def team_spec(members: Mapping[str, EnvSpec]) -> EnvSpec:
         spaces.Dict([(name, members[name].action_space) for name in names]),
         group_sizes=tuple(map(len, groups)),
     )
+
+
+def _are_alike(first: EnvSpec, second: EnvSpec) -> bool:
+    """Equal `Dict` spaces may differ in the order of their keys, which the hash holds."""
+    return first == second and first.hash == second.hash
 
 
 class Team:

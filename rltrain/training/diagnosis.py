@@ -32,6 +32,8 @@ _LARGE, _SMALL, _ROUNDED_ZERO = 50.0, 1e-3, 1e-14
 _FAR_PAST_BOUNDS = 2.0
 """As a multiple of the distance between the bounds."""
 _RECENT_EPISODES, _RECENT_POINTS, _KEPT_EPISODES = 20, 6, 1024
+# Rewards that cancel may leave this share of their size, from rounding in float32.
+_ROUNDING = 2e-7
 # A run with fewer updates is a smoke test, of which no learning is expected.
 _LEAST_UPDATES = 64
 # Rewards that never vary are reported after this much of the run, and one episode or this many steps.
@@ -162,8 +164,8 @@ class Diagnosis:
 
     def refuse_zero_sum(self, info: InfoTotals, episodes: int, env_steps: int) -> None:
         """For a team, whose `info` has the rewards of its agents."""
-        are_paid = any(low or high for tag, (_, _, low, high) in info.items() if tag.startswith(f"{INFO}{REWARDS}/"))
-        if are_paid and self._rewards == [0, 0] and (episodes or env_steps >= _LEAST_STEPS):
+        own = [max(-low, high) for tag, (_, _, low, high) in info.items() if tag.startswith(f"{INFO}{REWARDS}/")]
+        if max(map(abs, self._rewards)) < _ROUNDING * sum(own) and (episodes or env_steps >= _LEAST_STEPS):
             raise SettingError(
                 "env.id",
                 f"the agents' rewards have cancelled in all {env_steps:,} steps, so as a team they have nothing to "

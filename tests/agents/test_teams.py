@@ -111,7 +111,7 @@ def test_absent_agents_stay_out_of_the_statistics(trained):
 
 
 def test_a_resume_is_exact_whichever_sampler_goes_on(train, trained, rltrain, stopping_after):
-    for looks, sampler in {7: "processes", 23: "threads"}.items():
+    for looks, sampler in {7: "threads", 23: "processes"}.items():
         with stopping_after(looks):
             stopped = train(CREW, f"sampler={sampler}", folder="stopped")
         assert stopped.status == 143, stopped.err
