@@ -6,6 +6,7 @@ Agents with equal spaces form a group and are adjacent, so a group's columns of 
 
 import itertools
 from collections.abc import Callable, Mapping
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -100,8 +101,8 @@ class Team:
 
     def pooled(self, observations: Mapping[str, Tree]) -> Tree:
         """From a batch of joint observations, those of each group's present agents, as a batch of `one_of_each`."""
-        present = dict(zip(self.members, observations[PRESENT].T != 0, strict=True))
-        rows = {name: tree_map(lambda part, at=at: part[at], observations[name]) for name, at in present.items()}
+        present = zip(self.members, observations[PRESENT].T != 0, strict=True)
+        rows = {name: tree_map(itemgetter(at), observations[name]) for name, at in present}
         return tuple(tree_map(lambda *parts: np.concatenate(parts), *map(rows.get, group)) for group in self.groups)
 
     def _columns(self, sizes: list[int]) -> dict[str, slice]:
