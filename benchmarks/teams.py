@@ -1,6 +1,6 @@
 """`auto` on PettingZoo's parallel envs: its scores, and what an update costs with 3 and with 30 agents.
 
-Usage: teams.py depot|spread|cost [--seeds 50,51,52] [--steps N]
+Usage: teams.py school|depot|spread|cost [--seeds 50,51,52] [--steps N]
 """
 
 import argparse
@@ -52,6 +52,12 @@ def scores(name, steps, seeds, env):
         yield score
 
 
+def school(seeds, steps):
+    rule = mean_return(teams.School(), teams.school_rule)
+    score = statistics.median(scores("School", steps or 40_000, seeds, teams.School()))
+    print(f"median {score:.2f}; rule {rule:.2f}, which is {rule / score:.1%} of that cost")
+
+
 def depot(seeds, steps):
     idle, rule = (mean_return(teams.Depot(), act) for act in (teams.idle_depot, teams.depot_rule))
     score = statistics.median(scores("Depot", steps or 40_000, seeds, teams.Depot()))
@@ -100,7 +106,7 @@ def cost(*_):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("task", choices=["depot", "spread", "cost"])
+    parser.add_argument("task", choices=["school", "depot", "spread", "cost"])
     parser.add_argument("--seeds", default="50,51,52")
     parser.add_argument("--steps", type=int)
     arguments = parser.parse_args()

@@ -113,6 +113,76 @@ def idle_depot(observations):
     return idle | ({"van": 2 * int(observations["van"]["action_mask"][2])} if "van" in observations else {})
 
 
+class School(Team):
+    """A winter day in quarter hours. A staged boiler heats a tank, which feeds two radiators and the gym's fan heater.
+
+    Each room sees its own temperature and the supply's, and the boiler sees no room. The gym closes halfway through the
+    day, and its fan may not run at full speed on a cool supply. Rewards are costs in euros, for fuel and discomfort.
+    """
+
+    STEPS, GYM_CLOSES, SET_POINT = 64, 32, 21.0
+    BOILER_KW, FAN_PERCENT = (0.0, 12.0, 24.0), (0.0, 50.0, 100.0)
+    ROOM_KWH_PER_K, TANK_KWH_PER_K, LOSS_KW_PER_K, HEATER_KW_PER_K = 1.5, 1.2, 0.2, 0.3
+
+    def __init__(self):
+        self.possible_agents = ["north", "south", "gym", "boiler"]
+        room, valve = spaces.Box(-30, 120, (3,)), spaces.Box(0, 100, (1,))
+        gym = spaces.Dict({"observation": room, "action_mask": spaces.MultiBinary(3)})
+        self.observation_spaces = {"north": room, "south": room, "gym": gym, "boiler": spaces.Box(-30, 120, (2,))}
+        self.action_spaces = {"north": valve, "south": valve, "gym": spaces.Discrete(3), "boiler": spaces.Discrete(3)}
+
+    def reset(self, seed=None, options=None):
+        self.random, self.agents, self.t = np.random.default_rng(seed), self.possible_agents[:], 0
+        self.rooms = dict(zip(self.agents[:3], self.random.uniform(18, 22, 3).tolist(), strict=True))
+        self.tank, self.outdoors = self.random.uniform(40, 60), self.random.uniform(-5, 8)
+        return self._observe(), {agent: {} for agent in self.agents}
+
+    def step(self, actions):
+        fuel_kw, costs = self.BOILER_KW[actions["boiler"]], {}
+        net_kw = fuel_kw - 0.05 * (self.tank - 15)
+        for name in self.agents[:-1]:
+            percent = self.FAN_PERCENT[actions[name]] if name == "gym" else float(actions[name][0])
+            heat_kw = percent / 100 * self.HEATER_KW_PER_K * (self.tank - self.rooms[name])
+            loss_kw = self.LOSS_KW_PER_K * (self.rooms[name] - self.outdoors) - (1.0 if name == "south" else 0.0)
+            self.rooms[name] += (heat_kw - loss_kw) / 4 / self.ROOM_KWH_PER_K + self.random.normal(0, 0.05)
+            costs[name], net_kw = 0.5 * (self.rooms[name] - self.SET_POINT) ** 2 / 4, net_kw - heat_kw
+        # A relief valve dumps the heat above 90 degrees.
+        self.tank = min(self.tank + net_kw / 4 / self.TANK_KWH_PER_K, 90.0)
+        self.t, self.outdoors, costs["boiler"] = (
+            self.t + 1,
+            self.outdoors + self.random.normal(0, 0.2),
+            0.1 * fuel_kw / 4,
+        )
+        terminations = {agent: agent == "gym" and self.t == self.GYM_CLOSES for agent in self.agents}
+        truncations, observations = dict.fromkeys(self.agents, self.t == self.STEPS), self._observe()
+        infos = {agent: {} for agent in self.agents}
+        self.agents = [agent for agent in self.agents if not (terminations[agent] or truncations[agent])]
+        return observations, {agent: -cost for agent, cost in costs.items()}, terminations, truncations, infos
+
+    def _observe(self):
+        seen = {name: np.array([self.rooms[name], self.tank, self.outdoors], np.float32) for name in self.agents[:-1]}
+        if "gym" in seen:
+            seen["gym"] = {"observation": seen["gym"], "action_mask": np.array([1, 1, self.tank > 35], np.int8)}
+        return seen | {"boiler": np.array([self.tank, self.outdoors], np.float32)}
+
+
+def school_rule(observations, supply=40.0, slope=0.5, offset=0.05):
+    """Deadbeat control of each room from the true model, and a heating curve for the supply."""
+    tank, outdoors = observations["boiler"]
+    target = supply - slope * outdoors
+    actions = {"boiler": int(tank < target) + int(tank < target - 3)}
+    for name in observations.keys() - {"boiler"}:
+        room = (observations[name]["observation"] if name == "gym" else observations[name])[0]
+        wanted_kw = 4 * School.ROOM_KWH_PER_K * (School.SET_POINT - offset - room)
+        wanted_kw += School.LOSS_KW_PER_K * (room - outdoors) - (name == "south")
+        share = np.clip(wanted_kw / (School.HEATER_KW_PER_K * max(tank - room, 1)), 0, 1)
+        if name == "gym":
+            actions[name] = min(round(2 * share), 1 + int(observations[name]["action_mask"][2]))
+        else:
+            actions[name] = np.array([100 * share], np.float32)
+    return actions
+
+
 class Spread(Team):
     """The dynamics, rewards and seeding of mpe2's `simple_spread_v4`, in plain floats, which are far quicker."""
 

@@ -58,7 +58,7 @@ class Team:
         self.mask_columns = self._columns([own.mask_size for own in self.members.values()])
         self.continuous_columns = self._columns([own.actions.layout.continuous_dims for own in self.members.values()])
         self.placeholders = {name: tree_map(_placeholder, observations[name]) for name in self.members}
-        self._idle_actions = tree_map(_placeholder, actions)
+        self._idle_actions: dict[str, Tree] = tree_map(_placeholder, actions)
 
     def joint_observation(self, observations: Mapping[str, Tree]) -> dict[str, Tree]:
         """From those of the agents that are present."""

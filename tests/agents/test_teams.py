@@ -82,6 +82,12 @@ def test_like_agents_share_weights_and_learn_different_roles(train):
     assert not any(".groups.1." in str(path) for path, _ in walk(read_policy(run.folder, False)["weights"]))
 
 
+def test_a_team_with_no_discrete_action_trains_traced(train):
+    run = train(TWINS.replace("eager", "false"), "+env.kwargs.is_continuous=true")
+    assert (run.status, run.err) == (0, "")
+    assert run.metrics[-1]["agent/long_horizon_share"] > 0
+
+
 def test_each_agent_acts_on_its_own_observation_alone(trained):
     saved, random = read_policy(trained(CREW).folder, False), np.random.default_rng(0)
     for path, weights in walk(saved["weights"]):

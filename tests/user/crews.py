@@ -74,20 +74,20 @@ class Twins(ParallelEnv):
 
     metadata = {}  # noqa: RUF012
 
-    def __init__(self, are_rivals=False):
-        self.are_rivals, self.possible_agents = are_rivals, ["left", "right"]
+    def __init__(self, are_rivals=False, is_continuous=False):
+        self.are_rivals, self.is_continuous, self.possible_agents = are_rivals, is_continuous, ["left", "right"]
 
     def observation_space(self, agent):
         return spaces.Discrete(1)
 
     def action_space(self, agent):
-        return spaces.Discrete(2)
+        return spaces.Box(0, 1, ()) if self.is_continuous else spaces.Discrete(2)
 
     def reset(self, seed=None, options=None):
         self.agents = self.possible_agents[:]
         return dict.fromkeys(self.agents, 0), {}
 
     def step(self, actions):
-        pay, ended = float(actions["left"] != actions["right"]), dict.fromkeys(self.agents, True)
+        pay, ended = abs(float(actions["left"] - actions["right"])), dict.fromkeys(self.agents, True)
         rewards = {"left": pay, "right": -pay if self.are_rivals else pay}
         return dict.fromkeys(self.agents, 0), rewards, ended, dict.fromkeys(self.agents, False), {}
