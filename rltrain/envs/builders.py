@@ -231,7 +231,7 @@ def _kind_hint(env: Any) -> str:
     if isinstance(env, gym.vector.VectorEnv):
         return " Set env.vectorized=true."
     if hasattr(env, "agent_iter"):
-        return " For a two-player, turn-based game, add env=pettingzoo. For a team, name its parallel_env."
+        return " Add env=pettingzoo, which takes two-player, turn-based games. For a team, name its parallel_env."
     return " A team's env must be a subclass of pettingzoo.ParallelEnv." if hasattr(env, "possible_agents") else ""
 
 
