@@ -21,13 +21,8 @@ _EVALUATION_MARGIN, _EXIT_SECONDS = 1.15, 0.7
 class Deadline:
     def __init__(self, rounds: Rounds, config: Config, episode_limit: int | None) -> None:
         """`episode_limit` is the most steps of an episode, if that is known."""
-        self._rounds, self._plan, self._config, self._episode_limit = (
-            rounds,
-            rounds.schedule.plan,
-            config,
-            episode_limit,
-        )
-        self._limit = config.budget.max_seconds or math.inf
+        self._rounds, self._plan, self._config = rounds, rounds.schedule.plan, config
+        self._limit, self._episode_limit = config.budget.max_seconds or math.inf, episode_limit
         self._started = self._ticked_at = self._learning_since = stopwatch.seconds()
         self._first_step, self._step, self._next_tick = rounds.source.env_steps, rounds.schedule.step(), 0.0
         self._has_training_time = self._started < self._limit and self._step < self._plan.length
@@ -63,12 +58,10 @@ class Deadline:
         limit = f"trainer.max_time={self._config.trainer.max_time}"
         if self._rounds.updates:
             return OutOfTimeError(f"{limit} ran out before the final score. To get it: rltrain resume {folder}")
-        needs = (
-            f"start-up took {self._started:.1f} s, and the final evaluation needs about {self.final_seconds():.1f} s"
-        )
+        needs = f"start-up took {self._started:.1f} s, and evaluating and saving need {self.final_seconds():.1f} s"
         more = as_duration(60 * math.ceil(4 * max(self._limit, self._started + self.final_seconds()) / 60))
         return OutOfTimeError(
-            f"{limit} is too short for even one update: after {self._rounds.source.env_steps:,} steps, {needs}. "
+            f"{limit} is too short for even one update: {needs}. It took {self._rounds.source.env_steps:,} steps. "
             f"The run is saved. To go on: rltrain resume {folder} trainer.max_time={more}"
         )
 

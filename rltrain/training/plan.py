@@ -55,10 +55,8 @@ class Plan:
         return step >= self.length or self.budget.has_reached_target(score)
 
     def updates_by(self, env_steps: int) -> int:
-        state = self.state
-        return (
-            state.data_updates + state.update_offset + self._trainer.replay_updates_by(env_steps, self.learning_starts)
-        )
+        earlier = self.data_updates + self.state.update_offset
+        return earlier + self._trainer.replay_updates_by(env_steps, self.learning_starts)
 
     @property
     def stop_reason(self) -> str:
@@ -78,10 +76,10 @@ class Plan:
 
     def end_preparation(self, step: int, updates: int) -> None:
         """Ends the updates on data alone if they are under way, and otherwise the warm-up."""
-        is_on_data = updates < self.data_updates
-        self._use(
-            replace(self.state, data_updates=updates) if is_on_data else replace(self.state, learning_starts=step)
-        )
+        if updates < self.data_updates:
+            self._use(replace(self.state, data_updates=updates))
+        else:
+            self._use(replace(self.state, learning_starts=step))
 
     def repeating(self, step: int) -> dict[str, Any]:
         """The settings under which a run follows this plan up to `step`, with no clock and no rule."""
@@ -109,7 +107,7 @@ class Plan:
             least = self.budget.schedule_length if self.budget.rule == "plateau" else step + 1
             state.ends = [(0, max(math.ceil(step / progress), least))]
         if self.budget.rule == "plateau":
-            state.wanted_end, state.wanted_length = state.ends[-1][1], step + self.budget.length
+            state.wanted_end, state.wanted_length = state.ends[-1][1], max(self.budget.length, 2 * step)
         if not self.budget.is_offline and step:
             state.data_updates = old.data_updates
         if self.budget.schedule_ends or (step > old.learning_starts and wanted <= 2 * had):

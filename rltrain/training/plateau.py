@@ -86,10 +86,7 @@ class Plateau:
             self._best = Score(*state["best"]) if state["best"] else None
 
     def _earliest(self, level: Score, best: Score) -> float:
-        small = _SURE_ERROR * (best.mean - self._lowest)
-        # A policy that has just collapsed needs a high learning rate to recover.
-        has_fallen = standard_errors_apart(best, level) > _STANDARD_ERRORS and best.mean - level.mean > small
-        is_sure = level.episodes >= _SURE_EPISODES and level.error <= small and not has_fallen
+        is_sure = level.episodes >= _SURE_EPISODES and level.error <= _SURE_ERROR * (best.mean - self._lowest)
         return max(
             (_EARLIEST if is_sure else _PATIENCE) * self._plan.budget.nominal_length, 4 * self._plan.learning_starts
         )

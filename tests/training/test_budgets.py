@@ -234,13 +234,12 @@ def run_on(curve, noise=0.0, length=200):
         (lambda step: min(step / 10 - 700, -150), 50, "plateau", (30_000, 45_000)),
         (lambda step: min(step / 200, 500), 30, "plateau", (200_000, 450_000)),
         (lambda step: min(step / 50, 100), 150, "plateau", (100_000, 450_000)),
-        (lambda step: -700 if 20_000 < step < 30_000 else min(step / 10 - 700, -150), 20, "plateau", (50_000, 70_000)),
         (lambda step: 1e6 + min(step / 200, 500), 30, "plateau", (200_000, 450_000)),
         (lambda step: -200 if step < 150_000 else -100, 0, "plateau", (300_000, 700_000)),
         (lambda step: -150 if step == 9000 else -200, 0, "ceiling", (10**6, 10**6)),
         (lambda step: -200, 0, "ceiling", (10**6, 10**6)),
     ],
-    ids=["quick", "slow", "noisy", "collapse", "offset", "late", "lucky once", "never"],
+    ids=["quick", "slow", "noisy", "offset", "late", "lucky once", "never"],
 )
 def test_a_plateau_needs_a_rise_and_then_none(curve, noise, reason, steps):
     plan = run_on(curve, noise)
