@@ -12,6 +12,7 @@ import numpy as np
 from rltrain.backends.executor import Executor
 from rltrain.learning.actor import Actor
 from rltrain.learning.model import Model
+from rltrain.specs.actions import ActionMap
 from rltrain.specs.spaces import space_bytes
 from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.utils.trees import Array, Tree, leaves, tree_map
@@ -29,6 +30,7 @@ _RANDOM_FEATURES, _KNOTS = 200, 30
 _PREDICTION_WEIGHT = 5.0
 # The worst 2% of the errors are left out, since no fit is exact where a rule switches.
 _TRIMMED, _LEAST_UNEXPLAINED = 0.02, 0.02
+_ROUNDING = 1e-6
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
@@ -73,6 +75,7 @@ class Support:
         self._model, self._probes, self._window = model, tree_map(itemgetter(slice(count)), probes), window
         self._discrete_sizes = model.spec.actions.layout.discrete_sizes
         self._known, self._logged = (_rows(steps["actions"]) for steps in (references, self._probes))
+        self._ranges = _ranges(np.r_[self._known, self._logged], model.spec.actions)
         inputs, targets = _standardised(references["inputs"], self._probes["inputs"]), self._targets(self._known)
         predicted = _regression(inputs, targets)
         places = np.c_[inputs / inputs.shape[1] ** 0.5, _PREDICTION_WEIGHT * predicted]
@@ -80,7 +83,6 @@ class Support:
         guesses = targets[self._neighbours[:, 0]], self._rounded(predicted[len(targets) :])
         self.unexplained = min(map(self._unexplained, guesses))
         """The share of the held-out actions' variance that neither the nearest state nor the regression predicts."""
-        self._ranges = np.ptp(np.r_[self._known, self._logged], axis=0).clip(1e-6)
         self._own_distances = self._distances(self._logged)
         self._tolerance = np.quantile(self._own_distances, 0.95).clip(_LEAST_TOLERANCE, _MOST_TOLERANCE)
         self._actor: Actor | None = None
@@ -126,7 +128,8 @@ class Support:
         """Discrete dimensions become one-hot over their logged values, and continuous ones are standardised."""
         count, known = len(self._discrete_sizes), self._known
         one_hots = [actions[:, [dim]] == np.unique(known[:, dim])[:_MOST_INPUTS] for dim in range(count)]
-        return np.hstack([*one_hots, actions[:, count:] / known[:, count:].std(axis=0).clip(1e-6)])
+        scales = np.where(np.ptp(known, axis=0) > _ROUNDING, known.std(axis=0), self._ranges)
+        return np.hstack([*one_hots, (actions / scales)[:, count:]])
 
     def _rounded(self, guesses: Array) -> Array:
         sizes = [len(np.unique(self._known[:, dim])[:_MOST_INPUTS]) for dim in range(len(self._discrete_sizes))]
@@ -162,6 +165,18 @@ def announce_support(held_out: dict[str, Any]) -> None:
 
 def _rows(actions: Array) -> Array:
     return actions.reshape(len(actions), -1).astype(np.float64)
+
+
+def _ranges(logged: Array, actions: ActionMap) -> Array:
+    """Each dimension's logged range, or that of its bounds if it never varied.
+
+    Where the bounds are equal too, every output of the policy gives the logged action, so no difference counts.
+    """
+    bounded = np.zeros(logged.shape[1])
+    for part in leaves(actions.parts):
+        bounded[part.columns] = np.where(part.radius.ravel() > 0, 2, np.inf)
+    spans = np.ptp(logged, axis=0)
+    return np.where(spans > _ROUNDING, spans, bounded)
 
 
 def _standardised(references: Array, probes: Array) -> Array:

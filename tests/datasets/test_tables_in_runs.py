@@ -97,6 +97,17 @@ def test_logs_with_many_inputs_do_not_support_a_constant_action(offline):
     assert "do not support the policy" in run.err and run.summary["held_out"]["support_outside"] > 0.5
 
 
+@pytest.mark.parametrize("bounds", ["null", "[-5,5]"])
+def test_an_action_that_never_varied_does_not_inflate_the_distance(offline, bounds):
+    random = np.random.default_rng(0)
+    actions = np.c_[random.uniform(-5, 5, 600), np.full(600, 2.5)]
+    logs = {"observations": random.normal(size=(600, 2)), "actions": actions, "terminals": np.zeros(600, bool)}
+    run = offline(logs, f"agent=bc data.updates=1 env.action_bounds={bounds}")
+    # Without bounds, the policy can give only the logged constant. With them, it can be 75% of their range away.
+    assert run.summary["held_out"]["support_distance"] < (0.1 if bounds == "null" else 0.75)
+    assert ("do not support the policy" in run.err) == (bounds != "null")
+
+
 def test_the_policy_shows_that_a_nonlinear_rule_is_a_function_of_the_observation(offline):
     inputs = np.random.default_rng(0).uniform(-1, 1, (3000, 8))
     actions = np.abs(inputs[:, :3]).sum(axis=1) * inputs[:, 3]
