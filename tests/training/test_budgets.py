@@ -233,17 +233,21 @@ def run_on(curve, noise=0.0, length=200):
     [
         (lambda step: min(step / 10 - 700, -150), 50, "plateau", (30_000, 45_000)),
         (lambda step: min(step / 200, 500), 30, "plateau", (200_000, 450_000)),
-        (lambda step: min(step / 50, 100), 150, "plateau", (100_000, 450_000)),
         (lambda step: 1e6 + min(step / 200, 500), 30, "plateau", (200_000, 450_000)),
         (lambda step: -200 if step < 150_000 else -100, 0, "plateau", (300_000, 700_000)),
         (lambda step: -150 if step == 9000 else -200, 0, "ceiling", (10**6, 10**6)),
         (lambda step: -200, 0, "ceiling", (10**6, 10**6)),
     ],
-    ids=["quick", "slow", "noisy", "offset", "late", "lucky once", "never"],
+    ids=["quick", "slow", "offset", "late", "lucky once", "never"],
 )
 def test_a_plateau_needs_a_rise_and_then_none(curve, noise, reason, steps):
     plan = run_on(curve, noise)
     assert (plan.stop_reason, steps[0] <= plan.length <= steps[1]) == (reason, True), plan.length
+
+
+def test_a_plateau_waits_for_enough_episodes():
+    lengths = [run_on(lambda step: min(step / 50, 100), length=length).length for length in (200, 1000)]
+    assert (lengths[0], 80_000 < lengths[1] < 100_000) == (36_000, True), lengths
 
 
 def test_a_run_stops_at_its_plateau_however_it_is_logged_and_stopped(train, stopping_after, monkeypatch):
