@@ -1,14 +1,19 @@
 """What a newcomer does first: install the wheel, and follow the tutorial as it is printed."""
 
+import json
+import re
 import shlex
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 from manual import ROOT, blocks
-from support import field, linux_only, summaries
+from support import linux_only
+
+from rltrain import load_policy
 
 
 def install_wheel(site):
@@ -18,7 +23,7 @@ def install_wheel(site):
     with zipfile.ZipFile(next(Path().glob("*.whl"))) as wheel:
         wheel.extractall(site)
     wanted = [
-        *(file for kind in ("py", "cpp", "h") for file in Path().glob(f"rltrain/**/*.{kind}")),
+        *(file for file in Path().glob("rltrain/**/*.*") if "__pycache__" not in file.parts),
         *(Path("rltrain") / path for path in Path().glob("conf/**/*.yaml")),
     ]
     assert [path for path in wanted if not (site / path).exists()] == []
@@ -35,22 +40,31 @@ def test_the_wheel_holds_the_code_and_the_configs(tmp_path, monkeypatch):
     assert "CartPole-v1" in subprocess.check_output([sys.executable, "-c", program, "--cfg", "job"], text=True)
 
 
+@linux_only
+@pytest.mark.usefixtures("_in_this_process")
 def test_the_tutorial(rltrain):
-    first, evaluate, export, sweep, report = (
-        shlex.split(block.replace("\\\n", ""))[1:] for block in blocks("tutorial.md", "sh")
-    )
-    maze, use = blocks("tutorial.md", "python")
-    Path("maze.py").write_text(maze)
+    *commands, build_and_run = blocks("tutorial.md", "sh")
+    train, compare, grid, export = (shlex.split(command)[1:] for command in commands)
+    Path("heater.py").write_text("\n\n".join(blocks("tutorial.md", "python")), "utf-8")
+    Path("main.c").write_text(blocks("tutorial.md", "c")[0])
 
-    assert "Training Auto" in rltrain(*first).out
-    assert summaries(".")["first"]["eval_return"] == pytest.approx(0.8, abs=0.1)
-    assert "maze:towards_the_goal scores 0.8" in rltrain(*evaluate).out
-    assert rltrain(*export).status == 0
-    without_rltrain = f"import sys; sys.modules['rltrain'] = sys.modules['torch'] = sys.modules['maze'] = None\n{use}"
-    assert subprocess.check_output([sys.executable, "-c", without_rltrain], text=True) == "[2]\n"
-    # The first run has shown that it learns, and the launchers have tests of their own.
-    brief = [word.replace("total_steps=4000", "total_steps=40") for word in sweep if word != "hydra/launcher=joblib"]
-    assert rltrain(*brief, "trainer.eval_episodes=1", "trainer.compile=eager").status == 0
-    assert list(field("status", "alphas").values()) == ["finished"] * 4
-    assert "Too few seeds" in rltrain(*report).out
-    assert "buffer.per.alpha=0.6" in Path("alphas/report.html").read_text()
+    train[train.index("trainer.total_steps=auto")] = "trainer.total_steps=120"
+    brief = "learning_starts=100", "updates_per_step=0.25", "eval_episodes=2", "verdict_steps=120", "compile=eager"
+    trained = rltrain(*train, *(f"trainer.{setting}" for setting in brief))
+    assert "The limit of 0.02 per step on too_hot is" in trained.out + trained.err and trained.status == 0
+
+    # The PID's score is the one that the tutorial shows, within the noise of a few episodes.
+    score = re.compile(r"heater:PID scores (-\d+\.\d)")
+    compared, shown = rltrain(*compare, "--episodes", 20).out, "".join(blocks("tutorial.md", "text"))
+    assert float(score.search(compared)[1]) == pytest.approx(float(score.search(shown)[1]), abs=5)
+    assert "The limit on too_hot" in Path("evidence.html").read_text("utf-8")
+
+    grid[grid.index("--episodes") + 1] = "2"
+    cells = json.loads(rltrain(*grid, "--json").out)
+    assert len({cell["baseline"]["return_mean"] for cell in cells}) == 3
+
+    assert "checked them against the policy" in rltrain(*export).out
+    printed = subprocess.check_output(["sh", "-ec", build_and_run], text=True)
+    actor = load_policy("first").start()
+    expected = [actor({"water": 50.0, "element": 69.0, "flow": flow})[0] for flow in (2.0, 3.0)]
+    np.testing.assert_allclose([float(line.split()[0]) for line in printed.splitlines()], [*expected, 0], atol=0.06)
