@@ -16,12 +16,18 @@ _GROWTH_BETWEEN_FITS = 1.1
 _HASH = np.uint64(0x9E3779B97F4A7C15)
 
 
-class Fences:
-    """Tukey's fences around each number of an observation, from a uniform sample of all that were seen.
+def usual_range(rows: Array) -> tuple[Array, Array, Array]:
+    """The ends of each input's central 90% range, and the margin beyond them past which a reading is wild.
 
-    A reading is wild if it lies more than ten times the central 90% range beyond that range, which for a normal input
-    is 35 standard deviations. An input that is constant in 90% of steps, such as an alarm, has no fences.
+    The margin is ten times that range, so a normal input is wild at 35 standard deviations. An input that is constant
+    in 90% of steps, such as an alarm, reports events and not faults, so its margin is infinite.
     """
+    low, high = np.quantile(rows, _QUANTILES, axis=0, method="nearest")
+    return low, high, np.where(high > low, _WIDTHS * (high - low), np.inf)
+
+
+class Fences:
+    """Tukey's fences around each number of an observation, from a uniform sample of all that were seen."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._rows = np.zeros((min(_MOST_ROWS, _MOST_NUMBERS // math.prod(shape)), *shape))
@@ -46,8 +52,7 @@ class Fences:
         self._least, self._most = np.minimum(self._least, values.min(0)), np.maximum(self._most, values.max(0))
         if self.seen < max(_LEAST_ROWS, _GROWTH_BETWEEN_FITS * self._fitted_at):
             return False
-        low, high = np.quantile(self._rows[: self.seen], _QUANTILES, axis=0, method="nearest")
-        margin = np.where(high > low, _WIDTHS * (high - low), np.inf)
+        low, high, margin = usual_range(self._rows[: self.seen])
         self._low, self._high, self._fitted_at = low - margin, high + margin, self.seen
         return True
 

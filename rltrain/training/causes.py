@@ -8,14 +8,13 @@ import math
 import numpy as np
 
 from rltrain.networks.inputs import is_measurement
+from rltrain.networks.outliers import usual_range
 from rltrain.specs.spaces import EnvSpec, leaf_name, space_tree
 from rltrain.training.recent_steps import Steps
 from rltrain.utils.trees import walk
 
 _LEAST_STEPS = 100
 _RARE_REWARD = 1e-3
-_WILD = 30.0
-"""A reading's distance from the median, in widths of the range that holds nine in ten of them."""
 _HUGE = 300.0
 """A penalty's size, in multiples of the size that nine in ten rewards stay below."""
 _NEAR_BOUND = 0.9
@@ -52,19 +51,18 @@ def frozen_observations(steps: Steps) -> str | None:
 
 
 def wild_readings(steps: Steps, spec: EnvSpec) -> str | None:
-    """Names the input that has the most of them. Quantiles define them, since outliers would inflate a variance."""
+    """Names the input that has the most of them."""
     found = []
     for (path, space), leaf in zip(walk(space_tree(spec.observation_space)), steps.observations, strict=True):
         if not is_measurement(space):
             continue
         values = leaf.reshape(len(steps), -1).astype(np.float64)
-        low, median, high = np.quantile(values, [0.05, 0.5, 0.95], axis=0)
-        # An input that is nearly always the same, such as a contact force, reports events and not faults.
-        is_wild = (np.abs(values - median) > _WILD * (high - low)) & (high > low)
+        low, high, margin = usual_range(values)
+        is_wild = (values < low - margin) | (values > high + margin)
         for column in np.flatnonzero(is_wild.any(axis=0)):
             name = leaf_name((*path, *map(int, np.unravel_index(column, leaf.shape[1:]))))
             wild = values[is_wild[:, column], column]
-            found.append((len(wild), name, wild[np.abs(wild - median[column]).argmax()], low[column], high[column]))
+            found.append((len(wild), name, wild[np.abs(wild - low[column]).argmax()], low[column], high[column]))
     if not found:
         return None
     count, name, value, usual_low, usual_high = max(found)
