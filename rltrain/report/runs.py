@@ -158,6 +158,8 @@ def _summary_from_checkpoint(folder: RunFolder) -> dict[str, Any]:
     is_at_end = clock_of(policy)[0] >= budget.length or (not budget.is_known and policy["progress"] == 1)
     has_ended = score is not None and (is_at_end or budget.has_reached_target(score))
     summary = {"status": "finished" if has_ended else "interrupted", "best_eval_return": best.get("eval_return")}
+    # Under this name, the policy has the limits themselves, and the record has their verdicts.
+    summary["limits"] = record.get("limits", {})
     return dict(record | record["eval_rates"] | policy | summary, weights_sha256=str(folder.path))
 
 
