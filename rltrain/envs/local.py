@@ -108,7 +108,7 @@ class LocalEngine(Engine):
         """The moves of a game engine's own player, if it has one, as one array under the engine's first row."""
         return {}
 
-    def unsaved_randomness(self) -> dict[int, bool]:
+    def unsaved_randomness(self, starts_anew: bool = False) -> dict[int, bool]:
         """A worker answers this itself. The run's own global generators are in its checkpoints."""
         return {}
 

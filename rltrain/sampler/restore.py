@@ -66,6 +66,8 @@ def restore_envs(
     lost = sorted({*_replay_episodes(engine, episodes, saved["shown"], own_seats, states), *saved["left_broken"]})
     load_env_states(engine, states, "now")
     engine.ask_all("drain_info")
+    # A thread shares the run's global generators, which are restored after this. That is no draw by an env.
+    engine.ask_all("unsaved_randomness", True)
     salt = states[0]["salt"] if states else None
     digests = _digests(engine, salt or "")
     differing = [name for row in states if salt for name in changed_names(states[row]["unsaved"], digests[row])]

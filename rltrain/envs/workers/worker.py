@@ -74,13 +74,18 @@ class Worker:
 
     def ask_all(self, method: str, *arguments: Any) -> dict[int, Any]:
         if method == "unsaved_randomness":
-            return {0: self._first_globals not in ("", self._globals_digest())}
+            return self._unsaved_randomness(*arguments)
         return self.engine.ask_all(method, *arguments)
 
     def abandon(self) -> None:
         """A hung thread may wake up after it has been replaced, and must not write into the shared memory then."""
         self.engine.attach()
         self.engine.ask(0, "abandon")
+
+    def _unsaved_randomness(self, starts_anew: bool = False) -> dict[int, bool]:
+        """Whether the global generators have moved since the first step. `starts_anew` makes the next step the first."""
+        self._first_globals = "" if starts_anew else self._first_globals
+        return {0: self._first_globals not in ("", self._globals_digest())}
 
     def _own_torch(self) -> Any:
         """A worker process has torch only if an env has imported it."""
