@@ -62,7 +62,7 @@ class GymEngine(LocalEngine):
     def traits(self) -> dict[int, Traits]:
         traits = replace(super().traits()[0], wraps_rewards=bool(self._keepers(0)))
         if team := TeamEnv.among(self.layers(0)):
-            warnings = [*traits.warnings, *(team.warnings or ())]
+            warnings = [*traits.warnings, *team.warnings]
             traits = replace(traits, masked_agents=sorted(team.masked_agents), warnings=warnings)
         return {0: traits}
 

@@ -65,13 +65,18 @@ def checked_mask(spec: EnvSpec, mask: Any) -> Array:
         raise BadOutputError(f"its action mask, {mask!r}, does not fit {spec.action_space}: {error}.") from None
 
 
-def missed_mask(layers: list[Any], observation: Any, info: Iterable[Any]) -> list[str]:
+def missed_mask(
+    layers: list[Any],
+    observation: Any,
+    info: Iterable[Any],
+    sources: str = f"{IN_INFO}, {IN_OBSERVATION} or {BY_METHOD}",
+) -> list[str]:
     keys = {"observation": observation if isinstance(observation, Mapping) else {}, "info": info}
     likely = [f"{place}[{key!r}]" for place in keys for key in keys[place] if _LIKELY_NAME.search(str(key))]
     for layer in layers:
         names = (name for name in dir(layer) if _LIKELY_NAME.search(name) and not name.startswith("_"))
         likely += [f"{type(layer).__name__}.{name}" for name in names]
-    advice = f"If it is one, show it as {IN_INFO}, {IN_OBSERVATION} or {BY_METHOD}."
+    advice = f"If it is one, show it as {sources}."
     return [f"{name} looks like an action mask, but is not used as one. {advice}" for name in likely[:1]]
 
 

@@ -33,6 +33,10 @@ class TeamModel(Model):
             state = state | {_EVER_MASKED: state[_EVER_MASKED].maximum(1 - batch.masks.float().amin(0))}
         return super().update(function, state, batch, noise, hyper)
 
+    def was_masked(self, name: str) -> bool:
+        """Whether a mask has restricted this agent in training."""
+        return self.has_masks and bool(self.state[_EVER_MASKED][self.team.mask_columns[name]].any())
+
     def prepare_batch(self, state: State, batch: Batch) -> Batch:
         batch = super().prepare_batch(state, batch)
         if not self.agent.layout.continuous_dims:
@@ -56,9 +60,7 @@ class MemberModel(Model):
         vars(self).update(vars(model), spec=team.members[name], agent=copy.copy(model.agent))
         self._group, role = next((at, names.index(name)) for at, names in enumerate(team.groups) if name in names)
         self._roles, self.agent.layout = slice(role, role + 1), self.spec.actions.layout
-        self.has_masks = gives_masks or (
-            model.has_masks and bool(model.state[_EVER_MASKED][team.mask_columns[name]].any())
-        )
+        self.has_masks = gives_masks or model.was_masked(name)
         self._inputs = Inputs(self._as_normalised(self.spec.observation_space), model.device)
         if self.agent.layout.continuous_dims:
             own_range = tree_map(lambda part: part[team.continuous_columns[name]], model.learned["action_range"])

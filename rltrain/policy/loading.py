@@ -14,7 +14,6 @@ from rltrain.learning.actor import Actor
 from rltrain.learning.team import TeamModel
 from rltrain.policy.models import isolated, policy_of_agent, restore_model
 from rltrain.specs.spaces import MASK_KEY, Space, cast_problem, integer_bounds, leaf_name, space_tree
-from rltrain.specs.team import Team
 from rltrain.storage.archive import read_archive
 from rltrain.storage.checkpoints import Checkpoints
 from rltrain.storage.migrations import FORMAT
@@ -65,16 +64,17 @@ class Policy:
                 f"This policy {kind}. Call policy.start() for each episode, and act with what that returns."
             )
         if isinstance(self._model, TeamModel):
-            return self._act_by_agent(self._model.team, observation, mask, stochastic)
+            return self._act_by_agent(self._model, observation, mask, stochastic)
         return self._act(observation, mask, stochastic, None)
 
-    def _act_by_agent(self, team: Team, observations: Any, masks: Any, stochastic: bool) -> dict[Any, Any]:
+    def _act_by_agent(self, model: TeamModel, observations: Any, masks: Any, stochastic: bool) -> dict[Any, Any]:
+        team = model.team
         own, given = team.by_name(observations, "observations"), team.by_name(masks or {}, "masks")
         for name, observation in own.items():
             if given.get(name) is None and isinstance(observation, dict) and team.members[name].mask_size:
                 given[name] = observation.get(MASK_KEY)
         given = {name: given[name] for name in own if given.get(name) is not None}
-        if (own.keys() - given.keys()) & {*self._saved["masked_agents"]}:
+        if any(name in self._saved["masked_agents"] or model.was_masked(name) for name in own.keys() - given.keys()):
             self._warn_of_no_mask()
         mask = team.joint_mask(given)
         actions = self._act(team.joint_observation(own), mask if mask.size else None, stochastic, None)

@@ -19,6 +19,8 @@ PRESENT = "is_present"
 """A flag for each agent. An absent agent's observation is a placeholder, and its action never reaches the env."""
 REWARDS = "rewards"
 """The key of `info` that has each agent's own reward."""
+RETURNS = "agent_returns"
+"""The key of `info` that has each agent's own return, at an episode's last step."""
 
 
 def team_spec(members: Mapping[str, EnvSpec]) -> EnvSpec:
@@ -65,19 +67,24 @@ class Team:
         present = np.array([name in observations for name in self.members], np.int8)
         return self.placeholders | dict(observations) | {PRESENT: present}
 
-    def joint_mask(self, masks: Mapping[str, Any]) -> Array:
-        """An agent with no mask may do anything. Raises a `ValueError` that names the agent."""
+    def joint_mask(self, masks: Mapping[str, Any], is_final: bool = False) -> Array:
+        """An agent with no mask may do anything. Raises a `ValueError` that names the agent.
+
+        A final mask that allows nothing counts as none, since it would otherwise end the whole team's value.
+        """
         joint = np.ones(self._mask_size, np.bool_)
         for name, mask in masks.items():
             actions = self.members[name].actions
             try:
                 if not actions.layout.discrete_sizes:
                     raise ValueError("no part of them is discrete")
-                joint[self.mask_columns[name]] = flat = actions.flat_mask(mask)
+                flat = actions.flat_mask(mask)
             except ValueError as error:
                 space = self.members[name].action_space
                 raise ValueError(f"the action mask of agent {name!r} does not fit {space}: {error}.") from None
-            if not actions.layout.allow_an_action(flat[None])[0]:
+            if actions.layout.allow_an_action(flat[None])[0]:
+                joint[self.mask_columns[name]] = flat
+            elif not is_final:
                 raise ValueError(f"the action mask of agent {name!r} {actions.why_no_action(flat)}.")
         return joint
 

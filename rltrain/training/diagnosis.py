@@ -17,7 +17,7 @@ from rltrain.sampler.episodes import Episode
 from rltrain.specs.batch import TransitionBatch
 from rltrain.specs.info import INFO, InfoTotals
 from rltrain.specs.spaces import leaf_name, space_tree
-from rltrain.specs.team import REWARDS
+from rltrain.specs.team import RETURNS, REWARDS
 from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.training.advice import Evidence, closing_advice
 from rltrain.training.recent_steps import recent_steps
@@ -34,6 +34,8 @@ _FAR_PAST_BOUNDS = 2.0
 _RECENT_EPISODES, _RECENT_POINTS, _KEPT_EPISODES = 20, 6, 1024
 # Rewards that cancel may leave this share of their size, from rounding in float32.
 _ROUNDING = 2e-7
+# In fewer episodes, a team's returns may cancel by chance.
+_LEAST_CANCELLED = 20
 # A run with fewer updates is a smoke test, of which no learning is expected.
 _LEAST_UPDATES = 64
 # Rewards that never vary are reported after this much of the run, and one episode or this many steps.
@@ -163,13 +165,20 @@ class Diagnosis:
             self._warn("signal", self._rewards[0] + 0.0)
 
     def refuse_zero_sum(self, info: InfoTotals, episodes: int, env_steps: int) -> None:
-        """For a team, whose `info` has the rewards of its agents."""
-        own = [max(-low, high) for tag, (_, _, low, high) in info.items() if tag.startswith(f"{INFO}{REWARDS}/")]
-        if max(map(abs, self._rewards)) < _ROUNDING * sum(own) and (episodes or env_steps >= _LEAST_STEPS):
+        """For a team, whose `info` has the rewards and the returns of its agents. A loser may pay before the winner is paid."""
+
+        def cancel(key: str, sums: list[float]) -> bool:
+            own = [max(-low, high) for tag, (_, _, low, high) in info.items() if tag.startswith(f"{INFO}{key}/")]
+            return max(map(abs, sums)) < _ROUNDING * sum(own)
+
+        in_steps = cancel(REWARDS, self._rewards) and (episodes or env_steps >= _LEAST_STEPS)
+        if in_steps or (episodes >= _LEAST_CANCELLED and cancel(RETURNS, self._scores)):
+            span = f"{env_steps:,} steps" if in_steps else f"{episodes:,} episodes"
             raise SettingError(
                 "env.id",
-                f"the agents' rewards have cancelled in all {env_steps:,} steps, so as a team they have nothing to "
-                "gain. For opponents, use env=pettingzoo, which trains two-player games.",
+                f"the agents' rewards have cancelled in all {span}, so as a team they have nothing to gain. For "
+                "opponents, use env=pettingzoo, which trains two-player games. If the team has a goal that it has not "
+                "reached yet, leave out the payments between its agents, which add nothing to the score.",
             )
 
     def advise(

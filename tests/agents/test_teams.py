@@ -6,13 +6,14 @@ import subprocess
 import numpy as np
 import onnxruntime
 import pytest
-from crews import Crew, crew_rule
+from crews import Crew, Twins, crew_rule
 from support import flat, linux_only
 
 from rltrain import DirectSamplerCore, GymEnvs, load_policy
 from rltrain.envs.team import TeamEnv
 from rltrain.policy.loading import Policy, read_policy
 from rltrain.policy.models import policy_of_agent
+from rltrain.specs.limits import Limit
 from rltrain.utils.errors import EnvError
 from rltrain.utils.trees import walk
 
@@ -48,6 +49,34 @@ def test_the_team_is_one_env_whose_agents_come_and_go(terminates, last):
     assert (terminated, truncated) == ((False,) * 5 + (terminates,), (False,) * 5 + (not terminates,))
     assert (infos[1]["heat"], infos[1]["crane"]["heat"], infos[1]["is_success"]) == (8, 2, 0.25)
     assert infos[0]["rewards"] == {"pump 0": 10, "7": 20, "crane": 3}
+    assert infos[-1]["agent_returns"] == {"pump 0": 60, "7": 60, "crane": 18, "gate": 5}
+
+
+def test_an_agent_that_has_left_still_counts_in_the_success_rate():
+    env = TeamEnv(Crew())
+    assert [play(env, crew_rule)[at][4]["is_success"] for at in (-1, 0)] == [1 / 4, 1 / 3]
+
+
+@pytest.mark.parametrize(("given", "kept"), [([0, 1, 0], [0, 1, 0]), ([0, 0, 0], [1, 1, 1]), (None, [1, 1, 1])])
+def test_a_truncated_episodes_value_goes_on_from_legal_actions(given, kept):
+    env = TeamEnv(Crew(lambda env, *result: result[4]["gate"].update(action_mask=given), fault_at=6))
+    assert play(env, crew_rule)[-1][4]["action_mask"][env.team.mask_columns["gate"]].tolist() == kept
+
+
+@pytest.mark.parametrize("heat", [[1.0, 5.0], "5", {"motor": 5.0}])
+def test_a_limit_does_not_overlook_an_agent_whose_cost_is_no_number(heat):
+    env = TeamEnv(Crew(lambda env, *result: result[4][7].update(heat=heat)))
+    assert "must be one finite number" in Limit("heat", "step", 9).read(play(env, crew_rule)[1][4])
+
+
+def test_a_mask_under_another_name_is_noticed_for_any_agent():
+    class Misnamed(Twins):
+        def reset(self, seed=None, options=None):
+            return super().reset()[0], {"left": {}, "right": {"legal_actions": [0]}}
+
+    (env := TeamEnv(Misnamed())).reset()
+    assert "agent 'right', info['legal_actions'] looks like" in env.warnings[0]
+    assert "action_masks()" not in env.warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -63,6 +92,12 @@ def test_the_team_is_one_env_whose_agents_come_and_go(terminates, last):
         (lambda env, *result: result[2].update({7: True}), "agent 7 is terminated or truncated, but is still"),
         (lambda env, *result: result[4]["gate"].update(action_mask=[0, 0, 0]), "agent 'gate' allows no action"),
         (lambda env, *result: result[0]["crane"].pop("action_mask"), "agent 'crane' has an action mask at some"),
+        (lambda env, *result: result[2].update(gate=True), "agent 'gate' has joined `agents`, but is terminated"),
+        (lambda env, *result: result[3].update({7: np.zeros(2)}), "truncation of agent 7 must be one bool"),
+        (lambda env, *result: result[2].update({7: "False"}), "termination of agent 7 must be one bool"),
+        (lambda env, *result: result[0].update({7: np.full(2, np.nan)}), r"observation\['7'\] holds NaN"),
+        (lambda env, *result: result[4].update(action_mask={"gate": [1, 0, 0]}), "in that agent's own info"),
+        (lambda env, *result: result[4].update(Gate=result[4].pop("gate")), "agent 'Gate' is in its infos"),
         (lambda env, *_: env.agents.remove(7), "agent 7 has left `agents`, but is neither"),
         (lambda env, *_: env.agents.append("ghost"), "agent 'ghost' is in its `agents`, but not in possible_agents"),
     ],
@@ -110,14 +145,26 @@ def test_each_agent_acts_on_its_own_observation_alone(trained):
         team({"pump_0": np.zeros(2)})
 
 
+def test_a_missing_mask_is_noticed_for_an_agent_that_joins_late(trained, caplog):
+    policy = load_policy(trained(CREW).folder)
+    policy.act({7: np.zeros(2)})
+    assert "got none" not in caplog.text
+    policy.act({"gate": 1})
+    assert "got none" in caplog.text
+
+
 def test_absent_agents_stay_out_of_the_statistics(trained):
     statistics = read_policy(trained(CREW).folder, False)["weights"]["normalizer"]["observation0"]
     assert statistics["mean"] == pytest.approx([300, 300], abs=1)
     assert statistics["variance"] == pytest.approx([4, 4], abs=2)
 
 
+def test_nothing_is_learned_from_an_agent_that_has_left(train, trained):
+    assert train(CREW, "+env.kwargs.last_reading=303").weights == trained(CREW).weights
+
+
 def test_a_resume_is_exact_whichever_sampler_goes_on(train, trained, rltrain, stopping_after):
-    for looks, sampler in {7: "threads", 23: "processes"}.items():
+    for looks, sampler in {7: "processes", 23: "threads"}.items():
         with stopping_after(looks):
             stopped = train(CREW, f"sampler={sampler}", folder="stopped")
         assert stopped.status == 143, stopped.err
@@ -154,13 +201,25 @@ def test_each_agents_policy_is_exported(trained, rltrain):
     act = functools.partial(onnxruntime.InferenceSession("gate.onnx").run, None)
     for legal in range(3):
         assert act({"observation": np.array([2]), "mask": np.eye(3, dtype=bool)[[legal]]}) == [legal + 1]
+    assert rltrain("export", folder, "--output", "crane.onnx", "--agent", "crane").status == 0
+    session = onnxruntime.InferenceSession("crane.onnx")
+    arrays = observations["crane"]["observation"][None], np.ones((1, 2), bool)
+    inputs = {part.name: array for part, array in zip(session.get_inputs(), arrays, strict=True)}
+    assert flat(tuple(session.run(None, inputs))) == pytest.approx(flat(wanted["crane"]), abs=1e-3)
     assert "must be one of pump 0, 7, gate, crane" in rltrain("export", folder, "--output", "a.c", "--agent", "x").err
+
+
+def test_payments_between_agents_do_not_make_a_team_rivals(train):
+    assert train(SMALL, "env.id=crews:Knockout +env.kwargs.prize=1.001").summary["eval_return"] == pytest.approx(
+        0.001, rel=1e-3
+    )
 
 
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
         (f"{TWINS} +env.kwargs.are_rivals=true", "two-player games"),
+        (f"{SMALL} env.id=crews:Knockout", "episodes, so as a team"),
         (f"{TWINS} env.vectorized=true", "env.vectorized"),
         (f"{TWINS} env.drop_keys=[a]", "env.drop_keys: does not work with a team"),
         ("env.id=crews:Twins agent=dqn", "does not work with a team"),

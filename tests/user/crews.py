@@ -8,12 +8,13 @@ from pettingzoo import ParallelEnv
 class Crew(ParallelEnv):
     """Two like pumps, of which one leaves; a masked gate that joins late; and a crane with both kinds of action.
 
-    `fault` breaks the API at the second step.
+    `fault` breaks the API at the step `fault_at`.
     """
 
     metadata = {}  # noqa: RUF012
 
-    def __init__(self, fault=None, terminates=False):
+    def __init__(self, fault=None, terminates=False, fault_at=2, last_reading=0):
+        self.fault_at, self.last_reading = fault_at, last_reading
         self.fault, self.terminates, self.possible_agents = fault, terminates, ["pump 0", "gate", 7, "crane"]
 
     def observation_space(self, agent):
@@ -44,8 +45,8 @@ class Crew(ParallelEnv):
         self.agents = [agent for agent in shown if not ended[agent]]
         if self.t == 3:
             # The final reading of the pump that leaves, on which it never acts.
-            observations[7] = np.zeros(2, np.float32)
-        if self.fault and self.t == 2:
+            observations[7] = np.full(2, self.last_reading, np.float32)
+        if self.fault and self.t == self.fault_at:
             self.fault(self, *result)
         return result
 
@@ -91,3 +92,17 @@ class Twins(ParallelEnv):
         pay, ended = abs(float(actions["left"] - actions["right"])), dict.fromkeys(self.agents, True)
         rewards = {"left": pay, "right": -pay if self.are_rivals else pay}
         return dict.fromkeys(self.agents, 0), rewards, ended, dict.fromkeys(self.agents, False), {}
+
+
+class Knockout(Twins):
+    """The loser pays 1 and leaves. A step later the winner gets the prize, so the rewards of no step cancel."""
+
+    def __init__(self, prize=1.0):
+        super().__init__()
+        self.prize = prize
+
+    def step(self, actions):
+        leaving = self.agents.pop(actions["left"] if len(actions) == 2 else 0)
+        rewards = dict.fromkeys(actions, 0.0) | {leaving: -1.0 if self.agents else self.prize}
+        ended = {agent: agent == leaving for agent in actions}
+        return dict.fromkeys(actions, 0), rewards, ended, dict.fromkeys(actions, False), {}
