@@ -53,6 +53,7 @@ BORROWED_ENVS = Feature(
 EVAL_KWARGS = Feature("env.eval_kwargs", "env.eval_kwargs", lambda c, _: c.env.get("eval_kwargs"))
 VIDEO = Feature("trainer.eval_video", "trainer.eval_video", lambda c, _: c.trainer.eval_video)
 EARLY_STOP = Feature("trainer.stop_at_return", "an early stop", lambda c, _: c.trainer.stop_at_return is not None)
+STOCHASTIC = Feature("trainer.eval_stochastic", "trainer.eval_stochastic", lambda c, _: c.trainer.eval_stochastic)
 LIMITS = Feature("limits", "limits", lambda c, _: c.limits)
 UNLIMITED_AGENT = Feature("agent", "{agent}", lambda c, _: not c.agent.cls.keeps_limits)
 
@@ -85,6 +86,7 @@ CONFLICTS = (
     (LIMITS, GAME, "A game's info is not one player's."),
     (LIMITS, OWN_BUFFER, "It must be a subclass of ReplayBuffer with no add of its own."),
     (LIMITS, NO_EVALUATION, "The policy is fitted to its limits, and judged, on evaluation episodes."),
+    (LIMITS, STOCHASTIC, "The greedy policy is delivered, so it must be judged. Use rltrain eval --stochastic later."),
     (HINDSIGHT, LIMITS, "A relabelled return may stop before the steps whose costs it is charged."),
     (DEVICE_REPLAY, LIMITS, "It must be host or auto."),
     (SOLO_AGENT, TEAM, "{agent} would let each agent act on all observations. Use agent=auto."),

@@ -10,6 +10,7 @@ import numpy as np
 
 from rltrain.report.grouping import Group, by_env, by_setting, label_of
 from rltrain.report.statistics import bootstrap, performance_profile, pooled_iqm, probability_of_improvement
+from rltrain.report.tradeoffs import shortfall
 from rltrain.utils.errors import SettingError, suggest
 from rltrain.utils.trees import Array
 
@@ -40,12 +41,18 @@ def aggregate(groups: Sequence[Group], given: Ranges | None) -> tuple[list[dict[
         notes.append("Envs have unequal numbers of runs, so those with more weigh more in the aggregate's IQM.")
     if min(len(own) for by_name in scores for own in by_name) < 2:
         notes.append("An env with one run adds nothing to the aggregate's intervals, which are then too narrow.")
-    return _ranked([params for params, _ in settings], scores, shared), ranges, notes
+    shortfalls = [shortfall(g for g in members if g.env_name in shared) for _, members in settings]
+    if any(shortfalls):
+        notes.append("In the aggregate, settings with a run that did not meet its limits rank last.")
+    return _ranked([params for params, _ in settings], scores, shortfalls, shared), ranges, notes
 
 
-def _ranked(settings: list[dict[str, Any]], scores: list[list[Array]], envs: list[str]) -> list[dict[str, Any]]:
+def _ranked(
+    settings: list[dict[str, Any]], scores: list[list[Array]], shortfalls: list[float], envs: list[str]
+) -> list[dict[str, Any]]:
     """`scores` has each setting's normalised scores on each of `envs`."""
-    ranked = sorted(zip(settings, scores, strict=True), key=lambda pair: -pooled_iqm(pair[1]))
+    order = sorted(range(len(settings)), key=lambda i: (shortfalls[i], -pooled_iqm(scores[i])))
+    ranked = [(settings[i], scores[i]) for i in order]
     everything = np.concatenate([own for by_name in scores for own in by_name])
     thresholds = np.linspace(min(0, everything.min()), max(1, everything.max()), _THRESHOLDS)
     profile, rows = functools.partial(performance_profile, thresholds=thresholds), []

@@ -13,6 +13,12 @@ from rltrain.specs.limits import Limit
 from rltrain.utils.trees import Array
 
 CONFIDENCE = 0.95
+# The worst of a few episodes understates a skewed cost. This is set by simulation: see benchmarks/limit_coverage.py.
+_TAIL = 10.0
+_NOTES = {
+    "steps_without_key": "On {:,} of the steps there was no number under that key, which counts as 0.",
+    "episodes_lost": "Failures of the env ended {:,} more episodes, which the bound takes for violations.",
+}
 
 
 @dataclass(frozen=True)
@@ -25,17 +31,20 @@ class Measurement:
     lowest: float
     highest: float
     """These two are of single steps."""
-    has_key: bool
+    given: int
+    """The number of steps that gave the number."""
+    lost: int
+    """The number of further episodes that an env's failure ended. They may well have been the worst."""
 
     @classmethod
-    def of(cls, limit: Limit, infos: Sequence[InfoTotals | None], lengths: Sequence[int]) -> Self:
+    def of(cls, limit: Limit, infos: Sequence[InfoTotals | None], lengths: Sequence[int], lost: int = 0) -> Self:
         tags = {tag for info in infos for tag in info or () if tag.startswith(INFO)}
         tag = min((tag for tag in tags if limit.matches(tag.removeprefix(INFO))), default="")
         absent = [0, 0, math.inf, -math.inf]
         sums, counts, lows, highs = np.array([(info or InfoTotals()).get(tag, absent) for info in infos], np.float64).T
         if counts.sum() < sum(lengths):
             lows, highs = np.append(lows, 0), np.append(highs, 0)
-        return cls(limit, sums, np.array(lengths), float(lows.min()), float(highs.max()), bool(counts.any()))
+        return cls(limit, sums, np.array(lengths), float(lows.min()), float(highs.max()), int(counts.sum()), lost)
 
     @property
     def divisor(self) -> float:
@@ -45,7 +54,7 @@ class Measurement:
     @property
     def is_known(self) -> bool:
         """Whether `value` means anything."""
-        return (self.has_key or self.limit.may_be_absent) and bool(np.isfinite(self.sums).all())
+        return (self.given > 0 or self.limit.may_be_absent) and bool(np.isfinite(self.sums).all())
 
     @property
     def value(self) -> float:
@@ -63,20 +72,28 @@ class Measurement:
         """What one more violation would add to an episode. With no sign of the number's units, it is taken for a flag."""
         return max(self.limit.event_size, self.highest - self.lowest) or abs(self.highest) or 1.0
 
+    @property
+    def _skew(self) -> float:
+        """How much further the episodes with a cost reach above their median than below it."""
+        costly = self.samples[self.sums != 0]
+        return max(float(costly.max() + costly.min() - 2 * np.median(costly)), 0) if costly.size else 0.0
+
     def upper_bound(self, episodes: int | None = None) -> float:
         """One-sided, for at least two episodes. With `episodes`, it is the bound that so many like these would give.
 
         It is the larger of two. Student's t suits noise that every episode has, but knows nothing of an event that no
         episode showed. So the other adds one more episode, as bad as the worst that is plausible, and takes a quantile
         of the Bayesian bootstrap's mean (Gaffke 2005), as the beta distribution of the same moments. For a yes or no in
-        each episode, that is Clopper and Pearson's bound.
+        each episode, that is Clopper and Pearson's bound. Each lost episode counts as another of that worst kind.
         """
         samples, value, count = self.samples, self.value, episodes or len(self.sums)
         by_t = value + t_quantile(CONFIDENCE, count - 1) * float(samples.std(ddof=1)) / math.sqrt(count)
-        low, span = float(samples.min()), max(float(np.ptp(samples)), self.event_size / self.divisor)
+        seen = float(np.ptp(samples)) + _TAIL * self._skew / math.sqrt(count)
+        low, span = float(samples.min()), max(seen, self.event_size / self.divisor)
         shares = (samples - low) / span
-        mean, square = ((count * float(np.mean(shares**power)) + 1) / (count + 1) for power in (1, 2))
-        size = mean * (1 - mean) * (count + 2) / (square - mean**2) - 1
+        added = 1 + self.lost * count / len(self.sums)
+        mean, square = ((count * float(np.mean(shares**power)) + added) / (count + added) for power in (1, 2))
+        size = mean * (1 - mean) * (count + added + 1) / (square - mean**2) - 1
         return max(by_t, low + span * beta_quantile(CONFIDENCE, mean * size, (1 - mean) * size))
 
     def verdict(self, was_cut: bool) -> dict[str, Any]:
@@ -91,10 +108,12 @@ class Measurement:
         problem = next(filter(problems.get, problems), None)
         value = self.value if self.is_known else None
         ci_high = None if problem else self.upper_bound()
-        is_clean = limit.bound == 0 and value is not None and is_whole and self.highest <= 0
+        is_clean = limit.bound == 0 and value is not None and is_whole and self.highest <= 0 and not self.lost
         met = is_clean or (ci_high is not None and ci_high <= limit.bound)
         verdict = {"bound": limit.bound, "value": value, "ci_high": ci_high, "met": met, "per": limit.per}
-        verdict |= {"episodes": len(self.sums), "steps": int(self.lengths.sum())}
+        verdict |= {"episodes": len(self.sums), "steps": (steps := int(self.lengths.sum()))}
+        verdict |= {"steps_without_key": steps - self.given} if value is not None and self.given < steps else {}
+        verdict |= {"episodes_lost": self.lost} if self.lost else {}
         return verdict | ({"problem": problem} if problem and not met else {})
 
 
@@ -122,6 +141,11 @@ def describe_limits(figures: Mapping[str, Any]) -> list[str]:
 
 
 def describe_limit(key: str, verdict: Mapping[str, Any]) -> str:
+    notes = (f" {note.format(verdict[name])}" for name, note in _NOTES.items() if name in verdict)
+    return _outcome(key, verdict) + "".join(notes)
+
+
+def _outcome(key: str, verdict: Mapping[str, Any]) -> str:
     bound, value, high = verdict["bound"], verdict["value"], verdict["ci_high"]
     subject = f"The limit of {bound:g} per {verdict['per']} on {key} is"
     if "problem" in verdict:
@@ -134,7 +158,8 @@ def describe_limit(key: str, verdict: Mapping[str, Any]) -> str:
     if verdict["met"]:
         return f"{subject} met: {figures} {sample}."
     if value <= bound:
-        return f"{subject} not shown to be met: {figures} {sample}. More episodes would narrow the bound."
+        advice = "" if "episodes_lost" in verdict else " More episodes would narrow the bound."
+        return f"{subject} not shown to be met: {figures} {sample}.{advice}"
     return f"{subject} not met. The nearest value reached is {figures} {sample}."
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from rltrain.report.grouping import Group
 from rltrain.report.limits import are_met
 from rltrain.report.statistics import bootstrap, differs_clearly, pooled_iqm, probability_of_improvement
-from rltrain.report.tradeoffs import verdicts_of
+from rltrain.report.tradeoffs import shortfall, verdicts_of
 
 _ENOUGH_SEEDS = 5
 # A note for each field of a summary that casts doubt on its score. It is given the number of such runs.
@@ -22,9 +22,7 @@ _CAVEATS = {
 
 class Ranking:
     def __init__(self, groups: list[Group], threshold: float | None) -> None:
-        self.groups = sorted(
-            groups, key=lambda g: (not are_met(verdicts_of(g)), -pooled_iqm([g.scores]), -g.scores.mean())
-        )
+        self.groups = sorted(groups, key=lambda g: (shortfall([g]), -pooled_iqm([g.scores]), -g.scores.mean()))
         run = self.groups[0].runs[0]
         self._target = run.budget.target_return
         parts = [*run.evaluation_words(), f"{run.budget}{' after pretraining' * run.conditions()['is_pretrained']}"]
@@ -75,9 +73,8 @@ class Ranking:
         if unmet := [self._name(row) for row in self.rows if not are_met(row.get("limits"))]:
             named = ", ".join(unmet) if len(unmet) <= 3 else f"{len(unmet)} settings"
             verdicts.append(f"Not every run met its limits with {named}.")
-            if len(unmet) < len(self.rows):
-                verdicts[-1] += " Such settings rank last, whatever their return."
-                others, among = others[: len(others) - len(unmet)], " that met its limits"
+            verdicts[-1] += " Such settings rank last, by how near they came and whatever their return." * bool(others)
+            others, among = [row for row in others if are_met(row.get("limits"))], " that met its limits"
         bounds = ([(key, own["per"], own["bound"]) for key, own in row.get("limits", {}).items()] for row in self.rows)
         if len(set(map(tuple, bounds))) > 1:
             verdicts.append("These settings have different limits, so a higher return may only reflect a looser one.")

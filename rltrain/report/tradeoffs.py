@@ -1,14 +1,14 @@
 """Limits in a report: each setting's verdicts over its runs, and the return that a swept limit leaves."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from rltrain.report import charts
 from rltrain.report.grouping import Group, label_of
-from rltrain.report.limits import are_met
+from rltrain.report.limits import are_met, excess
 from rltrain.report.statistics import pooled_iqm
 
 _UNMET_COLOUR = "#000000"
@@ -29,6 +29,11 @@ def verdicts_of(group: Group) -> dict[str, dict[str, Any]]:
             "runs_met": sum(met),
         }
     return joined
+
+
+def shortfall(groups: Iterable[Group]) -> float:
+    """How far their runs are from meeting their limits, on average. It is 0 only if all of them do."""
+    return float(np.mean([excess(run.summary.get("limits")) for group in groups for run in group.runs]))
 
 
 def tradeoff_charts(groups: Sequence[Group], title: str, number: int) -> Iterator[charts.Chart]:

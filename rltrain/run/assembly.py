@@ -175,7 +175,7 @@ def build_trainer(
     episode_limit = settings.eval_max_steps or config.env.max_episode_steps or (run.core and run.core.traits.time_limit)
     deadline = Deadline(rounds, config, episode_limit or None) if config.budget.max_seconds else None
     if deadline and isinstance(scorer, LimitEvaluator):
-        deadline.extra_seconds = scorer.final_seconds
+        scorer.deadline, deadline.extra_seconds = deadline, scorer.final_seconds
     return Trainer(rounds, scorer, folder, loggers, record, config.to_dict(), run.description, camera, deadline)
 
 

@@ -165,7 +165,7 @@ class _Runner:
                     raise trainer.deadline.failure(self._shown_path)
                 raise Stopped(self.stop.signal)
             summary = trainer.summary()
-            summary["repeat_overrides"] = repeating_overrides(run.config, trainer.rounds)
+            summary["repeat_overrides"] = repeating_overrides(run.config, trainer.rounds, trainer.record.verdict_steps)
             folder.write_summary("finished", **summary, **goal_of(run.config.to_dict()))
         self._stage = "finished"
         conclude(run.config, summary, self._shown_path)

@@ -55,7 +55,7 @@ def move_to_budget(config: Config, checkpoint: dict[str, Any], execution: str) -
         log.debug("Replay grows to %s steps.", f"{capacity:,}")
 
 
-def repeating_overrides(config: Config, rounds: Rounds) -> list[str] | None:
+def repeating_overrides(config: Config, rounds: Rounds, verdict_steps: int | None) -> list[str] | None:
     """For a run that had a time limit from its first step on. They go after those of its command."""
     plan, step = rounds.schedule.plan, rounds.schedule.step()
     if not config.budget.max_seconds or plan.state.budget_changed_at is not None:
@@ -63,6 +63,7 @@ def repeating_overrides(config: Config, rounds: Rounds) -> list[str] | None:
     stored = config.to_dict()
     settings = plan.repeating(step if rounds.phase == "between" else plan.length)
     settings |= {key: value_at(stored, key) for key in BUDGET_KEYS if key in config.derived}
+    settings |= {"trainer.verdict_steps": verdict_steps} if verdict_steps else {}
     if "trainer.learning_starts" in settings:
         settings["trainer.learning_starts"] = plan.learning_starts
     if config.trainer.stop_at_return is not None and rounds.phase == "between":

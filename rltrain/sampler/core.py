@@ -260,6 +260,10 @@ class DirectSamplerCore:
         if ended:
             self.before_reset()
         self._reset(sorted(ended + failed))
+        for row in failed if self._evaluation else ():
+            # The lost episode's `info` must not be added to the next one's.
+            self.engine.ask(row, "drain_episode_info", False)
+            self.episodes.lost[row] += 1
 
     def _finish(self, row: int, was_cut: bool = False) -> None:
         other_score = None

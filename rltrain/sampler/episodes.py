@@ -30,6 +30,8 @@ class Episode(NamedTuple):
     """In evaluation: the totals of each number in its `info`, by tag."""
     seed: int | None = None
     """In evaluation: the seed of its reset, unless the env reset itself."""
+    lost: int = 0
+    """In evaluation: how many episodes its env began before it, and lost to a failure."""
 
 
 class EpisodeTracker:
@@ -41,6 +43,8 @@ class EpisodeTracker:
         self.started_at = [0] * num_envs
         self.scores = [0.0] * num_envs
         self.completed = np.zeros(num_envs, np.int64)
+        self.lost = [0] * num_envs
+        """In evaluation: the episodes that each env has lost to a failure since it last completed one."""
         self.actions: deque[Array] = deque(maxlen=0 if evaluation else REPLAY_LIMIT)
         self.finished: list[Episode] = []
         self.first_env = 0
@@ -78,11 +82,11 @@ class EpisodeTracker:
         return [episode_seed(self.seed, self.first_env + row, self.numbers[row], self.is_evaluation) for row in rows]
 
     def finish(self, row: int, *details: Any) -> None:
-        """`details` are `Episode`'s fields from `was_cut` on."""
-        self.finished.append(
-            Episode(*self.identity(row), self.scores[row], self.steps - self.started_at[row], *details)
-        )
+        """`details` are `Episode`'s fields from `was_cut` to `seed`."""
+        episode = Episode(*self.identity(row), self.scores[row], self.steps - self.started_at[row], *details)
+        self.finished.append(episode._replace(lost=self.lost[row]))
         self.completed[row] += 1
+        self.lost[row] = 0
 
     def state_dict(self) -> dict[str, Any]:
         return {

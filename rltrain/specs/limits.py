@@ -30,7 +30,10 @@ class Limit:
     per: Literal["step", "episode"]
     bound: float
     event_size: float = 0.0
-    """What one violation typically added up to in training. An evaluation may be too short to show one."""
+    """What a violation typically added up to in training, or its largest spike if that is more.
+
+    An evaluation may be too short to show one.
+    """
     may_be_absent: bool = False
     """Whether some training steps lacked the key. If none did, an evaluation without it has measured nothing."""
 

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 _EPISODES_TO_APPEAR, _STEPS_TO_APPEAR, _STEPS_OF_AN_ENDLESS_EPISODE = 3, 1000, 20_000
 _LENGTH_STEP = 0.1
 _SAVED = ("steps", "episodes", "terminations", "length", "given", "nonzero", "_sums", "_onsets", "_was_on", "_ages")
+_SAVED_PEAKS = ("_peaks", "_peaks_since")
 
 
 class CostStatistics:
@@ -32,6 +33,8 @@ class CostStatistics:
         self.given, self._onsets, self.nonzero = np.zeros(count), np.zeros(count), np.zeros(count + 1)
         self._sums = np.zeros((2, count + 1))
         self._was_on, self._ages = np.zeros((num_envs, count), np.bool_), np.zeros(num_envs, np.int64)
+        self._peaks, self._peaks_since = np.full((2, count), -np.inf), 0
+        """Each cost's highest value in the last span of steps and in the present one. A span ends when the steps double."""
         self._keys: dict[str, None] = {}
 
     def observe(self, block: TrajectoryBlock) -> tuple[Array, list[int]]:
@@ -47,6 +50,9 @@ class CostStatistics:
         self.given += (~is_absent[kept]).sum(0)
         self.nonzero += (values != 0).sum(0)
         self._sums += values.sum(0), np.square(values).sum(0)
+        if self.steps >= 2 * self._peaks_since:
+            self._peaks[0], self._peaks[1], self._peaks_since = self._peaks[1], -np.inf, self.steps
+        self._peaks[1] = np.maximum(self._peaks[1], values[:, :-1].max(0, initial=-np.inf))
         envs = slice(block.envs.start, block.envs.stop)
         is_on = np.concatenate([self._was_on[None, envs], costs != 0])
         self._onsets += (is_on[1:] > is_on[:-1]).sum((0, 1))
@@ -73,7 +79,11 @@ class CostStatistics:
 
     def informed_limits(self) -> tuple[Limit, ...]:
         """With what a verdict needs to know of training."""
-        facts = zip(self._limits, self.event_sizes().tolist(), self._is_sparse().tolist(), strict=True)
+        # A rare spike hardly shows in the typical size. Those of early training are of a policy that is long gone.
+        spikes = self._peaks.max(0) - self._sums[0, :-1] / max(self.steps, 1)
+        facts = zip(
+            self._limits, np.maximum(self.event_sizes(), spikes).tolist(), self._is_sparse().tolist(), strict=True
+        )
         return tuple(replace(limit, event_size=size, may_be_absent=is_sparse) for limit, size, is_sparse in facts)
 
     def note_keys(self, tags: Iterable[str]) -> None:
@@ -93,7 +103,7 @@ class CostStatistics:
         return SettingError(limit.setting, problem)
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in _SAVED}
+        return {name: vars(self)[name] for name in (*_SAVED, *_SAVED_PEAKS)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update({name: np.array(value) if np.ndim(value) else value for name, value in state.items()})

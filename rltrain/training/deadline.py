@@ -42,6 +42,19 @@ class Deadline:
         work = _EVALUATION_MARGIN * (self._evaluation_seconds() + self.extra_seconds() + self._save_seconds)
         return work + _EXIT_SECONDS + _MARGIN * self._limit
 
+    @property
+    def seconds_in_all(self) -> float:
+        return self._limit
+
+    def seconds_to_play(self) -> float:
+        """What the final evaluation has left. A run that is resumed with no time or no steps left takes what it needs."""
+        closing = _EVALUATION_MARGIN * self._save_seconds + _EXIT_SECONDS + _MARGIN * self._limit
+        return max(self.seconds_left() - closing, 0) / _EVALUATION_MARGIN if self._has_training_time else math.inf
+
+    def seconds_per_step(self) -> float:
+        """Of collection, so far."""
+        return self._rounds.collect_seconds / max(self._rounds.source.env_steps - self._first_step, 1)
+
     def note_evaluation(self, seconds: float, episode_length: float) -> None:
         self._evaluation, self._ticked_at = (seconds, episode_length), self._ticked_at + seconds
 

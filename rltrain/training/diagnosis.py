@@ -189,11 +189,13 @@ class Diagnosis:
             return
         # In self-play, the training returns say nothing about strength.
         spec, is_game = self._model.spec, self._model.spec.is_game
+        # Random play and earlier policies may owe their returns to breaking a limit.
+        is_limited = bool(self._model.agent.limits)
         evidence = Evidence(
             spec=spec,
-            random=[] if is_game else self._first_scores,
+            random=[] if is_game or is_limited else self._first_scores,
             episodes=[] if is_game else self.episodes,
-            evaluations=[score for score in self._evaluations if score.step >= task_since],
+            evaluations=[score for score in self._evaluations if score.step >= task_since and not is_limited],
             steps=recent_steps(spec, buffer, last_round) if last_round and not is_game else None,
             evaluates_alike=evaluates_alike,
             is_default_agent=bool(self._model.agent.auto_keys),

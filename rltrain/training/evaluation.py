@@ -180,10 +180,17 @@ class Evaluator:
             # Looking for copies, and for state that the envs keep, costs time, and once is enough.
             checksums = Checksums() if self._is_first or self.limits else None
             with self.envs.use(check=self._is_first) as core, own_randomness(core.episodes.seed):
-                faults_before, started = core.faults.engine_faults, time.perf_counter()
-                if not play_until(core, self.player(progress), quotas, self.limit, checksums, pause):
+                faults_before, controller, started = core.faults.engine_faults, self.player(progress), 0.0
+
+                def timed(core: DirectSamplerCore) -> None:
+                    """The first step may trace the policy, and so is left out."""
+                    nonlocal started
+                    controller(core)
+                    started = started or time.perf_counter()
+
+                if not play_until(core, timed, quotas, self.limit, checksums, pause):
                     return None
-                self.seconds_per_step = (time.perf_counter() - started) / core.env_steps
+                self.seconds_per_step = (time.perf_counter() - started) / max(core.env_steps - core.num_envs, 1)
                 core.faults.episodes_before += int(core.episodes.completed.sum())
                 episodes = sorted(e for e in core.drain_episodes() if e.number < quotas[e.env])
                 episodes = reported(episodes, self.only_seed)

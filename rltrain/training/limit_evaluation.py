@@ -4,23 +4,27 @@ The search plays episodes of its own, so that the verdict comes from episodes th
 """
 
 import contextlib
-import logging
+import math
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from rltrain.report.limits import Measurement, excess
+from rltrain.training.deadline import Deadline
 from rltrain.training.evaluation import Evaluator, episode_quotas, own_randomness, play_until
-from rltrain.training.limit_search import OffsetSearch, Play, most_steps
+from rltrain.training.limit_search import STEPS_IN_ALL, OffsetSearch, Play, most_steps
 from rltrain.training.multipliers import Multipliers
+from rltrain.training.played import measured
 from rltrain.training.schedule import Schedule
 from rltrain.utils.seeding import derive_seed
 from rltrain.utils.trees import Array
 
-log = logging.getLogger(__name__)
-
 _VERDICT_SHARE, _LEAST_EPISODES = 0.6, 4
-# It ranks below a confirmed verdict, and above any that is not met.
-_UNCONFIRMED = 1e-15
+# The most of `trainer.max_time` that is kept for the search and the verdict: by default, if the limits have room to
+# spare, and if `trainer.verdict_steps` is set.
+_TIME_SHARE, _TIME_SHARE_WITH_ROOM, _TIME_SHARE_IF_ASKED = 0.28, 0.1, 0.6
+# A search that takes too long leaves the verdict fewer episodes than its margin needs.
+_SLACK = 1.3
 
 
 class _PausedError(Exception):
@@ -33,6 +37,7 @@ class LimitEvaluator:
     ) -> None:
         self.evaluator, self._multipliers, self._schedule = evaluator, multipliers, schedule
         self._verdict_steps, self._seed = verdict_steps, seed
+        self.deadline: Deadline | None = None
 
     def score(self, progress: float, pause: Callable[[], bool]) -> dict[str, Any] | None:
         """As `judge`. If it fails or is paused, the policy stays as it was."""
@@ -40,8 +45,11 @@ class LimitEvaluator:
         try:
             with contextlib.suppress(_PausedError):
                 is_final = self._schedule.step() >= self._schedule.plan.length
-                episodes = self.evaluator.limit.retrying(lambda: self._search(progress, pause)) if is_final else None
-                scores = self.judge(progress, pause, episodes)
+                steps = max(int(min(self._steps(), self._steps_in_time() / _SLACK / STEPS_IN_ALL)), 1)
+                retrying = self.evaluator.limit.retrying
+                episodes = retrying(lambda: self._search(progress, pause, steps)) if is_final else None
+                if (scores := self.judge(progress, pause, episodes)) and is_final and steps < self._steps():
+                    scores["verdict_steps"] = steps
         finally:
             if not scores:
                 self._multipliers.offsets = before
@@ -58,27 +66,46 @@ class LimitEvaluator:
         # Of a run's many evaluations near a bound, one will pass by luck, and would then count as its best policy.
         with contextlib.suppress(_PausedError), self._playing(progress, pause) as play:
             again = self.evaluator.limit.retrying(lambda: play(self._multipliers.offsets, scores["episodes"]))
-            is_confirmed = all(measurement.verdict(was_cut=False)["met"] for measurement in again)
-            return scores if is_confirmed else scores | {"limit_excess": _UNCONFIRMED}
+            return scores | {"limit_excess": excess({own.limit.key: own.verdict(was_cut=False) for own in again})}
         return None
 
     def final_seconds(self) -> float:
-        """About the most that the search and the verdict would take if the run ended now."""
-        evaluator, length = self.evaluator, self._multipliers.statistics.length
-        return evaluator.seconds_per_step * most_steps(self._steps(), length, evaluator.envs.num_envs)
+        """What to keep for the search and the verdict, if the run ended now. They then fit into what is left."""
+        assert self.deadline
+        share = _TIME_SHARE_WITH_ROOM if self._multipliers.has_room else _TIME_SHARE
+        seconds = (_TIME_SHARE_IF_ASKED if self._verdict_steps else share) * self.deadline.seconds_in_all
+        steps = min(_SLACK * self._steps(), seconds / self._seconds_per_step() / STEPS_IN_ALL)
+        length, envs = self._multipliers.statistics.length, self.evaluator.envs.num_envs
+        return self._seconds_per_step() * most_steps(steps, length, envs)
 
-    def _steps(self) -> float:
-        return self._verdict_steps or _VERDICT_SHARE * self._schedule.step()
+    def has_time_for(self, steps: float) -> bool:
+        return steps <= self._steps_in_time()
 
-    def _search(self, progress: float, pause: Callable[[], bool]) -> int:
+    def _steps(self) -> int:
+        return self._verdict_steps or round(_VERDICT_SHARE * self._schedule.step())
+
+    def _seconds_per_step(self) -> float:
+        assert self.deadline
+        return self.evaluator.seconds_per_step or self.deadline.seconds_per_step() or 1e-9
+
+    def _steps_in_time(self) -> float:
+        return self.deadline.seconds_to_play() / self._seconds_per_step() if self.deadline else math.inf
+
+    def _search(self, progress: float, pause: Callable[[], bool], steps: int) -> int:
         """Sets the policy's offsets, and returns how many episodes its verdict is to have."""
         evaluator, multipliers = self.evaluator, self._multipliers
         with self._playing(progress, pause) as play:
             limits, envs = multipliers.statistics.informed_limits(), evaluator.envs.num_envs
-            search = OffsetSearch(limits, play, envs, self._steps(), max(evaluator.episodes, 2 * envs, _LEAST_EPISODES))
+            least, started = max(evaluator.episodes, 2 * envs, _LEAST_EPISODES), time.perf_counter()
+            search = OffsetSearch(limits, play, envs, steps, least)
             multipliers.offsets, episodes = search.run(multipliers.training_offsets)
-        for probe in search.probes:
-            log.debug("Offsets %s give %s in %d episodes.", probe.offsets.round(3), probe.values, len(probe.lengths))
+        # The search is the longer measurement, but an evaluation's steps take a little more time than its own.
+        pace = (time.perf_counter() - started) / search.steps()
+        evaluator.seconds_per_step = min(max(evaluator.seconds_per_step, pace), _SLACK * pace)
+        if (affordable := self._steps_in_time() / search.probes[-1].lengths.mean()) < math.inf:
+            # A run that the clock ends spends what is left on more episodes, which narrow the bound.
+            is_filled = self._schedule.plan.stop_reason == "time"
+            episodes = max(int(affordable if is_filled else min(episodes, affordable)), least)
         return episodes
 
     @contextlib.contextmanager
@@ -95,8 +122,6 @@ class LimitEvaluator:
                 core.drain_info()
                 if not play_until(core, controller, quotas, evaluator.limit, None, pause):
                     raise _PausedError
-                episodes = [episode for episode in core.drain_episodes() if episode.number < quotas[episode.env]]
-                infos, lengths = [episode.info for episode in episodes], [episode.length for episode in episodes]
-                return [Measurement.of(limit, infos, lengths) for limit in limits]
+                return measured(limits, [e for e in core.drain_episodes() if e.number < quotas[e.env]])
 
             yield play

@@ -19,6 +19,8 @@ _LOWEST, _HIGHEST, _START_FOR_ZERO = -1.5, 4.5, 0.5
 _PROBES, _LEAST_PROBES, _RECENT_PROBES, _PROBES_IN_A_CHECK, _MOST_CHECKS = 32, 8, 6, 8, 8
 # The approach plays this many times the verdict's steps, and the first check a quarter as many.
 _SHARE = 1.6
+STEPS_IN_ALL = 3.2
+"""About what the search and the verdict play together, as a multiple of the verdict's steps."""
 _LEAST_EPISODES, _MOST_EPISODES = 4, 10_000
 _FINEST_STEP, _LEAST_RETREAT = 0.004, 0.02
 # The search's error and the verdict's own are about equal, so with this many of either, about 1 verdict in 80 fails.
@@ -27,7 +29,10 @@ _STANDARD_ERRORS, _LEAST_MARGIN = 3.2, 0.01
 
 def most_steps(verdict_steps: float, episode_length: float, envs: int) -> float:
     """About what a search and its verdict play together, unless checks fail again and again."""
-    return max(3.2 * verdict_steps, (_LEAST_PROBES + 5) * max(envs, _LEAST_EPISODES) * episode_length)
+    return max(
+        STEPS_IN_ALL * min(verdict_steps, _MOST_EPISODES * (episode_length or math.inf)),
+        (_LEAST_PROBES + 5) * max(envs, _LEAST_EPISODES) * episode_length,
+    )
 
 
 class _UnknownCostError(Exception):
@@ -76,7 +81,7 @@ class OffsetSearch:
     def _approach(self, position: Array) -> tuple[Array, Array]:
         """Returns the mean of the later iterates (Polyak and Juditsky 1992), and how uncertain that is."""
         sizes, errors, path = np.ones(len(position)), np.zeros(len(position)), [position]
-        while len(path) <= _LEAST_PROBES or (len(path) <= _PROBES and self._steps() < _SHARE * self._verdict_steps):
+        while len(path) <= _LEAST_PROBES or (len(path) <= _PROBES and self.steps() < _SHARE * self._verdict_steps):
             probe = self._probe(position, 1)
             targets, deviations = self._targets(self.probes[-_RECENT_PROBES:], self._most_episodes())
             # An error of 1 is three standard errors or more, and so beyond doubt.
@@ -126,7 +131,7 @@ class OffsetSearch:
             raise _UnknownCostError
         return probe
 
-    def _steps(self) -> int:
+    def steps(self) -> int:
         return sum(int(probe.lengths.sum()) for probe in self.probes)
 
     def _most_episodes(self) -> int:

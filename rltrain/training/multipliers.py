@@ -118,6 +118,11 @@ class Multipliers:
     def training_offsets(self) -> Array:
         return np.minimum(np.maximum(np.expm1(self._multipliers - self._references) / WIDTH, -1), 1)
 
+    @property
+    def has_room(self) -> bool:
+        """Whether every cost has stayed within its bound for so long that it is all but free."""
+        return bool((self._multipliers < _LEAST + 1).all())
+
     def state_dict(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in _SAVED} | {"statistics": self.statistics.state_dict()}
 

@@ -83,13 +83,11 @@ class Played:
         episodes = self.episodes
         # Copies are no evidence, unless the env is deterministic, which shows only once one env has repeated an episode.
         if self.copies and (len(set(self.copies)) > 1 or not any(episode.number for episode in episodes)):
-            episodes = list(dict(zip(self.copies, episodes, strict=True)).values())
-        infos, lengths = [episode.info for episode in episodes], [episode.length for episode in episodes]
+            # Equal episodes of one env all count, or a common one would weigh no more than a rare one.
+            episodes = list({(e.number, label): e for e, label in zip(episodes, self.copies, strict=True)}.values())
         was_cut = any(episode.was_cut for episode in episodes)
         if limits:
-            self.figures["limits"] = {
-                limit.key: Measurement.of(limit, infos, lengths).verdict(was_cut) for limit in limits
-            }
+            self.figures["limits"] = {own.limit.key: own.verdict(was_cut) for own in measured(limits, episodes)}
 
     def warn_of_cuts(self) -> bool:
         if cut := next((episode for episode in self.episodes if episode.was_cut), None):
@@ -110,6 +108,11 @@ class Played:
                 "deterministic, draw from self.np_random, which is seeded for each episode, or give each env its own "
                 "data with env.index_kwarg.", len(self.episodes), distinct, "are" if distinct > 1 else "is",
             )  # fmt: skip
+
+
+def measured(limits: Sequence[Limit], episodes: Sequence[Episode]) -> list[Measurement]:
+    infos, lengths = [episode.info for episode in episodes], [episode.length for episode in episodes]
+    return [Measurement.of(limit, infos, lengths, sum(episode.lost for episode in episodes)) for limit in limits]
 
 
 def episode_means(episodes: Sequence[Episode], score: str, is_game: bool) -> dict[str, float]:

@@ -50,6 +50,8 @@ class Record:
     limit_excess: float = 0.0
     """It is 0 if they are all met. Policies are ranked by this first, and then by their return."""
     verdict_episodes: int | None = None
+    verdict_steps: int | None = None
+    """What `trainer.verdict_steps` came to, if the clock lowered it."""
     task: dict[str, Any] | None = None
     """The `Task` that the scores above were measured on."""
     task_since: int = 0
@@ -63,7 +65,7 @@ class Record:
         self.eval_info, self.eval_info_per_step = scores.get("info", {}), scores.get("info_per_step", {})
         self.held_out = scores.get("held_out", {})
         self.limits, self.limit_excess = scores.get("limits", {}), scores.get("limit_excess", 0.0)
-        self.verdict_episodes = scores.get("verdict_episodes")
+        self.verdict_episodes, self.verdict_steps = scores.get("verdict_episodes"), scores.get("verdict_steps")
 
 
 class TaskSource(Protocol):
@@ -123,14 +125,14 @@ class Scoreboard:
             scores = {"return_mean": self._rounds.diagnosis.recent_score}
         elif self._rescore_best(pause):
             scores = self._scorer.score(schedule.progress(), pause)
+            scores = scores if scores and self._retest_best(scores, pause) else None
         self._watch.note_writes()
         if scores:
             record.evaluated_step, record.is_score_stale, self._has_scored = schedule.step(), False, True
             record.set_scores(scores)
             if self._evaluator:
                 self._rounds.diagnosis.observe_evaluation(record.evaluated_step, scores)
-            rank = -record.limit_excess, scores.get("return_mean")
-            if self._evaluator and ((best := self._best()) is None or rank >= (-self._best_excess, best)):
+            if self._evaluator and self._beats_best(scores):
                 self._save_best(self.policy())
         return scores
 
@@ -178,6 +180,10 @@ class Scoreboard:
     def _best(self) -> float | None:
         return None if self._best_task.changes(self._task) else self._best_score
 
+    def _beats_best(self, scores: dict[str, Any]) -> bool:
+        rank = -scores.get("limit_excess", 0.0), scores["return_mean"]
+        return (best := self._best()) is None or rank >= (-self._best_excess, best)
+
     def _save_best(self, policy: dict[str, Any]) -> None:
         self._checkpoints.save_best(policy)
         self._best_score, self._best_task = policy["eval_return"], copy.deepcopy(self._task)
@@ -185,23 +191,50 @@ class Scoreboard:
 
     def _rescore_best(self, pause: Callable[[], bool]) -> bool:
         """Evaluates a best policy of another task again, and keeps its old file. Returns false if `pause` cut that short."""
-        checkpoints, model = self._checkpoints, self._rounds.model
+        checkpoints = self._checkpoints
         if not (self._evaluator and self._best_task.changes(self._task) and (saved := checkpoints.best_policy())):
             return True
+        if policy := self._scored_again(saved, saved.get("verdict_episodes"), pause):
+            score, kept = policy["eval_return"], shown_path(checkpoints.set_best_aside())
+            log.info("The best policy so far now scores %.5g. It is kept with its earlier score as %s.", score, kept)
+            self._save_best(policy)
+        return policy is not None
+
+    def _retest_best(self, final: dict[str, Any], pause: Callable[[], bool]) -> bool:
+        """To stay ahead of a run's final policy, one with no confidence bound within its limits takes the same verdict.
+
+        A limit of 0 has no such bound, and a few clean episodes pass it. Returns false if `pause` cut this short.
+        """
+        scorer, episodes = self._scorer, final.get("verdict_episodes")
+        if not (isinstance(scorer, LimitEvaluator) and episodes) or self._beats_best(final):
+            return True
+        is_shown = not self._best_excess and all(verdict["bound"] for verdict in final["limits"].values())
+        if is_shown or not (saved := self._checkpoints.best_policy()) or (saved["verdict_episodes"] or 0) >= episodes:
+            return True
+        if not scorer.has_time_for(episodes * final["length_mean"]):
+            self._best_score = self._best_score if final["limit_excess"] else None
+            return True
+        if policy := self._scored_again(saved, episodes, pause):
+            self._save_best(policy)
+        return policy is not None
+
+    def _scored_again(
+        self, saved: dict[str, Any], verdict_episodes: int | None, pause: Callable[[], bool]
+    ) -> dict[str, Any] | None:
+        """A saved policy with its score on the present task, or `None` if `pause` cut that short."""
+        assert self._evaluator
+        model = self._rounds.model
         present = copy.deepcopy(model.arrays(optimizers=False))
         try:
             model.load(saved["weights"])
             if isinstance(self._scorer, LimitEvaluator):
-                scores = self._scorer.judge(saved["progress"], pause, saved["verdict_episodes"])
+                scores = self._scorer.judge(saved["progress"], pause, verdict_episodes)
             else:
                 scores = self._evaluator.score(saved["progress"], pause)
             if not scores:
-                return False
-            score, kept = scores["return_mean"], shown_path(checkpoints.set_best_aside())
-            log.info("The best policy so far now scores %.5g. It is kept with its earlier score as %s.", score, kept)
+                return None
             position = {name: saved[name] for name in ("env_steps", "updates", "progress")}
             position |= {name: scores[name] for name in ("limit_excess", "verdict_episodes") if name in scores}
-            self._save_best(self.policy() | position | {"eval_return": score})
+            return copy.deepcopy(self.policy()) | position | {"eval_return": scores["return_mean"]}
         finally:
             model.load(present)
-        return True

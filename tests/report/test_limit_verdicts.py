@@ -35,6 +35,11 @@ def test_the_bound_covers_the_mean(kind):
     assert np.median(bounds) < 5 * mean
 
 
+def test_the_bound_covers_the_mean_of_a_skewed_cost():
+    samples, limit = np.random.default_rng(0).lognormal(0, 1, (400, 20, 1)).tolist(), Limit("cost", "episode", 1)
+    assert np.mean([measured(limit, episodes).upper_bound() >= np.exp(0.5) for episodes in samples]) > 0.95
+
+
 def test_a_limit_of_zero_is_met_until_a_violation_is_seen():
     clean, spoilt = (
         measured(Limit("leak", "step", 0), [[0] * 50, [0] * 49 + [last]]).verdict(False) for last in (0, 1e-9)

@@ -182,3 +182,12 @@ def test_a_swept_limit_is_plotted_and_a_setting_that_breaks_it_ranks_last(rltrai
     np.testing.assert_allclose(
         [np.diff(x)[1] / np.diff(x)[0], np.diff(y)[1] / np.diff(y)[0]], [2, -21 / 69.5], rtol=0.01
     )
+
+
+def test_among_settings_that_break_their_limits_the_nearest_leads_in_each_env_and_over_them(rltrain, save):
+    for env in ("Acrobot-v1", "CartPole-v1"):
+        for lr, value, scores in ((0.1, 0.9, [90, 91]), (0.2, 0.3, [20, 22])):
+            verdict = {"bound": 0.2, "per": "step", "value": value, "ci_high": value + 0.01, "met": False}
+            save(scores, f"env.id={env}", f"agent.lr={lr}", limits={"heat": verdict})
+    report = json.loads(rltrain("report", "runs", "--json").out)
+    assert [row["params"]["agent.lr"] for row in report["groups"] + report["aggregate"]] == [0.2, 0.1] * 3

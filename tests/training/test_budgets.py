@@ -104,6 +104,18 @@ def test_a_timed_run_uses_its_time_and_is_repeated_by_its_overrides(train, clock
     assert train(TIMED, overrides, printed).weights == run.weights
 
 
+@pytest.mark.parametrize("bound", [0.3, 9], ids=["binding", "room to spare"])
+def test_a_timed_run_fits_the_verdict_on_its_limits_into_its_time(train, clock, bound):
+    clock.step_seconds = 0.1
+    limited = f"agent=auto env.id=ovens:Oven {EAGER} trainer.batch_size=8 trainer.eval_envs=1 trainer.eval_episodes=4"
+    limited += f" sampler.num_envs=1 trainer.updates_per_step=0.05 +limits.heat.per_step={bound} trainer.max_time=200s"
+    run = train(limited, "trainer.total_steps=null")
+    assert (run.status, run.summary["stop_reason"]) == (0, "time"), run.err
+    assert 180 <= clock.now <= 200
+    assert run.summary["env_steps"] > 800
+    assert train(limited, *run.summary["repeat_overrides"]).weights == run.weights
+
+
 def test_a_timed_run_on_data_alone_counts_updates(train, clock):
     flags = np.arange(40) % 10 == 9
     steps = np.random.default_rng(0).random((40, 2), np.float32)

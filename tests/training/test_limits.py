@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from rltrain import ReplayBuffer, load_policy
 from rltrain.replay.kernels import charge_costs
+from rltrain.report.limits import describe_limit
 from rltrain.training.diagnosis import Diagnosis
 from rltrain.training.limit_evaluation import LimitEvaluator
 
@@ -38,6 +39,7 @@ def test_where_the_optimum_mixes_two_actions_the_safe_one_is_delivered(train):
     run = train(HEAT, LEARNS, "+env.kwargs.way=constant trainer.total_steps=800 trainer.verdict_steps=200")
     assert run.summary["limits"]["heat"]["met"]
     assert load_policy(run.folder).act([1.0]) == 0
+    assert "random play" not in run.out + run.err
 
 
 def test_a_limit_that_cannot_be_met_says_how_near_it_came_and_allows_no_early_stop(train):
@@ -114,6 +116,46 @@ def test_eval_judges_any_run_and_takes_no_copy_for_evidence(trained, rltrain):
     assert not verdicts("+limits.fuel.per_episode=99", "trainer.eval_max_steps=3")["fuel"]["met"]
 
 
+@pytest.fixture
+def judge(trained, rltrain):
+    """The verdict on a script of costs, and its sentence."""
+    run = trained("env.id=ovens:Oven trainer.total_steps=8 trainer.compile=eager sampler.max_restarts=99")
+
+    def verdict(script, bound, *words):
+        words = ["env.id=ovens:Scripted", f"+env.kwargs.script={script}", f"+limits.cost.per_step={bound}", *words]
+        result = rltrain("eval", run.folder, "--json", "--episodes", 20, "trainer.eval_envs=2", *words)
+        found = json.loads(result.out)["limits"]["cost"]
+        return found, describe_limit("cost", found)
+
+    return verdict
+
+
+def test_an_episode_that_the_env_lost_counts_against_the_limit(judge):
+    assert judge("[0]", 0)[0]["met"]
+    verdict, sentence = judge("[0,0,null]", 0)
+    assert (verdict["value"], verdict["episodes_lost"], verdict["met"]) == (0, 8, False)
+    assert verdict["ci_high"] > 2 * judge("[0]", 0)[0]["ci_high"]
+    assert "ended 8 more episodes" in sentence
+
+
+def test_envs_that_repeat_each_other_keep_the_frequency_of_their_episodes(judge):
+    verdict, _ = judge("[1,1,1,1,0]", 0.9, "+env.kwargs.is_seeded=false")
+    assert (verdict["value"], verdict["episodes"]) == (0.8, 10)
+
+
+def test_the_verdict_says_how_many_steps_gave_no_number(judge):
+    verdict, sentence = judge("[1,[7,7]]", 9)
+    assert (verdict["value"], verdict["steps_without_key"]) == (0.5, 20)
+    assert "On 20 of the steps there was no number" in sentence
+
+
+def test_the_bound_allows_for_a_spike_that_only_training_saw(train):
+    run = train(OVEN, "env.id=ovens:Fragile sampler.num_envs=1 trainer.total_steps=200 trainer.verdict_steps=20",
+        "+limits.wear.per_step=5 trainer.updates_per_step=0.1")  # fmt: skip
+    verdict = run.summary["limits"]["wear"]
+    assert (verdict["value"], verdict["met"]) == (1, False)
+
+
 def test_costs_are_charged_over_the_same_steps_as_rewards():
     buffer = ReplayBuffer(spaces.Box(0, 99, (1,)), spaces.Discrete(2), capacity=12, num_envs=2, n_step=3, gamma=0.5)
     for step in range(15):
@@ -140,3 +182,18 @@ def test_the_best_policy_is_one_that_keeps_its_limits(train, monkeypatch):
     monkeypatch.setattr(Diagnosis, "observe_evaluation", lambda *_: None)
     run = train(HEAT, "trainer.total_steps=64 trainer.eval_every=16")
     assert (run.summary["best_eval_return"], load_policy(run.folder, best=True).env_steps) == (1.0, 32)
+
+
+@pytest.mark.parametrize(("retested", "best_step"), [(0.2, 64), (0.0, 32)])
+def test_a_few_clean_episodes_do_not_beat_the_final_verdict_on_a_limit_of_zero(train, monkeypatch, retested, best_step):
+    results, judge, counts = iter([(9.0, 0.0), (1.0, 0.0), (8.0, retested)]), LimitEvaluator.judge, []
+
+    def scripted(self, progress, pause, episodes):
+        counts.append(episodes)
+        scores = dict(zip(("return_mean", "limit_excess"), next(results), strict=True))
+        return judge(self, progress, pause, episodes) | scores
+
+    monkeypatch.setattr(LimitEvaluator, "judge", scripted)
+    run = train(OVEN, "+limits.heat.per_step=0 trainer.total_steps=64 trainer.eval_every=32 trainer.verdict_steps=100")
+    assert (counts, load_policy(run.folder, best=True).env_steps) == ([None, 20, 20], best_step)
+    assert load_policy(run.folder)._model.sha256() == run.weights

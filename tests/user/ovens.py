@@ -38,3 +38,38 @@ class Oven(gym.Env):
     def _next_price(self):
         self.price = np.float32([1.0 if self.way == "constant" else self.np_random.random()])
         return self.price
+
+
+class Scripted(gym.Env):
+    """Whatever is done, each episode of two steps has the `cost` that its env's `script` gives next, on each step.
+
+    A script's `None` is an episode that costs -9 and then fails. A list is no number.
+    """
+
+    observation_space, action_space = Oven.observation_space, ACTIONS["discrete"]
+
+    def __init__(self, script, is_seeded=True):
+        self.script, self.is_seeded, self.episodes = script, is_seeded, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cost, self.steps = self.script[self.episodes % len(self.script)], 0
+        self.episodes += 1
+        return np.float32([self.np_random.random() if self.is_seeded else self.cost]), {}
+
+    def step(self, action):
+        self.steps += 1
+        if self.cost is None and self.steps == 2:
+            raise OverflowError("The solver diverged.")
+        return np.float32([0]), 0.0, False, self.steps == 2, {"cost": -9 if self.cost is None else self.cost}
+
+
+class Fragile(Oven):
+    """Its cost is 1, but for a spike on one of its steps, which an evaluation is too short to reach."""
+
+    total = 0
+
+    def step(self, action):
+        *outputs, _ = super().step(action)
+        self.total += 1
+        return *outputs, {"wear": 1 + 500 * (self.total == 150)}

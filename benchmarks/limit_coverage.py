@@ -1,0 +1,50 @@
+"""How often a limit's 95% upper bound is above the true mean, on simulated episodes and with nothing known from training.
+
+python -m benchmarks.limit_coverage
+"""
+
+import numpy as np
+
+from rltrain.report.limits import Measurement
+from rltrain.specs.limits import Limit
+
+REPEATS, EPISODES = 2000, (10, 50, 240)
+
+
+def of_one_step(draw):
+    def episodes(random, count):
+        sums = draw(random, count)
+        return sums, np.ones(count), sums.min(), sums.max()
+
+    return episodes
+
+
+def long_and_hot(random, count):
+    lengths = random.geometric(0.05, count)
+    return random.binomial(lengths, np.where(lengths > 50, 0.2, 0.01)).astype(float), lengths, 0, 1
+
+
+COSTS = {
+    "Normal": of_one_step(lambda random, count: random.normal(5, 1, count)),
+    "Exponential": of_one_step(lambda random, count: random.exponential(1, count)),
+    "Lognormal, with a sigma of 1": of_one_step(lambda random, count: random.lognormal(0, 1, count)),
+    "Lognormal, with a sigma of 2": of_one_step(lambda random, count: random.lognormal(0, 2, count)),
+    "A flag that is 20 times as frequent in the longest 8% of episodes": long_and_hot,
+}
+
+
+def main():
+    random, limit = np.random.default_rng(50), Limit("cost", "step", 1)
+    print(f"| Cost | {' | '.join(f'{count} episodes' for count in EPISODES)} |\n{'|---' * (1 + len(EPISODES))}|")
+    for name, draw in COSTS.items():
+        sums, lengths, *_ = draw(random, 10**6)
+        bounds = [
+            [Measurement(limit, *draw(random, count), given=1, lost=0).upper_bound() for _ in range(REPEATS)]
+            for count in EPISODES
+        ]
+        shares = (np.array(bounds) >= sums.sum() / lengths.sum()).mean(1)
+        print(f"| {name} | {' | '.join(f'{share:.1%}' for share in shares)} |")
+
+
+if __name__ == "__main__":
+    main()
