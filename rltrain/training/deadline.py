@@ -12,10 +12,12 @@ from rltrain.utils.errors import OutOfTimeError
 # As shares of the whole time.
 _TICK, _TOLERANCE, _MARGIN, _OVERRUN = 0.002, 0.01, 0.025, 0.1
 _FIRST_ESTIMATE, _MOST_PREPARATION, _MOST_DATA_UPDATES = 0.03, 0.2, 0.5
-_REHEARSAL, _DEAREST_REHEARSAL = 0.4, 0.15
+_REHEARSAL, _DEAREST_REHEARSAL, _MOST_SPARE = 0.4, 0.15, 0.04
 # The plan is revised once it is off by this share of the time that is left, so that a run needs few revisions.
 _DRIFT = 0.25
 _EVALUATION_MARGIN, _EXIT_SECONDS = 1.15, 0.7
+# A stall takes this many times as long as any earlier stretch between two ticks.
+_STALL = 3
 
 
 class Deadline:
@@ -28,6 +30,9 @@ class Deadline:
         self._has_training_time = self._started < self._limit and self._step < self._plan.length
         self._recent = [0.0, 0.0]
         """Decaying sums of the steps and the seconds of training."""
+        self._longest_stretch = 0.0
+        self._episodes, self._episode_length = 0, 0.0
+        """How many episodes have ended, and the steps for each as of the last one."""
         self._evaluation: tuple[float, float] | None = None
         """The last one's seconds, and its episodes' mean length."""
         self._save_seconds = self._final_seconds = 0.0
@@ -39,7 +44,9 @@ class Deadline:
 
     def final_seconds(self) -> float:
         """What to keep for the final evaluation, the last checkpoint and the exit."""
-        work = _EVALUATION_MARGIN * (self._evaluation_seconds() + self.extra_seconds() + self._save_seconds)
+        evaluation = self._evaluation_seconds()
+        work = min(_EVALUATION_MARGIN * evaluation, evaluation + _MOST_SPARE * self._limit)
+        work += _EVALUATION_MARGIN * (self.extra_seconds() + self._save_seconds)
         return work + _EXIT_SECONDS + _MARGIN * self._limit
 
     @property
@@ -73,6 +80,11 @@ class Deadline:
             return OutOfTimeError(f"{limit} ran out before the final score. To get it: rltrain resume {folder}")
         needs = f"start-up took {self._started:.1f} s, and evaluating and saving need {self.final_seconds():.1f} s"
         more = as_duration(60 * math.ceil(4 * max(self._limit, self._started + self.final_seconds()) / 60))
+        budget = self._config.budget
+        # A time that is given alone would replace the steps.
+        more += "" if budget.rule == "time" else f" {budget.key}={budget.settings[budget.key]}"
+        if self._evaluation_seconds() > self._limit / 2:
+            needs += " (fewer trainer.eval_episodes would need less)"
         return OutOfTimeError(
             f"{limit} is too short for even one update: {needs}. It took {self._rounds.source.env_steps:,} steps. "
             f"The run is saved. To go on: rltrain resume {folder} trainer.max_time={more}"
@@ -91,7 +103,7 @@ class Deadline:
             return False
         rounds, plan, step = self._rounds, self._plan, self._rounds.schedule.step()
         self._next_tick, self._final_seconds = now + _TICK * self._limit, self.final_seconds()
-        left, trained = self._limit - now - self._final_seconds, now - self._learning_since
+        left = self._limit - now - self._final_seconds
         steps, seconds, self._step, self._ticked_at = step - self._step, now - self._ticked_at, step, now
         is_on_data = rounds.updates < plan.data_updates and not plan.budget.is_offline
         if is_on_data or (step < plan.learning_starts and not plan.budget.is_offline):
@@ -102,12 +114,25 @@ class Deadline:
             elif rounds.updates and left < 0:
                 plan.afford(step, min(plan.length, step + 1))
         elif steps and step < plan.length:
-            # The nearer the end, the more the latest speed counts.
-            kept = math.exp(-4 * seconds / max(min(left, trained), seconds, 1e-9))
-            self._recent = [kept * self._recent[0] + steps, kept * self._recent[1] + seconds]
-            if rounds.updates and trained > min(_FIRST_ESTIMATE * self._limit, left / 4):
+            self._measure_speed(steps, seconds, left, now)
+            trained = now - self._learning_since
+            if rounds.updates and self._recent[0] and trained > min(_FIRST_ESTIMATE * self._limit, left / 4):
                 self._fit_plan(step, left, next_evaluation)
         return True
+
+    def _measure_speed(self, steps: int, seconds: float, left: float, now: float) -> None:
+        """Leaves out a stall, such as a late compilation, unless it recurs.
+
+        Too low a speed runs the schedules down early, and progress cannot be taken back.
+        """
+        is_stall = seconds > max(_TOLERANCE * self._limit, _STALL * self._longest_stretch)
+        self._longest_stretch = max(self._longest_stretch, seconds)
+        if is_stall and (self._recent[0] or left > 2 * seconds):
+            self._learning_since += seconds
+            return
+        # The nearer the end, the more the latest speed counts.
+        kept = math.exp(-4 * seconds / max(min(left, now - self._learning_since), seconds, 1e-9))
+        self._recent = [kept * self._recent[0] + steps, kept * self._recent[1] + seconds]
 
     def _fit_plan(self, step: int, left: float, next_evaluation: float) -> None:
         period = self._config.trainer.eval_every or 0
@@ -135,7 +160,10 @@ class Deadline:
         if not (trainer.eval_episodes and (steps := rounds.source.env_steps - self._first_step)):
             return seconds
         episodes, envs = rounds.source.counts()["episodes"], min(trainer.eval_envs, trainer.eval_episodes) or num_envs
-        expected = rounds.source.env_steps / (episodes or num_envs)
+        if episodes > self._episodes:
+            self._episodes, self._episode_length = episodes, rounds.source.env_steps / max(episodes, num_envs)
+        # The episodes that are under way raise the estimate only once they are longer than the others.
+        expected = max(self._episode_length, rounds.source.env_steps / (episodes + num_envs))
         expected = min(max(expected, rounds.diagnosis.recent_length), self._episode_limit or math.inf)
         env_steps = math.ceil(trainer.eval_episodes / envs) * max(envs, num_envs) * max(expected - length, 0)
         return seconds + env_steps * rounds.collect_seconds / steps

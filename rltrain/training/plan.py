@@ -102,15 +102,20 @@ class Plan:
         """
         state, old = self.state, earlier.state
         state.budget_changed_at, wanted, had = step, state.learning_starts, old.learning_starts - old.warm_up_start
-        if self.budget.rule != "fixed" and not self._trainer.schedule_steps and step:
-            progress = OPEN_PROGRESS if self.budget.rule == "plateau" else max(time_used, step / UNLIMITED)
-            least = self.budget.schedule_length if self.budget.rule == "plateau" else step + 1
-            state.ends = [(0, max(math.ceil(step / progress), least))]
+        is_timed, has_own_pace = self.budget.rule == "time", step and not self._trainer.schedule_steps
+        if is_timed and has_own_pace:
+            # As in a new run, progress then stands still until the speed is known.
+            end = max(math.ceil(step / max(time_used, step / UNLIMITED)), step + 1)
+            state.ends = [(0, end), (step, UNLIMITED)]
         if self.budget.rule == "plateau":
+            if has_own_pace:
+                state.ends = [(0, max(math.ceil(step / OPEN_PROGRESS), self.budget.schedule_length))]
             state.wanted_end, state.wanted_length = state.ends[-1][1], max(self.budget.length, 2 * step)
         if not self.budget.is_offline and step:
             state.data_updates = old.data_updates
-        if self.budget.schedule_ends or (step > old.learning_starts and wanted <= 2 * had):
+        # The clock would have cut a new run's warm-up too, so it is longer only if the time is.
+        is_enough = wanted <= 2 * had or (is_timed and time_used >= 1 / 2)
+        if self.budget.schedule_ends or (step > old.learning_starts and is_enough):
             state.warm_up_start, state.learning_starts = old.warm_up_start, old.learning_starts
         elif step <= old.learning_starts:
             state.warm_up_start, state.learning_starts = old.warm_up_start, max(step, old.warm_up_start + wanted)

@@ -167,6 +167,51 @@ def test_a_time_with_no_room_for_an_update_leaves_a_run_to_resume(train, rltrain
     assert (run.summary["status"], run.summary["updates"] > 0) == ("finished", True)
 
 
+def test_a_time_that_is_too_short_keeps_the_steps_in_its_advice(train, clock):
+    assert train(TOY, "trainer.max_time=3s").err.endswith("trainer.max_time=1m trainer.total_steps=240\n")
+
+
+def rate_at(run, share):
+    """The learning rate at that share of the steps, as a share of the first."""
+    rates = [line["agent/lr"] for line in run.metrics if "agent/lr" in line]
+    return rates[int(share * len(rates))] / config_of(run)["agent"]["lr"]
+
+
+@pytest.mark.parametrize(("agent", "update"), [("", 0), ("", 60), ("agent=ppo sampler.steps_per_collect=8", 0)])
+def test_one_stall_does_not_run_the_schedules_down(train, clock, monkeypatch, agent, update):
+    learn = Learner.update
+    monkeypatch.setattr(Learner, "update", lambda it, at: clock.spend(20 * (it.updates == update)) and learn(it, at))
+    clock.step_seconds = 0.1
+    run = train(TIMED, agent, "agent.final_lr_fraction=0")
+    assert (run.status, 90 <= clock.now <= 100) == (0, True), run.err
+    assert 0.35 < rate_at(run, 0.5) < 0.7
+
+
+@pytest.mark.parametrize("episodes", [22, 38])
+def test_a_slow_evaluation_leaves_the_rest_of_the_time_to_training(train, clock, episodes):
+    clock.step_seconds = 0.2
+    one_env = "trainer.eval_envs=1 sampler.num_envs=1 trainer.eval_every=10000 trainer.learning_starts=20"
+    run = train(TIMED, one_env, f"trainer.eval_episodes={episodes}")
+    assert (run.status, 90 <= clock.now <= 100) == (0, True), run.err
+
+
+def test_a_short_run_that_is_extended_by_a_time_gets_a_whole_schedule(train, rltrain, clock):
+    run = train(TOY, "trainer.total_steps=2 trainer.learning_starts=0 agent.final_lr_fraction=0")
+    clock.step_seconds, spend = 0.1, clock.spend
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("rltrain.run.job.load_libraries", lambda: spend(25))
+        assert rltrain("resume", run.folder, "trainer.max_time=100s").status == 0
+    assert (0.25 < rate_at(run, 0.5) < 0.5, last_of(run, "agent/lr")) == (True, 0)
+
+
+@pytest.mark.parametrize(("time_used", "learning_starts"), [(0.9, 100), (0.1, 1400)])
+def test_only_a_much_longer_time_makes_up_a_warm_up_that_the_clock_cut(time_used, learning_starts):
+    earlier, plan = (Plan(composed(*TIMED.split(), "trainer.learning_starts=1000")) for _ in range(2))
+    earlier.end_preparation(100, 0)
+    plan.continue_from(earlier, 500, time_used)
+    assert plan.learning_starts == learning_starts
+
+
 def test_a_timed_sweep_gives_each_job_the_time_and_is_ranked_as_one(sweep, rltrain, clock):
     assert sweep(TIMED.replace("100s", "40s"), "trainer.updates_per_step=0.25,1").status == 0
     assert (72 <= clock.now <= 80, len(set(field("env_steps").values()))) == (True, 2)
@@ -223,9 +268,9 @@ def test_schedule_steps_keeps_an_extension_on_its_schedules(train, trained, rltr
     assert config_of(run)["buffer"]["per"]["n_opts_final"] == 50
 
 
-def run_on(curve, noise=0.0, length=200):
+def run_on(curve, noise=0.0, length=200, seed=0):
     """The plan of a run whose episodes score `curve(step)`."""
-    plan, random = Plan(composed("trainer.total_steps=auto")), np.random.default_rng(0)
+    plan, random = Plan(composed("trainer.total_steps=auto")), np.random.default_rng(seed)
     diagnosis = Diagnosis(None, has_initial_weights=False)
     plateau, step, progress = Plateau(plan, diagnosis, is_game=False), 0, []
     diagnosis._rewards = [-1, -1]
@@ -255,6 +300,15 @@ def run_on(curve, noise=0.0, length=200):
 def test_a_plateau_needs_a_rise_and_then_none(curve, noise, reason, steps):
     plan = run_on(curve, noise)
     assert (plan.stop_reason, steps[0] <= plan.length <= steps[1]) == (reason, True), plan.length
+
+
+@pytest.mark.parametrize("seed", [5, 6, 8])
+def test_luck_is_no_gain(seed):
+    assert run_on(lambda step: 0, noise=1, seed=seed).stop_reason == "ceiling"
+
+
+def test_a_gain_that_is_smaller_than_the_noise_still_has_its_plateau():
+    assert run_on(lambda step: 0.8 * (step > 10_000), noise=1).stop_reason == "plateau"
 
 
 def test_a_plateau_waits_for_enough_episodes():
