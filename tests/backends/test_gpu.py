@@ -20,10 +20,12 @@ from rltrain.backends.cuda.executor import GpuExecutor
 from rltrain.backends.steps import Step
 from rltrain.config.schema import Config
 from rltrain.learning.actor import Actor
+from rltrain.networks.history import History
 from rltrain.networks.noise import Noise
 from rltrain.policy.models import build_model, describe_model
 from rltrain.replay.device import DeviceReplay
 from rltrain.specs.batch import fields_of
+from rltrain.specs.spaces import EnvSpec
 from rltrain.storage.checkpoints import Checkpoints
 from rltrain.training.learner import Learner
 from rltrain.utils.trees import leaves, tree_map
@@ -293,6 +295,14 @@ def test_no_agent_makes_a_tensor_on_the_host(agent):
     with OnlyOn("meta"):
         model.act(state, fields["states"], fields["masks"], Noise(device=model.device), hyper)
         model.agent.update(state, model.prepare_batch(state, type(batch)(**fields)), Noise(device=model.device), hyper)
+
+
+def test_history_makes_no_tensor_on_the_host():
+    history = History(EnvSpec(spaces.Box(0, 9, (1,)), spaces.Discrete(3)), 3, 1)
+    observations, carry = torch.zeros(2, 1, device="meta"), torch.zeros(2, history.size, device="meta")
+    with OnlyOn("meta"):
+        carry = history.next_carry(observations, torch.zeros(2, device="meta"), carry)
+        assert history.extend(observations, carry)[1].shape == (2, *history.space[1].shape)
 
 
 class OnlyOn(TorchDispatchMode):
