@@ -167,7 +167,8 @@ def test_the_short_horizon_gives_way_where_an_action_pays_later(train):
     run = train(
         f"agent=auto env=gym env.id={__name__}:Upkeep env.max_episode_steps=400 trainer.total_steps=4000",
         "trainer.learning_starts=200 trainer.batch_size=128 network.hidden=[64,64,64] trainer.updates_per_step=1",
-        "sampler.num_envs=1 buffer.capacity=4000",
+        # With one-step returns, the long horizon's value needs a longer run than this to show the late pay.
+        "sampler.num_envs=1 buffer.capacity=4000 buffer.n_step=2",
         "trainer.eval_every=null trainer.eval_episodes=1 trainer.compile=true trainer.log_every=1000",
     )
     # Full upkeep earns about 300, random play 160, and none 30.
