@@ -50,7 +50,7 @@ def announce(config: Config, core: DirectSamplerCore | None, tuned: str | None, 
     log.debug("Folder: %s", path)
     is_gpu_idle = "device" in config.derived and torch.cuda.device_count()
     if is_gpu_idle and not any(conflicts_in(replace(config, device="cuda"), core.spec if core else None)):
-        log.debug("This machine's GPU stays idle. device=cuda would use it, which pays for images and wide networks.")
+        log.debug("This machine's GPU stays idle. device=cuda would use it.")
     progress = config.agent.cls.progress_when_extended
     lr_fraction = 1 - progress + progress * config.agent.get("final_lr_fraction", 1)
     if budget.outlasts_schedules and lr_fraction < 0.1:
