@@ -157,6 +157,13 @@ class FactoredCritics(nn.Module):
         return q._replace(conditioning=tuple(filter(None, conditioning)))
 
 
+def body_and_layers(encoder: nn.Module, after_own: Sequence[int]) -> tuple[nn.Module, Sequence[int], Any, Any]:
+    """The part that reads the observation, and the widths, activation and norm of the layers where other inputs join."""
+    if can_be_split(encoder):
+        return encoder.body, encoder.hidden, encoder.activation, encoder.norm
+    return encoder, after_own, "relu", nn.LayerNorm
+
+
 class _FactoredCritic(nn.Module):
     def __init__(
         self,
@@ -169,11 +176,7 @@ class _FactoredCritic(nn.Module):
         limits: int,
     ) -> None:
         super().__init__()
-        if can_be_split(encoder):
-            self.body: nn.Module = encoder.body
-            widths, activation, norm = encoder.hidden, encoder.activation, encoder.norm
-        else:
-            self.body, widths, activation, norm = encoder, _HIDDEN_AFTER_OWN_ENCODER, "relu", nn.LayerNorm
+        self.body, widths, activation, norm = body_and_layers(encoder, _HIDDEN_AFTER_OWN_ENCODER)
         # A user's encoder must be the only reader of the observation.
         rows = None if is_plain or self.body is encoder else count_rows(space, layout)
         inputs = feature_size(self.body, space) + layout.continuous_dims + extra_inputs + (WIDTH if rows else 0)

@@ -12,8 +12,8 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rltrain.networks.control_heads import OUTPUT_GAIN, FactoredQ
-from rltrain.networks.encoders import EncoderFactory, can_be_split, feature_size
+from rltrain.networks.control_heads import OUTPUT_GAIN, FactoredQ, body_and_layers
+from rltrain.networks.encoders import EncoderFactory, feature_size
 from rltrain.networks.layers import dense
 from rltrain.networks.magnified import Components, MagnifiedObservations, holds_measurements
 from rltrain.networks.slopes import Slopes
@@ -148,11 +148,7 @@ class _GroupNetwork(nn.Module):
         has_norm: bool,
     ) -> None:
         super().__init__()
-        if can_be_split(encoder):
-            self.body: nn.Module = encoder.body
-            widths, activation, norm = encoder.hidden, encoder.activation, encoder.norm
-        else:
-            self.body, widths, activation, norm = encoder, _HIDDEN_AFTER_OWN_ENCODER, "relu", nn.LayerNorm
+        self.body, widths, activation, norm = body_and_layers(encoder, _HIDDEN_AFTER_OWN_ENCODER)
         self.stack = functools.partial(dense, widths=widths, activation=activation, norm=norm if has_norm else None)
         # Each action comes twice, once magnified.
         self.actions, self.inputs = actions, feature_size(self.body, space) + extra + 2 * actions

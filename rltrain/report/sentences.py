@@ -106,10 +106,10 @@ def _idle_keys(results: Sequence[Evaluated]) -> Iterator[str]:
 def conditions(env: Mapping[str, Any], has_baseline: bool) -> Iterator[str]:
     """What a page's reader must know of the env, as a saved policy describes it."""
     if most := env.get("max_action_change"):
-        amounts = ["no limit" if x is None else f"{x:g}" for x in (most if isinstance(most, list) else [most])]
-        each = ", for each in turn," * (len(amounts) > 1)
+        limits = ["no limit" if x is None else f"{x:g}" for x in (most if isinstance(most, list) else [most])]
+        each = ", for each in turn," * (len(limits) > 1)
         shared = " The baseline is held to the same." * has_baseline
-        yield f"The most that a continuous action may move in one step is{each} {', '.join(amounts)}.{shared}"
+        yield f"The most that a continuous action may move in one step is{each} {', '.join(limits)}.{shared}"
     if wrappers := env["wrappers"]:
         yield f"Observations and actions are shown on the controller's side of {', '.join(wrappers)}, which may change their units."
     else:
