@@ -115,9 +115,9 @@ trainer:
   threads: 1
   compile: auto
   bf16: false
-  # These three are for a GPU.
+  overlap: auto
+  # These two are for a GPU.
   tf32: false
-  overlap: true
   replay_on: auto
 
 hydra:

@@ -36,8 +36,9 @@ class Executor:
     unsaved_state: Sequence[str] = ()
     """What a checkpoint leaves out, as reasons why a resume is not exact."""
 
-    def __init__(self, mode: CompileMode, device: torch.device | None = None) -> None:
-        self.mode, self.device = mode, device or torch.device("cpu")
+    def __init__(self, mode: CompileMode, device: torch.device | None = None, overlaps: bool = False) -> None:
+        """If it `overlaps`, exploration has its own copy of the weights, so that it can go on during updates."""
+        self.mode, self.device, self.overlaps = mode, device or torch.device("cpu"), overlaps
         self.compiled_programs = 0
         self.updates = 0
         """How many are done, so that a mismatch can name those in doubt."""
@@ -74,7 +75,11 @@ class Executor:
 
     def weights_for_acting(self, weights: Tree) -> tuple[Tree, Program]:
         """The weights that exploration reads, and the program that brings them up to date."""
-        return weights, lambda: None
+        if not self.overlaps:
+            return weights, lambda: None
+        own = tree_map(torch.clone, weights)
+        pairs = zip(leaves(own), leaves(weights), strict=True)
+        return own, functools.partial(run_in_turn, [functools.partial(copy.copy_, newest) for copy, newest in pairs])
 
     def output_for(self, indices: Tensor) -> Tensor:
         """The tensor into which a learning program writes the replay indices of the TD errors that it returns."""

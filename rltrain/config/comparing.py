@@ -14,7 +14,7 @@ _OFFLINE_BUDGET = "data.updates, offline"
 _FREE = (
     *("logger", "tag", "tags", "env.eval_kwargs", "data.source", _OFFLINE_BUDGET, *DEVICE_KEYS),
     *("trainer.total_steps", "trainer.stop_at_return", "trainer.log_every", "trainer.checkpoint_every"),
-    *("trainer.max_time", "trainer.schedule_ends", "trainer.verdict_steps"),
+    *("trainer.max_time", "trainer.schedule_ends", "trainer.verdict_steps", "trainer.overlap"),
     *(f"trainer.eval_{name}" for name in ("every", "episodes", "envs", "max_steps", "stochastic", "video")),
     *(f"sampler.{name}" for name in ("mode", "num_workers", "env_timeout_seconds", "max_restarts", "max_fault_rate")),
     *(f"sampler.{name}" for name in ("address", "cpus_per_actor", "rounds_ahead", "weights_every_updates")),

@@ -267,6 +267,8 @@ def _warn_of_unused_keys(config: Config, typed_keys: Collection[str]) -> None:
         idle["agent.adam_epsilon"] = "with this optimizer"
     if not config.uses_gpu:
         idle |= dict.fromkeys(DEVICE_KEYS[1:], "on the CPU")
+    if not config.can_overlap:
+        idle["trainer.overlap"] = "for an on-policy agent, on Ray or offline"
     for key, when in idle.items():
         if key in typed_keys:
             log.warning("%s has no effect %s.", key, when)

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 # With about this many updates, compiling saves a run more time than it takes with an empty cache.
 _UPDATES_WORTH_COMPILING, _SECONDS_WORTH_COMPILING = 3000, 60
+_LONGEST_LAG = 32
 _GAME_DEFAULTS = {"opponent": "self", "eval_opponent": "random", "timeout_reward": -1.0}
 
 
@@ -42,9 +43,19 @@ def resolve(
             raise SettingError(HINDSIGHT.key, problem)
         log.warning("Hindsight is off, since %s", problem)
         config = config.updated({HINDSIGHT.key: None})
-    config = _with_history(config, spec, saved)
+    config = _with_overlap(_with_history(config, spec, saved), saved)
     refuse_conflicts(config, spec)
     return config
+
+
+def _with_overlap(config: Config, saved: Config | None) -> Config:
+    """Acting then lags the learner by a round, which costs nothing only if rounds are short."""
+    if config.trainer.overlap != AUTO:
+        return config
+    sampler = config.sampler
+    has_short_rounds = sampler.hook.is_built_in and sampler.steps_per_collect <= _LONGEST_LAG
+    chosen = config.can_overlap and (has_short_rounds or config.uses_gpu)
+    return config.updated({"trainer.overlap": saved.trainer.overlap if saved else chosen})
 
 
 def _with_history(config: Config, spec: EnvSpec | None, saved: Config | None) -> Config:

@@ -30,7 +30,7 @@ REMOVED: Any = object()
 """As a value for `Config.updated`, it takes an argument away, so that the class's own default applies."""
 EXPLORATION_KEYS = ("epsilon", "exploration_noise")
 """The agent's hyperparameters that `sampler.exploration_spread` applies to."""
-DEVICE_KEYS = ("device", "trainer.tf32", "trainer.overlap", "trainer.replay_on")
+DEVICE_KEYS = ("device", "trainer.tf32", "trainer.replay_on")
 BUDGET_KEYS: dict[str, Any] = {
     "trainer.learning_starts": AUTO,
     "trainer.updates_per_step": AUTO,
@@ -88,7 +88,7 @@ class TrainerSettings:
     compile: bool | Literal["auto", "eager"]
     bf16: bool
     tf32: bool
-    overlap: bool
+    overlap: bool | Literal["auto"]
     replay_on: Literal["auto", "device", "host"]
 
     @property
@@ -285,6 +285,11 @@ class Config:
     @property
     def on_ray(self) -> bool:
         return isinstance(self.sampler, RaySettings)
+
+    @property
+    def can_overlap(self) -> bool:
+        """An on-policy agent must act with the very weights that it then improves, and Ray's actors have their own lag."""
+        return not (self.agent.cls.is_on_policy or self.on_ray or self.is_offline)
 
     @property
     def uses_gpu(self) -> bool:

@@ -59,7 +59,9 @@ class Actor:
         explores = random is not None and not is_scored
         if explores:
             weights, self.publish = executor.weights_for_acting(weights)
-        inputs["state"] = model.state | weights
+        self.lagging_weights: State | None = weights if explores and executor.overlaps else None
+        # The optimizers are left out, since a check against eager would otherwise undo an update that runs beside it.
+        inputs["state"] = without_optimizers(model.state) | weights
         self.hyper = feed = Feed(model, executor, act, inputs, random or np.random.default_rng(0), rewinds_generator)
         self.noise, self._draw_noise = feed.noise, feed.draw_noise
         step = Step("acting", feed, feed.inputs, outputs, kept=(model.learned, weights), data=inputs["observations"])

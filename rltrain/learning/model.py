@@ -150,15 +150,18 @@ class Model:
 
     def arrays(self, optimizers: bool = True) -> dict[str, Any]:
         """The state, with each layer's weights under its name."""
-        chosen = self.state if optimizers else without_optimizers(self.state)
-        return dict(self._layouts.named(tree_map(lambda tensor: tensor.numpy(force=True), chosen)))
+        return self.named(self.state if optimizers else without_optimizers(self.state))
 
-    def load(self, arrays: dict[str, Any]) -> bool:
-        """Overwrites the entries that `arrays` has, by name. Raises `ValueError` if they do not fit.
+    def named(self, state: State) -> dict[str, Any]:
+        """As `arrays`, for a copy of some of the state's entries."""
+        return dict(self._layouts.named(tree_map(lambda tensor: tensor.numpy(force=True), state)))
+
+    def load(self, arrays: dict[str, Any], copy: State | None = None) -> bool:
+        """Overwrites the entries that `arrays` has, by name, in the state or in a `copy`. Raises `ValueError` if they do not fit.
 
         Returns whether the layers were saved in the order that they have here.
         """
-        tensors = {name: self.state.get(name) for name in arrays}
+        tensors = {name: (copy or self.state).get(name) for name in arrays}
         staged = tree_map(lambda tensor: tensor.numpy(force=True).copy(), tensors)
         own, saved = self._layouts.named(staged), self._layouts.named(arrays)
         check_fits(saved, own)

@@ -19,6 +19,7 @@ def take_over(rounds: Rounds, earlier: Rounds) -> None:
     assert history
     state: dict[str, Any] = earlier.state_dict() | {"optimizers": {}}
     state["sampler"].pop("core", None)
+    state["sampler"].pop("lagging_weights", None)
     carries = carries_before(ring, history, ring.heads)
     if earlier.model.window:
         # The fences of the earlier model's last input, the previous action, do not fit the longer history.

@@ -85,14 +85,13 @@ def build_executor(config: Config, model: Model, cleanup: contextlib.ExitStack) 
     mode, trainer = compile_mode(config), config.trainer
     if trainer.compile is True and mode == "traced":
         log.warning("There is no C++ compiler (g++, clang++ or $CXX), so updates run traced, which is slower.")
+    overlaps = bool(trainer.overlap) and config.can_overlap
     if not config.uses_gpu:
-        return Executor(mode)
+        return Executor(mode, overlaps=overlaps)
     if any(isinstance(part, torch.nn.RNNBase) for part in model.python_objects()):
         # cuDNN's RNNs give no gradients in evaluation mode, in which PPO learns and actors learn through critics.
         cleanup.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
         torch.backends.cudnn.enabled = False
-    # An on-policy agent must act with the very weights that it then improves.
-    overlaps = trainer.overlap and not model.agent.is_on_policy
     executor = GpuExecutor(mode, torch.device(config.device), overlaps, trainer.tf32)
     cleanup.callback(executor.close)
     return executor

@@ -150,6 +150,9 @@ class Rounds:
         self.last_step = math.inf if self.learner.is_on_policy else self._plan.length
         if self.learner.multipliers:
             self.learner.multipliers.publish()
+        if not self.source.env_steps:
+            # Any updates on a data set alone are done by now.
+            self.source.publish()
         try:
             is_complete = self.source.collect(self, pause)
         except EnvError:
@@ -162,6 +165,8 @@ class Rounds:
         if is_complete:
             self._store(self.source.block)
             self.diagnosis.observe_rewards(self.source.block)
+            if self.source.lags:
+                self._publish()
             self.phase = "learning"
             self.seconds["store"] += time.perf_counter() - collected
         return is_complete
@@ -181,9 +186,15 @@ class Rounds:
         if late_pay:
             late_pay.after_storing(block, self.model.agent.gamma)
 
+    def _publish(self) -> None:
+        """Gives the next round all that it acts with, so that it depends on none of this round's updates."""
+        self.learner.observe_states(self.source.block, self.schedule.progress())
+        if self.learner.multipliers:
+            self.learner.multipliers.publish()
+        self.source.publish()
+
     def _learn(self, pause: Callable[[], bool]) -> None:
         progress = self.schedule.progress()
-        self.source.publish()
         if self.learner.updates == self._plan.data_updates:
             is_pretrained = self.learner.updates or self.diagnosis.has_initial_weights
             self.diagnosis.random_episodes = 0 if is_pretrained else self.source.counts()["episodes"]
@@ -191,8 +202,9 @@ class Rounds:
             if pause() or (self.tests_for_hidden_state and self._finds_hidden_state()):
                 return
             self.learner.update(progress)
-        # After the updates, so that an on-policy agent learns under the statistics that it acted with.
-        self.learner.observe_states(self.source.block, progress)
+        if not self.source.lags:
+            # After the updates, so that an on-policy agent learns under the statistics that it acted with.
+            self.learner.observe_states(self.source.block, progress)
         self.phase = "between"
 
     def _finds_hidden_state(self) -> bool:

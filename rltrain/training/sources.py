@@ -48,6 +48,8 @@ class ExperienceSource:
     env_steps = 0
     block: TrajectoryBlock
     """The last round."""
+    lags = False
+    """Whether it acts with the weights of the last `publish`, and so can collect during updates."""
 
     def collect(self, plan: CollectionPlan, pause: Callable[[], bool]) -> bool:
         """Fills `block`. If it is paused first, it returns false, and the next call goes on."""
@@ -80,7 +82,8 @@ class LocalSource(ExperienceSource):
     def __init__(self, sampler: DirectSampler, model: Model, executor: Executor, random: np.random.Generator) -> None:
         self._sampler, self._core, self._random = sampler, sampler.core, random
         self._actor = Actor(model, sampler.core.num_envs, executor, random)
-        self._has_memory = model.memory_size > 0
+        self._model, self._has_memory = model, model.memory_size > 0
+        self.lags = self._actor.lagging_weights is not None
         sampler.core.recorded |= self._actor.columns
         self._is_greedy = np.zeros(sampler.core.num_envs, np.bool_)
         if limits := model.agent.limits:
@@ -140,6 +143,7 @@ class LocalSource(ExperienceSource):
         return self._sampler.state_dict() | {
             "held": held if self._hold.steps_left else None,
             "memories": self._actor.next_memories,
+            "lagging_weights": self._actor.lagging_weights and self._model.named(self._actor.lagging_weights),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> list[str]:
@@ -151,4 +155,8 @@ class LocalSource(ExperienceSource):
         if held := state.get("held"):
             self._hold.steps_left, self._draws = held["steps_left"], held["draws"]
             assign(self._actor.noise, held["noise"])
+        if (weights := state.get("lagging_weights")) and self.lags:
+            self._model.load(weights, self._actor.lagging_weights)
+        elif "core" in state and (weights or self.lags):
+            reasons.append("acting goes on with other weights than it had (trainer.overlap)")
         return reasons

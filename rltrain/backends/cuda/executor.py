@@ -50,11 +50,10 @@ def _quiet_inductor() -> Iterator[None]:
 class GpuExecutor(Executor):
     """A learning program's results reach the host one call late, so the host need not wait for the device."""
 
-    unsaved_state = ("on a GPU, a checkpoint leaves out the lagging weights, late priorities and CUDA's generator",)
+    unsaved_state = ("on a GPU, a checkpoint leaves out the late priorities and CUDA's generator",)
 
     def __init__(self, mode: CompileMode, device: torch.device, overlaps: bool, tf32: bool) -> None:
-        super().__init__(mode, device)
-        self.overlaps = overlaps
+        super().__init__(mode, device, overlaps)
         self.captured_programs = 0
         self._graphs: list[torch.cuda.CUDAGraph] = []
         """Kept until `close`, even when no longer run: destroying one frees the cuBLAS workspace that others use."""

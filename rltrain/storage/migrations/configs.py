@@ -71,6 +71,9 @@ def migrate_config(config: dict[str, Any], saved_format: int) -> dict[str, Any]:
         # 10,000 was the default. It stays where it cut episodes short, since the stored scores are of cut episodes.
         if trainer.get("eval_max_steps") == 10_000 and (env.get("max_episode_steps") or 0) <= 10_000:
             trainer["eval_max_steps"] = None
+        if not str(migrated.get("device")).startswith("cuda"):
+            # The key had no effect on the CPU.
+            trainer["overlap"] = False
         _let_follow_the_budget(migrated)
     return migrated
 

@@ -1,0 +1,34 @@
+"""Acting lags the learner by one round, so that the envs can step during updates."""
+
+import pytest
+
+from rltrain.learning.actor import Actor
+from rltrain.storage.folder import read_config
+from rltrain.training.learner import Learner
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+def test_a_round_acts_with_the_weights_from_before_the_last_rounds_updates(train, monkeypatch, overlap):
+    acted, stored, act, store = {}, [], Actor.__call__, Learner.store
+
+    def noting_act(actor, *arguments, **options):
+        acted[len(stored)] = actor.hyper.inputs["state"]["online"]["params"].sum().item()
+        return act(actor, *arguments, **options)
+
+    def noting_store(learner, block):
+        stored.append(learner._model.state["online"]["params"].sum().item())
+        store(learner, block)
+
+    monkeypatch.setattr(Actor, "__call__", noting_act)
+    monkeypatch.setattr(Learner, "store", noting_store)
+    assert train(f"trainer.overlap={overlap} sampler.steps_per_collect=4 trainer.eval_episodes=0").status == 0
+    assert len(set(acted.values())) > 20
+    assert acted == {number: stored[number - overlap] for number in acted}
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"), [("", True), ("sampler.steps_per_collect=33", False), ("agent=ppo", False)]
+)
+def test_by_default_it_is_for_short_rounds_of_an_off_policy_agent(train, settings, expected):
+    run = train(settings, "trainer.total_steps=2 trainer.compile=eager trainer.eval_episodes=0")
+    assert read_config(run.folder / "config.yaml")["trainer"]["overlap"] is expected
