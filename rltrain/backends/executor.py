@@ -199,7 +199,7 @@ class Executor:
             try:
                 from rltrain.backends.tracing import trace
 
-                recorded = trace(step.writes, role == "learning")
+                recorded = trace(step.writes, role == "learning", self._guards.has_users_code)
                 # Compiling runs the function, which must not advance the run's random generator.
                 with torch.random.fork_rng(devices=[], enabled=recorded.is_random):
                     return self._fastest(role, step.name, recorded), recorded

@@ -8,9 +8,9 @@ import contextlib
 import functools
 import hashlib
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 from unittest import mock
 
 import torch
@@ -25,52 +25,100 @@ _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default, a
 _ESCAPES = ("numpy", "tolist", "data_ptr", "__dlpack__", "__float__", "__int__", "__index__", "__complex__", "__bool__")
 """The methods that hand a tensor's values to Python, where a trace would keep them as constants."""
 
+Writes: TypeAlias = Callable[[], Sequence[tuple[Tensor, Tensor]]]
+"""Reads whichever tensors it likes, and returns (destination, value) pairs."""
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """A call of `target`, or an input if that is `None`. An `fx.Node` takes longer to make than the call itself."""
+
+    target: Any = None
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    sources: Sequence["Node"] = ()
+    """The nodes among its arguments."""
+    dtype: torch.dtype | None = None
+    """Of its result, if that is one tensor."""
+
+    def arguments(self, value_of: Callable[["Node"], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return _replaced(Node, value_of, self.args, self.kwargs)
+
+    def run(self, values: Mapping["Node", Any]) -> Any:
+        args, kwargs = self.arguments(values.__getitem__)
+        return self.target(*args, **kwargs)
+
 
 @dataclass
 class Trace:
-    """`graph` takes `tensors`, and ends by copying its results into those that are `written`."""
+    """The `calls` start from the `inputs`, and end with one that copies a result into each tensor that is `written`."""
 
-    graph: fx.Graph
-    tensors: list[Tensor]
+    inputs: dict[Node, Tensor]
+    calls: list[Node]
     written: list[Tensor]
     probed: list[Tensor]
-    """Where the graph leaves a copy of each value that its probe saw."""
+    """Where the calls leave a copy of each value that their probe saw."""
     dtypes: set[torch.dtype]
 
     @property
+    def tensors(self) -> list[Tensor]:
+        return list(self.inputs.values())
+
+    @functools.cached_property
     def is_random(self) -> bool:
-        return any(map(draws_at_random, self.graph.nodes))
+        return any(map(draws_at_random, self.calls))
+
+    def run(self, tensors: Sequence[Tensor]) -> dict[Node, Any]:
+        """Makes the calls with these as the inputs, and returns each node's value."""
+        values: dict[Node, Any] = dict(zip(self.inputs, tensors, strict=True))
+        for node in self.calls:
+            values[node] = node.run(values)
+        return values
+
+    def as_module(self) -> fx.GraphModule:
+        graph = fx.Graph()
+        copies = {node: graph.placeholder(f"input_{number}") for number, node in enumerate(self.inputs)}
+        for node in self.calls:
+            copies[node] = graph.call_function(node.target, *node.arguments(copies.__getitem__))
+        graph.output(())
+        return fx.GraphModule({}, graph)
 
     def as_function(self, module: Callable[..., object] | None = None) -> Callable[[], object]:
-        """Makes the graph's calls from Python, or runs a `module` that was compiled from it."""
-        module = fx.GraphModule({}, self.graph).forward if module is None else module
+        """Makes the calls from Python, or runs a `module` that was compiled from `as_module`."""
+        module = self.as_module().forward if module is None else module
         return functools.partial(module, *(tensor.detach() for tensor in self.tensors))
 
     def fingerprint(self) -> str:
         """Captured tensors are inputs too, so their values need no place here."""
         layouts = [(t.shape, t.stride(), t.dtype) for t in self.tensors]
-        position = {node: f"%{index}" for index, node in enumerate(self.graph.nodes)}
-        calls = [node for node in position if node.op == "call_function"]
-        steps = [(str(node.target), fx.map_arg((node.args, node.kwargs), position.get)) for node in calls]
+        position = {node: f"%{index}" for index, node in enumerate([*self.inputs, *self.calls])}
+        names = {target: str(target) for target in {node.target for node in self.calls}}
+        steps = [(names[node.target], node.arguments(position.get)) for node in self.calls]
         return hashlib.sha256(repr((layouts, steps)).encode()).hexdigest()
 
 
-def trace(function: Callable[[], Sequence[tuple[Tensor, Tensor]]], is_learning: bool = False) -> Trace:
-    """`function` reads whichever tensors it likes, and returns (destination, value) pairs."""
-    first, second = _record(function, is_learning), _record(function, is_learning)
-    are_same = (a is b or torch.equal(a, b) for a, b in zip(first.tensors, second.tensors, strict=True))
-    if first.fingerprint() != second.fingerprint() or not all(are_same):
-        raise UntraceableError("it does something different each time that it is called")
+def trace(function: Writes, is_learning: bool = False, has_users_code: bool = True) -> Trace:
+    """Users' code is recorded twice, to see that it does the same each time."""
+    first = _record(function, is_learning)
+    if has_users_code:
+        second = _record(function, is_learning)
+        are_same = (a is b or torch.equal(a, b) for a, b in zip(first.tensors, second.tensors, strict=True))
+        if first.fingerprint() != second.fingerprint() or not all(are_same):
+            raise UntraceableError("it does something different each time that it is called")
     return first
 
 
-def _record(function: Callable[[], Sequence[tuple[Tensor, Tensor]]], is_learning: bool) -> Trace:
+def _record(function: Writes, is_learning: bool) -> Trace:
     recorder, visits = _Recorder(), []
-    graph = recorder.graph
+    calls = recorder.calls
 
     def visit(value: Tensor) -> Tensor:
-        visits.append((value, recorder.node(value), next(iter(reversed(graph.nodes)))))
+        visits.append((value, recorder.node(value), len(calls)))
         return value
+
+    def copying(destination: Tensor, source: Node) -> Node:
+        nodes = recorder.node(destination), source
+        return Node(aten.copy_.default, nodes, {}, nodes)
 
     random_state = torch.get_rng_state()
     try:
@@ -78,30 +126,41 @@ def _record(function: Callable[[], Sequence[tuple[Tensor, Tensor]]], is_learning
             writes = function()
     finally:
         # Only if the function drew from it, since other threads' draws would be taken back too.
-        if any(map(draws_at_random, graph.nodes)):
+        if any(map(draws_at_random, calls)):
             torch.set_rng_state(random_state)
     probed = [torch.zeros_like(value) for value, _, _ in visits]
-    for copy, (_, node, latest) in zip(probed, visits, strict=True):
-        destination = recorder.node(copy)
-        with graph.inserting_after(latest):
-            graph.call_function(aten.copy_.default, (destination, node))
-    for output, value in writes:
-        graph.call_function(aten.copy_.default, (recorder.node(output), recorder.node(value)))
-    graph.output(())
-    for node in reversed(graph.nodes):
-        if not node.users and not _has_effect(node):
-            graph.erase_node(node)
-    tensors = [recorder.inputs[node] for node in graph.nodes if node.op == "placeholder"]
-    return Trace(graph, tensors, [output for output, _ in writes], probed, recorder.dtypes)
+    for copy, (_, node, position) in reversed(list(zip(probed, visits, strict=True))):
+        calls.insert(position, copying(copy, node))
+    calls += [copying(output, recorder.node(value)) for output, value in writes]
+    needed: set[Node] = set()
+    for node in reversed(calls):
+        if node in needed or _has_effect(node):
+            needed.update((node, *node.sources))
+    inputs = {node: tensor for node, tensor in recorder.inputs.items() if node in needed}
+    kept = [node for node in calls if node in needed]
+    return Trace(inputs, kept, [output for output, _ in writes], probed, recorder.dtypes)
+
+
+def _replaced(
+    kind: type, function: Callable[[Any], Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """An operation's arguments, with `function` applied to those of one `kind`."""
+
+    def replace(item: Any) -> Any:
+        if isinstance(item, kind):
+            return function(item)
+        return list(map(replace, item)) if isinstance(item, list | tuple) else item
+
+    return tuple(map(replace, args)), {name: replace(item) for name, item in kwargs.items()}
 
 
 def map_tensors(function: Callable[[Tensor], Any], arguments: Any) -> Any:
     return fx.node.map_aggregate(arguments, lambda item: function(item) if isinstance(item, Tensor) else item)
 
 
-def _has_effect(node: fx.Node) -> bool:
-    if node.op != "call_function" or node.target is operator.getitem:
-        return node.op == "output"
+def _has_effect(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return False
     is_evaluating = node.target in _BATCH_NORMS and not node.args[5]
     return (changes_arguments(node.target) and not is_evaluating) or draws_at_random(node)
 
@@ -111,10 +170,15 @@ def changes_arguments(operation: Any) -> bool:
     return bool(operation._schema.is_mutable) or operation in _BATCH_NORMS
 
 
-def draws_at_random(node: fx.Node) -> bool:
-    if "scaled_dot_product_flash_attention_for_cpu" in str(node.target):
+def draws_at_random(node: Node) -> bool:
+    if "scaled_dot_product_flash_attention_for_cpu" in node.target.__name__:
         return any(node.args[3:4])
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return _has_tag(node.target, "nondeterministic_seeded")
+
+
+@functools.cache
+def _has_tag(operation: Any, *names: str) -> bool:
+    return any(getattr(torch.Tag, name) in getattr(operation, "tags", ()) for name in names)
 
 
 class DispatchMode(TorchDispatchMode):
@@ -127,46 +191,50 @@ class DispatchMode(TorchDispatchMode):
 class _Recorder(DispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.graph = fx.Graph()
-        self.inputs: dict[fx.Node, Tensor] = {}
+        self.inputs: dict[Node, Tensor] = {}
+        self.calls: list[Node] = []
         self.dtypes: set[torch.dtype] = set()
         # Holding each tensor keeps its id from being reused.
-        self._seen: dict[int, tuple[Tensor, fx.Node]] = {}
+        self._seen: dict[int, tuple[Tensor, Node]] = {}
 
-    def node(self, tensor: Tensor) -> fx.Node:
+    def node(self, tensor: Tensor) -> Node:
         if id(tensor) not in self._seen:
-            with self.graph.inserting_before(None):
-                placeholder = self.graph.placeholder(f"input_{len(self.inputs)}")
-            self.inputs[placeholder] = tensor
-            self._seen[id(tensor)] = tensor, placeholder
+            self.inputs[node := Node()] = tensor
+            self._seen[id(tensor)] = tensor, node
         return self._seen[id(tensor)][1]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if _depends_on_values(func, args):
             raise UntraceableError(f"its control flow or shapes depend on values ({func})")
-        result = func(*args, **kwargs)
-        args, kwargs = map_tensors(self.node, (args, kwargs))
+        result, sources = func(*args, **kwargs), list[Node]()
+
+        def source(tensor: Tensor) -> Node:
+            sources.append(self.node(tensor))
+            return sources[-1]
+
+        args, kwargs = _replaced(Tensor, source, args, kwargs)
         if func is aten.detach.default:
-            node = args[0]
+            node = sources[0]
         else:
             # A literal tensor is made anew in each eager call, so a replay must not change the original.
             target = aten.clone.default if func is aten.lift_fresh.default else func
-            node = self.graph.call_function(target, args, kwargs)
+            self.calls.append(node := Node(target, args, kwargs, sources))
         if isinstance(result, Tensor):
-            self._seen[id(result)] = result, node
-            self.dtypes.add(result.dtype)
+            self._seen[id(result)], node.dtype = (result, node), result.dtype
+            self.dtypes.add(node.dtype)
         elif isinstance(result, list | tuple):
             for position, item in enumerate(result):
                 if isinstance(item, Tensor):
-                    self._seen[id(item)] = item, self.graph.call_function(operator.getitem, (node, position))
+                    self.calls.append(Node(operator.getitem, (node, position), {}, [node]))
+                    self._seen[id(item)] = item, self.calls[-1]
         return result
 
 
 def _depends_on_values(func: Any, args: Any) -> bool:
     if func is aten.index.Tensor:
         return any(index is not None and index.dtype == torch.bool for index in args[1])
-    return torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
+    return _has_tag(func, "data_dependent_output", "dynamic_output_shape")
 
 
 @contextlib.contextmanager

@@ -88,7 +88,7 @@ def test_a_literal_tensor_is_traced_and_other_threads_read_values_meanwhile(capl
         return x * torch.tensor([1.0, 2, 3])
 
     assert bound(function, Executor("traced"))([1, 1, 1]) == [1, 2, 3]
-    assert (caplog.text, read) == ("", [[1.0]] * 4)
+    assert (caplog.text, read) == ("", [[1.0]] * 3)
 
 
 @pytest.mark.parametrize("role", ["scoring", "acting"])

@@ -39,7 +39,7 @@ def as_c(trace: Trace, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tenso
 
     Raises `UnsupportedOperationError` or `UntraceableError`.
     """
-    for node in filter(draws_at_random, trace.graph.nodes):
+    for node in filter(draws_at_random, trace.calls):
         raise UnsupportedOperationError(node.target, ())
     lowered = CompleteLowering(fold_constants(trace, list(inputs.values())))
     statements = [in_c(operation) for operation in lowered.operations if isinstance(operation, Statement)]

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from rltrain.backends.cuda.transfers import Download, Upload
 from rltrain.backends.executor import CompileMode, Executor
@@ -150,7 +150,7 @@ class GpuExecutor(Executor):
             log.info("Compiling %s.", name)
             # Inductor's own random numbers would make dropout differ from eager's.
             self._compiled[key] = torch.compile(
-                fx.GraphModule({}, recorded.graph), fullgraph=True, dynamic=False, options={"fallback_random": True}
+                recorded.as_module(), fullgraph=True, dynamic=False, options={"fallback_random": True}
             )
         replay = recorded.as_function(self._compiled[key])
         with restored(recorded.written), _quiet_inductor():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from rltrain.backends.native.allowed import can_convert, is_covered
 from rltrain.backends.native.decompositions import DECOMPOSITIONS
@@ -35,7 +35,7 @@ class Lowering(DispatchMode):
         # Storages are identified by address, so every result is kept alive to stop its address from being reused.
         self._held: list[Any] = []
         with restored(trace.written), self:
-            fx.Interpreter(fx.GraphModule({}, trace.graph)).run(*self.fixed)
+            trace.run(self.fixed)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
