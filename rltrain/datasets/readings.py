@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from rltrain.datasets.casting import Caster, Times
 from rltrain.datasets.dataset import KEY
 from rltrain.datasets.roles import Roles
 from rltrain.datasets.shelf import Shelf
-from rltrain.datasets.table_file import Engine, TableFile, Times
+from rltrain.datasets.table_file import Engine, TableFile
 from rltrain.system.resources import check_memory
 from rltrain.utils.errors import SettingError, describe
 from rltrain.utils.imports import locate
@@ -23,8 +24,8 @@ class Readings:
     def __init__(self, engine: Engine, paths: Sequence[Path], roles: Roles) -> None:
         """Refuses a wrong name, or a table that cannot fit, before it reads any file whole."""
         wanted = [*roles.observations, *roles.actions, *filter(None, (roles.time, roles.episode, roles.terminal))]
-        texts = [code for code in roles.missing or () if isinstance(code, str)]
-        self.files = [TableFile(engine, path, wanted, texts) for path in paths]
+        self.files = [TableFile(engine, path, wanted) for path in paths]
+        self.casters = [Caster(file, roles.missing or ()) for file in self.files]
         first = self.files[0]
         self.roles = roles = roles.completed_by(first.names)
         for key in ("observations", "actions"):
@@ -51,11 +52,11 @@ class Readings:
 
     def load(self) -> None:
         roles, times, episodes = self.roles, list[Times](), list[Array]()
-        for file in self.files:
+        for file, caster in zip(self.files, self.casters, strict=True):
             positions = {name: file.require(key, name) for name, key in self.keys.items()}
             labels = [file.require("data.episode", roles.episode)] if roles.episode else []
             time = file.require("data.time", roles.time) if roles.time else None
-            with file.scan(sorted(set(positions.values())), labels, time) as scan:
+            with caster.scan(sorted(set(positions.values())), labels, time) as scan:
                 for name, values in zip(positions, scan.numbers(list(positions.values())), strict=True):
                     self._add(name, values)
                 self.sizes.append(len(values))
@@ -69,8 +70,8 @@ class Readings:
     def __getitem__(self, name: str) -> Array:
         """A column that no key names costs another pass over the files."""
         if name not in self._shelf:
-            for file in self.files:
-                with file.scan([position := file.require("data.reward", name)]) as scan:
+            for caster in self.casters:
+                with caster.scan([position := caster.file.require("data.reward", name)]) as scan:
                     self._add(name, next(scan.numbers([position])))
         return self._shelf[name]
 

@@ -46,7 +46,7 @@ class TabularDataSet(TableDataSet):
             self._check_roles(readings)
             readings.load()
             self._sizes = readings.sizes
-            if any(file.decimal_marks == {","} for file in readings.files):
+            if any(caster.decimal_marks == {","} for caster in readings.casters):
                 self._notes.append("The numbers have decimal commas, so 1,239 would be 1.239.")
             columns = self._episodes(readings)
         self.observation_names, self.action_names = tuple(roles.observations), tuple(roles.actions)

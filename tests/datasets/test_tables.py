@@ -158,12 +158,21 @@ def with_thousands(levels, flow, separator, other=""):
         with_thousands(["45"] * 3, "1.239", ";"),
         with_thousands(["45"] * 3, "1,239", "\t", other="3,12"),
         with_thousands(["45.5"] * 3, "1,239", "\t", other="3,12"),
+        with_thousands(["45"] * 3, "1.239", "\t"),
+        german(with_thousands(["45.5"] * 3, "1.239", ",")) + "3;45,5;987;1;0;",
+        with_thousands(["45.5"] * 3, "1.239", ",") + "3,45.5,0,1,0,",
     ],
-    ids=range(5),
+    ids=range(8),
 )
 def test_a_thousands_separator_is_never_taken_for_a_decimal_mark(load, content):
     with pytest.raises(SettingError, match=r"column 'flow', data row 1, which is ambiguous: it may be 1\.239 or 1239"):
         load(content)
+
+
+@pytest.mark.parametrize("last", [["-999"], ["987", "1.25"], ["987.000"]])
+def test_three_decimals_are_read_where_the_column_does_not_look_like_thousands(load, last):
+    rows = [f"{i},1200.5,{flow},1,0" for i, flow in enumerate(["1.239"] * 2100 + last)]
+    assert load(table(rows), missing=[-999])[0][0][1] == np.float32(1.239)
 
 
 def test_repeated_times_and_a_clock_that_goes_back(load):
