@@ -1,4 +1,6 @@
-"""How often a limit's 95% upper bound is above the true mean, on simulated episodes and with nothing known from training.
+"""How often a limit's 95% upper bound is above the true mean, on simulated episodes.
+
+Each cell has the share with nothing known from training, and then with the worst of 80 training episodes known.
 
 python -m benchmarks.limit_coverage
 """
@@ -8,7 +10,8 @@ import numpy as np
 from rltrain.report.limits import Measurement
 from rltrain.specs.limits import Limit
 
-REPEATS, EPISODES = 2000, (10, 50, 240)
+# A run whose verdict has 240 episodes remembers about this many greedy ones.
+REPEATS, EPISODES, TRAINING_EPISODES = 2000, (10, 50, 240), 80
 
 
 def of_one_step(draw):
@@ -33,17 +36,21 @@ COSTS = {
 }
 
 
+def covers(draw, random, count, mean):
+    """The limit is the true mean, which is where a false verdict is most likely."""
+    episodes, (sums, lengths, *_) = draw(random, count), draw(random, TRAINING_EPISODES)
+    limits = [Limit("cost", "step", mean, size) for size in (0, (sums - mean * lengths).max())]
+    return [Measurement(limit, *episodes, given=1, lost=0).upper_bound() >= mean for limit in limits]
+
+
 def main():
-    random, limit = np.random.default_rng(50), Limit("cost", "step", 1)
+    random = np.random.default_rng(60)
     print(f"| Cost | {' | '.join(f'{count} episodes' for count in EPISODES)} |\n{'|---' * (1 + len(EPISODES))}|")
     for name, draw in COSTS.items():
         sums, lengths, *_ = draw(random, 10**6)
-        bounds = [
-            [Measurement(limit, *draw(random, count), given=1, lost=0).upper_bound() for _ in range(REPEATS)]
-            for count in EPISODES
-        ]
-        shares = (np.array(bounds) >= sums.sum() / lengths.sum()).mean(1)
-        print(f"| {name} | {' | '.join(f'{share:.1%}' for share in shares)} |")
+        mean = sums.sum() / lengths.sum()
+        shares = np.mean([[covers(draw, random, count, mean) for _ in range(REPEATS)] for count in EPISODES], axis=1)
+        print(f"| {name} | {' | '.join(f'{alone:.1%}, {informed:.1%}' for alone, informed in shares)} |")
 
 
 if __name__ == "__main__":

@@ -13,8 +13,8 @@ from rltrain.specs.limits import Limit
 from rltrain.utils.trees import Array
 
 CONFIDENCE = 0.95
-# The worst of a few episodes understates a skewed cost. This is set by simulation: see benchmarks/limit_coverage.py.
-_TAIL = 10.0
+# The worst of a few episodes understates a skewed cost. These are set by simulation: see benchmarks/limit_coverage.py.
+_TAIL, _HEAVY_TAIL = 10.0, 6.0
 _NOTES = {
     "steps_without_key": "On {:,} of the steps there was no number under that key, which counts as 0.",
     "episodes_lost": "Failures of the env ended {:,} more episodes, which the bound takes for violations.",
@@ -30,7 +30,7 @@ class Measurement:
     lengths: Array
     lowest: float
     highest: float
-    """These two are of single steps."""
+    """The lowest and highest value of a single step."""
     given: int
     """The number of steps that gave the number."""
     lost: int
@@ -78,6 +78,20 @@ class Measurement:
         costly = self.samples[self.sums != 0]
         return max(float(costly.max() + costly.min() - 2 * np.median(costly)), 0) if costly.size else 0.0
 
+    @property
+    def _heaviness(self) -> float:
+        """From 0 to 1: by how much the tail index of the episodes with a cost exceeds that of an exponential cost.
+
+        This is Hill's (1975) estimate, but from the median of the top spacings. The one wide gap between the usual cost
+        and a fixed penalty is then not taken for a heavy tail.
+        """
+        costly = np.sort(self.samples[self.sums != 0])[::-1] - self.samples.min()
+        top = costly[costly > 0][: (count := math.ceil(math.sqrt(len(costly)))) + 1]
+        if len(top) < 2:
+            return 0.0
+        index = np.median(np.arange(1, len(top)) * np.log(top[:-1] / top[1:])) / math.log(2)
+        return float(np.clip(index - 1 / math.log1p(len(costly) / count), 0, 1))
+
     def upper_bound(self, episodes: int | None = None) -> float:
         """One-sided, for at least two episodes. With `episodes`, it is the bound that so many like these would give.
 
@@ -88,7 +102,7 @@ class Measurement:
         """
         samples, value, count = self.samples, self.value, episodes or len(self.sums)
         by_t = value + t_quantile(CONFIDENCE, count - 1) * float(samples.std(ddof=1)) / math.sqrt(count)
-        seen = float(np.ptp(samples)) + _TAIL * self._skew / math.sqrt(count)
+        seen = float(np.ptp(samples)) + self._skew * (_TAIL / math.sqrt(count) + _HEAVY_TAIL * self._heaviness)
         low, span = float(samples.min()), max(seen, self.event_size / self.divisor)
         shares = (samples - low) / span
         added = 1 + self.lost * count / len(self.sums)

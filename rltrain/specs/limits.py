@@ -30,9 +30,9 @@ class Limit:
     per: Literal["step", "episode"]
     bound: float
     event_size: float = 0.0
-    """What a violation typically added up to in training, or its largest spike if that is more.
+    """The most that training gives reason to expect one event to add to an episode.
 
-    An evaluation may be too short to show one.
+    An evaluation may be too short to show such an event.
     """
     may_be_absent: bool = False
     """Whether some training steps lacked the key. If none did, an evaluation without it has measured nothing."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rltrain.specs.info import INFO
-from rltrain.specs.limits import COSTS, Limit, listed
+from rltrain.specs.limits import COSTS, IS_GREEDY, Limit, listed
 from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.utils.errors import SettingError, suggest
 from rltrain.utils.trees import Array
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 _EPISODES_TO_APPEAR, _STEPS_TO_APPEAR, _STEPS_OF_AN_ENDLESS_EPISODE = 3, 1000, 20_000
 _LENGTH_STEP = 0.1
 _SAVED = ("steps", "episodes", "terminations", "length", "given", "nonzero", "_sums", "_onsets", "_was_on", "_ages")
-_SAVED_PEAKS = ("_peaks", "_peaks_since")
+_SAVED_PEAKS = ("_peaks", "_overshoots", "_peaks_since", "_running")
 
 
 class CostStatistics:
@@ -29,12 +29,19 @@ class CostStatistics:
         self._limits, count = limits, len(limits)
         self.steps = self.episodes = self.terminations = 0
         self.length = 0.0
-        """That of recent episodes."""
+        """The mean length of recent episodes."""
         self.given, self._onsets, self.nonzero = np.zeros(count), np.zeros(count), np.zeros(count + 1)
         self._sums = np.zeros((2, count + 1))
         self._was_on, self._ages = np.zeros((num_envs, count), np.bool_), np.zeros(num_envs, np.int64)
         self._peaks, self._peaks_since = np.full((2, count), -np.inf), 0
         """Each cost's highest value in the last span of steps and in the present one. A span ends when the steps double."""
+        self._overshoots = np.zeros((2, count))
+        """In the same two spans, the most by which the greedy steps of one episode added up to more than the limit allows."""
+        self._running = np.zeros((num_envs, count))
+        """The sums for the episodes under way. A limit for each step is already subtracted from them."""
+        self._per_step, self._per_episode = (
+            np.array([limit.bound * (limit.per == per) for limit in limits]) for per in ("step", "episode")
+        )
         self._keys: dict[str, None] = {}
 
     def observe(self, block: TrajectoryBlock) -> tuple[Array, list[int]]:
@@ -52,6 +59,7 @@ class CostStatistics:
         self._sums += values.sum(0), np.square(values).sum(0)
         if self.steps >= 2 * self._peaks_since:
             self._peaks[0], self._peaks[1], self._peaks_since = self._peaks[1], -np.inf, self.steps
+            self._overshoots[0], self._overshoots[1] = self._overshoots[1], 0
         self._peaks[1] = np.maximum(self._peaks[1], values[:, :-1].max(0, initial=-np.inf))
         envs = slice(block.envs.start, block.envs.stop)
         is_on = np.concatenate([self._was_on[None, envs], costs != 0])
@@ -59,7 +67,7 @@ class CostStatistics:
         self._was_on[envs] = is_on[-1]
         for position in np.flatnonzero(self._is_sparse() > was_sparse).tolist():
             log.info("Only some steps have info[%r], so it counts as 0 on the others.", self._limits[position].key)
-        return values[:, :-1], self._ended_lengths(block, kept, self._ages[envs])
+        return values[:, :-1], self._follow_episodes(block, kept, envs)
 
     @property
     def zero_shares(self) -> Array:
@@ -79,11 +87,10 @@ class CostStatistics:
 
     def informed_limits(self) -> tuple[Limit, ...]:
         """With what a verdict needs to know of training."""
-        # A rare spike hardly shows in the typical size. Those of early training are of a policy that is long gone.
+        # A rare spike or a rare bad episode hardly shows in the typical size. Early training's are of another policy.
         spikes = self._peaks.max(0) - self._sums[0, :-1] / max(self.steps, 1)
-        facts = zip(
-            self._limits, np.maximum(self.event_sizes(), spikes).tolist(), self._is_sparse().tolist(), strict=True
-        )
+        sizes = np.max([self.event_sizes(), spikes, *self._overshoots], axis=0)
+        facts = zip(self._limits, sizes.tolist(), self._is_sparse().tolist(), strict=True)
         return tuple(replace(limit, event_size=size, may_be_absent=is_sparse) for limit, size, is_sparse in facts)
 
     def note_keys(self, tags: Iterable[str]) -> None:
@@ -111,16 +118,22 @@ class CostStatistics:
     def _is_sparse(self) -> Array:
         return (self.given > 0) & (self.given < self.steps)
 
-    def _ended_lengths(self, block: TrajectoryBlock, kept: Array, ages: Array) -> list[int]:
+    def _follow_episodes(self, block: TrajectoryBlock, kept: Array, envs: slice) -> list[int]:
+        """Returns the lengths of those that ended."""
+        ages, running, counts = self._ages[envs], self._running[envs], kept & bool(block.extras[IS_GREEDY][0, 0])
+        excesses = (block.extras[COSTS][: block.length] - self._per_step) * counts[..., None]
         terminated = block.terminated[: block.length] & kept
         has_ended, lengths = terminated | (block.truncated[: block.length] & kept), list[int]()
         if block.is_regular and not has_ended.any():
             ages += block.length
+            running += excesses.sum(0)
             return lengths
         for step in range(block.length):
             ages[:] = ages * ~block.cut_before[step] + kept[step]
             lengths += ages[has_ended[step]].tolist()
-            ages[has_ended[step]] = 0
+            running[:] = running * ~block.cut_before[step, :, None] + excesses[step]
+            self._overshoots[1] = np.max([self._overshoots[1], *running[has_ended[step]] - self._per_episode], axis=0)
+            ages[has_ended[step]] = running[has_ended[step]] = 0
         self.terminations += int(terminated.sum())
         for length in lengths:
             self.episodes += 1

@@ -40,6 +40,16 @@ def test_the_bound_covers_the_mean_of_a_skewed_cost():
     assert np.mean([measured(limit, episodes).upper_bound() >= np.exp(0.5) for episodes in samples]) > 0.95
 
 
+def test_a_heavy_tail_widens_the_bound_and_a_fixed_penalty_does_not():
+    random, limit = np.random.default_rng(0), Limit("cost", "episode", 1)
+
+    def bounds(samples):
+        return np.array([Measurement(limit, own, np.ones(200), 0, 1, 1, 0).upper_bound() for own in samples])
+
+    assert (bounds(random.lognormal(0, 2, (400, 200))) >= np.exp(2)).mean() > 0.95
+    assert np.median(bounds(random.normal(1, 0.01, (50, 200)) + 100 * (random.random((50, 200)) < 0.05))) < 11
+
+
 def test_a_limit_of_zero_is_met_until_a_violation_is_seen():
     clean, spoilt = (
         measured(Limit("leak", "step", 0), [[0] * 50, [0] * 49 + [last]]).verdict(False) for last in (0, 1e-9)

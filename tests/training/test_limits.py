@@ -149,9 +149,10 @@ def test_the_verdict_says_how_many_steps_gave_no_number(judge):
     assert "On 20 of the steps there was no number" in sentence
 
 
-def test_the_bound_allows_for_a_spike_that_only_training_saw(train):
-    run = train(OVEN, "env.id=ovens:Fragile sampler.num_envs=1 trainer.total_steps=200 trainer.verdict_steps=20",
-        "+limits.wear.per_step=5 trainer.updates_per_step=0.1")  # fmt: skip
+@pytest.mark.parametrize(("env", "steps", "bound"), [("Fragile", 200, 5), ("Ageing", 400, 1.2)])
+def test_the_bound_allows_for_a_spike_or_a_bad_episode_that_only_training_saw(train, env, steps, bound):
+    run = train(OVEN, f"env.id=ovens:{env} sampler.num_envs=1 trainer.total_steps={steps} trainer.verdict_steps=20",
+        f"+limits.wear.per_step={bound} trainer.updates_per_step=0.1")  # fmt: skip
     verdict = run.summary["limits"]["wear"]
     assert (verdict["value"], verdict["met"]) == (1, False)
 

@@ -73,3 +73,11 @@ class Fragile(Oven):
         *outputs, _ = super().step(action)
         self.total += 1
         return *outputs, {"wear": 1 + 500 * (self.total == 150)}
+
+
+class Ageing(Fragile):
+    """Its cost rises from 1 to 3, later than an evaluation reaches, and so no single step stands out in training."""
+
+    def step(self, action):
+        *outputs, _ = super().step(action)
+        return *outputs, {"wear": 3 if self.total > 150 else 1}
