@@ -11,7 +11,7 @@ from rltrain.system import stopwatch
 from rltrain.system.signals import Stopped
 from rltrain.system.terminal import outlive_closed_output
 from rltrain.utils.errors import RltrainError
-from rltrain.utils.imports import search_current_folder
+from rltrain.utils.imports import load_libraries, search_current_folder
 
 _COMMANDS = {
     "resume": "train.resume",
@@ -38,7 +38,8 @@ def main() -> None:
 
 
 def _run(arguments: list[str]) -> None:
-    if arguments in (["--help"], ["-h"]):
+    command = _COMMANDS[arguments.pop(0)] if arguments and arguments[0] in _COMMANDS else None
+    if not command and {"--help", "-h"} & set(arguments):
         # Hydra would print the same, after seconds of listing every config.
         print(yaml.safe_load((CONF / "hydra/help/rltrain.yaml").read_text("utf-8"))["template"])
     elif "--version" in arguments:
@@ -46,6 +47,6 @@ def _run(arguments: list[str]) -> None:
     else:
         search_current_folder()
         show_messages()
-        command = _COMMANDS[arguments.pop(0)] if arguments and arguments[0] in _COMMANDS else "train.train"
-        module, function = command.split(".")
+        module, function = (command or "train.train").split(".")
+        load_libraries(f"rltrain.cli.{module}")
         getattr(import_module(f"rltrain.cli.{module}"), function)(arguments)

@@ -8,11 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
-from rltrain.cli.policies import playing_parser
-from rltrain.cli.tables import plain_console, table_of
-from rltrain.config.arguments import checked_output
+from rltrain.cli.policies import checked_output, playing_parser
 from rltrain.config.grids import grid_cells
-from rltrain.report.evidence import evidence_page
 from rltrain.report.sentences import caveats, conditions, grid_caption, grid_rows, headline, in_words
 from rltrain.specs.spaces import EnvSpec
 from rltrain.storage.folder import RunFolder
@@ -34,7 +31,7 @@ def evaluate(arguments: list[str]) -> None:
     video = options.video and checked_output("--video", options.video, [".gif"])
     trace = options.trace and checked_output("--trace", options.trace, [".csv"])
     page = options.html and checked_output("--html", options.html, [".html", ".htm"])
-    load_libraries()
+    load_libraries("rltrain.run.grid")
     from rltrain.run.evaluate import Evaluation, saved_run
     from rltrain.run.grid import evaluate_cells
     from rltrain.run.tracing import warn_of_pictures
@@ -65,6 +62,8 @@ def evaluate(arguments: list[str]) -> None:
             with replacing(trace) as file:
                 write_steps(file, results)
         if page:
+            from rltrain.report.evidence import evidence_page
+
             about = {"Run": folder.path.resolve().name, "Changes to the run's settings": " ".join(options.overrides)}
             about |= {"Seed of the evaluation": str(evaluations[0].seed)}
             envs = dict.fromkeys(str(own.config.env.id or own.config.env.target) for own in evaluations)
@@ -94,6 +93,8 @@ def _print(results: Sequence[Evaluated], as_json: bool) -> None:
     if as_json:
         print(json.dumps([result.scores for result in results] if first.cell else first.scores))
     elif first.cell:
+        from rltrain.cli.tables import plain_console, table_of
+
         rows = grid_rows(results)
         table = table_of(rows, [*list(rows[0])[: len(first.cell)], "verdict"])
         plain_console().print(table, grid_caption(results), *caveats(results), headline(results), sep="\n")

@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from rltrain.config.arguments import checked_output
 from rltrain.storage.folder import RunFolder, shown_path
 from rltrain.utils.budget import position_of
 from rltrain.utils.errors import SettingError
@@ -32,7 +31,7 @@ def record(arguments: list[str]) -> None:
         raise SettingError("--output", f"must be a .csv file or a folder, not {options.output}.")
     if output.suffix.lower() != ".csv":
         require_extra("minari", "record", "writing a data set")
-    load_libraries()
+    load_libraries("rltrain.run.record")
     from rltrain.run.evaluate import Evaluation, saved_run
     from rltrain.run.record import record_episodes
 
@@ -58,6 +57,7 @@ def export(arguments: list[str]) -> None:
     elif opset:
         raise SettingError("--opset", "is unused, since the output is no ONNX file.")
 
+    load_libraries("rltrain.policy.c_export")
     from rltrain.policy.c_export import export_c
     from rltrain.policy.export import export_policy
     from rltrain.policy.loading import read_policy
@@ -82,6 +82,14 @@ def _files(saved: dict[str, Any], output: Path, agent: str | None) -> dict[Path,
         raise SettingError("--agent", "is needed, since two agents' names would give the same file name.")
     files = {output.with_stem(stem): policy_of_agent(saved, name, "--agent") for name, stem in stems.items()}
     return files or {output: saved}
+
+
+def checked_output(flag: str, path: Path, suffixes: list[str]) -> Path:
+    path = path.expanduser()
+    if path.suffix.lower() not in suffixes or path.is_dir():
+        raise SettingError(flag, f"must be a file that ends in {' or '.join(suffixes)}, not {path}.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
 
 
 def _parser(command: str, description: str, run: str = "a run's folder") -> argparse.ArgumentParser:

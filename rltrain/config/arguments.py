@@ -84,14 +84,6 @@ def quoted(text: str) -> str:
     return QuotedString(text.replace("${", r"\${"), Quote.single).with_quotes()
 
 
-def checked_output(flag: str, path: Path, suffixes: list[str]) -> Path:
-    path = path.expanduser()
-    if path.suffix.lower() not in suffixes or path.is_dir():
-        raise SettingError(flag, f"must be a file that ends in {' or '.join(suffixes)}, not {path}.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path
-
-
 def check_grid(overrides: Iterable[Override]) -> None:
     """Refuses a sweep that is too large, before Hydra lists its jobs."""
     counts = {override.get_key_element(): _count(override) for override in overrides if override.is_discrete_sweep()}

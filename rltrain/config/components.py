@@ -9,9 +9,6 @@ from dataclasses import dataclass, replace
 from types import MappingProxyType, SimpleNamespace
 from typing import Any, Self, get_args
 
-from hydra.errors import InstantiationException
-from hydra.utils import instantiate
-
 from rltrain.config.secrets import is_reference, value_of
 from rltrain.utils.errors import RltrainError, SettingError, describe, suggest
 from rltrain.utils.imports import locate, signature
@@ -126,13 +123,21 @@ class Component:
             # Hydra is slow, and has nothing to do for arguments that are plain data.
             plain = {k: v for k, v in node.items() if not (_is_directive(k) or "_target_" in repr(v))}
             rest = {k: v for k, v in node.items() if k not in plain}
-            constructor = functools.partial(instantiate(rest, _partial_=True, _convert_="all"), **plain)
+            constructor = functools.partial(self._instantiated(rest), **plain)
 
         def construct(*positional: Any, **offered: Any) -> Any:
             with self.naming_errors():
                 return constructor(*positional, **{k: v for k, v in offered.items() if takes_any or k in parameters})
 
         return construct
+
+    def _instantiated(self, node: dict[str, Any]) -> Any:
+        """One of rltrain's own classes with nothing nested in it needs no Hydra, which is slow to import."""
+        if node.keys() == {"_target_"} and str(getattr(self.cls, "__module__", "")).startswith("rltrain."):
+            return self.cls
+        from hydra.utils import instantiate
+
+        return instantiate(node, _partial_=True, _convert_="all")
 
     def build(self, *positional: Any, **offered: Any) -> Any:
         return self.factory()(*positional, **offered)
@@ -150,6 +155,8 @@ class Component:
         except (RltrainError, OSError):
             raise
         except Exception as error:
+            from hydra.errors import InstantiationException
+
             cause = error.__cause__ if isinstance(error, InstantiationException) and error.__cause__ else error
             raise SettingError(f"{self.key}._target_", f"building {self.target} failed: {describe(cause)}") from error
 

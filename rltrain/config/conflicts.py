@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from rltrain.config.schema import AUTO, Config
-from rltrain.replay.buffer import ReplayBuffer
-from rltrain.replay.rollout import RolloutBuffer
 from rltrain.specs.spaces import EnvSpec
 from rltrain.utils.errors import SettingError
 from rltrain.utils.imports import LIVE_PREFIX
@@ -125,5 +123,9 @@ def refuse_conflicts(config: Config, spec: EnvSpec | None = None) -> None:
 
 def is_composable(kind: Any) -> bool:
     """Whether a buffer class can take a memory and hindsight. An `add` of its own may store other steps than it got."""
+    # These import Numba, which an evaluation does not need.
+    from rltrain.replay.buffer import ReplayBuffer
+    from rltrain.replay.rollout import RolloutBuffer
+
     is_replay = isinstance(kind, type) and issubclass(kind, ReplayBuffer) and kind.add is ReplayBuffer.add
     return is_replay or kind is RolloutBuffer

@@ -5,9 +5,6 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
-
-from rltrain.config.arguments import HYDRA_ERRORS, check_grid, explain
 from rltrain.utils.errors import SettingError
 
 
@@ -20,6 +17,13 @@ class Cell(NamedTuple):
 
 def grid_cells(overrides: Sequence[str]) -> list[Cell]:
     """The last key varies fastest. Overrides with no sweep give one cell, in which nothing is varied."""
+    if not overrides:
+        return [Cell([], {})]
+    # Hydra is slow to import.
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+
+    from rltrain.config.arguments import HYDRA_ERRORS, check_grid, explain
+
     try:
         parsed = OverridesParser.create().parse_overrides(list(overrides))
         check_grid(parsed)

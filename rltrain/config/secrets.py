@@ -10,15 +10,15 @@ import logging
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
-
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-from omegaconf.resolvers import oc
+from typing import TYPE_CHECKING, Any
 
 from rltrain.utils.errors import SettingError
 from rltrain.utils.redaction import register_secret
 from rltrain.utils.trees import TreePath, descend, map_text
+
+# OmegaConf is imported where it is used, since evaluating a run with no references does not need it.
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +34,10 @@ _MARK = "\0"
 _HASH_ITERATIONS = 100_000
 
 
-def resolved(config: DictConfig) -> dict[str, Any]:
+def resolved(config: "DictConfig") -> dict[str, Any]:
     """The config as plain values. Each reference that remains is complete without the rest of the config."""
+    from omegaconf import OmegaConf
+
     raw: Any = OmegaConf.to_container(config)
     deferring = config
     if variables_in(raw):
@@ -66,6 +68,9 @@ def variables_in(node: Any) -> list[str]:
 
 def value_of(key: str, reference: str) -> Any:
     """Reads the variables. From then on, this process's messages show the reference in place of their values."""
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
     names = variables_in(reference)
     for name in names:
         register_secret(name)
@@ -115,6 +120,8 @@ def _defer_env(name: str, *default: Any) -> str:
 
 
 def _defer_decode(text: Any, _parent_: Any, _node_: Any) -> Any:
+    from omegaconf.resolvers import oc
+
     if _MARK in str(text):
         return f"{_MARK}{{oc.decode:{_as_argument(text)}}}"
     return oc.decode(text, _parent_, _node_)
@@ -128,7 +135,7 @@ def _as_argument(value: Any) -> str:
     return f'"{value}"' if "'" in value else f"'{value}'"
 
 
-def _finish_reference(config: DictConfig, path: TreePath, text: str) -> Any:
+def _finish_reference(config: "DictConfig", path: TreePath, text: str) -> Any:
     if _MARK not in text:
         return text
     key = _key(path)
@@ -150,6 +157,8 @@ def _is_argument(path: TreePath) -> bool:
 
 
 def _plain(value: Any) -> Any:
+    from omegaconf import OmegaConf
+
     return OmegaConf.to_container(value, resolve=True, throw_on_missing=True) if OmegaConf.is_config(value) else value
 
 

@@ -4,7 +4,6 @@ import contextlib
 import json
 import struct
 import textwrap
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
@@ -53,44 +52,38 @@ class TensorBoardLogger:
     """Writes events itself: torch's writer takes a second to import, and buffers what a kill then loses."""
 
     def __init__(self, run_dir: Path, start_step: int) -> None:
-        from tensorboard.compat.proto import event_pb2, summary_pb2
-        from tensorboard.summary.writer.record_writer import RecordWriter
+        from rltrain.logs import events
 
-        self._event, self._summary = event_pb2.Event, summary_pb2.Summary
         # TensorBoard reads files in the order of their names, which a serial number keeps where clocks differ.
         serials = [path.suffix[1:] for path in run_dir.glob("events.out.tfevents.rltrain.*")]
         serial = 1 + max((int(serial) for serial in serials if serial.isdigit()), default=0)
-        self._writer = RecordWriter((run_dir / f"events.out.tfevents.rltrain.{serial:06d}").open("wb"))
-        self._write(0, file_version="brain.Event:2")
+        self._file = events.EventFile(run_dir / f"events.out.tfevents.rltrain.{serial:06d}")
         # This makes TensorBoard forget steps from here on. It ignores the first such mark, so every file has one.
-        self._write(start_step, session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START))
+        self._file.write(start_step, session_log={"status": "START"})
 
     def log(self, step: int, scalars: dict[str, float]) -> None:
-        values = [{"tag": tag, "simple_value": value} for tag, value in scalars.items()]
-        self._write(step, summary=self._summary(value=values))
+        self._write(step, *({"tag": tag, "simple_value": value} for tag, value in scalars.items()))
 
     def log_text(self, step: int, tag: str, text: str) -> None:
-        from tensorboard.plugins.text.summary_v2 import text_pb
+        from rltrain.logs.events import text_value
 
         # Indented, so that Markdown shows it as it is.
-        self._write(step, summary=text_pb(tag, textwrap.indent(text, "    ")))
+        self._write(step, text_value(tag, textwrap.indent(text, "    ")))
 
     def log_gif(self, step: int, tag: str, gif: bytes) -> None:
         width, height = struct.unpack_from("<HH", gif, 6)
         image = {"width": width, "height": height, "colorspace": 3, "encoded_image_string": gif}
-        self._write(step, summary=self._summary(value=[{"tag": tag, "image": image}]))
+        self._write(step, {"tag": tag, "image": image})
 
     def log_settings(self, settings: dict[str, Any]) -> None:
         """One row of the HParams tab. With no experiment declared, TensorBoard takes its metrics from the curves."""
-        from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+        from rltrain.logs.events import hparams_value
 
         plain = {key: v if isinstance(v, int | float | str) else json.dumps(v) for key, v in settings.items()}
-        # With no id, the row is named after the run's folder.
-        self._write(0, summary=hparams_pb(plain, trial_id=""))
+        self._write(0, hparams_value(plain))
 
     def close(self) -> None:
-        self._writer.close()
+        self._file.close()
 
-    def _write(self, step: int, **content: Any) -> None:
-        self._writer.write(self._event(wall_time=time.time(), step=step, **content).SerializeToString())
-        self._writer.flush()
+    def _write(self, step: int, *values: dict[str, Any]) -> None:
+        self._file.write(step, summary={"value": values})

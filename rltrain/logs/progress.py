@@ -6,12 +6,13 @@ import math
 import sys
 import time
 from collections.abc import Mapping
-from typing import Self
-
-from rich.progress import BarColumn, Progress, TextColumn
+from typing import TYPE_CHECKING, Self
 
 from rltrain.system.terminal import terminal
 from rltrain.utils.numbers import significant
+
+if TYPE_CHECKING:
+    import rich.progress
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +23,10 @@ class ProgressDisplay:
     def __init__(self) -> None:
         self._unit, self._start_step, self._started = "", 0, time.monotonic()
         self._last_line, self._has_moved = self._started, False
-        self._bar: Progress | None = None
+        self._bar: rich.progress.Progress | None = None
         if sys.stdout.isatty() and terminal.is_foreground:
+            from rich.progress import BarColumn, Progress, TextColumn
+
             columns = (BarColumn(bar_width=12), TextColumn("{task.description}", markup=False))
             self._bar = Progress(*columns, auto_refresh=False, transient=True)
             self._task = self._bar.add_task("")

@@ -120,13 +120,34 @@ prefetch: Any = intrinsic(_prefetch)
 copy_bytes: Any = intrinsic(_copy_bytes)
 
 
+class _ContextForLoading:
+    """Numba's target context, less the refresh that precedes a load from the cache.
+
+    That imports all of Numba's implementations, and SciPy, which takes a second. A compiled kernel that allocates
+    nothing needs none of them, and the compiler refreshes the real context for itself.
+    """
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+    def refresh(self) -> None:
+        pass
+
+
 def _kernel(function: F) -> F:
     options: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
     try:
-        return cast(F, numba.njit(cache=True, **options)(function))
+        kernel = numba.njit(cache=True, **options)(function)
     except RuntimeError:
         # Numba can write neither beside this file nor in the home folder, so each process compiles for itself.
         return cast(F, numba.njit(**options)(function))
+    # With NUMBA_DISABLE_JIT it is the plain function.
+    if kernel is not function:
+        kernel.targetctx = _ContextForLoading(kernel.targetctx)
+    return cast(F, kernel)
 
 
 @_kernel

@@ -11,7 +11,6 @@ import torch
 
 from rltrain.backends.executor import Executor
 from rltrain.config.components import thawed
-from rltrain.config.composed import overridden
 from rltrain.config.parsing import opponent_name, parse_env
 from rltrain.config.schema import Config
 from rltrain.config.secrets import revealed, warn_of_changed_variables
@@ -152,6 +151,9 @@ def saved_run(
 
 
 def _with_overrides(config: Config, overrides: list[str], for_evaluation: bool) -> Config:
+    # It imports Hydra, which a plain evaluation does not need.
+    from rltrain.config.composed import overridden
+
     keys = typed_values(overrides)
     if other := next((key for key in keys if not key.startswith(("env.", "trainer.eval_", "limits"))), None):
         raise SettingError(

@@ -43,7 +43,7 @@ def _serve() -> None:
     connection, _ = inherited()
     sys.path[:] = connection.recv()
     show_messages()
-    load_libraries()
+    load_libraries("rltrain.run.evaluate")
     function = connection.recv()
 
     def interrupt_when_asked() -> None:

@@ -104,7 +104,7 @@ class _Runner:
         self._stage, folder, in_sweep = "locked", self.folder, self._caller == "sweep"
         job = get_job()
         # These imports take seconds, which a stop must be able to cut short.
-        load_libraries()
+        load_libraries("rltrain.run.assembly", "rltrain.run.announcements")
         from rltrain.config.parsing import parse
         from rltrain.run.announcements import announce, conclude
         from rltrain.run.assembly import build_trainer, prepare, with_history

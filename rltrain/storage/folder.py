@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any, Self
 
 import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from rltrain.storage.checkpoints import Checkpoints
+from rltrain.storage.config_text import as_yaml, read_yaml
 from rltrain.storage.migrations import FORMAT
 from rltrain.storage.migrations.configs import config_format, migrate_config
 from rltrain.storage.migrations.runs import migrate_summary
@@ -150,9 +149,9 @@ def _versions() -> dict[str, str]:
 
 def read_config(path: Path) -> dict[str, Any]:
     try:
-        config: Any = OmegaConf.to_container(OmegaConf.load(path))
+        config = read_yaml(path)
         saved_format = config_format(path.read_bytes())
-    except (yaml.YAMLError, OmegaConfBaseException, UnicodeError, OSError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, OSError, RecursionError) as error:
         raise RltrainError(f"{path} cannot be read: {' '.join(str(error).split())[:300]}.") from None
     if not (isinstance(config, dict) and all(isinstance(config.get(name), dict) for name in _SECTIONS)):
         raise RltrainError(f"{path} is not the config of an rltrain run.")
@@ -161,7 +160,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def config_file_text(config: dict[str, Any]) -> str:
     """The format is in a comment, so that the file is still a config that Hydra can take."""
-    return f"# rltrain format {FORMAT}\n{OmegaConf.to_yaml(config)}"
+    return f"# rltrain format {FORMAT}\n{as_yaml(config)}"
 
 
 def score_of(summary: dict[str, Any]) -> float:

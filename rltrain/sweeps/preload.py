@@ -13,7 +13,6 @@ for number in stop_signals():
     signal.signal(number, lambda *_: must_stop.set())
 outlive_closed_output()
 
-load_libraries()
-importlib.import_module("rltrain.run.assembly")
+load_libraries("rltrain.run.assembly")
 importlib.import_module("rltrain.replay.buffer").load_kernels()
 importlib.import_module("rltrain.config.hydra_app").allow_own_launcher_configs()

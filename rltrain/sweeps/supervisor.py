@@ -71,7 +71,7 @@ class Supervisor:
     @functools.cached_property
     def planner(self) -> "Planner":
         # It imports torch, which resuming a sweep does not need in this process.
-        load_libraries()
+        load_libraries("rltrain.sweeps.planning")
         from rltrain.sweeps.planning import Planner
 
         return Planner(self.manifest, self._context, self._config, config_flags(self.arguments), self._is_local)

@@ -2,14 +2,17 @@
 
 import io
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
-from PIL import Image
 
 from rltrain.sampler.core import DirectSamplerCore
 from rltrain.training.evaluation import Controller, own_randomness
 from rltrain.utils.errors import SettingError, describe
 from rltrain.utils.imports import require_extra
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 _MOST_FRAMES, _LONGEST_SIDE = 300, 400
 _FRAME_MILLISECONDS, _SHORTEST_MILLISECONDS = 40, 4000
@@ -41,7 +44,9 @@ class Camera:
         return file.getvalue()
 
 
-def draw(core: DirectSamplerCore, key: str) -> Image.Image:
+def draw(core: DirectSamplerCore, key: str) -> "Image.Image":
+    from PIL import Image
+
     try:
         picture = core.engine.ask(0, "render")
     except Exception as error:

@@ -1,8 +1,6 @@
 """Finds users' classes by name, and tells a missing module from one whose own import fails."""
 
 import contextlib
-import functools
-import gc
 import importlib
 import importlib.util
 import inspect
@@ -13,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from rltrain.utils.collector import frozen_afterwards
 from rltrain.utils.errors import SettingError, describe, suggest
 
 LIVE_PREFIX = "python"
@@ -55,19 +54,14 @@ def install_command(requirement: str) -> str:
     return f'{python} -m pip install "{requirement}"'
 
 
-@functools.cache
-def load_libraries() -> None:
-    """Importing torch and Numba creates many permanent objects. Hiding them from the garbage collector saves a second."""
+def load_libraries(*names: str) -> None:
+    """Imports these modules, and hides their many permanent objects from the garbage collector, which saves a second."""
     if "torch" in sys.modules:
-        # Another program has called rltrain, and its objects must stay collectable.
+        # Another program has called rltrain, or users' code has run, and its objects must stay collectable.
         return
-    gc.disable()
-    try:
-        for name in ("torch", "numba", "gymnasium"):
+    with frozen_afterwards():
+        for name in names:
             importlib.import_module(name)
-        gc.freeze()
-    finally:
-        gc.enable()
 
 
 def keep_ray_local() -> None:

@@ -199,7 +199,7 @@ def test_a_short_run_that_is_extended_by_a_time_gets_a_whole_schedule(train, rlt
     run = train(TOY, "trainer.total_steps=2 trainer.learning_starts=0 agent.final_lr_fraction=0")
     clock.step_seconds, spend = 0.1, clock.spend
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("rltrain.run.job.load_libraries", lambda: spend(25))
+        patch.setattr("rltrain.run.job.load_libraries", lambda *_: spend(25))
         assert rltrain("resume", run.folder, "trainer.max_time=100s").status == 0
     assert (0.25 < rate_at(run, 0.5) < 0.5, last_of(run, "agent/lr")) == (True, 0)
 

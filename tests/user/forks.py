@@ -79,11 +79,12 @@ class Command:
 
 def serve():
     """Answers each request with the id of its process, and later with that one's exit status."""
-    from rltrain.replay.buffer import load_kernels
     from rltrain.utils.imports import load_libraries
 
+    load_libraries("rltrain.run.assembly", "rltrain.cli.train")
+    from rltrain.replay.buffer import load_kernels
+
     load_kernels()
-    load_libraries()
     for request in sys.stdin:
         pid = os.fork()
         if pid == 0:

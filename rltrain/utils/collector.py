@@ -1,0 +1,52 @@
+"""Keeps the libraries' permanent objects from the garbage collector, which would visit them again and again."""
+
+import atexit
+import contextlib
+import gc
+import inspect
+import sys
+from collections.abc import Iterator
+from importlib.machinery import EXTENSION_SUFFIXES
+
+_libraries = {"google"}
+"""The packages that were frozen, and that of TensorBoard's protobuf. None relies on a finalizer to save anything."""
+
+
+@contextlib.contextmanager
+def frozen_afterwards() -> Iterator[None]:
+    """For imports, before any of the users' code has run."""
+    gc.disable()
+    try:
+        yield
+        gc.freeze()
+        _libraries.update(set(map(_package, list(sys.modules))) - sys.stdlib_module_names)
+    finally:
+        gc.enable()
+
+
+@atexit.register
+def _unfreeze_for_finalizers() -> None:
+    """Runs after the handlers that users' code has registered.
+
+    A frozen object, such as a cache, may be the last to refer to a user's class, and so to a file that was never closed.
+    Only a full collection would flush that file. It takes a second, so it is left out if nothing has a finalizer.
+    """
+    if not gc.get_freeze_count():
+        return
+    kinds = set(map(type, gc.get_objects()))
+    owners = {_package(kind.__module__) for kind in kinds if hasattr(kind, "__del__")}
+    # The collector does not list most objects of native code, such as a simulator with a file of its own.
+    known = _libraries | sys.stdlib_module_names
+    others = (module for name, module in list(sys.modules.items()) if _package(name) not in known)
+    if owners - _libraries or any(map(_is_native, others)):
+        gc.unfreeze()
+
+
+def _package(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+def _is_native(module: object) -> bool:
+    # Asking a lazy module for an attribute could import it.
+    file = inspect.getattr_static(module, "__file__", None)
+    return isinstance(file, str) and file.endswith(tuple(EXTENSION_SUFFIXES))
