@@ -11,60 +11,14 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from rltrain.backends.native import helpers, libraries, program
-from rltrain.backends.native.operations import is_left_to_torch
-from rltrain.backends.tracing import trace
+from rltrain.backends.native import helpers, libraries, program, stages
 from rltrain.system import resources
 from rltrain.utils.errors import RltrainError
+from tests.backends.compiling import check, compiled, with_gradients
 
 pytestmark = pytest.mark.skipif(not libraries.has_compiler(), reason="there is no C++ compiler")
 
 ODD = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan, 1e-42, -1, 1, 88.5, 89, -87, -103, -110, 3e38, -3e38])
-
-
-def compiled(function, *inputs):
-    """The program and its outputs. It is traced on other values than it then runs on."""
-    with torch.enable_grad():
-        blanks = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).zero_() for x in inputs]
-        outputs = [torch.empty_like(result) for result in function(*blanks)]
-        recorded = trace(lambda: list(zip(outputs, [result.detach() for result in function(*blanks)], strict=True)))
-        run = program.compile_trace("the test", recorded, {})
-    for blank, given in zip(blanks, inputs, strict=True):
-        blank.copy_(given)
-    return run, outputs
-
-
-def check(function, *inputs, rtol=1e-5, atol=1e-5):
-    run, outputs = compiled(function, *inputs)
-    # Twice, since the second call finds what the first left in the arena.
-    run(), run()
-    for number, (output, expected) in enumerate(zip(outputs, function(*inputs), strict=True)):
-        torch.testing.assert_close(
-            output, expected, rtol=rtol, atol=atol, equal_nan=True, msg=lambda text, n=number: f"Output {n}: {text}"
-        )
-
-
-@pytest.fixture
-def left_to_torch(monkeypatch):
-    names, fuse = set(), program.fuse
-
-    def noting(operations, temporaries):
-        names.update(call.function.overloadpacket.__name__ for call in operations if is_left_to_torch(call))
-        return fuse(operations, temporaries)
-
-    monkeypatch.setattr(program, "fuse", noting)
-    torch.manual_seed(0)
-    return names
-
-
-def with_gradients(function):
-    def both(*inputs):
-        leaves = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
-        results = function(*leaves)
-        loss = sum((result * result).sum() for result in results)
-        return [*results, *torch.autograd.grad(loss, [x for x in leaves if x.requires_grad], materialize_grads=True)]
-
-    return both
 
 
 def test_functions_of_one_number_are_right_over_the_whole_range(left_to_torch):
@@ -161,14 +115,14 @@ def test_products_of_every_size_and_layout(left_to_torch):
 
 def test_what_it_does_not_know_is_left_to_torch(left_to_torch):
     def mixed(images, kernel):
-        features = F.max_pool2d(F.conv2d(images, kernel).relu(), 2).flatten(1)
+        features = F.max_pool2d(F.conv2d(images, kernel, groups=2).relu(), 2).flatten(1)
         return [
             (features.bfloat16() * 2).float().cumsum(1),
             features.sort(1).values,
             features.div(2, rounding_mode="floor"),
         ]
 
-    check(with_gradients(mixed), torch.randn(2, 3, 8, 8), torch.randn(4, 3, 3, 3), rtol=1e-4, atol=1e-2)
+    check(with_gradients(mixed), torch.randn(2, 6, 8, 8), torch.randn(4, 3, 3, 3), rtol=1e-4, atol=1e-2)
     assert {"convolution", "convolution_backward", "cumsum", "sort", "div"} <= left_to_torch
 
 
@@ -260,7 +214,7 @@ def test_a_helper_comes_only_while_a_core_is_idle_and_allowed(monkeypatch, free,
     monkeypatch.setattr(helpers, "_CHECK_SECONDS", 0)
     monkeypatch.setenv("OMP_NUM_THREADS", limit)
     (runtime,) = libraries.load_libraries("the test", [libraries.own_source("runtime.cpp")])
-    assert helpers.Helpers(program._address_of(runtime.help), threads=1).wake() is helps
+    assert helpers.Helpers(stages.address_of(runtime.help), threads=1).wake() is helps
 
 
 def test_a_helper_that_keeps_losing_its_core_rests_longer_each_time(monkeypatch):

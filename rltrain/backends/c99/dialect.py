@@ -27,7 +27,9 @@ PRELUDE = """\
 #define LOOPS static __attribute__((noinline)) void
 #else
 #define LOOPS static void
-#endif"""
+#endif
+
+#define pick(condition, a, b) ((condition) ? (a) : (b))"""
 
 _CHECKED = """\
 static long long checked(long long index, long long size, bool *failed) {

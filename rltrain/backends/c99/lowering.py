@@ -10,7 +10,7 @@ from torch._decomp import decomposition_table
 
 from rltrain.backends.native.formulas import C_TYPES, ELEMENTWISE, call, cast
 from rltrain.backends.native.lowering import Lowering, laid_out, tensors_in
-from rltrain.backends.native.operations import Call
+from rltrain.backends.native.operations import Statement
 from rltrain.backends.tracing import Trace
 
 aten = torch.ops.aten
@@ -73,7 +73,7 @@ class CompleteLowering(Lowering):
             # Arrays have one type each, so no storage may be read as another.
             if func is aten.view.dtype:
                 raise NotImplementedError
-            if self.operations and isinstance(self.operations[-1], Call):
+            if self.operations and not isinstance(self.operations[-1], Statement):
                 self.operations.pop()
                 return laid_out(self._decomposed(func, args, kwargs or {}), result)
         except Exception as error:

@@ -47,7 +47,7 @@ def as_c(trace: Trace, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tenso
         raise UntraceableError("it writes to a tensor that it keeps between calls")
     nests = [stage for stage in fuse(statements, lowered.temporaries) if isinstance(stage, Nest)]
     discarded = lowered.temporaries.keys() - {access.storage for nest in nests for access in nest.reads}
-    emissions = [Emission(nest, discarded, parts=1) for nest in nests]
+    emissions = [Emission(nest, discarded, parts=1, is_cpp=False) for nest in nests]
     memory = _Memory({**inputs, **outputs}, lowered, [emission.pointers for emission in emissions])
     functions: dict[str, str] = {}
     calls = []

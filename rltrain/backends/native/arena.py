@@ -36,12 +36,16 @@ class Arena:
     def address(self, storage: int) -> int:
         return self._memory.data_ptr() + self._offsets[storage] if storage in self._offsets else storage
 
+    def view(self, storage: int, offset: int, like: Tensor) -> Tensor:
+        """`offset` is in bytes."""
+        start = (self._offsets[storage] + offset) // like.itemsize
+        return self._memory.view(like.dtype).as_strided(like.shape, like.stride(), start)
+
     def twin(self, tensor: Tensor) -> Tensor:
         """The tensor in which the program has what this one held when it was lowered."""
-        if (offset := self._offsets.get(storage_of(tensor))) is None:
+        if storage_of(tensor) not in self._offsets:
             return tensor
-        start = offset // tensor.itemsize + int(tensor.storage_offset())
-        view = self._memory.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), start)
+        view = self.view(storage_of(tensor), int(tensor.storage_offset()) * tensor.itemsize, tensor)
         # torch conjugates and negates lazily, with a flag on the view.
         view = view.conj() if tensor.is_conj() else view
         return torch._neg_view(view) if tensor.is_neg() else view

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_FEW_ROWS, _FEW_COLUMNS = 2, 8
+_FEW_ROWS = 2
 _MEAN, _SUM = 1, 2
 """torch's numbers for a loss's `reduction`."""
 
@@ -19,8 +19,7 @@ def _mm(left: Tensor, right: Tensor) -> Any:
     # As a sum, such a product fuses with its neighbours.
     if rows <= _FEW_ROWS or columns == 1:
         return (left[:, :, None] * right).sum(1)
-    # The kernel's vectors run along the result's rows, and a few columns would leave them mostly empty.
-    if columns <= _FEW_COLUMNS < rows and left.dtype is torch.float32:
+    if columns <= _FEW_ROWS:
         return right.t().mm(left.t()).t()
     return NotImplemented
 
@@ -65,19 +64,27 @@ def _log_softmax(x: Tensor, dim: int, _half_to_float: bool) -> Tensor:
     return shifted - shifted.exp().sum(dim, True).log()
 
 
+def _normed(x: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
+    """`x - mean` would be computed before the scale is known, and so be stored and loaded again."""
+    return torch.addcmul(-mean * scale, x, scale)
+
+
 def _layer_norm(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, epsilon: float) -> tuple[Tensor, ...]:
     axes = list(range(-len(shape), 0))
     mean = x.mean(axes, True)
     scale = ((x - mean).square().mean(axes, True) + epsilon).rsqrt()
-    # Centring twice is quicker than storing the result.
-    output = (x - mean) * scale * (1 if weight is None else weight)
+    output = _normed(x, mean, scale) * (1 if weight is None else weight)
     return output if bias is None else output + bias, mean, scale
 
 
 def _layer_norm_backward(
     gradient: Tensor, x: Tensor, shape: Sequence[int], mean: Tensor, scale: Tensor, weight: Any, *_: Any
 ) -> tuple[Tensor, ...]:
-    axes, normed, scaled = list(range(-len(shape), 0)), (x - mean) * scale, gradient * (1 if weight is None else weight)
+    axes, normed, scaled = (
+        list(range(-len(shape), 0)),
+        _normed(x, mean, scale),
+        gradient * (1 if weight is None else weight),
+    )
     to_weight, to_bias = (part.reshape(-1, *shape).sum(0) for part in (gradient * normed, gradient))
     return (scaled - scaled.mean(axes, True) - normed * (scaled * normed).mean(axes, True)) * scale, to_weight, to_bias
 

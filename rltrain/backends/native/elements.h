@@ -1,4 +1,4 @@
-// Functions of single numbers. Those for float have no branch and call nothing, so loops over them are vectorised.
+// What kernels call. The functions of a float have no branch and call nothing, so loops over them are vectorised.
 // Nothing is included, since reading the standard headers takes longer than compiling a program.
 
 #if __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__)
@@ -12,8 +12,39 @@
 #endif
 #define INLINE static inline __attribute__((always_inline))
 
-template <class T> INLINE T larger(T a, T b) { return (a > b) | (a != a) ? a : b; }
-template <class T> INLINE T smaller(T a, T b) { return (a < b) | (a != a) ? a : b; }
+#if defined(__AVX512F__)
+constexpr int LANES = 16;
+#elif defined(__AVX__)
+constexpr int LANES = 8;
+#else
+constexpr int LANES = 4;
+#endif
+
+// So many consecutive floats, at any address.
+template <int WIDTH> struct Run {
+    typedef float Type __attribute__((vector_size(4 * WIDTH), aligned(4), may_alias));
+};
+
+template <class To, class From> INLINE To same_bits(From x) {
+    To result;
+    __builtin_memcpy(&result, &x, sizeof x);
+    return result;
+}
+
+// `condition ? a : b`. A compiler turns that into branches, and then often fails to vectorise the loop.
+template <class A, class B> INLINE auto pick(bool condition, A a, B b) {
+    typedef decltype(a + b) T;
+    if constexpr (sizeof(T) == sizeof(int)) {
+        const int mask = -(int)condition;
+        return same_bits<T>((same_bits<int, T>(a) & mask) | (same_bits<int, T>(b) & ~mask));
+    } else {
+        const long long mask = -(long long)condition;
+        return same_bits<T>((same_bits<long long, T>(a) & mask) | (same_bits<long long, T>(b) & ~mask));
+    }
+}
+
+template <class T> INLINE T larger(T a, T b) { return pick((a > b) | (a != a), a, b); }
+template <class T> INLINE T smaller(T a, T b) { return pick((a < b) | (a != a), a, b); }
 template <class T> INLINE T flipped(T x) { return ~x; }
 INLINE bool flipped(bool x) { return !x; }
 
@@ -21,8 +52,8 @@ INLINE bool flipped(bool x) { return !x; }
 template <class To, class From> INLINE To truncated(From x, To nan, To below, To above) {
     constexpr From LIMIT = 1ULL << (8 * sizeof(To) - 1);
     const bool fits = (x >= -LIMIT) & (x < LIMIT);
-    const To whole = (To)(fits ? x : 0);
-    return fits ? whole : x < 0 ? below : x > 0 ? above : nan;
+    const To whole = (To)pick(fits, x, 0);
+    return pick(fits, whole, pick(x < 0, below, pick(x > 0, above, nan)));
 }
 
 INLINE long long checked(long long index, long long size, bool& failed) {
@@ -38,15 +69,7 @@ INLINE double floor_of(double x) { return __builtin_floor(x); }
 INLINE double sqrt_of(double x) { return __builtin_sqrt(x); }
 INLINE double exp_of(double x) { return __builtin_exp(x); }
 INLINE double expm1_of(double x) { return __builtin_expm1(x); }
-INLINE double log_of(double x) { return __builtin_log(x); }
-INLINE double log1p_of(double x) { return __builtin_log1p(x); }
 INLINE double tanh_of(double x) { return __builtin_tanh(x); }
-
-template <class To, class From> INLINE To same_bits(From x) {
-    To result;
-    __builtin_memcpy(&result, &x, sizeof x);
-    return result;
-}
 
 // log(2) in two pieces, of which the first is short enough for its multiples to be exact.
 constexpr float LOG_2_HIGH = 0.693359375f, LOG_2_LOW = -2.12194440e-4f;
@@ -65,39 +88,84 @@ INLINE float reduced_expm1(float x, int& n) {
 
 INLINE float exp_of(float x) {
     int n;
-    const float rest = reduced_expm1(x < -104.f ? -104.f : x > 89.f ? 89.f : x, n);
+    const float rest = reduced_expm1(pick(x < -104.f, -104.f, pick(x > 89.f, 89.f, x)), n);
     // In two halves, since 2 ** n itself may be out of range.
     return (1 + rest) * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
 }
 
 INLINE float expm1_of(float x) {
     int n;
-    const float rest = reduced_expm1(x < -20.f ? -20.f : x > 89.f ? 89.f : x, n), half = power_of_two(n - 1);
-    return n == 0 ? rest : 2 * (half * rest + (half - 0.5f));
+    const float rest = reduced_expm1(pick(x < -20.f, -20.f, pick(x > 89.f, 89.f, x)), n), half = power_of_two(n - 1);
+    return pick(n == 0, rest, 2 * (half * rest + (half - 0.5f)));
 }
 
 INLINE float tanh_of(float x) {
     const float size = __builtin_fabsf(x);
     int n;
-    const float rest = reduced_expm1(size > 10.f ? 20.f : 2 * size, n), scale = power_of_two(n);
+    const float rest = reduced_expm1(pick(size > 10.f, 20.f, 2 * size), n), scale = power_of_two(n);
     const float grown = scale * rest + (scale - 1);
     return __builtin_copysignf(grown / (grown + 2), x);
 }
 
+template <class T> INLINE T log_unless_special(T x, T result) {
+    constexpr T INFINITE = __builtin_inf(), UNDEFINED = __builtin_nan("");
+    return pick(x == 0, -INFINITE, pick(x < 0, UNDEFINED, pick(x < INFINITE, result, x)));
+}
+
 INLINE float log_of(float x) {
     const bool is_denormal = x < 1.17549435e-38f;
-    const int bits = same_bits<int>(is_denormal ? x * 16777216.f : x);
+    const int bits = same_bits<int>(pick(is_denormal, x * 16777216.f, x));
     // x is m times 2 ** n, with m within a factor of root 2 of 1. Then log(m) is 2 atanh(s).
     const int n = (int)((unsigned)bits - 0x3f3504f3u) >> 23;
     const float m = same_bits<float>((unsigned)bits - ((unsigned)n << 23)), s = (m - 1) / (m + 1), q = s * s;
-    const float whole = n - (is_denormal ? 24.f : 0.f);
+    const float whole = n - pick(is_denormal, 24.f, 0.f);
     const float series = 2 * s + 2 * s * q * (1.f / 3 + q * (1.f / 5 + q * (1.f / 7 + q * (1.f / 9))));
-    const float result = whole * LOG_2_HIGH + (whole * LOG_2_LOW + series);
-    return x == 0 ? -__builtin_inff() : x < 0 ? __builtin_nanf("") : x < __builtin_inff() ? result : x;
+    return log_unless_special(x, whole * LOG_2_HIGH + (whole * LOG_2_LOW + series));
 }
 
-INLINE float log1p_of(float x) {
+// The normaliser takes this of every observation.
+INLINE double log_of(double x) {
+    typedef unsigned long long Bits;
+    const bool is_denormal = x < 0x1p-1022;
+    const Bits bits = same_bits<Bits>(pick(is_denormal, x * 0x1p54, x)), ONE = 1023ULL << 52;
+    // As above, but n is kept positive and read from a mantissa, since AVX2 cannot shift or convert a signed long.
+    const Bits n = (bits + (ONE - 0x3fe6a09e667f3bcdULL)) >> 52;
+    const double m = same_bits<double>(bits + ONE - (n << 52)), s = (m - 1) / (m + 1), q = s * s;
+    const double whole = same_bits<double>(same_bits<Bits>(0x1p52) | n) - pick(is_denormal, 0x1p52 + 1077, 0x1p52 + 1023);
+    const double last = 1. / 13 + q * (1. / 15 + q * (1. / 17 + q * (1. / 19 + q * (1. / 21))));
+    const double series = 2 * s + 2 * s * q * (1. / 3 + q * (1. / 5 + q * (1. / 7 + q * (1. / 9 + q * (1. / 11 + q * last)))));
+    return log_unless_special(x, whole * 0x1.62e42fefa39efp-1 + series);
+}
+
+template <class T> INLINE T log1p_of(T x) {
     // The quotient takes back what rounding did to the sum.
-    const float sum = 1 + x;
-    return (sum == 1) | (x == __builtin_inff()) ? x : log_of(sum) * (x / (sum - 1));
+    const T sum = 1 + x;
+    return pick((sum == 1) | (x == (T)__builtin_inf()), x, log_of(sum) * (x / (sum - 1)));
+}
+
+// Ways to reduce two floats or two vectors to one.
+struct Sum {
+    template <class T> INLINE T of(T a, T b) { return a + b; }
+};
+struct Largest {
+    template <class T> INLINE T of(T a, T b) { return (a > b) | (a != a) ? a : b; }
+};
+struct Smallest {
+    template <class T> INLINE T of(T a, T b) { return (a < b) | (a != a) ? a : b; }
+};
+
+// Reduces COUNT numbers to WIDTH, which must divide it, in a tree of whole vectors.
+template <class Way, int COUNT, int WIDTH> INLINE auto folded(const float* x) {
+    typedef float Folded __attribute__((vector_size(4 * WIDTH)));
+    constexpr int WIDER = WIDTH < LANES ? COUNT / (2 * WIDTH) * (2 * WIDTH) : 0, HALF = COUNT / WIDTH / 2 * WIDTH;
+    if constexpr (COUNT == WIDTH) {
+        return (Folded) * (const typename Run<WIDTH>::Type*)x;
+    } else if constexpr (WIDER == COUNT) {
+        struct Halves { Folded low, high; };
+        const Halves halves = same_bits<Halves>(folded<Way, COUNT, 2 * WIDTH>(x));
+        return Way::of(halves.low, halves.high);
+    } else {
+        constexpr int FIRST = WIDER ? WIDER : HALF;
+        return Way::of(folded<Way, FIRST, WIDTH>(x), folded<Way, COUNT - FIRST, WIDTH>(x + FIRST));
+    }
 }

@@ -3,21 +3,27 @@
 import itertools
 from collections.abc import Container
 
+import torch
+
 from rltrain.backends.native.formulas import C_TYPES
 from rltrain.backends.native.fusion import Nest
 from rltrain.backends.native.operations import Access, Statement
 
-_VECTOR = 16
+_VECTOR, _LONGEST_FOLD = 16, 512
+_FOLDS = {"{total} +": "Sum", "larger(": "Largest", "smaller(": "Smallest"}
+"""By how a reduction's formula begins."""
 
 
 class Emission:
     """With several `parts`, the kernel does that share of the outermost loop."""
 
-    def __init__(self, nest: Nest, discarded: Container[int], parts: int) -> None:
+    def __init__(self, nest: Nest, discarded: Container[int], parts: int, is_cpp: bool = True) -> None:
         """Nothing is stored in the `discarded` storages, since nothing loads from them."""
         self._spans = [1, *nest.spans]
         self._lengths = [outer // inner for inner, outer in itertools.pairwise(self._spans)] or [1]
         self._lengths[-1] //= parts
+        self._is_cpp = is_cpp
+        self._accumulated = {statement.target for statement in nest.statements if statement.kind != "store"}
         self.pointers: list[Access] = []
         self._values: dict[Access, str] = {}
         self._names = (f"v{number}" for number in itertools.count())
@@ -38,7 +44,7 @@ class Emission:
         # Without permission to reorder a sum, the compiler would add one number at a time.
         may_reorder = self._sums and self._is_vector_safe and self._lengths[0] >= _VECTOR
         pragma = [f"#pragma omp simd reduction(+: {', '.join(self._sums)})"] if may_reorder else []
-        body, types = "\n".join(self.lines(*pragma)), [C_TYPES[access.dtype] for access in self.pointers]
+        body, types = "\n".join(self.lines(*pragma)), list(map(self._stored_type, self.pointers))
         parameters = ", ".join(f"{kind}* __restrict p{i}" for i, kind in enumerate(types))
         arguments = ", ".join(f"({kind}*)pointers[{i}]" for i, kind in enumerate(types))
         return (
@@ -60,7 +66,7 @@ class Emission:
         target, sources = statement.target, [self._load(source) for source in statement.reads]
         self._is_vector_safe &= not any(access.is_indirect for access in (target, *statement.reads))
         if statement.kind == "store":
-            self._values[target] = self._define(target, statement.formula.format(*sources))
+            self._values[target] = self._define(C_TYPES[target.dtype], statement.formula.format(*sources))
         elif statement.kind == "scatter":
             self._inner.append(statement.formula.format(*sources, target=self._element(target)) + ";")
         else:
@@ -71,6 +77,16 @@ class Emission:
         element = total = self._element(target)
         count = 1 + sum((length - 1) * stride for length, stride in target.loops)
         self._first.append(f"for (long i = 0; i < {count}; i++) {self._pointer(target)}[i] = {statement.initial};")
+        way = next((way for start, way in _FOLDS.items() if formula.startswith(start)), None)
+        may_fold = self._is_cpp and target.dtype is torch.float32 and _VECTOR <= self._lengths[0] <= _LONGEST_FOLD
+        if way and may_fold and not target.stride_over(1):
+            # A compiler's own vectorised reductions keep their totals in memory, and add up the lanes one by one.
+            row, length = next(self._names), self._lengths[0]
+            self._before.append(f"alignas(64) float {row}[{length}];")
+            self._inner.append(f"{row}[i0] = {source};")
+            folded = f"folded<{way}, {length}, 1>({row})[0]"
+            self._after.append(f"{element} = {formula.format(folded, total=element)};")
+            return
         if not target.stride_over(1):
             total = next(self._names)
             self._before.append(f"{C_TYPES[target.dtype]} {total} = {statement.initial};")
@@ -85,13 +101,18 @@ class Emission:
         if access.is_indirect:
             return self._element(access)
         if access not in self._values:
-            self._values[access] = self._define(access, self._element(access))
+            self._values[access] = self._define(self._stored_type(access), self._element(access))
         return self._values[access]
 
-    def _define(self, access: Access, expression: str) -> str:
+    def _define(self, kind: str, expression: str) -> str:
         name = next(self._names)
-        self._inner.append(f"const {C_TYPES[access.dtype]} {name} = {expression};")
+        self._inner.append(f"const {kind} {name} = {expression};")
         return name
+
+    def _stored_type(self, access: Access) -> str:
+        # GCC vectorises loads and stores of bytes, but not of booleans. A sum of bytes would not stop at 1.
+        is_byte = self._is_cpp and access.dtype is torch.bool and access not in self._accumulated
+        return C_TYPES[torch.uint8 if is_byte else access.dtype]
 
     def _pointer(self, access: Access) -> str:
         if access not in self.pointers:

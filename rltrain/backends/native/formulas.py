@@ -25,6 +25,12 @@ def _clamp(x: str, min: str | None = None, max: str | None = None) -> str:
     return f"smaller({raised}, {max})" if max else raised
 
 
+def _lerp(a: str, b: str, weight: str) -> str:
+    """From the nearer end, so that both ends are exact."""
+    is_small = f"({weight} < 0.5f) & ({weight} > -0.5f)"
+    return f"pick({is_small}, {a}, {b}) + pick({is_small}, {weight}, {weight} - 1) * ({b} - {a})"
+
+
 def call(name: str) -> Callable[..., str]:
     return lambda *operands: f"{name}({', '.join(operands)})"
 
@@ -51,22 +57,22 @@ ELEMENTWISE: dict[str, Callable[..., str]] = {
     "sub": lambda a, b, alpha="1": f"{a} - {alpha} * {b}",
     "rsub": lambda a, b, alpha="1": f"{b} - {alpha} * {a}",
     "addcmul": lambda x, a, b, value="1": f"{x} + {value} * {a} * {b}",
-    "lerp": lambda a, b, w: f"({w} < 0.5f) & ({w} > -0.5f) ? {a} + {w} * ({b} - {a}) : {b} - ({b} - {a}) * (1 - {w})",
+    "lerp": _lerp,
     "neg": lambda x: f"-{x}",
-    "abs": lambda x: f"{x} <= 0 ? 0 - {x} : {x}",
-    "sign": lambda x: f"{x} > 0 ? 1 : {x} < 0 ? -1 : 0",
+    "abs": lambda x: f"pick({x} <= 0, 0 - {x}, {x})",
+    **dict.fromkeys(("sign", "sgn"), lambda x: f"({x} > 0) - ({x} < 0)"),
     "isnan": lambda x: f"{x} != {x}",
     "logical_and": lambda a, b: f"({a} != 0) & ({b} != 0)",
     "logical_or": lambda a, b: f"({a} != 0) | ({b} != 0)",
     "logical_not": lambda x: f"!{x}",
     "reciprocal": lambda x: f"1 / {x}",
     "rsqrt": lambda x: f"1 / sqrt_of({x})",
-    "where": lambda condition, a, b: f"{condition} ? {a} : {b}",
-    "masked_fill": lambda x, mask, value: f"{mask} ? {value} : {x}",
-    "hardshrink": lambda x, lambd="0.5f": f"({x} <= {lambd}) & ({x} >= -{lambd}) ? 0 : {x}",
-    "relu": lambda x: f"{x} < 0 ? 0 : {x}",
+    "where": lambda condition, a, b: f"pick({condition} != 0, {a}, {b})",
+    "masked_fill": lambda x, mask, value: f"pick({mask} != 0, {value}, {x})",
+    "hardshrink": lambda x, lambd="0.5f": f"pick(({x} <= {lambd}) & ({x} >= -{lambd}), 0, {x})",
+    "relu": lambda x: f"pick({x} < 0, 0, {x})",
     "sigmoid": lambda x: f"1 / (1 + exp_of(-{x}))",
-    "threshold_backward": lambda gradient, x, threshold: f"{x} <= {threshold} ? 0 : {gradient}",
+    "threshold_backward": lambda gradient, x, threshold: f"pick({x} <= {threshold}, 0, {gradient})",
     "tanh_backward": lambda gradient, y: f"{gradient} * (1 - {y} * {y})",
     "sigmoid_backward": lambda gradient, y: f"{gradient} * (1 - {y}) * {y}",
 }

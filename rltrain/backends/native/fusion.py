@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from rltrain.backends.native.operations import Access, Call, Operation, Statement, is_left_to_torch
+from rltrain.backends.native.operations import Access, Call, Operation, Routine, Statement, is_left_to_torch
 
 
 @dataclass(eq=False)
@@ -30,7 +30,7 @@ class Nest:
         return [statement.target for statement in self.statements]
 
 
-Stage: TypeAlias = Nest | Call
+Stage: TypeAlias = Nest | Routine | Call
 
 
 def fuse(operations: Sequence[Operation], temporaries: Container[int]) -> list[Stage]:

@@ -24,6 +24,8 @@ _FLAGS = [
     "-fwrapv",
     # Results stay within IEEE's rules, except that a product and a sum may be rounded once.
     *("-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"),
+    # On some processors GCC would otherwise round twice in some of the matrix kernel's loops, and once in others.
+    "--param=avoid-fma-max-bits=0",
 ]
 
 

@@ -1,8 +1,9 @@
 """Runs a trace once more, and notes each step as an `Operation` on the very tensors that torch made."""
 
+import functools
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from rltrain.backends.native.allowed import can_convert, is_covered
 from rltrain.backends.native.decompositions import DECOMPOSITIONS
 from rltrain.backends.native.formulas import C_TYPES, COMPARISONS, ELEMENTWISE, REDUCTIONS, converted, literal
-from rltrain.backends.native.operations import Access, Call, Operation, Statement, storage_of
+from rltrain.backends.native.operations import Access, Call, Operation, Routine, Statement, storage_of
 from rltrain.backends.steps import restored
 from rltrain.backends.tracing import DispatchMode, Trace, changes_arguments, map_tensors
 
@@ -22,12 +23,13 @@ _FILLED = {"scalar_tensor", "zero_"} | {
 # These move a storage, or address it from its start, and the program keeps its tensors elsewhere.
 _TIED_TO_STORAGE = {"resize_", "resize_as_", "set_", "as_strided_copy", "as_strided_scatter"}
 _LONGEST_SUM = 1024
-_TAKE_THE_RESULT = {name for name, rule in DECOMPOSITIONS.items() if "result" in inspect.signature(rule).parameters}
+_signature = functools.cache(inspect.signature)
 
 
 class Lowering(DispatchMode):
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, decompositions: Mapping[str, Callable[..., Any]] = DECOMPOSITIONS) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._decompositions = decompositions
         self.operations: list[Operation] = []
         self.temporaries: dict[int, int] = {}
         """The size of each storage that the program fills for itself. Every other stays where it is."""
@@ -60,10 +62,10 @@ class Lowering(DispatchMode):
         if is_view or torch.Tag.inplace_view in func.tags or (outputs and not any(map(Tensor.numel, outputs))):
             return result
         is_allowed = is_covered(func, inputs, outputs)
-        if is_allowed and name in DECOMPOSITIONS:
-            extra = {"result": result} if name in _TAKE_THE_RESULT else {}
+        if is_allowed and (rule := self._decompositions.get(name)):
+            extra = {"result": result} if "result" in _signature(rule).parameters else {}
             with self:
-                parts = DECOMPOSITIONS[name](*args, **kwargs, **extra)
+                parts = rule(*args, **kwargs, **extra)
                 if parts is not NotImplemented:
                     return laid_out(parts, result)
         for output in outputs:
@@ -76,8 +78,7 @@ class Lowering(DispatchMode):
             reads, writes = ([Access.of(tensor) for tensor in tensors] for tensors in (inputs, written))
             # A later `t_()` or `squeeze_()` changes a tensor's shape, and not that of a detached view.
             arguments, new = map_tensors(Tensor.detach, ((args, kwargs), new))
-            is_product = is_allowed and name == "mm" and result.dtype is torch.float32
-            self.operations.append(Call(func, arguments, new, reads, writes, is_product))
+            self.operations.append(Call(func, arguments, new, reads, writes))
         return result
 
     def _lower(self, name: str, result: Any, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -88,6 +89,9 @@ class Lowering(DispatchMode):
         elif name in ("arange", "linspace") and not tensors_in(args):
             self.fixed.append(result.clone())
             self._store(result, self.fixed[-1:], "{0}")
+        elif name == "mm" and result.dtype is torch.float32:
+            numbers = *args[0].shape, result.shape[1], *(stride for x in (result, *args) for stride in x.stride())
+            self.operations.append(Routine("product", Access.of(result), list(map(Access.of, args)), numbers))
         elif name == "copy_":
             return self._apply(lambda x: x, result.dtype, result, args[1:2], {})
         elif name == "sum" and not can_convert(args[0], result.dtype):
@@ -181,7 +185,7 @@ def tensors_in(arguments: Any) -> list[Tensor]:
 def _takes(rule: Callable[..., str], args: Any, kwargs: dict[str, Any]) -> bool:
     """Not so for a form with more options, such as a division that rounds."""
     try:
-        inspect.signature(rule).bind(*args, **kwargs)
+        _signature(rule).bind(*args, **kwargs)
     except TypeError:
         return False
     return True

@@ -78,8 +78,22 @@ class Statement:
 
 
 @dataclass(frozen=True, eq=False)
+class Routine:
+    """A function of `products.cpp`, which takes the addresses of the `target` and the `reads`, and then the `numbers`."""
+
+    name: Literal["product", "transposition"]
+    target: Access
+    reads: Sequence[Access]
+    numbers: tuple[int, ...]
+
+    @property
+    def writes(self) -> Sequence[Access]:
+        return (self.target,)
+
+
+@dataclass(frozen=True, eq=False)
 class Call:
-    """An operation on whole tensors, such as a convolution. Unless it `is_product`, it is left to torch."""
+    """An operation on whole tensors that is left to torch, such as a large convolution."""
 
     function: Any
     arguments: tuple[Any, dict[str, Any]]
@@ -87,15 +101,13 @@ class Call:
     """The new tensors, by their place among what it returns."""
     reads: Sequence[Access]
     writes: Sequence[Access]
-    is_product: bool
-    """The runtime multiplies float32 matrices itself. The result's rows are contiguous."""
 
 
-Operation: TypeAlias = Statement | Call
+Operation: TypeAlias = Statement | Routine | Call
 
 
 def is_left_to_torch(operation: object) -> bool:
-    return isinstance(operation, Call) and not operation.is_product
+    return isinstance(operation, Call)
 
 
 def storage_of(tensor: Tensor) -> int:
