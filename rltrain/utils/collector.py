@@ -4,9 +4,11 @@ import atexit
 import contextlib
 import gc
 import inspect
+import io
 import sys
 from collections.abc import Iterator
 from importlib.machinery import EXTENSION_SUFFIXES
+from types import GeneratorType
 
 _libraries = {"google"}
 """The packages that were frozen, and that of TensorBoard's protobuf. None relies on a finalizer to save anything."""
@@ -19,27 +21,37 @@ def frozen_afterwards() -> Iterator[None]:
     try:
         yield
         gc.freeze()
+        atexit.unregister(_unfreeze_for_finalizers)
+        atexit.register(_unfreeze_for_finalizers)
         _libraries.update(set(map(_package, list(sys.modules))) - sys.stdlib_module_names)
     finally:
         gc.enable()
 
 
-@atexit.register
 def _unfreeze_for_finalizers() -> None:
     """Runs after the handlers that users' code has registered.
 
     A frozen object, such as a cache, may be the last to refer to a user's class, and so to a file that was never closed.
     Only a full collection would flush that file. It takes a second, so it is left out if nothing has a finalizer.
     """
-    if not gc.get_freeze_count():
-        return
-    kinds = set(map(type, gc.get_objects()))
-    owners = {_package(kind.__module__) for kind in kinds if hasattr(kind, "__del__")}
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__")}
+    pending = (thing for thing in objects if type(thing) in kinds)
     # The collector does not list most objects of native code, such as a simulator with a file of its own.
     known = _libraries | sys.stdlib_module_names
     others = (module for name, module in list(sys.modules.items()) if _package(name) not in known)
-    if owners - _libraries or any(map(_is_native, others)):
+    if any(map(_needs_finalizing, pending)) or any(map(_is_native, others)):
         gc.unfreeze()
+
+
+def _needs_finalizing(thing: object) -> bool:
+    if isinstance(thing, GeneratorType):
+        return bool(thing.gi_frame) and _package(thing.gi_frame.f_globals.get("__name__")) not in _libraries
+    if isinstance(thing, io.FileIO | io.BufferedIOBase | io.TextIOBase):
+        # A wrapper that was detached from its file raises.
+        with contextlib.suppress(ValueError):
+            return not thing.closed
+    return _package(type(thing).__module__) not in _libraries
 
 
 def _package(module: object) -> str:
