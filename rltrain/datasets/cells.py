@@ -30,7 +30,7 @@ HOLDS_A_VALUE = r"regexp_matches({0}, '^[^\pL#]*\pN')"
 _CLOCK_AT = "greatest(strpos({0}, ':') - 2, 1)"
 _CLOCK = f"substr({{0}}, {_CLOCK_AT})"
 DAY = f"CASE WHEN contains({{0}}, ':') THEN left({{0}}, {_CLOCK_AT} - 1) ELSE {{0}} END"
-"""A timestamp's text before the time of day. A log has few different days, so those are parsed apart."""
+"""A timestamp's text before the time of day. A log has few different days, so each is parsed only once."""
 SECONDS_OF_DAY = f"""CASE WHEN NOT contains({{0}}, ':') THEN 0
     WHEN {_CLOCK} LIKE '__:__:__' THEN epoch(try_cast({_CLOCK} AS TIME))
     WHEN upper(right(trim({{0}}), 2)) IN ('AM', 'PM') THEN epoch(try_strptime(

@@ -15,10 +15,10 @@ from rltrain.utils.trees import walk
 
 log = logging.getLogger(__name__)
 
-# Whole numbers are taken for discrete values if they span fewer than this. Floats must span fewer than integers.
+# Whole numbers are taken for discrete values if they span fewer than this many, in an array of floats and of integers.
 _MOST_FLOAT_VALUES, _MOST_DISCRETE_VALUES = 32, 1024
 # A space is float64 if float32 would move a value by more than this share of its column's range.
-_PRECISION = 1e-4
+PRECISION = 1e-4
 
 
 def observation_space(*columns: Column) -> Space:
@@ -90,4 +90,4 @@ def check_same_spaces(data: EnvSpec, env: EnvSpec, frame_stack: int, has_own_bou
 
 
 def _float_type(values: ValueRange) -> Any:
-    return np.float64 if values.loses_precision(_PRECISION).any() else np.float32
+    return np.float64 if values.loses_precision(PRECISION).any() else np.float32

@@ -81,7 +81,7 @@ class TableFile:
         return SettingError(KEY, f"{self.path} {problem}.")
 
     def cell(self, position: int, row: int) -> str:
-        """For a message."""
+        """Quotes a cell and its place, for a message."""
         (text,) = self.fetch(f"SELECT c{position}::VARCHAR FROM ({self.rows}) LIMIT 1 OFFSET {row}")[0]
         return f"has {text!r} in column {self.names[position]!r}, data row {row + 1:,}"
 
@@ -106,7 +106,7 @@ class TableFile:
             yield f"read_parquet({_path(path)}, hive_partitioning = false)"
 
     def fetch_columns(self, staged: str, *expressions: str) -> Iterator[Array]:
-        """As many at once as take little memory, since each query has a fixed cost."""
+        """Fetches as many columns at once as fit in a little memory, since each query has a fixed cost."""
         count = max(1, _STAGED_CELLS // max(1, self.estimated_rows))
         selected = [f"coalesce(({sql})::DOUBLE, 'nan') AS v{number}" for number, sql in enumerate(expressions)]
         for start in range(0, len(selected), count):

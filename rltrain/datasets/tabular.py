@@ -24,10 +24,10 @@ from rltrain.utils.trees import Array, leaves
 
 log = logging.getLogger(__name__)
 
-# A value is far out if it lies this many times the other values' range beyond them. For a usual code, once is enough.
+# A value is an outlier if it lies this many times the other values' range beyond them, or once if it is a usual fault code.
 _FAR = 10
 _USUAL_CODES = re.compile(r"-?(9{3,}(\.\d+)?|3276[78]|6553[56]|214748364[78]|429496729[56]|[\d.]+e\+[23]\d+)")
-_FLOAT32_ERROR, _PRECISION = 2.0**-24, 1e-4
+_FLOAT32_ERROR = 2.0**-24
 # These are shelved beside the columns, under names that no column can have.
 _ROWS, _REWARDS = "\0rows", "\0rewards"
 _SECONDS_OF_A_DAY = 86_400
@@ -219,7 +219,7 @@ class TabularDataSet(TableDataSet):
     def _float_type(self, names: Sequence[str], space: Space | None) -> Any:
         """Rounding to float32 at once makes a float32's shortest text, and the float32 itself, the same number."""
         low, high = np.array([self._ranges[name] for name in names]).T
-        is_fine = (low == high) | (_FLOAT32_ERROR * np.maximum(-low, high) <= _PRECISION * (high - low))
+        is_fine = (low == high) | (_FLOAT32_ERROR * np.maximum(-low, high) <= spaces.PRECISION * (high - low))
         fits = np.maximum(-low, high).max() <= np.finfo(np.float32).max
         if space is not None and any(leaf.dtype != np.float32 for leaf in leaves(space_tree(space))):
             return np.float64

@@ -161,18 +161,8 @@ def _built(compiler: str, files: dict[Path, str], folder: Path) -> _Act:
     for path, text in files.items():
         (folder / path.name).write_text(text, "utf-8")
     code, library = next(iter(files)), folder / f"check{LIBRARY_SUFFIX}"
-    command = [
-        os.path.abspath(compiler),
-        "-std=c99",
-        "-O2",
-        *library_flags(),
-        "-x",
-        "c",
-        code.name,
-        "-o",
-        library.name,
-        "-lm",
-    ]
+    flags = ["-std=c99", "-O2", *library_flags(), "-x", "c"]
+    command = [os.path.abspath(compiler), *flags, code.name, "-o", library.name, "-lm"]
     try:
         subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=True)
         function = ctypes.CDLL(str(library))[f"{code.stem}_act"]

@@ -17,7 +17,7 @@ from rltrain.utils.budget import position_of
 from rltrain.utils.trees import walk
 
 MARK = "exported by rltrain"
-"""In a header's first line."""
+"""A header's first line has this, which shows that an export may overwrite the file."""
 
 _MEANINGS = {
     Status.OK: "The action is written.",

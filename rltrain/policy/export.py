@@ -36,7 +36,7 @@ _HINTS = {
     "[Dd]ata.dependent": "Its forward must not branch on a tensor's value, or turn one into a Python number. Use torch.where.",
     "data is not allocated": "Its forward must not take values out of tensors, as torch.tensor([x[0], x[1]]) does. Use torch.stack.",
 }
-"""For each pattern in an error of `torch.export`."""
+"""The advice for an error of `torch.export`, by a pattern in its message."""
 
 
 def export_policy(saved: dict[str, Any], path: Path, opset: int | None = None) -> list[str]:

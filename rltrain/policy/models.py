@@ -88,7 +88,7 @@ def limits_of(description: dict[str, Any]) -> tuple[Limit, ...]:
 
 
 def action_change_of(description: dict[str, Any]) -> Any:
-    """Its `env.max_action_change`."""
+    """The `env.max_action_change` that the policy was trained with."""
     return description["env"].get("max_action_change")
 
 
@@ -109,7 +109,7 @@ def restore_model(policy: dict[str, Any]) -> Model:
 
 
 def agents_of(policy: dict[str, Any]) -> list[str]:
-    """It is empty unless the policy is a team's."""
+    """The names of a team's agents. Any other policy has none."""
     spec = EnvSpec.from_json(policy["spec"])
     return list(Team(spec).members) if spec.is_team else []
 

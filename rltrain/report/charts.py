@@ -36,7 +36,7 @@ class Chart:
     legend: list[tuple[str, str]] = field(default_factory=list)
     """Labels, with their colours."""
     x_labels: dict[float, str] = field(default_factory=dict)
-    """By their places. They stand in for the labels of `x_ticks`."""
+    """Labels by their x value, which replace those of `x_ticks`."""
     bottom: int = BOTTOM
 
     @property
@@ -53,6 +53,10 @@ class Chart:
     def y(self, values: Any) -> Array:
         return np.asarray(np.interp(values, self.y_ticks[[0, -1]], [self.bottom, TOP]).round(1))
 
+    def curve(self, label: str, x: Array, low: Array, middle: Array, high: Array) -> None:
+        """The first point comes twice, so that a curve of one point shows as a dot."""
+        self.draw(label, (np.r_[x[0], x], np.r_[middle[0], middle]), (np.r_[x, x[::-1]], np.r_[low, high[::-1]]))
+
     def draw(self, label: str, line: tuple[Any, Any], band: tuple[Any, Any]) -> None:
         """Adds a line and the outline of its band, each as x and y values."""
         line_points, band_points = (" ".join(map("{},{}".format, self.x(x), self.y(y))) for x, y in (line, band))
@@ -68,6 +72,11 @@ class Chart:
                 parts.append(f"L{across:g},{up:g}" if follows else f"M{across:g},{up:g}h0")
             follows = is_given
         self.strokes.append({"colour": colour, "path": "".join(parts), "width": width, "opacity": opacity})
+
+    def bars(self, colour: str, x: Array, low: Array, high: Array, width: float, opacity: float = 1) -> None:
+        self.stroke(
+            colour, np.repeat(x, 3), np.column_stack([low, high, np.full(len(x), np.nan)]).ravel(), width, opacity
+        )
 
     def dots(self, colour: str, x: Array, y: Array, size: float) -> None:
         self.stroke(colour, np.repeat(x, 2), np.column_stack([y, np.full(len(y), np.nan)]).ravel(), size)
@@ -86,9 +95,8 @@ def curves(
     heights = np.append(points[1:], [0, 1] if threshold is None else threshold)
     x_ticks, y_ticks = _ticks(min(0, points[0].min()), points[0].max()), _ticks(heights.min(), heights.max())
     chart = Chart(file_name, title, *axes, x_ticks, y_ticks, threshold)
-    for label, (x, low, middle, high) in by_label:
-        # The first point comes twice, so that a run with one evaluation shows as a dot.
-        chart.draw(label, (np.r_[x[0], x], np.r_[middle[0], middle]), (np.r_[x, x[::-1]], np.r_[low, high[::-1]]))
+    for label, curve in by_label:
+        chart.curve(label, *curve)
     return chart
 
 
@@ -133,7 +141,7 @@ def ticks_over(*arrays: Any, most: int = 6) -> Array:
 
 
 def _ticks(low: float, high: float, most: int = 6) -> Array:
-    """Round numbers that cover the range, which about `most` of their steps span."""
+    """Evenly spaced round numbers that cover the range in about `most` steps or fewer."""
     if math.isclose(low, high, abs_tol=1 / _LARGEST):
         margin = max(1, abs(low) / 1000) if abs(low) >= 1 or low == 0 else max(abs(low), 1 / _LARGEST)
         low, high = low - margin, high + margin

@@ -21,9 +21,9 @@ from rltrain.utils.overrides import as_typed
 from rltrain.utils.trees import Array
 
 _MOST_SIGNALS, _SIGNALS_IN_VIEW = 128, 8
-"""Of each group. Those that are not in view are folded away."""
+"""How many signals of each group are drawn, and how many of those show before the reader unfolds the rest."""
 _MOST_POINTS = 150_000
-"""Of all lines over time, at about 12 bytes each."""
+"""The most points in all the plots over time together. Each takes about 12 bytes."""
 _WEAKEST_SETTINGS = (
     "the settings where a limit is broken",
     "the settings where a limit is unproven",
@@ -64,7 +64,7 @@ def evidence_page(env: str, about: Mapping[str, str], results: Sequence[Evaluate
 
 
 def _strength(result: Evaluated) -> tuple[int, float]:
-    """The first number is a place in `_WEAKEST_SETTINGS`."""
+    """Sorts the weakest cell first. The first number is an index into `_WEAKEST_SETTINGS`."""
     scores = result.scores
     lead = scores["difference"]["mean"] if "difference" in scores else scores["return_mean"]
     return (not broken_limits(scores)) + are_met(scores.get("limits")), lead
@@ -113,8 +113,9 @@ def _returns(result: Evaluated, order: Array) -> _Section:
         plots.append(by_episode("The policy's lead over the baseline", "lead in return", {"lead": leads}, order, 0))
         ahead, behind = int((leads > 0).sum()), int((leads < 0).sum())
         text.append(f"The policy is ahead in {ahead:,} of {len(leads):,} episodes, and behind in {behind:,}.")
-    caption = "About one episode in twenty scores below the 5th percentile. A seed is the number that fixes an "
-    return _Section("Returns", text, plots, caption + "episode's random draws, so that it can be played again.", rows)
+    caption = "About one episode in twenty scores below the 5th percentile."
+    caption += " A seed is the number that fixes an episode's random draws, so that it can be played again."
+    return _Section("Returns", text, plots, caption, rows)
 
 
 def _limits(result: Evaluated, order: Array) -> list[_Section]:

@@ -16,7 +16,7 @@ MOST_BUCKETS = (RIGHT - LEFT) // 2
 MOST_PANELS = 16
 _MOST_DOTS, _MOST_LABELS = 1000, 8
 _MEDIUM, _LOW = 220, 122
-"""Where a chart's plot ends."""
+"""The y coordinate of the lower edge of a medium plot, and of a low one."""
 _GREY = "#b4b9c2"
 
 
@@ -39,8 +39,8 @@ def by_episode(title: str, y_axis: str, values: Mapping[str, Array], order: Arra
     x_axis = "episodes, from the policy's worst to its best"
     chart = Chart("", title, x_axis, y_axis, x_ticks, y_ticks, bound, bottom=_MEDIUM)
     if len(heights) == 2:
-        pairs = np.column_stack([*(own[shown] for own in heights.values()), np.full(len(shown), np.nan)])
-        chart.stroke(_GREY, np.repeat(shown + 1, 3), pairs.ravel(), 1)
+        first, second = heights.values()
+        chart.bars(_GREY, shown + 1, first[shown], second[shown], 1)
     for player, own in reversed(heights.items()):
         # The baseline's dot is the larger, so that it shows beneath an equal one.
         size = (7 if len(shown) <= 50 else 4) + 2 * (player == "baseline")
@@ -98,8 +98,7 @@ def over_grid(
         chart.x_labels = labels
         for number, player in reversed(list(enumerate(results[0].players()))):
             (low, middle, high), colour = np.array([spans[number] for _, spans in cells]).T, PLAYER_COLOURS[player]
-            bars = np.column_stack([low, high, np.full(len(x), np.nan)]).ravel()
-            chart.stroke(colour, np.repeat(x, 3), bars, 5 + 4 * number, opacity=0.25)
+            chart.bars(colour, x, low, high, 5 + 4 * number, opacity=0.25)
             chart.stroke(colour, x, middle, 2)
             chart.dots(colour, x, middle, 7 + 2 * number)
             chart.legend.insert(0, (player, colour))

@@ -142,7 +142,7 @@ def _why_left_out(summary: dict[str, Any]) -> tuple[str, str] | None:
 
 
 def _config(folder: RunFolder) -> dict[str, Any]:
-    # OmegaConf would take most of a large report's time, so it gets only a file that seems damaged.
+    # `folder.config()` would take most of a large report's time, so it is used only for a file that seems damaged.
     with contextlib.suppress(KeyError, TypeError, AttributeError):
         if (config := stored_config(folder.path)) and settings_of(config) and evaluation_settings(config):
             return config
@@ -158,7 +158,7 @@ def _summary_from_checkpoint(folder: RunFolder) -> dict[str, Any]:
     is_at_end = clock_of(policy)[0] >= budget.length or (not budget.is_known and policy["progress"] == 1)
     has_ended = score is not None and (is_at_end or budget.has_reached_target(score))
     summary = {"status": "finished" if has_ended else "interrupted", "best_eval_return": best.get("eval_return")}
-    # Under this name, the policy has the limits themselves, and the record has their verdicts.
+    # The policy's `limits` are the limits themselves, so the record's verdicts must take precedence.
     summary["limits"] = record.get("limits", {})
     return dict(record | record["eval_rates"] | policy | summary, weights_sha256=str(folder.path))
 

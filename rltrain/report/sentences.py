@@ -20,7 +20,7 @@ _OUTCOMES = {
     "unclear": ("not clearly better or worse", "than"),
     "no verdict": ("without a verdict", "against"),
 }
-"""The words that complete "the policy is ... the baseline". A deterministic env gives higher, lower or the same."""
+"""The words that complete "the policy is ... the baseline". Higher, lower and the same are for a deterministic env."""
 _FIGURES = ("policy", "worst", "baseline", "its worst", "difference", "95% interval", "verdict")
 """The headings of a grid's table."""
 
@@ -85,7 +85,7 @@ def headline(results: Sequence[Evaluated]) -> str:
 
 def caveats(results: Sequence[Evaluated]) -> list[str]:
     """What a reader must know in order not to trust the figures too far."""
-    counts, total = Counter(caveat for result in results for caveat in _caveats(result.scores)), len(results)
+    counts, total = Counter(caveat for result in results for caveat in _caveats(result)), len(results)
     return [
         f"{text}." if count == total else f"{text} (in {count} of the {total} settings)."
         for text, count in counts.items()
@@ -116,10 +116,10 @@ def conditions(env: Mapping[str, Any], has_baseline: bool) -> Iterator[str]:
         yield "Observations and actions are in the plant's own units."
 
 
-def _caveats(scores: dict[str, Any]) -> Iterator[str]:
-    players, gap = [scores, *filter(None, [scores.get("baseline")])], scores.get("difference", {})
+def _caveats(result: Evaluated) -> Iterator[str]:
+    scores, players, gap = result.scores, result.players().values(), result.scores.get("difference", {})
     if "replay" in scores:
-        yield f"This is one chosen episode, with the seed {scores['replay']}, and no sample of the policy's episodes"
+        yield f"This is one chosen episode, with the seed {scores['replay']}, and not a random sample"
     if any(own["episodes_cut"] for own in players):
         yield "Episodes were cut short, so the figures cover only the steps that were played"
     if any(own["engine_faults"] for own in players):

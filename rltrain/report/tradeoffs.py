@@ -63,7 +63,7 @@ def _chart(name: str, title: str, setting: str, lines: dict[str, list[Group]], u
         x = np.array([group.runs[0].settings[setting] for group in line])
         low, high = np.array([np.percentile(group.scores, [25, 75]) for group in line]).T
         middle = np.array([pooled_iqm([group.scores]) for group in line])
-        chart.draw(label or "final return", (x, middle), (np.r_[x, x[::-1]], np.r_[low, high[::-1]]))
+        chart.curve(label or "final return", x, low, middle, high)
         chart.dots(chart.legend[-1][1], x, middle, 7)
     if (is_unmet := np.array([not are_met(run.summary.get("limits")) for run in runs])).any():
         chart.dots(_UNMET_COLOUR, bounds[is_unmet], scores[is_unmet], 9)

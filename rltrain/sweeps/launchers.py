@@ -87,7 +87,7 @@ class _Joblib(_HydraLauncher):
                 waiting = self._train_until_a_worker_dies(manifest, waiting)
 
     def _train_until_a_worker_dies(self, manifest: Manifest, jobs: list[Job]) -> list[Job]:
-        """That breaks the whole pool, so the jobs under way are retried one at a time. Returns those not yet started."""
+        """A death breaks the whole pool, so the jobs under way are retried one at a time. Returns those not yet started."""
         before = {job.name: manifest.folder_of(job).summary() for job in jobs}
         if self._pool_survives(manifest, jobs):
             return []

@@ -217,7 +217,7 @@ class OptunaSearch(Sweeper):
             log.warning("No trial met its limits, so the one that came nearest counts as the best.")
         overrides = [*config_flags(self._supervisor.arguments), *self._space.fixed, *self._space.overrides(best.params)]
         verdict = f"The best is trial {best.number}, at {best.value:.5g}."
-        log.info("%s Having been picked, it will score lower on new seeds.", verdict)
+        log.info("%s Expect less on new seeds, since picking the best favours luck.", verdict)
         log.info("%s", shell.join(["rltrain", *overrides]))
 
 

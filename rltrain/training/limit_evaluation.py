@@ -40,7 +40,7 @@ class LimitEvaluator:
         self.deadline: Deadline | None = None
 
     def score(self, progress: float, pause: Callable[[], bool]) -> dict[str, Any] | None:
-        """As `judge`. If it fails or is paused, the policy stays as it was."""
+        """Calls `judge`, after a search if the run is at its end. If it fails or is paused, the policy stays as it was."""
         before, scores = self._multipliers.offsets, None
         try:
             with contextlib.suppress(_PausedError):
@@ -70,7 +70,7 @@ class LimitEvaluator:
         return None
 
     def final_seconds(self) -> float:
-        """What to keep for the search and the verdict, if the run ended now. They then fit into what is left."""
+        """The time to reserve for the search and the verdict, if the run ended now. They adapt to the time they get."""
         assert self.deadline
         share = _TIME_SHARE_WITH_ROOM if self._multipliers.has_room else _TIME_SHARE
         seconds = (_TIME_SHARE_IF_ASKED if self._verdict_steps else share) * self.deadline.seconds_in_all

@@ -23,7 +23,7 @@ STEPS_IN_ALL = 3.2
 """About what the search and the verdict play together, as a multiple of the verdict's steps."""
 _LEAST_EPISODES, _MOST_EPISODES = 4, 10_000
 _FINEST_STEP, _LEAST_RETREAT = 0.004, 0.02
-# The search's error and the verdict's own are about equal, so with this many of either, about 1 verdict in 80 fails.
+# The search and the verdict have about the same standard error. With a margin of this many, about 1 verdict in 80 fails.
 _STANDARD_ERRORS, _LEAST_MARGIN = 3.2, 0.01
 
 
@@ -123,7 +123,7 @@ class OffsetSearch:
         return min(self.probes, key=shortfall).offsets, self._most_episodes()
 
     def _probe(self, position: Array, size: int) -> Probe:
-        """`size` is in probes."""
+        """`size` is a multiple of the episodes in one probe of the approach."""
         episodes = size * _SHARE * self._most_episodes() / _PROBES if self.probes else 0
         rounds = max(round(episodes / self._envs), math.ceil(_LEAST_EPISODES / self._envs))
         self.probes.append(probe := Probe(offsets := _offsets_at(position), self._play(offsets, rounds * self._envs)))
@@ -139,7 +139,7 @@ class OffsetSearch:
         return max(min(int(self._verdict_steps / length), _MOST_EPISODES), self._least_episodes)
 
     def _targets(self, probes: Sequence[Probe], episodes: int) -> tuple[Array, Array]:
-        """For a verdict on that many episodes. Also returns each cost's standard deviation between episodes."""
+        """Each cost's target for a verdict on that many episodes, and its standard deviation between episodes."""
         columns = list(zip(*(probe.measurements for probe in probes), strict=True))
         deviations = np.sqrt([np.mean([m.samples.var(ddof=1) for m in column]) for column in columns])
         margins = np.array([np.mean([m.upper_bound(episodes) - m.value for m in column]) for column in columns])

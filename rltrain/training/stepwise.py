@@ -22,7 +22,7 @@ class Gain(NamedTuple):
     variable: int
     error_before: float
     decrease: float
-    """The lesser of that on the rows that it was fitted to, and that on the held-out rows."""
+    """The decrease on the fitted rows or on the held-out rows, whichever is less."""
 
 
 class Fit:

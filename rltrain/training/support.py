@@ -1,4 +1,4 @@
-"""Whether logs support a policy: how far its actions lie from those that were logged in like states.
+"""Whether logs support a policy: how far its actions lie from those that were logged in similar states.
 
 This is no estimate of the policy's score, which logs cannot give reliably.
 """
@@ -64,7 +64,7 @@ class StepSample:
 
 
 class Support:
-    """Like states are the training states that are nearest in their inputs, and in the action that those predict.
+    """Similar states are the training states that are nearest in their inputs, and in the action that those predict.
 
     With many inputs, even the nearest states differ in those that the controller uses, and their actions would cover the
     whole range. Matching on a prediction mends that, as matching on a propensity score does.
@@ -119,7 +119,7 @@ class Support:
         return actions
 
     def _distances(self, actions: Array) -> Array:
-        """To the nearest action of a like state, in the dimension that differs most, as a share of its logged range."""
+        """To the nearest action of a similar state, in the dimension that differs most, as a share of its logged range."""
         differences = np.abs(self._known[self._neighbours] - actions[:, None])
         is_discrete = np.arange(actions.shape[1]) < len(self._discrete_sizes)
         return np.asarray(np.where(is_discrete, differences > 0, differences / self._ranges).max(axis=2).min(axis=1))
@@ -140,7 +140,7 @@ class Support:
 def warn_if_unexplored(unexplained: float) -> None:
     if unexplained <= _LEAST_UNEXPLAINED:
         log.warning(
-            "The logged action is all but a function of the observation, so the logs do not show what other actions would "
+            "The logged action is almost a function of the observation, so the logs do not show what other actions would "
             "do, and nothing better than a copy of the controller can be learned. To improve on it, log periods in which "
             "the action is varied."
         )
@@ -155,8 +155,8 @@ def announce_support(held_out: dict[str, Any]) -> None:
     log.log(
         logging.INFO if is_supported else logging.WARNING,
         "The logs %s the policy. On held-out periods, its actions lie on average %.1f%% of their range from the nearest one "
-        "logged in like states, and far from all of those in %.0f%% of states. For the logged actions, that is %.1f%% and "
-        "%.0f%%. This does not show how well the policy controls.",
+        "logged in similar states, and far from all of those in %.0f%% of states. For the logged actions, that is %.1f%% "
+        "and %.0f%%. This does not show how well the policy controls.",
         "support" if is_supported else "do not support", 100 * held_out["support_distance"], 100 * outside,
         100 * held_out["support_logged_distance"], 100 * own_outside,
     )  # fmt: skip
@@ -180,7 +180,7 @@ def _ranges(logged: Array, actions: ActionMap) -> Array:
 
 
 def _standardised(references: Array, probes: Array) -> Array:
-    """Both end to end. A rare wild reading must not flatten its input."""
+    """Returns both, end to end. A rare wild reading must not flatten its input."""
     low, high = np.quantile(references, [0.01, 0.99], axis=0)
     usual = np.where(high > low, references.clip(low, high), references)
     mean, scale = usual.mean(axis=0), np.where(np.ptp(usual, axis=0) > 0, usual.std(axis=0), np.inf)

@@ -81,7 +81,7 @@ def test_a_resume_notices_an_edited_reward_function(offline, rltrain):
 def test_logs_support_a_copy_and_not_an_untrained_policy(offline, memory):
     write_plant(noise=0)
     untrained = offline(None, COLUMNS, f"agent=bc data.updates=1 network.memory={memory}")
-    assert "do not support the policy" in untrained.err and "all but a function of the observation" in untrained.err
+    assert "do not support the policy" in untrained.err and "almost a function of the observation" in untrained.err
     if memory == "null":
         write_plant(noise=10)
         copy = offline(None, COLUMNS, "agent=bc data.updates=200 agent.lr=0.01")
@@ -112,8 +112,8 @@ def test_the_policy_shows_that_a_nonlinear_rule_is_a_function_of_the_observation
     inputs = np.random.default_rng(0).uniform(-1, 1, (3000, 8))
     actions = np.abs(inputs[:, :3]).sum(axis=1) * inputs[:, 3]
     logs = {"observations": inputs, "actions": actions, "terminals": actions > 9}
-    assert "all but a function" not in offline(logs, "agent=bc data.updates=1").err
-    assert "all but a function" in offline(logs, "agent=bc data.updates=600 agent.lr=0.01 network.hidden=[64,64]").err
+    assert "almost a function" not in offline(logs, "agent=bc data.updates=1").err
+    assert "almost a function" in offline(logs, "agent=bc data.updates=600 agent.lr=0.01 network.hidden=[64,64]").err
 
 
 @pytest.mark.parametrize(
