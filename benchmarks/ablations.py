@@ -11,7 +11,7 @@ import tempfile
 from unittest import mock
 
 import torch
-from suite import NO_EVALUATION, print_header, print_row, score, shown
+from suite import NO_EVALUATION, print_header, print_row, score_policy, shown
 from suite_rows import ROWS
 
 import rltrain
@@ -49,12 +49,7 @@ def score_without(part, seed):
     with removal, tempfile.TemporaryDirectory() as folder:
         with contextlib.redirect_stdout(quiet), contextlib.redirect_stderr(quiet):
             policy = rltrain.train(*words, run_dir=folder).policy
-
-        def start(_):
-            actor = policy.start()
-            return lambda observation, info: actor(observation, info.get("action_mask"))
-
-        return score(ROWS[name], start)
+        return score_policy(ROWS[name], policy)
 
 
 def main():

@@ -47,6 +47,14 @@ def score(row, start):
     return statistics.fmean(scores)
 
 
+def score_policy(row, policy):
+    def start(_):
+        actor = policy.start()
+        return lambda observation, info: actor(observation, info.get("action_mask"))
+
+    return score(row, start)
+
+
 def random_play(row):
     random = np.random.default_rng(0)
 
@@ -68,13 +76,8 @@ def run_auto(row, seed, folder, overrides, first_steps):
     if first_steps and not is_resumed:
         train("agent=auto", *settings, *overrides, f"trainer.total_steps={first_steps}", folder=folder)
     summary, seconds = processor_seconds(train, "agent=auto", *settings, *overrides, folder=folder)
-    policy = load_policy(folder)
-
-    def start(_):
-        actor = policy.start()
-        return lambda observation, info: actor(observation, info.get("action_mask"))
-
-    return {"score": score(row, start), "seconds": None if is_resumed else seconds, "steps": summary["env_steps"]}
+    final = score_policy(row, load_policy(folder))
+    return {"score": final, "seconds": None if is_resumed else seconds, "steps": summary["env_steps"]}
 
 
 def run_peer(row, seed):

@@ -5,6 +5,7 @@ interpreter.
 """
 
 import contextlib
+import functools
 import gc
 import importlib
 import itertools
@@ -51,6 +52,11 @@ class Result:
     @property
     def metrics(self):
         return [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
+
+    @property
+    def curves(self):
+        """The metrics that a stop must not change."""
+        return [{tag: line[tag] for tag in line if not tag.startswith(("time/", "replay/"))} for line in self.metrics]
 
     @property
     def weights(self):
@@ -133,6 +139,24 @@ def _in_this_process(monkeypatch):
     """Saves the seconds that a new process for a baseline, or for a cell of a grid, takes to start."""
     for module in ("evaluate", "grid"):
         monkeypatch.setattr(f"rltrain.run.{module}.in_fresh_process", lambda job, _: job())
+
+
+@pytest.fixture
+def _short_c_checks(monkeypatch):
+    """For a test that compares an export to C with its policy by itself."""
+    for module in ("c_export", "export_checks"):
+        monkeypatch.setattr(importlib.import_module(f"rltrain.policy.{module}"), "CHECKED_STEPS", 12)
+    monkeypatch.delenv("CC", raising=False)
+
+
+@pytest.fixture(scope="session")
+def _one_table_of_onnx_operators():
+    """torch spends most of a second on the same table in each export."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib)))
+        yield
 
 
 @pytest.fixture

@@ -1,5 +1,4 @@
 import ctypes
-import functools
 import json
 import subprocess
 
@@ -173,7 +172,7 @@ def test_a_resume_is_exact_whichever_sampler_goes_on(train, trained, rltrain, st
     assert stopped.summary["resume_exact"]
 
 
-def test_eval_scores_the_sum_of_returns_beside_a_baseline(trained, rltrain):
+def test_eval_scores_the_sum_of_returns_beside_a_baseline(trained, rltrain, _in_this_process):
     run = trained(CREW)
     scores = json.loads(rltrain("eval", run.folder, "--baseline", "crews:crew_rule", "--json").out)
     assert scores["baseline"]["return_mean"] == 33 + 33 + 34 + 15 + 14 + 14
@@ -185,7 +184,7 @@ def test_eval_scores_the_sum_of_returns_beside_a_baseline(trained, rltrain):
 
 
 @linux_only
-def test_each_agents_policy_is_exported(trained, rltrain):
+def test_each_agents_policy_is_exported(trained, rltrain, _short_c_checks, _one_table_of_onnx_operators):
     folder, observations = trained(CREW).folder, observations_from(np.random.default_rng(0))
     wanted = load_policy(folder).start()(observations, MASKS)
     assert (result := rltrain("export", folder, "--output", "crew.c")).status == 0, result.err
@@ -197,10 +196,11 @@ def test_each_agents_policy_is_exported(trained, rltrain):
         assert ctypes.CDLL(f"./{name}.so")[f"{name}_act"](own.ctypes, mask, None, action.ctypes) == 0
         assert action == pytest.approx(flat(wanted[agent]), abs=1e-3)
 
-    assert rltrain("export", folder, "--output", "gate.onnx", "--agent", "gate").status == 0
-    act = functools.partial(onnxruntime.InferenceSession("gate.onnx").run, None)
-    for legal in range(3):
-        assert act({"observation": np.array([2]), "mask": np.eye(3, dtype=bool)[[legal]]}) == [legal + 1]
+    for legal, mask in enumerate(np.eye(3, dtype=np.uint8)):
+        action = np.zeros(1)
+        ctypes.CDLL("./crew_gate.so").crew_gate_act(np.float64([2]).ctypes, mask.ctypes, None, action.ctypes)
+        assert action == [legal + 1]
+
     assert rltrain("export", folder, "--output", "crane.onnx", "--agent", "crane").status == 0
     session = onnxruntime.InferenceSession("crane.onnx")
     arrays = observations["crane"]["observation"][None], np.ones((1, 2), bool)

@@ -18,12 +18,6 @@ SHORT_ONLINE = ONLINE.replace("240", "80")
 SIGNS = np.float32([[-1, 0], [1, 0]])
 
 
-def curves(run):
-    return [
-        {tag: value for tag, value in line.items() if not tag.startswith(("time/", "replay/"))} for line in run.metrics
-    ]
-
-
 @pytest.mark.parametrize("continuous", [False, True])
 def test_iql_finds_the_best_action_in_random_play_and_bc_copies_its_data(offline, logs, continuous):
     arrays = logs(continuous, episodes=200)
@@ -95,7 +89,7 @@ def test_stops_change_nothing(offline, logs, stopping_after, overrides):
             assert offline(None, overrides, folder="stopped").status == 143
     resumed = offline(None, overrides, folder="stopped")
     assert (resumed.weights, resumed.summary["resume_exact"]) == (unbroken.weights, True)
-    assert curves(resumed) == curves(unbroken)
+    assert resumed.curves == unbroken.curves
 
 
 def test_a_checkpoint_holds_the_datas_hash_and_not_the_data(offline, logs, rltrain):

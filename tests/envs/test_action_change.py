@@ -117,7 +117,7 @@ def test_it_holds_when_auto_adds_history(train):
     assert run.status == 0 and "So the inputs gain the last 3 actions" in run.out + run.err, run.err
 
 
-def test_it_holds_in_a_loaded_policy_and_an_exported_file(trained, rltrain):
+def test_it_holds_in_a_loaded_policy_and_an_exported_file(trained, rltrain, _one_table_of_onnx_operators):
     folder, env = trained(AUTO).folder, Valves()
     with pytest.raises(ValueError, match=r"env\.max_action_change.* policy\.start\(\)"):
         load_policy(folder).act(np.zeros(2))

@@ -70,7 +70,7 @@ def test_random_actions_reach_the_env_in_its_own_space(actions):
     sampled(GymEnvs("toys:Toy", wrappers=[lambda env: setattr(env.unwrapped, "action_space", ACTIONS[actions]) or env]))
 
 
-def test_a_nested_action_exports_with_its_mask(trained, rltrain):
+def test_a_nested_action_exports_with_its_mask(trained, rltrain, _one_table_of_onnx_operators):
     run = trained(
         "agent=auto env.id=controls:Guarded +env.kwargs.form=nested trainer.total_steps=60 trainer.compile=eager"
     )

@@ -109,7 +109,7 @@ def test_a_stored_run_keeps_its_plain_statistics():
     assert state["observation0"]["mean"].numpy() == pytest.approx(values.mean(0))
 
 
-def test_an_exported_policy_imputes_as_the_loaded_one_does(train):
+def test_an_exported_policy_imputes_as_the_loaded_one_does(train, _one_table_of_onnx_operators):
     run = train(
         "agent=auto env=gym env.id=dead_time:Pipe +env.kwargs={delay:0,wild:0.02,useless:1} trainer.learning_starts=200",
         "trainer.eval_episodes=0 trainer.compile=eager",

@@ -16,14 +16,13 @@ from torch import nn
 from torch.nn import functional
 from toys import ACTIONS, SPACES
 
-from rltrain.policy import c_export, export_checks
 from rltrain.policy.c_export import export_c
 from rltrain.policy.loading import Policy, read_policy
 from rltrain.specs.spaces import EnvSpec
 from rltrain.utils.errors import RltrainError
 from rltrain.utils.trees import walk
 
-pytestmark = linux_only
+pytestmark = [linux_only, pytest.mark.usefixtures("_short_c_checks")]
 
 STRICT = ["gcc", "-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror"]
 VECTOR = spaces.Box(-1, 1, (3,))
@@ -79,14 +78,6 @@ def assert_same_episodes(built, saved, space, masks=None):
             actions.append(built(observation, mask))
             assert actions[-1] == pytest.approx(flat(actor(observation, mask)), abs=1e-3)
     return np.array(actions)
-
-
-@pytest.fixture(autouse=True)
-def _short_checks(monkeypatch):
-    """These tests make their own comparison, so the export's can be a short one."""
-    for module in (c_export, export_checks):
-        monkeypatch.setattr(module, "CHECKED_STEPS", 12)
-    monkeypatch.delenv("CC", raising=False)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,3 @@
-import functools
 import json
 import sys
 from pathlib import Path
@@ -21,15 +20,7 @@ from rltrain.policy.loading import Policy
 from rltrain.utils.errors import RltrainError
 from rltrain.utils.trees import leaves, tree_map
 
-
-@pytest.fixture(scope="module", autouse=True)
-def _one_table_of_onnx_operators():
-    """torch spends most of a second on the same table in each export."""
-    from torch.onnx._internal.exporter._registration import ONNXRegistry
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib)))
-        yield
+pytestmark = pytest.mark.usefixtures("_one_table_of_onnx_operators")
 
 
 @pytest.mark.parametrize(

@@ -15,12 +15,6 @@ def files(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def curves(run):
-    return [
-        {tag: value for tag, value in line.items() if not tag.startswith(("time/", "replay/"))} for line in run.metrics
-    ]
-
-
 @pytest.mark.parametrize(
     ("overrides", "stops"),
     [
@@ -36,7 +30,7 @@ def test_stops_change_nothing_whichever_sampler_goes_on(train, rltrain, stopping
     assert rltrain("resume", stopped.folder, "sampler=inline").status == 0
     stopped.status, unbroken = 0, train(overrides)
     assert stopped.weights == unbroken.weights
-    assert curves(stopped) == curves(unbroken)
+    assert stopped.curves == unbroken.curves
     assert stopped.summary["resume_exact"]
 
 

@@ -102,13 +102,12 @@ def test_info_reaches_the_curves_the_json_and_the_report(train, scores, rltrain,
     assert [curve(run, "eval/success_rate")[-1], group["success_rate"]] == pytest.approx([rate, rate])
 
 
-def test_sampled_scores_repeat_and_greedy_ones_beat_random_play(train, scores, monkeypatch):
+def test_sampled_scores_repeat_and_greedy_ones_beat_random_play(train, scores, _in_this_process):
     run = train(
         "env.id=toys:Match agent.epsilon_final=1 agent.lr=3e-2 trainer.eval_stochastic=true trainer.eval_episodes=8"
     )
     assert scores(run)["return_mean"] == run.summary["eval_return"] < 4
     assert scores(run, "--no-stochastic")["return_mean"] == 5
-    monkeypatch.setattr("rltrain.run.evaluate.in_fresh_process", lambda job, _: job())
     figures = scores(run, "--no-stochastic", "--baseline", "random", "--episodes", "40")
     assert figures["difference"]["mean"] == pytest.approx(5 - figures["baseline"]["return_mean"])
     assert 1.5 < figures["difference"]["ci_low"] < 2.5 < figures["difference"]["ci_high"] < 3.5

@@ -92,7 +92,7 @@ def test_the_inputs_are_actions_then_changes_then_missing_steps():
     assert history.extend(torch.tensor([[21.0]]), carry)[1].tolist() == [[2, 0, 0, 1, 0, 1, 0, 0, 0, 0, 0, 0, 7, 1]]
 
 
-def test_a_run_adds_history_and_its_policy_needs_an_episodes_actor(trained):
+def test_a_run_adds_history_and_its_policy_needs_an_episodes_actor(trained, _one_table_of_onnx_operators):
     run = trained(PIPE)
     assert "So the inputs gain the last 3 actions," in run.out + run.err
     assert (run.summary["updates"], run.summary["resume_exact"]) == (12, True)

@@ -18,7 +18,7 @@ LEARNS = "trainer.total_steps=1600 trainer.compile=false trainer.batch_size=64 b
 LEARNS += " agent.gamma=0.5 trainer.eval_every=400 trainer.log_every=400 trainer.verdict_steps=1000"
 
 
-def test_the_delivered_policy_keeps_its_limit_and_uses_it(trained, rltrain):
+def test_the_delivered_policy_keeps_its_limit_and_uses_it(trained, rltrain, _in_this_process):
     run = trained(HEAT, LEARNS)
     verdict = run.summary["limits"]["heat"]
     assert verdict["met"]

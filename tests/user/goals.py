@@ -1,4 +1,4 @@
-"""Goal envs, and a rule and an agent to go with them."""
+"""Goal envs."""
 
 import gymnasium as gym
 import numpy as np
@@ -47,41 +47,6 @@ class Line(gym.Env):
         is_there = self.place == self.goal
         terminated = bool(self.place == -3 or (is_there and ends_at(self.stops, self.goal)))
         return self.observe(), is_there - 1.0 + self.bonus, terminated, self.t == 9, {"is_success": is_there}
-
-
-class Lacking(Line):
-    compute_reward = None
-
-
-class NeedsInfo(Line):
-    def compute_reward(self, achieved_goal, desired_goal, info):
-        return info["cost"]
-
-
-class Bits(gym.Env):
-    """Random play all but never reaches its one goal, which is the same in every episode."""
-
-    action_space = spaces.Discrete(10)
-    observation_space = spaces.Dict({key: spaces.Box(0, 1, (10,)) for key in ("achieved_goal", "desired_goal")})
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.bits, self.t = np.float32(self.np_random.random(10) < 0.3), 0
-        return self.observe(), {}
-
-    def observe(self):
-        return {"achieved_goal": self.bits.copy(), "desired_goal": np.ones(10, np.float32)}
-
-    def compute_reward(self, achieved_goal, desired_goal, info):
-        return -1.0 * (achieved_goal != desired_goal).any(axis=-1)
-
-    def compute_terminated(self, achieved_goal, desired_goal, info):
-        return (achieved_goal == desired_goal).all(axis=-1)
-
-    def step(self, action):
-        self.bits[action], self.t = 1 - self.bits[action], self.t + 1
-        is_there = bool(self.bits.all())
-        return self.observe(), is_there - 1.0, is_there, self.t == 10, {"is_success": is_there}
 
 
 class Restless(Line):

@@ -110,18 +110,6 @@ class Unreachable:
         raise ConnectionError("the tracker is down")
 
 
-class Binned(nn.Module):
-    """Raises once its weights have grown large."""
-
-    def __init__(self, observation_space):
-        super().__init__()
-        self.linear, self.bins = nn.Linear(observation_space.shape[0], 4), nn.Embedding(50, 4)
-
-    def forward(self, observations):
-        features = self.linear(observations)
-        return features + self.bins(features.abs().sum(1).long())
-
-
 class MarkedSampler(DirectSampler):
     @classmethod
     def from_settings(cls, mark, **settings):

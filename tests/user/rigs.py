@@ -242,10 +242,6 @@ def wrapped_vector(num_envs):
     return gym.wrappers.vector.DictInfoToList(gym.wrappers.vector.ClipReward(env, 0, 0.5))
 
 
-def perfect(observation):
-    return int(observation[0] > 0)
-
-
 def worst_legal(observation, mask):
     return int(np.argmax(mask)) - 1
 
