@@ -178,7 +178,7 @@ def test_a_swept_limit_is_plotted_and_a_setting_that_breaks_it_ranks_last(rltrai
     assert "0.15 (0.16) of 0.2, met 2/2" in Path("runs/report.html").read_text()
     chart = Path("runs/report-limit-1-1.svg").read_text()
     assert "a run that did not meet its limits" in chart
-    x, y = np.float64([point.split(",") for point in re.findall('polyline.*? points="(.*?)"', chart)[0].split()]).T
+    x, y = np.float64([point.split(",") for point in re.findall('polyline.*? points="(.*?)"', chart)[0].split()[1:]]).T
     np.testing.assert_allclose(
         [np.diff(x)[1] / np.diff(x)[0], np.diff(y)[1] / np.diff(y)[0]], [2, -21 / 69.5], rtol=0.01
     )
