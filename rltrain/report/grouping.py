@@ -1,7 +1,7 @@
 """Which runs are seeds of one setting, which settings can be ranked together, and what to call each."""
 
 import json
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -88,8 +88,7 @@ def assign_evaluations(runs: Sequence[Run]) -> list[str]:
 def group_runs(found: Found) -> list[list[Group]]:
     """A list of groups for each evaluation and budget."""
     swept = found.swept_keys
-    # A job that never started has recorded no code.
-    left_out = Counter(_canonical(_relevant(settings, swept) | {"code": None}) for settings in found.left_out_settings)
+    left_out = _split((_relevant(settings, swept) for settings in found.left_out_settings), lambda setting: setting)
     seeds = _split(found.finished, lambda run: [_relevant(run.settings, swept), run.evaluation])
     settings = [_relevant(runs[0].settings, swept) for runs in seeds]
     keys = [key for key in _varying(settings) if key in _FAMILY or key in swept or key.startswith(_TASK)]
@@ -98,10 +97,10 @@ def group_runs(found: Found) -> list[list[Group]]:
         keys = [key for key in keys if key in _FAMILY or key in swept]
     for family in _split(settings, lambda setting: [setting.get(key) for key in _FAMILY]):
         keys += _varying(family)
-    groups = [
-        Group({key: setting.get(key) for key in keys}, runs, left_out[_canonical(setting | {"code": None})])
-        for setting, runs in zip(settings, seeds, strict=True)
-    ]
+    groups = []
+    for setting, runs in zip(settings, seeds, strict=True):
+        lost = sum(len(alike) for alike in left_out if _would_have_had(alike[0], setting, swept))
+        groups.append(Group({key: setting.get(key) for key in keys}, runs, lost))
     rankings = _split(groups, lambda group: group.runs[0].conditions())
     for rivals in rankings:
         _set_labels(rivals)
@@ -172,6 +171,12 @@ def _relevant(settings: dict[str, Any], swept: Collection[str]) -> dict[str, Any
         for key, value in settings.items()
         if key not in dropped and (key in swept or not (key.startswith(INCIDENTAL) or implied.get(key, ...) == value))
     }
+
+
+def _would_have_had(unfinished: dict[str, Any], setting: dict[str, Any], swept: Collection[str]) -> bool:
+    """A job that never started has recorded no code, and still has `auto` where a run has the derived value."""
+    open_keys = {"code", *(key for key, value in unfinished.items() if value == "auto" and key not in swept)}
+    return all(unfinished.get(key) == setting.get(key) for key in (unfinished | setting).keys() - open_keys)
 
 
 def _implied(settings: dict[str, Any]) -> dict[str, int]:

@@ -151,8 +151,9 @@ def test_a_leader_whose_runs_mostly_lose_is_not_clearly_ahead(rltrain, save):
     assert ("clearly ahead" in text, "usually loses" in text) == (False, True)
 
 
-def test_a_job_that_has_not_started_counts_among_its_settings_runs(sweep, rltrain):
-    sweep("seed=0,1 trainer.total_steps=8 trainer.compile=eager")
+@pytest.mark.parametrize("agent", ["dqn", "auto"])
+def test_a_job_that_has_not_started_counts_among_its_settings_runs(sweep, rltrain, agent):
+    sweep(f"agent={agent} seed=0,1 trainer.total_steps=8 trainer.compile=eager")
     shutil.rmtree("sweep/seed-1")
     (group,) = json.loads(rltrain("report", "sweep", "--json").out)["groups"]
     assert (group["n"], group["left_out"]) == (1, 1)
