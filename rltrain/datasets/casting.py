@@ -33,7 +33,8 @@ class Caster:
     def __init__(self, file: TableFile, missing: Sequence[float | str]) -> None:
         self.file = file
         self._missing_texts = ", ".join(literal(code) for code in missing if isinstance(code, str))
-        self._missing_numbers = ", ".join(literal(str(code)) for code in missing if not isinstance(code, str))
+        numbers = (code for code in (np.nan, *missing) if not isinstance(code, str))
+        self._missing_numbers = ", ".join(f"'{float(code)}'::DOUBLE" for code in numbers)
         self.decimal_marks: set[str] = set()
         """The marks that the columns scanned so far have shown."""
 
@@ -48,9 +49,9 @@ class Caster:
         texts = self._text_columns(numbers)
         unsettled = [at for at in texts if (at, mark) not in shown]
         selected = {f"n{at}": self._number(at, usual) for at in numbers}
+        selected |= {f"marked{at}": f"contains(c{at}::VARCHAR, '{mark}')" for at in unsettled}
         # A row of totals has no time, and may be written in another style.
-        is_step = "true" if time is None else rf"regexp_matches(c{time}::VARCHAR, '\d')"
-        selected |= {f"marked{at}": f"if({is_step}, contains(c{at}::VARCHAR, '{mark}'), NULL)" for at in unsettled}
+        selected["is_step"] = "true" if time is None else rf"regexp_matches(c{time}::VARCHAR, '\d')"
         selected |= {f"l{at}": f"nullif(trim(c{at}::VARCHAR), '')" for at in labels}
         selected |= {} if time is None else self._time_parts(time, usual)
         with contextlib.ExitStack() as cleanup:
@@ -108,11 +109,9 @@ class Caster:
         """
 
         def test(at: int) -> str:
-            is_reading = f"NOT list_contains([{self._missing_numbers}]::DOUBLE[], n{at})"
-            marked = f"CASE WHEN abs(n{at}) < 1000 AND {is_reading} THEN marked{at} END"
-            return f"min(n{at}) <= {_MISFIT}" + f" OR coalesce(min({marked}) < max({marked}), false)" * (
-                at in unsettled
-            )
+            is_whole = f"NOT marked{at} AND is_step AND abs(n{at}) < 1000 AND n{at} NOT IN ({self._missing_numbers})"
+            has_both = f"coalesce(bool_or(marked{at}) AND bool_or(CASE WHEN {is_whole} THEN true END), false)"
+            return f"min(n{at}) <= {_MISFIT}" + f" OR {has_both}" * (at in unsettled)
 
         found = self.file.fetch(f"SELECT {', '.join(map(test, texts))} FROM {staged}")[0] if texts else ()
         return [at for at, is_unusual in zip(texts, found, strict=True) if is_unusual is not False]
