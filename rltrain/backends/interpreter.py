@@ -25,6 +25,8 @@ Value: TypeAlias = Any
 
 _CONSTANT_LISTS = ("List[int]", "List[float]", "List[bool]")
 _HALF_PRECISION = (torch.bfloat16, torch.float16)
+_ON_TENSORS = {packet.Scalar: packet.Tensor for packet in (aten.add, aten.sub, aten.rsub, aten.mul, aten.div)}
+"""Each of these only makes a tensor of its number, which can be done once."""
 _MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
 """TorchScript knows each by its position."""
 
@@ -90,7 +92,7 @@ class _Script:
 
     def _call(self, node: Node, is_shared: bool) -> Value:
         """A result that `is_shared` is computed once for all calls with the same arguments."""
-        operation = node.target
+        operation = node.target if node.dtype in _HALF_PRECISION else _ON_TENSORS.get(node.target, node.target)
         _, parameters, _ = _signature(operation)
         given = [*node.args, *(node.kwargs.get(name, default) for name, _, default in parameters[len(node.args) :])]
         values = [self._argument(item, kind, node) for item, (_, kind, _) in zip(given, parameters, strict=True)]

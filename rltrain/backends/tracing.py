@@ -37,9 +37,12 @@ class Node:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     sources: Sequence["Node"] = ()
-    """The nodes among its arguments."""
+    """The nodes among its arguments, in order."""
     dtype: torch.dtype | None = None
     """Of its result, if that is one tensor."""
+
+    def __repr__(self) -> str:
+        return "%"
 
     def arguments(self, value_of: Callable[["Node"], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return _replaced(Node, value_of, self.args, self.kwargs)
@@ -91,9 +94,8 @@ class Trace:
     def fingerprint(self) -> str:
         """Captured tensors are inputs too, so their values need no place here."""
         layouts = [(t.shape, t.stride(), t.dtype) for t in self.tensors]
-        position = {node: f"%{index}" for index, node in enumerate([*self.inputs, *self.calls])}
-        names = {target: str(target) for target in {node.target for node in self.calls}}
-        steps = [(names[node.target], node.arguments(position.get)) for node in self.calls]
+        position = {node: index for index, node in enumerate([*self.inputs, *self.calls])}
+        steps = [(str(call.target), call.args, call.kwargs, [*map(position.get, call.sources)]) for call in self.calls]
         return hashlib.sha256(repr((layouts, steps)).encode()).hexdigest()
 
 

@@ -59,9 +59,25 @@ def load_libraries(*names: str) -> None:
     if "torch" in sys.modules:
         # Another program has called rltrain, or users' code has run, and its objects must stay collectable.
         return
-    with frozen_afterwards():
+    with frozen_afterwards(), _quick_getmodule():
         for name in names:
             importlib.import_module(name)
+
+
+@contextlib.contextmanager
+def _quick_getmodule() -> Iterator[None]:
+    """torch notes where it defines each operator. To find a frame's module, `inspect` resolves the path of every module."""
+    search = inspect.getmodule
+
+    def getmodule(thing: Any, *others: Any, **options: Any) -> ModuleType | None:
+        named = sys.modules.get(thing.f_globals.get("__name__", "")) if inspect.isframe(thing) else None
+        return named or search(thing, *others, **options)
+
+    inspect.getmodule = getmodule  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        inspect.getmodule = search
 
 
 def keep_ray_local() -> None:
