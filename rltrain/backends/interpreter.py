@@ -169,7 +169,7 @@ def _changed_in_place(trace: Trace) -> set[Node]:
     """The nodes whose memory may be written to before the trace's final copies. Inputs may share theirs."""
     probed = set(map(id, trace.probed))
     owners: dict[Node, Node | None] = dict.fromkeys(trace.inputs)
-    changed = set()
+    changed: set[Node | None] = set()
     for node in trace.calls[: len(trace.calls) - len(trace.written)]:
         target = node.target
         changes = target is not operator.getitem and changes_arguments(target)

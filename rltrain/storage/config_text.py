@@ -19,8 +19,8 @@ class _Loader(yaml.SafeLoader):
 
 # PyYAML takes 1e-3 for text, and 2025-01-01 for a date.
 _EXPONENT = re.compile(r"[-+]?[0-9]+(_[0-9]+)*(\.[0-9_]*)?[eE][-+]?[0-9]+$")
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+0123456789"))  # type: ignore[no-untyped-call]
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+0123456789"))
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 for _name in ("Path", "PosixPath", "WindowsPath"):
     _Loader.add_constructor(
         f"tag:yaml.org,2002:python/object/apply:pathlib.{_name}",

@@ -46,7 +46,7 @@ def _unfreeze_for_finalizers() -> None:
 
 def _needs_finalizing(thing: object) -> bool:
     if isinstance(thing, GeneratorType):
-        return bool(thing.gi_frame) and _package(thing.gi_frame.f_globals.get("__name__")) not in _libraries
+        return thing.gi_frame is not None and _package(thing.gi_frame.f_globals.get("__name__")) not in _libraries
     if isinstance(thing, io.FileIO | io.BufferedIOBase | io.TextIOBase):
         # A wrapper that was detached from its file raises.
         with contextlib.suppress(ValueError):
