@@ -89,9 +89,9 @@ BREAKS = [
     ("replay: n-step returns cross a truncation", "replay/kernels.py", "EPISODE_END if truncated[i] else 0", "0", TRANSITIONS),
     ("replay: a block's cuts are ignored", "replay/buffer.py", "ring.cut(own_envs[block.cut_before[step]])", "pass", TRANSITIONS),
     ("replay: dropped steps are stored", "replay/buffer.py", "block.dropped[step].any()", "False", TRANSITIONS),
-    ("replay: the largest priority is forgotten", "replay/sampler.py", "max(self.largest, largest)", "largest", PRIORITIES),
+    ("replay: the largest priority is forgotten", "replay/kernels.py", "if errors[i] > largest[0] else largest[0]", "", PRIORITIES),
     ("replay: beta restarts on a resume", "replay/sampler.py", 'state["priority_updates"]', "0", PRIORITIES),
-    ("replay: sums go stale", "replay/sampler.py", "if self.alpha:", "if self.alpha and (count := 1):", DRIFT),
+    ("replay: sums go stale", "replay/sampler.py", "            self.repair(changed, run)", "            self.repair(np.array([changed[0], 1]), run)", DRIFT),
     ("replay: device priorities never fall", "replay/device.py", "new > 0, new", "new > leaves, new", DRIFT),
 
     ("sampler: truncations are not recorded", "specs/trajectory.py", "= out.truncated", "= False", SAMPLER),

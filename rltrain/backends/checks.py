@@ -42,12 +42,24 @@ class Check:
     def is_due(self) -> bool:
         """Counts a call."""
         progress = self.progress
-        progress.calls += 1
         if len(progress.seen) <= self._first_checks and (checksum := self._checksum()) not in progress.seen:
             progress.seen.append(checksum)
-            return True
-        last = progress.checked_call
-        return progress.calls >= _GROWTH * last or progress.calls >= last + _LONGEST_GAP
+        elif self._skips_by_count():
+            return False
+        progress.calls += 1
+        return True
+
+    def skips(self) -> bool:
+        """Counts the next call only if it is not due, whatever its data will be."""
+        return len(self.progress.seen) > self._first_checks and self._skips_by_count()
+
+    def _skips_by_count(self) -> bool:
+        progress = self.progress
+        last, number = progress.checked_call, progress.calls + 1
+        if number >= _GROWTH * last or number >= last + _LONGEST_GAP:
+            return False
+        progress.calls, self.has_unchecked_inputs = number, True
+        return True
 
     def _checksum(self) -> int:
         return zlib.crc32(b"".join(tensor.numpy(force=True).tobytes() for tensor in leaves(self._data)))

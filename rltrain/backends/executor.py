@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 CompileMode: TypeAlias = Literal["eager", "traced", "compiled"]
+Shortcut: TypeAlias = tuple[Program | None, Callable[[], bool]]
 
 
 class Executor:
@@ -45,6 +46,8 @@ class Executor:
         self.updates_in_doubt: list[list[int]] = []
         """The first and the last, for each mismatch that was found late."""
         self._checks: dict[str, Check] = {}
+        self._shortcuts: dict[str, Shortcut] = {}
+        self._published: list[tuple[Tensor, memoryview, memoryview]] = []
         self._eager_reason: str | None = None
         self._has_mismatch = False
         self._notices: set[str] = set()
@@ -71,7 +74,15 @@ class Executor:
         """`number` tells apart the programs of one role. Binding it again replaces the earlier one."""
         (step,) = steps
         program, recorded = self._prepare(role, step)
+        if role == "acting" and recorded and not self._guards.has_users_code:
+            # Target networks and critics are most of the weights. A user's code might come to read them after all.
+            read = set(map(id, recorded.tensors))
+            self._published = [entry for entry in self._published if id(entry[0]) in read]
         return self._supervised(role, number, steps, program, [recorded])
+
+    def shortcut(self, role: Role, number: int) -> Shortcut:
+        """A bound program with no supervision, and a function that says whether that may make the next call, and counts it."""
+        return self._shortcuts.get(f"{role} {number}", (None, bool))
 
     def weights_for_acting(self, weights: Tree) -> tuple[Tree, Program]:
         """The weights that exploration reads, and the program that brings them up to date."""
@@ -79,7 +90,13 @@ class Executor:
             return weights, lambda: None
         own = tree_map(torch.clone, weights)
         pairs = zip(leaves(own), leaves(weights), strict=True)
-        return own, functools.partial(run_in_turn, [functools.partial(copy.copy_, newest) for copy, newest in pairs])
+        self._published = [(copy, _bytes_of(copy), _bytes_of(newest)) for copy, newest in pairs]
+
+        def publish() -> None:
+            for _, copy, newest in self._published:
+                copy[:] = newest
+
+        return own, publish
 
     def output_for(self, indices: Tensor) -> Tensor:
         """The tensor into which a learning program writes the replay indices of the TD errors that it returns."""
@@ -148,19 +165,22 @@ class Executor:
             main.inputs if main.data is None else main.data,
             first_checks=2 if role == "learning" else 4,
         )
-        if role != "scoring":
-            self._checks[f"{role} {number}"] = check
         has_guards = self._guards.has_users_code
 
+        def is_trusted() -> bool:
+            return not (self._has_mismatch or check.has_failed or (has_guards and not self._is_pure()))
+
         def program() -> None:
-            if self._has_mismatch or check.has_failed or (has_guards and not self._is_pure()):
+            if not is_trusted():
                 eager()
             elif not check.is_due():
-                check.has_unchecked_inputs = True
                 fast()
             elif not self._passes(check, role, is_call=True):
                 eager()
 
+        if role != "scoring":
+            self._checks[f"{role} {number}"] = check
+            self._shortcuts[f"{role} {number}"] = fast, lambda: is_trusted() and check.skips()
         return program
 
     def _passes(self, check: Check, role: Role, is_call: bool) -> bool:
@@ -238,3 +258,8 @@ class Executor:
         if message not in self._notices:
             self._notices.add(message)
             log.warning("%s", message.splitlines()[0])
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    """All of its storage. Copying a memoryview takes a twentieth of the time of a call to torch."""
+    return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy().data

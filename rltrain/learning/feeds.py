@@ -1,14 +1,15 @@
 """The two inputs that the host refills before each call: hyperparameters and noise."""
 
 import functools
+import struct
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rltrain.backends.executor import Executor
+from rltrain.backends.native.draws import Draw
 from rltrain.learning.model import Model
 from rltrain.networks.noise import Noise
 from rltrain.utils.errors import RltrainError, describe
@@ -33,10 +34,10 @@ class Feed:
 
         Rewinding torch's generator afterwards keeps a run reproducible, but also undoes other threads' draws.
         """
-        self._agent, self._function = model.agent, function
+        self._model, self._function = model, function
         hyper = model.agent.hyperparameters(0.0, 0)
         self._names, vector = list(hyper), torch.tensor(list(hyper.values()), dtype=torch.float32)
-        self._hyper, self.inputs = vector.numpy(), inputs | {"hyper": vector}
+        self.hyper, self.inputs = vector.numpy(), inputs | {"hyper": vector}
         counter = Noise(device=model.device)
         try:
             with torch.random.fork_rng(devices=[], enabled=rewinds_generator):
@@ -47,22 +48,22 @@ class Feed:
             raise RltrainError(f"The agent or its network failed on a first batch: {describe(error)}") from error
         self.inputs["noise"] = {kind: torch.zeros(size) for kind, size in counter.used.items()}
         self.noise: dict[str, Array] = tree_map(Tensor.numpy, self.inputs["noise"])
-        draws: dict[str, Callable[..., Any]] = {"uniform": random.random, "normal": random.standard_normal}
-        self._fills = [(draws[kind], array) for kind, array in self.noise.items() if len(array)]
+        self.draws = [Draw(random, kind, array) for kind, array in self.noise.items() if len(array)]
+        self._write_hyper = functools.partial(struct.Struct(f"{len(hyper)}f").pack_into, self.hyper.data, 0)
 
     def __call__(self, noise: Noise | dict[str, Tensor], hyper: Tensor, **inputs: Tree) -> Tree:
         named = dict(zip(self._names, hyper.unbind(), strict=True))
         return self._function(noise if isinstance(noise, Noise) else Noise(noise), named, **inputs)
 
     def refresh(self, progress: float, updates: int) -> None:
-        self.set(self._agent.hyperparameters(progress, updates))
+        self.set(self._model.hyperparameters(progress, updates))
 
     def set(self, hyper: dict[str, float]) -> None:
-        self._hyper[:] = [hyper[name] for name in self._names]
+        self._write_hyper(*map(hyper.__getitem__, self._names))
 
     def draw_noise(self) -> None:
-        for draw, array in self._fills:
-            draw(None, np.float32, array)
+        for draw in self.draws:
+            draw.fill()
 
 
 class Hold:

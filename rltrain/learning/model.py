@@ -93,6 +93,13 @@ class Model:
         self._layouts = Layouts(self.networks, initial)
         self.learned: State = tree_map(lambda tensor: tensor.to(device, copy=True), initial)
         self.state: State = self.learned | {"normalizer": statistics}
+        self._hyper_key, self._hyper = tuple[float, ...](), dict[str, float]()
+
+    def hyperparameters(self, progress: float, updates: int) -> dict[str, float]:
+        """The agent's, not to be changed. The last are kept, since a round's acting reuses those of an update."""
+        if (key := (progress, updates, self.agent.gamma)) != self._hyper_key:
+            self._hyper_key, self._hyper = key, {**self.agent.hyperparameters(progress, updates)}
+        return self._hyper
 
     def act(
         self, state: State, observations: Tree, masks: Tree, noise: Noise | None, hyper: Hyper, carry: Tree = None

@@ -9,17 +9,19 @@ from gymnasium import spaces
 
 from rltrain.inspection.digests import state_digests
 from rltrain.replay.columns import as_column, as_flat, checked_envs
+from rltrain.replay.compiling import Run
 from rltrain.replay.hindsight import GoalRule, Hindsight
 from rltrain.replay.per import Lap, PerConfig, PriorityRule, priorities_by, takes_ages
 from rltrain.replay.ring import NO_FLAGS, Ring, check_fits
 from rltrain.replay.sampler import PrioritySampler
+from rltrain.replay.spans import SpanWriter, columns_of
 from rltrain.replay.views import Sequences, Transitions
 from rltrain.specs.batch import MEMORIES, BatchLayout, TransitionBatch, aligned_zeros
 from rltrain.specs.spaces import Space
 from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.utils.errors import SettingError
 from rltrain.utils.settings import Count, Fraction, Natural, NonNegative, Positive, Repeats, checked
-from rltrain.utils.trees import Array, Tree, leaves, tree_map
+from rltrain.utils.trees import Array, Tree, tree_map
 
 
 class ReplayBuffer:
@@ -69,6 +71,7 @@ class ReplayBuffer:
             raise SettingError("priority", "needs a per, and no min_priority. Use buffer=per.")
         self.priority = Lap(min_priority, self.sampler.epsilon) if min_priority else priority
         self._takes_ages = self.priority is not None and takes_ages(self.priority)
+        self._spans = SpanWriter(self.ring)
         self._last_batch: TransitionBatch | None = None
         self._own_names = {*vars(self), "_own_names"} - {"gamma", "n_step", "reward_clip", *subclass_names}
 
@@ -144,16 +147,23 @@ class ReplayBuffer:
 
     def add_block(self, block: TrajectoryBlock) -> None:
         """Stores a sampler's round, less any steps that are no transitions. The sampler has checked it."""
-        ring, (before, after, others) = self.ring, self._observed(block)
-        is_whole = len(block.envs) == self.num_envs
+        for transform in self.transforms:
+            transform.observe(block)
+        ring, is_whole = self.ring, len(block.envs) == self.num_envs
         own_envs = ring.all_envs if is_whole else ring.all_envs[block.envs.start : block.envs.stop]
-        has_extras = bool(block.extras or ring.extras)
-        if has_extras and block.length and block.is_regular and type(self).add is ReplayBuffer.add:
+        has_extras, is_plain = (
+            bool(block.extras or ring.extras),
+            block.is_regular and type(self).add is ReplayBuffer.add,
+        )
+        if has_extras and block.length and is_plain:
             # Every step's row is known already, so one write for each column will do.
             indices = ring.heads[own_envs] + self.num_envs * np.arange(block.length)[:, None]
             flat = {name: np.concatenate(column[: block.length]) for name, column in block.extras.items()}
             ring.put_extras(indices.ravel(), flat)
             has_extras = False
+        if is_plain and is_whole and self._spans.store(block):
+            return
+        before, after, others = columns_of(block)
         for step in range(block.length):
             envs = own_envs
             rows: Any = step
@@ -173,7 +183,9 @@ class ReplayBuffer:
 
     def add_logged(self, block: TrajectoryBlock) -> None:
         """Stores a data set's block all at once, in a buffer of one env that has room for it."""
-        before, after, others = ([array[:, 0] for array in arrays] for arrays in self._observed(block))
+        for transform in self.transforms:
+            transform.observe(block)
+        before, after, others = ([array[:, 0] for array in arrays] for arrays in columns_of(block))
         extras = {name: column[:, 0] for name, column in block.extras.items()} | self.view.logged_extras(block)
         self.ring.put_extras(self.ring.heads + np.arange(block.length), extras)
         self.ring.store_many(before, after, *others)
@@ -207,7 +219,7 @@ class ReplayBuffer:
         indices = batch.arrays.indices if batch and indices is batch.arrays.tensors["indices"] else as_flat(indices)
         if len(indices) != len(td_errors) or indices.dtype.kind not in "iu":
             raise ValueError(f"There must be one integer index for each of the {len(td_errors)} TD errors.")
-        epsilon, floor = self.sampler.epsilon, 0.0
+        epsilon, floor, td_errors = self.sampler.epsilon, 0.0, td_errors.astype(np.float64)
         if self.priority is not None and np.isfinite(td_errors).all():
             if not (isinstance(self.priority, Lap) or (batch and np.array_equal(indices, batch.arrays.indices))):
                 raise ValueError("A priority rule needs the batch, so the indices must be those of the last sample().")
@@ -216,10 +228,30 @@ class ReplayBuffer:
             )
             # A rule's priorities stand as they are, except that none is so small as never to be drawn again.
             epsilon, floor = 0.0, epsilon
-        elif self.sampler.relative_floor and len(td_errors) and np.isfinite(td_errors).all():
-            td_errors, epsilon, floor = self.sampler.relative(np.abs(td_errors, dtype=np.float64)), 0.0, 1.0
+        elif self.sampler.relative_floor:
+            td_errors, epsilon, floor = self.sampler.sizes(td_errors, is_relative=True), 0.0, 1.0
         indices, td_errors = self.view.share_errors(indices, td_errors)
-        self.sampler.update(self.ring.steps, indices, td_errors, epsilon, floor)
+        self.sampler.update(self.ring.steps, indices.astype(np.int64), td_errors.astype(np.float64), epsilon, floor)
+        self.sampler.updates += 1
+
+    @property
+    def can_be_recorded(self) -> bool:
+        """Whether kernels alone draw its batches and set their priorities."""
+        has_own_rule = self.priority is not None and type(self.priority) is not Lap
+        return type(self) is ReplayBuffer and self.view.can_be_recorded and not (self.transforms or has_own_rule)
+
+    def recorded_values(self) -> tuple[Any, ...]:
+        """A recording of a draw holds for as long as these stay equal."""
+        columns = self.ring.frames.columns
+        return self.gamma, self.n_step, len(columns), id(columns[0].spare)
+
+    def record_priorities(self, indices: Array, td_errors: Array, run: Run) -> None:
+        """As `update_priorities`, but it leaves beta's clock to the caller."""
+        sampler, rule = self.sampler, self.priority
+        epsilon, floor = (0.0, 1.0) if sampler.relative_floor else (sampler.epsilon, 0.0)
+        if isinstance(rule, Lap):
+            epsilon, floor = rule.epsilon, max(rule.floor, sampler.epsilon)
+        sampler.update(self.ring.steps, indices, sampler.sizes(td_errors, rule is None, run), epsilon, floor, run)
 
     def use_finite_horizon(self, ends: Array, n_step: int) -> None:
         self.n_step = max(self.n_step, min(n_step, self.capacity // self.num_envs))
@@ -263,6 +295,7 @@ class ReplayBuffer:
         if state["layout"] != self._describe_layout():
             raise ValueError(f"This state is of a buffer with {state['layout']}, not {self._describe_layout()}.")
         self.ring.load_state_dict(state)
+        self._spans = SpanWriter(self.ring)
         self.load_sampling_state(state)
 
     def load_sampling_state(self, state: dict[str, Any]) -> None:
@@ -285,13 +318,6 @@ class ReplayBuffer:
             ReplayBuffer.__init__(self, *state["settings"])
             vars(self).update(state["others"])
         ReplayBuffer.load_state_dict(self, state)
-
-    def _observed(self, block: TrajectoryBlock) -> tuple[list[Array], list[Array], list[Array]]:
-        """Shows a block to the transforms, and returns its columns as the ring takes them."""
-        for transform in self.transforms:
-            transform.observe(block)
-        others = [block.actions, block.rewards, block.terminated, block.truncated, block.same_seat]
-        return leaves((block.states, block.masks)), leaves((block.next_states, block.next_masks)), others
 
     def _ages(self, indices: Array) -> Array:
         """In env steps, summed over envs."""

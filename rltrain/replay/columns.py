@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 
 from rltrain.replay import kernels
+from rltrain.replay.compiling import DIRECTLY, Run
 from rltrain.specs.actions import ActionLayout
 from rltrain.specs.batch import action_tree, as_bytes, new_actions
 from rltrain.specs.spaces import Space
@@ -43,9 +44,13 @@ class BatchBase:
         self.sample_into(indices, as_bytes(out))
         return out
 
-    def sample_into(self, indices: Array, out: Array) -> None:
+    def sample_into(self, indices: Array, out: Array, run: Run = DIRECTLY) -> None:
         """As `sample`, from int64 indices into the flat bytes of an array like `empty`'s."""
-        kernels.gather(self.buf, self.spare, indices, out)
+        run(kernels.gather, self.buf, self.spare, indices, out)
+
+    def begins(self, rows: Array) -> bool:
+        """Whether what it would store of each of these rows is that row's first bytes."""
+        return rows.dtype == self._rows.dtype and rows.shape[1:] == self._rows.shape[1:]
 
     def empty(self, count: int) -> Array:
         return np.empty((count, *self._rows.shape[1:]), self._rows.dtype)
@@ -98,14 +103,16 @@ class ActBatch(BatchBase):
         rows = super().sample(indices)
         return action_tree(self._space, rows) if rows.dtype.names else rows
 
-    def sample_into(self, indices: Array, out: Array) -> None:
+    def sample_into(self, indices: Array, out: Array, run: Run = DIRECTLY) -> None:
         if self._start is None:
-            kernels.gather(self.buf, self.spare, indices, out)
-            return
-        actions = out.view(np.int64)
-        actions[:] = self._rows.take(indices)
-        if self._start:
-            actions += self._start
+            run(kernels.gather, self.buf, self.spare, indices, out)
+        else:
+            run(kernels.look_up, self._rows, indices, self._start, out.view(np.int64))
+
+    def begins(self, rows: Array) -> bool:
+        if self._start is None:
+            return super().begins(rows)
+        return not self._start and rows.dtype == "<i8" and rows.ndim == 1
 
     def empty(self, count: int) -> Array:
         return super().empty(count) if self._start is None else np.empty((count, 1), np.int64)
@@ -131,13 +138,25 @@ class MaskBatch(BatchBase):
     def push(self, i: int | Array, data: Any) -> None:
         super().push(i, np.packbits(data, axis=1))
 
-    def sample_into(self, indices: Array, out: Array) -> None:
+    def sample_into(self, indices: Array, out: Array, run: Run = DIRECTLY) -> None:
         packed = super().empty(len(indices))
-        super().sample_into(indices, as_bytes(packed))
-        out[:] = np.unpackbits(packed, axis=1, count=self.size).reshape(-1)
+        super().sample_into(indices, as_bytes(packed), run)
+        run(kernels.unpack_bits, packed, self.size, out)
+
+    def begins(self, rows: Array) -> bool:
+        return False
 
     def empty(self, count: int) -> Array:
         return np.empty((count, self.size), np.bool_)
+
+
+def as_numbers(values: Array, run: Run) -> Array:
+    """In a dtype that a kernel can read, which float16 is not."""
+    if values.dtype != np.float16:
+        return values
+    table, wide = np.arange(2**16, dtype=np.uint16).view(np.float16), np.empty(values.shape, np.float32)
+    run(kernels.look_up, table.astype(np.float32), values.view(np.uint16).reshape(-1), 0, wide.reshape(-1))
+    return wide
 
 
 def as_column(name: str, values: Any, dtype: Any, count: int) -> Array:

@@ -10,7 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from rltrain.replay import kernels
 from rltrain.replay.columns import BatchBase, MaskBatch
+from rltrain.replay.compiling import DIRECTLY, Run
+from rltrain.specs.batch import as_bytes
 from rltrain.specs.spaces import Space, cast_problem, leaf_name, space_tree
 from rltrain.utils.trees import Array, Tree, descend, walk
 
@@ -97,6 +100,15 @@ class FrameStore:
             rows = slots if isinstance(slots, np.ndarray) else np.arange(slots, slots + self._num_envs)
             self.previous[rows] = (rows - self._num_envs) % self._size
 
+    def advance_span(self, heads: Array, states: list[Array], next_states: list[Array], span: Array, run: Run) -> None:
+        """Ends the span at the first jump, and advances up to there. The arrays are bytes, as [steps, envs, bytes]."""
+        expected = [as_bytes(array) for array in self._expected]
+        for *pair, own in zip(states, next_states, expected, strict=True):
+            run(kernels.stop_at_jump, *(array.reshape(len(array), -1) for array in pair), own, span)
+        for column, array, own in zip(self.columns, next_states, expected, strict=True):
+            run(kernels.push_steps, column.buf, heads, 1, array, span)
+            run(kernels.push_steps, own.reshape(self._num_envs, -1), heads, 0, array, span)
+
     def advance_many(self, slot: int, next_states: list[Array]) -> None:
         """For one env: the frames that several steps in a row led to, from `slot` on."""
         slots = slot + np.arange(len(next_states[0]))
@@ -105,16 +117,14 @@ class FrameStore:
             self.previous[slots] = slots - 1
         self.advance(slice(None), slots[-1:], [array[-1:] for array in next_states])
 
-    def read(self, addresses: Array, out: list[Array]) -> None:
+    def read(self, addresses: Array, out: list[Array], run: Run = DIRECTLY) -> None:
         """Fills the flat bytes of one array for each column, or for each of the first few."""
         stacks = addresses
         if self._stack > 1:
-            chain = [addresses]
-            for _ in range(self._stack - 1):
-                chain.insert(0, self.previous[chain[0]])
-            stacks = np.stack(chain, axis=1).reshape(-1)
+            stacks = np.empty(len(addresses) * self._stack, np.int64)
+            run(kernels.follow_stacks, self.previous, addresses, stacks.reshape(-1, self._stack))
         for position, column in enumerate(self.columns[: len(out)]):
-            column.sample_into(stacks if position < len(self._leaves) else addresses, out[position])
+            column.sample_into(stacks if position < len(self._leaves) else addresses, out[position], run)
 
     def column_at(self, key: str) -> BatchBase:
         """The column of one entry of a `Dict` observation."""

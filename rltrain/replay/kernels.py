@@ -5,19 +5,20 @@ A transition's index is `count * num_envs + env`, and its slot in the ring is th
 The priority tree is 16 wide and lies in one array, root first; `levels[d]` is where depth d begins. Each
 parent is recomputed from its children in float64, so sums cannot drift. A leaf of 0 is never drawn.
 
+An array of `changed` slots holds their count in its last place. A `span` is the first step and the end of a range.
+
 The kernels use plain loops alone, since each array expression adds tenths of a second to a cold start.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from rltrain.replay.compiling import kernel
 from rltrain.utils.trees import Array
 
 WIDTH = 16
@@ -28,8 +29,6 @@ STEP = np.dtype([("index", np.int64), ("reward", np.float32), ("next_frame", np.
 """A ring row's scalars, side by side so that one cache line serves a whole step."""
 
 TERMINATED, EPISODE_END, SEAT_CHANGES = 1, 2, 4
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 # LLVM operations that Numba has no name for. Each takes offsets into contiguous arrays. Those on a tree node load its
@@ -120,37 +119,7 @@ prefetch: Any = intrinsic(_prefetch)
 copy_bytes: Any = intrinsic(_copy_bytes)
 
 
-class _ContextForLoading:
-    """Numba's target context, less the refresh that precedes a load from the cache.
-
-    That imports all of Numba's implementations, and SciPy, which takes a second. A compiled kernel that allocates
-    nothing needs none of them, and the compiler refreshes the real context for itself.
-    """
-
-    def __init__(self, context: Any) -> None:
-        self._context = context
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._context, name)
-
-    def refresh(self) -> None:
-        pass
-
-
-def _kernel(function: F) -> F:
-    options: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
-    try:
-        kernel = numba.njit(cache=True, **options)(function)
-    except RuntimeError:
-        # Numba can write neither beside this file nor in the home folder, so each process compiles for itself.
-        return cast(F, numba.njit(**options)(function))
-    # With NUMBA_DISABLE_JIT it is the plain function.
-    if kernel is not function:
-        kernel.targetctx = _ContextForLoading(kernel.targetctx)
-    return cast(F, kernel)
-
-
-@_kernel
+@kernel
 def gather(ring: Array, spare: Array, rows: Array, out: Array) -> None:
     size, width = ring.shape
     if len(out) != len(rows) * width:
@@ -167,21 +136,72 @@ def gather(ring: Array, spare: Array, rows: Array, out: Array) -> None:
             copy_bytes(out, i * width, spare, (rows[i] - size) * width, width)
 
 
-@_kernel
-def repair(sums: Array, minima: Array, levels: Array, slots: Array, count: int) -> None:
-    """Recomputes the ancestors of the leaves `slots[:count]`, one level at a time."""
-    leaf_depth = len(levels) - 2
+@kernel
+def look_up(table: Array, rows: Array, added: int, out: Array) -> None:
+    if len(out) != len(rows):
+        raise ValueError("The output does not have the size of the rows asked for.")
+    for i in range(len(rows)):
+        if not 0 <= rows[i] < len(table):
+            raise IndexError("A row is outside the column.")
+        out[i] = table[rows[i]] + added
+
+
+@kernel
+def unpack_bits(packed: Array, width: int, out: Array) -> None:
+    """As `np.unpackbits` on each row, into flat rows of `width`."""
+    if len(out) != len(packed) * width:
+        raise ValueError("The output does not have the size of the rows asked for.")
+    for i in range(len(packed)):
+        for bit in range(width):
+            out[i * width + bit] = packed[i, bit >> 3] >> (7 - (bit & 7)) & 1
+
+
+@kernel
+def follow_stacks(previous: Array, addresses: Array, stacks: Array) -> None:
+    """Each row of `stacks` gets the addresses of a stack's frames, oldest first."""
+    for i in range(len(addresses)):
+        address = addresses[i]
+        for age in range(stacks.shape[1] - 1, -1, -1):
+            stacks[i, age], address = address, previous[address]
+
+
+@kernel
+def stop_at_jump(states: Array, next_states: Array, expected: Array, span: Array) -> None:
+    """Ends the span before the first step whose states are not where the last one led. Each step is a row of bytes."""
+    for step in range(span[0], span[1]):
+        differs = 0
+        for i in range(len(expected)):
+            differs |= states[step, i] ^ (expected[i] if step == span[0] else next_states[step - 1, i])
+        if differs:
+            span[1] = step
+            return
+
+
+@kernel
+def push_steps(ring: Array, heads: Array, ahead: int, source: Array, span: Array) -> None:
+    """Copies the first bytes of each row of `source`, [steps, envs, bytes], to the slot `ahead` steps after its own."""
+    (size, width), (_, num_envs, stride) = ring.shape, source.shape
+    for step in range(span[0], span[1]):
+        for env in range(num_envs):
+            slot = (heads[env] + (step - span[0] + ahead) * num_envs) % size
+            copy_bytes(ring, slot * width, source, (step * num_envs + env) * stride, width)
+
+
+@kernel
+def repair(sums: Array, minima: Array, levels: Array, changed: Array) -> None:
+    """Recomputes the ancestors of these leaves, one level at a time."""
+    leaf_depth, count = len(levels) - 2, changed[-1]
     for height in range(1, leaf_depth + 1):
         parents, children = levels[leaf_depth - height], levels[leaf_depth - height + 1]
         # Near the root, redoing the whole level is less work than visiting each leaf's ancestor.
         width = (levels[leaf_depth - height + 2] - children) // WIDTH
         for i in range(width if width < count else count):
-            node = i if width < count else slots[i] >> 4 * height
+            node = i if width < count else changed[i] >> 4 * height
             sums[parents + node] = node_sum(sums, children + node * WIDTH)
             minima[parents + node] = node_minimum(sums if height == 1 else minima, children + node * WIDTH)
 
 
-@_kernel
+@kernel
 def append(
     steps: Array,
     heads: Array,
@@ -192,18 +212,19 @@ def append(
     terminated: Array,
     truncated: Array,
     same_seat: Array,
+    span: Array,
     capacity: int,
     n_step: int,
-    priority: float,
-    touched: Array,
-) -> int:
-    """Writes one step for each of `envs`, and lets the transitions whose n-step return it completes be drawn.
+    largest: Array,
+    changed: Array,
+) -> None:
+    """Writes a span of steps for each of `envs`, and lets the transitions whose n-step return is complete be drawn.
 
-    With no `rewards` it ends those envs' returns where they stand. Returns how many leaves it changed.
+    The columns are [steps, envs], flattened. With no `rewards` it ends those envs' returns where they stand.
     """
     size, num_envs, count = len(steps), len(heads), 0
-    for i in range(len(envs)):
-        env, keep = envs[i], 0
+    for i in range(span[0] * len(envs), span[1] * len(envs)):
+        env, keep = envs[i % len(envs)], 0
         if len(rewards):
             index = heads[env]
             heads[env] = index + num_envs
@@ -216,45 +237,46 @@ def append(
             if not step["flags"] & EPISODE_END:
                 keep = n_step - 1
             if index >= capacity:
-                touched[count] = (index - capacity) % size
-                leaves[touched[count]] = 0.0
+                changed[count] = (index - capacity) % size
+                leaves[changed[count]] = 0.0
                 count += 1
         elif waiting[env]:
             steps[(heads[env] - num_envs) % size]["flags"] |= EPISODE_END
         while waiting[env] > keep:
-            touched[count] = (heads[env] - waiting[env] * num_envs) % size
-            leaves[touched[count]] = priority
+            changed[count] = (heads[env] - waiting[env] * num_envs) % size
+            leaves[changed[count]] = largest[0]
             count += 1
             waiting[env] -= 1
-    return count
+    changed[-1] = count
 
 
-@_kernel
+@kernel
 def draw(
-    sums: Array, levels: Array, targets: Array, slots: Array, smallest: float, beta: float, weights: Array
+    sums: Array, minima: Array, levels: Array, targets: Array, slots: Array, within_batch: bool, weights: Array
 ) -> None:
     """Turns uniform `targets` into leaves, one level at a time so that the batch's cache misses overlap.
 
-    Weights are relative to the leaf `smallest`, or to the batch's smallest if that is infinity.
+    Beta follows the targets. Weights are relative to the smallest leaf of the tree, or of the batch.
     """
-    for i in range(len(targets)):
+    smallest, beta = np.inf if within_batch else minima[0], targets[-1]
+    for i in range(len(slots)):
         targets[i] *= sums[0]
         slots[i] = 0
     for depth in range(1, len(levels) - 1):
-        for i in range(len(targets)):
+        for i in range(len(slots)):
             child, passed = node_search(sums, levels[depth] + slots[i] * WIDTH, targets[i])
             targets[i] -= passed
             slots[i] = slots[i] * WIDTH + child
             prefetch(sums, levels[depth + 1] + slots[i] * WIDTH)
             prefetch(sums, levels[depth + 1] + slots[i] * WIDTH + 8)
-    for i in range(len(targets)):
+    for i in range(len(slots)):
         targets[i] = sums[levels[-2] + slots[i]]
         smallest = targets[i] if targets[i] < smallest else smallest
-    for i in range(len(targets)):
+    for i in range(len(slots)):
         weights[i, 0] = (smallest / targets[i]) ** beta
 
 
-@_kernel
+@kernel
 def n_step_returns(
     steps: Array,
     frames: Array,
@@ -288,7 +310,16 @@ def n_step_returns(
         discounts[i, 0] = 0.0 if dones[i, 0] else discount
 
 
-@_kernel
+@kernel
+def price_costs(offsets: Array, references: Array, width: float, prices: Array) -> None:
+    """Turns uniform `offsets` into ones from -1 to 1, and sets each price to its reference * (1 + `width` * offset)."""
+    for i in range(len(offsets)):
+        for k in range(len(references)):
+            offsets[i, k] = 2 * offsets[i, k] - 1
+            prices[i, k] = references[k] * np.float32(1 + width * offsets[i, k])
+
+
+@kernel
 def charge_costs(
     steps: Array,
     costs: Array,
@@ -321,7 +352,7 @@ def charge_costs(
         rewards[i, 0] -= total
 
 
-@_kernel
+@kernel
 def count_steps_ahead(steps: Array, heads: Array, slots: Array, most: int, counts: Array) -> None:
     """How many stored steps of its episode begin with each slot's own, up to `most`."""
     size, num_envs = len(steps), len(heads)
@@ -337,29 +368,90 @@ def count_steps_ahead(steps: Array, heads: Array, slots: Array, most: int, count
             counts[i] += 1
 
 
-@_kernel
-def reprioritize(
-    steps: Array, leaves: Array, indices: Array, errors: Array, alpha: float, epsilon: float, floor: float
-) -> tuple[int, float]:
-    """Returns how many leaves changed and the largest of them; or -1, with none changed, for a bad error.
+@kernel
+def find_history(
+    steps: Array,
+    heads: Array,
+    capacity: int,
+    indices: Array,
+    ahead: Array,
+    is_continued: bool,
+    blank_every: int,
+    action_slots: Array,
+    frame_slots: Array,
+    counts: Array,
+) -> None:
+    """The slots before the step that is `ahead` of each index, newest first, and how many are of its own episode.
 
-    It overwrites `errors`, and the first `indices` with the slots that changed.
+    If it `is_continued`, the first counts even if it ended an episode. Every `blank_every`-th row gets a count of 0.
     """
+    size, num_envs, most = len(steps), len(heads), max(action_slots.shape[1], frame_slots.shape[1])
+    for i in range(len(indices)):
+        index, counts[i] = indices[i] + ahead[i] * num_envs, 0
+        oldest, is_own = max(heads[index % num_envs] - capacity, 0), blank_every == 0 or i % blank_every != 0
+        for age in range(most):
+            index -= num_envs
+            slot = index % size
+            if age < action_slots.shape[1]:
+                action_slots[i, age] = slot
+            if age < frame_slots.shape[1]:
+                frame_slots[i, age] = slot
+            # After a cut, which may set no flag, the step's next frame has moved to the pool.
+            goes_on = steps[slot]["next_frame"] == (slot + num_envs) % size and not steps[slot]["flags"] & EPISODE_END
+            is_own = is_own and index >= oldest and (goes_on or (is_continued and age == 0))
+            counts[i] += is_own
+
+
+@kernel
+def copy_history(values: Array, counts: Array, start: int, stride: int, carries: Array) -> None:
+    """Copies each row's first `counts` steps of `values`, [rows, steps, numbers], and puts zeros for the others."""
+    for i in range(len(values)):
+        for age in range(values.shape[1]):
+            for k in range(values.shape[2]):
+                carries[i, start + age * stride + k] = np.float32(values[i, age, k]) if age < counts[i] else 0
+        carries[i, -1] = counts[i]
+
+
+@kernel
+def error_sizes(errors: Array, relative_floor: float, epsilon: float, sizes: Array) -> None:
+    """The absolute errors, as multiples of the floor if there is a `relative_floor`."""
+    total = 0.0
+    for i in range(len(errors)):
+        sizes[i] = abs(errors[i])
+        total += sizes[i]
+    for i in range(len(errors) if relative_floor else 0):
+        sizes[i] /= relative_floor / len(errors) * total + epsilon
+
+
+@kernel
+def reprioritize(
+    steps: Array,
+    leaves: Array,
+    indices: Array,
+    errors: Array,
+    alpha: float,
+    epsilon: float,
+    floor: float,
+    largest: Array,
+    changed: Array,
+) -> bool:
+    """Returns whether an error is NaN or infinite, and then changes no leaf. It overwrites `errors`."""
     for i in range(len(errors)):
         if not abs(errors[i]) < 1e300:
-            return -1, 0.0
-    count, largest, slots = 0, 0.0, indices
+            return True
+    count = 0
     for i in range(len(indices)):
         slot = indices[i] % len(steps)
         if steps[slot]["index"] == indices[i] and leaves[slot] > 0.0:
             priority = abs(errors[i]) + epsilon
-            slots[count] = slot
+            changed[count] = slot
             errors[count] = (priority if priority > floor else floor) ** alpha
             count += 1
     for i in range(count):
-        leaves[slots[i]] = 0.0
+        leaves[changed[i]] = 0.0
     # Where a batch names a transition twice, the larger priority wins.
     for i in range(count):
-        leaves[slots[i]] = errors[i] if errors[i] > leaves[slots[i]] else leaves[slots[i]]
-        largest = errors[i] if errors[i] > largest else largest
-    return count, largest
+        leaves[changed[i]] = errors[i] if errors[i] > leaves[changed[i]] else leaves[changed[i]]
+        largest[0] = errors[i] if errors[i] > largest[0] else largest[0]
+    changed[-1] = count
+    return False

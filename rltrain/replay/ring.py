@@ -7,6 +7,7 @@ import numpy as np
 
 from rltrain.replay import kernels
 from rltrain.replay.columns import ActBatch, BatchBase
+from rltrain.replay.compiling import DIRECTLY, Run
 from rltrain.replay.frames import FrameStore
 from rltrain.replay.sampler import PrioritySampler
 from rltrain.specs.spaces import Space, space_bytes
@@ -16,6 +17,7 @@ from rltrain.utils.trees import Array
 
 NO_FLAGS = np.zeros(0, np.bool_)
 _NO_OUTCOME = (np.zeros(0, np.float32), NO_FLAGS, NO_FLAGS, NO_FLAGS)
+_ONE_STEP = np.array([0, 1])
 _TREE_BYTES = 10
 
 
@@ -44,7 +46,6 @@ class Ring:
         self._waiting = np.zeros(num_envs, np.int64)
         """How many of each env's newest transitions still wait for their n-step return."""
         self._sampler, self._in_lockstep = sampler, True
-        self._touched = np.zeros(num_envs * (n_step + 1), np.int64)
 
     @property
     def filled(self) -> int:
@@ -88,6 +89,27 @@ class Ring:
         frames.advance(rows, (heads + self.num_envs) % self.size, next_states)
         self._append(envs, outcome)
 
+    def takes_spans_of(self, states: list[Array], next_states: list[Array], actions: Array, *outcome: Array) -> bool:
+        """Whether `store_span` can read these columns, which are [steps, envs], as they lie in memory."""
+        columns = [*self.frames.columns, *self.frames.columns, self.actions]
+        arrays = [*states, *next_states, actions]
+        if self.frame_stack > 1 or len(columns) != len(arrays) or not all(a.size for a in arrays):
+            return False
+        is_contiguous = all(array.flags.c_contiguous for array in (*arrays, *outcome))
+        return is_contiguous and all(column.begins(array[0]) for column, array in zip(columns, arrays, strict=True))
+
+    def store_span(
+        self, span: Array, run: Run, states: list[Array], next_states: list[Array], actions: Array, *outcome: Array
+    ) -> None:
+        """Steps of every env, once each has had one. The span is ended at the first that begins an episode."""
+
+        def in_bytes(array: Array) -> Array:
+            return array.reshape(*array.shape[:2], -1).view(np.uint8)
+
+        self.frames.advance_span(self.heads, [*map(in_bytes, states)], [*map(in_bytes, next_states)], span, run)
+        run(kernels.push_steps, self.actions.buf, self.heads, 0, in_bytes(actions), span)
+        self._append(self.all_envs, tuple(column.reshape(-1) for column in outcome), span, run)
+
     def store_many(self, states: list[Array], next_states: list[Array], actions: Array, *outcome: Array) -> None:
         """Consecutive steps, in a ring of one env that has room for them."""
         first = [[array[:1] for array in arrays] for arrays in (states, next_states, (actions, *outcome))]
@@ -96,7 +118,6 @@ class Ring:
             head = self.heads.item(0)
             self.actions.push(head, actions[1:])
             self.frames.advance_many(head + 1, [array[1:] for array in next_states])
-            self._touched = np.zeros(count + self.n_step + 1, np.int64)
             self._append(np.zeros(count, np.int64), tuple(np.ascontiguousarray(array[1:]) for array in outcome))
             if len(ends := np.flatnonzero((outcome[1] | outcome[2])[:-1])):
                 self.frames.start(head + ends, [array[ends + 1] for array in states])
@@ -115,7 +136,7 @@ class Ring:
             following = (steps["index"] + self.num_envs) % self.size
             is_last = (steps["next_frame"] != following) | np.isin(following, self.heads % self.size)
             flags[is_last] |= kernels.EPISODE_END
-            self.n_step, self._touched = n_step, np.zeros(self.num_envs * (n_step + 1), np.int64)
+            self.n_step = n_step
 
     def state_dict(self) -> dict[str, Any]:
         filled = self.filled
@@ -140,14 +161,15 @@ class Ring:
             self.extra(name, example).load(rows)
         self.heads[:], self._waiting[:], self._in_lockstep = state["heads"], state["waiting"], state["in_lockstep"]
 
-    def _append(self, envs: Array, outcome: tuple[Array, ...]) -> None:
-        rewards, terminated, truncated, same_seat = outcome
+    def _append(self, envs: Array, outcome: tuple[Array, ...], span: Array = _ONE_STEP, run: Run = DIRECTLY) -> None:
         sampler, self.has_changed = self._sampler, True
-        count = kernels.append(
-            self.steps, self.heads, self._waiting, sampler.leaves, envs, rewards, terminated, truncated, same_seat,
-            self.capacity, self.n_step, sampler.largest, self._touched,
+        # Each new transition may end an old one, and become ready to draw, as may those that were waiting.
+        changed = np.empty(2 * len(outcome[0]) + self.num_envs * self.n_step + 1, np.int64)
+        run(
+            kernels.append, self.steps, self.heads, self._waiting, sampler.leaves, envs, *outcome, span,
+            self.capacity, self.n_step, sampler.largest_leaf, changed,
         )  # fmt: skip
-        sampler.repair(self._touched, count)
+        sampler.repair(changed, run)
 
 
 def bytes_per_row(observation_space: Space, action_space: Space, frame_stack: int, mask_size: int = 0) -> int:

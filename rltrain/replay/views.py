@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rltrain.replay import kernels
+from rltrain.replay.compiling import DIRECTLY, Run
 from rltrain.specs.batch import MEMORIES, TransitionBatch, aligned_zeros, as_bytes, new_sequences
 from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.utils.trees import Array, leaves, tree_map
@@ -24,7 +25,11 @@ class Transitions:
     def __init__(self, extras: Mapping[str, Array] | None = None) -> None:
         """`extras` has an example row of each column that `batch.extras` is to hold for a transition's first step."""
         self._extras = extras or {}
-        self._scratch: tuple[Array, Array, Array] = (np.zeros(0),) * 3
+
+    @property
+    def can_be_recorded(self) -> bool:
+        """Whether `draw` does all of its work through `run`."""
+        return not self._extras
 
     def extend(self, replay: "ReplayBuffer", batch: TransitionBatch) -> None:
         """Gives a new batch the fields that this view adds."""
@@ -38,23 +43,24 @@ class Transitions:
 
     def fill(self, replay: "ReplayBuffer", out: TransitionBatch) -> Array:
         """Returns the address of each state's frame, which is the transition's slot, and then of each next state's."""
-        if len(self._scratch[0]) != (n := len(out.arrays.indices)):
-            frames = np.zeros(2 * n, np.int64)
-            self._scratch = np.zeros(n), frames[:n], frames
-        uniform, slots, frames = self._scratch
-        replay.sampler.draw(uniform, slots, out.arrays.weights)
-        self.read(replay, slots, frames, out)
+        return self.draw(replay, replay.sampler.refill(np.empty(len(out.arrays.indices) + 1)), out, DIRECTLY)
+
+    def draw(self, replay: "ReplayBuffer", feed: Array, out: TransitionBatch, run: Run) -> Array:
+        """As `fill`, from a `feed` that the sampler has refilled."""
+        frames = np.empty(2 * (n := len(out.arrays.indices)), np.int64)
+        replay.sampler.draw(feed, slots := frames[:n], out.arrays.weights, run)
+        self.read(replay, slots, frames, out, run)
         return frames
 
-    def read(self, replay: "ReplayBuffer", slots: Array, frames: Array, out: TransitionBatch) -> None:
+    def read(self, replay: "ReplayBuffer", slots: Array, frames: Array, out: TransitionBatch, run: Run) -> None:
         """Gathers the n-step transitions that begin at `slots`, which are the first half of `frames`."""
         ring, arrays = replay.ring, out.arrays
-        kernels.n_step_returns(
-            ring.steps, frames, ring.num_envs, replay.n_step, replay.gamma, replay.reward_clip,
+        run(
+            kernels.n_step_returns, ring.steps, frames, ring.num_envs, replay.n_step, replay.gamma, replay.reward_clip,
             arrays.indices, arrays.rewards, arrays.dones, arrays.discounts,
         )  # fmt: skip
-        ring.frames.read(frames, arrays.frame_bytes)
-        ring.actions.sample_into(slots, arrays.action_bytes)
+        ring.frames.read(frames, arrays.frame_bytes, run)
+        ring.actions.sample_into(slots, arrays.action_bytes, run)
         for name in self._extras:
             out.extras[name].numpy()[:] = ring.extra(name, self._extras[name]).sample(slots)
 
@@ -80,6 +86,10 @@ class Sequences(Transitions):
         """How many steps of the open logged episode have been stored."""
         self._logged_action: Array | float = 0.0
 
+    @property
+    def can_be_recorded(self) -> bool:
+        return False
+
     def extend(self, replay: "ReplayBuffer", batch: TransitionBatch) -> None:
         count = math.ceil(len(batch.indices) / _TRANSITIONS_PER_SEQUENCE)
         # The last transition's n-step return reaches beyond the sequence.
@@ -100,7 +110,7 @@ class Sequences(Transitions):
         ring, sequences = replay.ring, tree_map(Tensor.numpy, out.sequences)
         length, count, _ = sequences[MEMORIES].shape
         drawn, weights = np.zeros(count, np.int64), np.zeros((count, 1), np.float32)
-        replay.sampler.draw(np.zeros(count), drawn, weights)
+        replay.sampler.draw(replay.sampler.refill(np.empty(count + 1)), drawn, weights)
         indices, lengths, skipped, usable = self._sequences_of(replay, drawn, length)
         slots = indices % ring.size
         ring.frames.read(slots.ravel(), [as_bytes(part) for part in leaves(sequences["states"])])
@@ -112,7 +122,7 @@ class Sequences(Transitions):
         sequences["steps"][:], sequences["last_steps"][:] = steps * count + owners, last_steps * count + owners
         ring.actions.sample_into(slots[last_steps, owners], as_bytes(sequences["last_actions"]))
         frames = np.tile(slots[steps, owners], 2)
-        self.read(replay, frames[: len(owners)], frames, out)
+        self.read(replay, frames[: len(owners)], frames, out, DIRECTLY)
         out.arrays.weights[:] = weights[owners]
         members = skipped + np.minimum(np.arange(LENGTH)[:, None], usable - 1)
         self._owners, self._members = owners, np.take_along_axis(indices, members, 0)

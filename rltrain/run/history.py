@@ -17,7 +17,7 @@ def take_over(rounds: Rounds, earlier: Rounds) -> None:
     """`rounds` gets all the state of `earlier` that does not depend on the model's inputs. Neither has had an update."""
     model, ring, history = rounds.model, rounds.learner.buffer.ring, rounds.model.history
     assert history
-    state: dict[str, Any] = earlier.state_dict() | {"optimizers": {}}
+    state: dict[str, Any] = earlier.state_dict() | {"optimizers": {}, "unobserved": 0}
     state["sampler"].pop("core", None)
     state["sampler"].pop("lagging_weights", None)
     carries = carries_before(ring, history, ring.heads)

@@ -76,7 +76,7 @@ class DirectSampler:
             self._in_round = True
         out = core.out
         masks = out.masks if core.has_masks else None
-        while self._steps_left or self._lacks_episodes() or self._take(self.hook.next_collect(core)):
+        while self._steps_left or (self._episode_goals and self._lacks_episodes()) or self._asks_for_more():
             if pause and pause():
                 return False
             core.step(policy(out.obs, masks))
@@ -111,12 +111,12 @@ class DirectSampler:
         return repr(getattr(self.hook, "__dict__", None))
 
     def _lacks_episodes(self) -> bool:
-        if self._episode_goals and (self.core.episodes.completed >= self._episode_goals).all():
+        if (self.core.episodes.completed >= self._episode_goals).all():
             self._episode_goals = []
         return bool(self._episode_goals)
 
-    def _take(self, request: Collect | None) -> bool:
-        if request is None:
+    def _asks_for_more(self) -> bool:
+        if (request := self.hook.next_collect(self.core)) is None:
             return False
         if not isinstance(request, Collect):
             raise RltrainError(f"A hook's next_collect must return rltrain.Collect or None, not {request!r}.")

@@ -108,12 +108,16 @@ class ActionPart:
         self.is_bounded = bool(bounded.all())
         low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
         self.centre, self.radius = (low, np.ones_like(low)) if is_few else ((high + low) / 2, (high - low) / 2)
+        self._shape, self._dtype = space.shape, space.dtype
+        # NumPy is several times as fast on a few numbers if it need neither broadcast nor convert them.
+        self._for_one = [np.asarray(array)[None] for array in (self.centre, self.radius, self.low, self.high)]
 
     def to_env(self, rows: Array) -> Array:
-        scaled = self.centre + self.radius * rows[:, self.columns].reshape(-1, *self.space.shape)
+        centre, radius, low, high = self._for_one if len(rows) == 1 else (self.centre, self.radius, self.low, self.high)
+        scaled = centre + radius * rows[:, self.columns].astype(np.float64).reshape(-1, *self._shape)
         if self.is_whole:
-            return np.asarray(scaled.round().clip(self.low, self.high), self.space.dtype)
-        clipped: Array = np.minimum(np.maximum(scaled.astype(self.space.dtype), self.low), self.high)
+            return np.asarray(scaled.round().clip(low, high), self._dtype)
+        clipped: Array = np.minimum(np.maximum(scaled.astype(self._dtype), low), high)
         return clipped
 
     def from_env(self, values: Array) -> Array:
@@ -165,6 +169,8 @@ class ActionMap:
         if self._start is not None:
             return actions + self._start if self._start else actions.copy()
         rows = actions.reshape(len(actions), -1)
+        if isinstance(self.parts, ActionPart):
+            return self.parts.to_env(rows)
         return tree_map(lambda part: part.to_env(rows), self.parts)
 
     def from_env(self, action: Tree) -> Array:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,21 @@ from rltrain.backends.torch_settings import own_torch_settings
 from rltrain.config.schema import TrainerSettings
 from rltrain.inspection.digests import changed_names
 from rltrain.learning.model import Model
+from rltrain.networks.normalizer import Normalizer
+from rltrain.replay.buffer import ReplayBuffer
 from rltrain.replay.device import DeviceReplay
 from rltrain.replay.history import newest_steps, with_recorded_history
 from rltrain.replay.mixed import MixedReplay
 from rltrain.specs.batch import TransitionBatch
 from rltrain.specs.trajectory import TrajectoryBlock
+from rltrain.training.bursts import Bursts
 from rltrain.training.multipliers import Multipliers
 from rltrain.training.novelty import NoveltyBonus
 from rltrain.training.updater import Updater
 from rltrain.utils.errors import DivergedError
+from rltrain.utils.trees import Array
+
+_MOST_UNOBSERVED = 128
 
 
 class Learner:
@@ -41,24 +48,43 @@ class Learner:
         # Replay on a GPU fills its batches inside the compiled update, where the host can add nothing.
         strength = 0.0 if isinstance(buffer, DeviceReplay) else model.agent.novelty_strength()
         self.novelty = NoveltyBonus(model.spec.observation_space, strength)
+        self._bursts = Bursts.if_possible(buffer, self._updater, executor, self.multipliers, self.novelty)
+        self._has_settled_rewards = False
+        self._observed_heads = buffer.ring.heads.copy() if type(buffer) is ReplayBuffer else np.zeros(0, np.int64)
 
     def store(self, block: TrajectoryBlock) -> None:
         model = self._model
         statistics = model.state["normalizer"]
         # A first huge penalty would otherwise shrink every reward at once, and void all that the critics have learned.
-        if not (self.updates and model.agent.scales_values and model.normalizer.has_seen_rewards(statistics)):
+        if self.updates and model.agent.scales_values and not self._has_settled_rewards:
+            self._has_settled_rewards = model.normalizer.has_seen_rewards(statistics)
+        if not self._has_settled_rewards:
             # Before the updates, or the first round's would fit values to unscaled rewards.
             model.normalizer.observe_rewards(statistics, block, model.agent.gamma, self.buffer.reward_clip)
         self.buffer.add_block(block)
         self.novelty.observe(block)
 
-    def observe_states(self, block: TrajectoryBlock, progress: float) -> None:
-        """Updates the normaliser with the round that was stored last."""
+    def observe_states(self, block: TrajectoryBlock, progress: Callable[[], float], may_wait: bool = False) -> None:
+        """Updates the normaliser with the round that was stored last.
+
+        A call costs the same for many steps as for few. So if it `may_wait`, it takes several rounds at once, from replay.
+        """
         model = self._model
+        if not model.normalizer.observations and type(model.normalizer) is Normalizer:
+            return
+        if may_wait := may_wait and type(self.buffer) is ReplayBuffer:
+            stored, ring = self.buffer.ring.heads.item(0), self.buffer.ring
+            if stored - self._observed_heads.item(0) < min(_MOST_UNOBSERVED, stored / 16, ring.capacity / 2):
+                return
         if model.agent.scales_values:
             # Networks whose learning rate has decayed cannot follow a drift in their inputs, which costs precision.
-            model.normalizer.step_weight = min(1.0, 2 * (1 - progress)) ** 4
-        if model.history and self.is_on_policy:
+            model.normalizer.step_weight = min(1.0, 2 * (1 - progress())) ** 4
+        if may_wait:
+            counts, self._observed_heads = self._unobserved(), ring.heads.copy()
+            if not counts.any():
+                return
+            block = newest_steps(ring, model.history or model.spec, counts)
+        elif model.history and self.is_on_policy:
             block = with_recorded_history(block, model.history)
         elif model.history:
             ring = (self.buffer.online if isinstance(self.buffer, MixedReplay) else self.buffer).ring
@@ -75,14 +101,39 @@ class Learner:
             return int(self.buffer.batches_left)
         return planned - self.updates if self.buffer.can_sample else 0
 
+    def update_some(self, due: int, progress: float, collect_seconds: float) -> int:
+        """Does at least one of the `due` updates, and no more than take a moment. Returns how many.
+
+        If the envs may step meanwhile, `collect_seconds` is for how long. The last updates may then go on until `wait`.
+        """
+        if not self._bursts:
+            self.update(progress)
+            return 1
+        if self.novelty.is_adding:
+            self._size_novelty(progress)
+        self.updates += (count := self._bursts.run(self.updates, due, progress, collect_seconds, self.seconds))
+        return count
+
+    def wait(self) -> None:
+        """For updates that run on the second thread. Until then, only `updates` and what acting needs may be read."""
+        if self._bursts and self._bursts.queue.is_posted:
+            started = time.perf_counter()
+            self._bursts.queue.finish()
+            self.seconds["update"] += time.perf_counter() - started
+
+    def end_thread(self) -> None:
+        if self._bursts:
+            self._bursts.queue.close()
+
     def update(self, progress: float) -> None:
         started = time.perf_counter()
         self.buffer.sample(self._settings.batch_size, self._batch)
         if self.multipliers:
+            self.multipliers.draw.fill()
             self.multipliers.charge(self._batch)
-        if self.novelty.is_on:
-            scale = self._model.state["normalizer"]["returns"]["scale"].item() if self._model.normalizer.rewards else 1
-            self.novelty.add_to(self._batch, progress, scale)
+        if self.novelty.is_adding:
+            self._size_novelty(progress)
+            self.novelty.add_to(self._batch)
         drawn = time.perf_counter()
         td_errors = self._updater.update(progress, self.updates)
         updated = time.perf_counter()
@@ -120,6 +171,7 @@ class Learner:
             **self._model.normalizer.state_dict(),
             "learner": self._updater.state_dict(),
             "novelty": self.novelty.state_dict(),
+            "unobserved": self._unobserved() if len(self._observed_heads) and self.executor.overlaps else 0,
             "multipliers": self.multipliers and self.multipliers.state_dict(),
             "checks": self.executor.state_dict(),
             "buffer": self.buffer.state_to_save(),
@@ -137,8 +189,19 @@ class Learner:
         if self.multipliers:
             self.multipliers.load_state_dict(state["multipliers"])
         self.buffer.load_state_dict(state["buffer"])
+        if len(self._observed_heads):
+            self._observed_heads = self.buffer.ring.heads - state.get("unobserved", 0) * self.buffer.num_envs
         lost = [] if state["unsaved"] is None else changed_names(state["unsaved"], self.buffer.unsaved_state())
         return [*self.executor.unsaved_state, *(f"{name} is in no state_dict, and was not saved" for name in lost[:3])]
+
+    def _unobserved(self) -> Array:
+        """How many of each env's newest steps the normaliser is yet to see."""
+        counts: Array = (self.buffer.ring.heads - self._observed_heads) // self.buffer.num_envs
+        return counts
+
+    def _size_novelty(self, progress: float) -> None:
+        scale = self._model.state["normalizer"]["returns"]["scale"].item() if self._model.normalizer.rewards else 1
+        self.novelty.set_size(progress, scale)
 
     def _bind(self) -> None:
         if isinstance(self.buffer, DeviceReplay):

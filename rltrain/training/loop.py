@@ -59,7 +59,8 @@ class Trainer:
         pause_collecting = (lambda: pause() or self._is_evaluation_due()) if self._scores.borrowed_envs else pause
         # No log or evaluation is due before this step, so most rounds can skip those checks.
         quiet_until = 0.0
-        with self._display, contextlib.closing(self._curves):
+        with self._display, contextlib.closing(self._curves), contextlib.ExitStack() as cleanup:
+            cleanup.callback(rounds.learner.end_thread)
             while not (self.is_finished or pause() or rounds.hidden_state):
                 if deadline and rounds.phase == "between" and deadline.tick(self._next_evaluation()):
                     quiet_until = 0.0
@@ -80,6 +81,7 @@ class Trainer:
                     self._save()
                     raise
             if self.is_finished:
+                rounds.check_finite()
                 rounds.learner.executor.check_last_updates()
             self._save()
             if self.is_finished:

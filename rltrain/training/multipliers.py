@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from rltrain.backends.native.draws import Draw
 from rltrain.learning.model import Model
 from rltrain.replay.buffer import ReplayBuffer
-from rltrain.replay.kernels import charge_costs
+from rltrain.replay.compiling import DIRECTLY, Run
+from rltrain.replay.kernels import charge_costs, price_costs
 from rltrain.specs.batch import TransitionBatch, aligned_zeros
 from rltrain.specs.limits import COSTS, IS_GREEDY, OFFSETS
 from rltrain.specs.trajectory import TrajectoryBlock
@@ -36,17 +38,19 @@ class Multipliers:
 
     def __init__(self, model: Model, buffer: ReplayBuffer, batch: TransitionBatch, random: np.random.Generator) -> None:
         """Call before `batch` is bound to an update, since it gains the offsets."""
-        self.limits, self._buffer, self._random = model.agent.limits, buffer, random
+        self.limits, self._buffer = model.agent.limits, buffer
         self.statistics, count = CostStatistics(self.limits, buffer.num_envs), len(self.limits)
         self._offsets, self._is_published = model.state[OFFSETS], False
         self._drawn = aligned_zeros((len(batch.indices), count), np.float32)
+        self.draw = Draw(random, "uniform", self._drawn)
+        """Of the random numbers that each `charge` uses up."""
         batch.attach(extras=(batch.extras or {}) | {OFFSETS: torch.from_numpy(self._drawn)})
         self._bounds = np.array([limit.bound for limit in self.limits])
         self._is_per_step = np.array([limit.per == "step" for limit in self.limits])
         self._allowances = self._bounds * self._is_per_step
         self._multipliers, self._references, self._baselines = np.zeros(count), np.zeros(count), np.zeros(count)
         self._sizes = np.zeros(count + 1)
-        self._prices = np.zeros(count)
+        self._prices, self._charged_baselines = np.zeros((2, count))
         self.is_greedy = False
         self._steps, self._costs, self._lengths = 0, np.zeros(count), list[int]()
         """These three are of the present stretch."""
@@ -95,16 +99,14 @@ class Multipliers:
         self._measure_units(is_learning)
         self.is_greedy, self._steps, self._costs, self._lengths = not self.is_greedy, 0, 0 * self._costs, []
 
-    def charge(self, batch: TransitionBatch) -> None:
+    def charge(self, batch: TransitionBatch, run: Run = DIRECTLY) -> None:
         """Turns a drawn batch's rewards into the Lagrangian's."""
-        buffer, arrays, offsets = self._buffer, batch.arrays, self._drawn
-        self._random.random(None, np.float32, offsets)
-        offsets *= 2
-        offsets -= 1
-        charge_costs(
-            buffer.ring.steps, buffer.ring.extras[COSTS].buf.view(np.float32), arrays.indices, buffer.num_envs,
-            buffer.n_step, buffer.gamma, self._prices * (1 + WIDTH * offsets), self._allowances, self._baselines,
-            arrays.discounts, arrays.rewards,
+        buffer, arrays, prices = self._buffer, batch.arrays, np.empty(self._drawn.shape)
+        costs = buffer.ring.extra(COSTS, self._drawn[0]).buf.view(np.float32)
+        run(price_costs, self._drawn, self._prices, WIDTH, prices)
+        run(
+            charge_costs, buffer.ring.steps, costs, arrays.indices, buffer.num_envs, buffer.n_step, buffer.gamma,
+            prices, self._allowances, self._charged_baselines, arrays.discounts, arrays.rewards,
         )  # fmt: skip
 
     def scalars(self) -> dict[str, float]:
@@ -159,5 +161,6 @@ class Multipliers:
         self._set_prices()
 
     def _set_prices(self) -> None:
-        sizes = self._sizes[:-1]
-        self._prices = np.exp(self._references) * (self._sizes[-1] or 1.0) / np.where(sizes > 0, sizes, np.inf)
+        """In place, since a recording of `charge` holds these arrays."""
+        sizes, self._charged_baselines[:] = self._sizes[:-1], self._baselines
+        self._prices[:] = np.exp(self._references) * (self._sizes[-1] or 1.0) / np.where(sizes > 0, sizes, np.inf)

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from rltrain.replay.columns import as_numbers
+from rltrain.replay.compiling import DIRECTLY, Run, kernel
 from rltrain.specs.batch import TransitionBatch
 from rltrain.specs.spaces import Space, integer_bounds, space_tree
 from rltrain.specs.trajectory import TrajectoryBlock
@@ -39,11 +41,15 @@ class NoveltyBonus:
         self._last_rewards = np.zeros(0, np.float32)
         self._moments = np.zeros((3, sum(sizes)))
         """The first observation, and the sums of the deviations from it and of their squares."""
-        self._counts = np.zeros(_TABLE_SIZE, np.int64)
+        self._counts, self._size = np.zeros(_TABLE_SIZE, np.int64), np.zeros(1)
 
     @property
     def is_on(self) -> bool:
         return self._signals < _SIGNALS_TO_FADE
+
+    @property
+    def is_adding(self) -> bool:
+        return self._signals < _SIGNALS_TO_FADE and self._calibrated >= _CALIBRATION_STEPS
 
     def weight(self, progress: float) -> float:
         """From 1 to 0. It ends with the run too, so that the final policy follows the env's rewards alone."""
@@ -59,28 +65,28 @@ class NoveltyBonus:
         if (new_envs := block.envs.stop - len(self._last_rewards)) > 0:
             self._last_rewards = np.pad(self._last_rewards, (0, new_envs), constant_values=np.nan)
         last = self._last_rewards[block.envs.start : block.envs.stop]
-        for rewards, terminated, is_kept in zip(block.rewards, block.terminated, kept, strict=False):
-            self._signals += int((is_kept & ((np.abs(rewards - last) > 0) | terminated & (rewards != 0))).sum())
-            np.copyto(last, rewards, where=is_kept)
-        states = _flat([part[: block.length][kept] for part in leaves(block.next_states)])
+        self._signals += _count_signals(block.rewards, block.terminated, kept, last)
+        parts = [part[: block.length][kept] for part in leaves(block.next_states)]
         if not self._steps:
-            self._moments[0] = states[0]
-        self._steps += len(states)
+            self._moments[0] = _flat(parts)[0]
+        self._steps += len(parts[0])
         if self._signals > _DENSE_MARGIN + _DENSE_RATE * self._steps:
             self._signals = _SIGNALS_TO_FADE
         elif self._calibrated < _CALIBRATION_STEPS:
-            self._calibrated, deviations = self._steps, states - self._moments[0]
+            self._calibrated, deviations = self._steps, _flat(parts) - self._moments[0]
             self._moments[1:] += deviations.sum(0), np.square(deviations).sum(0)
         else:
-            np.add.at(self._counts, self._cells(states), 1)
+            np.add.at(self._counts, self._cells(parts, DIRECTLY), 1)
 
-    def add_to(self, batch: TransitionBatch, progress: float, reward_scale: float) -> None:
+    def set_size(self, progress: float, reward_scale: float) -> None:
         """`strength` is in the units of scaled rewards, and the batch's are yet to be multiplied by `reward_scale`."""
-        if self._calibrated >= _CALIBRATION_STEPS:
-            # Any further parts are history inputs.
-            states = _flat([part.numpy() for part in leaves(batch.next_states)[: self._parts]])
-            bonus = (1 - batch.dones.numpy()) / np.sqrt(np.maximum(self._counts[self._cells(states), None], 1))
-            batch.rewards.numpy()[:] += self.weight(progress) * self._strength / reward_scale * bonus
+        self._size[0] = self.weight(progress) * self._strength / reward_scale
+
+    def add_to(self, batch: TransitionBatch, run: Run = DIRECTLY) -> None:
+        """Call only while it `is_adding`, and after `set_size`."""
+        # Any further parts are history inputs.
+        cells = self._cells([part.numpy() for part in leaves(batch.next_states)[: self._parts]], run)
+        run(_add_bonus, self._counts, cells, self._size, batch.dones.numpy(), batch.rewards.numpy())
 
     def state_dict(self) -> dict[str, Any] | None:
         if not self.is_on:
@@ -96,10 +102,13 @@ class NoveltyBonus:
         self._last_rewards = np.array(state["last_rewards"])
         self._moments[:], self._counts[:] = state["moments"], state["counts"]
 
-    def _cells(self, states: Array) -> Array:
-        projections, multipliers = self._hash
-        bins = np.rint((states - self._moments[0]) @ projections) % _TABLE_SIZE
-        cells: Array = bins.astype(np.int64) @ multipliers % _TABLE_SIZE
+    def _cells(self, parts: list[Array], run: Run) -> Array:
+        (projections, multipliers), rows, start = self._hash, len(parts[0]), 0
+        sums, cells = np.empty((rows, _PROJECTIONS)), np.empty(rows, np.int64)
+        for part in parts:
+            run(_project, as_numbers(part.reshape(rows, -1), run), start, self._moments[0], projections, sums)
+            start += part.size // rows
+        run(_hash_bins, sums, multipliers, cells)
         return cells
 
     @cached_property
@@ -114,3 +123,45 @@ class NoveltyBonus:
 
 def _flat(parts: list[Array]) -> Array:
     return np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1, dtype=np.float64)
+
+
+@kernel
+def _count_signals(rewards: Array, terminated: Array, kept: Array, last_rewards: Array) -> int:
+    signals = 0
+    for step in range(len(kept)):
+        for env in range(len(last_rewards)):
+            if kept[step, env]:
+                reward = rewards[step, env]
+                signals += abs(reward - last_rewards[env]) > 0 or (terminated[step, env] and reward != 0)
+                last_rewards[env] = reward
+    return signals
+
+
+@kernel
+def _project(part: Array, start: int, origin: Array, projections: Array, sums: Array) -> None:
+    """`part` holds the inputs from `start` on. The first part begins the `sums`, and the others add to them."""
+    for i in range(len(part)):
+        for k in range(0 if start else _PROJECTIONS):
+            sums[i, k] = 0.0
+        for j in range(part.shape[1]):
+            # Most of a sparse image is as it was in the first observation.
+            deviation = part[i, j] - origin[start + j]
+            if deviation != 0:
+                for k in range(_PROJECTIONS):
+                    sums[i, k] += deviation * projections[start + j, k]
+
+
+@kernel
+def _hash_bins(sums: Array, multipliers: Array, cells: Array) -> None:
+    for i in range(len(sums)):
+        cells[i] = 0
+        for k in range(_PROJECTIONS):
+            # A larger number may not fit an integer.
+            whole = np.int64(np.rint(sums[i, k])) if abs(sums[i, k]) < 2.0**62 else 0
+            cells[i] = (cells[i] + whole % _TABLE_SIZE * multipliers[k]) % _TABLE_SIZE
+
+
+@kernel
+def _add_bonus(counts: Array, cells: Array, size: Array, dones: Array, rewards: Array) -> None:
+    for i in range(len(cells)):
+        rewards[i, 0] += size[0] * ((1 - dones[i, 0]) / math.sqrt(max(counts[cells[i]], 1)))

@@ -45,7 +45,9 @@ class Plan:
         self._use(_State(ends, ends[-1][1], budget.length, UNLIMITED, self._trainer.learning_starts or 0, data_updates))
 
     def progress(self, step: int) -> float:
-        start, end, reached = next(part for part in self._parts if part[0] < step or not part[0])
+        for start, end, reached in self._parts:  # noqa: B007
+            if start < step or not start:
+                break
         if step >= end:
             return self._past_the_end if step > end and self.length > end else 1.0
         return reached + (1 - reached) * ((step - start) / (end - start))

@@ -1,5 +1,6 @@
 """The two halves of a round: collecting, and learning."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable
@@ -54,6 +55,9 @@ class Rounds:
         )
         self.collect_seconds = 0.0
         """Since it was built, whereas the loop clears `seconds`."""
+        self._round_seconds = 0.0
+        """How long a round has lately taken to collect, if that can overlap with updates."""
+        self._published_updates, self._round_start, self._round_exploration = -1, 0, dict[str, float]()
         self.phase: Literal["between", "collecting", "learning"] = "between"
         self.seconds, self.last_step = {"collect": 0.0, "store": 0.0}, math.inf
         self.tests_for_hidden_state = False
@@ -67,13 +71,25 @@ class Rounds:
     def exploration(self) -> dict[str, float] | None:
         if self.source.env_steps < self._plan.learning_starts and self.schedule.warms_up_at_random:
             return None
-        hyper = self.model.agent.hyperparameters(progress := self.schedule.progress(), self.learner.updates)
+        if not self.source.lags:
+            return self._exploration_at(self.schedule.progress(), self.learner.updates)
+        # Like the weights, they stay fixed for a round. They are those of the update before it.
+        if not self._round_exploration:
+            progress, updates = self._plan.progress(self._round_start), self.learner.updates
+            self._round_exploration = self._exploration_at(progress, updates and updates - 1)
+        return self._round_exploration
+
+    def _exploration_at(self, progress: float, updates: int) -> dict[str, float]:
+        hyper = self.model.hyperparameters(progress, updates)
         if self.learner.novelty.is_on and "epsilon" in hyper:
-            hyper["epsilon"] = max(hyper["epsilon"], self.learner.novelty.least_epsilon(progress))
+            hyper = hyper | {"epsilon": max(hyper["epsilon"], self.learner.novelty.least_epsilon(progress))}
         return hyper | self.learner.multipliers.exploration() if self.learner.multipliers else hyper
 
     def advance(self, pause_collecting: Callable[[], bool], pause_learning: Callable[[], bool]) -> None:
-        """Goes on to the end of the round, or does one update on a data set alone."""
+        """Goes on to the end of the round, or does one update on a data set alone.
+
+        The round's last updates may go on after it returns. `check_finite` waits for them.
+        """
         try:
             if self.learner.updates < self._plan.data_updates:
                 self.learner.update(self.schedule.progress())
@@ -83,8 +99,11 @@ class Rounds:
             raise self._diverged() from None
 
     def check_finite(self) -> None:
-        if not self.learner.is_finite():
-            raise self._diverged()
+        with contextlib.suppress(DivergedError):
+            self.learner.wait()
+            if self.learner.is_finite():
+                return
+        raise self._diverged()
 
     def drain_scalars(self) -> dict[str, float]:
         """What has happened since the last call."""
@@ -115,6 +134,7 @@ class Rounds:
     def state_dict(self) -> dict[str, Any]:
         return self.learner.state_dict() | {
             "phase": self.phase,
+            "round_start": self._round_start,
             "plan": self._plan.state_dict(),
             "plateau": self.plateau and self.plateau.state_dict(),
             "diagnosis": self.diagnosis.state_dict(),
@@ -127,7 +147,7 @@ class Rounds:
 
     def load_state_dict(self, state: dict[str, Any]) -> list[str]:
         """Returns any reasons why the resume is not exact."""
-        self.phase = state["phase"]
+        self.phase, self._round_start = state["phase"], state.get("round_start", 0)
         self._plan.load_state_dict(state.get("plan"))
         if self.plateau:
             self.plateau.load_state_dict(state.get("plateau"))
@@ -145,7 +165,9 @@ class Rounds:
         return reasons
 
     def _collect(self, pause: Callable[[], bool]) -> bool:
-        self.phase, started = "collecting", time.perf_counter()
+        if self.phase == "between":
+            self._round_start = self.source.env_steps
+        self.phase, self._round_exploration, started = "collecting", {}, time.perf_counter()
         # A rollout cut short would give a last update unlike all the others.
         self.last_step = math.inf if self.learner.is_on_policy else self._plan.length
         if self.learner.multipliers:
@@ -159,13 +181,15 @@ class Rounds:
             # An env that fails on a NaN action is not the one at fault.
             self.check_finite()
             raise
-        collected = time.perf_counter()
-        self.seconds["collect"] += collected - started
-        self.collect_seconds += collected - started
+        self.seconds["collect"] += (taken := time.perf_counter() - started)
+        self.collect_seconds += taken
+        self.learner.wait()
         if is_complete:
+            collected = time.perf_counter()
             self._store(self.source.block)
             self.diagnosis.observe_rewards(self.source.block)
             if self.source.lags:
+                self._round_seconds += (taken - self._round_seconds) / 8
                 self._publish()
             self.phase = "learning"
             self.seconds["store"] += time.perf_counter() - collected
@@ -188,23 +212,27 @@ class Rounds:
 
     def _publish(self) -> None:
         """Gives the next round all that it acts with, so that it depends on none of this round's updates."""
-        self.learner.observe_states(self.source.block, self.schedule.progress())
-        if self.learner.multipliers:
-            self.learner.multipliers.publish()
-        self.source.publish()
+        learner = self.learner
+        learner.observe_states(self.source.block, self.schedule.progress, may_wait=True)
+        if learner.multipliers:
+            learner.multipliers.publish()
+        if learner.multipliers or learner.updates != self._published_updates:
+            self._published_updates = learner.updates
+            self.source.publish()
 
     def _learn(self, pause: Callable[[], bool]) -> None:
         progress = self.schedule.progress()
         if self.learner.updates == self._plan.data_updates:
             is_pretrained = self.learner.updates or self.diagnosis.has_initial_weights
             self.diagnosis.random_episodes = 0 if is_pretrained else self.source.counts()["episodes"]
-        for _ in range(self.learner.updates_due(self._plan.updates_by(self.source.env_steps))):
+        due = self.learner.updates_due(self._plan.updates_by(self.source.env_steps))
+        while due > 0:
             if pause() or (self.tests_for_hidden_state and self._finds_hidden_state()):
                 return
-            self.learner.update(progress)
+            due -= self.learner.update_some(due, progress, self._round_seconds)
         if not self.source.lags:
             # After the updates, so that an on-policy agent learns under the statistics that it acted with.
-            self.learner.observe_states(self.source.block, progress)
+            self.learner.observe_states(self.source.block, self.schedule.progress)
         self.phase = "between"
 
     def _finds_hidden_state(self) -> bool:

@@ -89,6 +89,7 @@ class LocalSource(ExperienceSource):
         if limits := model.agent.limits:
             sampler.core.limits, sampler.core.recorded[IS_GREEDY] = limits, self._is_greedy
         self._hold = Hold(model.agent.longest_hold(), random)
+        self._hyper: dict[str, float] = {}
         self._draws: Array | None = None
         """The random numbers behind the warm-up's actions, while it lasts."""
         self.block, self.env_steps = sampler.core.block, sampler.core.env_steps
@@ -113,7 +114,9 @@ class LocalSource(ExperienceSource):
                 return actions
             if self._draws is not None:
                 self._draws, self._hold.steps_left = None, 0
-            self._actor.hyper.set(hyper)
+            if hyper is not self._hyper:
+                self._hyper = hyper
+                self._actor.hyper.set(hyper)
             return self._actor(observations, masks, keeps_noise=not self._hold.is_over())
 
         try:

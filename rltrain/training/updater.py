@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rltrain.backends.executor import Executor
-from rltrain.backends.steps import Role, Step
+from rltrain.backends.steps import Program, Role, Step
 from rltrain.learning.agent import Hyper, State, Update, UpdateFunction
 from rltrain.learning.feeds import Feed
 from rltrain.learning.model import Model
@@ -18,6 +18,15 @@ from rltrain.networks.noise import Noise
 from rltrain.specs.batch import TransitionBatch, fields_of
 from rltrain.utils.errors import RltrainError
 from rltrain.utils.trees import Array, Tree, tree_map, walk
+
+
+class Turn(NamedTuple):
+    """One of the agent's `update_cycle`. The last two are the executor's `shortcut`."""
+
+    feed: Feed
+    program: Program
+    unchecked: Program | None
+    skips_check: Callable[[], bool]
 
 
 class Updater:
@@ -56,12 +65,13 @@ class Updater:
             steps = [step := replace(step, outputs=step.outputs | {"indices": self.indices})]
             if around:
                 steps = [around[0], replace(step, kept=(step.kept, fields_of(self.batch), self.td_errors)), around[1]]
-            bound[function] = feed, self._executor.bind(role, *steps, number=number)
-        self._cycle = [bound[function] for function in self._model.agent.update_cycle()]
+            program = self._executor.bind(role, *steps, number=number)
+            bound[function] = Turn(feed, program, *self._executor.shortcut(role, number))
+        self.cycle = [bound[function] for function in self._model.agent.update_cycle()]
 
     def update(self, progress: float, updates: int) -> Array:
         """Takes one step on what is now in the batch, and returns its TD errors."""
-        feed, program = self._cycle[updates % len(self._cycle)]
+        feed, program, _, _ = self.cycle[updates % len(self.cycle)]
         feed.refresh(progress, updates)
         feed.draw_noise()
         program()

@@ -79,7 +79,7 @@ def test_kernels_run_with_nowhere_to_cache_them():
     # Files where the folders would go, since permissions do not stop root.
     Path("__pycache__").touch()
     Path("home").touch()
-    Path("mine.py").write_text("from rltrain.replay.kernels import _kernel\n@_kernel\ndef twice(x): return 2 * x\n")
+    Path("mine.py").write_text("from rltrain.replay.compiling import kernel\n@kernel\ndef twice(x): return 2 * x\n")
     environment = {name: value for name, value in os.environ.items() if "CACHE" not in name}
     command = [sys.executable, "-c", "import mine; print(mine.twice(21))"]
     assert subprocess.check_output(command, env=environment | {"HOME": str(Path("home").absolute())}) == b"42\n"

@@ -37,7 +37,8 @@ def test_the_bonus_falls_with_visits_in_any_unit(space, unit):
     batch = BatchLayout(space, ACTIONS).allocate(4, 0, np.zeros)
     batch.next_states.numpy().flat = np.array([0, 1, 5, 5]) * unit
     batch.dones[3] = 1
-    novelty.add_to(batch, progress=0.5, reward_scale=1.5)
+    novelty.set_size(progress=0.5, reward_scale=1.5)
+    novelty.add_to(batch)
     assert batch.rewards[:, 0].tolist() == pytest.approx([0.1, 0.5, 1, 0])
 
 

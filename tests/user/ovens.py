@@ -40,6 +40,15 @@ class Oven(gym.Env):
         return self.price
 
 
+class Kiln(Oven):
+    """It pays only at the highest prices, so its rewards are sparse."""
+
+    def step(self, action):
+        is_paid = self.price[0] > 0.99
+        observation, reward, *rest = super().step(action)
+        return observation, reward * is_paid, *rest
+
+
 class Scripted(gym.Env):
     """Whatever is done, each episode of two steps has the `cost` that its env's `script` gives next, on each step.
 

@@ -56,6 +56,10 @@ def own_source(name: str) -> str:
     return Path(__file__).with_name(name).read_text("utf-8")
 
 
+def runtime_source() -> str:
+    return "".join(map(own_source, ("runtime.cpp", "queue.cpp", "products.cpp")))
+
+
 def load_libraries(name: str, sources: Sequence[str]) -> list[ctypes.CDLL]:
     """One for each source, which may use `elements.h`. `name` says what they are for."""
     folder, sources = _writable_folder(cache_folder()), [own_source("elements.h") + source for source in sources]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rltrain.backends.native.arena import Arena
+from rltrain.backends.native.calls import NativeCall
 from rltrain.backends.native.helpers import Helpers
 from rltrain.backends.native.operations import Call, is_left_to_torch
 from rltrain.backends.native.stages import Row, Stages, address_of
@@ -38,14 +39,15 @@ def compile_trace(name: str, trace: Trace, addresses: dict[str, int]) -> Program
     if not built.is_large:
         return alone
     helped, helpers = sequence(has_helpers=True), Helpers(address_of(runtime.help), threads)
+    if isinstance(alone, _Table) and isinstance(helped, _Table):
+        return _LargeTable(alone, helped, helpers)
     return lambda: helped() if helpers.wake() else alone()
 
 
-class _Table:
+class _Table(NativeCall):
     """Calls as `runtime.cpp` reads them. `held` is whatever owns the memory that they point at."""
 
     def __init__(self, name: str, runtime: ctypes.CDLL, stages: list[list[Row]], has_helpers: bool, held: Any) -> None:
-        self._name, self._held = name, held
         self._arguments = np.array([word for calls in stages for _, words in calls for word in words], np.int64)
         rows, start = [], self._arguments.ctypes.data
         for calls in stages:
@@ -53,13 +55,26 @@ class _Table:
                 rows.append((function, start, len(calls) - 1))
                 start += self._arguments.itemsize * len(words)
         self._rows = np.array(rows, np.int64)
-        runtime.run.restype = ctypes.c_bool
-        ends = (ctypes.c_void_p(self._rows.ctypes.data + offset) for offset in (0, self._rows.nbytes))
-        self._run = functools.partial(runtime.run, *ends, has_helpers)
+        table = np.array([self._rows.ctypes.data, self._rows.ctypes.data + self._rows.nbytes, has_helpers], np.int64)
+        error = RltrainError(f"An index is out of range in {name}. trainer.compile=eager shows where.")
+        super().__init__(address_of(runtime.run), table, error, held)
+
+
+class _LargeTable(NativeCall):
+    """Its words are those of whichever of its two tables suits the cores that are free."""
+
+    is_large = True
+
+    def __init__(self, alone: _Table, helped: _Table, helpers: Helpers) -> None:
+        super().__init__(alone.function, alone.words.copy(), alone.error, held=None)
+        self._alone, self._helped, self._helpers = alone, helped, helpers
 
     def __call__(self) -> None:
-        if self._run():
-            raise RltrainError(f"An index is out of range in {self._name}. trainer.compile=eager shows where.")
+        self.invite_helpers(True)
+        super().__call__()
+
+    def invite_helpers(self, are_welcome: bool) -> None:
+        self.words[:] = (self._helped if are_welcome and self._helpers.wake() else self._alone).words
 
 
 def _torch_program(call: Call, arena: Arena) -> Program:

@@ -41,10 +41,16 @@ INLINE void relax() {
 #endif
 }
 
+struct Table {
+    const Call *calls, *end;
+    Int has_helpers;
+};
+
 // Whatever no helper has taken by then, the caller does itself. Returns whether an index was out of range.
-EXPORT bool run(const Call* call, const Call* end, bool has_helpers) {
+EXPORT bool run(const Table* table) {
+    const bool has_helpers = table->has_helpers;
     bool failed = false;
-    for (; call < end; call += 1 + call->others) {
+    for (const Call* call = table->calls; call < table->end; call += 1 + call->others) {
         bool is_posted[MOST_HELPERS];
         for (Int i = 0; i < call->others; i++) {
             if (has_helpers) __atomic_store_n(&mailboxes[i].mode, float_mode(), __ATOMIC_RELAXED);

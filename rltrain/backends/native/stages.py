@@ -13,7 +13,7 @@ from rltrain.backends.native.copies import Merging, flattened, with_transpositio
 from rltrain.backends.native.decompositions import DECOMPOSITIONS
 from rltrain.backends.native.emission import Emission
 from rltrain.backends.native.fusion import Nest, Stage, fuse
-from rltrain.backends.native.libraries import load_libraries, own_source
+from rltrain.backends.native.libraries import load_libraries, runtime_source
 from rltrain.backends.native.lowering import Lowering
 from rltrain.backends.native.operations import Access, Call, Routine, storage_of
 from rltrain.backends.tracing import Trace
@@ -83,7 +83,7 @@ def _load(name: str, kernels: Sequence[str], addresses: dict[str, int]) -> ctype
     new = [kernel for kernel in dict.fromkeys(kernels) if kernel not in addresses]
     halves = [half for half in (new[::2], new[1::2]) if half]
     sources = ["\n".join(kernel.replace("@", str(n)) for n, kernel in enumerate(half)) for half in halves]
-    runtime, *libraries = load_libraries(name, [own_source("runtime.cpp") + own_source("products.cpp"), *sources])
+    runtime, *libraries = load_libraries(name, [runtime_source(), *sources])
     for half, library in zip(halves, libraries, strict=True):
         addresses |= {kernel: address_of(library[f"kernel_{n}"]) for n, kernel in enumerate(half)}
     return runtime
