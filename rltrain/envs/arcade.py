@@ -1,5 +1,6 @@
 """Atari through ale-py's own vector env, and MinAtar's five games."""
 
+import functools
 from typing import Any, Self
 
 import gymnasium as gym
@@ -84,7 +85,17 @@ class MinAtarEnvs(GymEnvs):
             register_envs()
 
     def _make(self, /, **kwargs: Any) -> Any:
-        return _ForgetLastAction(super()._make(**kwargs))
+        env = _ForgetLastAction(super()._make(**kwargs))
+        game = env.get_wrapper_attr("game")
+        game.seed = functools.partial(_reseed, game)
+        return env
+
+
+def _reseed(game: Any, seed: int | None = None) -> None:
+    """MinAtar would make a new generator for each episode, which draws the same numbers but costs several steps."""
+    if seed is not None:
+        game.random.seed(seed)
+        game.env.random = game.random
 
 
 class _ForgetLastAction(gym.Wrapper[Any, Any, Any, Any]):

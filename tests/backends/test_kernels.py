@@ -7,9 +7,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from rltrain.backends.native import libraries
+from rltrain.backends.native import libraries, stages
 from rltrain.backends.native.program import compile_trace
-from rltrain.backends.native.stages import Stages
 from rltrain.backends.tracing import trace
 from tests.backends.compiling import check, compiled, with_gradients
 
@@ -83,6 +82,29 @@ def test_convolutions_and_their_gradients(left_to_torch, groups, count, left):
     assert left_to_torch == left
 
 
+def test_convolutions_of_booleans_and_their_gradients(monkeypatch):
+    draw, cases, names, fuse = random.Random(0), [], [], stages.fuse
+    torch.manual_seed(0)
+    for _ in range(8):
+        kernel, inputs = draw.choices([1, 2, 3, 5], k=2), draw.choice([3, 4, 7])
+        x = torch.rand(draw.choice([1, 3]), *draw.choices([5, 8, 11], k=2), inputs) < draw.choice([0.05, 0.5, 1])
+        x = draw.choice([x.movedim(-1, 1), x.movedim(-1, 1).contiguous()])
+        weight = torch.randn(draw.choice([16, 48]), inputs, *kernel) / 4
+        cases.append(([draw.randrange(size) for size in kernel], x, weight, torch.randn(len(weight))))
+    cases.append(([0, 0], torch.rand(2, 4, 6, 6) < 0.05, torch.randn(16, 4, 3, 3), torch.zeros(16)))
+    cases[-1][2][5, 1, 2, 0] = math.inf
+
+    def all_cases(*tensors):
+        triples = zip(cases, tensors[::3], tensors[1::3], tensors[2::3], strict=True)
+        return [F.conv2d(x.float(), weight, bias, padding=case[0]).tanh() for case, x, weight, bias in triples]
+
+    monkeypatch.setattr(
+        stages, "fuse", lambda ops, *rest: names.extend(vars(op).get("name") for op in ops) or fuse(ops, *rest)
+    )
+    check(with_gradients(all_cases), *(tensor for case in cases for tensor in case[1:]), rtol=1e-4, atol=1e-4)
+    assert names.count("planes") == 2 * len(cases)
+
+
 def test_a_large_or_transposed_convolution_is_left_to_torch(left_to_torch):
     check(lambda x, w: [F.conv_transpose2d(x, w)], torch.randn(1, 2, 4, 4), torch.randn(2, 2, 3, 3))
     assert left_to_torch == {"convolution"}
@@ -114,6 +136,11 @@ def test_the_logarithm_of_a_double_is_right_over_the_whole_range():
     sizes = torch.cat([torch.logspace(-323, 308, 4000, dtype=torch.float64), torch.linspace(0.5, 2, 4000).double()])
     odd = torch.tensor([0, -1, -0.5, -2, math.inf, -math.inf, math.nan])
     check(lambda x: [x.log(), x.log1p()], torch.cat([sizes, odd]), rtol=1e-15, atol=1e-300)
+
+
+def test_large_numbers_become_the_same_integers():
+    sizes = torch.logspace(-1, 18.9, 500, dtype=torch.float64)
+    check(lambda x: [x.long(), x.float().long()], torch.cat([sizes, -sizes]))
 
 
 def test_a_copy_is_dropped_only_if_neither_side_changes_later():
@@ -151,6 +178,8 @@ def test_gradients_are_probed_where_the_update_computes_them(is_scaled_in_place)
     run()
     torch.testing.assert_close(recorded.probed, list(gradients()), rtol=1e-4, atol=1e-2)
     if not is_scaled_in_place:
-        with_probes, without = (Stages("the test", trace(step, is_learning), {}, 1) for is_learning in (True, False))
+        with_probes, without = (
+            stages.Stages("the test", trace(step, is_learning), {}, 1) for is_learning in (True, False)
+        )
         assert len(with_probes.stages) == len(without.stages)
         assert recorded.probed[1].data_ptr() == recorded.probed[0].data_ptr() + recorded.probed[0].nbytes

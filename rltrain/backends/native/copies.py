@@ -43,25 +43,35 @@ def flattened(stage: Stage, temporaries: dict[int, int]) -> list[Stage]:
     """Costly functions over short rows would leave vectors half empty, so they get one long loop between two of copies."""
     if not isinstance(stage, Nest) or len(stage.spans) < 2 or stage.spans[0] not in _SHORT_ROWS:
         return [stage]
-    loaded, stores = dict.fromkeys(stage.reads), [s for s in stage.statements if s.kind == "store"]
-    accesses, whole = [*loaded, *(statement.target for statement in stores)], stage.spans[-1]
-    # Reductions move to the end, so no value may be overwritten.
-    is_simple = len({*accesses}) == len(accesses) and not any(a.is_indirect for a in (*loaded, *stage.writes))
-    if whole < _FEWEST_FLATTENED or not is_simple or not any("_of(" in statement.formula for statement in stores):
+    stores = [statement for statement in stage.statements if statement.kind == "store"]
+    loaded, stored = dict.fromkeys(stage.reads), dict.fromkeys(statement.target for statement in stores)
+    whole = stage.spans[-1]
+    is_costly = whole >= _FEWEST_FLATTENED and any("_of(" in statement.formula for statement in stores)
+    if not is_costly or any(a.is_indirect for a in (*loaded, *stage.writes)) or _overwrites_what_it_reduces(stage):
         return [stage]
-    twins = {a: _contiguous_twin(a, temporaries) for a in accesses if a.loops not in (((whole, 0),), ((whole, 1),))}
+    flat = ((whole, 0),), ((whole, 1),)
+    twins = {access: _contiguous_twin(access, temporaries) for access in loaded | stored if access.loops not in flat}
     statements = [
         replace(s, target=twins.get(s.target, s.target), reads=[twins.get(source, source) for source in s.reads])
         for s in stage.statements
     ]
     before = [Statement(twin, [access], "{0}") for access, twin in twins.items() if access in loaded]
-    after = [Statement(access, [twin], "{0}") for access, twin in twins.items() if access not in loaded]
+    after = [Statement(access, [twin], "{0}") for access, twin in twins.items() if access in stored]
     nests = (
         Nest(stage.spans, before),
         Nest([whole], [statement for statement in statements if statement.kind == "store"]),
         Nest(stage.spans, [*after, *(statement for statement in statements if statement.kind != "store")]),
     )
     return [nest for nest in nests if nest.statements]
+
+
+def _overwrites_what_it_reduces(nest: Nest) -> bool:
+    reduced: set[Access] = set()
+    for statement in nest.statements:
+        if statement.target in reduced:
+            return True
+        reduced.update(statement.reads if statement.kind == "reduce" else ())
+    return False
 
 
 def _contiguous_twin(access: Access, temporaries: dict[int, int]) -> Access:

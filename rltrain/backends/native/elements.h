@@ -1,4 +1,4 @@
-// What kernels call. The functions of a float have no branch and call nothing, so loops over them are vectorised.
+// Functions of single numbers. Those for float have no branch and call nothing, so loops over them are vectorised.
 // Nothing is included, since reading the standard headers takes longer than compiling a program.
 
 #if __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__)
@@ -11,19 +11,6 @@
 #define EXPORT extern "C"
 #endif
 #define INLINE static inline __attribute__((always_inline))
-
-#if defined(__AVX512F__)
-constexpr int LANES = 16;
-#elif defined(__AVX__)
-constexpr int LANES = 8;
-#else
-constexpr int LANES = 4;
-#endif
-
-// So many consecutive floats, at any address.
-template <int WIDTH> struct Run {
-    typedef float Type __attribute__((vector_size(4 * WIDTH), aligned(4), may_alias));
-};
 
 template <class To, class From> INLINE To same_bits(From x) {
     To result;
@@ -48,11 +35,20 @@ template <class T> INLINE T smaller(T a, T b) { return pick((a < b) | (a != a), 
 template <class T> INLINE T flipped(T x) { return ~x; }
 INLINE bool flipped(bool x) { return !x; }
 
+// AVX2 has no conversion to a long. Adding ROUNDER leaves a small whole number in the lowest bits.
+template <class To, class From> INLINE To whole_part(From x) {
+    if constexpr (sizeof(To) < sizeof(long long)) return (To)x;
+    constexpr double ROUNDER = 0x1.8p52;
+    const double whole = __builtin_trunc(x), high = __builtin_trunc(whole * 0x1p-32), low = whole - high * 0x1p32;
+    const long long zero = same_bits<long long>(ROUNDER);
+    return (same_bits<long long>(high + ROUNDER) - zero) * (1LL << 32) + (same_bits<long long>(low + ROUNDER) - zero);
+}
+
 // To a signed integer, with the results for what that cannot hold.
 template <class To, class From> INLINE To truncated(From x, To nan, To below, To above) {
     constexpr From LIMIT = 1ULL << (8 * sizeof(To) - 1);
     const bool fits = (x >= -LIMIT) & (x < LIMIT);
-    const To whole = (To)pick(fits, x, 0);
+    const To whole = whole_part<To>(pick(fits, x, 0));
     return pick(fits, whole, pick(x < 0, below, pick(x > 0, above, nan)));
 }
 
@@ -141,31 +137,4 @@ template <class T> INLINE T log1p_of(T x) {
     // The quotient takes back what rounding did to the sum.
     const T sum = 1 + x;
     return pick((sum == 1) | (x == (T)__builtin_inf()), x, log_of(sum) * (x / (sum - 1)));
-}
-
-// Ways to reduce two floats or two vectors to one.
-struct Sum {
-    template <class T> INLINE T of(T a, T b) { return a + b; }
-};
-struct Largest {
-    template <class T> INLINE T of(T a, T b) { return (a > b) | (a != a) ? a : b; }
-};
-struct Smallest {
-    template <class T> INLINE T of(T a, T b) { return (a < b) | (a != a) ? a : b; }
-};
-
-// Reduces COUNT numbers to WIDTH, which must divide it, in a tree of whole vectors.
-template <class Way, int COUNT, int WIDTH> INLINE auto folded(const float* x) {
-    typedef float Folded __attribute__((vector_size(4 * WIDTH)));
-    constexpr int WIDER = WIDTH < LANES ? COUNT / (2 * WIDTH) * (2 * WIDTH) : 0, HALF = COUNT / WIDTH / 2 * WIDTH;
-    if constexpr (COUNT == WIDTH) {
-        return (Folded) * (const typename Run<WIDTH>::Type*)x;
-    } else if constexpr (WIDER == COUNT) {
-        struct Halves { Folded low, high; };
-        const Halves halves = same_bits<Halves>(folded<Way, COUNT, 2 * WIDTH>(x));
-        return Way::of(halves.low, halves.high);
-    } else {
-        constexpr int FIRST = WIDER ? WIDER : HALF;
-        return Way::of(folded<Way, FIRST, WIDTH>(x), folded<Way, COUNT - FIRST, WIDTH>(x + FIRST));
-    }
 }

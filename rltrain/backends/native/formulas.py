@@ -100,6 +100,9 @@ def literal(number: float, dtype: torch.dtype) -> str:
 
 
 def converted(expression: str, source: torch.dtype, dtype: torch.dtype) -> str:
+    if source is torch.bool and dtype.is_floating_point:
+        # GCC does not always vectorise the cast.
+        return f"pick({expression}, {literal(1, dtype)}, {literal(0, dtype)})"
     if not source.is_floating_point or dtype.is_floating_point or dtype is torch.bool:
         return cast(expression, dtype)
     # C++ leaves NaN and numbers out of range undefined. torch's results depend on the processor, so ask it.

@@ -61,8 +61,9 @@ def runtime_source() -> str:
 
 
 def load_libraries(name: str, sources: Sequence[str]) -> list[ctypes.CDLL]:
-    """One for each source, which may use `elements.h`. `name` says what they are for."""
-    folder, sources = _writable_folder(cache_folder()), [own_source("elements.h") + source for source in sources]
+    """One for each source, which may use the two headers. `name` says what they are for."""
+    headers = own_source("elements.h") + own_source("vectors.h")
+    folder, sources = _writable_folder(cache_folder()), [headers + source for source in sources]
     found = {source: _cached(folder, cache_key(source)) for source in sources}
     if missing := [source for source, file in found.items() if file is None]:
         if folder == cache_folder().absolute():

@@ -79,12 +79,14 @@ class Statement:
 
 @dataclass(frozen=True, eq=False)
 class Routine:
-    """A function of `products.cpp`, which takes the addresses of the `target` and the `reads`, and then the `numbers`."""
+    """A function in C++, which takes the addresses of the `target` and the `reads`, and then the `numbers`."""
 
-    name: Literal["product", "transposition"]
+    name: Literal["product", "transposition", "planes"]
     target: Access
     reads: Sequence[Access]
-    numbers: tuple[int, ...]
+    numbers: tuple[int, ...] = ()
+    kernel: str = ""
+    """Its source, which exports `kernel_@`, unless the runtime has it."""
 
     @property
     def writes(self) -> Sequence[Access]:

@@ -1,36 +1,27 @@
-// The matrix product and the transposition. It follows elements.h.
+// The matrix product and the transposition. It follows vectors.h.
 //
 // An element of a product is always rounded in the same way: its terms are added in order, DEPTH at a time, and then
 // those sums are. So neither the size of a tile, nor skipping zeros, nor the number of threads changes a result.
 
-// A tile is up to WIDEST vectors wide, and a panel is SPAN vectors wide.
+// A tile has up to TALLEST rows of WIDEST vectors, which fit in the registers, and a panel is SPAN vectors wide.
 // A term costs about SKIPPING_COST times as much in `skipping` as in a tile, since it needs more loads.
 #if defined(__AVX512F__)
-constexpr int WIDEST = 4, SPAN = 4;
+constexpr int TALLEST = 6, WIDEST = 4, SPAN = 4;
 constexpr float SKIPPING_COST = 1.8f;
 #elif defined(__AVX__)
-constexpr int WIDEST = 2, SPAN = 8;
-constexpr float SKIPPING_COST = 1.25f;
+constexpr int TALLEST = 6, WIDEST = 2, SPAN = 8;
+constexpr float SKIPPING_COST = 1.15f;
 #elif defined(__aarch64__)
-constexpr int WIDEST = 4, SPAN = 16;
+constexpr int TALLEST = 4, WIDEST = 4, SPAN = 16;
 constexpr float SKIPPING_COST = 1.6f;
 #else
-constexpr int WIDEST = 2, SPAN = 8;
-constexpr float SKIPPING_COST = 1.25f;
+constexpr int TALLEST = 6, WIDEST = 2, SPAN = 8;
+constexpr float SKIPPING_COST = 1.15f;
 #endif
 // A panel is a copy of DEPTH rows and COLUMNS columns of the right matrix, which stays in the first-level cache.
-constexpr int DEPTH = 64, COLUMNS = SPAN * LANES;
+constexpr int DEPTH = MASK_BITS, COLUMNS = SPAN * LANES;
 // A panel serves a block of the left matrix's rows, a group at a time.
 constexpr int GROUP = 48, BLOCK = 6 * GROUP;
-
-typedef long long Int;
-typedef unsigned long long Mask;
-typedef float Vector __attribute__((vector_size(4 * LANES)));
-typedef Run<LANES>::Type Unaligned;
-typedef int Integers __attribute__((vector_size(4 * LANES)));
-#define APART static __attribute__((noinline))
-#define UNROLLED _Pragma("GCC unroll 16")
-#define ROLLED _Pragma("GCC unroll 1")
 
 struct Matrix {
     float* data;
@@ -156,7 +147,7 @@ template <int WIDTH = WIDEST> INLINE void dense(const Work& work, Int rows, Int 
     if (const Int end = first + (vectors - first) / WIDTH * WIDTH; end > first) {
         Int i = 0;
         // Two tiles of 4 rows are quicker than one of 6 and one of 2.
-        for (; i + 6 <= rows && i + 8 != rows; i += 6) tiles<6, WIDTH>(work, i, first, end);
+        for (; i + TALLEST <= rows && i + 8 != rows; i += TALLEST) tiles<TALLEST, WIDTH>(work, i, first, end);
         for (; i + 4 <= rows; i += 4) tiles<4, WIDTH>(work, i, first, end);
         for (; i + 2 <= rows; i += 2) tiles<2, WIDTH>(work, i, first, end);
         if (i < rows) tiles<1, WIDTH>(work, i, first, end);
@@ -180,34 +171,6 @@ APART void skipping(const Work& given, Int rows, const Mask* masks) {
     }
 }
 
-// A bit for each of DEPTH numbers that is not 0.
-INLINE Mask mask_of(const float* numbers) {
-    Mask mask = 0;
-#ifdef __AVX__
-    typedef Run<8>::Type Eight;
-    UNROLLED for (int j = 0; j < DEPTH / 8; j++)
-        mask |= (Mask)(unsigned)__builtin_ia32_movmskps256((Eight)(((const Eight*)numbers)[j] != 0)) << 8 * j;
-#else
-    UNROLLED for (int start = 0; start < DEPTH; start += 16) {
-        Integers bits = {};
-        UNROLLED for (int j = 0; j < 16; j += LANES) bits |= (*(const Unaligned*)(numbers + start + j) != 0) & (Integers{1, 2, 4, 8} << j);
-        mask |= (Mask)(bits[0] | bits[1] | bits[2] | bits[3]) << start;
-    }
-#endif
-    return mask;
-}
-
-// 0 times infinity or NaN is NaN, so no term of such a panel may be left out.
-INLINE bool is_finite(const Vector* panel, Int depth) {
-    Vector zeros[SPAN] = {};
-    ROLLED for (Int k = 0; k < depth; k++)
-        UNROLLED for (int j = 0; j < SPAN; j++) zeros[j] += 0 * panel[k * SPAN + j];
-    UNROLLED for (int j = 1; j < SPAN; j++) zeros[0] += zeros[j];
-    float total = 0;
-    for (int n = 0; n < LANES; n++) total += zeros[0][n];
-    return total == 0;
-}
-
 // For up to BLOCK rows and DEPTH terms.
 static void multiply(Matrix out, Matrix left, Matrix right, Int rows, Int depth, Int columns, bool adds, bool may_skip) {
     Vector panel[DEPTH * SPAN], results[GROUP * SPAN], lefts[BLOCK * DEPTH / LANES];
@@ -220,7 +183,7 @@ static void multiply(Matrix out, Matrix left, Matrix right, Int rows, Int depth,
     for (Int j = 0; j < columns; j += COLUMNS) {
         const Int width = smaller<Int>(columns - j, COLUMNS), vectors = count_of(width, LANES);
         pack<COLUMNS>(panel, right.from(0, j), depth, width, may_skip ? COLUMNS : width);
-        const bool skips = may_skip && is_finite(panel, depth);
+        const bool skips = may_skip && is_finite((float*)panel, depth * COLUMNS);
         const bool is_direct = out.column_stride == 1 && width == (skips ? SPAN : vectors) * LANES;
         for (Int i = 0; i < rows; i += GROUP) {
             const Int height = smaller<Int>(rows - i, GROUP);
@@ -263,9 +226,8 @@ static Plan plan(Matrix out, Matrix left, Matrix right, Int rows, Int terms, Int
 
 // The result's rows are contiguous.
 struct ProductArguments {
-    Int part, parts;
     float *out, *left, *right;
-    Int rows, terms, columns, strides[3][2];
+    Int rows, terms, columns, strides[3][2], part, parts;
 };
 
 EXPORT bool product(const ProductArguments* p) {
@@ -286,13 +248,12 @@ EXPORT bool product(const ProductArguments* p) {
 
 // Copies `count` matrices into contiguous ones.
 struct TranspositionArguments {
-    Int part, parts;
     float *out, *source;
     Int count, stride, rows, row_stride, columns, column_stride;
 };
 
 EXPORT bool transposition(const TranspositionArguments* p) {
-    for (Int n = p->count * p->part / p->parts; n < p->count * (p->part + 1) / p->parts; n++) {
+    for (Int n = 0; n < p->count; n++) {
         const Matrix source = {p->source + n * p->stride, p->row_stride, p->column_stride};
         move<false>(p->out + n * p->rows * p->columns, p->columns, source, p->rows, p->columns);
     }

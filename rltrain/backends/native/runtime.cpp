@@ -1,6 +1,4 @@
-// The loop that makes a program's calls, and the helpers that take a share of them. It follows elements.h.
-
-typedef long long Int;
+// The loop that makes a program's calls, and the helpers that take a share of them. It follows vectors.h.
 
 struct Call {
     bool (*function)(const void*);

@@ -8,13 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from rltrain.backends.native.arena import Arena
-from rltrain.backends.native.convolutions import CONVOLUTIONS
+from rltrain.backends.native.convolutions import ConvolvingLowering
 from rltrain.backends.native.copies import Merging, flattened, with_transpositions
-from rltrain.backends.native.decompositions import DECOMPOSITIONS
 from rltrain.backends.native.emission import Emission
 from rltrain.backends.native.fusion import Nest, Stage, fuse
 from rltrain.backends.native.libraries import load_libraries, runtime_source
-from rltrain.backends.native.lowering import Lowering
 from rltrain.backends.native.operations import Access, Call, Routine, storage_of
 from rltrain.backends.tracing import Trace
 
@@ -33,7 +31,7 @@ class Stages:
 
     def __init__(self, name: str, trace: Trace, addresses: dict[str, int], threads: int) -> None:
         """`addresses` holds the kernels that the run has built, since its programs share many. It gains the new ones."""
-        lowered = Lowering(trace, DECOMPOSITIONS | CONVOLUTIONS)
+        lowered = ConvolvingLowering(trace)
         probed = {tensor: Access.of(tensor) for tensor in trace.probed if tensor.numel()}
         sizes = lowered.temporaries | {storage_of(tensor): tensor.untyped_storage().nbytes() for tensor in probed}
         merged = Merging(list(with_transpositions(lowered.operations, sizes)), sizes)
@@ -45,9 +43,10 @@ class Stages:
         discarded = sizes.keys() - kept - {access.storage for stage in stages for access in stage.reads}
         # A nest is split even when no helper comes, since a loop's last few elements may round in their own way.
         self._emissions = {s: Emission(s, discarded, self._parts_of(s)) for s in stages if isinstance(s, Nest)}
-        kernels = {nest: emission.kernel() for nest, emission in self._emissions.items()}
+        kernels: dict[Stage, str] = {nest: emission.kernel() for nest, emission in self._emissions.items()}
+        kernels |= {stage: stage.kernel for stage in stages if isinstance(stage, Routine) and stage.kernel}
         self.runtime = _load(name, list(kernels.values()), addresses)
-        self._functions = {nest: addresses[kernel] for nest, kernel in kernels.items()}
+        self._functions = {stage: addresses[kernel] for stage, kernel in kernels.items()}
         used = [self._emissions[s].pointers if isinstance(s, Nest) else [*s.reads, *s.writes] for s in stages]
         self.arena = Arena(sizes, [*([access.storage for access in accesses] for accesses in used), kept])
         self.fixed: list[Tensor] = lowered.fixed
@@ -61,7 +60,8 @@ class Stages:
         if isinstance(stage, Routine):
             parts = self._parts if has_helpers and _multiplications(stage) >= _LARGE_PRODUCT else 1
             words = [*map(self._address, (stage.target, *stage.reads)), *stage.numbers]
-            return [(address_of(self.runtime[stage.name]), [part, parts, *words]) for part in range(parts)]
+            function = self._functions.get(stage) or address_of(self.runtime[stage.name])
+            return [(function, [*words, part, parts]) for part in range(parts)]
         emission, function = self._emissions[stage], self._functions[stage]
         starts = [(self._address(access), emission.part_bytes(access)) for access in emission.pointers]
         return [(function, [at + part * step for at, step in starts]) for part in range(self._parts_of(stage))]
