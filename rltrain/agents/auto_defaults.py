@@ -73,7 +73,10 @@ def hidden_widths(spec: EnvSpec) -> list[int]:
 
 
 def n_step(spec: EnvSpec) -> int:
-    """Exploratory actions bias an n-step return. Only with a single discrete dimension are most steps greedy."""
+    """Exploratory actions bias an n-step return. Only with a single discrete dimension are most steps greedy.
+
+    A run may lengthen these returns for a slow plant, or for late pay.
+    """
     layout = spec.actions.layout
     return 1 if spec.is_game or layout.continuous_dims or len(layout.discrete_sizes) > 1 else 2
 

@@ -42,7 +42,7 @@ class InputLayers:
         """
         if not self._names:
             return weights
-        layers = self._network.unflatten(weights["params"])
+        layers = self._network.unflatten(params := weights["params"].clone())
         rate = lr * (_STRENGTH * min(1, self._observed / _MANY_INPUTS))
         for name in self._names:
             norms = layers[name].square().mean(0).sqrt() + 1e-8
@@ -50,5 +50,5 @@ class InputLayers:
             for start, size in self._groups:
                 own = norms[start : start + size]
                 pulls[start : start + size] = rate * (1 - own / (_KNEE * own.amax())).clamp(min=0)
-            layers[name] = layers[name] * (1 - pulls / norms).clamp(min=0)
-        return weights | {"params": torch.cat([layer.flatten() for layer in layers.values()])}
+            layers[name].mul_((1 - pulls / norms).clamp(min=0))
+        return weights | {"params": params}

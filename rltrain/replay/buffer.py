@@ -11,6 +11,7 @@ from rltrain.inspection.digests import state_digests
 from rltrain.replay.columns import as_column, as_flat, checked_envs
 from rltrain.replay.compiling import Run
 from rltrain.replay.hindsight import GoalRule, Hindsight
+from rltrain.replay.kernels import TERMINATED
 from rltrain.replay.per import Lap, PerConfig, PriorityRule, priorities_by, takes_ages
 from rltrain.replay.ring import NO_FLAGS, Ring, check_fits
 from rltrain.replay.sampler import PrioritySampler
@@ -253,9 +254,12 @@ class ReplayBuffer:
             epsilon, floor = rule.epsilon, max(rule.floor, sampler.epsilon)
         sampler.update(self.ring.steps, indices, sampler.sizes(td_errors, rule is None, run), epsilon, floor, run)
 
-    def use_finite_horizon(self, ends: Array, n_step: int) -> None:
-        self.n_step = max(self.n_step, min(n_step, self.capacity // self.num_envs))
-        self.ring.use_finite_horizon(ends, self.n_step)
+    def make_terminal(self, slots: Array) -> None:
+        self.ring.steps["flags"][slots] |= TERMINATED
+
+    def set_n_step(self, n_step: int) -> None:
+        self.n_step = n_step
+        self.ring.set_n_step(n_step)
 
     def statistics(self, batch: TransitionBatch | None = None) -> dict[str, float]:
         """The buffer's state, and the spread of a batch that was drawn from it."""

@@ -90,9 +90,15 @@ class DeviceReplay:
         ReplayBuffer.load_state_dict(self._host, state)
         self._copy_everything()
 
-    def use_finite_horizon(self, ends: Array, n_step: int) -> None:
+    def make_terminal(self, slots: Array) -> None:
+        self._change_host(self._host.make_terminal, slots)
+
+    def set_n_step(self, n_step: int) -> None:
+        self._change_host(self._host.set_n_step, n_step)
+
+    def _change_host(self, change: Callable[[Any], None], argument: Any) -> None:
         self.fetch_priorities()
-        self._host.use_finite_horizon(ends, n_step)
+        change(argument)
         self._copy_everything()
 
     def _copy_everything(self) -> None:

@@ -126,17 +126,22 @@ class Ring:
         """Ends these envs' n-step returns where they stand."""
         self._append(envs, _NO_OUTCOME)
 
-    def use_finite_horizon(self, ends: Array, n_step: int) -> None:
-        """Makes the steps in the slots `ends` terminal, and lengthens returns to `n_step`."""
+    def set_n_step(self, n_step: int) -> None:
+        """Changes the length of every return, including those of the steps that are stored already."""
         steps, flags = self.steps[: self.filled], self.steps["flags"][: self.filled]
-        flags[ends] |= kernels.TERMINATED
         if n_step > self.n_step:
             # Steps that can be drawn already must not read past the newest step, or across a cut that set no flag.
             self.cut(self.all_envs)
             following = (steps["index"] + self.num_envs) % self.size
             is_last = (steps["next_frame"] != following) | np.isin(following, self.heads % self.size)
             flags[is_last] |= kernels.EPISODE_END
-            self.n_step = n_step
+        elif n_step < self.n_step:
+            for env, (head, waiting) in enumerate(zip(self.heads, self._waiting, strict=True)):
+                complete = (head - self.num_envs * np.arange(n_step, waiting + 1)) % self.size
+                self._sampler.leaves[complete] = self._sampler.largest
+                self._sampler.repair(complete)
+                self._waiting[env] -= len(complete)
+        self.n_step, self.has_changed = n_step, True
 
     def state_dict(self) -> dict[str, Any]:
         filled = self.filled

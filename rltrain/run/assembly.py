@@ -47,14 +47,13 @@ from rltrain.training.diagnosis import Diagnosis
 from rltrain.training.evaluation import BorrowedEnvs, Evaluator, FreshEnvs, ModelPlayer, own_randomness
 from rltrain.training.held_out import HeldOut, HeldOutScorer
 from rltrain.training.hidden_state import Finding
-from rltrain.training.late_pay import LatePay
+from rltrain.training.horizon import Horizon
 from rltrain.training.learner import Learner
 from rltrain.training.limit_evaluation import LimitEvaluator
 from rltrain.training.loop import Trainer
 from rltrain.training.rounds import Rounds
 from rltrain.training.schedule import Schedule
 from rltrain.training.scores import Record, Scorer
-from rltrain.training.time_limit import TimeLimitDiscount
 from rltrain.training.video import draw
 from rltrain.utils.budget import position_of
 from rltrain.utils.errors import CheckpointError, EnvError, SettingError
@@ -136,16 +135,13 @@ def build_trainer(
     source = build_source(config, run.sampler, model, run.description, executor, generators["acting"], cleanup)
     model.agent.chooses_horizon = "agent.gamma" in config.derived
     learner = Learner(run.buffer, model, executor, generators["learning"], settings)
-    adapts_gamma = model.agent.chooses_horizon and hasattr(run.buffer, "gamma")
-    discount = TimeLimitDiscount(model.agent.gamma, learner.set_gamma) if adapts_gamma else None
-    late_pay = None
-    # Logged and relabelled steps keep the discount that they began with, and a game has no calendar.
-    if discount and hasattr(run.buffer, "use_finite_horizon") and not (run.data or run.goal_rule or model.spec.is_game):
-        late_pay = LatePay(learner, sets_n_step="buffer.n_step" in config.derived and not model.memory)
+    # Logged and relabelled steps keep the returns that they began with, and a game has no calendar.
+    has_plain_replay = hasattr(run.buffer, "set_n_step") and not (run.data or run.goal_rule or model.spec.is_game)
+    horizon = Horizon(learner, model.agent, "buffer.n_step" in config.derived and not model.memory, has_plain_replay)
     score = run.core.score if run.core else "inner"
     schedule = Schedule.of(config, source, learner, model.agent.progress_when_extended)
     diagnosis = Diagnosis(model, has_initial_weights=bool(settings.init_from))
-    rounds = Rounds(schedule, source, learner, model, diagnosis, generators, score, discount, late_pay)
+    rounds = Rounds(schedule, source, learner, model, diagnosis, generators, score, horizon)
     scorer: Scorer | None = HeldOutScorer(run.held_out, model, executor) if holds_out(config) else None
     if envs := run.evaluation_envs:
         player = ModelPlayer(model, envs.num_envs, executor, config.seed, settings.eval_stochastic)

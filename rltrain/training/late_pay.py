@@ -30,16 +30,12 @@ class LatePay:
         self.length: int | None = None
         """That of an episode, if its pay comes late."""
 
-    def before_storing(self, block: TrajectoryBlock) -> None:
-        if self.length:
-            # No later step would pay for what is left, so a value must not bootstrap through the end.
-            block.terminated = block.terminated | block.truncated
-
-    def after_storing(self, block: TrajectoryBlock, gamma: float) -> None:
+    def observe(self, block: TrajectoryBlock) -> None:
+        """Call with each round's steps once they are stored."""
         if self._episodes >= _EPISODES_NEEDED:
             return
         self._episodes += int(np.count_nonzero((block.terminated | block.truncated)[: block.length]))
-        ring, horizon = self._learner.buffer.ring, 1 / (1 - gamma)
+        ring, horizon = self._learner.buffer.ring, 1 / (1 - self._learner.buffer.gamma)
         if self._episodes < _EPISODES_NEEDED or len(slots := _longest_episodes(ring)) < 2 or slots.shape[1] <= horizon:
             return
         ends, slots = slots[:, -1], slots[:_MOST_EPISODES]
@@ -65,8 +61,10 @@ class LatePay:
 
     def _use(self, length: int, ends: Array) -> None:
         self.length = length
-        n_step = min(math.ceil(length / _BACKUPS), _LONGEST_RETURN) if self._sets_n_step else 1
-        self._learner.buffer.use_finite_horizon(ends, n_step)
+        self._learner.buffer.make_terminal(ends)
+        if self._sets_n_step:
+            n_step = min(math.ceil(length / _BACKUPS), _LONGEST_RETURN)
+            self._learner.set_n_step(max(n_step, self._learner.buffer.ring.n_step))
         self._learner.set_gamma(1 - _DISCOUNT_OVER_EPISODE / length)
 
 

@@ -151,6 +151,13 @@ class Learner:
             # Gamma is a constant of the traced draw.
             self._bind()
 
+    def set_n_step(self, n_step: int) -> None:
+        ring = self.buffer.ring
+        if (n_step := min(n_step, ring.capacity // ring.num_envs)) != ring.n_step:
+            self.buffer.set_n_step(n_step)
+            if isinstance(self.buffer, DeviceReplay):
+                self._bind()
+
     def is_finite(self) -> bool:
         return self._model.is_finite() and not getattr(self.buffer, "has_diverged", False)
 

@@ -13,13 +13,12 @@ from rltrain.learning.model import Model
 from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.training.diagnosis import Diagnosis
 from rltrain.training.hidden_state import Finding, find_hidden_state
-from rltrain.training.late_pay import LatePay
+from rltrain.training.horizon import Horizon
 from rltrain.training.learner import Learner
 from rltrain.training.plateau import Plateau
 from rltrain.training.played import episode_means
 from rltrain.training.schedule import Schedule
 from rltrain.training.sources import ExperienceSource
-from rltrain.training.time_limit import TimeLimitDiscount
 from rltrain.utils.errors import DivergedError, EnvError
 from rltrain.utils.seeding import globals_state, restore_globals
 
@@ -41,13 +40,12 @@ class Rounds:
         diagnosis: Diagnosis,
         generators: dict[str, np.random.Generator],
         score: str,
-        discount: TimeLimitDiscount | None,
-        late_pay: LatePay | None,
+        horizon: Horizon,
     ) -> None:
         """`generators` are those that the source and the learner were given. `score` is `env.score`."""
         self.schedule, self.source, self.learner, self.model = schedule, source, learner, model
-        self.diagnosis, self._generators, self._score, self._discount = diagnosis, generators, score, discount
-        self._late_pay, self._plan = late_pay, schedule.plan
+        self.diagnosis, self._generators, self._score = diagnosis, generators, score
+        self._horizon, self._plan = horizon, schedule.plan
         self.plateau = (
             Plateau(self._plan, diagnosis, model.spec.is_game, bool(model.agent.limits))
             if self._plan.budget.rule == "plateau"
@@ -120,7 +118,7 @@ class Rounds:
         batch, learned = self.learner.drain()
         if "agent/td_error" in learned:
             learned["agent/lr"] = self.model.agent.hyperparameters(progress, self.updates).get("lr", math.nan)
-            learned |= {"agent/gamma": self.model.agent.gamma} if self._discount else {}
+            learned |= {"agent/gamma": self.model.agent.gamma} if self._horizon.adapts_gamma else {}
         if self.learner.novelty.is_on and "agent/epsilon" in learned:
             learned["agent/epsilon"] = max(learned["agent/epsilon"], self.learner.novelty.least_epsilon(progress))
         self.diagnosis.check_learning(self.learner.buffer, batch, learned)
@@ -138,8 +136,7 @@ class Rounds:
             "plan": self._plan.state_dict(),
             "plateau": self.plateau and self.plateau.state_dict(),
             "diagnosis": self.diagnosis.state_dict(),
-            "time_limit": self._discount and self._discount.state_dict(),
-            "late_pay": self._late_pay and self._late_pay.state_dict(),
+            **self._horizon.state_dict(),
             "sampler": self.source.state_dict(),
             "random": {name: random.bit_generator.state for name, random in self._generators.items()},
             "global_random": globals_state() | {"torch": torch.get_rng_state().numpy()},
@@ -152,11 +149,7 @@ class Rounds:
         if self.plateau:
             self.plateau.load_state_dict(state.get("plateau"))
         self.diagnosis.load_state_dict(state["diagnosis"])
-        if self._discount:
-            self._discount.load_state_dict(state.get("time_limit"))
-        if self._late_pay:
-            # Before the replay is loaded, since this may lengthen its returns.
-            self._late_pay.load_state_dict(state.get("late_pay"))
+        self._horizon.load_state_dict(state)
         reasons = self.learner.load_state_dict(state) + self.source.load_state_dict(state["sampler"])
         for name, random in self._generators.items():
             random.bit_generator.state = state["random"][name]
@@ -196,19 +189,14 @@ class Rounds:
         return is_complete
 
     def _store(self, block: TrajectoryBlock) -> None:
-        discount, late_pay = self._discount, self._late_pay
-        if discount and not (discount.is_settled or (late_pay and late_pay.length)):
-            discount.observe(block)
-        if late_pay:
-            late_pay.before_storing(block)
+        self._horizon.before_storing(block)
         if multipliers := self.learner.multipliers:
             multipliers.observe(block, self.schedule.progress(), is_learning=self.updates > 0)
             if multipliers.statistics.is_overdue(is_last_step=self.source.env_steps >= self.last_step):
                 multipliers.statistics.note_keys(self.source.drain().info)
                 raise multipliers.statistics.refusal()
         self.learner.store(block)
-        if late_pay:
-            late_pay.after_storing(block, self.model.agent.gamma)
+        self._horizon.after_storing(block, self.source.env_steps < self._plan.learning_starts, self.schedule.progress())
 
     def _publish(self) -> None:
         """Gives the next round all that it acts with, so that it depends on none of this round's updates."""

@@ -62,7 +62,8 @@ def test_stored_steps_get_a_terminal_end_and_longer_returns_that_stop_at_the_new
             buffer.add(np.float32([[step]]), [0], [10**step], np.float32([[step + 1]]), [False], [step == 1])
 
     add(range(4))
-    buffer.use_finite_horizon(np.array([1]), n_step=3)
+    buffer.make_terminal(np.array([1]))
+    buffer.set_n_step(3)
     add(range(4, 7))
     batch = buffer.sample(200)
     found = set(zip(batch.rewards[:, 0].tolist(), batch.discounts[:, 0].tolist(), strict=True))
