@@ -69,7 +69,7 @@ BREAKS = [
     ("late pay: progress is a stock", "training/late_pay.py", "_STEADY = 0.5, 0.2", "_STEADY = 0.5, 2", LATE_PAY),
     ("late pay: a leak is a stock", "training/late_pay.py", "(is_paid_for & is_lasting)", "is_paid_for", LATE_PAY),
     ("late pay: returns pass the newest step", "replay/ring.py", "flags[is_last] |= kernels.EPISODE_END", "pass", LATE_PAY),
-    ("late pay: bootstraps through the end", "training/late_pay.py", "= block.terminated | block.truncated", "= block.terminated", LATE_RUN),
+    ("late pay: bootstraps through the end", "training/horizon.py", "|= block.truncated", "|= False", LATE_RUN),
     ("SAC takes the higher critic", "agents/sac.py", ".amin(", ".amax(", BY_HAND),
     ("TD3 takes the higher critic", "agents/td3.py", ".amin(", ".amax(", BY_HAND),
     ("CrossQ takes the higher critic", "agents/crossq.py", ".amin(", ".amax(", BY_HAND),

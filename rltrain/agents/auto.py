@@ -175,7 +175,7 @@ class Auto(Agent):
         action_range = ActionRange(**state["action_range"])
         delayed_slopes: list[Tensor] = []
 
-        def value_of(continuous: Tensor) -> Tensor:
+        def loss_of(continuous: Tensor, entropy_costs: Tensor) -> Tensor:
             q = self.critics(state["critics"], *self._for_critics(state, inputs, continuous))
             outputs = self._greedy_outputs(q, q, batch.masks, state, hyper)
             slopes = [
@@ -190,13 +190,12 @@ class Auto(Agent):
                 delayed = (outputs[0] * slopes[0] - outputs[1] * slopes[1]) / slope
                 delayed_slopes.extend(torch.autograd.grad(delayed.sum(), continuous, retain_graph=True))
             # Values would weigh the worst states alone, and outputs would neglect transients. This is halfway between.
-            return mixed * slope.sqrt() / slope.sqrt().mean()
+            weights = slope.sqrt() / slope.sqrt().mean()
+            return entropy_costs * rules.relative_temperatures(q.log_error_scale, weights) - weights * mixed
 
         # A step for the actor, and one for its temperature.
         lr = hyper["lr"] * (action_range.spread.mean() / _NARROW_SPREAD).clamp(max=1).sqrt()
-        state, actions, entropy, logged = actor_step(
-            self.actor, state, inputs.tree, value_of, noise, hyper | {"lr": lr}
-        )
+        state, actions, entropy, logged = actor_step(self.actor, state, inputs.tree, loss_of, noise, hyper | {"lr": lr})
         state["actor"] = self._regularised("actor", state["actor"], lr, hyper)
         bounds = hyper["least_entropy"], hyper["most_entropy"]
         excess = rules.excess_temperature(state["log_temperature"], td_errors, entropy, *bounds)

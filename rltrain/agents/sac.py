@@ -37,11 +37,11 @@ class SoftActorCritic(ActorCritic):
         return soft_action(self.actor(state["actor"], observations), noise)
 
     def update_actor(self, state: State, batch: TransitionBatch, noise: Noise, hyper: Hyper) -> tuple[State, Metrics]:
-        def value_of(actions: Tensor) -> Tensor:
-            return torch.minimum(*self.critics(state["critics"], batch.states, actions).chunk(2, dim=1))
+        def loss_of(actions: Tensor, entropy_costs: Tensor) -> Tensor:
+            return entropy_costs - torch.minimum(*self.critics(state["critics"], batch.states, actions).chunk(2, dim=1))
 
         state, _, entropy, metrics = actor_step(
-            self.actor, state, batch.states, value_of, noise, hyper, self.adam_beta_1
+            self.actor, state, batch.states, loss_of, noise, hyper, self.adam_beta_1
         )
         return temperature_step(state, entropy - hyper["target_entropy"], hyper["lr"]), metrics
 
@@ -87,17 +87,20 @@ def actor_step(
     network: Network,
     state: State,
     observations: Tree,
-    value_of: Callable[[Tensor], Tensor],
+    loss_of: Callable[[Tensor, Tensor], Tensor],
     noise: Noise,
     hyper: Hyper,
     beta_1: float = 0.9,
 ) -> tuple[State, Tensor, Tensor, Metrics]:
-    """One step towards actions of a higher value. Also returns the actions that it drew, and their mean entropy."""
+    """One step towards actions of a higher value. Also returns the actions that it drew, and their mean entropy.
+
+    `loss_of` takes those actions, and their log densities times the temperature.
+    """
     actor = network.trainable(state["actor"])
     output = actor(observations)
     actions, log_density = _sample(output, noise)
-    temperature, values = state["log_temperature"].exp(), value_of(actions)
-    loss = (temperature * log_density - values).mean()
+    temperature = state["log_temperature"].exp()
+    loss = loss_of(actions, temperature * log_density).mean()
     state, _ = optimize("actor", loss, actor, state, hyper, beta_1=beta_1)
     entropy = -log_density.detach().mean()
     metrics = {"loss/actor": loss, "agent/entropy": entropy, "agent/temperature": temperature}

@@ -20,6 +20,7 @@ _ERROR_SCALE_LOSS_WEIGHT = 0.03
 _TEMPERATURE_PER_ERROR = 0.1
 # Noise that costs less than this is kept, even by a critic that has fitted a poor policy exactly.
 _LEAST_TEMPERATURE = 1e-3
+_LOG_RELATIVE_TEMPERATURES = (-2.0, 2.5)
 
 
 def factored_q(layout: ActionLayout, q: FactoredQ, discrete: Tensor, masks: Tensor | None = None) -> Tensor:
@@ -114,6 +115,17 @@ def excess_temperature(
     """
     above_errors = log_temperature - (_TEMPERATURE_PER_ERROR * td_errors + _LEAST_TEMPERATURE).log().mean()
     return torch.minimum(torch.maximum(above_errors, entropy - most_entropy), entropy - least_entropy)
+
+
+def relative_temperatures(log_error_scale: Tensor, weights: Tensor) -> Tensor:
+    """Each state's temperature, relative to the typical one, follows the error that the critics predict there.
+
+    An actor that is sure of itself where they are not exploits their errors, and then gathers no data to correct them.
+    `weights` are those of the states' values in the actor's loss.
+    """
+    errors = log_error_scale.detach().mean(1, keepdim=True).clamp(-20, 20).exp() + _LEAST_ERROR_SCALE
+    logs = (weights * errors).log()
+    return (logs - logs.mean()).clamp(*_LOG_RELATIVE_TEMPERATURES).exp()
 
 
 def imitation_loss(action_gaps: Tensor, weights: Tensor, td_errors: Tensor, strength: Tensor) -> Tensor:

@@ -139,7 +139,7 @@ class Ring:
             for env, (head, waiting) in enumerate(zip(self.heads, self._waiting, strict=True)):
                 complete = (head - self.num_envs * np.arange(n_step, waiting + 1)) % self.size
                 self._sampler.leaves[complete] = self._sampler.largest
-                self._sampler.repair(complete)
+                self._sampler.repair(np.append(complete, len(complete)))
                 self._waiting[env] -= len(complete)
         self.n_step, self.has_changed = n_step, True
 

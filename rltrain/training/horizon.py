@@ -34,7 +34,7 @@ class Horizon:
     def before_storing(self, block: TrajectoryBlock) -> None:
         if self._late_pay and self._late_pay.length:
             # No later step would pay for what is left, so a value must not bootstrap through the end.
-            block.terminated = block.terminated | block.truncated
+            block.terminated |= block.truncated
         elif self._time_limit and not self._time_limit.is_settled:
             self._time_limit.observe(block)
 
