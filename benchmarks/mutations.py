@@ -96,7 +96,7 @@ BREAKS = [
 
     ("sampler: truncations are not recorded", "specs/trajectory.py", "= out.truncated", "= False", SAMPLER),
     ("sampler: drops outlive their round", "specs/trajectory.py", "            self.dropped[:] = self.cut_before[:]", "            self.cut_before[:]", SAMPLER),
-    ("sampler: no reset at a time limit", "sampler/core.py", " == out.truncated.tobytes()", "", SAMPLER),
+    ("sampler: no reset at a time limit", "sampler/core.py", "terminated == truncated:", "terminated:", SAMPLER),
     ("sampler: a failed step cuts nothing", "sampler/core.py", "self.block.cut(status != 0)", "pass", SAMPLER),
     ("sampler: every episode has one seed", "sampler/episodes.py", "row, self.numbers[row], self", "row, 0, self", SAMPLER),
     ("sampler: scores carry over", "sampler/episodes.py", "self.scores[row] = 0.0", "pass", SAMPLER),

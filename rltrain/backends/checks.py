@@ -36,30 +36,29 @@ class Check:
         self._data, self._first_checks = data, first_checks
         self.progress = Progress(seen=[self._checksum()])
         self.has_failed = False
+        self.last_free_call = 0
+        """No check is due up to this one."""
         self.has_unchecked_inputs = False
         """Whether its inputs are now those of a call that was not checked."""
 
     def is_due(self) -> bool:
         """Counts a call."""
         progress = self.progress
+        progress.calls, self.has_unchecked_inputs = progress.calls + 1, True
         if len(progress.seen) <= self._first_checks and (checksum := self._checksum()) not in progress.seen:
             progress.seen.append(checksum)
-        elif self._skips_by_count():
-            return False
-        progress.calls += 1
-        return True
+            return True
+        due = min(_GROWTH * progress.checked_call, progress.checked_call + _LONGEST_GAP)
+        if progress.calls < due and len(progress.seen) > self._first_checks:
+            self.last_free_call = due - 1
+        return progress.calls >= due
 
     def skips(self) -> bool:
-        """Counts the next call only if it is not due, whatever its data will be."""
-        return len(self.progress.seen) > self._first_checks and self._skips_by_count()
-
-    def _skips_by_count(self) -> bool:
-        progress = self.progress
-        last, number = progress.checked_call, progress.calls + 1
-        if number >= _GROWTH * last or number >= last + _LONGEST_GAP:
-            return False
-        progress.calls, self.has_unchecked_inputs = number, True
-        return True
+        """Counts the next call only if it is known not to be due, whatever its data will be."""
+        if is_free := self.progress.calls < self.last_free_call:
+            self.progress.calls += 1
+            self.has_unchecked_inputs = True
+        return is_free
 
     def _checksum(self) -> int:
         return zlib.crc32(b"".join(tensor.numpy(force=True).tobytes() for tensor in leaves(self._data)))

@@ -137,7 +137,7 @@ class Executor:
         if is_exact:
             for key, check in self._checks.items():
                 if state["traces"].get(key) == check.comparison.fingerprint:
-                    check.progress = Progress(**state["progress"][key])
+                    check.progress, check.last_free_call = Progress(**state["progress"][key]), 0
             if state["eager_reason"]:
                 self._has_mismatch = state["has_mismatch"]
                 self.run_eagerly(state["eager_reason"])
@@ -167,20 +167,20 @@ class Executor:
         )
         has_guards = self._guards.has_users_code
 
-        def is_trusted() -> bool:
-            return not (self._has_mismatch or check.has_failed or (has_guards and not self._is_pure()))
-
         def program() -> None:
-            if not is_trusted():
+            if self._has_mismatch or check.has_failed or (has_guards and not self._is_pure()):
                 eager()
-            elif not check.is_due():
+            elif check.skips() or not check.is_due():
                 fast()
             elif not self._passes(check, role, is_call=True):
                 eager()
 
         if role != "scoring":
             self._checks[f"{role} {number}"] = check
-            self._shortcuts[f"{role} {number}"] = fast, lambda: is_trusted() and check.skips()
+            self._shortcuts[f"{role} {number}"] = (
+                fast,
+                (lambda: self._is_pure() and check.skips()) if has_guards else check.skips,
+            )
         return program
 
     def _passes(self, check: Check, role: Role, is_call: bool) -> bool:
@@ -206,6 +206,8 @@ class Executor:
             self._notice(f"Evaluating eagerly, which is slower. {reason}")
         else:
             self._has_mismatch, self._eager_reason, self.mode = True, reason, "eager"
+            for other in self._checks.values():
+                other.last_free_call = 0
             self._notice(f"Running eagerly, which is slower. {reason}")
         return False
 

@@ -36,7 +36,13 @@ class GymEngine(LocalEngine):
     def attach(self, out: BatchOutMinimalBuffers | None = None) -> None:
         super().attach(out)
         # Setting one item of a memoryview is several times faster than setting one of an array.
-        fields = (self.out.terminated, self.out.truncated, self.out.decision_id, self.out.engine_status)
+        fields = (
+            self.out.rewards,
+            self.out.terminated,
+            self.out.truncated,
+            self.out.decision_id,
+            self.out.engine_status,
+        )
         self._views: list[Any] = [field.data for field in fields]
 
     def step(self, actions: Tree) -> Sequence[Fault]:
@@ -103,8 +109,9 @@ class GymEngine(LocalEngine):
             raise BadOutputError("step() must return (observation, reward, terminated, truncated, info).")
         (observation, reward, terminated, truncated, info), out = result, self.out
         self._observations.write(observation, out.obs, row)
+        rewards, terminations, truncations, decisions, statuses = self._views
         try:
-            out.rewards[row] = reward if isinstance(reward, float | int) else float(np.asarray(reward).item())
+            rewards[row] = reward if isinstance(reward, (float, int)) else float(np.asarray(reward).item())
         except (TypeError, ValueError):
             raise BadOutputError(f"its reward must be one number, not {reward!r}.") from None
         if self._masks.source:
@@ -112,7 +119,6 @@ class GymEngine(LocalEngine):
         if info:
             self._masks.refuse_late_mask(info)
             self._take_info(row, info, terminated or truncated)
-        terminations, truncations, decisions, statuses = self._views
         terminations[row], truncations[row], statuses[row] = terminated, truncated, 0
         decisions[row] += 1
 

@@ -32,7 +32,7 @@ class ObservationWriter:
             # NumPy would silently broadcast a scalar over the whole row, and truncate 0.7 to 0.
             if value.shape != shape:
                 raise BadOutputError(f"{leaf_name(path)} has shape {value.shape}, but its space has {shape}.")
-            if value.dtype != dtype and dtype.kind != "f" and (problem := cast_problem(value, dtype)):
+            if dtype.kind != "f" and value.dtype != dtype and (problem := cast_problem(value, dtype)):
                 raise BadOutputError(f"{leaf_name(path)} {problem}")
             if bounds and not ((bounds[0] <= value) & (value < bounds[1])).all():
                 raise BadOutputError(f"{leaf_name(path)} is {value}, which is outside its space.")

@@ -89,7 +89,7 @@ class ReplayBuffer:
 
     @property
     def can_sample(self) -> bool:
-        return bool(self.sampler.sums.item(0))
+        return self.sampler.total[0] > 0
 
     @property
     def beta(self) -> float:
@@ -197,7 +197,7 @@ class ReplayBuffer:
 
     def sample(self, n: int, out: TransitionBatch | None = None) -> TransitionBatch:
         """Draws `n` transitions with replacement, into `out` if it is given."""
-        if not self.sampler.sums.item(0):
+        if not self.sampler.total[0]:
             raise ValueError("There is nothing to sample yet: no transition has a complete n-step return.")
         if out is None:
             self.view.extend(self, out := self._layout.allocate(n, self.ring.frames.mask_size))

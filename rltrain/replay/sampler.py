@@ -37,6 +37,7 @@ class PrioritySampler:
         # Aligned, so that a node's 16 children fill exactly two cache lines.
         padded = np.zeros(self._levels[-1] + 8)
         self.sums = padded[-padded.ctypes.data % 64 // 8 :]
+        self.total = self.sums[:1].data
         self._minima = np.zeros(self._levels[-2])
         self.leaves = self.sums[self._levels[-2] : self._levels[-2] + size]
 

@@ -8,10 +8,8 @@ import numpy as np
 from rltrain.backends.native.calls import NativeCall
 from rltrain.replay.compiling import Recording
 from rltrain.replay.ring import Ring
-from rltrain.specs.trajectory import TrajectoryBlock
+from rltrain.specs.trajectory import TrajectoryBlock, standard_columns
 from rltrain.utils.trees import Array, leaves
-
-_ARRAYS_OF = operator.attrgetter("states", "next_states", "actions", "rewards", "terminated", "truncated", "same_seat")
 
 
 def columns_of(block: TrajectoryBlock) -> tuple[list[Array], list[Array], list[Array]]:
@@ -30,8 +28,8 @@ class SpanWriter:
 
     def store(self, block: TrajectoryBlock) -> bool:
         """Takes a regular block of all envs. Returns false, with nothing stored, if its arrays are new or do not suit."""
-        ring, span, arrays = self._ring, self._span, _ARRAYS_OF(block)
-        if not all(map(operator.is_, arrays, self._arrays)):
+        ring, span, arrays = self._ring, self._span, standard_columns(block)
+        if any(map(operator.is_not, arrays, self._arrays)):
             # Recording would cost more than it saves for a block that comes only once, as from Ray.
             self._arrays, self._n_step = arrays if block.length else (None,), 0
             return False

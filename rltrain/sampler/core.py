@@ -20,7 +20,7 @@ from rltrain.specs.trajectory import TrajectoryBlock, TrajectoryBuffer
 from rltrain.system.resources import usable_cores
 from rltrain.utils.errors import SettingError
 from rltrain.utils.settings import MOST_WORKERS, EnvCount, check
-from rltrain.utils.trees import Array, Tree
+from rltrain.utils.trees import Array, Tree, bytes_of
 
 
 class SamplerExecutionMode(enum.StrEnum):
@@ -53,6 +53,9 @@ class DirectSamplerCore:
         self.recorded: dict[str, Array] = {}
         """Arrays with a row for each env, whose values are recorded with each step as extra columns."""
         self._all_clear = bytes(self.num_envs)
+        # In each step, memoryviews are several times as fast as arrays.
+        self._rewards = self.out.rewards.data
+        self._flags = [bytes_of(flags) for flags in (self.out.engine_status, self.out.terminated, self.out.truncated)]
         self._cut_next: list[int] = []
 
     @classmethod
@@ -150,9 +153,9 @@ class DirectSamplerCore:
         if env_actions is None:
             env_actions = self.spec.actions.to_env(actions)
         faults = self.engine.step(env_actions)
-        episodes.add_rewards(match.own_rewards(out.rewards) if match else out.rewards)
+        episodes.add_rewards(match.own_rewards(out.rewards).tolist() if match else self._rewards)
         if not self._evaluation:
-            block.end_step(out)
+            block.end_step()
             if self.records_info:
                 infos = self.engine.ask_all("step_infos")
                 block.put_infos([infos.get(row, {}) for row in range(self.num_envs)])
@@ -163,12 +166,8 @@ class DirectSamplerCore:
         if self._cut_next:
             block.cut(self._cut_next)
             self._cut_next = []
-        bad_output, clear = self._check.faults(was_reset=False), self._all_clear
-        # Comparing bytes is several times faster than `any()`.
-        if (
-            bad_output
-            or not clear == out.engine_status.tobytes() == out.terminated.tobytes() == out.truncated.tobytes()
-        ):
+        bad_output, (status, terminated, truncated) = self._check.faults(was_reset=False), self._flags
+        if bad_output or not self._all_clear == status == terminated == truncated:
             self._end_episodes(faults, bad_output)
 
     def cut_episodes(self, longest: int) -> None:

@@ -2,7 +2,7 @@
 
 import operator
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,9 +70,9 @@ class EpisodeTracker:
             self.actions.popleft()
         return self.seeds(rows)
 
-    def add_rewards(self, rewards: Array) -> None:
+    def add_rewards(self, rewards: Iterable[float]) -> None:
         # For a few envs, a list is several times faster than NumPy.
-        self.scores = list(map(operator.add, self.scores, rewards.tolist()))
+        self.scores = list(map(operator.add, self.scores, rewards))
 
     def unbegun(self) -> list[int]:
         """The rows whose episode is about to take its first step."""

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +30,10 @@ class OutputCheck:
         self._out, self._is_game, self._actions = out, spec.is_game, spec.actions
         self._floats = {leaf_name(path): leaf for path, leaf in walk(out.obs) if leaf.dtype.kind == "f"}
         self._floats["reward"] = out.rewards
-        self._flat = [array.reshape(-1) for array in self._floats.values()]
+        flat = [array.reshape(-1) for array in self._floats.values()]
+        self._flat: list[Any] = [
+            a.data if len(a) <= _FEW and a.dtype.char in "fd" and a.dtype.isnative else a for a in flat
+        ]
 
     def faults(self, was_reset: bool) -> list[Fault]:
         out, problems = self._out, {}
@@ -41,7 +45,7 @@ class OutputCheck:
                 problems[row] = problem.format("its actor is neither 0 nor 1")
         for flat in self._flat:
             # Either sum finds NaN and infinity several times faster than `isfinite(...).all()`.
-            if not math.isfinite(sum(flat.tolist()) if len(flat) <= _FEW else np.vdot(flat, flat)):
+            if not math.isfinite(sum(flat) if type(flat) is memoryview else np.vdot(flat, flat)):
                 problems |= self._non_finite()
         return [Fault(row, EngineStatus.BAD_OUTPUT, text) for row, text in problems.items()] if problems else []
 

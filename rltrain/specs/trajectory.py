@@ -1,17 +1,23 @@
 """The steps of one round of collection, as named columns."""
 
+import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from rltrain.specs.env_output import BatchOutMinimalBuffers
 from rltrain.specs.info import INFO
 from rltrain.specs.spaces import EnvSpec, allocate
-from rltrain.utils.trees import Array, Tree, assign, tree_map
+from rltrain.utils.trees import Array, Tree, assign, bytes_of, tree_map
 
 _FLAGS = ("terminated", "truncated", "dropped", "cut_before")
 _STANDARD = ("states", "next_states", "actions", "rewards", "same_seat", "masks", "next_masks", *_FLAGS)
+standard_columns = operator.attrgetter(*_STANDARD)
+"""Of a block. While they are the same objects, views of them stay valid."""
+
+_Copies: TypeAlias = list[tuple[memoryview, memoryview, int]]
+"""The bytes of a column, those that each step copies into it, and their count."""
 
 
 class TrajectoryBlock:
@@ -47,6 +53,10 @@ class TrajectoryBlock:
         for name in ("masks", "next_masks"):
             columns[name] = np.zeros((*shape, spec.mask_size), np.uint8) if has_masks else None
         self._adopt(columns)
+        self._views: tuple[object, tuple[Any, ...], _Copies, _Copies] = None, (), [], []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_views": (None, (), [], [])}
 
     @classmethod
     def of(cls, spec: EnvSpec, columns: dict[str, Any]) -> "TrajectoryBlock":
@@ -68,22 +78,20 @@ class TrajectoryBlock:
         step = self.length
         if step == len(self.rewards):
             self._grow(step)
-        assign_step(self.states, step, out.obs)
+        if out is not self._views[0] or any(map(operator.is_not, standard_columns(self), self._views[1])):
+            self._view(out)
+        for column, values, size in self._views[2]:
+            column[step * size : (step + 1) * size] = values
         self.actions[step] = actions
-        if self.masks is not None:
-            self.masks[step] = out.masks
         if extras:
             for name, values in extras.items():
                 self._extra(name, values[0])[step] = values
 
-    def end_step(self, out: BatchOutMinimalBuffers) -> None:
+    def end_step(self) -> None:
+        """Takes the outcome from the buffers that `begin_step` was given."""
         step = self.length
-        assign_step(self.next_states, step, out.obs)
-        self.rewards[step] = out.rewards
-        self.terminated[step] = out.terminated
-        self.truncated[step] = out.truncated
-        if self.next_masks is not None:
-            self.next_masks[step] = out.masks
+        for column, values, size in self._views[3]:
+            column[step * size : (step + 1) * size] = values
         self.length = step + 1
 
     def put_infos(self, infos: Sequence[Mapping[str, Array]]) -> None:
@@ -125,6 +133,21 @@ class TrajectoryBlock:
         assign(self.state_dict(), state)
         self.is_regular = not (self.cut_before | self.dropped).any()
 
+    def _view(self, out: BatchOutMinimalBuffers) -> None:
+        """Copying between memoryviews takes a fraction of the time of assigning to an array."""
+
+        def copies(columns: Tree, sources: Tree) -> _Copies:
+            found: _Copies = []
+            tree_map(lambda c, s: found.append((bytes_of(c), bytes_of(s), c[0].nbytes)), columns, sources)
+            return found
+
+        before = copies((self.states, self.masks), (out.obs, out.masks))
+        after = copies(
+            (self.next_states, self.next_masks, self.rewards, self.terminated, self.truncated),
+            (out.obs, out.masks, out.rewards, out.terminated, out.truncated),
+        )
+        self._views = out, standard_columns(self), before, after
+
     def _columns(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _STANDARD} | self.extras
 
@@ -144,13 +167,6 @@ class TrajectoryBlock:
         if steps:
             self._adopt(tree_map(grown, self._columns()))
             self.same_seat[-steps:] = True
-
-
-def assign_step(target: Tree, step: int, source: Tree) -> None:
-    if isinstance(target, np.ndarray):
-        target[step] = source
-    else:
-        tree_map(lambda array, values: assign_step(array, step, values), target, source)
 
 
 class TrajectoryBuffer:

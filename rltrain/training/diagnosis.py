@@ -237,5 +237,5 @@ class Diagnosis:
 
 
 def _widen(span: list[float], values: list[float]) -> None:
-    if values:
+    if values and not span[0] <= min(values) <= max(values) <= span[1]:
         span[:] = min(span[0], min(values)), max(span[1], max(values))

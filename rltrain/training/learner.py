@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -49,7 +48,8 @@ class Learner:
         strength = 0.0 if isinstance(buffer, DeviceReplay) else model.agent.novelty_strength()
         self.novelty = NoveltyBonus(model.spec.observation_space, strength)
         self._bursts = Bursts.if_possible(buffer, self._updater, executor, self.multipliers, self.novelty)
-        self._has_settled_rewards = False
+        self._has_settled_rewards = type(model.normalizer) is Normalizer and not model.normalizer.rewards
+        self.observes_states = type(model.normalizer) is not Normalizer or model.normalizer.observations
         self._observed_heads = buffer.ring.heads.copy() if type(buffer) is ReplayBuffer else np.zeros(0, np.int64)
 
     def store(self, block: TrajectoryBlock) -> None:
@@ -62,23 +62,22 @@ class Learner:
             # Before the updates, or the first round's would fit values to unscaled rewards.
             model.normalizer.observe_rewards(statistics, block, model.agent.gamma, self.buffer.reward_clip)
         self.buffer.add_block(block)
-        self.novelty.observe(block)
+        if self.novelty.is_on:
+            self.novelty.observe(block)
 
-    def observe_states(self, block: TrajectoryBlock, progress: Callable[[], float], may_wait: bool = False) -> None:
+    def observe_states(self, block: TrajectoryBlock, progress: float, may_wait: bool = False) -> None:
         """Updates the normaliser with the round that was stored last.
 
         A call costs the same for many steps as for few. So if it `may_wait`, it takes several rounds at once, from replay.
         """
         model = self._model
-        if not model.normalizer.observations and type(model.normalizer) is Normalizer:
-            return
         if may_wait := may_wait and type(self.buffer) is ReplayBuffer:
             stored, ring = self.buffer.ring.heads.item(0), self.buffer.ring
             if stored - self._observed_heads.item(0) < min(_MOST_UNOBSERVED, stored / 16, ring.capacity / 2):
                 return
         if model.agent.scales_values:
             # Networks whose learning rate has decayed cannot follow a drift in their inputs, which costs precision.
-            model.normalizer.step_weight = min(1.0, 2 * (1 - progress())) ** 4
+            model.normalizer.step_weight = min(1.0, 2 * (1 - progress)) ** 4
         if may_wait:
             counts, self._observed_heads = self._unobserved(), ring.heads.copy()
             if not counts.any():

@@ -42,14 +42,7 @@ class NoveltyBonus:
         self._moments = np.zeros((3, sum(sizes)))
         """The first observation, and the sums of the deviations from it and of their squares."""
         self._counts, self._size = np.zeros(_TABLE_SIZE, np.int64), np.zeros(1)
-
-    @property
-    def is_on(self) -> bool:
-        return self._signals < _SIGNALS_TO_FADE
-
-    @property
-    def is_adding(self) -> bool:
-        return self._signals < _SIGNALS_TO_FADE and self._calibrated >= _CALIBRATION_STEPS
+        self._note_stage()
 
     def weight(self, progress: float) -> float:
         """From 1 to 0. It ends with the run too, so that the final policy follows the env's rewards alone."""
@@ -77,6 +70,7 @@ class NoveltyBonus:
             self._moments[1:] += deviations.sum(0), np.square(deviations).sum(0)
         else:
             np.add.at(self._counts, self._cells(parts, DIRECTLY), 1)
+        self._note_stage()
 
     def set_size(self, progress: float, reward_scale: float) -> None:
         """`strength` is in the units of scaled rewards, and the batch's are yet to be multiplied by `reward_scale`."""
@@ -95,12 +89,17 @@ class NoveltyBonus:
         return arrays | {"signals": self._signals, "steps": self._steps, "calibrated": self._calibrated}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
-        if not (state and self._strength):
+        if state and self._strength:
+            self._signals, self._steps, self._calibrated = state["signals"], state["steps"], state["calibrated"]
+            self._last_rewards = np.array(state["last_rewards"])
+            self._moments[:], self._counts[:] = state["moments"], state["counts"]
+        else:
             self._signals = _SIGNALS_TO_FADE
-            return
-        self._signals, self._steps, self._calibrated = state["signals"], state["steps"], state["calibrated"]
-        self._last_rewards = np.array(state["last_rewards"])
-        self._moments[:], self._counts[:] = state["moments"], state["counts"]
+        self._note_stage()
+
+    def _note_stage(self) -> None:
+        self.is_on = self._signals < _SIGNALS_TO_FADE
+        self.is_adding = self.is_on and self._calibrated >= _CALIBRATION_STEPS
 
     def _cells(self, parts: list[Array], run: Run) -> Array:
         (projections, multipliers), rows, start = self._hash, len(parts[0]), 0

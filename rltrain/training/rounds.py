@@ -201,7 +201,8 @@ class Rounds:
     def _publish(self) -> None:
         """Gives the next round all that it acts with, so that it depends on none of this round's updates."""
         learner = self.learner
-        learner.observe_states(self.source.block, self.schedule.progress, may_wait=True)
+        if learner.observes_states:
+            learner.observe_states(self.source.block, self.schedule.progress(), may_wait=True)
         if learner.multipliers:
             learner.multipliers.publish()
         if learner.multipliers or learner.updates != self._published_updates:
@@ -209,7 +210,7 @@ class Rounds:
             self.source.publish()
 
     def _learn(self, pause: Callable[[], bool]) -> None:
-        progress = self.schedule.progress()
+        progress = self._plan.progress(self.source.env_steps)
         if self.learner.updates == self._plan.data_updates:
             is_pretrained = self.learner.updates or self.diagnosis.has_initial_weights
             self.diagnosis.random_episodes = 0 if is_pretrained else self.source.counts()["episodes"]
@@ -218,9 +219,9 @@ class Rounds:
             if pause() or (self.tests_for_hidden_state and self._finds_hidden_state()):
                 return
             due -= self.learner.update_some(due, progress, self._round_seconds)
-        if not self.source.lags:
+        if self.learner.observes_states and not self.source.lags:
             # After the updates, so that an on-policy agent learns under the statistics that it acted with.
-            self.learner.observe_states(self.source.block, self.schedule.progress)
+            self.learner.observe_states(self.source.block, progress)
         self.phase = "between"
 
     def _finds_hidden_state(self) -> bool:

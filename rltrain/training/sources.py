@@ -95,34 +95,11 @@ class LocalSource(ExperienceSource):
         self.block, self.env_steps = sampler.core.block, sampler.core.env_steps
 
     def collect(self, plan: CollectionPlan, pause: Callable[[], bool]) -> bool:
-        core, layout = self._core, self._core.spec.actions.layout
-
-        def act(observations: Tree, masks: Array | None) -> Array:
-            self.env_steps = core.env_steps
-            if self._has_memory:
-                self._actor.next_memories[core.episodes.unbegun()] = 0
-            hyper = plan.exploration()
-            if core.limits:
-                self._is_greedy[:] = hyper is not None and not hyper["explores"]
-            if hyper is None:
-                if self._hold.is_over() or self._draws is None:
-                    self._draws = random_draws(layout, core.num_envs, masks is not None, self._random)
-                actions = random_actions(layout, self._draws, masks)
-                if self._has_memory:
-                    self._actor(observations, masks, keeps_noise=True)
-                    actions = self._actor.replace_actions(actions)
-                return actions
-            if self._draws is not None:
-                self._draws, self._hold.steps_left = None, 0
-            if hyper is not self._hyper:
-                self._hyper = hyper
-                self._actor.hyper.set(hyper)
-            return self._actor(observations, masks, keeps_noise=not self._hold.is_over())
-
+        self._plan, self._pause = plan, pause
         try:
-            is_complete = self._sampler.collect(act, lambda: core.env_steps >= plan.last_step or pause())
+            is_complete = self._sampler.collect(self._act, self._should_pause)
         finally:
-            self.env_steps = core.env_steps
+            self.env_steps = self._core.env_steps
         if not is_complete:
             if self.env_steps < plan.last_step:
                 return False
@@ -130,6 +107,33 @@ class LocalSource(ExperienceSource):
         if not self.block.length:
             raise RltrainError("sampler.hook ended a round with no step, so training could never finish.")
         return True
+
+    def _should_pause(self) -> bool:
+        return self._core.env_steps >= self._plan.last_step or self._pause()
+
+    def _act(self, observations: Tree, masks: Array | None) -> Array:
+        core = self._core
+        self.env_steps = core.env_steps
+        if self._has_memory:
+            self._actor.next_memories[core.episodes.unbegun()] = 0
+        hyper = self._plan.exploration()
+        if core.limits:
+            self._is_greedy[:] = hyper is not None and not hyper["explores"]
+        if hyper is None:
+            layout = core.spec.actions.layout
+            if self._hold.is_over() or self._draws is None:
+                self._draws = random_draws(layout, core.num_envs, masks is not None, self._random)
+            actions = random_actions(layout, self._draws, masks)
+            if self._has_memory:
+                self._actor(observations, masks, keeps_noise=True)
+                actions = self._actor.replace_actions(actions)
+            return actions
+        if self._draws is not None:
+            self._draws, self._hold.steps_left = None, 0
+        if hyper is not self._hyper:
+            self._hyper = hyper
+            self._actor.hyper.set(hyper)
+        return self._actor(observations, masks, keeps_noise=not self._hold.is_over())
 
     def publish(self) -> None:
         self._actor.publish()

@@ -44,10 +44,14 @@ def descend(tree: Tree, path: TreePath) -> Any:
 
 def assign(target: Tree, source: Tree) -> None:
     """Copies the arrays of `source` into those of `target`."""
-    if isinstance(target, dict | tuple):
+    if isinstance(target, (dict, tuple)):
         tree_map(assign, target, source)
     elif target is not None:
         target[...] = source
+
+
+def bytes_of(contiguous: Array) -> memoryview:
+    return np.frombuffer(contiguous, np.uint8).data
 
 
 def merged(base: Mapping[str, Any], overlay: Mapping[str, Any]) -> dict[str, Any]:

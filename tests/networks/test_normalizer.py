@@ -26,7 +26,7 @@ def after_seeing(values, dropped=(), signed_log=False, spec=SPEC):
     for step, value in enumerate(values):
         out.obs[:], out.rewards[:] = value, value
         block.begin_step(out, np.zeros(1))
-        block.end_step(out)
+        block.end_step()
         if step in dropped:
             block.drop([0])
     normalizer = Normalizer(observations=True, signed_log=signed_log, rewards=True, clip=3)

@@ -20,7 +20,7 @@ def three_steps():
     for step in range(3):
         block.begin_step(out, np.array([step, 3 + step]))
         out.obs[:], out.rewards[:] = 2 * out.obs, 2**step
-        block.end_step(out)
+        block.end_step()
     return block
 
 

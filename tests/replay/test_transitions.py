@@ -48,7 +48,7 @@ def test_a_blocks_cuts_and_dropped_steps(every_replay, mark, rewards):
     for step in range(3):
         block.begin_step(out, np.zeros(1))
         out.rewards[:], out.terminated[:] = 2**step, step == 2
-        block.end_step(out)
+        block.end_step()
         if step == 1:
             getattr(block, mark)([0])
     buffer = ReplayBuffer(LINE, spaces.Discrete(2), 10, n_step=3, gamma=0.5)
@@ -63,7 +63,7 @@ def test_a_step_that_one_env_drops_is_kept_for_the_other(every_replay):
     for step in range(3):
         block.begin_step(out, np.zeros(2))
         out.rewards[:], out.terminated[:] = (step, 10 + step), step == 2
-        block.end_step(out)
+        block.end_step()
         if step == 1:
             block.drop([0])
     buffer = ReplayBuffer(LINE, spaces.Discrete(2), 10, num_envs=2)
