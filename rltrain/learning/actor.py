@@ -1,9 +1,13 @@
 """Acting on NumPy batches of one size."""
 
+import functools
+
 import numpy as np
 import torch
 
 from rltrain.backends.executor import Executor
+from rltrain.backends.native.calls import NativeCall
+from rltrain.backends.native.queue import Job, Queue
 from rltrain.backends.steps import Program, Step
 from rltrain.backends.torch_settings import own_torch_settings
 from rltrain.learning.agent import Hyper, State
@@ -66,6 +70,13 @@ class Actor:
         self.noise, self._draw_noise = feed.noise, feed.draw_noise
         step = Step("acting", feed, feed.inputs, outputs, kept=(model.learned, weights), data=inputs["observations"])
         self._program = executor.bind("acting" if explores else "scoring", step)
+        # Where it can, one native call draws the noise and acts.
+        fast, self._skips_check = executor.shortcut("acting", 0)
+        self._at_once: Program | None = None
+        if explores and isinstance(fast, NativeCall) and not fast.is_large:
+            queue = Queue()
+            queue.reserve([job := Job([*map(queue.call_for, feed.draws), fast], [])], 1)
+            self._at_once = functools.partial(queue.run, job)
 
     def __call__(self, observations: Tree, masks: Array | None, keeps_noise: bool = False) -> Array:
         assign(self._observations, observations)
@@ -73,6 +84,9 @@ class Actor:
             self._masks[:] = True if masks is None else masks
         if self.memories.size:
             self.memories[:] = self.next_memories
+        if self._at_once and not keeps_noise and self._skips_check():
+            self._at_once()
+            return self._actions
         if not keeps_noise:
             self._draw_noise()
         self._program()

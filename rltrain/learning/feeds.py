@@ -1,8 +1,10 @@
 """The two inputs that the host refills before each call: hyperparameters and noise."""
 
 import functools
+import operator
 import struct
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -49,6 +51,8 @@ class Feed:
         self.inputs["noise"] = {kind: torch.zeros(size) for kind, size in counter.used.items()}
         self.noise: dict[str, Array] = tree_map(Tensor.numpy, self.inputs["noise"])
         self.draws = [Draw(random, kind, array) for kind, array in self.noise.items() if len(array)]
+        # For a single name, `itemgetter` would give no tuple.
+        self._values_of: Callable[[Any], Any] = operator.itemgetter(*hyper) if len(hyper) > 1 else dict.values
         self._write_hyper = functools.partial(struct.Struct(f"{len(hyper)}f").pack_into, self.hyper.data, 0)
 
     def __call__(self, noise: Noise | dict[str, Tensor], hyper: Tensor, **inputs: Tree) -> Tree:
@@ -59,7 +63,7 @@ class Feed:
         self.set(self._model.hyperparameters(progress, updates))
 
     def set(self, hyper: dict[str, float]) -> None:
-        self._write_hyper(*map(hyper.__getitem__, self._names))
+        self._write_hyper(*self._values_of(hyper))
 
     def draw_noise(self) -> None:
         for draw in self.draws:

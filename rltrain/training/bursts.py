@@ -89,10 +89,12 @@ class Bursts:
         started = time.perf_counter()
         if self._recorded_values != (self._buffer.recorded_values(), self._novelty.is_adding):
             self._record()
-        most = min(int(_MOST_SECONDS / self._update_seconds) or 1, _MOST_UPDATES)
-        # Only the last burst overlaps, so it is a full one.
-        count, sampler, queue, turns = due % most or most, self._buffer.sampler, self.queue, self._turns
-        for updates in range(done, done + count):
+        count, sampler, queue, turns = due, self._buffer.sampler, self.queue, self._turns
+        if due > _MOST_UPDATES or due * self._update_seconds > _MOST_SECONDS:
+            most = min(int(_MOST_SECONDS / self._update_seconds) or 1, _MOST_UPDATES)
+            # Only the last burst overlaps, so it is a full one.
+            count = due % most or most
+        for updates in range(done, end := done + count):
             turn = turns[updates % len(turns)]
             turn.feed.refresh(progress, updates)
             self._beta[0] = sampler.beta(sampler.updates)
@@ -101,17 +103,18 @@ class Bursts:
                 self._run_supervised(turn, updates)
                 seconds["update"] += time.perf_counter() - started
                 return updates + 1 - done
-            queue.add(turn.update)
-        self._executor.updates, prepared = done + count, time.perf_counter()
+            if updates + 1 < end:
+                queue.add(turn.update)
+        self._executor.updates, prepared = end, time.perf_counter()
         seconds["sample"] += prepared - started
         overlaps = self._cores > 1 and count == due and self._should_overlap(count, collect_seconds, prepared)
         for program in self._large:
             program.invite_helpers(self._cores > 2 or not overlaps)
         if overlaps:
             self._untimed += 1
-            queue.post(may_spin=self._is_core_idle)
+            queue.post(turn.update, may_spin=self._is_core_idle)
             return count
-        queue.run()
+        queue.run(turn.update)
         seconds["update"] += (taken := time.perf_counter() - prepared)
         self._update_seconds += (taken / count - self._update_seconds) * (0.25 if self._is_timed else 1)
         self._untimed, self._is_timed = 0, True
@@ -130,8 +133,7 @@ class Bursts:
 
     def _run_supervised(self, turn: _Turn, updates: int) -> None:
         """Runs what is queued, and then one update that is compared with eager, or is eager."""
-        self.queue.add(turn.preparation)
-        self.queue.run()
+        self.queue.run(turn.preparation)
         self._executor.updates = updates
         turn.program()
         self._executor.updates = updates + 1

@@ -28,7 +28,7 @@ def posts(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr(bursts, "usable_cores", lambda: 2)
     monkeypatch.setattr(bursts.Bursts, "_should_overlap", lambda self, *_: self._is_timed)
-    monkeypatch.setattr(Queue, "post", lambda it, may_spin: posted.append(post(it, len(posted) % 2)))
+    monkeypatch.setattr(Queue, "post", lambda it, last, may_spin: posted.append(post(it, last, len(posted) % 2)))
     return posted
 
 

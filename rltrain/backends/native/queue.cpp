@@ -46,7 +46,7 @@ EXPORT void add_job(Queue* queue, const Job* job) {
 }
 
 // Empties the queue. Returns the call that failed, after which no other was made.
-EXPORT const Call* run_jobs(Queue* queue) {
+static const Call* run_jobs(Queue* queue) {
     const char *next = queue->start, *end = queue->end;
     for (queue->end = queue->start; next < end;) {
         const Job* job;
@@ -58,6 +58,11 @@ EXPORT const Call* run_jobs(Queue* queue) {
             if (call->function(call->arguments)) return call;
     }
     return nullptr;
+}
+
+EXPORT const Call* add_and_run(Queue* queue, const Job* job) {
+    add_job(queue, job);
+    return run_jobs(queue);
 }
 
 static void announce(Queue* queue, Int state) {

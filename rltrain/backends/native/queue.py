@@ -45,6 +45,7 @@ class Queue:
         self._library, self._fields, self._jobs = _library(), _Fields(), list[Job]()
         self._address = ctypes.c_void_p(ctypes.addressof(self._fields))
         self._add = functools.partial(self._library.add_job, self._address)
+        self._run = functools.partial(self._library.add_and_run, self._address)
         self._thread: threading.Thread | None = None
         self.is_posted = False
 
@@ -60,15 +61,16 @@ class Queue:
     def add(self, job: Job) -> None:
         self._add(job.address)
 
-    def run(self) -> None:
-        """Makes the calls of all that was added, and raises the error of one that fails."""
-        if failed := self._library.run_jobs(self._address):
+    def run(self, last: Job) -> None:
+        """Makes the calls of all that was added and then of `last`. Raises the error of one that fails."""
+        if failed := self._run(last.address):
             raise self._error_at(failed)
 
-    def post(self, may_spin: bool) -> None:
+    def post(self, last: Job, may_spin: bool) -> None:
         """Has the second thread `run`. Spinning hands over sooner than sleeping, and suits only an idle core."""
         if not self._thread:
             self._start_thread()
+        self.add(last)
         self.is_posted = True
         self._library.post_jobs(self._address, _SPINS * may_spin)
 
@@ -112,8 +114,9 @@ def _lock_function(verb: str, *types: Any) -> Any:
     return ctypes.PYFUNCTYPE(*types)((f"PyThread_{verb}_lock", ctypes.pythonapi))
 
 
+@functools.cache
 def _library() -> ctypes.CDLL:
     (library,) = load_libraries("the runtime", [runtime_source()])
-    library.run_jobs.restype = library.finish_jobs.restype = ctypes.c_void_p
+    library.add_and_run.restype = library.finish_jobs.restype = ctypes.c_void_p
     library.add_job.restype = library.post_jobs.restype = None
     return library
