@@ -1,14 +1,11 @@
 """Stores a sampler's rounds with recorded kernel calls, since its block keeps the same arrays from round to round."""
 
-import operator
-from typing import Any
-
 import numpy as np
 
 from rltrain.backends.native.calls import NativeCall
 from rltrain.replay.compiling import Recording
 from rltrain.replay.ring import Ring
-from rltrain.specs.trajectory import TrajectoryBlock, standard_columns
+from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.utils.trees import Array, leaves
 
 
@@ -21,17 +18,18 @@ def columns_of(block: TrajectoryBlock) -> tuple[list[Array], list[Array], list[A
 class SpanWriter:
     def __init__(self, ring: Ring) -> None:
         self._ring, self._span = ring, np.zeros(2, np.int64).data
-        self._arrays: tuple[Any, ...] = (None,)
+        self._rewards: Array | None = None
+        """That column of the last block. When a block grows, all of its columns are replaced together."""
         self._n_step = 0
         """That of the recording, or 0 while there is none."""
         self._call: NativeCall | None = None
 
     def store(self, block: TrajectoryBlock) -> bool:
         """Takes a regular block of all envs. Returns false, with nothing stored, if its arrays are new or do not suit."""
-        ring, span, arrays = self._ring, self._span, standard_columns(block)
-        if any(map(operator.is_not, arrays, self._arrays)):
-            # Recording would cost more than it saves for a block that comes only once, as from Ray.
-            self._arrays, self._n_step = arrays if block.length else (None,), 0
+        ring, span = self._ring, self._span
+        if block.rewards is not self._rewards:
+            # Recording would cost more than it saves for a block that comes only once.
+            self._rewards, self._n_step = block.rewards if block.length else None, 0
             return False
         if self._n_step != ring.n_step:
             self._record(block)

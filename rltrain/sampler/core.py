@@ -38,7 +38,7 @@ class DirectSamplerCore:
         self.spec, self.num_envs, self.out, self.score = engine.spec, engine.num_envs, engine.out, score
         self.episodes = EpisodeTracker(self.num_envs, seed, evaluation)
         self.block = TrajectoryBlock(self.spec, self.num_envs, has_masks=False)
-        self.traits = Traits()
+        self.traits, self.has_masks = Traits(), False
         self.records_info = False
         """Whether the numbers in each step's `info` are recorded with it, as extra columns."""
         self.limits: Sequence[Limit] = ()
@@ -93,10 +93,6 @@ class DirectSamplerCore:
         return cls(engine, seed, FaultHandler(max_restarts, max_fault_rate), evaluation, env_builder.score)
 
     @property
-    def has_masks(self) -> bool:
-        return self.traits.mask_source is not None
-
-    @property
     def env_steps(self) -> int:
         """Steps so far, summed over envs."""
         return self.episodes.steps * self.num_envs
@@ -125,6 +121,7 @@ class DirectSamplerCore:
         if not self.is_started:
             traits = self.engine.ask_all("traits").values()
             self.is_started, self.traits = True, max(traits, key=lambda own: own.mask_source is not None)
+            self.has_masks = self.traits.mask_source is not None
             self.block = TrajectoryBlock(self.spec, self.num_envs, self.has_masks)
             self._check.has_masks = self.has_masks
             self._reset(self.faults.accept(self.engine, self.episodes, self._check.faults(was_reset=True)))

@@ -1,6 +1,5 @@
 """The steps of one round of collection, as named columns."""
 
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -13,15 +12,16 @@ from rltrain.utils.trees import Array, Tree, assign, bytes_of, tree_map
 
 _FLAGS = ("terminated", "truncated", "dropped", "cut_before")
 _STANDARD = ("states", "next_states", "actions", "rewards", "same_seat", "masks", "next_masks", *_FLAGS)
-standard_columns = operator.attrgetter(*_STANDARD)
-"""Of a block. While they are the same objects, views of them stay valid."""
 
 _Copies: TypeAlias = list[tuple[memoryview, memoryview, int]]
 """The bytes of a column, those that each step copies into it, and their count."""
 
 
 class TrajectoryBlock:
-    """Every env's steps, indexed [step, env]. Only the first `length` steps are filled."""
+    """Every env's steps, indexed [step, env]. Only the first `length` steps are filled.
+
+    Write into its columns, and never replace one, since views of them are kept.
+    """
 
     states: Tree
     next_states: Tree
@@ -53,10 +53,9 @@ class TrajectoryBlock:
         for name in ("masks", "next_masks"):
             columns[name] = np.zeros((*shape, spec.mask_size), np.uint8) if has_masks else None
         self._adopt(columns)
-        self._views: tuple[object, tuple[Any, ...], _Copies, _Copies] = None, (), [], []
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_views": (None, (), [], [])}
+        return vars(self) | {"_out": None, "_before": [], "_after": [], "_rewards": []}
 
     @classmethod
     def of(cls, spec: EnvSpec, columns: dict[str, Any]) -> "TrajectoryBlock":
@@ -78,9 +77,9 @@ class TrajectoryBlock:
         step = self.length
         if step == len(self.rewards):
             self._grow(step)
-        if out is not self._views[0] or any(map(operator.is_not, standard_columns(self), self._views[1])):
+        if out is not self._out:
             self._view(out)
-        for column, values, size in self._views[2]:
+        for column, values, size in self._before:
             column[step * size : (step + 1) * size] = values
         self.actions[step] = actions
         if extras:
@@ -90,9 +89,14 @@ class TrajectoryBlock:
     def end_step(self) -> None:
         """Takes the outcome from the buffers that `begin_step` was given."""
         step = self.length
-        for column, values, size in self._views[3]:
+        for column, values, size in self._after:
             column[step * size : (step + 1) * size] = values
         self.length = step + 1
+
+    def flat_rewards(self) -> Sequence[float]:
+        return (
+            self._rewards[: self.length * len(self.envs)] if self._out else self.rewards[: self.length].ravel().tolist()
+        )
 
     def put_infos(self, infos: Sequence[Mapping[str, Array]]) -> None:
         """Records each env's `numeric_info` with the last step. A value whose shape has changed is stored as zeros."""
@@ -141,18 +145,20 @@ class TrajectoryBlock:
             tree_map(lambda c, s: found.append((bytes_of(c), bytes_of(s), c[0].nbytes)), columns, sources)
             return found
 
-        before = copies((self.states, self.masks), (out.obs, out.masks))
-        after = copies(
+        self._out, self._before = out, copies((self.states, self.masks), (out.obs, out.masks))
+        self._rewards: Sequence[Any] = self.rewards.reshape(-1).data
+        self._after = copies(
             (self.next_states, self.next_masks, self.rewards, self.terminated, self.truncated),
             (out.obs, out.masks, out.rewards, out.terminated, out.truncated),
         )
-        self._views = out, standard_columns(self), before, after
 
     def _columns(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _STANDARD} | self.extras
 
     def _adopt(self, columns: dict[str, Any]) -> None:
-        vars(self).update({name: columns[name] for name in _STANDARD})
+        for name in _STANDARD:
+            setattr(self, name, columns[name])
+        self._out: BatchOutMinimalBuffers | None = None
         self.extras = {name: column for name, column in columns.items() if name not in _STANDARD}
 
     def _extra(self, name: str, example: Array) -> Array:

@@ -109,7 +109,7 @@ class Diagnosis:
 
     def observe_rewards(self, block: TrajectoryBlock) -> None:
         # For a round of a step or two, Python's own min and max are much quicker than NumPy's.
-        _widen(self._rewards, block.rewards[: block.length].ravel().tolist())
+        _widen(self._rewards, block.flat_rewards())
 
     def observe_episodes(self, episodes: Sequence[Episode]) -> None:
         scores = [episode.score for episode in episodes]
@@ -236,6 +236,6 @@ class Diagnosis:
             log.warning(_WARNINGS[cause], *details)
 
 
-def _widen(span: list[float], values: list[float]) -> None:
+def _widen(span: list[float], values: Sequence[float]) -> None:
     if values and not span[0] <= min(values) <= max(values) <= span[1]:
         span[:] = min(span[0], min(values)), max(span[1], max(values))

@@ -61,13 +61,17 @@ class Trainer:
         quiet_until = 0.0
         with self._display, contextlib.closing(self._curves), contextlib.ExitStack() as cleanup:
             cleanup.callback(rounds.learner.end_thread)
-            while not (self.is_finished or pause() or rounds.hidden_state):
+            while True:
+                # Only an evaluation finishes a run, so most rounds need not ask.
+                is_scored = (step := schedule.step()) == self.record.evaluated_step
+                if (is_scored and self.is_finished) or pause() or rounds.hidden_state:
+                    break
                 if deadline and rounds.phase == "between" and deadline.tick(self._next_evaluation()):
                     quiet_until = 0.0
                     if self.is_finished:
                         break
-                if schedule.step() >= min(quiet_until, self._plan.length):
-                    if self._is_evaluation_due() or (rounds.phase == "between" and schedule.step() >= self._next_log()):
+                if step >= quiet_until or step >= self._plan.length:
+                    if self._is_evaluation_due() or (rounds.phase == "between" and step >= self._next_log()):
                         self._report_or_save(stop)
                         continue
                     quiet_until = min(self._next_log(), self._next_evaluation())
