@@ -1,6 +1,9 @@
-"""An env whose step takes a chosen amount of pure Python, as a simulator written in it does."""
+"""Envs whose step takes a chosen amount of pure Python, as that of a simulator written in it does."""
 
 import gymnasium as gym
+from gymnasium.envs.classic_control import PendulumEnv
+
+from benchmarks.envs.limited import Furnace
 
 
 def compute(iterations):
@@ -10,11 +13,19 @@ def compute(iterations):
     return level
 
 
-class Busy(gym.Wrapper):
-    def __init__(self, iterations=0, id="Pendulum-v1"):
-        super().__init__(gym.make(id))
+class Busy(gym.Env):
+    def __init__(self, iterations):
+        super().__init__()
         self.iterations = iterations
 
     def step(self, action):
         compute(self.iterations)
         return super().step(action)
+
+
+class BusyPendulum(Busy, PendulumEnv):
+    pass
+
+
+class BusyFurnace(Busy, Furnace):
+    pass

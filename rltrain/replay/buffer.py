@@ -18,7 +18,7 @@ from rltrain.replay.sampler import PrioritySampler
 from rltrain.replay.spans import SpanWriter, columns_of
 from rltrain.replay.views import Sequences, Transitions
 from rltrain.specs.batch import MEMORIES, BatchLayout, TransitionBatch, aligned_zeros
-from rltrain.specs.spaces import Space
+from rltrain.specs.spaces import EnvSpec, Space
 from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.utils.errors import SettingError
 from rltrain.utils.settings import Count, Fraction, Natural, NonNegative, Positive, Repeats, checked
@@ -349,3 +349,8 @@ def load_kernels() -> None:
     buffer = ReplayBuffer(spaces.Discrete(1), spaces.Discrete(1), 1, PerConfig())
     buffer.add([0], [0], [0], [0], [False], [False])
     buffer.update_priorities(buffer.sample(1).indices, [0])
+    block = TrajectoryBlock(EnvSpec(buffer.observation_space, buffer.action_space), 1, has_masks=False)
+    block.length = 1
+    # A block's second round is the first to be stored by a recording.
+    for _ in range(2):
+        buffer.add_block(block)

@@ -30,6 +30,7 @@ class Horizon:
         self._late_pay = LatePay(learner, sets_n_step) if self.adapts_gamma and has_plain_replay else None
         self._times_plant = sets_n_step and has_plain_replay and not agent.layout.discrete_sizes
         self._slow_n_step: int | None = None
+        self.is_fixed = not (self.adapts_gamma or self._times_plant)
 
     def before_storing(self, block: TrajectoryBlock) -> None:
         if self._late_pay and self._late_pay.length:

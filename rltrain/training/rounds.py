@@ -189,14 +189,18 @@ class Rounds:
         return is_complete
 
     def _store(self, block: TrajectoryBlock) -> None:
-        self._horizon.before_storing(block)
+        if adapts := not self._horizon.is_fixed:
+            self._horizon.before_storing(block)
         if multipliers := self.learner.multipliers:
             multipliers.observe(block, self.schedule.progress(), is_learning=self.updates > 0)
             if multipliers.statistics.is_overdue(is_last_step=self.source.env_steps >= self.last_step):
                 multipliers.statistics.note_keys(self.source.drain().info)
                 raise multipliers.statistics.refusal()
         self.learner.store(block)
-        self._horizon.after_storing(block, self.source.env_steps < self._plan.learning_starts, self.schedule.progress())
+        if adapts:
+            self._horizon.after_storing(
+                block, self.source.env_steps < self._plan.learning_starts, self.schedule.progress()
+            )
 
     def _publish(self) -> None:
         """Gives the next round all that it acts with, so that it depends on none of this round's updates."""
