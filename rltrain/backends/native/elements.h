@@ -18,16 +18,16 @@ template <class To, class From> INLINE To same_bits(From x) {
     return result;
 }
 
+template <int BYTES> struct Bits { typedef int Type; };
+template <> struct Bits<8> { typedef long long Type; };
+
 // `condition ? a : b`. A compiler turns that into branches, and then often fails to vectorise the loop.
 template <class A, class B> INLINE auto pick(bool condition, A a, B b) {
     typedef decltype(a + b) T;
-    if constexpr (sizeof(T) == sizeof(int)) {
-        const int mask = -(int)condition;
-        return same_bits<T>((same_bits<int, T>(a) & mask) | (same_bits<int, T>(b) & ~mask));
-    } else {
-        const long long mask = -(long long)condition;
-        return same_bits<T>((same_bits<long long, T>(a) & mask) | (same_bits<long long, T>(b) & ~mask));
-    }
+    typedef typename Bits<sizeof(T)>::Type Whole;
+    union { T value; Whole bits; } first = {(T)a}, second = {(T)b};
+    first.bits = (first.bits & -(Whole)condition) | (second.bits & ~-(Whole)condition);
+    return first.value;
 }
 
 template <class T> INLINE T larger(T a, T b) { return pick((a > b) | (a != a), a, b); }
@@ -121,13 +121,13 @@ INLINE float log_of(float x) {
 
 // The normaliser takes this of every observation.
 INLINE double log_of(double x) {
-    typedef unsigned long long Bits;
+    typedef unsigned long long Whole;
     const bool is_denormal = x < 0x1p-1022;
-    const Bits bits = same_bits<Bits>(pick(is_denormal, x * 0x1p54, x)), ONE = 1023ULL << 52;
+    const Whole bits = same_bits<Whole>(pick(is_denormal, x * 0x1p54, x)), ONE = 1023ULL << 52;
     // As above, but n is kept positive and read from a mantissa, since AVX2 cannot shift or convert a signed long.
-    const Bits n = (bits + (ONE - 0x3fe6a09e667f3bcdULL)) >> 52;
+    const Whole n = (bits + (ONE - 0x3fe6a09e667f3bcdULL)) >> 52;
     const double m = same_bits<double>(bits + ONE - (n << 52)), s = (m - 1) / (m + 1), q = s * s;
-    const double whole = same_bits<double>(same_bits<Bits>(0x1p52) | n) - pick(is_denormal, 0x1p52 + 1077, 0x1p52 + 1023);
+    const double whole = same_bits<double>(same_bits<Whole>(0x1p52) | n) - pick(is_denormal, 0x1p52 + 1077, 0x1p52 + 1023);
     const double last = 1. / 13 + q * (1. / 15 + q * (1. / 17 + q * (1. / 19 + q * (1. / 21))));
     const double series = 2 * s + 2 * s * q * (1. / 3 + q * (1. / 5 + q * (1. / 7 + q * (1. / 9 + q * (1. / 11 + q * last)))));
     return log_unless_special(x, whole * 0x1.62e42fefa39efp-1 + series);

@@ -9,7 +9,7 @@ from rltrain.backends.native.formulas import C_TYPES
 from rltrain.backends.native.fusion import Nest
 from rltrain.backends.native.operations import Access, Statement
 
-_VECTOR, _LONGEST_FOLD = 16, 512
+_VECTOR, _LONGEST_ROW, _LONG_NEST = 16, 512, 8
 _FOLDS = {"{total} +": "Sum", "larger(": "Largest", "smaller(": "Smallest"}
 """By how a reduction's formula begins."""
 
@@ -24,6 +24,9 @@ class Emission:
         self._lengths[-1] //= parts
         self._is_cpp = is_cpp
         self._accumulated = {statement.target for statement in nest.statements if statement.kind != "store"}
+        self._has_rows = is_cpp and _VECTOR <= self._lengths[0] <= _LONGEST_ROW
+        """Whether the innermost loop may keep a value's whole row on the stack."""
+        self._is_long = len(nest.statements) >= _LONG_NEST
         self.pointers: list[Access] = []
         self._values: dict[Access, str] = {}
         self._names = (f"v{number}" for number in itertools.count())
@@ -37,7 +40,7 @@ class Emission:
             self._add(statement)
         for access in dict.fromkeys(statement.target for statement in nest.statements if statement.kind == "store"):
             if access.storage not in discarded:
-                self._inner.append(f"{self._element(access)} = {self._values[access]};")
+                self._store(access)
 
     def kernel(self) -> str:
         """Exports `kernel_@`, which takes an array of the pointers and says whether an index was out of range."""
@@ -54,7 +57,7 @@ class Emission:
 
     def lines(self, *pragmas: str) -> list[str]:
         """The loops, which name the pointers `p0`, `p1` and so on. `pragmas` go before the innermost one."""
-        innermost, *outer = (f"for (long i{d} = 0; i{d} < {n}; i{d}++) {{" for d, n in enumerate(self._lengths))
+        innermost, *outer = map(self._loop, range(len(self._lengths)))
         inside = [*self._before, *pragmas, innermost, *self._inner, "}", *self._after]
         return [*self._first, *outer[::-1], *inside, *["}"] * len(outer)]
 
@@ -78,13 +81,11 @@ class Emission:
         count = 1 + sum((length - 1) * stride for length, stride in target.loops)
         self._first.append(f"for (long i = 0; i < {count}; i++) {self._pointer(target)}[i] = {statement.initial};")
         way = next((way for start, way in _FOLDS.items() if formula.startswith(start)), None)
-        may_fold = self._is_cpp and target.dtype is torch.float32 and _VECTOR <= self._lengths[0] <= _LONGEST_FOLD
-        if way and may_fold and not target.stride_over(1):
+        if way and self._has_rows and target.dtype is torch.float32 and not target.stride_over(1):
             # A compiler's own vectorised reductions keep their totals in memory, and add up the lanes one by one.
-            row, length = next(self._names), self._lengths[0]
-            self._before.append(f"alignas(64) float {row}[{length}];")
+            row = self._row("float")
             self._inner.append(f"{row}[i0] = {source};")
-            folded = f"folded<{way}, {length}, 1>({row})[0]"
+            folded = f"folded<{way}, {self._lengths[0]}, 1>({row})[0]"
             self._after.append(f"{element} = {formula.format(folded, total=element)};")
             return
         if not target.stride_over(1):
@@ -101,8 +102,35 @@ class Emission:
         if access.is_indirect:
             return self._element(access)
         if access not in self._values:
-            self._values[access] = self._define(self._stored_type(access), self._element(access))
+            self._values[access] = self._loaded(access)
         return self._values[access]
+
+    def _loaded(self, access: Access) -> str:
+        if not self._is_widened(access):
+            return self._define(self._stored_type(access), self._element(access))
+        row = self._row("int")
+        self._before.append(f"{self._loop(0)} {row}[i0] = {self._element(access)}; }}")
+        return self._define("int", f"{row}[i0]")
+
+    def _store(self, access: Access) -> None:
+        place = self._element(access)
+        if self._is_widened(access):
+            row = self._row("int")
+            self._after.append(f"{self._loop(0)} {place} = {row}[i0]; }}")
+            place = f"{row}[i0]"
+        self._inner.append(f"{place} = {self._values[access]};")
+
+    def _is_widened(self, access: Access) -> bool:
+        """A loop with bytes in it is unrolled until they fill a vector, which makes a long one slow to compile."""
+        return self._has_rows and self._is_long and access.dtype is torch.bool and access.stride_over(1) > 0
+
+    def _row(self, kind: str) -> str:
+        name = next(self._names)
+        self._before.append(f"alignas(64) {kind} {name}[{self._lengths[0]}];")
+        return name
+
+    def _loop(self, depth: int) -> str:
+        return f"for (long i{depth} = 0; i{depth} < {self._lengths[depth]}; i{depth}++) {{"
 
     def _define(self, kind: str, expression: str) -> str:
         name = next(self._names)

@@ -67,8 +67,8 @@ ELEMENTWISE: dict[str, Callable[..., str]] = {
     "logical_not": lambda x: f"!{x}",
     "reciprocal": lambda x: f"1 / {x}",
     "rsqrt": lambda x: f"1 / sqrt_of({x})",
-    "where": lambda condition, a, b: f"pick({condition} != 0, {a}, {b})",
-    "masked_fill": lambda x, mask, value: f"pick({mask} != 0, {value}, {x})",
+    "where": lambda condition, a, b: f"pick({condition}, {a}, {b})",
+    "masked_fill": lambda x, mask, value: f"pick({mask}, {value}, {x})",
     "hardshrink": lambda x, lambd="0.5f": f"pick(({x} <= {lambd}) & ({x} >= -{lambd}), 0, {x})",
     "relu": lambda x: f"pick({x} < 0, 0, {x})",
     "sigmoid": lambda x: f"1 / (1 + exp_of(-{x}))",
@@ -76,6 +76,9 @@ ELEMENTWISE: dict[str, Callable[..., str]] = {
     "tanh_backward": lambda gradient, y: f"{gradient} * (1 - {y} * {y})",
     "sigmoid_backward": lambda gradient, y: f"{gradient} * (1 - {y}) * {y}",
 }
+
+CHOICES = ELEMENTWISE["where"], ELEMENTWISE["masked_fill"]
+"""These take booleans as they are."""
 
 # The formula, and what it starts from.
 REDUCTIONS: dict[str, tuple[str, float]] = {

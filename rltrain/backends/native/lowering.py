@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rltrain.backends.native.allowed import can_convert, is_covered
 from rltrain.backends.native.decompositions import DECOMPOSITIONS
-from rltrain.backends.native.formulas import C_TYPES, COMPARISONS, ELEMENTWISE, REDUCTIONS, converted, literal
+from rltrain.backends.native.formulas import C_TYPES, CHOICES, COMPARISONS, ELEMENTWISE, REDUCTIONS, converted, literal
 from rltrain.backends.native.operations import Access, Call, Operation, Routine, Statement, storage_of
 from rltrain.backends.steps import restored
 from rltrain.backends.tracing import DispatchMode, Trace, changes_arguments, map_tensors
@@ -139,7 +139,8 @@ class Lowering(DispatchMode):
         def expression(value: Any) -> Any:
             if isinstance(value, Tensor):
                 sources.append(value)
-                return converted(f"{{{len(sources) - 1}}}", value.dtype, dtype)
+                name, is_kept = f"{{{len(sources) - 1}}}", value.dtype is torch.bool and rule in CHOICES
+                return name if is_kept else converted(name, value.dtype, dtype)
             return literal(value, dtype) if isinstance(value, int | float) else value
 
         formula = rule(*map(expression, args), **{key: expression(value) for key, value in kwargs.items()})

@@ -18,7 +18,7 @@ typedef unsigned long long Mask;
 typedef float Vector __attribute__((vector_size(4 * LANES)));
 typedef Run<LANES>::Type Unaligned;
 typedef int Integers __attribute__((vector_size(4 * LANES)));
-#define APART static __attribute__((noinline))
+#define APART static __attribute__((noinline, noclone))
 #define UNROLLED _Pragma("GCC unroll 16")
 #define ROLLED _Pragma("GCC unroll 1")
 
