@@ -1,6 +1,7 @@
 """This checkout beside an earlier commit: whether each agent reaches the same weights, and each loop's speed.
 
-Usage: against_commit.py COMMIT [weights] [speed] [auto] [overlap] [second_core] [cold] [a workload of loop_speed.py ...]
+Usage: against_commit.py COMMIT [weights] [speed] [auto] [cheetah] [minatar] [overlap] [second_core] [cold]
+       [a workload of loop_speed.py ...]
 """
 
 import contextlib
@@ -60,6 +61,20 @@ def auto(earlier):
         compare_updates(f"auto on {env}", settings, earlier)
 
 
+def cheetah(earlier):
+    sizes = "network.hidden=[128,128,128] agent.actor_every_updates=2 trainer.updates_per_step=1"
+    settings = f"{AUTO} env=mujoco env.id=HalfCheetah-v5 {sizes} trainer.total_steps=3500 trainer.compile=true"
+    compare_updates("auto on HalfCheetah", settings, earlier)
+
+
+def minatar(earlier):
+    """Rainbow has its preset. Both agents update once in 16 steps, as they do in a run of a million."""
+    settings = "env=minatar trainer.total_steps=25000 trainer.learning_starts=500 trainer.updates_per_step=0.0625"
+    for agent in ("rainbow", "auto"):
+        shared = SHARED.replace("tuned=none", "trainer.compile=true")
+        compare_updates(f"{agent} on Breakout", f"{shared} {settings} agent={agent}", earlier)
+
+
 def overlap(earlier):
     """By the clock, on two cores, with an env whose step takes as long as an update.
 
@@ -114,7 +129,9 @@ def main():
             if part in WORKLOADS:
                 speed(earlier, [part])
             else:
-                {f.__name__: f for f in (weights, speed, auto, overlap, second_core, cold)}[part](earlier)
+                {f.__name__: f for f in (weights, speed, auto, cheetah, minatar, overlap, second_core, cold)}[part](
+                    earlier
+                )
 
 
 if __name__ == "__main__":
