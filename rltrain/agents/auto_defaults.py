@@ -14,12 +14,12 @@ KEYS = (
     *("trainer.learning_starts", "trainer.updates_per_step"),
 )
 _MOST_REPLAY_BYTES = 4 * 10**9
-_TEAM_WIDTH = 64
 
 
 def settings_for(spec: EnvSpec, total_steps: int, has_data: bool = False) -> dict[str, Any]:
     # Agents that share their weights have no more to learn than one of them has.
-    dims = (Team(spec).one_of_each if spec.is_team else spec).actions.layout.continuous_dims
+    learned = Team(spec).one_of_each if spec.is_team else spec
+    dims = learned.actions.layout.continuous_dims
     settings: dict[str, Any] = {
         "agent.gamma": 0.99,
         "agent.lr": 2e-3,
@@ -34,7 +34,7 @@ def settings_for(spec: EnvSpec, total_steps: int, has_data: bool = False) -> dic
         "agent.imitation": 0.0,
         # Logs, hindsight and self-play each find rewards in their own way.
         "agent.novelty": 0.0 if has_data or spec.has_goals or spec.is_game else 0.1,
-        "network.hidden": hidden_widths(spec),
+        "network.hidden": hidden_widths(learned),
         "network.activation": None,
         "network.layer_norm": True,
         "buffer.capacity": replay_capacity(total_steps, space_bytes(spec.observation_space)),
@@ -50,9 +50,6 @@ def settings_for(spec: EnvSpec, total_steps: int, has_data: bool = False) -> dic
         settings |= {"agent.hold_steps": 1, "agent.explore_start": 0.1, "agent.explore_middle": 0.3}
         # Offline updates cannot correct overestimation, so imitate the data and use clipped double Q throughout.
         settings |= {"agent.imitation": 0.4, "agent.pessimistic_fraction": 1.0}
-    if spec.is_team:
-        # An update passes every agent through its group's networks, so these are narrow.
-        settings["network.hidden"] = [_TEAM_WIDTH] * len(settings["network.hidden"])
     if spec.is_game:
         # Self-play meets other lines of play only by exploring.
         settings |= {"agent.hold_steps": 1, "agent.explore_middle": 0.5}

@@ -145,3 +145,12 @@ def test_the_temperature_follows_the_td_errors_within_the_bounds_on_entropy(erro
     """It settles at a tenth of the error, plus 0.001."""
     found = rules.excess_temperature(*map(tensor, (math.log(0.01), [float(error)], float(entropy), -10.0, -1.0)))
     assert found.item() == pytest.approx(excess, abs=1e-5)
+
+
+def test_a_state_is_hotter_where_the_critics_predict_a_larger_error():
+    errors = tensor([[0.1, 0.1], [0.1, 1.6], [1.6, 1.6]])
+    found = rules.relative_temperatures(errors.log(), tensor([[1.0], [1.0], [1.0]]))
+    assert found[:, 0].tolist() == pytest.approx([1 / 4, 1, 4], rel=0.01)
+    # A state's weight scales its whole loss, and so leaves its balance of value and entropy as it is.
+    found = rules.relative_temperatures(errors[:1].log().expand(2, 2), tensor([[0.5], [2.0]]))
+    assert found[:, 0].tolist() == pytest.approx([0.5, 2])

@@ -69,5 +69,15 @@ class Harvest(Pipe):
         return observation, reward + 1000 * (self.steps == 93), False, self.steps == 93, {}
 
 
+class Reservoir(Pipe):
+    """What is pumped arrives at once, and moves its level very little."""
+
+    def __init__(self):
+        super().__init__(delay=0)
+
+    def step(self, action):
+        return super().step(action / 50)
+
+
 def blind_pendulum():
     return gym.wrappers.TransformObservation(gym.make("Pendulum-v1"), lambda full: full[:2], spaces.Box(-1, 1, (2,)))
