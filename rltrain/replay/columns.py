@@ -50,7 +50,7 @@ class BatchBase:
 
     def begins(self, rows: Array) -> bool:
         """Whether what it would store of each of these rows is that row's first bytes."""
-        return rows.dtype == self._rows.dtype and rows.shape[1:] == self._rows.shape[1:]
+        return (rows.dtype, rows.shape[1:]) == (self._rows.dtype, self._rows.shape[1:])
 
     def empty(self, count: int) -> Array:
         return np.empty((count, *self._rows.shape[1:]), self._rows.dtype)

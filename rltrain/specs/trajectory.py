@@ -39,6 +39,8 @@ class TrajectoryBlock:
     """The episode that was running before this step ended with no final transition."""
     extras: dict[str, Array]
     """All other columns, such as a recurrent policy's `memories`. One is added when it is first written."""
+    _out: BatchOutMinimalBuffers | None
+    """The buffers that it has views of."""
 
     def __init__(self, spec: EnvSpec, num_envs: int, has_masks: bool, first_env: int = 0) -> None:
         self.envs = range(first_env, first_env + num_envs)
@@ -79,8 +81,8 @@ class TrajectoryBlock:
             self._grow(step)
         if out is not self._out:
             self._view(out)
-        for column, values, size in self._before:
-            column[step * size : (step + 1) * size] = values
+        for column, source, size in self._before:
+            column[step * size : (step + 1) * size] = source
         self.actions[step] = actions
         if extras:
             for name, values in extras.items():
@@ -89,8 +91,8 @@ class TrajectoryBlock:
     def end_step(self) -> None:
         """Takes the outcome from the buffers that `begin_step` was given."""
         step = self.length
-        for column, values, size in self._after:
-            column[step * size : (step + 1) * size] = values
+        for column, source, size in self._after:
+            column[step * size : (step + 1) * size] = source
         self.length = step + 1
 
     def flat_rewards(self) -> Sequence[float]:
@@ -158,7 +160,7 @@ class TrajectoryBlock:
     def _adopt(self, columns: dict[str, Any]) -> None:
         for name in _STANDARD:
             setattr(self, name, columns[name])
-        self._out: BatchOutMinimalBuffers | None = None
+        self._out = None
         self.extras = {name: column for name, column in columns.items() if name not in _STANDARD}
 
     def _extra(self, name: str, example: Array) -> Array:

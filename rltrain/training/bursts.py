@@ -61,7 +61,7 @@ class Bursts:
         self._multipliers, self._novelty, self._programs = multipliers, novelty, programs
         self._large = [program for program in programs if program.is_large]
         self._feed = np.zeros(len(updater.td_errors) + 1)
-        self._beta = self._feed[-1:].data
+        self._beta: Any = self._feed[-1:].data
         self._update_seconds, self._untimed = _MOST_SECONDS, _TIMED_EVERY
         """How long an update takes, and how many bursts have run on the second thread since that was measured."""
         self._is_timed = False

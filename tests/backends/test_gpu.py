@@ -63,8 +63,8 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_first_updates_match_the_cpus(train, device, name):
-    common = f"{CASES[name]} trainer.total_steps=64 trainer.eval_max_steps=10 agent.lr=1e-3"
-    run = train(common, f"device={device} trainer.overlap=false")
+    common = f"{CASES[name]} trainer.total_steps=64 trainer.eval_max_steps=10 agent.lr=1e-3 trainer.overlap=false"
+    run = train(common, f"device={device}")
     there, here = saved(run), saved(train(common, ON_CPU, "trainer.compile=eager trainer.eval_episodes=0"))
     assert "slower" not in run.err
     assert np.mean(np.abs(flat(there) - flat(here)) < 1e-5) > 0.99

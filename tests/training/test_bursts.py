@@ -7,18 +7,34 @@ import numpy as np
 import pytest
 import toys
 
+from rltrain.agents import DQN
 from rltrain.backends.native.draws import Draw
 from rltrain.backends.native.queue import Queue
 from rltrain.replay.spans import SpanWriter
 from rltrain.training import bursts
 from rltrain.training.learner import Learner
 
-DQN = (
+SHORT = (
     "trainer.compile=true sampler.steps_per_collect=5 trainer.updates_per_step=0.5 trainer.eval_episodes=0 logger=none"
 )
-MASKED = f"{DQN} env.id=toys:Masked env.frame_stack=2 buffer=lap buffer.min_priority=0.5 buffer.n_step=3"
+MASKED = f"{SHORT} env.id=toys:Masked env.frame_stack=2 buffer=lap buffer.min_priority=0.5 buffer.n_step=3"
 AUTO = "agent=auto env.id=ovens:Kiln +limits.heat.per_step=0.3 network.history=[2,1] trainer.compile=true "
 AUTO += "trainer.total_steps=800 trainer.eval_every=null trainer.verdict_steps=20 logger=none"
+
+
+class Halving(DQN):
+    """From the middle of a round on, it scales its loss by a number that no trace can follow."""
+
+    factor = 1.0
+
+    def hyperparameters(self, progress, updates):
+        if updates == 62:
+            self.factor = 0.5
+        return super().hyperparameters(progress, updates)
+
+    def losses(self, *arguments):
+        losses, *others = super().losses(*arguments)
+        return losses if self.factor == 1 else losses * self.factor, *others
 
 
 @pytest.fixture
@@ -51,6 +67,13 @@ def test_a_stopped_run_of_overlapping_bursts_has_the_weights_of_single_updates(
     assert (run.weights, run.summary["resume_exact"]) == (expected.weights, True)
     assert len(posts) > 10
     assert "rltrain learner" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_python_state_that_a_hyperparameter_changes_stops_a_burst_at_that_update(train, monkeypatch, posts):
+    settings = MASKED, f"agent._target_={__name__}.Halving"
+    expected, run = one_at_a_time(train, monkeypatch, *settings), train(*settings)
+    assert ("Running eagerly" in run.err, run.weights) == (True, expected.weights)
+    assert len(posts) > 3
 
 
 def test_the_env_steps_on_the_main_thread_while_updates_run(train, monkeypatch, posts):

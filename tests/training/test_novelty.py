@@ -25,11 +25,16 @@ def block_of(space, states, rewards=0, terminated=False):
 
     columns = TrajectoryBlock(spec := EnvSpec(space, ACTIONS), 1, has_masks=False).state_dict()
     columns |= {"rewards": column(rewards, np.float32), "terminated": column(terminated, bool)}
-    columns |= {"next_states": np.reshape(states, (-1, 1, *space.shape)), "dropped": column(False, bool)}
+    columns |= {
+        "next_states": np.reshape(states, (-1, 1, *space.shape)).astype(space.dtype),
+        "dropped": column(False, bool),
+    }
     return TrajectoryBlock.of(spec, columns)
 
 
-@pytest.mark.parametrize(("space", "unit"), [(LINE, 1e-4), (LINE, 1e4), (spaces.Discrete(9), 1)])
+@pytest.mark.parametrize(
+    ("space", "unit"), [(LINE, 1e-4), (LINE, 1e4), (spaces.Discrete(9), 1), (spaces.Box(0, 9, (1,), np.float16), 0.5)]
+)
 def test_the_bonus_falls_with_visits_in_any_unit(space, unit):
     novelty = NoveltyBonus(space, strength=3)
     novelty.observe(block_of(space, STEPS % 2 * unit))
