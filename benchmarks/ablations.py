@@ -16,7 +16,7 @@ from suite_rows import ROWS
 
 import rltrain
 from rltrain.agents import auto
-from rltrain.learning import relevance, value_scale
+from rltrain.learning import relevance, rules, value_scale
 from rltrain.networks import conditioning, magnified, outliers, rows
 from rltrain.utils.schedules import Piecewise
 
@@ -34,6 +34,8 @@ PARTS = {
     "fences": ("bad_readings", patch(outliers, "_WIDTHS", 1e30), ()),
     "pruning": ("cluttered_tank", patch(relevance, "_STRENGTH", 0.0), ()),
     "short_horizon": ("blender", patch(auto, "_LEAST_LONG_SHARE", Piecewise((0, 1), (1, 1))), ()),
+    "slow_returns": ("four_tank", NOTHING, ("buffer.n_step=1",)),
+    "state_temperatures": ("ant", patch(rules, "_LOG_RELATIVE_TEMPERATURES", (0.0, 0.0)), ()),
     "late_pay": ("warehouse", NOTHING, ("agent.gamma=0.99",)),
     "wide_noise": ("warehouse", patch(auto, "_WIDE_NOISE", Piecewise((0, 0), (1, 0))), ()),
     "history": ("long_pipe", NOTHING, ("network.history=null",)),
