@@ -35,12 +35,15 @@ NORMALIZER = "tests/networks/test_normalizer.py -k 'not policy and not rollout'"
 
 # Name, file in rltrain/, old text, new text, pytest's arguments.
 NATIVE = "tests/backends/test_native.py"
+KERNELS = "tests/backends/test_kernels.py"
 READING = "tests/datasets/test_reading.py -k 'n_step_returns_end or stacked'"
 OFFLINE = "tests/datasets/test_learning.py -k 'by_hand or logged_choice or keeps_its_share'"
 ORACLE = "tests/replay/test_hindsight.py -k oracle"
 BREAKS = [
     ("compiler: fuses past a reader", "backends/native/fusion.py", "(reads[access.storage] if is_write else [])", "[]", f"{NATIVE} -k any_mix"),
     ("compiler: frees too early", "backends/native/arena.py", "if last_use[storage] == position:", "if last_use[storage] <= position + 1:", f"{NATIVE} -k any_mix"),
+    ("compiler: skips a zero beside infinity", "backends/native/products.cpp", "may_skip && is_finite((float*)panel, depth * COLUMNS)", "may_skip", f"{KERNELS} -k infinity"),
+    ("compiler: drops a copy that changes", "backends/native/copies.py", "n < position or (n > position and is_write)", "n < position", f"{KERNELS} -k dropped"),
     ("data: keeps an unknown next state", "datasets/table.py", "self._is_kept &= ~lost", "pass", READING),
     ("data: forgets earlier frames", "datasets/blocks.py", "None if has_ended else", "None if True else", READING),
     ("data: the share is the other part's", "replay/mixed.py", "round(self._share * n)", "round((1 - self._share) * n)", OFFLINE),

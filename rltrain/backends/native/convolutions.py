@@ -52,7 +52,8 @@ class _Convolution:
         windows = self._windows(padded := self._padded_zeros())
         # Windows overlap, but their elements at one place in the kernel do not.
         for place in itertools.product(*map(range, self._kernel)):
-            windows[..., *place, :].add_(patches.view(windows.shape)[..., *place, :])
+            index: Any = ..., *place, slice(None)
+            windows[index].add_(patches.view(windows.shape)[index])
         return self._inside(padded)
 
     def planes_kernel(self, is_gradient: bool) -> str:

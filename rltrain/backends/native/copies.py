@@ -40,7 +40,7 @@ def _is_transposed(source: Access) -> bool:
 
 
 def flattened(stage: Stage, temporaries: dict[int, int]) -> list[Stage]:
-    """Costly functions over short rows would leave vectors half empty, so they get one long loop between two of copies."""
+    """Short rows would leave vectors half empty, so costly functions get one long loop, between two of copies."""
     if not isinstance(stage, Nest) or len(stage.spans) < 2 or stage.spans[0] not in _SHORT_ROWS:
         return [stage]
     stores = [statement for statement in stage.statements if statement.kind == "store"]
@@ -123,9 +123,8 @@ class Merging:
         writes = [n for n, is_write in self._touching(source) if is_write]
         if not (_is_contiguous(source) and source.storage in self._sizes and max(writes, default=0) < position):
             # An earlier copy will do, if the original has not changed since.
-            source = self.moved(
-                self._copies.setdefault((source, max((n for n in writes if n < position), default=-1)), target)
-            )
+            version = max((n for n in writes if n < position), default=-1)
+            source = self.moved(self._copies.setdefault((source, version), target))
         if source.storage == target.storage or not (self._move(target, source) or self._move(source, target)):
             return False
         uses = self._uses[self.moved(target).storage]

@@ -127,9 +127,10 @@ INLINE double log_of(double x) {
     // As above, but n is kept positive and read from a mantissa, since AVX2 cannot shift or convert a signed long.
     const Whole n = (bits + (ONE - 0x3fe6a09e667f3bcdULL)) >> 52;
     const double m = same_bits<double>(bits + ONE - (n << 52)), s = (m - 1) / (m + 1), q = s * s;
-    const double whole = same_bits<double>(same_bits<Whole>(0x1p52) | n) - pick(is_denormal, 0x1p52 + 1077, 0x1p52 + 1023);
-    const double last = 1. / 13 + q * (1. / 15 + q * (1. / 17 + q * (1. / 19 + q * (1. / 21))));
-    const double series = 2 * s + 2 * s * q * (1. / 3 + q * (1. / 5 + q * (1. / 7 + q * (1. / 9 + q * (1. / 11 + q * last)))));
+    const double bias = pick(is_denormal, 0x1p52 + 1023 + 54, 0x1p52 + 1023);
+    const double whole = same_bits<double>(same_bits<Whole>(0x1p52) | n) - bias;
+    const double last = 1. / 11 + q * (1. / 13 + q * (1. / 15 + q * (1. / 17 + q * (1. / 19 + q * (1. / 21)))));
+    const double series = 2 * s + 2 * s * q * (1. / 3 + q * (1. / 5 + q * (1. / 7 + q * (1. / 9 + q * last))));
     return log_unless_special(x, whole * 0x1.62e42fefa39efp-1 + series);
 }
 

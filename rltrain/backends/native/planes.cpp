@@ -1,18 +1,21 @@
-// The convolution of images that are mostly zeros, or its weights' gradient. `convolutions.py` puts the sizes before it.
+// The convolution of images that are mostly 0, or its weights' gradient. `convolutions.py` puts the sizes before it.
 //
 // Each number that is not 0 adds the whole kernel to a canvas: the output, with wide margins and turned by half a
 // circle. A row of the kernel is then one run of memory, and no number is too near an edge.
 // Channels come last, and the weights are [inputs, height, width, outputs].
 constexpr int IMAGE = HEIGHT * WIDTH * INPUTS, RUN = KERNEL_WIDTH * OUTPUTS, WEIGHTS = INPUTS * KERNEL_HEIGHT * RUN;
-constexpr int ROWS = HEIGHT + 2 * ROW_PADDING - KERNEL_HEIGHT + 1, COLUMNS = WIDTH + 2 * COLUMN_PADDING - KERNEL_WIDTH + 1;
+constexpr int ROWS = HEIGHT + 2 * ROW_PADDING - KERNEL_HEIGHT + 1;
+constexpr int COLUMNS = WIDTH + 2 * COLUMN_PADDING - KERNEL_WIDTH + 1;
 constexpr int OUTPUT = ROWS * COLUMNS * OUTPUTS, CANVAS_ROW = (WIDTH + KERNEL_WIDTH - 1) * OUTPUTS;
 constexpr int CANVAS = (HEIGHT + KERNEL_HEIGHT - 1) * CANVAS_ROW;
 
 // Takes an output off the canvas, or puts its gradient there. The margins reach no result, so they are never cleared.
 INLINE void exchange(float* canvas, float* output) {
+    // The first output lies furthest on.
+    canvas += (HEIGHT - 1 + ROW_PADDING) * CANVAS_ROW + (WIDTH - 1 + COLUMN_PADDING) * OUTPUTS;
     for (int i = 0; i < ROWS; i++)
         for (int j = 0; j < COLUMNS; j++, output += OUTPUTS) {
-            float* turned = canvas + (HEIGHT - 1 - i + ROW_PADDING) * CANVAS_ROW + (WIDTH - 1 - j + COLUMN_PADDING) * OUTPUTS;
+            float* turned = canvas - i * CANVAS_ROW - j * OUTPUTS;
             UNROLLED for (int n = 0; n < OUTPUTS / LANES; n++) {
                 Unaligned &a = ((Unaligned*)turned)[n], &b = ((Unaligned*)output)[n];
                 IS_GRADIENT ? a = b : (b = a, a = Vector{});

@@ -68,7 +68,8 @@ template <bool ADDS, int WIDTH> INLINE void move_run(float* to, const float* fro
 // The columns that do not fill a vector, in ever narrower strips.
 template <bool ADDS, int WIDTH> INLINE void move_rest(float* to, Int stride, const Matrix from, Int rows, Int columns) {
     if (const Int j = columns / (2 * WIDTH) * (2 * WIDTH); columns & WIDTH)
-        ROLLED for (Int i = 0; i < rows; i++) move_run<ADDS, WIDTH>(to + i * stride + j, from.data + i * from.row_stride + j);
+        ROLLED for (Int i = 0; i < rows; i++)
+            move_run<ADDS, WIDTH>(to + i * stride + j, from.data + i * from.row_stride + j);
     if constexpr (WIDTH > 1) move_rest<ADDS, WIDTH / 2>(to, stride, from, rows, columns);
 }
 
@@ -84,7 +85,8 @@ template <bool ADDS> APART void move(float* to, Int stride, const Matrix& source
     const Int height = from.row_stride == 1 ? rows / LANES * LANES : 0, width = columns / LANES * LANES;
     if (from.column_stride == 1) {
         for (Int i = 0; i < rows; i++)
-            for (Int j = 0; j < width; j += LANES) move_run<ADDS, LANES>(target.at(i, j), from.data + i * from.row_stride + j);
+            for (Int j = 0; j < width; j += LANES)
+                move_run<ADDS, LANES>(target.at(i, j), from.data + i * from.row_stride + j);
         return move_rest<ADDS, LANES / 2>(to, stride, from, rows, columns);
     }
     // The squares follow the lines that lie further apart, since those compete for the same sets of the cache.
@@ -93,7 +95,8 @@ template <bool ADDS> APART void move(float* to, Int stride, const Matrix& source
         for (Int inner = 0; inner < (is_by_rows ? width : height); inner += LANES) {
             const Int i = is_by_rows ? outer : inner, j = is_by_rows ? inner : outer;
             Vector square[LANES];
-            UNROLLED for (int n = 0; n < LANES; n++) square[n] = *(Unaligned*)(from.data + i + (j + n) * from.column_stride);
+            UNROLLED for (int n = 0; n < LANES; n++)
+                square[n] = *(Unaligned*)(from.data + i + (j + n) * from.column_stride);
             transpose(square);
             UNROLLED for (int n = 0; n < LANES; n++) move_run<ADDS, LANES>(target.at(i + n, j), (float*)&square[n]);
         }
@@ -172,7 +175,8 @@ APART void skipping(const Work& given, Int rows, const Mask* masks) {
 }
 
 // For up to BLOCK rows and DEPTH terms.
-static void multiply(Matrix out, Matrix left, Matrix right, Int rows, Int depth, Int columns, bool adds, bool may_skip) {
+static void multiply(Matrix out, Matrix left, Matrix right, Int rows, Int depth, Int columns, bool adds,
+                     bool may_skip) {
     Vector panel[DEPTH * SPAN], results[GROUP * SPAN], lefts[BLOCK * DEPTH / LANES];
     Mask masks[BLOCK];
     if (may_skip && (left.column_stride != 1 || depth < DEPTH)) {
@@ -202,7 +206,8 @@ static void multiply(Matrix out, Matrix left, Matrix right, Int rows, Int depth,
 APART float density(const Matrix& matrix, Int rows, Int columns) {
     constexpr int SAMPLES = 64;
     int found = 0;
-    ROLLED for (Int n = 0; n < SAMPLES; n++) found += *matrix.at(n * rows / SAMPLES, (n * 40503 & 65535) * columns >> 16) != 0;
+    ROLLED for (Int n = 0; n < SAMPLES; n++)
+        found += *matrix.at(n * rows / SAMPLES, (n * 40503 & 65535) * columns >> 16) != 0;
     return (float)found / SAMPLES;
 }
 
@@ -215,13 +220,17 @@ struct Plan {
 };
 
 static Plan plan(Matrix out, Matrix left, Matrix right, Int rows, Int terms, Int columns) {
-    const float vectors = count_of(columns, LANES), depth = smaller<Int>(terms, DEPTH), row = larger(vectors, 1.5f) * rows;
+    const float vectors = count_of(columns, LANES), depth = smaller<Int>(terms, DEPTH);
+    // A tile that is one vector wide waits for its loads.
+    const float dense = larger(vectors, 1.5f) * rows;
     // Smaller products would not repay the sample.
-    const float share = terms >= 16 && row * terms >= 8192 ? density(left, rows, terms) : 1;
+    const float share = terms >= 16 && dense * terms >= 8192 ? density(left, rows, terms) : 1;
     const float masking = left.column_stride == 1 && terms >= DEPTH ? 20 : 60;
-    const float sparse = rows * (count_of(columns, COLUMNS) * (SPAN * SKIPPING_COST * share + 40 / depth) + masking / depth) + vectors;
-    const float moving = vectors * (right.column_stride == 1 ? 2 : 4) + (out.column_stride == 1 ? 0 : 6 * row / depth);
-    return {out, left, right, rows, columns, sparse < row, smaller(sparse, row) + moving};
+    const float for_a_panel = SPAN * SKIPPING_COST * share + 40 / depth;
+    const float sparse = rows * (count_of(columns, COLUMNS) * for_a_panel + masking / depth) + vectors;
+    const float packing = vectors * (right.column_stride == 1 ? 2 : 4);
+    const float turning = out.column_stride == 1 ? 0 : 6 * dense / depth;
+    return {out, left, right, rows, columns, sparse < dense, smaller(sparse, dense) + (packing + turning)};
 }
 
 // The result's rows are contiguous.
@@ -241,7 +250,8 @@ EXPORT bool product(const ProductArguments* p) {
     for (Int i = best.rows * p->part / p->parts; i < end; i += BLOCK)
         for (Int k = 0; k < p->terms; k += DEPTH) {
             const Int rows = smaller<Int>(end - i, BLOCK), depth = smaller<Int>(p->terms - k, DEPTH);
-            multiply(best.out.from(i, 0), best.left.from(i, k), best.right.from(k, 0), rows, depth, best.columns, k, best.skips);
+            const Matrix lefts = best.left.from(i, k), rights = best.right.from(k, 0);
+            multiply(best.out.from(i, 0), lefts, rights, rows, depth, best.columns, k, best.skips);
         }
     return false;
 }

@@ -52,7 +52,8 @@ class Stages:
         self.fixed: list[Tensor] = lowered.fixed
         for tensor, access in probed.items():
             place = merged.moved(access)
-            tensor.set_(self.arena.view(place.storage, place.offset, tensor))
+            view = self.arena.view(place.storage, place.offset, tensor)
+            tensor.set_(view.untyped_storage(), view.storage_offset(), view.shape, view.stride())
 
     def calls_of(self, stage: Stage, has_helpers: bool) -> list[Row]:
         """These may run at once."""

@@ -34,7 +34,8 @@ INLINE Mask mask_of(const float* numbers) {
 #else
     UNROLLED for (int start = 0; start < MASK_BITS; start += 16) {
         Integers bits = {};
-        UNROLLED for (int j = 0; j < 16; j += LANES) bits |= (*(const Unaligned*)(numbers + start + j) != 0) & (Integers{1, 2, 4, 8} << j);
+        UNROLLED for (int j = 0; j < 16; j += LANES)
+            bits |= (*(const Unaligned*)(numbers + start + j) != 0) & (Integers{1, 2, 4, 8} << j);
         mask |= (Mask)(bits[0] | bits[1] | bits[2] | bits[3]) << start;
     }
 #endif
