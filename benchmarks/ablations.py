@@ -31,6 +31,7 @@ PARTS = {
     "temperature": ("big_pump", patch(auto, "_LEAST_ENTROPY", auto._MOST_ENTROPY), ()),
     "magnified_actions": ("big_pump", patch(magnified.ActionRange, "magnified", lambda _, actions: 0 * actions), ()),
     "slower_actor": ("big_pump", patch(auto, "_NARROW_SPREAD", 1e-9), ()),
+    "overshoot": ("multi_echelon", patch(auto, "_OVERSHOOT", 1.0), ()),
     "fences": ("bad_readings", patch(outliers, "_WIDTHS", 1e30), ()),
     "pruning": ("cluttered_tank", patch(relevance, "_STRENGTH", 0.0), ()),
     "short_horizon": ("blender", patch(auto, "_LEAST_LONG_SHARE", Piecewise((0, 1), (1, 1))), ()),

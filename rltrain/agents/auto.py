@@ -46,6 +46,8 @@ _NARROW_SPREAD = 0.2
 # The long horizon finds the strategy, and shows any delayed effects, before the short one helps to refine it.
 _LEAST_LONG_SHARE = Piecewise((0, 1), (0.3, 1), (0.5, 0.3))
 _DELAYED_EFFECT_STEP = 0.005
+# The best action is often a bound, such as a closed valve, which a squashed Gaussian would never quite reach.
+_OVERSHOOT = 1.01
 # Over a long horizon, the policy's own noise changes a value too little to be measured.
 _LONG_HORIZON_GAMMA, _WIDE_NOISE = 0.995, Piecewise((0, 0.3), (0.75, 0))
 
@@ -89,8 +91,8 @@ class Auto(Agent):
         space, dims = self.observation_space, self.layout.continuous_dims
         team = self.team and TeamNetworks(self.team, self.network, space, dims > 0, len(self.limits))
         self._components = components = team or Components(self.network, space, is_wanted=dims > 0)
-        self.reads_wild_marks, self._magnifies_actions = components.size > 0, not is_first_revision()
-        extra = 2 * components.size + self._magnifies_actions * dims
+        self.reads_wild_marks, self._refines_actions = components.size > 0, not is_first_revision()
+        extra = 2 * components.size + self._refines_actions * dims
         count, limits = 2 if dims else 1, len(self.limits)
         critics = (
             team.critics(count)
@@ -151,12 +153,13 @@ class Auto(Agent):
             inputs = inputs._replace(offsets=(offsets,))
         if layout.continuous_dims:
             continuous = soft_action(output := self.actor(state["actor"], inputs.tree), noise)
-            if noise and self._magnifies_actions:
+            if noise and self._refines_actions:
                 continuous = ActionRange(**state["action_range"]).sometimes_in_place_of(
                     continuous, noise, hyper["wide_noise"]
                 )
             if noise and self.limits:
                 continuous = continuous.where(hyper["explores"] > 0, soft_action(output, None))
+            continuous = self._to_bounds(continuous)
         if layout.discrete_sizes:
             q = self.critics(state["critics"], *self._for_critics(state, inputs, continuous))
             epsilon = hyper["epsilon"] * hyper["explores"] if self.limits else hyper["epsilon"]
@@ -176,7 +179,7 @@ class Auto(Agent):
         delayed_slopes: list[Tensor] = []
 
         def loss_of(continuous: Tensor, entropy_costs: Tensor) -> Tensor:
-            q = self.critics(state["critics"], *self._for_critics(state, inputs, continuous))
+            q = self.critics(state["critics"], *self._for_critics(state, inputs, self._to_bounds(continuous)))
             outputs = self._greedy_outputs(q, q, batch.masks, state, hyper)
             slopes = [
                 ValueScale(**state[name]).values(part.detach())[1]
@@ -208,7 +211,7 @@ class Auto(Agent):
             logged["agent/long_horizon_share"] = long_share
 
         # The statistics behind the magnified inputs.
-        state["action_range"] = action_range.updated(actions, hyper["lr"] * SCALE_LR_FACTOR)._asdict()
+        state["action_range"] = action_range.updated(actions * _OVERSHOOT, hyper["lr"] * SCALE_LR_FACTOR)._asdict()
         if self._components.size:
             rate = hyper["lr"] * _COMPONENTS_LR_FACTOR
             state["components"] = self._components.updated(state["components"], inputs.observations, rate)
@@ -254,7 +257,7 @@ class Auto(Agent):
         """The double-Q value of each next state, as the target critics output it."""
         layout, inputs, continuous = self.layout, self._inputs(state, batch.next_states, batch), None
         if layout.continuous_dims:
-            continuous = soft_action(self.actor(state["actor"], inputs.tree), noise)
+            continuous = self._to_bounds(soft_action(self.actor(state["actor"], inputs.tree), noise))
         given = self._for_critics(state, inputs, continuous)
         q_target = self.critics(state["target_critics"], *given)
         q_online = self.critics(state["critics"], *given) if layout.discrete_sizes else q_target
@@ -287,8 +290,11 @@ class Auto(Agent):
     def _for_critics(self, state: State, inputs: MagnifiedObservations, continuous: Tensor | None) -> tuple[Tree, ...]:
         if continuous is None or not self.layout.continuous_dims:
             return inputs.observations, None, *inputs.offsets
-        magnified = [ActionRange(**state["action_range"]).magnified(continuous)] if self._magnifies_actions else []
+        magnified = [ActionRange(**state["action_range"]).magnified(continuous)] if self._refines_actions else []
         return inputs.observations, torch.cat([continuous, *magnified, *inputs.extra], dim=1), *inputs.offsets
+
+    def _to_bounds(self, squashed: Tensor) -> Tensor:
+        return (squashed * _OVERSHOOT).clamp(-1, 1) if self._refines_actions else squashed
 
     def _regularised(self, name: str, weights: Weights, lr: Tensor, hyper: Hyper) -> Weights:
         # An input may matter to one action dimension alone, so more dimensions call for gentler pruning.
