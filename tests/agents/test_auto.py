@@ -167,12 +167,19 @@ def test_the_short_horizon_gives_way_where_an_action_pays_later(train):
     run = train(
         f"agent=auto env=gym env.id={__name__}:Upkeep env.max_episode_steps=400 trainer.total_steps=4000",
         "trainer.learning_starts=200 trainer.batch_size=128 network.hidden=[64,64,64] trainer.updates_per_step=1",
-        # With one-step returns, the long horizon's value needs a longer run than this to show the late pay.
-        "sampler.num_envs=1 buffer.capacity=4000 buffer.n_step=2",
+        "sampler.num_envs=1 buffer.capacity=4000 buffer.n_step=auto",
         "trainer.eval_every=null trainer.eval_episodes=1 trainer.compile=true trainer.log_every=1000",
     )
     # Full upkeep earns about 300, random play 160, and none 30.
     assert run.summary["eval_return"] > 220
+
+
+@pytest.mark.parametrize(("mean", "action"), [(-2.7, -1), (2.7, 1), (0, 0)])
+def test_an_action_reaches_its_bound_before_the_actor_saturates(mean, action):
+    model = model_for(spaces.Box(0, 3100, (1,)))
+    *_, weight, bias = model.agent.actor.unflatten(model.state["actor"]["params"]).values()
+    weight.zero_(), bias.fill_(mean)
+    assert model.act(model.state, torch.zeros(1, 3), None, None, {})[0].item() == action
 
 
 @pytest.mark.parametrize(("output", "direction"), [(-1.95, -1), (-2.05, 1)])
