@@ -32,3 +32,14 @@ def test_a_round_acts_with_the_weights_from_before_the_last_rounds_updates(train
 def test_by_default_it_is_for_short_rounds_of_an_off_policy_agent(train, settings, expected):
     run = train(settings, "trainer.total_steps=2 trainer.compile=eager trainer.eval_episodes=0")
     assert read_config(run.folder / "config.yaml")["trainer"]["overlap"] is expected
+
+
+def test_a_resume_in_mid_round_acts_with_the_lagging_weights(train, stopping_after):
+    """Continuous actions show any difference in the weights."""
+    settings = "env=pendulum agent=td3 sampler.steps_per_collect=10 trainer.total_steps=120 trainer.eval_episodes=0"
+    with stopping_after(47):
+        stopped = train(settings, folder="stopped")
+    assert stopped.summary["updates"] > 0 < stopped.summary["env_steps"] % 20
+    assert train(settings, folder="stopped").weights == train(settings).weights
+    changed = train(settings, "trainer.overlap=false trainer.total_steps=140", folder="stopped")
+    assert "(trainer.overlap)" in changed.err
