@@ -97,7 +97,7 @@ BREAKS = [
     ("replay: sums go stale", "replay/sampler.py", "            self.repair(changed, run)", "            self.repair(np.array([changed[0], 1]), run)", DRIFT),
     ("replay: device priorities never fall", "replay/device.py", "new > 0, new", "new > leaves, new", DRIFT),
 
-    ("sampler: truncations are not recorded", "specs/trajectory.py", "= out.truncated", "= False", SAMPLER),
+    ("sampler: truncations are not recorded", "specs/trajectory.py", "out.terminated, out.truncated)", "out.terminated, out.terminated)", SAMPLER),
     ("sampler: drops outlive their round", "specs/trajectory.py", "            self.dropped[:] = self.cut_before[:]", "            self.cut_before[:]", SAMPLER),
     ("sampler: no reset at a time limit", "sampler/core.py", "terminated == truncated:", "terminated:", SAMPLER),
     ("sampler: a failed step cuts nothing", "sampler/core.py", "self.block.cut(status != 0)", "pass", SAMPLER),
@@ -109,7 +109,7 @@ BREAKS = [
     ("normalizer: the log loses its sign", "networks/normalizer.py", "batch.sign() * ", "", NORMALIZER),
     ("normalizer: variance ignores the mean's move", "networks/normalizer.py", " - shift**2", "", NORMALIZER),
     ("normalizer: returns cross a termination", "networks/normalizer.py", "block.terminated[steps]", "False", NORMALIZER),
-    ("normalizer: dropped steps end a return", "networks/normalizer.py", "block.is_regular or ~is_dropped", "True", NORMALIZER),
+    ("normalizer: dropped steps end a return", "networks/normalizer.py", "latest if is_dropped else share", "0 if is_dropped else share", NORMALIZER),
     ("normalizer: a rare reward is huge", "networks/normalizer.py", "largest / _LARGEST_SCALED_RETURN", "0", NORMALIZER),
 ]  # fmt: skip
 
