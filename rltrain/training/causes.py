@@ -10,8 +10,9 @@ import numpy as np
 from rltrain.networks.inputs import is_measurement
 from rltrain.networks.outliers import usual_range
 from rltrain.specs.spaces import EnvSpec, leaf_name, space_tree
+from rltrain.specs.team import Team
 from rltrain.training.recent_steps import Steps
-from rltrain.utils.trees import walk
+from rltrain.utils.trees import Array, TreePath, walk
 
 _LEAST_STEPS = 100
 _RARE_REWARD = 1e-3
@@ -54,9 +55,9 @@ def wild_readings(steps: Steps, spec: EnvSpec) -> str | None:
     """Names the input that has the most of them."""
     found = []
     for (path, space), leaf in zip(walk(space_tree(spec.observation_space)), steps.observations, strict=True):
-        if not is_measurement(space):
+        if not is_measurement(space) or (is_present := _is_present(steps, spec, path)).sum() < _LEAST_STEPS:
             continue
-        values = leaf.reshape(len(steps), -1).astype(np.float64)
+        values = leaf.reshape(len(steps), -1)[is_present].astype(np.float64)
         low, high, margin = usual_range(values)
         is_wild = (values < low - margin) | (values > high + margin)
         for column in np.flatnonzero(is_wild.any(axis=0)):
@@ -89,8 +90,10 @@ def huge_penalties(steps: Steps, at_most: float = math.inf) -> str | None:
 
 def stuck_actions(steps: Steps, spec: EnvSpec) -> str | None:
     """Names the dimension that is the most stuck in the last quarter of the steps."""
-    late, found = steps.actions[-math.ceil(len(steps) / 4) :], []
+    quarter, found = slice(-math.ceil(len(steps) / 4), None), []
     for path, part in walk(spec.actions.parts):
+        if len(late := steps.actions[quarter][_is_present(steps, spec, path)[quarter]]) < _LEAST_STEPS / 4:
+            continue
         for index, values in zip(np.ndindex(part.space.shape), late[:, part.columns].T, strict=True):
             name, low, high = leaf_name((*path, *index), "action"), part.low[index], part.high[index]
             if low == high:
@@ -98,14 +101,23 @@ def stuck_actions(steps: Steps, spec: EnvSpec) -> str | None:
             if part.discrete_sizes:
                 shares = np.bincount(values.astype(np.int64)) / len(late)
                 if shares.max() >= _STUCK_ON_VALUE:
-                    found.append((shares.max(), f"{name} is stuck on {int(low) + shares.argmax()}", ""))
+                    found.append((shares.max(), f"{name} is stuck on {int(low) + shares.argmax()}", "", len(late)))
             elif part.is_bounded:
                 cure = " If good actions are a small part of the range, narrow it with env.action_bounds."
                 for side, bound, sign in (("lower", low, -1), ("upper", high, 1)):
                     if (share := (sign * values >= _NEAR_BOUND).mean()) >= _STUCK_AT_BOUND:
-                        found.append((share, f"{name} is stuck at or near its {side} bound, {bound:g},", cure))
+                        finding = f"{name} is stuck at or near its {side} bound, {bound:g},"
+                        found.append((share, finding, cure, len(late)))
     if not found:
         return None
-    share, finding, cure = max(found)
+    share, finding, cure, count = max(found)
     others = f" Other stuck dimensions: {len(found) - 1}." if len(found) > 1 else ""
-    return f"{finding} in {share:.0%} of the last {len(late):,} steps.{others}{cure}"
+    return f"{finding} in {share:.0%} of the last {count:,} steps.{others}{cure}"
+
+
+def _is_present(steps: Steps, spec: EnvSpec, path: TreePath) -> Array:
+    """At which steps this part of the observation or the action was real, and not that of a team's absent agent."""
+    if not spec.is_team:
+        return np.ones(len(steps), np.bool_)
+    # A team's flags are the last leaf of its observation.
+    return np.asarray(steps.observations[-1][:, list(Team(spec).members).index(str(path[0]))] != 0)

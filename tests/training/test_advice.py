@@ -7,6 +7,7 @@ from gymnasium import spaces
 from rltrain.replay.buffer import ReplayBuffer
 from rltrain.sampler.episodes import Episode
 from rltrain.specs.spaces import EnvSpec
+from rltrain.specs.team import team_spec
 from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.training.advice import Evidence, closing_advice
 from rltrain.training.diagnosis import TrainingCurve
@@ -166,3 +167,17 @@ def test_the_newest_steps_are_read_in_order_from_a_ring_that_has_wrapped():
     for column in (steps.rewards, steps.observations[0][:, 3], 32 * steps.actions[:, 1]):
         assert column.tolist() == [14, 15, 16, 17, 18, 19]
     assert steps.rewards[steps.terminated].tolist() == [17]
+
+
+def test_an_absent_agents_placeholder_and_unused_action_are_no_causes():
+    spec = team_spec(dict.fromkeys(("pump", "fan"), EnvSpec(spaces.Box(-np.inf, np.inf, (1,)), spaces.Box(0, 1, (1,)))))
+
+    def causes(is_absent, fault=300):
+        present = changed(np.ones((N, 2), np.int8), np.s_[is_absent, 1], 0)
+        readings = changed(changed(300 + noise(N, 1), 1, fault), is_absent, 0)
+        actions = changed(noise(N, 2).clip(-1, 1) / 2, np.s_[is_absent, 1], 1)
+        return advice(spec=spec, observations=[noise(N, 1), readings, present], actions=actions)
+
+    for is_absent in (np.arange(N) % 50 == 0, np.arange(N) % 10 != 1, np.ones(N, bool)):
+        assert "No likely cause was found" in causes(is_absent)
+    assert "observation['fan'][0] has wild readings: as far out as 9, on 1 of" in causes(np.arange(N) % 10 != 1, 9)
