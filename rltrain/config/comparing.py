@@ -32,7 +32,7 @@ def _flattened(config: dict[str, Any]) -> dict[str, Any]:
     """Null counts as not set. A value that the run itself may still change is shown as `auto`, unlike a typed one."""
     flat = {".".join(map(str, path)): value for path, value in walk(config)}
     derived = flat.pop("derived", ())
-    return flat | {key: "auto" for key in ("agent.gamma", "network.history") if key in derived}
+    return flat | {key: "auto" for key in ("agent.gamma", "buffer.n_step", "network.history") if key in derived}
 
 
 def settings_of(config: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rltrain.config import CONF
 from rltrain.config.arguments import HYDRA_ERRORS, explain
-from rltrain.config.schema import BUDGET_KEYS, SECTIONS
+from rltrain.config.schema import SECTIONS
 from rltrain.config.secrets import escaped, is_reference, resolved
 from rltrain.storage.migrations.configs import migrate_composed
 from rltrain.utils.budget import Budget
@@ -136,7 +136,7 @@ def for_resume(saved: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
     elif "trainer.max_time" in typed and length not in typed and config["trainer"].get("max_time") is not None:
         section, name = length.split(".")
         config[section][name] = None
-    return config | {"derived": [key for key in config.get("derived", ()) if key not in typed.keys() & BUDGET_KEYS]}
+    return config | {"derived": [key for key in config.get("derived", ()) if key not in typed]}
 
 
 def _switch_group(config: Any, group: str, option: Any) -> None:

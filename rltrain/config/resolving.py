@@ -90,7 +90,9 @@ def _with_auto_values(config: Config, spec: EnvSpec | None, saved: Config | None
         values = {key: chosen[key] for key in keys}
     if config.device == AUTO:
         values["device"] = "cpu"
-    return config.updated(values | {"derived": sorted({*config.derived, *values})})
+    # A run that began with returns of a fixed length, as those of earlier releases did, keeps them.
+    fixed = {"buffer.n_step"} - {*saved.derived} if saved else set()
+    return config.updated(values | {"derived": sorted({*config.derived, *values} - fixed)})
 
 
 def _with_lengths(config: Config, saved: Config | None) -> Config:

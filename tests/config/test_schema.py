@@ -58,7 +58,7 @@ def test_features_that_are_off_are_stored_too(resolved):
 def test_resolving_decides_each_auto_and_leaves_the_request(requested, resolved):
     assert (requested.agent.get("gamma"), resolved.agent.get("gamma")) == ("auto", 0.99)
     still_auto = {key for key, value in settings_of(resolved.to_dict()).items() if value == "auto"}
-    decided_later = {"agent.gamma", "network.history", "trainer.checkpoint_every", "trainer.replay_on"}
+    decided_later = {"agent.gamma", "buffer.n_step", "network.history", "trainer.checkpoint_every", "trainer.replay_on"}
     assert still_auto <= {"agent", "network.kind", *decided_later}
     assert resolve(resolved, SPEC) == resolved
 
