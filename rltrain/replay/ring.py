@@ -16,6 +16,8 @@ from rltrain.utils.errors import SettingError
 from rltrain.utils.trees import Array
 
 NO_FLAGS = np.zeros(0, np.bool_)
+SPLIT = 8
+"""A flag beside those of `kernels`: the step has `EPISODE_END` only because returns were lengthened after it."""
 _NO_OUTCOME = (np.zeros(0, np.float32), NO_FLAGS, NO_FLAGS, NO_FLAGS)
 _ONE_STEP = np.array([0, 1])
 _TREE_BYTES = 10
@@ -130,6 +132,8 @@ class Ring:
         """Changes the length of every return, including those of the steps that are stored already."""
         steps, flags = self.steps[: self.filled], self.steps["flags"][: self.filled]
         if n_step > self.n_step:
+            newest = np.concatenate(self.newest_indices(1)) % self.size
+            flags[newest[flags[newest] & kernels.EPISODE_END == 0]] |= SPLIT
             # Steps that can be drawn already must not read past the newest step, or across a cut that set no flag.
             self.cut(self.all_envs)
             following = (steps["index"] + self.num_envs) % self.size

@@ -110,7 +110,8 @@ class Deadline:
             self._learning_since, spent = now, (now - self._started) / max(now - self._started + left, 1e-9)
             may_end = rounds.updates if is_on_data else "trainer.learning_starts" in self._config.derived and step
             if may_end and spent > (_MOST_DATA_UPDATES if is_on_data else _MOST_PREPARATION):
-                plan.end_preparation(step, rounds.updates)
+                # The round that has just been stored counted as warm-up, and must do so in a repeat of the run too.
+                plan.end_preparation(step + 1, rounds.updates)
             elif rounds.updates and left < 0:
                 plan.afford(step, min(plan.length, step + 1))
         elif steps and step < plan.length:

@@ -28,9 +28,11 @@ class Horizon:
         self._learner, self.adapts_gamma = learner, agent.chooses_horizon and hasattr(learner.buffer, "gamma")
         self._time_limit = TimeLimitDiscount(agent.gamma, learner.set_gamma) if self.adapts_gamma else None
         self._late_pay = LatePay(learner, sets_n_step) if self.adapts_gamma and has_plain_replay else None
-        self._times_plant = sets_n_step and has_plain_replay and not agent.layout.discrete_sizes
+        self._may_time_plant = sets_n_step and has_plain_replay and not agent.layout.discrete_sizes
+        # A user's buffer or agent may have chosen a length of its own.
+        self._times_plant = self._may_time_plant and learner.buffer.ring.n_step == 1
         self._slow_n_step: int | None = None
-        self.is_fixed = not (self.adapts_gamma or self._times_plant)
+        self.is_fixed = not (self.adapts_gamma or self._may_time_plant)
 
     def before_storing(self, block: TrajectoryBlock) -> None:
         if self._late_pay and self._late_pay.length:
@@ -42,6 +44,9 @@ class Horizon:
     def after_storing(self, block: TrajectoryBlock, is_warming_up: bool, progress: float) -> None:
         if self._late_pay:
             self._late_pay.observe(block)
+        if is_warming_up:
+            # An extension may add to a warm-up that was too short to measure the plant by.
+            self._slow_n_step = None
         if not self._times_plant or is_warming_up or (self._late_pay and self._late_pay.length):
             return
         buffer = self._learner.buffer
@@ -67,7 +72,7 @@ class Horizon:
         if self._time_limit:
             self._time_limit.load_state_dict(state.get("time_limit"))
         # A run that was saved with no such state keeps the length that it has.
-        self._times_plant = self._times_plant and bool(state.get("returns"))
+        self._times_plant = self._may_time_plant and bool(state.get("returns"))
         if self._times_plant:
             self._slow_n_step, n_step = state["returns"]
             self._learner.set_n_step(n_step)

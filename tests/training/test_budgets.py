@@ -104,6 +104,15 @@ def test_a_timed_run_uses_its_time_and_is_repeated_by_its_overrides(train, clock
     assert train(TIMED, overrides, printed).weights == run.weights
 
 
+def test_a_slow_plant_whose_warm_up_the_clock_cut_is_repeated_by_its_overrides(train, clock):
+    clock.step_seconds = 0.2
+    timed = f"{AUTO} env.id=dead_time:Reservoir {EAGER} trainer.batch_size=8 trainer.eval_episodes=0"
+    run = train(timed, "trainer.total_steps=null trainer.max_time=100s")
+    assert "changes slowly" in run.out
+    assert "trainer.learning_starts=1000" not in run.summary["repeat_overrides"]
+    assert train(timed, *run.summary["repeat_overrides"]).weights == run.weights
+
+
 @pytest.mark.parametrize("bound", [0.3, 9], ids=["binding", "room to spare"])
 def test_a_timed_run_fits_the_verdict_on_its_limits_into_its_time(train, clock, bound):
     clock.step_seconds = 0.1

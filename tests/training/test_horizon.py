@@ -1,5 +1,8 @@
 """The length of returns on a slow plant: how it is measured, what replay then gives, and a whole run."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -12,6 +15,14 @@ SLOW = (
     "agent=auto env=gym env.id=dead_time:Reservoir network.history=null "
     "trainer.learning_starts=200 trainer.total_steps=800 trainer.updates_per_step=0.125 trainer.eval_episodes=0"
 )
+SHORT = (
+    "agent=auto env=gym env.id=dead_time:Reservoir network.history=null trainer.compile=eager "
+    "trainer.updates_per_step=0.01"
+)
+
+
+def saved_n_step(run):
+    return Checkpoints(run.folder).load_latest()["training"]["buffer"]["layout"]["n_step"]
 
 
 def n_step_for(*inputs, episode=100):
@@ -44,9 +55,6 @@ def test_shortening_returns_lets_the_newest_steps_be_drawn():
 
 @pytest.mark.parametrize("stop", [150, 300])
 def test_a_slow_plant_gets_longer_returns_for_half_of_the_run_and_resumes_exactly(train, rltrain, stopping_after, stop):
-    def saved_n_step(run):
-        return Checkpoints(run.folder).load_latest()["training"]["buffer"]["layout"]["n_step"]
-
     whole = train(SLOW)
     assert "changes slowly" in whole.out
     assert saved_n_step(whole) == 1
@@ -57,5 +65,28 @@ def test_a_slow_plant_gets_longer_returns_for_half_of_the_run_and_resumes_exactl
     assert (run.summary["weights_sha256"], run.summary["resume_exact"]) == (whole.weights, True)
 
 
-def test_a_typed_length_is_kept(train):
-    assert "changes slowly" not in train(SLOW + " buffer.n_step=1").out
+def test_a_typed_length_is_kept_and_is_another_setting_than_auto(sweep, rltrain):
+    assert sweep(SHORT, "buffer.n_step=auto,1 trainer.eval_episodes=1").status == 0
+    assert [("changes slowly" in log.read_text()) for log in sorted(Path("sweep").glob("*/*.log"))] == [False, True]
+    groups = json.loads(rltrain("report", "sweep", "--json").out)["groups"]
+    assert {group["params"]["buffer.n_step"] for group in groups} == {1, "auto"}
+
+
+def test_a_resume_cannot_change_a_horizon_that_the_run_chooses(train, rltrain, stopping_after):
+    with stopping_after(60):
+        run = train(SHORT)
+    assert "buffer.n_step: auto -> 1" in rltrain("resume", run.folder, "buffer.n_step=1").err
+    assert "agent.gamma: auto -> 0.5" in rltrain("resume", run.folder, "agent.gamma=0.5").err
+    assert rltrain("resume", run.folder, "buffer.n_step=auto", "agent.gamma=auto").status == 0
+
+
+def test_a_length_that_a_users_buffer_chose_is_kept(train):
+    assert saved_n_step(train(SHORT, "buffer._target_=parts.FiveSteps")) == 5
+
+
+def test_an_extension_that_makes_up_the_warm_up_measures_the_plant_again(train, rltrain, monkeypatch):
+    filled = []
+    monkeypatch.setattr("rltrain.training.horizon.slow_n_step", lambda ring: filled.append(ring.filled) or 3)
+    run = train(SHORT, "trainer.learning_starts=auto trainer.total_steps=120")
+    assert rltrain("resume", run.folder, "trainer.total_steps=1600").status == 0
+    assert len(filled) == 2

@@ -70,6 +70,17 @@ def test_stored_steps_get_a_terminal_end_and_longer_returns_that_stop_at_the_new
     assert found == {(11, 0), (10, 0), (1100, 1), (1000, 1), (1_110_000, 1)}
 
 
+def test_episodes_that_were_under_way_when_a_slow_plant_got_longer_returns_count_whole(train):
+    run = train(
+        "agent=auto env=gym env.id=dead_time:Orchard sampler.num_envs=4 network.history=null buffer.capacity=600",
+        "trainer.learning_starts=160 trainer.total_steps=512 trainer.updates_per_step=0.02 trainer.eval_episodes=0",
+        "trainer.compile=eager",
+    )
+    assert run.out.index("changes slowly") < run.out.index("calendar of 120 steps")
+    steps = Checkpoints(run.folder).load_latest()["training"]["buffer"]["steps"]
+    assert (steps["index"][steps["flags"] & TERMINATED > 0] // 4).tolist() == [119] * 4
+
+
 @pytest.mark.parametrize("is_on_device", [False, True], ids=["with history", "with replay on a device"])
 def test_a_run_takes_the_finite_horizon_and_resumes_exactly(train, rltrain, stopping_after, monkeypatch, is_on_device):
     """The env's level has wild readings, so the fences must be saved too."""

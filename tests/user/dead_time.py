@@ -79,5 +79,20 @@ class Reservoir(Pipe):
         return super().step(action / 50)
 
 
+class Orchard(gym.Env):
+    """Its crop grows slowly, and is paid for on day 120, at which it is truncated."""
+
+    observation_space, action_space = spaces.Box(-np.inf, np.inf, (2,)), spaces.Box(0, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = np.zeros(2, np.float32)
+        return self.state, {}
+
+    def step(self, action):
+        day, crop = self.state = self.state + np.float32([1, action[0]])
+        return self.state, float(crop * (day == 120)), False, bool(day == 120), {}
+
+
 def blind_pendulum():
     return gym.wrappers.TransformObservation(gym.make("Pendulum-v1"), lambda full: full[:2], spaces.Box(-1, 1, (2,)))

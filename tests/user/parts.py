@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from rltrain import Collect, DirectSampler, DirectSamplerHook
+from rltrain import Collect, DirectSampler, DirectSamplerHook, ReplayBuffer
 from rltrain.agents import DQN
 
 
@@ -115,3 +115,8 @@ class MarkedSampler(DirectSampler):
     def from_settings(cls, mark, **settings):
         Path(mark).touch()
         return super().from_settings(**settings)
+
+
+class FiveSteps(ReplayBuffer):
+    def __init__(self, **settings):
+        super().__init__(**settings | {"n_step": 5})
