@@ -225,7 +225,9 @@ class Auto(Agent):
     ) -> Update:
         layout = self.layout
         if layout.continuous_dims:
-            state = state | {"has_terminated": torch.maximum(state["has_terminated"], batch.dones.float().amax())}
+            # A termination that pays more than the best states are worth is a goal, and no failure.
+            has_failed = (batch.dones * (batch.rewards <= state["value_scale"]["centre"].clamp(min=0))).float().amax()
+            state = state | {"has_terminated": torch.maximum(state["has_terminated"], has_failed)}
             state["termination_rate"] = horizons.recent_termination_rate(state["termination_rate"], batch)
         critics = self.critics.trainable(state["critics"])
         q = critics(*self._for_critics(state, inputs, split_actions(layout, batch.actions)[1]))
@@ -268,7 +270,7 @@ class Auto(Agent):
     ) -> list[Tensor]:
         """For each horizon. Clipped double Q slows learning, so it is used only where overestimation does harm.
 
-        That is in tasks whose episodes can terminate, and with logged data.
+        That is in tasks whose episodes can end in failure, and with logged data.
         """
         outputs = [rules.double_q_value(self.layout, head, q_selector, masks) for head in q.horizons]
         if not self.layout.continuous_dims:
