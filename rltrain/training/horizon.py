@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 _LEAST_STEPS, _MOST_STEPS, _MOST_INPUTS = 100, 5000, 1024
 # An n-step return spans the steps in which the observation moves by about this many of its standard deviations.
 _SPANNED_CHANGE, _LONGEST_RETURN = 0.55, 3
-_ONE_STEP_PROGRESS = 0.5
+_ONE_STEP_PROGRESS = 0.3
 
 
 class Horizon:
@@ -54,8 +54,8 @@ class Horizon:
             self._slow_n_step = slow_n_step(buffer.ring)
             if self._slow_n_step > 1 and progress < _ONE_STEP_PROGRESS:
                 log.info(
-                    "The observation changes slowly, so returns have %d steps for the first half of the run. "
-                    "To keep one length, set buffer.n_step.", self._slow_n_step,
+                    "The observation changes slowly, so returns have %d steps for the first %.0f%% of the run. "
+                    "To keep one length, set buffer.n_step.", self._slow_n_step, 100 * _ONE_STEP_PROGRESS,
                 )  # fmt: skip
         # Longer returns show a small effect sooner. They also hold exploration's noise, which would cost precision.
         self._learner.set_n_step((progress < _ONE_STEP_PROGRESS and self._slow_n_step) or 1)

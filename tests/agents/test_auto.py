@@ -112,13 +112,14 @@ def test_a_hybrid_action():
     assert (metrics["loss/actor"] + bonus) * SPREAD == about(-1)
 
 
-def test_the_mean_of_two_critics_counts_until_an_episode_has_terminated():
+def test_the_mean_of_two_critics_counts_until_an_episode_has_ended_in_failure():
     model = model_for(spaces.Box(-1, 1, (1,)), "agent.initial_temperature=1e-12", "agent.lr=1e-9", "agent.polyak=1e-9")
     set_critics(model, "critics", [1, 1, 0], [3, 3, 0])
     set_critics(model, "target_critics", [10, 10, 0], [30, 30, 0])
-    going_on, ending = batch_of([[0.3]], [1], [0.5], [1]), batch_of([[0.3], [0.3]], [1, 1], [0.5, 0], [1, 1])
+    going_on = batch_of([[0.3]], [1], [0.5], [1])
+    goal, failure = (batch_of([[0.3], [0.3]], [1, reward], [0.5, 0], [1, 1]) for reward in (1, 0))
     found = []
-    for batch in (going_on, going_on, ending, going_on):
+    for batch in (going_on, goal, failure, going_on):
         state, errors, metrics = update(model, batch)
         model.state["has_terminated"] = state["has_terminated"]
         found += [errors[0], -metrics["loss/actor"] * SPREAD]
