@@ -210,6 +210,11 @@ class _Runner:
         step, _ = clock_of(checkpoint["policy"] if checkpoint else summary)
         check_same_run(saved, config, step, self.folder.path, summary.get("budget_changed_at") is not None)
         if self.folder.has_finished(goal_of(config)) and clock_of(summary)[0] == step:
+            if config["trainer"]["overlap"] != (overlap := saved["trainer"]["overlap"]) and requested.can_overlap:
+                raise SettingError(
+                    "trainer.overlap",
+                    f"the run in {self._shown_path} has finished with {str(overlap).lower()}. Train in a new folder.",
+                )
             # A script goes on to use the policy, so for it a warning about the agent's code would not be enough.
             agent_edits = edited_files(config | {"env": None}, summary) if self._caller == "script" else []
             if edits := watch.env_edits or agent_edits:

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -51,11 +52,18 @@ class Manifest:
         self.launcher: dict[str, Any] = saved.get("launcher", {})
         self.search: list[str] | None = saved.get("search")
         """The arguments of an Optuna search, whose jobs are not known beforehand."""
+        self._defaults: dict[str, str] = saved.get("defaults", {})
+        """The values with which new jobs train as the stored ones did, where an earlier release had other defaults."""
 
     def save(self) -> None:
         jobs = [vars(job) for job in self.jobs.values()]
-        saved = {"format": FORMAT, "launcher": self.launcher, "search": self.search, "jobs": jobs}
-        write_text(self.file, json.dumps(saved) + "\n")
+        saved = {"format": FORMAT, "launcher": self.launcher, "search": self.search, "defaults": self._defaults}
+        write_text(self.file, json.dumps(saved | {"jobs": jobs}) + "\n")
+
+    def with_defaults(self, overrides: Sequence[str]) -> list[str]:
+        """The overrides that give the same job outside this sweep."""
+        typed = typed_values(overrides)
+        return [*overrides, *(f"{key}={value}" for key, value in self._defaults.items() if key not in typed)]
 
     def folder_of(self, job: Job) -> RunFolder:
         return RunFolder(self.folder / job.name)

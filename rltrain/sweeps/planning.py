@@ -42,13 +42,13 @@ class Planner:
 
     def draft(self, overrides: Sequence[str]) -> Job:
         """A validated job with no folder yet. Raises whatever would refuse it."""
-        typed, arguments = typed_values(overrides), [*self._flags, *overrides]
-        seed = typed.get("seed", "")
+        typed, complete = typed_values(overrides), self._manifest.with_defaults(overrides)
+        seed, arguments = typed.get("seed", ""), [*self._flags, *complete]
         others = tuple(word for word in overrides if word != f"seed={seed}")
         if seed.isdecimal() and (alike := self._by_other_overrides.get(others)):
             config = alike.config | {"seed": check("seed", int(seed), Natural)}
             return replace(alike, config=config, command=["rltrain", *arguments], overrides=list(overrides))
-        composed = self._loader.load_sweep_config(self._sweep_config, list(overrides))
+        composed = self._loader.load_sweep_config(self._sweep_config, complete)
         # A config may refer to Hydra's own keys.
         HydraConfig.instance().set_config(composed)
         with read_write(composed), open_dict(composed):
@@ -113,6 +113,9 @@ class Planner:
         manifest.save()
 
     def _can_extend(self, job: Job, draft: Job) -> bool:
+        # A resume may change the lag, but a job that asks for another one must not get this job's score.
+        if draft.config["trainer"]["overlap"] not in ("auto", job.config["trainer"]["overlap"]):
+            return False
         new = Budget.stored(draft.config)
         return new.covers_time_of(Budget.stored(job.config)) and self._manifest.least_budget(job) <= new.length
 

@@ -215,7 +215,8 @@ class OptunaSearch(Sweeper):
                 raise RltrainError("Every trial failed.") from None
             best = min(scored, key=lambda trial: trial.constraints["limits"])
             log.warning("No trial met its limits, so the one that came nearest counts as the best.")
-        overrides = [*config_flags(self._supervisor.arguments), *self._space.fixed, *self._space.overrides(best.params)]
+        words = self._supervisor.manifest.with_defaults([*self._space.fixed, *self._space.overrides(best.params)])
+        overrides = [*config_flags(self._supervisor.arguments), *words]
         verdict = f"The best is trial {best.number}, at {best.value:.5g}."
         log.info("%s Expect less on new seeds, since picking the best favours luck.", verdict)
         log.info("%s", shell.join(["rltrain", *overrides]))

@@ -19,6 +19,7 @@ from rltrain.policy.loading import Policy
 from rltrain.storage.archive import read_archive
 from rltrain.storage.checkpoints import Checkpoints
 from rltrain.storage.folder import read_config
+from rltrain.storage.manifest import Manifest
 from rltrain.storage.migrations.checkpoints import migrate_pickled_policy
 from rltrain.storage.migrations.sweeps import migrate_manifest
 from rltrain.utils.trees import leaves
@@ -144,6 +145,18 @@ def test_a_sweep_goes_on_with_its_agent(rltrain, name, agent):
     assert list(field("status", name).values()) == ["finished"] * 3
     assert summary_of(first) == finished
     assert sum(group["n"] for group in json.loads(rltrain("report", name, "--json").out)["groups"]) == 3
+    assert [read_config(path)["trainer"]["overlap"] for path in Path(name).glob("*/config.yaml")] == [False] * 3
+    assert result.out.count("trainer.overlap=false") == ("search" in name)
+
+
+@pytest.mark.usefixtures("eager_updates")
+def test_a_seed_that_is_added_to_a_resumed_sweep_has_no_lag_either(rltrain):
+    job = json.loads((copy_of("sweep") / "sweep.json").read_text())["jobs"][0]
+    Manifest(Path("sweep")).save()
+    words = [word for word in job["overrides"] if not word.startswith("seed=")]
+    for typed, name, overlaps in (([], "seed-7", False), (["trainer.overlap=true"], "overlap-True_seed-7", True)):
+        assert rltrain("-m", *words, *typed, "seed=7", "hydra.sweep.dir=sweep").status == 0
+        assert read_config(Path("sweep", name, "config.yaml"))["trainer"]["overlap"] is overlaps
 
 
 @pytest.mark.parametrize(

@@ -43,3 +43,10 @@ def test_a_resume_in_mid_round_acts_with_the_lagging_weights(train, stopping_aft
     assert train(settings, folder="stopped").weights == train(settings).weights
     changed = train(settings, "trainer.overlap=false trainer.total_steps=140", folder="stopped")
     assert "(trainer.overlap)" in changed.err
+
+
+def test_a_finished_run_does_not_stand_for_one_with_another_lag(train):
+    settings = "trainer.total_steps=2 trainer.compile=eager trainer.eval_episodes=0"
+    assert train(settings, folder="run").status == 0
+    assert "has already finished" in train(settings, "trainer.overlap=true", folder="run").out
+    assert "has finished with true" in train(settings, "trainer.overlap=false", folder="run").err

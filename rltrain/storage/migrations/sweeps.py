@@ -33,7 +33,10 @@ def migrate_manifest(saved: dict[str, Any]) -> dict[str, Any]:
     agents = {_guessed_agent(job) for job in jobs}
     if search and "agent" not in typed_values(search) and len(agents) == 1 and (agent := agents.pop()):
         search = [f"agent={agent}", *search]
-    return {"launcher": launcher, "search": search and _without_dropped_keys(search), "jobs": jobs}
+    has_lag = any(job["config"].get("trainer", {}).get("overlap") for job in jobs)
+    defaults = {"trainer.overlap": "false"} if jobs and not has_lag else {}
+    search = search and _without_dropped_keys(search)
+    return {"launcher": launcher, "search": search, "defaults": defaults, "jobs": jobs}
 
 
 def migrate_fixed_overrides(fixed: list[str], search: list[str]) -> list[str]:
