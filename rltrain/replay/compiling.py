@@ -4,6 +4,7 @@ Code that takes a `run` touches its data only through `run(kernel, *arguments)`.
 once, and with a `Recording` it notes the calls. An argument that changes between two repeats must be an array.
 """
 
+import contextlib
 import functools
 import itertools
 import operator
@@ -14,6 +15,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
 from rltrain.backends.native.calls import NativeCall
@@ -44,16 +46,18 @@ class _ContextForLoading:
         pass
 
 
+class _Cache(FunctionCache):  # type: ignore[misc]
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Numba numbers its files with no lock, so a job that starts beside another may find the wrong kernel in one."""
+        found = super().load_overload(signature, _ContextForLoading(context))
+        return found if found and found.signature.args == tuple(signature) else None
+
+
 def kernel(function: F, is_for_c: bool = False) -> F:
-    options: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": not is_for_c, "_nrt": False}
-    try:
-        compiled = numba.njit(cache=True, **options)(function)
-    except RuntimeError:
-        # Numba can write neither beside this file nor in the home folder, so each process compiles for itself.
-        return cast(F, numba.njit(**options)(function))
-    # With NUMBA_DISABLE_JIT it is the plain function.
-    if compiled is not function:
-        compiled.targetctx = _ContextForLoading(compiled.targetctx)
+    compiled = numba.njit(error_model="numpy", no_cfunc_wrapper=not is_for_c, _nrt=False)(function)
+    # If Numba can write neither beside this file nor in the home folder, each process compiles for itself.
+    with contextlib.suppress(RuntimeError):
+        compiled._cache = _Cache(function)
     return cast(F, compiled)
 
 
