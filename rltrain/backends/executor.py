@@ -84,6 +84,11 @@ class Executor:
         """A bound program with no supervision, and a function that says whether that may make the next call, and counts it."""
         return self._shortcuts.get(f"{role} {number}", (None, bool))
 
+    @property
+    def can_defer_calls(self) -> bool:
+        """Whether users' code may run between a program's `shortcut` and its call, since it can change none of its inputs."""
+        return not self._guards.watches_arrays
+
     def weights_for_acting(self, weights: Tree) -> tuple[Tree, Program]:
         """The weights that exploration reads, and the program that brings them up to date."""
         if not self.overlaps:

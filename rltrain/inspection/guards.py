@@ -41,6 +41,8 @@ class Guards:
         self.problem: str | None = None
         """Why functions must run eagerly. Once set, it stays."""
         self.has_users_code = False
+        self.watches_arrays = False
+        """A trace freezes other values, but it may read a tensor or an array in place."""
         self._guards: list[Guard] = []
         self._roots: list[tuple[str, Any]] = []
         self._ran: set[CodeType] = set()
@@ -106,6 +108,7 @@ class Guards:
         walker.names |= self._names
         for label, value, node in walker.walk(self._roots, {}):
             self._guards += _guards_of(label, value, node, walker.names)
+            self.watches_arrays |= isinstance(value, Tensor | np.ndarray)
             is_function = isinstance(value, FunctionType) and node.scopes
             if package_of(value) in _OUTSIDE:
                 self.problem = self.problem or f"{label} depends on the world outside"

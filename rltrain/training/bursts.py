@@ -77,7 +77,8 @@ class Bursts:
     ) -> Self | None:
         """Each update must be native code throughout, and so must replay's work around it."""
         programs = [turn.unchecked for turn in updater.cycle if isinstance(turn.unchecked, NativeCall)]
-        if len(programs) == len(updater.cycle) and isinstance(buffer, ReplayBuffer) and buffer.can_be_recorded:
+        is_native = len(programs) == len(updater.cycle) and executor.can_defer_calls
+        if is_native and isinstance(buffer, ReplayBuffer) and buffer.can_be_recorded:
             return cls(buffer, updater, executor, multipliers, novelty, programs)
         return None
 

@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 import pytest
+import torch
 import toys
 
 from rltrain.agents import DQN
@@ -35,6 +36,23 @@ class Halving(DQN):
     def losses(self, *arguments):
         losses, *others = super().losses(*arguments)
         return losses if self.factor == 1 else losses * self.factor, *others
+
+
+class HalvingInPlace(DQN):
+    """A trace reads this tensor's own memory, so the updates before the change must be over by then."""
+
+    def build(self):
+        self.factor = torch.ones(())
+        return super().build()
+
+    def hyperparameters(self, progress, updates):
+        if updates == 62:
+            self.factor.fill_(0.5)
+        return super().hyperparameters(progress, updates)
+
+    def losses(self, *arguments):
+        losses, *others = super().losses(*arguments)
+        return losses * self.factor, *others
 
 
 @pytest.fixture
@@ -69,11 +87,12 @@ def test_a_stopped_run_of_overlapping_bursts_has_the_weights_of_single_updates(
     assert "rltrain learner" not in [thread.name for thread in threading.enumerate()]
 
 
-def test_python_state_that_a_hyperparameter_changes_stops_a_burst_at_that_update(train, monkeypatch, posts):
-    settings = MASKED, f"agent._target_={__name__}.Halving"
+@pytest.mark.parametrize(("agent", "overlaps"), [("Halving", True), ("HalvingInPlace", False)])
+def test_python_state_that_a_hyperparameter_changes_holds_from_that_update(train, monkeypatch, posts, agent, overlaps):
+    settings = MASKED, f"agent._target_={__name__}.{agent}"
     expected, run = one_at_a_time(train, monkeypatch, *settings), train(*settings)
     assert ("Running eagerly" in run.err, run.weights) == (True, expected.weights)
-    assert len(posts) > 3
+    assert (len(posts) > 3) is overlaps
 
 
 def test_the_env_steps_on_the_main_thread_while_updates_run(train, monkeypatch, posts):
