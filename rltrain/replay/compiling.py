@@ -46,18 +46,19 @@ class _ContextForLoading:
         pass
 
 
-class _Cache(FunctionCache):  # type: ignore[misc]
+class _Cache(FunctionCache):
     def load_overload(self, signature: Any, context: Any) -> Any:
         """Numba numbers its files with no lock, so a job that starts beside another may find the wrong kernel in one."""
-        found = super().load_overload(signature, _ContextForLoading(context))
+        found = super().load_overload(signature, _ContextForLoading(context))  # type: ignore[no-untyped-call]
         return found if found and found.signature.args == tuple(signature) else None
 
 
 def kernel(function: F, is_for_c: bool = False) -> F:
-    compiled = numba.njit(error_model="numpy", no_cfunc_wrapper=not is_for_c, _nrt=False)(function)
+    options: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": not is_for_c, "_nrt": False}
+    compiled = numba.njit(**options)(function)
     # If Numba can write neither beside this file nor in the home folder, each process compiles for itself.
     with contextlib.suppress(RuntimeError):
-        compiled._cache = _Cache(function)
+        compiled._cache = _Cache(function)  # type: ignore[no-untyped-call]
     return cast(F, compiled)
 
 

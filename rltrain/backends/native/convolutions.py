@@ -110,7 +110,10 @@ class ConvolvingLowering(Lowering):
                 return self._planes(kernel, result[1].movedim(0, -1), own.x, rows).movedim(-1, 0)
             return rows.t().mm(own.patches()).view(own.weight.shape).movedim(-1, 1)
 
-        gradients = zip((to_x, to_weight, lambda: rows.sum(0)), result, strict=True)
+        def to_bias() -> Tensor:
+            return rows.sum(0)
+
+        gradients = zip((to_x, to_weight, to_bias), result, strict=True)
         return tuple(None if wanted is None else find() for find, wanted in gradients)
 
     def _holds_booleans(self, x: Tensor) -> bool:
