@@ -13,7 +13,7 @@ from rltrain.training.horizon import slow_n_step
 
 SLOW = (
     "agent=auto env=gym env.id=dead_time:Reservoir network.history=null "
-    "trainer.learning_starts=200 trainer.total_steps=800 trainer.updates_per_step=0.125 trainer.eval_episodes=0"
+    "trainer.learning_starts=200 trainer.total_steps=1200 trainer.updates_per_step=0.125 trainer.eval_episodes=0"
 )
 SHORT = (
     "agent=auto env=gym env.id=dead_time:Reservoir network.history=null trainer.compile=eager "
@@ -54,13 +54,13 @@ def test_shortening_returns_lets_the_newest_steps_be_drawn():
 
 
 @pytest.mark.parametrize("stop", [150, 300])
-def test_a_slow_plant_gets_longer_returns_for_half_of_the_run_and_resumes_exactly(train, rltrain, stopping_after, stop):
+def test_a_slow_plant_gets_longer_returns_at_first_and_resumes_exactly(train, rltrain, stopping_after, stop):
     whole = train(SLOW)
     assert "changes slowly" in whole.out
     assert saved_n_step(whole) == 1
     with stopping_after(stop):
         run = train(SLOW)
-    assert (saved_n_step(run) > 1) == (run.summary["env_steps"] < 400) == (stop == 150)
+    assert (saved_n_step(run) > 1) == (run.summary["env_steps"] < 360) == (stop == 150)
     rltrain("resume", run.folder)
     assert (run.summary["weights_sha256"], run.summary["resume_exact"]) == (whole.weights, True)
 
