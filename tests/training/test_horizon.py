@@ -17,7 +17,7 @@ SLOW = (
 )
 SHORT = (
     "agent=auto env=gym env.id=dead_time:Reservoir network.history=null trainer.compile=eager "
-    "trainer.updates_per_step=0.01"
+    "trainer.updates_per_step=0.01 trainer.total_steps=400"
 )
 
 

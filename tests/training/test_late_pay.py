@@ -73,7 +73,7 @@ def test_stored_steps_get_a_terminal_end_and_longer_returns_that_stop_at_the_new
 def test_episodes_that_were_under_way_when_a_slow_plant_got_longer_returns_count_whole(train):
     run = train(
         "agent=auto env=gym env.id=dead_time:Orchard sampler.num_envs=4 network.history=null buffer.capacity=600",
-        "trainer.learning_starts=160 trainer.total_steps=512 trainer.updates_per_step=0.02 trainer.eval_episodes=0",
+        "trainer.learning_starts=128 trainer.total_steps=512 trainer.updates_per_step=0.02 trainer.eval_episodes=0",
         "trainer.compile=eager",
     )
     assert run.out.index("changes slowly") < run.out.index("calendar of 120 steps")
