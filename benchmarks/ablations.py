@@ -26,11 +26,10 @@ NOTHING = contextlib.nullcontext()
 # For each part: the row, and the patch and the overrides that remove it.
 PARTS = {
     "value_scale": ("spill", patch(value_scale, "_LEAST_SPREAD", 1.0), ()),
-    "components": ("tank", patch(magnified, "_MOST_MEASUREMENTS", 0), ()),
+    "components": ("bad_readings", patch(magnified, "_MOST_MEASUREMENTS", 0), ()),
     "settling": ("tank", patch(auto.Auto, "scales_values", False), ()),
     "temperature": ("big_pump", patch(auto, "_LEAST_ENTROPY", auto._MOST_ENTROPY), ()),
     "magnified_actions": ("big_pump", patch(magnified.ActionRange, "magnified", lambda _, actions: 0 * actions), ()),
-    "slower_actor": ("big_pump", patch(auto, "_NARROW_SPREAD", 1e-9), ()),
     "overshoot": ("multi_echelon", patch(auto, "_OVERSHOOT", 1.0), ()),
     "fences": ("bad_readings", patch(outliers, "_WIDTHS", 1e30), ()),
     "pruning": ("cluttered_tank", patch(relevance, "_STRENGTH", 0.0), ()),

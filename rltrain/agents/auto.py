@@ -41,8 +41,6 @@ _TEMPERATURE_LR_FACTOR = 10
 _COMPONENTS_LR_FACTOR = 2
 # Bounds on each dimension's entropy, relative to the setting. The floor keeps a poor early policy from being locked in.
 _MOST_ENTROPY, _LEAST_ENTROPY = Piecewise((0, 0.5), (1, -0.5)), Piecewise((0, 0), (1, -30))
-# Actions with less spread than this slow the actor down, since the jitter of Adam's steps would swamp them.
-_NARROW_SPREAD = 0.2
 # The long horizon finds the strategy, and shows any delayed effects, before the short one helps to refine it.
 _LEAST_LONG_SHARE = Piecewise((0, 1), (0.3, 1), (0.5, 0.3))
 _DELAYED_EFFECT_STEP = 0.005
@@ -197,9 +195,8 @@ class Auto(Agent):
             return entropy_costs * rules.relative_temperatures(q.log_error_scale, weights) - weights * mixed
 
         # A step for the actor, and one for its temperature.
-        lr = hyper["lr"] * (action_range.spread.mean() / _NARROW_SPREAD).clamp(max=1).sqrt()
-        state, actions, entropy, logged = actor_step(self.actor, state, inputs.tree, loss_of, noise, hyper | {"lr": lr})
-        state["actor"] = self._regularised("actor", state["actor"], lr, hyper)
+        state, actions, entropy, logged = actor_step(self.actor, state, inputs.tree, loss_of, noise, hyper)
+        state["actor"] = self._regularised("actor", state["actor"], hyper)
         bounds = hyper["least_entropy"], hyper["most_entropy"]
         excess = rules.excess_temperature(state["log_temperature"], td_errors, entropy, *bounds)
         state = temperature_step(state, excess, hyper["lr"] * _TEMPERATURE_LR_FACTOR)
@@ -242,7 +239,7 @@ class Auto(Agent):
         state, norm = optimize(
             "critics", sum((fit.surrogate for fit in fits[1:]), fits[0].surrogate), critics, state, hyper
         )
-        state["critics"] = self._regularised("critics", state["critics"], hyper["lr"], hyper)
+        state["critics"] = self._regularised("critics", state["critics"], hyper)
         state["target_critics"] = blend(state["target_critics"], state["critics"], hyper["polyak"])
         for fit in fits:
             state |= fit.scales
@@ -298,7 +295,8 @@ class Auto(Agent):
     def _to_bounds(self, squashed: Tensor) -> Tensor:
         return (squashed * _OVERSHOOT).clamp(-1, 1) if self._refines_actions else squashed
 
-    def _regularised(self, name: str, weights: Weights, lr: Tensor, hyper: Hyper) -> Weights:
+    def _regularised(self, name: str, weights: Weights, hyper: Hyper) -> Weights:
+        lr = hyper["lr"]
         # An input may matter to one action dimension alone, so more dimensions call for gentler pruning.
         pruning_lr = lr / (self.layout.continuous_dims + len(self.layout.discrete_sizes))
         return self._input_layers[name].pruned(rules.weight_decay(weights, lr * hyper["shrink"]), pruning_lr)
