@@ -52,7 +52,7 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "dqn-64": Workload("DQN", 64, 32, 15_000),
+    "dqn-64": Workload("DQN", 64, 32, 50_000),
     "dqn-256": Workload("DQN", 256, 64, 6000),
     "dqn-64-no-compiler": Workload("DQN", 64, 32, 6000, has_compiler=False),
     "sac-64": Workload("SAC", 64, 256, 3000),

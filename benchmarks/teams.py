@@ -27,7 +27,7 @@ from rltrain.specs.team import team_spec
 from rltrain.training.updater import Updater
 from rltrain.utils.trees import leaves
 
-EPISODES = 200
+EPISODES = 500
 
 
 def mean_return(env, act):
