@@ -53,7 +53,11 @@ class Updater:
         """For each kind of update: its metrics' names, and their sums followed by a count."""
         if reason := model.eager_reason:
             executor.run_eagerly(reason)
-        self._steps = {function: self._step_for(function) for function in dict.fromkeys(model.agent.update_cycle())}
+        kinds = dict.fromkeys(model.agent.update_cycle())
+        self._steps = {
+            function: self._step_for(function, f"the update ({n} of {len(kinds)})" if len(kinds) > 1 else "the update")
+            for n, function in enumerate(kinds, 1)
+        }
 
     def bind(self, around: tuple[Step, Step] | None = None) -> None:
         """Steps `around` the update fill its batch and take its TD errors, so neither passes through the host."""
@@ -116,7 +120,7 @@ class Updater:
         for (names, totals), saved in zip(self._totals, state["totals"], strict=True):
             totals.copy_(torch.tensor([saved.get(name, 0.0) for name in (*names, "count")]))
 
-    def _step_for(self, function: UpdateFunction) -> tuple[Feed, Step]:
+    def _step_for(self, function: UpdateFunction, name: str) -> tuple[Feed, Step]:
         model, fields = self._model, fields_of(self.batch)
 
         def update(noise: Noise, hyper: Hyper, state: State, batch: Tree) -> Update:
@@ -137,7 +141,7 @@ class Updater:
         self._totals.append((names, totals))
         inputs = feed.inputs | {"totals": totals}
         outputs = {"state": model.learned if self._learns else None, "td_errors": self.td_errors, "totals": totals}
-        return feed, Step("the update", bound, inputs, outputs, kept=(model.learned, totals), data=fields)
+        return feed, Step(name, bound, inputs, outputs, kept=(model.learned, totals), data=fields)
 
 
 def _checked(results: Any, built: State, size: int) -> Update:

@@ -39,7 +39,7 @@ def test_compiled_gradients_are_eagers(name, train, monkeypatch):
         return difference(self, eager, *snapshots)
 
     monkeypatch.setattr(Comparison, "_difference", record)
-    monkeypatch.setattr(Check, "is_due", lambda check: check.name == "the update")
+    monkeypatch.setattr(Check, "is_due", lambda check: check.name.startswith("the update"))
     monkeypatch.setattr(executor, "HOT_ROLES", ("learning",))
     if name not in ("auto, mixed", "complex numbers and overflow"):
         # It is the generated code that is under test, and it builds several times faster unoptimised.

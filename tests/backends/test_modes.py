@@ -37,6 +37,16 @@ def test_traced_updates_give_eagers_bits(agent):
         assert eager.tobytes() == traced.tobytes()
 
 
+def test_each_kind_of_update_has_its_own_name_in_messages(monkeypatch):
+    names = []
+    monkeypatch.setattr(
+        Executor, "_fastest", lambda self, role, name, trace: names.append(name) or self._interpret(trace)
+    )
+    model = small_model("agent=td3")
+    updater_for(model, random_batch(model), "traced")
+    assert names == ["the update (1 of 2)", "the update (2 of 2)"]
+
+
 def test_an_eager_run_that_goes_on_traced_is_not_called_exact(train, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "rltrain.backends.tracing", None)
