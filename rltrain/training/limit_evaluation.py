@@ -4,6 +4,7 @@ The search plays episodes of its own, so that the verdict comes from episodes th
 """
 
 import contextlib
+import logging
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -18,6 +19,8 @@ from rltrain.training.played import measured
 from rltrain.training.schedule import Schedule
 from rltrain.utils.seeding import derive_seed
 from rltrain.utils.trees import Array
+
+log = logging.getLogger(__name__)
 
 _VERDICT_SHARE, _LEAST_EPISODES = 0.6, 4
 # The most of `trainer.max_time` that is kept for the search and the verdict: by default, if the limits have room to
@@ -44,7 +47,10 @@ class LimitEvaluator:
         before, scores = self._multipliers.offsets, None
         try:
             with contextlib.suppress(_PausedError):
-                is_final = self._schedule.step() >= self._schedule.plan.length
+                if is_final := self._schedule.step() >= self._schedule.plan.length:
+                    log.info(
+                        "Training has ended. Playing more episodes, to fit the policy to its limits and to judge it."
+                    )
                 steps = max(int(min(self._steps(), self._steps_in_time() / _SLACK / STEPS_IN_ALL)), 1)
                 retrying = self.evaluator.limit.retrying
                 episodes = retrying(lambda: self._search(progress, pause, steps)) if is_final else None

@@ -40,6 +40,7 @@ def test_where_the_optimum_mixes_two_actions_the_safe_one_is_delivered(train):
     assert run.summary["limits"]["heat"]["met"]
     assert load_policy(run.folder).act([1.0]) == 0
     assert "random play" not in run.out + run.err
+    assert run.out.count("Training has ended.") == 1
 
 
 def test_a_limit_that_cannot_be_met_says_how_near_it_came_and_allows_no_early_stop(train):
