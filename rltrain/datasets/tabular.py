@@ -20,6 +20,7 @@ from rltrain.datasets.timeline import Timeline
 from rltrain.specs.columns import column_count, from_columns
 from rltrain.specs.spaces import EnvSpec, Space, space_tree
 from rltrain.utils.errors import SettingError
+from rltrain.utils.numbers import counted
 from rltrain.utils.trees import Array, leaves
 
 log = logging.getLogger(__name__)
@@ -85,7 +86,7 @@ class TabularDataSet(TableDataSet):
         log.info(
             "Read %s rows from %s, and kept %s in %s%s.",
             f"{sum(self._sizes):,}", self._paths[0].name if count == 1 else f"{count} files", f"{self.lengths.sum():,}",
-            _counted(len(self.lengths), "episode"), self._step,
+            counted(len(self.lengths), "episode"), self._step,
         )  # fmt: skip
         shown = [("observation", name, name) for name in roles.observations]
         shown += [("action", name, name) for name in roles.actions]
@@ -116,7 +117,7 @@ class TabularDataSet(TableDataSet):
         if env := self._env:
             for key, space in (("observations", env.observation_space), ("actions", env.action_space)):
                 if (given := len(getattr(roles, key))) != (needed := column_count(space)):
-                    problem = f"names {_counted(given, 'column')}, and the env's {space} needs {needed}."
+                    problem = f"names {counted(given, 'column')}, and the env's {space} needs {needed}."
                     raise SettingError(f"data.{key}", problem)
         if not (roles.time or roles.is_recorded):
             self._notes.append("With no data.time, each row is taken to follow the one above it.")
@@ -178,12 +179,12 @@ class TabularDataSet(TableDataSet):
         total, notes = sum(self._sizes), list(dict.fromkeys(timeline.notes))
         for reason, rows in timeline.dropped.items():
             if len(rows):
-                notes.append(f"Dropped {_counted(len(rows), 'row')} with {reason}, first at {self._place(rows.min())}.")
+                notes.append(f"Dropped {counted(len(rows), 'row')} with {reason}, first at {self._place(rows.min())}.")
         goes_on = is_kept[:-1].copy()
         for reason, is_cut in (timeline.breaks | {"a missing reading": ~is_kept[1:]}).items():
             if len(cuts := np.flatnonzero(is_cut & goes_on)):
                 first = self._place(timeline.rows[cuts[0]])
-                notes.append(f"Ended {_counted(len(cuts), 'episode')} at {reason}, first after {first}.")
+                notes.append(f"Ended {counted(len(cuts), 'episode')} at {reason}, first after {first}.")
                 goes_on[cuts] = False
         share = np.count_nonzero(is_kept) / total
         needs_no_next_row = self._roles.terminal or (self._roles.episode and not self._rules.needs_outcomes)
@@ -228,10 +229,6 @@ class TabularDataSet(TableDataSet):
     def _place(self, row: int) -> str:
         file = int(np.cumsum(self._sizes).searchsorted(row, "right"))
         return f"data row {row - sum(self._sizes[:file]) + 1:,} of {self._paths[file].name}"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _step_text(step: float | None, has_clock: bool) -> str:

@@ -31,6 +31,7 @@ from rltrain.specs.spaces import EnvSpec
 from rltrain.training.held_out import HeldOut
 from rltrain.training.support import StepSample, warn_if_unexplored
 from rltrain.utils.errors import SettingError
+from rltrain.utils.numbers import counted
 from rltrain.utils.seeding import derive_seed
 
 log = logging.getLogger(__name__)
@@ -242,7 +243,7 @@ def load_data(
     if is_new and held_out and held_out.support:
         warn_if_unexplored(held_out.support.unexplained)
     aside = f", of which {len(held_out.buffer):,} are held out" if held_out else ""
-    log.debug("Data: %s transitions in %s episodes%s.", f"{loaded:,}", f"{len(data.lengths):,}", aside)
+    log.debug("Data: %s in %s%s.", counted(loaded, "transition"), counted(len(data.lengths), "episode"), aside)
     if (share := config.data.share) is None:
         # A small data set that filled half of every batch would soon be overfitted.
         share = min(max(total / config.budget.nominal_length, _LEAST_SHARE), _MOST_SHARE)

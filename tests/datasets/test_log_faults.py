@@ -315,3 +315,7 @@ def test_a_resumed_run_reads_its_data_by_the_rules_that_it_began_with(offline, l
     with stopping_after(7):
         assert "Data: 180 transitions" in offline(None, settings, folder="stopped").out
     assert "Data: 180 transitions" in offline(None, settings, folder="stopped").out
+
+
+def test_one_episode_is_counted_in_the_singular(offline, logs):
+    assert "Data: 5 transitions in 1 episode.\n" in offline(logs(episodes=1), "agent=bc").out
