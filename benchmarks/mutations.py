@@ -71,7 +71,7 @@ BREAKS = [
     ("fences: not restored", "networks/normalizer.py", "self._fences[name].load_state_dict(saved)", "pass", LATE_RUN),
     ("late pay: progress is a stock", "training/late_pay.py", "_STEADY = 0.5, 0.2", "_STEADY = 0.5, 2", LATE_PAY),
     ("late pay: a leak is a stock", "training/late_pay.py", "(is_paid_for & is_lasting)", "is_paid_for", LATE_PAY),
-    ("late pay: returns pass the newest step", "replay/ring.py", "flags[is_last] |= kernels.EPISODE_END", "pass", LATE_PAY),
+    ("late pay: returns pass the newest step", "replay/ring.py", "leaves[slots[: self._waiting[env]]] = 0", "pass", LATE_PAY),
     ("late pay: bootstraps through the end", "training/horizon.py", "|= block.truncated", "|= False", LATE_RUN),
     ("SAC takes the higher critic", "agents/sac.py", ".amin(", ".amax(", BY_HAND),
     ("TD3 takes the higher critic", "agents/td3.py", ".amin(", ".amax(", BY_HAND),

@@ -16,8 +16,6 @@ from rltrain.utils.errors import SettingError
 from rltrain.utils.trees import Array
 
 NO_FLAGS = np.zeros(0, np.bool_)
-SPLIT = 8
-"""A flag beside those of `kernels`: the step has `EPISODE_END` only because returns were lengthened after it."""
 _NO_OUTCOME = (np.zeros(0, np.float32), NO_FLAGS, NO_FLAGS, NO_FLAGS)
 _ONE_STEP = np.array([0, 1])
 _TREE_BYTES = 10
@@ -129,22 +127,17 @@ class Ring:
         self._append(envs, _NO_OUTCOME)
 
     def set_n_step(self, n_step: int) -> None:
-        """Changes the length of every return, including those of the steps that are stored already."""
-        steps, flags = self.steps[: self.filled], self.steps["flags"][: self.filled]
-        if n_step > self.n_step:
-            newest = np.concatenate(self.newest_indices(1)) % self.size
-            flags[newest[flags[newest] & kernels.EPISODE_END == 0]] |= SPLIT
-            # Steps that can be drawn already must not read past the newest step, or across a cut that set no flag.
-            self.cut(self.all_envs)
-            following = (steps["index"] + self.num_envs) % self.size
-            is_last = (steps["next_frame"] != following) | np.isin(following, self.heads % self.size)
-            flags[is_last] |= kernels.EPISODE_END
-        elif n_step < self.n_step:
-            for env, (head, waiting) in enumerate(zip(self.heads, self._waiting, strict=True)):
-                complete = (head - self.num_envs * np.arange(n_step, waiting + 1)) % self.size
-                self._sampler.leaves[complete] = self._sampler.largest
-                self._sampler.repair(np.append(complete, len(complete)))
-                self._waiting[env] -= len(complete)
+        """Changes the length of every return, so that more or fewer of the newest steps wait for theirs."""
+        steps, leaves = self.steps[: self.filled], self._sampler.leaves
+        # A cut of one-step returns has set no flag, and shows only in that the step's next frame has moved to the pool.
+        steps["flags"][steps["next_frame"] >= self.size] |= kernels.EPISODE_END
+        for env, indices in enumerate(self.newest_indices(max(n_step, self.n_step) - 1)):
+            slots = indices[::-1] % self.size
+            is_open = np.logical_and.accumulate(steps["flags"][slots] & kernels.EPISODE_END == 0)
+            leaves[slots[: self._waiting[env]]] = self._sampler.largest
+            self._waiting[env] = min(is_open.sum(), n_step - 1)
+            leaves[slots[: self._waiting[env]]] = 0
+            self._sampler.repair(np.append(slots, len(slots)))
         self.n_step, self.has_changed = n_step, True
 
     def state_dict(self) -> dict[str, Any]:

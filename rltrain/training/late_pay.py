@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rltrain.replay.kernels import EPISODE_END
-from rltrain.replay.ring import SPLIT, Ring
+from rltrain.replay.ring import Ring
 from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.training.learner import Learner
 from rltrain.utils.trees import Array, leaves
@@ -38,9 +38,7 @@ class LatePay:
         ring, horizon = self._learner.buffer.ring, 1 / (1 - self._learner.buffer.gamma)
         if self._episodes < _EPISODES_NEEDED or len(slots := _longest_episodes(ring)) < 2 or slots.shape[1] <= horizon:
             return
-        # The warm-up ended within an episode that is split, so it mixes two policies, and counts only if it is needed.
-        unsplit = slots[~(ring.steps["flags"][slots] & SPLIT).any(axis=1)]
-        ends, slots = slots[:, -1], (unsplit if len(unsplit) > 1 else slots)[:_MOST_EPISODES]
+        ends, slots = slots[:, -1], slots[:_MOST_EPISODES]
         parts = [part.sample(slots[0, :1]).size for part in ring.frames.columns[: len(leaves(block.states))]]
         chosen = [column for column, size in zip(ring.frames.columns, parts, strict=False) if size <= _MOST_INPUTS]
         inputs = [np.zeros((*slots.shape, 0)), *(column.sample(slots).reshape(*slots.shape, -1) for column in chosen)]
@@ -107,8 +105,6 @@ def _longest_episodes(ring: Ring) -> Array:
     episodes = [np.zeros(0, np.int64)]
     for indices in ring.newest_indices(ring.capacity):
         slots = indices % ring.size
-        steps = ring.steps[slots]
-        goes_on = (steps["flags"] & SPLIT > 0) & (steps["next_frame"] < ring.size)
-        episodes += np.split(slots, np.flatnonzero((steps["flags"] & EPISODE_END > 0) & ~goes_on) + 1)[:-1]
+        episodes += np.split(slots, np.flatnonzero(ring.steps["flags"][slots] & EPISODE_END) + 1)[:-1]
     longest = max(map(len, episodes))
     return np.array([episode for episode in episodes if len(episode) == longest])

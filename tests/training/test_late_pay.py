@@ -54,20 +54,24 @@ def test_look_alikes_are_not(rewards, inputs):
     assert evidence(rewards, *inputs) is None
 
 
-def test_stored_steps_get_a_terminal_end_and_longer_returns_that_stop_at_the_newest_step():
+def test_stored_steps_get_a_terminal_end_and_longer_returns_that_wait_for_their_steps():
     buffer = ReplayBuffer(spaces.Box(0, 99, (1,)), spaces.Discrete(2), 20, gamma=1)
 
     def add(steps):
         for step in steps:
             buffer.add(np.float32([[step]]), [0], [10**step], np.float32([[step + 1]]), [False], [step == 1])
 
-    add(range(4))
+    def returns():
+        batch = buffer.sample(200)
+        return set(zip(batch.rewards[:, 0].tolist(), batch.discounts[:, 0].tolist(), strict=True))
+
+    # The gap after step 2 is a cut.
+    add([0, 1, 2, 4, 5])
     buffer.make_terminal(np.array([1]))
     buffer.set_n_step(3)
-    add(range(4, 7))
-    batch = buffer.sample(200)
-    found = set(zip(batch.rewards[:, 0].tolist(), batch.discounts[:, 0].tolist(), strict=True))
-    assert found == {(11, 0), (10, 0), (1100, 1), (1000, 1), (1_110_000, 1)}
+    assert returns() == {(11, 0), (10, 0), (100, 1)}
+    add([6])
+    assert returns() == {(11, 0), (10, 0), (100, 1), (1_110_000, 1)}
 
 
 def test_episodes_that_were_under_way_when_a_slow_plant_got_longer_returns_count_whole(train):
@@ -95,9 +99,9 @@ def test_a_run_takes_the_finite_horizon_and_resumes_exactly(train, rltrain, stop
     assert whole.metrics[-1]["agent/gamma"] == pytest.approx(1 - 0.1 / 93)
     replay = Checkpoints(whole.folder).load_latest()["training"]["buffer"]
     assert replay["layout"]["n_step"] == 4
-    # Each of two envs has ended three episodes, two of them before the decision, and was cut once at the decision.
+    # Each of two envs has ended three episodes, two of them before the decision.
     flags = replay["steps"]["flags"]
-    assert (np.count_nonzero(flags & TERMINATED), np.count_nonzero(flags & EPISODE_END)) == (6, 8)
+    assert (np.count_nonzero(flags & TERMINATED), np.count_nonzero(flags & EPISODE_END)) == (6, 6)
 
     with stopping_after(260):
         run = train(settings)
