@@ -18,6 +18,8 @@ from rltrain.sweeps.supervisor import ResumedSweep, Supervisor
 from rltrain.utils.errors import RltrainError, SettingError
 from rltrain.utils.overrides import typed_values
 
+_BUDGET = ("trainer.total_steps", "trainer.max_time", "trainer.schedule_ends", "data.updates")
+
 
 def train(arguments: list[str]) -> None:
     arguments = tidy(arguments)
@@ -34,6 +36,8 @@ def resume(arguments: list[str]) -> None:
     sweep_dir = f"hydra.sweep.dir={quoted(str(manifest.folder))}"
     if options.finish and manifest.file.exists():
         raise SettingError("--finish", f"takes one run. Name a job's folder inside {options.folder}.")
+    if options.finish and (budget := [key for key in typed_values(overrides) if key in _BUDGET]):
+        raise SettingError("--finish", f"sets the budget itself, so leave out {' and '.join(budget)}.")
     if manifest.search:
         train(_with_overrides(manifest.search, [*overrides, sweep_dir]))
     elif manifest.file.exists():

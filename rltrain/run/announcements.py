@@ -58,7 +58,9 @@ def announce(config: Config, core: DirectSamplerCore | None, tuned: str | None, 
             "After step %s the learning rate stays at %g of agent.lr. It decays over trainer.schedule_steps.",
             f"{budget.schedule_length:,}", lr_fraction,
         )  # fmt: skip
-    if trainer.updates_per_step and not data_updates and not trainer.replay_updates_by(budget.length):
+    # `--finish` ends the warm-up itself.
+    needs_warm_up = trainer.updates_per_step and not (data_updates or budget.schedule_ends)
+    if needs_warm_up and not trainer.replay_updates_by(budget.length):
         log.warning(
             "trainer.total_steps (%d) leaves no update after trainer.learning_starts (%d), "
             "so the run ends in warm-up and learns nothing.",

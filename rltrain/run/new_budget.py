@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from typing import Any
 
 from rltrain.config.resolving import value_at
@@ -34,9 +35,10 @@ def finishing(requested: Config, checkpoint: dict[str, Any] | None) -> Config:
     if not checkpoint:
         raise SettingError("--finish", "has nothing to wind down, since this run has no checkpoint yet.")
     plan, step = _saved_plan(checkpoint)
-    if requested.budget.differs_from(plan.budget):
-        raise SettingError("--finish", "sets the budget itself, so leave out trainer.total_steps and trainer.max_time.")
-    return requested.updated(plan.finishing(step, checkpoint["policy"]["updates"]))
+    # After a kill, config.yaml may hold a budget that no checkpoint has been saved with.
+    keys = [*plan.budget.settings, "trainer.schedule_ends", *(key for key in BUDGET_KEYS if key in requested.derived)]
+    saved = {key: value_at(checkpoint["config"], key) for key in keys}
+    return requested.updated(saved | plan.finishing(step, checkpoint["policy"]["updates"]))
 
 
 def move_to_budget(config: Config, checkpoint: dict[str, Any], execution: str) -> None:
@@ -44,7 +46,7 @@ def move_to_budget(config: Config, checkpoint: dict[str, Any], execution: str) -
     (earlier, step), plan, training = _saved_plan(checkpoint), Plan(config), checkpoint["training"]
     if not config.budget.differs_from(earlier.budget):
         return
-    plan.continue_from(earlier, step, stopwatch.seconds() / (config.budget.max_seconds or 1))
+    plan.continue_from(earlier, step, stopwatch.seconds() / (config.budget.max_seconds or math.inf))
     training["plan"], saved = plan.state_dict(), checkpoint["config"]
     if config.trainer.compile != saved["trainer"]["compile"]:
         # The new budget has made compiling worthwhile, and there is no uninterrupted run whose last bits to match.
@@ -61,14 +63,18 @@ def repeating_overrides(config: Config, rounds: Rounds, verdict_steps: int | Non
     if not config.budget.max_seconds or plan.state.budget_changed_at is not None:
         return None
     stored = config.to_dict()
-    settings = plan.repeating(step if rounds.phase == "between" else plan.length)
+    # A last step would complete its round and search for the limits, which a run that stopped at its target has not.
+    needs_target = step < plan.length and (rounds.phase != "between" or bool(rounds.learner.multipliers))
+    settings = plan.repeating(step + needs_target)
     settings |= {key: value_at(stored, key) for key in BUDGET_KEYS if key in config.derived}
     settings |= {"trainer.verdict_steps": verdict_steps} if verdict_steps else {}
     if "trainer.learning_starts" in settings:
         settings["trainer.learning_starts"] = plan.learning_starts
-    if config.trainer.stop_at_return is not None and rounds.phase == "between":
-        # The clock may have added an evaluation or left one out.
+    # The clock may have added an evaluation or left one out, unless they borrow the training envs.
+    if config.trainer.stop_at_return is not None and not needs_target:
         settings["trainer.stop_at_return"] = None
+    elif needs_target and config.trainer.has_eval_envs:
+        settings["trainer.eval_every"] = step
     return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()]
 
 

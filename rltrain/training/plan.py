@@ -91,16 +91,18 @@ class Plan:
 
     def finishing(self, step: int, updates: int) -> dict[str, Any]:
         """The settings that wind the run down from here, in a small share of the steps that it has taken."""
+        if self.budget.is_known and self.length <= _finish_step(step):
+            return {}
         if not self.budget.is_offline and updates < self.data_updates:
             self.end_preparation(step, max(updates, 1))
-        if (end := step + math.ceil(_FINISH_SHARE * step or 1)) < self.length:
+        if (end := _finish_step(step)) < self.length:
             self.wind_down(step, end, "steps")
         return self.repeating(self.length)
 
     def continue_from(self, earlier: Self, step: int, time_used: float) -> None:
         """Takes over at `step` from the plan of another budget. Progress goes to where this plan has it at that step.
 
-        `time_used` is the share of this budget's time that has passed.
+        `time_used` is the share of this budget's time that has passed, or 0 if it has no time.
         """
         state, old = self.state, earlier.state
         state.budget_changed_at, wanted, had = step, state.learning_starts, old.learning_starts - old.warm_up_start
@@ -115,9 +117,12 @@ class Plan:
             state.wanted_end, state.wanted_length = state.ends[-1][1], max(self.budget.length, 2 * step)
         if not self.budget.is_offline and step:
             state.data_updates = old.data_updates
-        # The clock would have cut a new run's warm-up too, so it is longer only if the time is.
-        is_enough = wanted <= 2 * had or (is_timed and time_used >= 1 / 2)
-        if self.budget.schedule_ends or (step > old.learning_starts and is_enough):
+        # In the second half of a budget, random play and new networks would cost more than the rest could win back.
+        is_enough = wanted <= 2 * had or max(time_used, step / state.wanted_length) >= 1 / 2
+        if self.budget.schedule_ends and self.length <= _finish_step(step):
+            # A wind-down needs updates.
+            state.warm_up_start, state.learning_starts = old.warm_up_start, min(old.learning_starts, step)
+        elif self.budget.schedule_ends or (step > old.learning_starts and is_enough):
             state.warm_up_start, state.learning_starts = old.warm_up_start, old.learning_starts
         elif step <= old.learning_starts:
             state.warm_up_start, state.learning_starts = old.warm_up_start, max(step, old.warm_up_start + wanted)
@@ -150,3 +155,8 @@ class Plan:
         """Each pair of `ends` with the progress at its step, newest first."""
         for start, end in state.ends:
             self._parts.insert(0, (start, end, self.progress(start) if start else 0.0))
+
+
+def _finish_step(step: int) -> int:
+    """The end of a wind-down that `--finish` begins at `step`."""
+    return step + math.ceil(_FINISH_SHARE * step or 1)

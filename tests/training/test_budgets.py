@@ -11,6 +11,7 @@ from rltrain import DirectSamplerCore
 from rltrain.agents import DQN, Auto
 from rltrain.training.diagnosis import Diagnosis
 from rltrain.training.learner import Learner
+from rltrain.training.loop import Trainer
 from rltrain.training.plan import Plan
 from rltrain.training.plateau import Plateau
 from rltrain.utils.durations import as_duration, seconds_in
@@ -125,6 +126,14 @@ def test_a_timed_run_fits_the_verdict_on_its_limits_into_its_time(train, clock, 
     assert train(limited, *run.summary["repeat_overrides"]).weights == run.weights
 
 
+def test_a_timed_run_that_stopped_at_its_target_is_repeated_without_the_search_for_its_limits(train, clock):
+    limited = f"agent=auto env.id=ovens:Oven {EAGER} trainer.batch_size=8 trainer.updates_per_step=0.05"
+    limited += " +limits.heat.per_step=2 trainer.stop_at_return=-1 trainer.total_steps=null trainer.max_time=1h"
+    run = train(limited)
+    again = train(limited, *run.summary["repeat_overrides"])
+    assert (run.summary["stop_reason"], again.weights) == ("return", run.weights)
+
+
 def test_a_timed_run_on_data_alone_counts_updates(train, clock):
     flags = np.arange(40) % 10 == 9
     steps = np.random.default_rng(0).random((40, 2), np.float32)
@@ -221,6 +230,14 @@ def test_only_a_much_longer_time_makes_up_a_warm_up_that_the_clock_cut(time_used
     assert plan.learning_starts == learning_starts
 
 
+@pytest.mark.parametrize(("steps", "learning_starts"), [(62_000, 1000), (200_000, 64_000)])
+def test_only_a_much_longer_run_makes_up_the_short_warm_up_of_an_open_budget(steps, learning_starts):
+    earlier = Plan(composed("trainer.total_steps=auto", "trainer.learning_starts=1000"))
+    plan = Plan(composed(f"trainer.total_steps={steps}", f"trainer.learning_starts={min(steps // 20, 5000)}"))
+    plan.continue_from(earlier, 60_000, 0)
+    assert plan.learning_starts == learning_starts
+
+
 def test_a_timed_sweep_gives_each_job_the_time_and_is_ranked_as_one(sweep, rltrain, clock):
     assert sweep(TIMED.replace("100s", "40s"), "trainer.updates_per_step=0.25,1").status == 0
     assert (72 <= clock.now <= 80, len(set(field("env_steps").values()))) == (True, 2)
@@ -242,6 +259,35 @@ def test_finish_winds_a_stopped_run_down_in_a_tenth_of_its_steps(train, rltrain,
     assert "already finished" in rltrain("resume", run.folder).out
     assert rltrain("resume", run.folder, "trainer.total_steps=400").status == 0
     assert [line["agent/lr"] for line in run.metrics if line["step"] == 360] == pytest.approx([5e-5])
+
+
+def test_finish_ends_a_warm_up(train, rltrain, stopping_after):
+    with stopping_after(150):
+        run = train(TOY, "trainer.total_steps=1e4 trainer.learning_starts=1000")
+    steps, finished = run.summary["env_steps"], rltrain("resume", run.folder, "--finish")
+    assert run.summary["updates"] == (run.summary["env_steps"] - steps) // 4 > 0
+    assert "learns nothing" not in finished.err
+
+
+@pytest.mark.parametrize("killed", ["--finish", "trainer.total_steps=1e6"])
+def test_finish_goes_on_from_the_checkpoint_after_a_kill(train, rltrain, stopping_after, monkeypatch, killed):
+    with stopping_after(100):
+        run = train(TOY, "trainer.total_steps=1e4")
+    steps = run.summary["env_steps"]
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "train", None)
+        assert rltrain("resume", run.folder, killed).status == 1
+    assert "sets the budget itself" in rltrain("resume", run.folder, "--finish", "trainer.max_time=1h").err
+    assert rltrain("resume", run.folder, "--finish").status == 0
+    assert steps < run.summary["env_steps"] < 1.1 * steps + 3
+
+
+def test_finish_leaves_the_budget_of_a_run_that_is_near_its_end(train, trained, rltrain, stopping_after):
+    with stopping_after(305):
+        run = train()
+    assert 220 < run.summary["env_steps"] < 240
+    run.status = rltrain("resume", run.folder, "--finish").status
+    assert (run.weights, config_of(run)) == ((whole := trained()).weights, config_of(whole))
 
 
 def test_an_extension_takes_the_schedules_and_settings_of_a_new_run(train, rltrain, monkeypatch):
