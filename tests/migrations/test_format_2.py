@@ -20,6 +20,7 @@ from rltrain.storage.archive import read_archive
 from rltrain.storage.checkpoints import Checkpoints
 from rltrain.storage.folder import read_config
 from rltrain.storage.manifest import Manifest
+from rltrain.storage.migrations import configs
 from rltrain.storage.migrations.checkpoints import migrate_pickled_policy
 from rltrain.storage.migrations.sweeps import migrate_manifest
 from rltrain.utils.trees import leaves
@@ -116,12 +117,20 @@ def test_a_run_of_auto_goes_on_from_its_weights_and_replay_under_the_present_upd
     assert old["reward"][is_kept].tolist() == new["reward"][: len(old)][is_kept].tolist()
 
 
+@pytest.mark.parametrize("name", ["discrete", "mixed"])
 @pytest.mark.usefixtures("eager_updates")
-def test_an_extension_stretches_the_schedules(rltrain):
-    folder = copy_of("discrete")
+def test_an_extension_stretches_the_schedules_and_grows_replay(rltrain, monkeypatch, name):
+    # These runs were given a small capacity, where a run of auto would have derived its own.
+    follow = configs._let_follow_the_budget
+    monkeypatch.setattr(
+        configs, "_let_follow_the_budget", lambda c: follow(c) or c["derived"].append("buffer.capacity")
+    )
+    folder = copy_of(name)
     steps = read_config(folder / "config.yaml")["trainer"]["total_steps"]
-    assert rltrain("resume", folder, f"trainer.total_steps={steps + 80}").status == 0
-    assert Checkpoints(folder).load_latest()["policy"]["progress"] == 1
+    resumed = rltrain("resume", folder, f"trainer.total_steps={steps + 80}")
+    assert resumed.status == 0, resumed.err
+    final = Checkpoints(folder).load_latest()
+    assert (final["policy"]["progress"], final["config"]["buffer"]["capacity"]) == (1, 10_000)
 
 
 @pytest.mark.parametrize("target", ["rltrain.agents.Auto", "mine.Tweaked"])

@@ -112,9 +112,9 @@ def _drop_old_digests(parts: dict[str, Any], config: dict[str, Any]) -> None:
 
 def _add_extra_columns(replay: dict[str, Any]) -> None:
     """A recurrent run's memories were the one extra column of its replay, as bytes."""
-    if "memories" in replay and "heads" in replay:
-        rows = replay.pop("memories")
-        replay["extras"] = {"memories": [np.zeros(rows.shape[1] // 4, np.float32), rows]}
+    if "heads" in replay:
+        rows = replay.pop("memories", None)
+        replay["extras"] = {} if rows is None else {"memories": [np.zeros(rows.shape[1] // 4, np.float32), rows]}
     if "goal_rule" in replay:
         replay["goal_rule"]["evidence"] = {}
 
