@@ -60,7 +60,8 @@ class Plateau:
         if self._best and level and level.step >= 2 * self._best.step and step >= self._earliest(level, self._best):
             plan.wind_down(step, min(round(_WIND_DOWN * step), plan.state.wanted_length), "plateau")
             log.info(
-                "The score has stopped improving: it has not risen clearly above %s since step %s. Winding down until step %s.",
+                "The score has stopped improving: the %s return has not risen clearly above %s since step %s. "
+                "Winding down until step %s.", "training" if self._episodes() else "evaluation's",
                 significant(self._best.mean), f"{self._best.step:,}", f"{plan.length:,}",
             )  # fmt: skip
         elif _WIND_DOWN * step >= plan.state.wanted_length:
@@ -110,9 +111,12 @@ class Plateau:
             return f"the score last rose at step {self._best.step:,}"
         return "no reward was ever seen" if self._diagnosis.has_no_signal else "the score never rose clearly"
 
+    def _episodes(self) -> list[Score]:
+        return [] if self._is_game else self._diagnosis.episodes
+
     def _level(self) -> Score | None:
         """Also notes the start, and the lowest level so far, which may be that of the run's first scores."""
-        episodes = [] if self._is_game else self._diagnosis.episodes
+        episodes = self._episodes()
         scores: Sequence[Score] = episodes or self._diagnosis.evaluations
         least = _LEAST_EPISODES if episodes else _LEAST_EVALUATIONS
         if len(scores) < 2 * least:
