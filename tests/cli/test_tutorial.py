@@ -45,7 +45,8 @@ def test_the_wheel_holds_the_code_and_the_configs(tmp_path, monkeypatch):
 def test_the_tutorial(rltrain):
     *commands, build_and_run = blocks("tutorial.md", "sh")
     train, compare, grid, export = (shlex.split(command)[1:] for command in commands)
-    Path("heater.py").write_text("\n\n".join(blocks("tutorial.md", "python")), "utf-8")
+    for name, code in zip(("heater.py", "pid.py"), blocks("tutorial.md", "python"), strict=True):
+        Path(name).write_text(code, "utf-8")
     Path("main.c").write_text(blocks("tutorial.md", "c")[0])
 
     train[train.index("trainer.total_steps=auto")] = "trainer.total_steps=120"
@@ -54,7 +55,7 @@ def test_the_tutorial(rltrain):
     assert "The limit of 0.02 per step on too_hot is" in trained.out + trained.err and trained.status == 0
 
     # The PID's score is the one that the tutorial shows, within the noise of a few episodes.
-    score = re.compile(r"heater:PID scores (-\d+\.\d)")
+    score = re.compile(r"pid:PID scores (-\d+\.\d)")
     compared, shown = rltrain(*compare, "--episodes", 20).out, "".join(blocks("tutorial.md", "text"))
     assert float(score.search(compared)[1]) == pytest.approx(float(score.search(shown)[1]), abs=5)
     assert "The limit on too_hot" in Path("evidence.html").read_text("utf-8")
