@@ -77,7 +77,7 @@ def evaluate(arguments: list[str]) -> None:
 def _parser() -> argparse.ArgumentParser:
     description = "Scores a saved policy. Several values for a key, as in env.kwargs.mass=1,2,3, give a table."
     parser = playing_parser("eval", description, "to compare with on the same episodes")
-    parser.add_argument("--episodes", metavar="N", help="default: the run's trainer.eval_episodes")
+    parser.add_argument("--episodes", metavar="N", help="default: as many as in the run's own evaluation")
     parser.add_argument("--seed", metavar="S", help="default: the run's, which reproduces its own evaluation")
     parser.add_argument("--replay", metavar="SEED", help="report only the episode with this seed, such as the worst")
     parser.add_argument("--opponent", metavar="NAME_OR_RUN", help="in a game: random, heuristic, minimax, or a run")
