@@ -378,6 +378,7 @@ def test_a_run_stops_at_its_plateau_however_it_is_logged_and_stopped(train, stop
     run = train(overrides)
     assert ("up to 1,000,000 steps" in run.out, "flat for" in run.out) == (True, True)
     assert "Finished, since the score had stopped improving" in run.out
+    assert "the training return has not risen clearly above" in run.out
     assert (run.summary["eval_return"], run.summary["env_steps"] < 1500) == (4, True)
     for looks in (100, 100):
         with stopping_after(looks):
