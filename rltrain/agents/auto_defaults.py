@@ -24,7 +24,7 @@ def settings_for(spec: EnvSpec, total_steps: int, has_data: bool = False) -> dic
         "agent.gamma": 0.99,
         "agent.lr": 2e-3,
         # Stronger decay makes the networks forget the states that they seldom visit, and stalls a long run.
-        "agent.shrink": 0.3 / (max(dims, 1) + 2),
+        "agent.shrink": 0.03 if dims else 0.1,
         "agent.pessimistic_fraction": 0.0,
         "agent.actor_every_updates": 2,
         # Long action repeats destabilise locomotion, so they shorten as dimensions grow.
