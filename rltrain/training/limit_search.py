@@ -23,6 +23,9 @@ STEPS_IN_ALL = 3.2
 """About what the search and the verdict play together, as a multiple of the verdict's steps."""
 _LEAST_EPISODES, _MOST_EPISODES = 4, 10_000
 _FINEST_STEP, _LEAST_RETREAT = 0.004, 0.02
+# How many standard errors a check may lie above its target. A cost that has failed one must be shown to have fallen,
+# since later checks have few episodes, and one of them would otherwise pass by luck.
+_FIRST_TOLERANCE, _LATER_TOLERANCE = 1.5, -1.0
 # The search and the verdict have about the same standard error. With a margin of this many, about 1 verdict in 80 fails.
 _STANDARD_ERRORS, _LEAST_MARGIN = 3.2, 0.01
 
@@ -103,16 +106,17 @@ class OffsetSearch:
 
     def _check(self, position: Array, retreat: Array) -> tuple[Array, int]:
         """Where the best policy mixes two actions, the cost jumps at the solution, and only one side keeps the limit."""
-        size = _PROBES_IN_A_CHECK
+        size, tolerances = _PROBES_IN_A_CHECK, np.full(len(position), _FIRST_TOLERANCE)
         for _ in range(_MOST_CHECKS):
             probe = self._probe(position, size)
             targets, deviations = self._targets([probe], self._most_episodes())
-            is_over = probe.values > targets + 1.5 * deviations / math.sqrt(len(probe.lengths)) * (targets != 0)
+            is_over = probe.values > targets + tolerances * deviations / math.sqrt(len(probe.lengths)) * (targets != 0)
             if not is_over.any():
                 return probe.offsets, self._episodes_for(probe)
             if (position[is_over] >= _HIGHEST).all():
                 break
             position, retreat, size = np.minimum(position + retreat * is_over, _HIGHEST), 2 * retreat, max(size // 2, 2)
+            tolerances[is_over] = _LATER_TOLERANCE
         deviations, scales = self._targets(self.probes, self._most_episodes())[1], np.abs(self._bounds)
 
         def shortfall(probe: Probe) -> float:

@@ -81,3 +81,17 @@ def test_the_search_ends_a_little_inside_the_limit(rate_at, least):
         offsets, episodes = OffsetSearch([limit], play, 5, 5000, 10).run(np.zeros(1))
         assert least <= rate_at(offsets[0]) < 0.29
         assert play(offsets, episodes)[0].verdict(False)["met"]
+
+
+def test_the_search_goes_on_until_a_cost_that_responds_weakly_has_fallen():
+    limit, random = Limit("heat", "step", 0.02), np.random.default_rng(0)
+
+    def rate_at(offsets):
+        return 0.02 * np.exp(-0.08 * offsets[0])
+
+    def play(offsets, count):
+        bursts = random.negative_binomial(1.3, 1.3 / (1.3 + 60 * rate_at(offsets)), count)
+        return [Measurement(limit, bursts.astype(float), np.full(count, 60), 0, 1, 60 * count, 0)]
+
+    rates = [rate_at(OffsetSearch([limit], play, 5, 21_600, 10).run(np.zeros(1))[0]) for _ in range(60)]
+    assert np.mean(rates) < 0.015
