@@ -10,7 +10,7 @@ import time
 
 import numpy as np
 import torch
-from common import processor_seconds, train
+from common import on_one_core, processor_seconds, train
 from envs import teams
 from gymnasium import spaces
 from hydra import compose, initialize_config_module
@@ -82,6 +82,8 @@ def spread(seeds, steps):
 
 def cost(*_):
     """The compiled update, for agents with the spaces of `simple_spread`."""
+    # A large update would otherwise get a helper thread, whose waiting counts as processor time.
+    on_one_core()
     torch.set_num_threads(1)
     with initialize_config_module("rltrain.conf", version_base="1.3"):
         requested = parse(plain_config(compose("config", ["agent=auto", "env=gym", "env.id=unused"])))
