@@ -13,7 +13,7 @@ from typing import Any
 from rltrain.report.limits import Measurement, excess
 from rltrain.training.deadline import Deadline
 from rltrain.training.evaluation import Evaluator, episode_quotas, own_randomness, play_until
-from rltrain.training.limit_search import STEPS_IN_ALL, OffsetSearch, Play, most_steps
+from rltrain.training.limit_search import STEPS_IN_ALL, VERDICT_SHARE, OffsetSearch, Play, most_steps
 from rltrain.training.multipliers import Multipliers
 from rltrain.training.played import measured
 from rltrain.training.schedule import Schedule
@@ -22,7 +22,7 @@ from rltrain.utils.trees import Array
 
 log = logging.getLogger(__name__)
 
-_VERDICT_SHARE, _LEAST_EPISODES = 0.6, 4
+_LEAST_EPISODES = 4
 # The most of `trainer.max_time` that is kept for the search and the verdict: by default, if the limits have room to
 # spare, and if `trainer.verdict_steps` is set.
 _TIME_SHARE, _TIME_SHARE_WITH_ROOM, _TIME_SHARE_IF_ASKED = 0.28, 0.1, 0.6
@@ -88,7 +88,7 @@ class LimitEvaluator:
         return steps <= self._steps_in_time()
 
     def _steps(self) -> int:
-        return self._verdict_steps or round(_VERDICT_SHARE * self._schedule.step())
+        return self._verdict_steps or round(VERDICT_SHARE * self._schedule.step())
 
     def _seconds_per_step(self) -> float:
         assert self.deadline

@@ -23,11 +23,20 @@ STEPS_IN_ALL = 3.2
 """About what the search and the verdict play together, as a multiple of the verdict's steps."""
 _LEAST_EPISODES, _MOST_EPISODES = 4, 10_000
 _FINEST_STEP, _LEAST_RETREAT = 0.004, 0.02
-# How many standard errors a check may lie above its target. A cost that has failed one must be shown to have fallen,
-# since later checks have few episodes, and one of them would otherwise pass by luck.
-_FIRST_TOLERANCE, _LATER_TOLERANCE = 1.5, -1.0
+# How many standard errors the first check may lie above its target. A later one must reach it, or one of them would
+# pass by luck. To ask for more would drive the offsets of a weak response so far out that the return is lost.
+_FIRST_TOLERANCE = 1.5
 # The search and the verdict have about the same standard error. With a margin of this many, about 1 verdict in 80 fails.
 _STANDARD_ERRORS, _LEAST_MARGIN = 3.2, 0.01
+# About how many standard errors the verdict's confidence bound lies above its value.
+_BOUND_ERRORS = 2.0
+VERDICT_SHARE = 0.6
+"""By default, a verdict may play this share of the run's steps."""
+
+
+def expected_margin(error: Array, share: float) -> Array:
+    """The margin that the search will leave, for a cost with this standard error over that share of the run's steps."""
+    return (_BOUND_ERRORS + _STANDARD_ERRORS) * error * math.sqrt(share / VERDICT_SHARE)
 
 
 def most_steps(verdict_steps: float, episode_length: float, envs: int) -> float:
@@ -115,8 +124,9 @@ class OffsetSearch:
                 return probe.offsets, self._episodes_for(probe)
             if (position[is_over] >= _HIGHEST).all():
                 break
-            position, retreat, size = np.minimum(position + retreat * is_over, _HIGHEST), 2 * retreat, max(size // 2, 2)
-            tolerances[is_over] = _LATER_TOLERANCE
+            position, retreat = np.minimum(position + retreat * is_over, _HIGHEST), 2 * retreat
+            size = _PROBES_IN_A_CHECK // 2
+            tolerances[is_over] = 0
         deviations, scales = self._targets(self.probes, self._most_episodes())[1], np.abs(self._bounds)
 
         def shortfall(probe: Probe) -> float:

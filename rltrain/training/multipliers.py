@@ -20,6 +20,7 @@ from rltrain.specs.batch import TransitionBatch, aligned_zeros
 from rltrain.specs.limits import COSTS, IS_GREEDY, OFFSETS
 from rltrain.specs.trajectory import TrajectoryBlock
 from rltrain.training.costs import CostStatistics
+from rltrain.training.limit_search import expected_margin
 from rltrain.utils.trees import Array
 
 WIDTH = 0.5
@@ -30,6 +31,8 @@ _GAIN, _REFERENCE_STEP, _LEAST_PACE = 0.4, 0.3, 0.05
 _ERROR_WHEN_CLEAN = -0.1
 # A greedy stretch has a hundredth of the steps so far, and then goes on to an episode's end, within reason.
 _SHARE_OF_STEPS, _LEAST_STEPS, _LEAST_STEPS_PER_ENV, _LONGEST_WAIT, _EXPLORING_RATIO = 0.01, 64, 32, 5, 2
+# A cost's noise is measured on this many stretches. Its margin takes at most this share of the bound.
+_RECENT_STRETCHES, _MOST_MARGIN = 16, 0.5
 _SAVED = ("is_greedy", "_multipliers", "_references", "_sizes", "_baselines", "_steps", "_costs", "_lengths", "_rates")
 
 
@@ -54,8 +57,8 @@ class Multipliers:
         self.is_greedy = False
         self._steps, self._costs, self._lengths = 0, np.zeros(count), list[int]()
         """These three are of the present stretch."""
-        self._rates = np.full(count, np.nan)
-        """The last greedy stretch's costs, in the limits' units."""
+        self._rates = np.zeros((0, count))
+        """The recent greedy stretches' costs, in the limits' units."""
 
     @property
     def offsets(self) -> Array:
@@ -94,7 +97,7 @@ class Multipliers:
         if self._steps < due or not ((lengths and len(self._lengths) >= envs) or self._steps >= _LONGEST_WAIT * least):
             return
         if self.is_greedy:
-            self._adjust(max(1 - progress, _LEAST_PACE))
+            self._adjust(progress)
             self._is_published = False
         self._measure_units(is_learning)
         self.is_greedy, self._steps, self._costs, self._lengths = not self.is_greedy, 0, 0 * self._costs, []
@@ -111,7 +114,8 @@ class Multipliers:
 
     def scalars(self) -> dict[str, float]:
         multipliers = self._prices * (1 + WIDTH * self.training_offsets)
-        figures = {"multiplier": multipliers.tolist(), "greedy_value": self._rates.tolist()}
+        rates = self._rates[-1] if len(self._rates) else np.full(len(self.limits), np.nan)
+        figures = {"multiplier": multipliers.tolist(), "greedy_value": rates.tolist()}
         return {
             f"limits/{limit.key}/{name}": figures[name][i] for i, limit in enumerate(self.limits) for name in figures
         }
@@ -133,22 +137,35 @@ class Multipliers:
         vars(self).update({name: state[name] for name in _SAVED})
         self._set_prices()
 
-    def _adjust(self, pace: float) -> None:
+    def _adjust(self, progress: float) -> None:
         """A step of integral control. The error is relative to the bound, or to the cost's own size if that is less."""
-        statistics, steps = self.statistics, self._steps
+        statistics, steps, pace = self.statistics, self._steps, max(1 - progress, _LEAST_PACE)
         length = np.mean(self._lengths) if self._lengths else statistics.length or statistics.steps
         counts = np.where(self._is_per_step, steps, steps / length)
-        self._rates, allowed, sizes = self._costs / counts, self._bounds * counts, statistics.sizes()[:-1]
+        self._rates = np.vstack([self._rates, self._costs / counts])[-_RECENT_STRETCHES:]
+        allowed, sizes = self._bounds * counts, statistics.sizes()[:-1]
         # One rare event must not count for less than it is, or the multiplier would settle too low.
         event = statistics.event_sizes() * statistics.zero_shares[:-1]
         scales = np.maximum(np.minimum(np.abs(allowed), sizes * steps), event)
         scales = np.where(scales > 0, scales, np.maximum(sizes * steps, 1e-30))
-        errors = ((self._costs - allowed) / scales).clip(-1, 2)
+        errors = ((self._costs - allowed + self._margins(progress) * counts) / scales).clip(-1, 2)
         errors[(self._bounds == 0) & (self._costs == 0)] = _ERROR_WHEN_CLEAN
         self._multipliers = (self._multipliers + pace * _GAIN * errors * (sizes > 0)).clip(_LEAST, _MOST)
         # A multiplier that would leave the range drags it along.
         lead = (1 - pace * _REFERENCE_STEP) * (self._multipliers - self._references)
         self._references = self._multipliers - lead.clip(np.log1p(-WIDTH), np.log1p(WIDTH))
+
+    def _margins(self, progress: float) -> Array:
+        """How far below its bound each cost will have to be for the verdict.
+
+        Training aims there, because a policy may respond too weakly to its offsets for the search to make up the gap.
+        """
+        if len(self._rates) < 2:
+            return np.zeros(len(self.limits))
+        # The median of successive differences ignores the cost's drift. That of a normal is 0.954 standard deviations.
+        noise = np.median(np.abs(np.diff(self._rates, axis=0)), axis=0) / 0.954
+        margins = expected_margin(noise, self._steps * progress / self.statistics.steps)
+        return np.minimum(margins, _MOST_MARGIN * np.abs(self._bounds))
 
     def _measure_units(self, is_learning: bool) -> None:
         statistics = self.statistics

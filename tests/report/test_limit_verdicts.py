@@ -95,3 +95,19 @@ def test_the_search_goes_on_until_a_cost_that_responds_weakly_has_fallen():
 
     rates = [rate_at(OffsetSearch([limit], play, 5, 21_600, 10).run(np.zeros(1))[0]) for _ in range(60)]
     assert np.mean(rates) < 0.015
+
+
+def test_one_unlucky_check_does_not_drive_the_search_far_out():
+    """The cost is all but flat just below its target of about 0.014, so nothing is gained by going further."""
+    limit, counts = Limit("heat", "step", 0.02), []
+
+    def play(offsets, count):
+        counts.append(count)
+        is_first_check = count > 100 and max(counts[:-1]) < 100
+        rate = 0.03 if is_first_check else max(0.016 - 0.01 * offsets[0], 0.013 - 1e-5 * offsets[0])
+        noise = np.resize([-1.3, 1.3], count)
+        return [Measurement(limit, 60 * rate + noise - noise.mean(), np.full(count, 60), -1, 1, 60 * count, 0)]
+
+    offsets, _ = OffsetSearch([limit], play, 5, 21_600, 10).run(np.zeros(1))
+    assert max(counts) > 100
+    assert offsets[0] < 1

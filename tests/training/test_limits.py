@@ -11,6 +11,7 @@ from rltrain.replay.kernels import charge_costs
 from rltrain.report.limits import describe_limit
 from rltrain.training.diagnosis import Diagnosis
 from rltrain.training.limit_evaluation import LimitEvaluator
+from rltrain.training.multipliers import Multipliers
 
 OVEN = "agent=auto env.id=ovens:Oven trainer.compile=eager trainer.eval_envs=2 logger=none"
 HEAT = f"{OVEN} +limits.heat.per_step=0.3"
@@ -33,6 +34,21 @@ def test_the_delivered_policy_keeps_its_limit_and_uses_it(trained, rltrain, _in_
     assert (again["limits"], again["return_mean"]) == (run.summary["limits"], run.summary["eval_return"])
     other = json.loads(rltrain("eval", run.folder, "--json", "--episodes", 4, "--baseline", "random").out)
     assert (other["limits"]["heat"]["episodes"], other["baseline"]["limits"]["heat"]["met"]) == (4, False)
+
+
+@pytest.mark.parametrize(("noise", "direction"), [(0.0, -1), (0.15, 1)])
+def test_training_leaves_a_noisy_cost_the_margin_that_its_verdict_needs(train, monkeypatch, noise, direction):
+    """Every greedy stretch is made to cost about 0.27, which only a steady cost can be shown to keep under 0.3."""
+    adjust, random, path = Multipliers._adjust, np.random.default_rng(0), []
+
+    def with_a_known_cost(self, progress):
+        self._costs = np.array([0.27 + noise * (-1) ** len(path) * random.uniform(0.5, 1)]) * self._steps
+        adjust(self, progress)
+        path.append(self._multipliers[0])
+
+    monkeypatch.setattr(Multipliers, "_adjust", with_a_known_cost)
+    train(HEAT, "trainer.total_steps=2400 trainer.updates_per_step=0.01 trainer.verdict_steps=20")
+    assert np.sign(path[7] - path[1]) == direction
 
 
 def test_where_the_optimum_mixes_two_actions_the_safe_one_is_delivered(train):
