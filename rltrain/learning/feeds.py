@@ -15,7 +15,7 @@ from rltrain.backends.native.draws import Draw
 from rltrain.learning.model import Model
 from rltrain.networks.noise import Noise
 from rltrain.utils.errors import RltrainError, describe
-from rltrain.utils.trees import Array, Tree, tree_map
+from rltrain.utils.trees import Array, Tree, leaves, tree_map
 
 _ZETA_EXPONENT = 2.0
 
@@ -75,7 +75,14 @@ class Hold:
 
     def __init__(self, longest: int, random: np.random.Generator) -> None:
         self._longest, self._random = longest, random
-        self.steps_left = 0
+        self.steps_left, self.last_observation = 0, b""
+
+    def end_if_stuck(self, observations: Tree) -> None:
+        """Ends a hold that has left the first env's observation as it was, since pushing at a wall explores nothing."""
+        parts = (observations,) if isinstance(observations, np.ndarray) else leaves(observations)
+        before, self.last_observation = self.last_observation, b"".join([part[:1].tobytes() for part in parts])
+        if before == self.last_observation:
+            self.steps_left = 0
 
     def is_over(self) -> bool:
         """Counts a step, and returns whether new noise is due."""

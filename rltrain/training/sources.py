@@ -89,6 +89,8 @@ class LocalSource(ExperienceSource):
         if limits := model.agent.limits:
             sampler.core.limits, sampler.core.recorded[IS_GREEDY] = limits, self._is_greedy
         self._hold = Hold(model.agent.longest_hold(), random)
+        # A continuous action's effect may need many steps to show on a coarse sensor.
+        self._ends_stuck_holds = model.agent.longest_hold() > 1 and not model.spec.actions.layout.continuous_dims
         self._hyper: dict[str, float] = {}
         self._draws: Array | None = None
         """The random numbers behind the warm-up's actions, while it lasts."""
@@ -119,6 +121,8 @@ class LocalSource(ExperienceSource):
         hyper = self._plan.exploration()
         if core.limits:
             self._is_greedy[:] = hyper is not None and not hyper["explores"]
+        if self._ends_stuck_holds:
+            self._hold.end_if_stuck(observations)
         if hyper is None:
             layout = core.spec.actions.layout
             if self._hold.is_over() or self._draws is None:
@@ -147,6 +151,7 @@ class LocalSource(ExperienceSource):
 
     def state_dict(self) -> dict[str, Any]:
         held = {"steps_left": self._hold.steps_left, "draws": self._draws, "noise": self._actor.noise}
+        held["observation"] = np.frombuffer(self._hold.last_observation, np.uint8)
         return self._sampler.state_dict() | {
             "held": held if self._hold.steps_left else None,
             "memories": self._actor.next_memories,
@@ -161,6 +166,7 @@ class LocalSource(ExperienceSource):
             self._actor.next_memories[:] = state["memories"]
         if held := state.get("held"):
             self._hold.steps_left, self._draws = held["steps_left"], held["draws"]
+            self._hold.last_observation = bytes(held.get("observation", b""))
             assign(self._actor.noise, held["noise"])
         if (weights := state.get("lagging_weights")) and self.lags:
             self._model.load(weights, self._actor.lagging_weights)
