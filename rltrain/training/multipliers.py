@@ -165,7 +165,7 @@ class Multipliers:
         # The median of successive differences ignores the cost's drift. That of a normal is 0.954 standard deviations.
         noise = np.median(np.abs(np.diff(self._rates, axis=0)), axis=0) / 0.954
         margins = expected_margin(noise, self._steps * progress / self.statistics.steps)
-        return np.minimum(margins, _MOST_MARGIN * np.abs(self._bounds))
+        return margins.clip(max=_MOST_MARGIN * np.abs(self._bounds))
 
     def _measure_units(self, is_learning: bool) -> None:
         statistics = self.statistics
