@@ -79,10 +79,10 @@ class Hold:
 
     def end_if_stuck(self, observations: Tree) -> None:
         """Ends a hold that has left the first env's observation as it was, since pushing at a wall explores nothing."""
-        parts = (observations,) if isinstance(observations, np.ndarray) else leaves(observations)
-        before, self.last_observation = self.last_observation, b"".join([part[:1].tobytes() for part in parts])
-        if before == self.last_observation:
+        observation = b"".join([part[:1].tobytes() for part in leaves(observations)])
+        if observation == self.last_observation:
             self.steps_left = 0
+        self.last_observation = observation
 
     def is_over(self) -> bool:
         """Counts a step, and returns whether new noise is due."""
